@@ -1,0 +1,1 @@
+"""Generative networks for patches: tensors in, tensors and state dicts out."""

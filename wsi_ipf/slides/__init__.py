@@ -1,0 +1,1 @@
+"""Reading slides and cutting them into patches."""
