@@ -13,6 +13,7 @@ ASSUMED_MPP = 15.4  # an overview's usual scale: 32 pixels to a 492.8 µm cell
 # Glass is flat, bright and at most slightly tinted. Levels are of 255.
 GLASS_FLATNESS = 6
 GLASS_TINT = 28
+GLASS_PINKNESS = 15  # stricter, since pale eosin is also flat and bright
 DARKEST_GLASS = 140
 UNSCANNED_WHITE = 254
 LEAST_GLASS_SHARE = 0.02
@@ -73,9 +74,10 @@ def _glass_colour(overview: Pixels) -> np.ndarray:
     step = -(-max(overview.shape[:2]) // GLASS_SAMPLES)
     sample = cv2.blur(overview, (COLOUR_WINDOW, COLOUR_WINDOW))[::step, ::step].copy()
     level = _darkest(sample)
-    scanned = (level >= 0) & (level < UNSCANNED_WHITE)
+    scanned = level < UNSCANNED_WHITE
     flat = cv2.morphologyEx(level, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) <= GLASS_FLATNESS
     glass = scanned & flat & (level >= DARKEST_GLASS) & (_chroma(sample) <= GLASS_TINT)
+    glass &= (sample[..., 0] / 2 + sample[..., 2] / 2) - sample[..., 1] <= GLASS_PINKNESS
     if np.count_nonzero(glass) <= LEAST_GLASS_SHARE * np.count_nonzero(scanned):
         return np.full(3, 255.0)
     return np.median(sample[glass & (level >= np.median(level[glass]))], axis=0)
