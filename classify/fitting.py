@@ -1,0 +1,92 @@
+"""The fitting loop. It assumes nothing about dtype, channels, dimensions or number of classes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from classify.settings import FitSettings
+
+# step -> (inputs, targets). The same step must give the same batch.
+Batches = Callable[[int], tuple[Tensor, Tensor]]
+Loss = Callable[[Tensor, Tensor], Tensor]
+Augmentation = Callable[[Tensor], Tensor]
+
+WARM_UP_SHARE = 0.1
+
+
+class Fitter:
+    """Fits a module, on the device it is on, one step at a time. The caller owns checkpoints and progress.
+
+    Each step reseeds the device's random numbers, so a restored state continues exactly, dropout included.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        batches: Batches,
+        loss: Loss,
+        settings: FitSettings,
+        total_steps: int,
+        seed: int,
+        augment: Augmentation | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self.module, self.batches, self.loss, self.augment = module, batches, loss, augment
+        self.settings, self.total_steps, self.seed, self.autocast = settings, total_steps, seed, autocast
+        self.device = next(module.parameters()).device
+        self.optimiser = torch.optim.Adam(module.parameters(), settings.learning_rate, settings.betas, fused=True)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=autocast is torch.float16)
+        self.steps_done = 0
+
+    def step(self) -> Tensor:
+        """Returns the batch's loss, still on the device."""
+        on_gpu = self.device.type == "cuda"
+        random = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        random.manual_seed(self.seed + self.steps_done)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.learning_rate()
+        inputs, targets = (part.to(self.device, non_blocking=True) for part in self.batches(self.steps_done))
+        if self.augment:
+            inputs = self.augment(inputs)
+        self.module.train()
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            loss = self.loss(self.module(inputs), targets)
+        self.optimiser.zero_grad()
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.steps_done += 1
+        return loss.detach()
+
+    def learning_rate(self) -> float:
+        if not self.settings.cosine_decay:
+            return self.settings.learning_rate
+        warm_up = min(1.0, (self.steps_done + 1) / (WARM_UP_SHARE * self.total_steps))
+        return self.settings.learning_rate * warm_up * (1 + math.cos(math.pi * self.steps_done / self.total_steps)) / 2
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps_done": self.steps_done,
+            "module": self.module.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        self.module.load_state_dict(state["module"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+@torch.no_grad()
+def probabilities(module: nn.Module, inputs: Tensor, autocast: torch.dtype | None = None) -> Tensor:
+    """Class probabilities of one batch, on the CPU."""
+    device = next(module.parameters()).device
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        logits = module.eval()(inputs.to(device))
+    return logits.cpu().double().softmax(1)

@@ -1,0 +1,60 @@
+"""Measures of a two-class result. A measure that the data leave undefined is None."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.stats import rankdata
+
+THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class Confusion:
+    true_positive: int
+    false_negative: int
+    false_positive: int
+    true_negative: int
+
+    @classmethod
+    def of(cls, truth: ArrayLike, scores: ArrayLike, threshold: float = THRESHOLD) -> "Confusion":
+        actual, called = np.asarray(truth, bool), np.asarray(scores) >= threshold
+        cells = (actual & called, actual & ~called, ~actual & called, ~actual & ~called)
+        return cls(*(int(cell.sum()) for cell in cells))
+
+    def proportions(self) -> dict[str, tuple[int, int]]:
+        """Sensitivity, specificity and accuracy, each as (right, out of)."""
+        positives = self.true_positive + self.false_negative
+        negatives = self.true_negative + self.false_positive
+        return {
+            "sensitivity": (self.true_positive, positives),
+            "specificity": (self.true_negative, negatives),
+            "accuracy": (self.true_positive + self.true_negative, positives + negatives),
+        }
+
+
+def auc(truth: ArrayLike, scores: ArrayLike, folds: ArrayLike | None = None) -> float | None:
+    """The share of positive-negative pairs ranked rightly, a tie counting half.
+
+    With `folds`, only pairs within a fold count, since different models' scores are not comparable.
+    """
+    actual, values = np.asarray(truth, bool), np.asarray(scores, float)
+    groups = np.zeros(len(actual)) if folds is None else np.asarray(folds)
+    right = pairs = 0.0
+    for group in np.unique(groups):
+        positive = actual[groups == group]
+        count = positive.sum()
+        right += rankdata(values[groups == group])[positive].sum() - count * (count + 1) / 2
+        pairs += count * (len(positive) - count)
+    return float(right / pairs) if pairs else None
+
+
+def roc(truth: ArrayLike, scores: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """False and true positive rates at every threshold, from (0, 0) to (1, 1). Needs both classes."""
+    actual, values = np.asarray(truth, bool), np.asarray(scores, float)
+    thresholds = np.append(np.inf, np.unique(values)[::-1])
+
+    def rate(among: NDArray[np.float64]) -> NDArray[np.float64]:
+        return 1 - np.searchsorted(np.sort(among), thresholds) / len(among)
+
+    return rate(values[~actual]), rate(values[actual])

@@ -1,0 +1,3 @@
+from wsi_ipf.cli import main
+
+main()

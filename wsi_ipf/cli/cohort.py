@@ -1,0 +1,42 @@
+"""cohort init and cohort split."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.progress import Terminal, counted
+
+app = Typer(help="Make cohort tables.", no_args_is_help=True)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="Slides and region files, at any depth.")],
+    labels: Annotated[Path, Option(help="A sheet with a row for each patient.")],
+    output: Annotated[Path, Option("--output", "-o", help="The CSV file to write.")],
+    case_column: Annotated[str, Option(help="The sheet's column of patient ids.")] = "case",
+    label_column: Annotated[str, Option(help="The sheet's column of diagnoses.")] = "label",
+) -> None:
+    """Join slides, region files and diagnoses into a cohort table."""
+    joined = wsi_ipf.init_cohort(
+        folder, labels, output, case_column=case_column, label_column=label_column, reporter=Terminal()
+    )
+    cases = len({row.case for row in joined.rows})
+    print(
+        f"{output} lists {counted(len(joined.rows), 'image')} of {counted(cases, 'case')}. Read it before you use it."
+    )
+    options.finish(joined.unmatched, "Not matched")
+
+
+@app.command()
+def split(
+    cohort: Annotated[Path, Argument(metavar="COHORT")],
+    output: options.Output,
+    test_share: Annotated[float, Option(help="Share of each label's cases to hold out.")] = 0.2,
+    seed: Annotated[int, Option(min=0)] = 0,
+) -> None:
+    """Hold cases out: write train.csv and test.csv."""
+    print("Wrote {} and {}".format(*wsi_ipf.split_cohort(cohort, output, test_share=test_share, seed=seed)))

@@ -1,0 +1,48 @@
+"""gan train and gan sample."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.progress import Terminal, counted
+
+app = Typer(help="Train generators and draw synthetic patches.", no_args_is_help=True)
+
+
+@app.command()
+def train(
+    store: options.StorePath,
+    output: options.Output,
+    model: Annotated[str | None, Option(help="pggan.")] = None,
+    label: Annotated[str | None, Option(help="Train for this label only.")] = None,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    seed: options.Seed = None,
+) -> None:
+    """Train a generator for each label in a store."""
+    trained = wsi_ipf.train_generator(
+        store,
+        output,
+        label=label,
+        preset=preset,
+        config=config,
+        seed=seed,
+        generator={"model": model},
+        reporter=Terminal(),
+    )
+    print(f"{output} generates {', '.join(described['label'] for described in trained.details['classes'])}.")
+
+
+@app.command()
+def sample(
+    generators: Annotated[list[Path], Argument(metavar="GENERATOR...")],
+    count: Annotated[int, Option("--count", "-n", help="Patches for each label.")],
+    output: options.Output,
+    seed: int = 0,
+) -> None:
+    """Write a store of synthetic patches."""
+    store = wsi_ipf.sample(generators, output, count, seed=seed, reporter=Terminal())
+    print(f"{output} holds {counted(len(store), 'synthetic patch')}.")

@@ -1,0 +1,137 @@
+"""train, evaluate and predict."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.cli.options import finish, listed
+from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.report.marks import MARKS
+
+if TYPE_CHECKING:
+    from wsi_ipf.results import Results
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="From `train`, or a study's model folder.")]
+MAX_PRINTED = 30
+
+
+def train(
+    store: options.StorePath,
+    output: options.Output,
+    pretrain: Annotated[Path | None, Option(metavar="SYNTHETIC", help="A store to pretrain on.")] = None,
+    backbone: Annotated[str | None, Option(help="A timm model name.")] = None,
+    positive: options.Positive = None,
+    negative: options.Negative = None,
+    exclude: options.Exclude = None,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    seed: options.Seed = None,
+) -> None:
+    """Train a classifier on a store."""
+    wsi_ipf.train(
+        store,
+        output,
+        pretrain_on=pretrain,
+        backbone=backbone,
+        positive=positive,
+        negative=listed(negative),
+        exclude=listed(exclude),
+        preset=preset,
+        config=config,
+        seed=seed,
+        reporter=Terminal(),
+    )
+    print(f"The model is in {output}")
+
+
+def evaluate(
+    model: Model,
+    inputs: options.Inputs,
+    output: options.Output,
+    negative: options.Negative = None,
+    exclude: options.Exclude = None,
+    different_patients: options.DifferentPatients = False,
+    whole_slide: options.WholeSlide = False,
+    patch_um: options.PatchUm = None,
+    patch_px: options.PatchPx = None,
+    mpp: options.Mpp = None,
+    workers: options.WorkerCount = None,
+) -> None:
+    """Measure a model on labelled cases that did not shape it."""
+    summarise(
+        wsi_ipf.evaluate(
+            model,
+            inputs,
+            output,
+            negative=listed(negative),
+            exclude=listed(exclude),
+            different_patients=different_patients,
+            whole_slide=whole_slide,
+            patch_um=patch_um,
+            patch_px=patch_px,
+            mpp=mpp,
+            workers=workers,
+            reporter=Terminal(),
+        )
+    )
+
+
+def predict(
+    model: Model,
+    inputs: options.Inputs,
+    output: options.Output,
+    whole_slide: options.WholeSlide = False,
+    patch_um: options.PatchUm = None,
+    patch_px: options.PatchPx = None,
+    size: options.Size = None,
+    min_tissue: options.MinTissue = None,
+    min_focus: options.MinFocus = None,
+    mpp: options.Mpp = None,
+    roi: options.Roi = None,
+    roi_include: options.RoiInclude = None,
+    roi_exclude: options.RoiExclude = None,
+    scene: options.Scene = None,
+    workers: options.WorkerCount = None,
+) -> None:
+    """Score slides and draw overlays. They are tiled as the model's training slides were."""
+    results = wsi_ipf.predict(
+        model,
+        inputs,
+        output,
+        whole_slide=whole_slide,
+        patch_um=patch_um,
+        patch_px=patch_px,
+        size=size,
+        min_tissue=min_tissue,
+        min_focus=min_focus,
+        mpp=mpp,
+        roi=roi,
+        roi_include=listed(roi_include),
+        roi_exclude=listed(roi_exclude),
+        scene=scene,
+        workers=workers,
+        reporter=Terminal(),
+    )
+    for row in results.cases.head(MAX_PRINTED).itertuples():
+        seen = "" if row.seen_in_training == "no" else f"; its {row.seen_in_training} was seen in training"
+        print(f"{row.case}: {row.probability:.3f} ({counted(row.patches, 'patch')}{seen})")
+    print(f"The probabilities of {counted(len(results.cases), 'case')} are in {output / 'cases.csv'}")
+    finish(results.failures)
+
+
+def summarise(results: "Results") -> None:
+    from wsi_ipf.report.pages import figure
+
+    assert results.metrics
+    for run in results.metrics["results"]:
+        case, name = run["case"], " ".join(run[key] for key in ("backbone", "arm") if key in run)
+        pooled = f" (pooled {figure(case['auc_pooled'])})" if "arm" in run else ""
+        shares = ", ".join(f"{key} {figure(case[key])}" for key in ("sensitivity", "specificity", "accuracy"))
+        print(f"{name}: case AUC {figure(case['auc'])}{pooled}, {shares}")
+    for mark in results.metrics["marks"]:
+        print("{}. {}".format(*MARKS[mark]))
+    print(f"The report is {results.path / 'report.html'}")
+    finish(results.failures, "Left out")

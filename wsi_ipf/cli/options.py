@@ -1,0 +1,52 @@
+"""Options and output that commands share."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+Inputs = Annotated[
+    list[Path], Argument(metavar="INPUT...", help="Slides, a folder of them, a cohort table or a store.")
+]
+StorePath = Annotated[Path, Argument(metavar="STORE", help="A store from `tile`.")]
+Output = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
+Preset = Annotated[str | None, Option(help="quick, standard (the default) or paper.")]
+Config = Annotated[Path | None, Option(help="A TOML file of settings. It overrides the preset; options override it.")]
+Seed = Annotated[int | None, Option(help="Default 0.")]
+Positive = Annotated[str | None, Option(metavar="LABEL", help="The positive label. Default IPF.")]
+Negative = Annotated[str | None, Option(metavar="A,B", help="The negative labels, if there are more than two labels.")]
+Exclude = Annotated[str | None, Option(metavar="A,B", help="Labels to leave out.")]
+DifferentPatients = Annotated[
+    bool, Option("--different-patients", help="Cases that share only an id are different people.")
+]
+WholeSlide = Annotated[
+    bool, Option("--whole-slide", help="Score all tissue, though the model was trained inside regions.")
+]
+
+PatchUm = Annotated[float | None, Option(help="Patch width in microns. Default 492.8, or the model's.")]
+PatchPx = Annotated[int | None, Option(help="Patch width in full-resolution pixels, in place of --patch-um.")]
+Size = Annotated[int | None, Option(help="Stored patch width in pixels. Default 256.")]
+MinTissue = Annotated[float | None, Option(help="Least share of tissue in a patch. Default 0.1.")]
+MinFocus = Annotated[float | None, Option(help="Drop patches with a lower focus score.")]
+Overlap = Annotated[float | None, Option(help="Share of its width by which a patch overlaps the next. Default 0.")]
+Mpp = Annotated[float | None, Option(help="Microns per pixel, in place of what the slides record.")]
+Roi = Annotated[Path | None, Option(help="A file of regions to stay inside, for one slide.")]
+RoiInclude = Annotated[str | None, Option(metavar="A,B", help="Use only regions of these classes.")]
+RoiExclude = Annotated[str | None, Option(metavar="A,B", help="Cut out regions of these classes.")]
+Scene = Annotated[int | None, Option(help="Use only this scene of a CZI file.")]
+WorkerCount = Annotated[int | None, Option("--workers", min=1, max=1024, help="Threads. Default: all cores, up to 32.")]
+
+
+def listed(text: str | None) -> tuple[str, ...] | None:
+    return None if text is None else tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def finish(failures: Sequence[str], heading: str = "Failed") -> None:
+    """Name what failed, and exit with 1 if anything did."""
+    for failure in failures:
+        print(f"{heading}: {failure}", file=sys.stderr)
+    if failures:
+        raise typer.Exit(1)

@@ -1,0 +1,72 @@
+"""info, tile and export."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.cli.options import finish, listed
+from wsi_ipf.progress import Terminal, counted
+
+
+def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: Annotated[bool, Option("--json")] = False) -> None:
+    """Show a slide's size, pixel size, levels and format."""
+    facts = wsi_ipf.slide_info(slide)
+    if as_json:
+        print(json.dumps(facts, indent=1))
+        return
+    print(f"format: {facts['format']}\nwidth: {facts['width']}\nheight: {facts['height']}")
+    print(f"mpp: {facts['mpp'] or 'not recorded; `tile` needs --mpp'}\nlevels: {len(facts['levels'])}")
+    for level in facts["levels"]:
+        print("  {width} x {height}, downsample {downsample:g}".format(**level))
+    for scene in facts["scenes"]:
+        print("scene {scene}: {width} x {height} at {x}, {y}".format(**scene))
+    if facts["unusable"]:
+        print(f"It cannot be tiled: {facts['unusable']}.")
+
+
+def tile(
+    inputs: options.Inputs,
+    output: options.Output,
+    patch_um: options.PatchUm = None,
+    patch_px: options.PatchPx = None,
+    size: options.Size = None,
+    min_tissue: options.MinTissue = None,
+    min_focus: options.MinFocus = None,
+    overlap: options.Overlap = None,
+    mpp: options.Mpp = None,
+    roi: options.Roi = None,
+    roi_include: options.RoiInclude = None,
+    roi_exclude: options.RoiExclude = None,
+    scene: options.Scene = None,
+    workers: options.WorkerCount = None,
+) -> None:
+    """Cut slides into patches of tissue, and add them to a store."""
+    tiled = wsi_ipf.tile(
+        inputs,
+        output,
+        patch_um=patch_um,
+        patch_px=patch_px,
+        size=size,
+        min_tissue=min_tissue,
+        min_focus=min_focus,
+        overlap=overlap,
+        mpp=mpp,
+        roi=roi,
+        roi_include=listed(roi_include),
+        roi_exclude=listed(roi_exclude),
+        scene=scene,
+        workers=workers,
+        reporter=Terminal(),
+    )
+    summary = f"{output} holds {counted(len(tiled.store), 'patch')} of {counted(len(tiled.store.entries), 'image')}."
+    print(*tiled.empty, f"{summary} See {output / 'quality.html'}", sep="\n")
+    finish(tiled.failures)
+
+
+def export(store: options.StorePath, output: options.Output) -> None:
+    """Write a store's patches as PNG files, with a cohort table."""
+    print(f"The patches are listed in {wsi_ipf.export(store, output, reporter=Terminal())}")

@@ -1,0 +1,1 @@
+"""A study of drawn slides, for trying the program out."""

@@ -1,0 +1,167 @@
+"""Using a trained model on new input: `predict`, and `evaluate` against labels."""
+
+from pathlib import Path
+from typing import Any
+
+from wsi_ipf.digests import digest
+from wsi_ipf.errors import InputError, refuse
+from wsi_ipf.files import write_json
+from wsi_ipf.labels import Classes, place_labels
+from wsi_ipf.models.scoring import require_held_out, score, score_held_out
+from wsi_ipf.overlay.figures import write_overlays
+from wsi_ipf.progress import SILENT, Reporter, counted
+from wsi_ipf.report.results import write_report
+from wsi_ipf.results import METRICS, REPORT, RESULT_NAMES, Results, case_table, measure, patch_table, write_tables
+from wsi_ipf.slides.tiler import Workers
+from wsi_ipf.store import Store, View
+from wsi_ipf.store.views import same_scale
+from wsi_ipf.tiling.inputs import Paths, gather
+from wsi_ipf.tiling.sources import duplicate_problems, inspect
+from wsi_ipf.tiling.tile import Tiled, tile_settings, update_store
+from wsi_ipf.workflow.artifacts import Artifact, claimed, write_manifest
+from wsi_ipf.workflow.devices import default_device
+
+STORE = "store"
+
+
+def predict(
+    model: Path | str,
+    inputs: Paths,
+    output: Path | str,
+    *,
+    whole_slide: bool = False,
+    reporter: Reporter = SILENT,
+    **tiling: Any,
+) -> Results:
+    """Score cases and patches, and draw an overlay for each slide. `tiling` are the options of `tile`."""
+    trained, output = Artifact.open(model, "model"), Path(output)
+    with claimed(output, "prediction", (STORE, *RESULT_NAMES)):
+        tiled = _tile_for(trained, inputs, output, False, reporter, **tiling)
+        view = tiled.store.view()
+        _require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
+        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
+            patches = patch_table(view, score(trained, view, default_device(), update))
+        cases = case_table(patches)
+        seen = {case: trained.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
+        cases["seen_in_training"] = cases["case"].map(seen)
+        results = Results(output, cases, patches, failures=tiled.failures + tiled.empty)
+        _publish("prediction", results, trained, tiled.store, reporter)
+    return results
+
+
+def evaluate(
+    model: Path | str,
+    inputs: Paths,
+    output: Path | str,
+    *,
+    negative: tuple[str, ...] | None = None,
+    exclude: tuple[str, ...] | None = None,
+    different_patients: bool = False,
+    whole_slide: bool = False,
+    reporter: Reporter = SILENT,
+    **tiling: Any,
+) -> Results:
+    """Measure a model on labelled cases. Raises `LeakError` if any of them shaped it."""
+    trained, output = Artifact.open(model, "model"), Path(output)
+    settings = trained.manifest["settings"]
+    known = Classes(**settings["classes"])
+    with claimed(output, "evaluation", (STORE, *RESULT_NAMES)):
+        tiled = _tile_for(trained, inputs, output, True, reporter, **tiling)
+        whole, left_out = tiled.store.view(), Classes(positive="", negative=exclude or ())
+        view = whole.where(lambda entry: not (entry.label and left_out.includes(entry.label)))
+        require_held_out(trained, view, different_patients)  # the gravest refusal comes first
+        against = [label for label in (*known.negative, *(negative or ())) if not left_out.includes(label)]
+        classes, problems = place_labels(
+            (e.label for e in whole.entries), known.positive, against, exclude or (), strict=False
+        )
+        problems += [
+            f"case {case} has no label; tile it from a cohort table"
+            for case in view.where(lambda e: not e.label).by_case()
+        ]
+        refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
+        _require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
+        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
+            patches = patch_table(view, score_held_out(trained, view, different_patients, default_device(), update))
+        cases, failures = case_table(patches), tiled.failures + tiled.empty
+        metrics = {
+            **classes.model_dump(),
+            "marks": [*settings["marks"], *(["different-patients"] if different_patients else [])],
+            "left_out": failures,
+            "results": [{"backbone": settings["backbone"], **measure(cases, patches, classes)}],
+        }
+        results = Results(output, cases, patches, metrics, failures)
+        overlays = _publish("evaluation", results, trained, tiled.store, reporter)
+        write_json(output / METRICS, metrics)
+        described = {"model": trained.details, "settings": {k: v for k, v in settings.items() if k != "cases"}}
+        write_report("evaluation.html", output / REPORT, metrics, cases, view, overlays, **described)
+    return results
+
+
+def _tile_for(
+    model: Artifact,
+    inputs: Paths,
+    output: Path,
+    labelled: bool,
+    reporter: Reporter,
+    mpp: float | None = None,
+    roi: Path | str | None = None,
+    scene: int | None = None,
+    workers: int | None = None,
+    **given: Any,
+) -> Tiled:
+    """Cut the input as the model's training slides were cut. A lone store is used as it is."""
+    patch_um = model.details["patch_um"]
+    settings = tile_settings(
+        model.details["tiling"] | ({"patch_um": patch_um, "patch_px": None} if patch_um else {}), given
+    )
+    rows, stores = gather(inputs, reporter, mpp, roi, scene, labelled)
+    if (
+        not patch_um
+        and not (given.get("patch_um") or given.get("patch_px"))
+        and not all(row.ready_made for row in rows)
+    ):
+        raise InputError(
+            f"{model.path}: was trained on patches of no known scale. Give their width in microns with --patch-um."
+        )
+    if len(stores) == 1 and not rows:
+        store = Store.open(stores[0])
+        tiled = Tiled(store, [], [f"{entry.path}: gave no patches." for entry in store.entries if not entry.count])
+    else:
+        with Workers(workers) as pool:
+            inspection = inspect(rows, settings, pool)
+            refuse(duplicate_problems(inspection.sources), "The input")
+            tiled = update_store(output / STORE, inspection, settings, pool, reporter, stores, keep_others=False)
+    if not len(tiled.store):
+        raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
+    return tiled
+
+
+def _require_like_training(model: Artifact, view: View, whole_slide: bool, stated_um: float | None) -> None:
+    trained_um, problems = model.details["patch_um"], []
+    widths = {entry.patch_um or stated_um for entry in view.entries}
+    if trained_um:
+        problems += [
+            f"its patches are {width} µm wide and the model's {trained_um} µm; tile at the model's scale"
+            for width in widths
+            if width and not same_scale(width, trained_um)
+        ]
+        if None in widths and not model.details["unscaled_patches"]:
+            problems.append(
+                f"it has patches of no known scale; if they are {trained_um} µm wide, say so with --patch-um"
+            )
+    elif stated_um and any(width and not same_scale(width, stated_um) for width in widths):
+        problems.append(f"its patches are not {stated_um} µm wide; tile again with that --patch-um")
+    if model.details["in_regions"] and not whole_slide and any(entry.in_regions is False for entry in view.entries):
+        problems.append("the model was trained inside regions; give regions too, or --whole-slide to score all tissue")
+    refuse(problems, "The input")
+
+
+def _publish(kind: str, results: Results, model: Artifact, store: Store, reporter: Reporter) -> list[Path]:
+    settings = model.manifest["settings"]
+    write_tables(results.path, results.cases, results.patches)
+    overlays = write_overlays(
+        results.path, store, results.patches, settings["classes"]["positive"], settings["marks"], reporter
+    )
+    details = {"model": model.key, "marks": settings["marks"], "overlays": [path.name for path in overlays]}
+    write_manifest(results.path, kind, digest(kind, model.key, store.key), lineage=model.lineage, details=details)
+    return overlays

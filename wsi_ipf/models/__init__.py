@@ -1,0 +1,1 @@
+"""Training and using generators and classifiers, as tasks."""

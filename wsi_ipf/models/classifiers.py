@@ -1,0 +1,182 @@
+"""Fitting a patch classifier: on synthetic patches first, if there are any, then on real ones."""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from classify.augment import flips_and_turns
+from classify.backbones import PatchClassifier
+from classify.fitting import Batches, Fitter
+from classify.settings import FitSettings
+from wsi_ipf.errors import refuse
+from wsi_ipf.labels import Classes, place_labels
+from wsi_ipf.models.batches import PatchBatches, digests_of, view_of
+from wsi_ipf.models.settings import Recipe
+from wsi_ipf.models.weights import Backbone, find_backbone
+from wsi_ipf.progress import SILENT, Reporter
+from wsi_ipf.settings import Settings
+from wsi_ipf.store import Store, View
+from wsi_ipf.store.views import same_scale
+from wsi_ipf.workflow.artifacts import Artifact, is_finished
+from wsi_ipf.workflow.devices import Compute, default_device
+from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.runner import run_alone
+from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
+from wsi_ipf.workflow.training import load_state, save_state, train_to_end
+
+WEIGHTS = "model.safetensors"
+
+
+class FitJob(Settings):
+    backbone: str
+    pretrained: bool
+    input_px: int
+    classes: Classes
+    cases: tuple[str, ...] | None  # digests; None for every case in the store
+    fit: FitSettings
+    marks: tuple[str, ...]
+
+
+def fit_task(
+    name: str,
+    store: Task | Artifact,
+    cases: Collection[str] | None,
+    classes: Classes,
+    backbone: Backbone,
+    recipe: Recipe,
+    fit: FitSettings,
+    start: Task | Artifact | None = None,
+) -> Task:
+    job = FitJob(
+        backbone=backbone.name,
+        pretrained=recipe.pretrained,
+        input_px=recipe.input_px,
+        classes=classes,
+        cases=None if cases is None else digests_of(cases),
+        fit=fit,
+        marks=recipe.marks,
+    )
+    inputs = {"store": store} | ({"start": start} if start else {})
+    return Task(name, FIT, job, inputs, recipe.seed, {"weights": backbone.weights} if backbone.weights else {})
+
+
+def load_classifier(model: Artifact) -> PatchClassifier:
+    settings = model.manifest["settings"]
+    network = PatchClassifier(settings["backbone"], settings["input_px"])
+    network.load_state_dict(load_state(model.path / WEIGHTS))
+    return network
+
+
+def on_device(network: PatchClassifier, compute: Compute) -> PatchClassifier:
+    return network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def patch_fitter(
+    network: PatchClassifier, batches: Batches, fit: FitSettings, steps: int, seed: int, compute: Compute
+) -> Fitter:
+    def augment(images: Tensor) -> Tensor:
+        return flips_and_turns(images).contiguous(memory_format=torch.channels_last)
+
+    return Fitter(
+        on_device(network, compute), batches, functional.cross_entropy, fit, steps, seed, augment, compute.autocast
+    )
+
+
+def _fit(context: Context, job: FitJob) -> Outcome:
+    store, start = context.inputs["store"], context.inputs.get("start")
+    view, compute = view_of(store, job.cases), Compute.on(context.device)
+    torch.manual_seed(context.seed)
+    weights = context.files["weights"] if job.pretrained else None
+    network = load_classifier(start) if start else PatchClassifier(job.backbone, job.input_px, weights)
+    batches = PatchBatches(
+        view, job.input_px, lambda entry: int(job.classes.is_positive(entry.label)), context.seed, compute
+    )
+    steps = job.fit.steps(len(view))
+    fitter = patch_fitter(
+        network, lambda step: batches.draw(step, job.fit.batch), job.fit, steps, context.seed, compute
+    )
+    train_to_end(fitter, context.folder / CHECKPOINT, context.update)
+    save_state(network.state_dict(), context.folder / WEIGHTS)
+    generated = any(entry.kind == "generated" for entry in view.entries)
+    details = {
+        "patches": len(view),
+        "steps": steps,
+        "patch_um": view.patch_um,
+        "unscaled_patches": any(entry.patch_um is None for entry in view.entries),
+        "in_regions": any(entry.in_regions for entry in view.entries),
+        "tiling": {"size": view.size} if generated else store.manifest["settings"],
+        "pretraining": start and start.manifest["settings"]["fit"] | {"patches": start.details["patches"]},
+    }
+    return Outcome(Lineage.union([view.lineage, *([start.lineage] if start else [])]), details)
+
+
+FIT = Step("model", _fit, version=1)
+
+
+def training_problems(view: View) -> list[str]:
+    """Differences in how slides were cut, which a network could learn in place of the disease."""
+    problems = []
+    if {True, False} <= {entry.in_regions for entry in view.entries}:
+        problems.append("only some slides were cut inside regions; give regions for all or for none")
+    if view.patch_um is None and (widths := [entry.patch_um for entry in view.entries if entry.patch_um]):
+        problems.append(f"its patches are from {min(widths)} to {max(widths)} µm wide; tile with --patch-um")
+    return problems
+
+
+def train(
+    store: Path | str,
+    output: Path | str,
+    *,
+    pretrain_on: Path | str | None = None,
+    backbone: str | None = None,
+    preset: str | None = None,
+    config: Path | str | None = None,
+    reporter: Reporter = SILENT,
+    **settings: Any,
+) -> Artifact:
+    """Train a classifier on a store, after pretraining on another if one is given.
+
+    `settings` are keys of the settings file.
+    """
+    recipe, output = Recipe.load(preset, config, **settings), Path(output)
+    real = Artifact.open(store, "store")
+    whole = Store.of(real).view()
+    classes, problems = place_labels((e.label for e in whole.entries), recipe.positive, recipe.negative, recipe.exclude)
+    if unlabelled := sorted({entry.case for entry in whole.entries if not entry.label}):
+        problems = [f"these cases have no label: {', '.join(unlabelled[:20])}; tile them from a cohort table"]
+    view = whole.where(lambda entry: classes.includes(entry.label))
+    refuse(problems + training_problems(view), store)
+    synthetic = Artifact.open(pretrain_on, "store") if pretrain_on else None
+    synthetic_cases = _pretraining_cases(synthetic, classes, recipe, view.patch_um) if synthetic else []
+    found = find_backbone(backbone or recipe.backbones[0], recipe.input_px, recipe.pretrained)
+
+    def finetuning(start: Task | Artifact | None) -> Task:
+        return fit_task("fine-tune", real, view.by_case(), classes, found, recipe, recipe.finetune, start)
+
+    device = default_device()
+    pretraining = synthetic and fit_task(
+        "pretrain", synthetic, synthetic_cases, classes, found, recipe, recipe.pretrain
+    )
+    if not pretraining or is_finished(output, finetuning(pretraining).key):
+        return run_alone(finetuning(pretraining), output, device, reporter)
+    interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
+    model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
+    shutil.rmtree(interim)
+    return model
+
+
+def _pretraining_cases(synthetic: Artifact, classes: Classes, recipe: Recipe, patch_um: float | None) -> list[str]:
+    view = Store.of(synthetic).view()
+    labels = {entry.label for entry in view.entries}
+    placed, problems = place_labels(labels, classes.positive, classes.negative, recipe.exclude, strict=False)
+    if not placed.negative or not any(map(placed.is_positive, labels)):
+        problems.append(f"pretraining needs both classes, and its labels are {', '.join(sorted(labels))}; sample both")
+    if view.patch_um and patch_um and not same_scale(view.patch_um, patch_um):
+        problems.append(f"its patches are {view.patch_um} µm wide and the real ones {patch_um}; use one scale")
+    refuse(problems, synthetic.path)
+    return [entry.case for entry in view.entries if placed.includes(entry.label)]

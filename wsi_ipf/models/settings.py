@@ -1,0 +1,81 @@
+"""Settings for training, and the presets."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from classify.settings import FitSettings
+from gan.settings import GanSettings
+from wsi_ipf.errors import InputError
+from wsi_ipf.labels import DEFAULT_POSITIVE
+from wsi_ipf.settings import Settings
+from wsi_ipf.slides.settings import TileSettings
+
+PAPER_ADAM = {"learning_rate": 1e-5, "betas": (0.9, 0.999)}
+PAPER_FIT = PAPER_ADAM | {"epochs": 50, "cosine_decay": False}
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "backbones": ["resnet18"],
+        "input_px": 64,
+        "synthetic_per_class": 256,
+        "generator": {
+            "resolution": 64,
+            "max_channels": 32,
+            "channel_base": 512,
+            "images_per_phase": 1200,
+            "max_batch": 16,
+            "min_batch": 8,
+            "learning_rate": 5e-3,
+        },
+        "pretrain": {"epochs": 2, "learning_rate": 5e-4},
+        "finetune": {"epochs": 3, "min_steps": 40, "learning_rate": 5e-4},
+    },
+    "standard": {"pretrain": {"epochs": 5}, "finetune": {"epochs": 10, "min_steps": 200}},
+    "paper": {"generator": PAPER_ADAM | {"epochs_per_phase": 25}, "pretrain": PAPER_FIT, "finetune": PAPER_FIT},
+}
+
+
+class Recipe(Settings):
+    """Everything that a settings file can hold. Each command uses the parts that concern it."""
+
+    preset: str = "standard"
+    seed: int = Field(default=0, ge=0)
+    positive: str = DEFAULT_POSITIVE
+    negative: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    folds: int = Field(default=5, ge=2)
+    arms: tuple[Literal["real", "gan"], ...] = Field(default=("real", "gan"), min_length=1)
+    backbones: tuple[str, ...] = Field(default=("densenet121",), min_length=1)
+    pretrained: bool = True
+    input_px: int = Field(default=224, ge=16, le=1024)
+    synthetic_per_class: int = Field(default=10_000, ge=1)
+    drawn: bool = False  # marks every result as coming from drawn slides
+    tiling: TileSettings = TileSettings()
+    generator: GanSettings = GanSettings()
+    pretrain: FitSettings = FitSettings()
+    finetune: FitSettings = FitSettings()
+
+    @classmethod
+    def load(cls, preset: str | None, config: Path | str | None, **overrides: Any) -> Self:
+        """Overrides beat the settings file, which beats the preset."""
+        written = _read_toml(Path(config)) if config else {}
+        name = preset or written.get("preset", "standard")
+        if not isinstance(name, str) or name not in PRESETS:
+            raise InputError(f"There is no preset named {name}. Choose from {', '.join(PRESETS)}.")
+        source = f"{config}, with the command's options," if config else "The command"
+        return cls.resolve(PRESETS[name], written, overrides, {"preset": name}, source=source)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The caveats that go wherever this recipe's results go."""
+        applies = {"trial": self.preset == "quick", "drawn": self.drawn, "random-start": not self.pretrained}
+        return tuple(mark for mark, applying in applies.items() if applying)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read as settings ({error}). It must be a TOML file in UTF-8.") from error

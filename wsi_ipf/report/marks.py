@@ -1,0 +1,22 @@
+"""Caveats that are shown wherever a result is."""
+
+from typing import NamedTuple
+
+
+class Mark(NamedTuple):
+    title: str
+    text: str
+
+
+MARKS = {
+    "trial": Mark(
+        "Trial run",
+        "The quick preset trains small networks briefly at low resolution. It shows that the pipeline works; "
+        "do not report its figures or judge the GAN by them.",
+    ),
+    "drawn": Mark("Drawn slides", "These slides were drawn by a program. The figures say nothing about patients."),
+    "random-start": Mark("No ImageNet weights", "The networks started from random weights."),
+    "different-patients": Mark(
+        "Ids not checked", "Cases that share an id with a training case were declared to be different patients."
+    ),
+}

@@ -1,0 +1,18 @@
+"""How slides are cut."""
+
+from pydantic import Field
+
+from wsi_ipf.settings import Settings
+
+PAPER_PATCH_UM = 492.8  # 2240 px at 0.22 µm
+
+
+class TileSettings(Settings):
+    patch_um: float = Field(default=PAPER_PATCH_UM, gt=0, le=100_000)
+    patch_px: int | None = Field(default=None, ge=4, le=100_000)  # full-resolution pixels; replaces patch_um
+    size: int = Field(default=256, ge=8, le=1024)
+    min_tissue: float = Field(default=0.1, ge=0, le=1)
+    min_focus: float = Field(default=0.0, ge=0)
+    overlap: float = Field(default=0.0, ge=0, le=0.9)
+    roi_include: tuple[str, ...] = ()
+    roi_exclude: tuple[str, ...] = ()

@@ -1,0 +1,95 @@
+"""Part of a store, with the lineage of exactly that part."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from wsi_ipf.arrays import Pixels
+from wsi_ipf.digests import case_digest
+from wsi_ipf.slides.canvas import resized
+from wsi_ipf.store.index import Entry, Store
+from wsi_ipf.store.parts import read_pixels
+from wsi_ipf.workflow.lineage import Lineage
+
+SCALE_TOLERANCE = 0.05
+
+
+def same_scale(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=SCALE_TOLERANCE)
+
+
+class View:
+    """All that fitting is handed, so that what it can read and what its lineage records are the same."""
+
+    def __init__(self, store: Store, entries: Sequence[Entry]) -> None:
+        self._store, self.entries = store, entries
+        self.size, self.path = store.size, store.path
+
+    def __len__(self) -> int:
+        return sum(entry.count for entry in self.entries)
+
+    def where(self, wanted: Callable[[Entry], bool]) -> "View":
+        return View(self._store, [entry for entry in self.entries if wanted(entry)])
+
+    def by_case(self) -> dict[str, "View"]:
+        grouped = defaultdict(list)
+        for entry in self.entries:
+            grouped[entry.case].append(entry)
+        return {case: View(self._store, entries) for case, entries in grouped.items()}
+
+    def per_patch(self, value: Callable[[Entry], Any]) -> list[Any]:
+        return [value(entry) for entry in self.entries for _ in range(entry.count)]
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        return self._store.rows(self.entries)
+
+    @property
+    def patch_um(self) -> float | None:
+        """The patches' width in microns, if those that have one agree."""
+        widths = [entry.patch_um for entry in self.entries if entry.patch_um]
+        return statistics.median_low(widths) if widths and same_scale(min(widths), max(widths)) else None
+
+    @property
+    def lineage(self) -> Lineage:
+        store, real = self._store, [entry for entry in self.entries if not entry.synthetic]
+        own = Lineage(
+            frozenset(case_digest(entry.case) for entry in real),
+            frozenset(source for entry in self.entries for source in entry.sources),
+            frozenset(
+                digest
+                for entry in real
+                for digest, blank in zip(store.column(entry, "digest"), store.column(entry, "blank"), strict=True)
+                if not blank
+            ),
+        )
+        inherited = {entry.inherited for entry in self.entries if entry.inherited}
+        return Lineage.union([own, *(store.inherited[name] for name in inherited)])
+
+    def patches(self, size: int | None = None) -> Iterator[Pixels]:
+        """One by one, in the order of `rows`."""
+        side = size or self.size
+        for folder, grouped in groupby(self.entries, self._store.folder):
+            entries = list(grouped)
+            indices = [index for entry in entries for index in range(entry.start, entry.start + entry.count)]
+            digests = [digest for entry in entries for digest in self._store.column(entry, "digest")]
+            for patch in read_pixels(folder, indices, digests):
+                yield resized(patch, side, side)
+
+    def load(self, size: int | None = None) -> Pixels:
+        """All in memory, N x size x size x 3."""
+        side = size or self.size
+        return np.fromiter(self.patches(side), np.dtype((np.uint8, (side, side, 3))), len(self))
+
+    def spread(self, count: int, size: int | None = None) -> Pixels:
+        """Up to `count` patches, evenly spaced through the view."""
+        places = [(entry, entry.start + offset) for entry in self.entries for offset in range(entry.count)]
+        chosen = [
+            places[int((n + 0.5) * len(places) / min(count, len(places)))] for n in range(min(count, len(places)))
+        ]
+        return View(self._store, [replace(entry, start=start, count=1) for entry, start in chosen]).load(size)

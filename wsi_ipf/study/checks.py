@@ -1,0 +1,68 @@
+"""Everything about a study's cohort that can be checked before training."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wsi_ipf.cohort import Row, read_cohort
+from wsi_ipf.errors import InputError, LeakError, refuse
+from wsi_ipf.labels import Classes, place_labels
+from wsi_ipf.models.settings import Recipe
+from wsi_ipf.slides.tiler import Workers
+from wsi_ipf.store import View
+from wsi_ipf.tables import TABLE_SUFFIXES
+from wsi_ipf.tiling.sources import Inspection, duplicate_problems, inspect
+from wsi_ipf.workflow.folds import choose_folds
+from wsi_ipf.workflow.lineage import Lineage
+
+
+@dataclass(frozen=True)
+class Cohort:
+    rows: list[Row]  # without the excluded labels
+    classes: Classes
+    inspection: Inspection
+
+    def class_of(self, label: str) -> str:
+        return self.classes.positive if self.classes.is_positive(label) else self.classes.negative_name
+
+    def folds(self, rows: Sequence[Row], recipe: Recipe) -> tuple[dict[str, str], list[str]]:
+        placed = [row for row in rows if row.case and self.classes.includes(row.label)]
+        classes = {row.case: self.class_of(row.label) for row in placed}
+        return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
+
+
+def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bool, workers: Workers) -> Cohort:
+    """Read the table and open every slide. Raises one error that lists every problem."""
+    if table.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(f"{table}: is not a cohort table (.csv, .tsv or .xlsx). `wsi-ipf cohort init` can make one.")
+    rows, problems = read_cohort(table)
+    classes, label_problems = place_labels(
+        (row.label for row in rows), recipe.positive, recipe.negative, recipe.exclude
+    )
+    if label_problems:  # go on with every label as a class of its own, to find the other problems too
+        found = sorted({row.label for row in rows} - {""})
+        others = tuple(label for label in found if not classes.is_positive(label))
+        classes = Classes(positive=classes.positive, negative=others)
+    rows = [replace(row, mpp=row.mpp or mpp) for row in rows if classes.includes(row.label) or not row.label]
+    present = [row for row in rows if row.path.exists() and (not row.roi or row.roi.exists())]
+    cohort = Cohort(rows, classes, inspect(present, recipe.tiling, workers))
+    problems += label_problems + duplicate_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
+    if cohort.inspection.failures and not skip_failed:
+        problems += [f"{failure} (--skip-failed would leave it out.)" for failure in cohort.inspection.failures]
+    refuse(problems, table)
+    return cohort
+
+
+def require_separate_patients(view: View, different_patients: bool) -> None:
+    """The scoring guard would refuse these cases too, but only after the training."""
+    owners: dict[tuple[str, str], list[str]] = defaultdict(list)
+    lineages: Mapping[str, Lineage] = {case: part.lineage for case, part in view.by_case().items()}
+    for case, lineage in lineages.items():
+        for content in lineage.sources | lineage.patches:
+            owners["hold the same image or patch; keep it under one", content].append(case)
+        for patient in () if different_patients else lineage.cases:
+            owners["were exported under one id; merge them, or give --different-patients", patient].append(case)
+    shared = sorted({f"Cases {' and '.join(cases)} {what}." for (what, _), cases in owners.items() if len(cases) > 1})
+    if shared:
+        raise LeakError("\n".join(["Cross-validation would leak.", *shared[:50]]))

@@ -1,0 +1,102 @@
+"""How long tasks will take, from a few timed steps on the device that will run them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from classify.backbones import PatchClassifier
+from classify.settings import FitSettings
+from gan.schedule import Schedule
+from gan.settings import RESOLUTIONS, GanSettings
+from gan.training import Trainer
+from wsi_ipf.digests import case_digest
+from wsi_ipf.models.classifiers import FitJob, patch_fitter
+from wsi_ipf.models.generators import GeneratorJob, SampleJob
+from wsi_ipf.models.scoring import ScoreJob
+from wsi_ipf.store import View
+from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.tasks import Task
+
+SMALL_BATCH = 2
+SLOW_SECONDS = 5.0  # a full batch that would take longer is not timed, but scaled up from a small one
+TIMING_SECONDS = 0.1
+SETUP_SECONDS = 0.3
+FORWARD_SHARE_OF_FIT_STEP, FORWARD_SHARE_OF_GAN_STEP = 1 / 3, 1 / 12
+
+Stepper = Callable[[], Tensor]
+
+
+class Estimator:
+    def __init__(self, view: View, synthetic_patches: int, device: str) -> None:
+        self.patches = {case_digest(case): len(part) for case, part in view.by_case().items()}
+        self.synthetic_patches, self.compute = synthetic_patches, Compute.on(device)
+        self._fit_step, self._gan_step = cache(self._time_fit_step), cache(self._time_gan_step)
+
+    def seconds(self, task: Task) -> float:
+        job = task.settings
+        if isinstance(job, GeneratorJob):
+            schedule = Schedule(job.gan, sum(self._count(cases) for cases in job.cases.values()))
+            work = sum(steps * self._gan_step(job.gan, level) for level, steps in enumerate(schedule.level_steps))
+        elif isinstance(job, FitJob):
+            work = job.fit.steps(self._count(job.cases)) * self._fit_step(job.backbone, job.input_px, job.fit.batch)
+        else:
+            source = next(iter(task.inputs.values()))
+            assert isinstance(source, Task)
+            trained = source.settings
+            if isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
+                top = trained.gan.levels - 1
+                per_image = self._gan_step(trained.gan, top) / trained.gan.batch(top)
+                work = self.synthetic_patches * per_image * FORWARD_SHARE_OF_GAN_STEP
+            else:
+                assert isinstance(job, ScoreJob)
+                assert isinstance(trained, FitJob)
+                per_image = self._fit_step(trained.backbone, trained.input_px, trained.fit.batch) / trained.fit.batch
+                work = self._count(job.cases) * per_image * FORWARD_SHARE_OF_FIT_STEP
+        return SETUP_SECONDS + work
+
+    def _count(self, cases: tuple[str, ...] | None) -> int:
+        return self.synthetic_patches if cases is None else sum(self.patches[case] for case in cases)
+
+    def _noise(self, count: int, side: int) -> Tensor:
+        return torch.randint(256, (count, side, side, 3), dtype=torch.uint8, device=self.compute.device).permute(
+            0, 3, 1, 2
+        )
+
+    def _time_fit_step(self, backbone: str, side: int, batch: int) -> float:
+        network = PatchClassifier(backbone, side)
+
+        def stepper(count: int) -> Stepper:
+            data = self._noise(count, side), torch.arange(count) % 2
+            return patch_fitter(network, lambda step: data, FitSettings(), 10_000, 0, self.compute).step
+
+        return _seconds_per_step(stepper, batch)
+
+    def _time_gan_step(self, settings: GanSettings, level: int) -> float:
+        def stepper(count: int) -> Stepper:
+            images = self._noise(count, RESOLUTIONS[level])
+            probe = replace(settings, max_batch=count, min_batch=count, images_per_phase=10**6, epochs_per_phase=None)
+            trainer = Trainer(
+                probe, lambda step, count: images, count, 0, self.compute.device, self.compute.gan_autocast
+            )
+            trainer.steps_done = sum(trainer.schedule.level_steps[:level])
+            return trainer.step
+
+        return _seconds_per_step(stepper, settings.batch(level))
+
+
+def _seconds_per_step(stepper: Callable[[int], Stepper], batch: int) -> float:
+    scaled = _timed(stepper(SMALL_BATCH)) * batch / SMALL_BATCH
+    return scaled if scaled > SLOW_SECONDS else _timed(stepper(batch))
+
+
+def _timed(step: Stepper) -> float:
+    step().item()  # the first step chooses its kernels
+    started, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - started < TIMING_SECONDS:
+        step().item()
+        count += 1
+    return (time.perf_counter() - started) / count

@@ -1,0 +1,1 @@
+"""From what the user names to a patch store, and out again."""

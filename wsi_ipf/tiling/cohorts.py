@@ -1,0 +1,187 @@
+"""Making cohort tables: from a folder and a sheet of diagnoses, or by splitting one."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from wsi_ipf.cohort import OPTIONAL_COLUMNS, Row, case_problems, read_cohort, usual_spellings
+from wsi_ipf.digests import folded
+from wsi_ipf.errors import InputError, refuse
+from wsi_ipf.progress import SILENT, Reporter
+from wsi_ipf.slides.annotations import REGION_SUFFIXES
+from wsi_ipf.tables import composed, read_table, write_csv
+from wsi_ipf.tiling.inputs import files_in, images_in
+
+Words = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Joined:
+    rows: list[Row]
+    unmatched: list[str]  # a message for each slide, region file and case that is left over
+
+
+def init_cohort(
+    folder: Path | str,
+    labels: Path | str,
+    output: Path | str,
+    *,
+    case_column: str = "case",
+    label_column: str = "label",
+    reporter: Reporter = SILENT,
+) -> Joined:
+    """Write a cohort table by finding each patient's id in the names of the slides, or of their folders."""
+    folder, output = Path(folder), Path(output)
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the table is written as CSV. Give -o a name that ends in .csv.")
+    _require_new(output)
+    if not folder.is_dir():
+        raise InputError(f"{folder}: is not a folder. Check the path.")
+    patients, unmatched = _patients(Path(labels), case_column.lower(), label_column.lower())
+    slides = images_in(folder, reporter)
+    regions = _regions_by_slide(folder, slides, unmatched)
+    rows = []
+    for slide in slides:
+        relative = slide.relative_to(folder)
+        found = {case for name in (relative.stem, *relative.parent.parts) for case in _ids_in(_words(name), patients)}
+        if len(found) == 1:
+            patient = patients[found.pop()]
+            rows.append(
+                Row(slide, patient.case, patient.label, regions.get(slide), site=patient.site, fold=patient.fold)
+            )
+        else:
+            cases = " and ".join(sorted(patients[words].case for words in found))
+            unmatched.append(f"{slide}: its name fits {f'the cases {cases}' if found else f'no case in {labels}'}")
+    used = {row.case for row in rows}
+    unmatched += [f"case {patient.case}: has no slide" for patient in patients.values() if patient.case not in used]
+    if regions:
+        unmatched += [f"{row.path}: has no region file, though other slides have" for row in rows if not row.roi]
+    if not rows:
+        refuse(unmatched, f"Joining {folder} to {labels}")
+    _write(output, rows)
+    return Joined(rows, unmatched)
+
+
+def split_cohort(
+    cohort: Path | str, output: Path | str, *, test_share: float = 0.2, seed: int = 0
+) -> tuple[Path, Path]:
+    """Write train.csv and test.csv, holding out a share of each label's cases."""
+    train, test = Path(output, "train.csv"), Path(output, "test.csv")
+    _require_new(train, test)
+    if not 0 < test_share < 1:
+        raise InputError("--test-share must be between 0 and 1.")
+    rows, problems = read_cohort(Path(cohort))
+    refuse(problems + _repeated_files(rows), cohort)
+    random, held_out = np.random.default_rng(seed), set[str]()
+    for label in sorted({row.label for row in rows}):
+        cases = sorted({row.case for row in rows if row.label == label})
+        held_out.update(random.permutation(cases)[: min(len(cases) - 1, max(1, round(test_share * len(cases))))])
+    if not held_out:
+        raise InputError(f"{cohort}: no label has two cases, so none can be held out. Add cases.")
+    _write(train, [row for row in rows if row.case not in held_out])
+    _write(test, [row for row in rows if row.case in held_out])
+    return train, test
+
+
+def _repeated_files(rows: Sequence[Row]) -> list[str]:
+    cases = defaultdict(set)
+    for row in rows:
+        cases[row.path.resolve(), row.scene].add(row.case)
+    return [
+        f"{path} is under cases {' and '.join(sorted(found))}; keep it under one"
+        for (path, _), found in cases.items()
+        if len(found) > 1
+    ]
+
+
+def _require_new(*paths: Path) -> None:
+    for path in paths:
+        if path.exists():
+            raise InputError(f"{path}: exists and would be overwritten. Delete it, or choose another -o.")
+
+
+def _words(name: str) -> Words:
+    """Runs of letters and of digits, so that P1 is found in P1_HE and P1a, but not in P10."""
+    return tuple(re.findall(r"\d+|[^\W\d_]+", folded(name)))
+
+
+def _patients(sheet: Path, case_column: str, label_column: str) -> tuple[dict[Words, Row], list[str]]:
+    try:
+        records = read_table(sheet, (case_column, label_column), ("site", "fold"))
+    except InputError as error:
+        remedy = " Or name its columns with --case-column and --label-column." if "no column" in str(error) else ""
+        raise InputError(f"{error}{remedy}") from error
+    rows = [
+        Row(
+            sheet,
+            composed(cells[case_column]),
+            composed(cells[label_column]),
+            site=cells["site"],
+            fold=cells["fold"],
+            line=line,
+        )
+        for line, cells in records
+    ]
+    patients: dict[Words, Row] = {}
+    problems, unmatched = case_problems(rows), []
+    for row in rows:
+        if not (_words(row.case) and row.label):
+            unmatched.append(f"{sheet}, {row.place}: lacks a case or a label")
+        elif folded((first := patients.setdefault(_words(row.case), row)).case) != folded(row.case):
+            problems.append(f"cases {first.case} and {row.case} differ only in punctuation; rename one")
+    refuse(problems, sheet)
+    return patients, unmatched
+
+
+def _ids_in(name: Words, known: dict[Words, Row]) -> set[Words]:
+    """The ids among a name's words, except those that are only part of a longer one."""
+    spans = [
+        (start, end)
+        for start in range(len(name))
+        for end in range(start + 1, len(name) + 1)
+        if name[start:end] in known
+    ]
+    return {name[a:b] for a, b in spans if not any(c <= a and b <= d and (c, d) != (a, b) for c, d in spans)}
+
+
+def _regions_by_slide(folder: Path, slides: Sequence[Path], unmatched: list[str]) -> dict[Path, Path]:
+    """A region file has its slide's name, with or without the slide's suffix. One beside the slide comes first."""
+    by_name = defaultdict(list)
+    for slide in slides:
+        for name in {slide.name, slide.stem, slide.stem.removesuffix(".ome")}:
+            by_name[folded(name)].append(slide)
+    claims = defaultdict(list)
+    for path in files_in(folder):
+        if path.suffix.lower() in REGION_SUFFIXES:
+            fitting = by_name.get(folded(path.stem), [])
+            fitting = [slide for slide in fitting if slide.parent == path.parent] or fitting
+            if len(fitting) == 1:
+                claims[fitting[0]].append(path)
+            else:
+                unmatched.append(f"{path}: is named after {'several slides' if fitting else 'no slide'}")
+    unmatched += [
+        f"{slide}: has several region files ({', '.join(path.name for path in paths)})"
+        for slide, paths in claims.items()
+        if len(paths) > 1
+    ]
+    return {slide: paths[0] for slide, paths in claims.items() if len(paths) == 1}
+
+
+def _write(path: Path, rows: Sequence[Row]) -> None:
+    optional = [name for name in OPTIONAL_COLUMNS if any(getattr(row, name) not in (None, "") for row in rows)]
+    spelling = usual_spellings(row.label for row in rows)
+
+    def cell(value: object) -> object:
+        if not isinstance(value, Path):
+            return value
+        return Path(os.path.relpath(value.parent.resolve() / value.name, path.parent.resolve())).as_posix()
+
+    table = (
+        [row.case, spelling[row.label], *(cell(getattr(row, name)) for name in ("path", *optional))] for row in rows
+    )
+    write_csv(path, ("case", "label", "path", *optional), table)

@@ -1,0 +1,109 @@
+"""Checking each image, and what it will be cut by, before any long work."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import shapely
+
+from wsi_ipf.cohort import Row
+from wsi_ipf.digests import digest, file_digest
+from wsi_ipf.errors import SlideError
+from wsi_ipf.slides.annotations import Frame, embedded_regions, read_regions
+from wsi_ipf.slides.base import Box, Slide, reading
+from wsi_ipf.slides.formats import open_slide
+from wsi_ipf.slides.settings import TileSettings
+from wsi_ipf.slides.tiler import Workers, require_brightfield
+
+MIN_CELL_PX = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    row: Row
+    digests: tuple[str, ...]  # one for the file, or for each scene that is used
+    modified: int
+    mpp: float | None = None
+    recorded_mpp: float | None = None
+    cell_px: int = 0
+    regions: shapely.Geometry | None = None
+
+
+@dataclass
+class Inspection:
+    sources: list[Source] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # of single images
+
+
+def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers) -> Inspection:
+    inspection = Inspection()
+    for row in rows:
+        try:
+            with reading(row.path):
+                modified = row.path.stat().st_mtime_ns
+                plain = Source(row, (file_digest(row.path),), modified)
+            inspection.sources.append(plain if row.ready_made else _inspect_slide(plain, settings, workers))
+        except SlideError as error:
+            inspection.failures.append(str(error))
+    return inspection
+
+
+def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers) -> Source:
+    row = plain.row
+    with open_slide(row.path, row.scene) as slide:
+        if slide.unusable:
+            raise SlideError(f"{row.path}: {slide.unusable}.")
+        mpp = row.mpp or slide.mpp
+        cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
+        if cell_px is None:
+            require_brightfield(slide, workers)  # so as not to send the user after a pixel size in vain
+            raise SlideError(
+                f"{row.path}: its pixel size is missing, zero or absurd. "
+                "Give microns per pixel with --mpp, or in the table's `mpp` column."
+            )
+        if cell_px < MIN_CELL_PX:
+            raise SlideError(f"{row.path}: at {mpp} µm per pixel, a patch would be {cell_px} px. Raise --patch-um.")
+        identity = digest(slide.identity) if slide.identity else plain.digests[0]
+        scenes = [row.scene] if row.scene is not None else sorted(slide.scenes)
+        digests = tuple(digest(identity, scene) for scene in scenes) or (identity,)
+        regions = _regions(slide, row.roi, settings) if row.roi else None
+        return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
+
+
+def _regions(slide: Slide, path: Path, settings: TileSettings) -> shapely.Geometry:
+    def whole(box: Box) -> tuple[int, int, int, int]:
+        return int(box.x), int(box.y), int(box.width), int(box.height)
+
+    frame = Frame(
+        slide.width,
+        slide.height,
+        slide.mpp,
+        bounds_origin=(0, 0) if slide.scenes else slide.origin,
+        scenes=tuple(whole(box) for box in slide.scenes.values()),
+        scene=None if slide.scene is None else whole(slide.scenes[slide.scene]),
+        stage_origin=slide.origin if slide.scenes else (0, 0),
+        centre_offset_nm=slide.centre_offset_nm,
+    )
+    if slide.graphics_xml and path.samefile(slide.path):
+        return embedded_regions(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
+    return read_regions(path, frame, settings.roi_include, settings.roi_exclude)
+
+
+def duplicate_problems(sources: Sequence[Source]) -> list[str]:
+    """One image under two cases, by content and whatever its name; or one file listed twice."""
+    by_content = defaultdict(list)
+    for source in sources:
+        for content in source.digests:
+            by_content[content].append(source.row)
+    problems = []
+    for rows in by_content.values():
+        if len(rows) == 1:
+            continue
+        cases = sorted({row.case for row in rows} - {""})
+        places = ", ".join(f"{row.place}: {row.path.name}" if row.line else row.place for row in rows)
+        if len(cases) > 1:
+            problems.append(f"the same image is under cases {' and '.join(cases)} ({places}); keep it under one")
+        elif len({row.path.resolve() for row in rows}) < len(rows):
+            problems.append(f"the same file is listed twice ({places}); list it once")
+    return list(dict.fromkeys(problems))

@@ -1,0 +1,201 @@
+"""Bringing a store up to date with a list of images."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from wsi_ipf.cohort import case_problems, usual_spellings
+from wsi_ipf.digests import folded
+from wsi_ipf.errors import InputError, refuse
+from wsi_ipf.progress import SILENT, Reporter, counted
+from wsi_ipf.slides.settings import TileSettings
+from wsi_ipf.slides.tiler import Workers
+from wsi_ipf.store.index import KIND, PARTS, TABLE, Entry, Store
+from wsi_ipf.store.views import same_scale
+from wsi_ipf.tiling.cutting import Cutter
+from wsi_ipf.tiling.inputs import Paths, gather
+from wsi_ipf.tiling.quality import QUALITY_PAGE, write_page
+from wsi_ipf.tiling.sources import Inspection, Source, duplicate_problems, inspect
+from wsi_ipf.workflow.artifacts import Artifact, building, claimed, write_manifest
+
+IMAGES_PER_PART = 1024
+
+
+@dataclass(frozen=True)
+class Tiled:
+    store: Store
+    failures: list[str]  # a message for each image that could not be read
+    empty: list[str]  # a message for each slide that gave no patch
+
+
+def tile(
+    inputs: Paths,
+    output: Path | str,
+    *,
+    mpp: float | None = None,
+    roi: Path | str | None = None,
+    scene: int | None = None,
+    workers: int | None = None,
+    reporter: Reporter = SILENT,
+    **settings: Any,
+) -> Tiled:
+    """Cut slides into patches, and add them to a store. `settings` are the fields of `TileSettings`."""
+    resolved = tile_settings({}, settings)
+    rows, stores = gather(inputs, reporter, mpp, roi, scene)
+    with Workers(workers) as pool:
+        inspection = inspect(rows, resolved, pool)
+        refuse(duplicate_problems(inspection.sources), "The input")
+        return update_store(Path(output), inspection, resolved, pool, reporter, stores)
+
+
+def tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
+    if given.get("patch_um") is not None:
+        if given.get("patch_px") is not None:
+            raise InputError("Give --patch-um or --patch-px, not both.")
+        base = base | {"patch_px": None}
+    return TileSettings.resolve(base, given)
+
+
+def update_store(
+    path: Path,
+    inspection: Inspection,
+    settings: TileSettings,
+    workers: Workers,
+    reporter: Reporter,
+    stores: Sequence[Path] = (),
+    keep_others: bool = True,
+) -> Tiled:
+    """With `keep_others`, images that the store holds and that are not named now stay in it."""
+    if not inspection.sources and not stores:
+        raise InputError("\n".join(inspection.failures) or "There is nothing to tile. Name a slide.")
+    with claimed(path, KIND, (PARTS, TABLE, QUALITY_PAGE)):
+        before = Artifact.open(path)
+        old = Store.of(before) if before.details and keep_others else Store(path, settings.size, [], {})
+        merged = [_mergeable(other, settings) for other in stores if not other.samefile(path)]
+        named = {(str(source.row.path.resolve()), source.row.scene) for source in inspection.sources}
+        changed = before.manifest["settings"] != settings.model_dump(mode="json")
+        if changed and any((entry.path, entry.scene) not in named for entry in old.entries):
+            raise InputError(
+                f"{path}: holds other images, cut with other settings. Name them too, or choose another -o."
+            )
+
+        cutter = Cutter(path / PARTS, settings, workers)
+        fresh = _cut(cutter, inspection.sources, reporter)
+        failures = inspection.failures + cutter.failures
+        if changed and old.entries and cutter.failures:
+            raise InputError("\n".join([*failures, f"{path} is left as it was."]))
+        inherited = {**old.inherited, **cutter.inherited}
+        for other in merged:
+            fresh += _copied(other, path)
+            inherited |= other.inherited
+        if not fresh and not stores:
+            raise InputError("\n".join(failures))
+        entries = _combined(old.entries, fresh)
+        refuse(case_problems(entries) + _shared_images(entries), f"{path}, with the new input,")
+
+        store = Store(path, settings.size, entries, inherited)
+        store.key = store.content_key()
+        write_page(store)
+        write_manifest(path, KIND, store.key, settings.model_dump(mode="json"), *store.describe())
+        used = {entry.part for entry in entries}
+        for part in (path / PARTS).iterdir():
+            if part.name not in used and _is_part(part):
+                shutil.rmtree(part)
+    empty = [
+        f"{entry.path}: gave no patches. See why in {path / QUALITY_PAGE}; a slide must be at least one patch wide."
+        for entry in fresh
+        if not entry.count
+    ]
+    return Tiled(store, failures, empty)
+
+
+def _is_part(path: Path) -> bool:
+    key = path.name.partition(".partial-")[0]
+    return path.is_dir() and len(key) == 32 and set(key) <= set("0123456789abcdef")
+
+
+def _cut(cutter: Cutter, sources: Sequence[Source], reporter: Reporter) -> list[Entry]:
+    by_case = defaultdict(list)
+    for source in sources:
+        if source.row.ready_made:
+            by_case[source.row.case].append(source)
+        elif source.mpp and source.recorded_mpp and not same_scale(source.mpp, source.recorded_mpp):
+            reporter.say(
+                f"{source.row.path}: using {source.mpp} µm per pixel as told; it records {source.recorded_mpp}."
+            )
+    entries: list[Entry] = []
+    with reporter.working(f"Tiling {counted(len(sources), 'image')}") as update:
+        for source in sources:
+            if not source.row.ready_made:
+                update(len(entries), len(sources))
+                entries += cutter.slide(source)
+        for images in by_case.values():
+            for start in range(0, len(images), IMAGES_PER_PART):
+                update(len(entries), len(sources))
+                entries += cutter.patches(images[start : start + IMAGES_PER_PART])
+    return entries
+
+
+def _mergeable(path: Path, settings: TileSettings) -> Store:
+    artifact = Artifact.open(path, KIND)
+    if artifact.manifest["settings"] != settings.model_dump(mode="json"):
+        raise InputError(
+            f"{path}: was not cut with the same settings, so it cannot be merged. Give its slides instead."
+        )
+    return Store.of(artifact)
+
+
+def _copied(other: Store, path: Path) -> Sequence[Entry]:
+    for part in {entry.part for entry in other.entries}:
+        if not (path / PARTS / part).exists():
+            with building(path / PARTS / part, part) as folder:
+                shutil.copytree(other.path / PARTS / part, folder, dirs_exist_ok=True)
+    return other.entries
+
+
+def _combined(old: Sequence[Entry], fresh: Sequence[Entry]) -> list[Entry]:
+    """Old entries keep their place and name. A new one takes its file's stem, with a number where that is taken."""
+    entries = {(entry.path, entry.scene): entry for entry in old}
+    arriving = {(entry.path, entry.scene) for entry in fresh}
+    by_content = {(tuple(entry.sources), entry.name): place for place, entry in entries.items()}
+    names = {folded(entry.name) for entry in old}
+    cases = {folded(entry.case) for entry in (*old, *fresh)}
+    clashes: Counter[str] = Counter()
+    for entry in fresh:
+        place = (entry.path, entry.scene)
+        earlier = by_content.get((tuple(entry.sources), entry.name))
+        if (
+            place not in entries
+            and earlier in entries
+            and earlier not in arriving
+            and not Path(earlier[0] or "").exists()
+        ):
+            place = earlier  # the file was moved
+        if known := entries.get(place):
+            whose = entry if entry.case else known
+            entries[place] = replace(entry, name=known.name, case=whose.case, label=whose.label, site=whose.site)
+            continue
+        name = entry.name
+        while folded(name) in names or (not entry.case and folded(name) in cases):
+            clashes[entry.name] += 1
+            name = f"{entry.name}-{clashes[entry.name] + 1}"
+        names.add(folded(name))
+        entries[place] = replace(entry, name=name, case=entry.case or name)
+    spelling = usual_spellings(entry.label for entry in entries.values())
+    return [replace(entry, label=spelling[entry.label]) for entry in entries.values()]
+
+
+def _shared_images(entries: Sequence[Entry]) -> list[str]:
+    owners: dict[str, Entry] = {}
+    return list(
+        dict.fromkeys(
+            f"{first.path} and {entry.path} are the same image, under cases {first.case} and {entry.case}; keep one"
+            for entry in entries
+            if entry.label
+            for content in entry.sources
+            if (first := owners.setdefault(content, entry)).case != entry.case
+        )
+    )

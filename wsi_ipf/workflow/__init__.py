@@ -1,0 +1,1 @@
+"""Artifacts, lineage, tasks and folds, whatever the kind of image."""

@@ -1,0 +1,40 @@
+"""Which device to use, and in what precision and memory layout."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+RESIDENT_SHARE = 0.4  # of free GPU memory; the network needs the rest
+
+
+def default_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    autocast: torch.dtype | None
+
+    @classmethod
+    def on(cls, name: str) -> "Compute":
+        """Mixed precision only where the hardware has it: emulated, it is slower than float32."""
+        device = torch.device(name)
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+            major = torch.cuda.get_device_capability(device)[0]
+            return cls(device, torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None)
+        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return cls(device, torch.bfloat16 if native else None)
+
+    @property
+    def gan_autocast(self) -> torch.dtype | None:
+        """The gradient penalty overflows float16."""
+        return self.autocast if self.autocast is torch.bfloat16 else None
+
+    def resident(self, data: Tensor) -> Tensor:
+        """The data on the device if it fits there, and otherwise where it is."""
+        if self.device.type == "cuda" and data.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
+            return data.to(self.device)
+        return data

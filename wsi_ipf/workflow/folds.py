@@ -1,0 +1,44 @@
+"""Dividing cases into folds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+
+def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
+    """Case to fold, named from "1". Each class is shuffled and dealt out, going on where the last one ended."""
+    random = np.random.default_rng(seed)
+    dealt = [
+        str(case)
+        for name in sorted(set(classes.values()))
+        for case in random.permutation(sorted(case for case in classes if classes[case] == name))
+    ]
+    return {case: str(position % count + 1) for position, case in enumerate(dealt)}
+
+
+def choose_folds(
+    classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int, seed: int
+) -> tuple[dict[str, str], list[str]]:
+    """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
+    named = defaultdict(set)
+    for case, fold in given:
+        named[case].add(fold)
+    if not any(fold for folds in named.values() for fold in folds):
+        return stratified_folds(classes, count, seed), [
+            f"too few cases for {count} folds: {name} has {cases}, and each fold needs one; add cases, or lower --folds"
+            for name, cases in Counter(classes.values()).items()
+            if cases < count
+        ]
+    problems = [
+        f"case {case} needs the same `fold` in all its rows"
+        for case, folds in named.items()
+        if len(folds) > 1 or "" in folds
+    ]
+    chosen = {case: max(folds) for case, folds in named.items()}
+    problems += [
+        f"every {name} case is in one fold, which leaves none to train on; spread them over `fold`"
+        for name in sorted(set(classes.values()))
+        if len({chosen[case] for case in classes if classes[case] == name}) < 2
+    ]
+    return chosen, problems

@@ -1,0 +1,81 @@
+"""Driving any trainer to its end, with checkpoints, progress and a watch for divergence."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from wsi_ipf.errors import InputError
+from wsi_ipf.files import replacing
+from wsi_ipf.progress import Update
+
+CHECKPOINT_SECONDS = 120.0
+CHECK_EVERY_STEPS = 50  # reading the loss makes the host wait for the GPU
+
+
+class Trainer(Protocol):
+    steps_done: int
+    total_steps: int
+
+    def step(self) -> Tensor: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def train_to_end(trainer: Trainer, checkpoint: Path, update: Update) -> None:
+    if checkpoint.exists():
+        trainer.load_state_dict(load_state(checkpoint))
+    saved = time.monotonic()
+    while trainer.steps_done < trainer.total_steps:
+        loss = trainer.step()
+        due = time.monotonic() - saved >= CHECKPOINT_SECONDS
+        last = trainer.steps_done == trainer.total_steps
+        if (due or last or trainer.steps_done % CHECK_EVERY_STEPS == 0) and not loss.isfinite():
+            raise InputError(
+                f"Training diverged by step {trainer.steps_done} of {trainer.total_steps}: the loss is not finite. "
+                f"Lower learning_rate. Any last good checkpoint is in {checkpoint.parent}."
+            )
+        if due:
+            save_state(trainer.state_dict(), checkpoint)
+            saved = time.monotonic()
+        update(trainer.steps_done, trainer.total_steps)
+
+
+def save_state(state: dict[str, Any], path: Path) -> None:
+    """Nested tensors and plain values as safetensors, with the nesting in its metadata. Nothing is pickled."""
+    tensors: dict[str, Tensor] = {}
+
+    def outline(value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            return {"tensor": name, "strides": value.stride()}
+        if isinstance(value, dict):
+            return {"items": [[key, outline(item, f"{name}.{key}".lstrip("."))] for key, item in value.items()]}
+        return {"value": value}
+
+    metadata = {"outline": json.dumps(outline(state, ""))}
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(tensors, metadata))
+
+
+def load_state(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+
+            def filled(outline: dict[str, Any]) -> Any:
+                if "tensor" in outline:
+                    # Fused Adam needs its moments laid out in memory as their parameters are.
+                    tensor = file.get_tensor(outline["tensor"])
+                    return torch.empty_strided(tensor.shape, outline["strides"], dtype=tensor.dtype).copy_(tensor)
+                return {key: filled(item) for key, item in outline["items"]} if "items" in outline else outline["value"]
+
+            return filled(json.loads(file.metadata()["outline"]))
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: is missing or damaged ({error}). Restore it, or delete its folder and run again."
+        ) from error
