@@ -1,7 +1,11 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
+from made import TINY
+
+from wsi_ipf.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +14,30 @@ def shared_data():
     if not folder:
         pytest.skip("WSI_IPF_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def run(capsys):
+    """Calls the command line, and returns its exit status and all that it printed."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return stopped.value.code, printed.out + printed.err
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tmp_path_factory):
+    lines = [f"{key} = {json.dumps(value)}" for key, value in TINY.items() if not isinstance(value, dict)]
+    lines += [
+        f"{table}.{key} = {value}"
+        for table, keys in TINY.items()
+        if isinstance(keys, dict)
+        for key, value in keys.items()
+    ]
+    path = tmp_path_factory.mktemp("settings") / "tiny.toml"
+    path.write_text("\n".join(lines))
+    return path

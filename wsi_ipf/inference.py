@@ -115,11 +115,10 @@ def _tile_for(
         model.details["tiling"] | ({"patch_um": patch_um, "patch_px": None} if patch_um else {}), given
     )
     rows, stores = gather(inputs, reporter, mpp, roi, scene, labelled)
-    if (
-        not patch_um
-        and not (given.get("patch_um") or given.get("patch_px"))
-        and not all(row.ready_made for row in rows)
-    ):
+    slides = any(not row.ready_made for row in rows) or any(
+        e.kind == "slide" for s in stores for e in Store.open(s).entries
+    )
+    if slides and not (patch_um or given.get("patch_um") or given.get("patch_px")):
         raise InputError(
             f"{model.path}: was trained on patches of no known scale. Give their width in microns with --patch-um."
         )

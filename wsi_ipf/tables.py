@@ -33,16 +33,20 @@ def read_table(path: Path, required: Sequence[str], optional: Collection[str] = 
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_BYTES // 2**20} MB for a table.")
     nearest: set[str] = set()
-    try:
-        for reading in _sheets(path) if path.suffix.lower() == ".xlsx" else _separated(path):
-            rows = enumerate(([_clean(cell) for cell in row] for row in reading), 1)
+    malformed = None
+    for reading in _sheets(path) if path.suffix.lower() == ".xlsx" else _separated(path):
+        rows = enumerate(([_clean(cell) for cell in row] for row in reading), 1)
+        try:
             for _, row in islice(rows, HEADER_WITHIN):
                 header = [cell.lower() for cell in row]
                 if set(required) <= set(header):
+                    nearest = set(required)
                     return _records(path, header, rows, [*required, *optional])
                 nearest = max(nearest, set(required) & set(header), key=len)
-    except csv.Error as error:
-        raise InputError(f"{path}: is not valid CSV ({error}). Check its quotation marks.") from error
+        except csv.Error as error:  # also what quoted cells give under the wrong separator
+            malformed = malformed or error
+    if malformed and len(nearest) in (0, len(required)):
+        raise InputError(f"{path}: is not valid CSV ({malformed}). Check its quotation marks and its header row.")
     missing = ", ".join(name for name in required if name not in nearest)
     raise InputError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
 
@@ -53,7 +57,7 @@ def _separated(path: Path) -> Iterator[Iterable[Sequence[str]]]:
     except UnicodeDecodeError as error:
         raise InputError(f'{path}: is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from error
     for separator in ",;\t|":
-        yield csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+        yield csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
 
 
 def _sheets(path: Path) -> Iterator[Iterable[Sequence[str]]]:

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+from sklearn import metrics as reference
+from torch import nn
+from torch.nn import functional
+
+from classify.augment import flips_and_turns
+from classify.backbones import PatchClassifier
+from classify.fitting import Fitter, probabilities
+from classify.intervals import newcombe, wilson
+from classify.metrics import Confusion, auc, roc
+from classify.sampling import BalancedSampler
+from classify.settings import FitSettings
+from wsi_ipf.workflow.training import load_state, save_state
+
+SOFT_LABELS = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.25, 0.05, 0.7]], dtype=torch.float64)
+
+
+def volumes(step):
+    """Two-channel float64 volumes, with a bright slab across the axis that their class names."""
+    random = torch.Generator().manual_seed(step)
+    kinds = torch.randint(3, (24,), generator=random)
+    inputs = 0.2 * torch.randn(24, 2, 4, 4, 4, generator=random, dtype=torch.float64)
+    for volume, kind in zip(inputs, kinds, strict=True):
+        volume.select(int(kind) + 1, 0).add_(1)
+    return inputs, SOFT_LABELS[kinds]
+
+
+def volume_fitter(steps):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv3d(2, 8, 3), nn.ReLU(), nn.Flatten(), nn.Dropout(0.05), nn.Linear(64, 3)).double()
+
+    def jitter(x):
+        return x + 0.01 * torch.randn_like(x)
+
+    return Fitter(network, volumes, functional.cross_entropy, FitSettings(learning_rate=0.01), steps, 0, jitter)
+
+
+def test_the_loop_fits_three_classes_of_soft_labelled_volumes():
+    fitter = volume_fitter(300)
+    for _ in range(300):
+        fitter.step()
+    inputs, targets = volumes(10_000)
+    assert (probabilities(fitter.module, inputs) - targets).abs().mean() < 0.03
+
+
+def test_fitting_resumes_to_the_same_weights(tmp_path):
+    unbroken, resumed = volume_fitter(10), volume_fitter(10)
+    for step in range(10):
+        if step == 4:
+            save_state(unbroken.state_dict(), tmp_path / "state")
+        unbroken.step()
+    resumed.load_state_dict(load_state(tmp_path / "state"))
+    for _ in range(6):
+        resumed.step()
+    torch.testing.assert_close(resumed.module.state_dict(), unbroken.module.state_dict(), rtol=0, atol=0)
+
+
+def test_augmentation_gives_the_eight_symmetries_evenly():
+    image = np.arange(9).reshape(3, 3)
+    expected = {np.rot90(side, turns).tobytes() for side in (image, image.T) for turns in range(4)}
+    batch = flips_and_turns(torch.tensor(image).expand(4000, 1, 3, 3), torch.Generator().manual_seed(0))
+    found, counts = np.unique(batch.numpy(), axis=0, return_counts=True)
+    assert {one.tobytes() for one in found} == expected
+    assert counts.min() > 430
+
+
+def test_sampling_balances_classes_and_then_cases():
+    cases = np.repeat(["a", "b", "c"], [1000, 10, 50])
+    drawn = cases[BalancedSampler(cases == "c", cases, seed=0).draw(0, 40_000)]
+    assert [np.mean(drawn == case) for case in "abc"] == pytest.approx([0.25, 0.25, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "mean"), [("resnet18.a1_in1k", 512, 0.485), ("inception_v3.tv_in1k", 2048, 0.5)]
+)
+def test_the_head_is_the_papers(name, features, mean):
+    network = PatchClassifier(name, 96).eval()
+    assert [tuple(layer.weight.shape) for layer in network.head[::2]] == [(1024, features), (2, 1024)]
+    assert network.mean.flatten()[0] == pytest.approx(255 * mean)
+    assert network(torch.zeros(2, 3, 96, 96, dtype=torch.uint8)).shape == (2, 2)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 10)), max_size=40))
+def test_metrics_agree_with_scikit_learn(pairs):
+    truth, tenths = np.array([(0, 3), (1, 5), *pairs]).T
+    scores = tenths / 10
+    assert auc(truth, scores) == pytest.approx(reference.roc_auc_score(truth, scores))
+    np.testing.assert_allclose(
+        roc(truth, scores), reference.roc_curve(truth, scores, drop_intermediate=False)[:2], atol=1e-12
+    )
+    assert Confusion.of(truth, scores) == Confusion(*reference.confusion_matrix(truth, scores >= 0.5).ravel()[::-1])
+
+
+def test_auc_counts_pairs_within_folds():
+    truth, scores = [0, 1, 0, 1], [0.1, 0.2, 0.8, 0.9]
+    assert (auc(truth, scores, list("aabb")), auc(truth, scores), auc(truth, scores, list("abab"))) == (1, 0.75, None)
+
+
+def test_the_papers_confusion_matrix_gives_its_figures():
+    shares = [right / total for right, total in Confusion(11, 1, 3, 9).proportions().values()]
+    assert shares == pytest.approx([0.917, 0.750, 0.833], abs=5e-4)
+
+
+@pytest.mark.parametrize("right", [0, 7, 20, 24])
+def test_wilson_agrees_with_scipy(right):
+    assert wilson(right, 24) == pytest.approx(tuple(binomtest(right, 24).proportion_ci(method="wilson")))
+
+
+@pytest.mark.parametrize(("true", "shift"), [(0.75, 0.9539), (0.95, 2.3262)])
+@pytest.mark.parametrize("sizes", [[(12, 12)], [(3, 2), (3, 2), (2, 3), (2, 3), (2, 2)]])
+def test_the_auc_interval_covers_with_twelve_cases_a_class(true, shift, sizes):
+    random = np.random.default_rng(0)
+    truth = np.concatenate([[1] * m + [0] * n for m, n in sizes])
+    folds = np.repeat(range(len(sizes)), [m + n for m, n in sizes])
+    intervals = [newcombe(auc(truth, random.normal(shift * truth), folds), sizes) for _ in range(600)]
+    assert 0.93 <= np.mean([low <= true <= high for low, high in intervals]) <= 0.995
