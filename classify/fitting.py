@@ -84,9 +84,12 @@ class Fitter:
 
 
 @torch.no_grad()
-def probabilities(module: nn.Module, inputs: Tensor, autocast: torch.dtype | None = None) -> Tensor:
-    """Class probabilities of one batch, on the CPU."""
+def outputs(module: nn.Module, inputs: Tensor, autocast: torch.dtype | None = None) -> Tensor:
+    """What the module makes of one batch, on the CPU."""
     device = next(module.parameters()).device
     with torch.autocast(device.type, autocast, enabled=autocast is not None):
-        logits = module.eval()(inputs.to(device))
-    return logits.cpu().double().softmax(1)
+        return module.eval()(inputs.to(device)).cpu()
+
+
+def probabilities(module: nn.Module, inputs: Tensor, autocast: torch.dtype | None = None) -> Tensor:
+    return outputs(module, inputs, autocast).double().softmax(1)

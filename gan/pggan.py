@@ -1,83 +1,91 @@
-"""The progressive generator and critic. Images are in [-1, 1]; level 0 is 4 px and each level doubles it."""
+"""The progressive GAN of Karras et al. (2018), with the WGAN-GP loss. Level 0 is 4 px and each level doubles it."""
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from gan.convolution import Resample
 from gan.layers import (
     LEAKY_GAIN,
     EqualisedConv,
     EqualisedLinear,
-    MinibatchDeviation,
     PixelNorm,
+    Verdict,
+    channels_last,
     double,
     halve,
     leaky,
 )
+from gan.losses import gradient_penalty
+from gan.schedule import Stage
 from gan.settings import GanSettings
+from gan.training import Generator, Trainer
 
 
-class Generator(nn.Module):
-    def __init__(self, settings: GanSettings) -> None:
-        super().__init__()
-        self.latent = settings.latent
-        widths = [settings.channels(level) for level in range(settings.levels)]
+class ProgressiveGenerator(Generator):
+    def __init__(self, settings: GanSettings, classes: int = 1) -> None:
+        super().__init__(settings, classes)
+        widths = settings.widths
 
-        def conv(inputs: int, outputs: int) -> list[nn.Module]:
-            return [EqualisedConv(inputs, outputs, 3), leaky(), PixelNorm()]
+        def conv(inputs: int, outputs: int, resample: Resample = None) -> list[nn.Module]:
+            return [EqualisedConv(inputs, outputs, 3, resample=resample), leaky(), PixelNorm()]
 
         self.stem = nn.Sequential(
             PixelNorm(),
             EqualisedLinear(settings.latent, widths[0] * 16, LEAKY_GAIN / 4),
-            nn.Unflatten(1, (widths[0], 4, 4)),
             leaky(),
+            nn.Unflatten(1, (widths[0], 4, 4)),
             PixelNorm(),
             *conv(widths[0], widths[0]),
         )
         self.blocks = nn.ModuleList(
-            nn.Sequential(*conv(widths[i - 1], widths[i]), *conv(widths[i], widths[i])) for i in range(1, len(widths))
+            nn.Sequential(*conv(coarse, fine, "up"), *conv(fine, fine)) for coarse, fine in pairwise(widths)
         )
         self.to_rgb = nn.ModuleList(EqualisedConv(width, 3, 1, gain=1.0) for width in widths)
 
-    def forward(self, latents: Tensor, level: int | None = None, alpha: float = 1.0) -> Tensor:
-        level = len(self.blocks) if level is None else level
-        coarser = features = self.stem(latents).contiguous(memory_format=torch.channels_last)
+    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+        level, alpha = stage[:2] if stage else (len(self.blocks), 1.0)
+        coarser = features = channels_last(self.stem(latents))
         for index in range(level):
-            coarser, features = features, self.blocks[index](double(features))
+            coarser, features = features, self.blocks[index](features)
         image = self.to_rgb[level](features).float()
-        if level and alpha < 1:
+        if alpha < 1:
             image = torch.lerp(double(self.to_rgb[level - 1](coarser).float()), image, alpha)
         return image
 
 
-class Critic(nn.Module):
-    def __init__(self, settings: GanSettings) -> None:
+class ProgressiveCritic(nn.Module):
+    def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__()
-        widths = [settings.channels(level) for level in range(settings.levels)]
+        widths = settings.widths
         self.from_rgb = nn.ModuleList(nn.Sequential(EqualisedConv(3, width, 1), leaky()) for width in widths)
         self.blocks = nn.ModuleList(
             nn.Sequential(
-                EqualisedConv(widths[i], widths[i], 3), leaky(), EqualisedConv(widths[i], widths[i - 1], 3), leaky()
+                EqualisedConv(fine, fine, 3), leaky(), EqualisedConv(fine, coarse, 3, resample="down"), leaky()
             )
-            for i in range(1, len(widths))
+            for coarse, fine in pairwise(widths)
         )
-        self.head = nn.Sequential(
-            MinibatchDeviation(),
-            EqualisedConv(widths[0] + 1, widths[0], 3),
-            leaky(),
-            nn.Flatten(),
-            EqualisedLinear(widths[0] * 16, widths[0]),
-            leaky(),
-        )
-        self.score = EqualisedLinear(widths[0], 1, gain=1.0)
+        self.verdict = Verdict(widths[0])
 
-    def forward(self, images: Tensor, level: int, alpha: float = 1.0) -> Tensor:
-        images = images.contiguous(memory_format=torch.channels_last)
-        features = self.from_rgb[level](images)
-        for index in reversed(range(level)):
-            features = halve(self.blocks[index](features))
-            if index == level - 1 and alpha < 1:
-                features = torch.lerp(self.from_rgb[index](halve(images)), features, alpha)
-        features = self.head(features)
-        # The loss is a small difference of large scores, which 16 bits would round away.
-        with torch.autocast(images.device.type, enabled=False):
-            return self.score(features.float()).squeeze(1)
+    def forward(self, images: Tensor, stage: Stage, groups: int = 1) -> Tensor:
+        images = channels_last(images)
+        features = self.from_rgb[stage.level](images)
+        for index in reversed(range(stage.level)):
+            features = self.blocks[index](features)
+            if index == stage.level - 1 and stage.alpha < 1:
+                features = torch.lerp(self.from_rgb[index](halve(images)), features, stage.alpha)
+        return self.verdict(features, groups).squeeze(1)
+
+
+class Pggan(Trainer):
+    generator_type, critic_type = ProgressiveGenerator, ProgressiveCritic
+
+    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
+        real_scores, fake_scores = self.judge(torch.cat([real, fake]), stage, 2).chunk(2)
+        penalty = gradient_penalty(lambda images: self.judge(images, stage), real, fake, self.random)
+        distance = real_scores.mean() - fake_scores.mean()
+        return self.settings.penalty * penalty + self.settings.drift * real_scores.square().mean() - distance
+
+    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
+        return -self.judge(fake, stage).mean()

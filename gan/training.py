@@ -1,6 +1,7 @@
-"""Progressive training, one step at a time. The caller owns the loop, checkpoints and progress."""
+"""What all GANs share: training one step at a time. The caller owns the loop, checkpoints and progress."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,13 +11,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gan.layers import double, halve
-from gan.losses import critic_loss
-from gan.pggan import Critic, Generator
 from gan.schedule import Schedule, Stage
 from gan.settings import RESOLUTIONS, GanSettings
 
-# (step, batch size) -> uint8 images, N x 3 x H x W. The same step must give the same images.
-RealImages = Callable[[int, int], Tensor]
+# (step, batch size) -> uint8 images, N x 3 x H x W, and their classes. The same step must give the same batch.
+RealImages = Callable[[int, int], tuple[Tensor, Tensor]]
+
+
+class Generator(nn.Module):
+    """Maps N x `inputs` standard normal numbers and N classes to images in [-1, 1]. Without a stage, at full size."""
+
+    def __init__(self, settings: GanSettings, classes: int) -> None:
+        super().__init__()
+        self.inputs = settings.latent
+
+    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+        raise NotImplementedError
 
 
 def as_seen_at(images: Tensor, stage: Stage) -> Tensor:
@@ -25,8 +35,11 @@ def as_seen_at(images: Tensor, stage: Stage) -> Tensor:
     return scaled if stage.alpha == 1 else torch.lerp(double(halve(scaled)), scaled, stage.alpha)
 
 
-class Trainer:
+class Trainer(ABC):
     """All randomness follows from the seed and the step, so a restored state continues exactly."""
+
+    generator_type: type[Generator]
+    critic_type: Callable[[GanSettings, int], nn.Module]
 
     def __init__(
         self,
@@ -36,56 +49,69 @@ class Trainer:
         seed: int,
         device: torch.device,
         autocast: torch.dtype | None = None,
+        classes: int = 1,
     ) -> None:
         self.settings, self.real_images, self.seed = settings, real_images, seed
-        self.device, self.autocast = device, autocast
-        self.schedule = Schedule(settings, patches)
-        self.total_steps = self.schedule.total_steps
-        self.steps_done = 0
+        self.device, self.autocast, self.classes = device, autocast, classes
+        self.schedule = Schedule(settings, patches, classes)
+        self.total_steps, self.steps_done = self.schedule.total_steps, 0
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.generator = Generator(settings).to(device)
-            self.critic = Critic(settings).to(device)
-        self.average = copy.deepcopy(self.generator).requires_grad_(False)
+            self.generator = self.generator_type(settings, classes).to(device)
+            self.critic = self.critic_type(settings, classes).to(device)
+        self.average = copy.deepcopy(self.generator).requires_grad_(False).eval()
         self.random = torch.Generator(device)
+        self.losses: dict[str, Tensor] = {}  # of the last step, still on the device
         self._reset_optimisers()
+
+    @abstractmethod
+    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor: ...
+
+    @abstractmethod
+    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor: ...
+
+    def step(self) -> Tensor:
+        """Update the critic, then the generator. Returns the sum of their losses, still on the device."""
+        stage = self.schedule.at(self.steps_done)
+        if stage.first:
+            self._reset_optimisers()
+        self.random.manual_seed(self.seed + 1 + self.steps_done)
+        images, classes = (part.to(self.device) for part in self.real_images(self.steps_done, stage.batch))
+        latents = torch.randn(stage.batch, self.generator.inputs, device=self.device, generator=self.random)
+        with self._precision():
+            fake = self.generator(latents, classes, stage)
+
+        self.critic.requires_grad_(True)
+        critic_loss = self.critic_loss(as_seen_at(images, stage), fake.detach(), classes, stage)
+        _descend(self.critic_optimiser, self.critic, critic_loss)
+        self.critic.requires_grad_(False)
+        generator_loss = self.generator_loss(fake, classes, stage)
+        _descend(self.generator_optimiser, self.generator, generator_loss)
+
+        self.steps_done += 1
+        self._update_average()
+        self.losses = {"critic": critic_loss.detach(), "generator": generator_loss.detach()}
+        return self.losses["critic"] + self.losses["generator"]
+
+    def judge(self, images: Tensor, *arguments: object) -> Tensor:
+        with self._precision():
+            return self.critic(images, *arguments).float()
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
     def _reset_optimisers(self) -> None:
         adam = partial(torch.optim.Adam, lr=self.settings.learning_rate, betas=self.settings.betas, fused=True)
         self.generator_optimiser = adam(self.generator.parameters())
         self.critic_optimiser = adam(self.critic.parameters())
 
-    def step(self) -> Tensor:
-        """Update the critic, then the generator. Returns the critic's loss, still on the device."""
-        settings, stage = self.settings, self.schedule.at(self.steps_done)
-        if stage.first:
-            self._reset_optimisers()
-        self.random.manual_seed(self.seed + 1 + self.steps_done)
-        real = as_seen_at(self.real_images(self.steps_done, stage.batch).to(self.device), stage)
-
-        def critic(images: Tensor) -> Tensor:
-            with self._precision():
-                return self.critic(images, stage.level, stage.alpha)
-
-        latents = torch.randn(stage.batch, settings.latent, device=self.device, generator=self.random)
-        with self._precision():
-            fake = self.generator(latents, stage.level, stage.alpha)
-        loss = critic_loss(critic, real, fake.detach(), settings.gradient_penalty, settings.drift, self.random)
-        _descend(self.critic_optimiser, self.critic, loss)
-        _descend(self.generator_optimiser, self.generator, -critic(fake).mean())
-
-        self.steps_done += 1
-        self._update_average()
-        return loss.detach()
-
-    def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
-
     @torch.no_grad()
     def _update_average(self) -> None:
         # The memory grows with the run; otherwise a short run's average is mostly its random start.
         decay = min(self.settings.ema, self.steps_done / (self.steps_done + 40))
         torch._foreach_lerp_(list(self.average.parameters()), list(self.generator.parameters()), 1 - decay)
+        for copied, buffer in zip(self.average.buffers(), self.generator.buffers(), strict=True):
+            copied.copy_(buffer)
 
     def _parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
         names = ("generator", "critic", "average", "generator_optimiser", "critic_optimiser")

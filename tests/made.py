@@ -20,7 +20,7 @@ TINY = {
     "backbones": ["test_resnet"],
     "input_px": 16,
     "synthetic_per_class": 16,
-    "generator": {"resolution": 8, "max_channels": 8, "images_per_phase": 32},
+    "generator": {"resolution": 8, "max_channels": 8, "images": 64},
     "pretrain": {"epochs": 1, "batch": 16},
     "finetune": {"epochs": 1, "min_steps": 40, "batch": 16, "learning_rate": 3e-3},
 }

@@ -17,7 +17,7 @@ LEFT_SCENE, RIGHT_SCENE = (0, 0, 300, 300), (600, 400, 400, 400)
 
 
 def two_scenes(chosen=None):
-    return Frame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=chosen, stage_origin=(-90_000, 4000))
+    return Frame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=chosen)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from classify.augment import flips_and_turns
-from classify.backbones import PatchClassifier
+from classify.backbones import Encoder, PatchClassifier
 from classify.fitting import Fitter, probabilities
 from classify.intervals import newcombe, wilson
 from classify.metrics import Confusion, auc, roc
@@ -79,7 +79,7 @@ def test_sampling_balances_classes_and_then_cases():
     ("name", "features", "mean"), [("resnet18.a1_in1k", 512, 0.485), ("inception_v3.tv_in1k", 2048, 0.5)]
 )
 def test_the_head_is_the_papers(name, features, mean):
-    network = PatchClassifier(name, 96).eval()
+    network = PatchClassifier(Encoder(name, 96)).eval()
     assert [tuple(layer.weight.shape) for layer in network.head[::2]] == [(1024, features), (2, 1024)]
     assert network.mean.flatten()[0] == pytest.approx(255 * mean)
     assert network(torch.zeros(2, 3, 96, 96, dtype=torch.uint8)).shape == (2, 2)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
-from classify.backbones import PatchClassifier
+from classify.backbones import Encoder
 from classify.fitting import Fitter
 from wsi_ipf.models import weights
 from wsi_ipf.workflow import training
@@ -155,9 +155,7 @@ def test_a_model_trained_inside_regions_asks_for_them(lab, tmp_path):
 
 
 def test_the_commands_train_and_sample_one_label_at_256_px(lab, tmp_path, run):
-    (tmp_path / "c.toml").write_text(
-        "[generator]\nmax_channels = 4\nimages_per_phase = 4\nmax_batch = 2\nmin_batch = 2"
-    )
+    (tmp_path / "c.toml").write_text("[generator]\nmax_channels = 4\nimages = 28\nmax_batch = 2\nbatch = 2")
     wsi_ipf.tile(lab.new, tmp_path / "store")
     assert (
         run(
@@ -221,7 +219,7 @@ def test_imagenet_weights_are_really_loaded():
         backbone = weights.find_backbone("resnet18", 64)
     except weights.WeightsError:
         pytest.skip("the weights cannot be downloaded")
-    loaded = PatchClassifier(backbone.name, 64, backbone.weights).backbone.layer4[1].conv2.weight
+    loaded = Encoder(backbone.name, 64, backbone.weights).backbone.layer4[1].conv2.weight
     assert torch.equal(loaded, load_file(backbone.weights)["layer4.1.conv2.weight"])
 
 

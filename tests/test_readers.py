@@ -50,6 +50,9 @@ def ome_tiff(folder, planar=False):
     }
     levels = [np.moveaxis(level, 2, 0) if planar else level for level in (PIXELS, reduced(PIXELS, 4))]
     with tifffile.TiffWriter(path, ome=True) as file:
+        file.write(
+            np.zeros((600, 900, 3), np.uint8), metadata={"Name": "label", "PhysicalSizeX": 9, "PhysicalSizeY": 9}
+        )
         file.write(levels[0], subifds=1, metadata=metadata, **options)
         file.write(levels[1], subfiletype=1, **options)
     return path
@@ -132,7 +135,8 @@ def test_patches_match_an_area_average_of_what_was_written(write, tmp_path):
     patches = tiled(path, tmp_path, size=32)
     assert set(patches) == {(x, y, 280) for x in range(0, 1121, 280) for y in range(0, 561, 280)}
     for (x, y, size), patch in patches.items():
-        assert psnr(patch, area_average(PIXELS[y : y + size, x : x + size], 32, 32)) > 31, (x, y)
+        on_seam = path.suffix == ".czi" and x < 701 < x + size  # each scene's pyramid drops its last few columns
+        assert psnr(patch, area_average(PIXELS[y : y + size, x : x + size], 32, 32)) > (25 if on_seam else 31), (x, y)
 
 
 def test_a_picture_with_a_pixel_size_is_a_slide(tmp_path):
@@ -234,8 +238,8 @@ def test_zeiss_files_decode_as_libczi_decodes_them(name, shared_data):
     path = shared_data / "slides" / name
     with open_slide(path) as slide, czi.open_czi(str(path)) as second:
         level = slide.levels[0]
-        first = level.tiles(Box(0, 0, 1, 1))[0]
-        np.testing.assert_array_equal(level.decode(first, 1), second.read(plane={"C": 0})[..., ::-1])
+        ours = {level.decode(tile, 1).tobytes() for tile in level.tiles(Box(0, 0, 1, 1))}
+        assert ours == {second.read(plane={"C": channel})[..., ::-1].tobytes() for channel in second.pixel_types}
 
 
 @pytest.mark.parametrize(

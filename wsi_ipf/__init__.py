@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from wsi_ipf.errors import InputError, LeakError, SlideError
 
 if TYPE_CHECKING:
+    from wsi_ipf.audit.run import audit_synthetic
     from wsi_ipf.demo.run import run_demo
     from wsi_ipf.inference import evaluate, predict
     from wsi_ipf.models.classifiers import train
-    from wsi_ipf.models.generators import sample, train_generator
+    from wsi_ipf.models.generators import train_generator
+    from wsi_ipf.models.synthetic import sample
     from wsi_ipf.progress import Terminal
     from wsi_ipf.slides.formats import slide_info
     from wsi_ipf.store import Store
@@ -22,13 +24,14 @@ if TYPE_CHECKING:
 _MODULES = {
     "Store": "store",
     "Terminal": "progress",
+    "audit_synthetic": "audit.run",
     "evaluate": "inference",
     "export": "tiling.export",
     "init_cohort": "tiling.cohorts",
     "predict": "inference",
     "run_demo": "demo.run",
     "run_study": "study.run",
-    "sample": "models.generators",
+    "sample": "models.synthetic",
     "slide_info": "slides.formats",
     "split_cohort": "tiling.cohorts",
     "tile": "tiling.tile",
@@ -42,6 +45,7 @@ __all__ = [
     "SlideError",
     "Store",
     "Terminal",
+    "audit_synthetic",
     "evaluate",
     "export",
     "init_cohort",

@@ -25,7 +25,7 @@ TRUTH_DOWNSAMPLE = 16
 DRAWING_VERSION = 1
 # Lighter than the quick preset, to keep to a few minutes.
 SETTINGS: dict[str, Any] = {
-    "generator": {"resolution": 32, "images_per_phase": 1000},
+    "generator": {"images": 3200},
     "pretrain": {"epochs": 1},
     "drawn": True,
 }

@@ -33,6 +33,6 @@ class PatchBatches:
 
     def draw(self, step: int, count: int) -> tuple[Tensor, Tensor]:
         """uint8 images, N x 3 x H x W and channels-last, and their classes, on the device."""
-        chosen = torch.from_numpy(self.sampler.draw(step, count)).to(self.pixels.device)
+        chosen = torch.from_numpy(self.sampler.draw(step, count)).to(self.pixels.device, non_blocking=True)
         images = self.pixels.index_select(0, chosen).to(self.device).permute(0, 3, 1, 2)
         return images, self.classes[chosen].to(self.device)

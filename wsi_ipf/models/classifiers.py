@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from classify.augment import flips_and_turns
-from classify.backbones import PatchClassifier
+from classify.backbones import Encoder, PatchClassifier
 from classify.fitting import Batches, Fitter
 from classify.settings import FitSettings
 from wsi_ipf.errors import refuse
@@ -67,7 +67,7 @@ def fit_task(
 
 def load_classifier(model: Artifact) -> PatchClassifier:
     settings = model.manifest["settings"]
-    network = PatchClassifier(settings["backbone"], settings["input_px"])
+    network = PatchClassifier(Encoder(settings["backbone"], settings["input_px"]))
     network.load_state_dict(load_state(model.path / WEIGHTS))
     return network
 
@@ -92,7 +92,7 @@ def _fit(context: Context, job: FitJob) -> Outcome:
     view, compute = view_of(store, job.cases), Compute.on(context.device)
     torch.manual_seed(context.seed)
     weights = context.files["weights"] if job.pretrained else None
-    network = load_classifier(start) if start else PatchClassifier(job.backbone, job.input_px, weights)
+    network = load_classifier(start) if start else PatchClassifier(Encoder(job.backbone, job.input_px, weights))
     batches = PatchBatches(
         view, job.input_px, lambda entry: int(job.classes.is_positive(entry.label)), context.seed, compute
     )

@@ -1,8 +1,8 @@
-"""Training a generator for each class, and sampling synthetic stores from them."""
+"""Training generators: a network for each class, or one conditional network for all."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,18 @@ import torch
 from torch import Tensor
 
 from classify.augment import flips_and_turns
-from gan import sampling
-from gan.pggan import Generator
-from gan.settings import RESOLUTIONS, GanSettings
-from gan.training import RealImages, Trainer
-from wsi_ipf.digests import digest, folded, pixel_digest
+from gan.models import TRAINERS
+from gan.settings import CONDITIONAL, RESOLUTIONS, GanSettings
+from gan.training import Generator
+from wsi_ipf.digests import case_digest, digest, folded
 from wsi_ipf.errors import InputError
 from wsi_ipf.models.batches import PatchBatches, digests_of, view_of
+from wsi_ipf.models.monitor import Monitor
 from wsi_ipf.models.settings import Recipe
-from wsi_ipf.progress import SILENT, Reporter
+from wsi_ipf.progress import SILENT, Reporter, Update
 from wsi_ipf.settings import Settings
-from wsi_ipf.slides.tiler import Patch
-from wsi_ipf.store import Entry, Store, View
-from wsi_ipf.store.index import PARTS, lineage_name
-from wsi_ipf.store.parts import write_pixels, write_records
-from wsi_ipf.tiling.inputs import Paths, as_paths
-from wsi_ipf.workflow.artifacts import Artifact, building
+from wsi_ipf.store import Store
+from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import Compute, default_device
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.runner import run_alone
@@ -34,117 +30,91 @@ from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
 from wsi_ipf.workflow.training import load_state, save_state, train_to_end
 
 UNLABELLED = "unlabelled"
-MAX_SAMPLES = 1_000_000
 
 
 class GeneratorJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
     gan: GanSettings
 
-
-class SampleJob(Settings):
-    per_class: int
+    @property
+    def networks(self) -> list[list[int]]:
+        """For each network, the numbers of the classes that it learns."""
+        numbers = list(range(len(self.cases)))
+        return [numbers] if self.gan.model in CONDITIONAL else [[number] for number in numbers]
 
 
 def generator_task(name: str, store: Artifact, cases: Mapping[str, Sequence[str]], recipe: Recipe) -> Task:
     """Generators never work at a higher resolution than the store's."""
     fitting = max(side for side in RESOLUTIONS if side <= min(store.details["size"], recipe.generator.resolution))
-    job = GeneratorJob(
-        cases={label: digests_of(found) for label, found in sorted(cases.items())},
-        gan=replace(recipe.generator, resolution=fitting),
-    )
+    try:
+        settings = replace(recipe.generator, resolution=fitting)
+    except ValueError as error:
+        raise InputError(f"{store.path}: its patches are too small: {error}. Tile with a larger --size.") from error
+    job = GeneratorJob(cases={label: digests_of(found) for label, found in sorted(cases.items())}, gan=settings)
     return Task(name, TRAIN, job, {"store": store}, recipe.seed)
 
 
-def sample_task(name: str, generators: Sequence[Task | Artifact], per_class: int, seed: int) -> Task:
-    return Task(name, SAMPLE, SampleJob(per_class=per_class), {str(n): g for n, g in enumerate(generators)}, seed)
+def _train(context: Context, job: GeneratorJob) -> Outcome:
+    for done, numbers in enumerate(job.networks):
+
+        def update(steps: float, total: float, done: int = done) -> None:
+            context.update(done + steps / total, len(job.networks))
+
+        if not _weights(context.folder, numbers).exists():
+            _train_network(context, job, numbers, update)
+    views = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
+    classes = [{"label": label, "patches": len(view), "patch_um": view.patch_um} for label, view in views.items()]
+    return Outcome(Lineage.union(view.lineage for view in views.values()), {"classes": classes})
 
 
-def _real_images(view: View, size: int, seed: int, compute: Compute) -> RealImages:
-    batches = PatchBatches(view, size, lambda entry: 0, seed, compute)
+def _train_network(context: Context, job: GeneratorJob, numbers: list[int], update: Update) -> None:
+    labels, compute = [list(job.cases)[number] for number in numbers], Compute.on(context.device)
+    class_of = {case: position for position, label in enumerate(labels) for case in job.cases[label]}
+    view, seed = view_of(context.inputs["store"], class_of), int(digest(context.seed, labels)[:12], 16)
+    batches = PatchBatches(view, job.gan.resolution, lambda entry: class_of[case_digest(entry.case)], seed, compute)
     random = torch.Generator(compute.device)
 
-    def real_images(step: int, count: int) -> Tensor:
-        return flips_and_turns(batches.draw(step, count)[0], random.manual_seed(seed + step))
+    def real_images(step: int, count: int) -> tuple[Tensor, Tensor]:
+        images, classes = batches.draw(step, count)
+        return flips_and_turns(images, random.manual_seed(seed // 2 + step)), classes
 
-    return real_images
-
-
-def _train(context: Context, job: GeneratorJob) -> Outcome:
-    compute = Compute.on(context.device)
-    views = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
-    classes = []
-    for number, (label, view) in enumerate(views.items()):
-        weights = context.folder / f"generator-{number}.safetensors"
-        classes.append({"label": label, "weights": weights.name, "patches": len(view), "patch_um": view.patch_um})
-        if weights.exists():
-            continue
-        seed = int(digest(context.seed, label)[:12], 16)
-        real_images = _real_images(view, job.gan.resolution, seed // 2, compute)
-        trainer = Trainer(job.gan, real_images, len(view), seed, compute.device, compute.gan_autocast)
-
-        def update(done: float, total: float, number: int = number) -> None:
-            context.update(number + done / total, len(views))
-
-        train_to_end(trainer, context.folder / f"{number}-{CHECKPOINT}", update)
-        save_state(trainer.average.state_dict(), weights)
-    return Outcome(Lineage.union(view.lineage for view in views.values()), {"model": "pggan", "classes": classes})
+    trainer = TRAINERS[job.gan.model](
+        job.gan, real_images, len(view), seed, compute.device, compute.gan_autocast, len(labels)
+    )
+    with closing(Monitor(trainer, context.folder, numbers)) as monitor:
+        train_to_end(trainer, context.folder / f"{numbers[0]}-{CHECKPOINT}", update, monitor.after_step)
+    save_state(trainer.average.state_dict(), _weights(context.folder, numbers))
 
 
-def load_generator(artifact: Artifact, number: int, device: str) -> Generator:
-    generator = Generator(GanSettings(**artifact.manifest["settings"]["gan"]))
-    generator.load_state_dict(load_state(artifact.path / f"generator-{number}.safetensors"))
-    return generator.to(device)
+def _weights(folder: Path, numbers: list[int]) -> Path:
+    return folder / f"generator-{numbers[0]}.safetensors"
 
 
-def _sample(context: Context, job: SampleJob) -> Outcome:
-    sources = [
-        (artifact, number, described)
-        for artifact in context.inputs.values()
-        for number, described in enumerate(artifact.details["classes"])
-    ]
-    size = sources[0][0].manifest["settings"]["gan"]["resolution"]
-    entries: list[Entry] = []
-    inherited = {}
-
-    def patches(generator: Generator, seed: int) -> Iterator[Patch]:
-        done = len(entries) * job.per_class
-        for batch in sampling.sample(generator, job.per_class, seed):
-            yield from (Patch(pixels, pixel_digest(pixels)) for pixels in batch.numpy())
-            done += len(batch)
-            context.update(done, len(sources) * job.per_class)
-
-    for artifact, number, described in sources:
-        label = described["label"]
-        part = digest(artifact.key, label, context.seed, job.per_class)
-        if not (context.folder / PARTS / part).exists():
-            seed = int(digest(context.seed, label)[:12], 16)
-            with building(context.folder / PARTS / part, part) as folder:
-                drawn = patches(load_generator(artifact, number, context.device), seed)
-                write_records(folder, write_pixels(folder, drawn, job.per_class, size))
-        lineage = lineage_name(artifact.lineage)
-        inherited[lineage] = artifact.lineage
-        name = re.sub(r"[^\w-]", "_", f"synthetic-{len(entries) + 1}-{label[:80]}")
-        facts = {"inherited": lineage, "synthetic": True, "patch_um": described["patch_um"]}
-        entries.append(Entry(name, name, label, "generated", part, 0, job.per_class, **facts))
-    return Store(context.folder, size, entries, inherited).describe()
+def load_generator(artifact: Artifact, number: int, device: str) -> tuple[Generator, int]:
+    """The network that draws a class, and that class's number within it."""
+    job = GeneratorJob(**{name: artifact.manifest["settings"][name] for name in GeneratorJob.model_fields})
+    numbers = next(numbers for numbers in job.networks if number in numbers)
+    generator = TRAINERS[job.gan.model].generator_type(job.gan, len(numbers))
+    generator.load_state_dict(load_state(_weights(artifact.path, numbers)))
+    return generator.to(device), numbers.index(number)
 
 
 TRAIN = Step("generator", _train, version=1)
-SAMPLE = Step("store", _sample, version=1)
 
 
 def train_generator(
     store: Path | str,
     output: Path | str,
     *,
+    model: str | None = None,
     label: str | None = None,
     preset: str | None = None,
     config: Path | str | None = None,
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> Artifact:
-    """Train a PGGAN for each label in a store, or for one. `settings` are keys of the settings file."""
+    """Train a generator of each label in a store, or of one. `settings` are keys of the settings file."""
+    settings["generator"] = {**settings.get("generator", {}), **({"model": model} if model else {})}
     recipe, artifact = Recipe.load(preset, config, **settings), Artifact.open(store, "store")
     cases = defaultdict(list)
     for case, view in Store.of(artifact).view().by_case().items():
@@ -154,19 +124,6 @@ def train_generator(
     chosen = {name: found for name, found in cases.items() if label is None or folded(name) == folded(label)}
     if not chosen:
         raise InputError(f"{store}: has no patches labelled {label}. Give --label one of {', '.join(sorted(cases))}.")
-    return run_alone(generator_task("generator", artifact, chosen, recipe), Path(output), default_device(), reporter)
-
-
-def sample(generators: Paths, output: Path | str, count: int, *, seed: int = 0, reporter: Reporter = SILENT) -> Store:
-    """Write a store of `count` synthetic patches for each label."""
-    if not 1 <= count <= MAX_SAMPLES:
-        raise InputError(f"-n is {count}. Give a number of patches from 1 to {MAX_SAMPLES:,}.")
-    artifacts = [Artifact.open(path, "generator") for path in as_paths(generators)]
-    labels = [described["label"] for artifact in artifacts for described in artifact.details["classes"]]
-    if len(set(map(folded, labels))) < len(labels):
-        raise InputError(f"Two generators share a label (they have {', '.join(labels)}). Give one for each label.")
-    if len({artifact.manifest["settings"]["gan"]["resolution"] for artifact in artifacts}) != 1:
-        raise InputError("The generators differ in resolution, which would give the label away. Train them alike.")
-    return Store.of(
-        run_alone(sample_task("synthetic", artifacts, count, seed), Path(output), default_device(), reporter)
-    )
+    task = generator_task("generator", artifact, chosen, recipe)
+    reporter.say(f"Sample grids and TensorBoard curves grow in {output}.partial-{task.key[:12]} until it is done.")
+    return run_alone(task, Path(output), default_device(), reporter)

@@ -20,20 +20,26 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbones": ["resnet18"],
         "input_px": 64,
         "synthetic_per_class": 256,
-        "generator": {
-            "resolution": 64,
-            "max_channels": 32,
-            "channel_base": 512,
-            "images_per_phase": 1200,
-            "max_batch": 16,
-            "min_batch": 8,
-            "learning_rate": 5e-3,
-        },
+        "audit": False,
+        "generator": {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 8000, "max_batch": 16},
         "pretrain": {"epochs": 2, "learning_rate": 5e-4},
         "finetune": {"epochs": 3, "min_steps": 40, "learning_rate": 5e-4},
     },
     "standard": {"pretrain": {"epochs": 5}, "finetune": {"epochs": 10, "min_steps": 200}},
-    "paper": {"generator": PAPER_ADAM | {"epochs_per_phase": 25}, "pretrain": PAPER_FIT, "finetune": PAPER_FIT},
+    "paper": {"pretrain": PAPER_FIT, "finetune": PAPER_FIT},
+}
+# Each model's own generator settings: under every preset, and under one.
+GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
+    "pggan": {"all": {}, "quick": {"learning_rate": 5e-3}, "paper": PAPER_ADAM | {"epochs": 50 * 7}},
+    "dcgan": {
+        "all": {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
+        "quick": {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
+        "paper": {"epochs": 2000},
+    },
+    "stylegan": {
+        "all": {"learning_rate": 2.5e-3, "penalty": 1.0, "batch": 16},
+        "quick": {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 4000},
+    },
 }
 
 
@@ -51,6 +57,7 @@ class Recipe(Settings):
     pretrained: bool = True
     input_px: int = Field(default=224, ge=16, le=1024)
     synthetic_per_class: int = Field(default=10_000, ge=1)
+    audit: bool = True
     drawn: bool = False  # marks every result as coming from drawn slides
     tiling: TileSettings = TileSettings()
     generator: GanSettings = GanSettings()
@@ -65,7 +72,13 @@ class Recipe(Settings):
         if not isinstance(name, str) or name not in PRESETS:
             raise InputError(f"There is no preset named {name}. Choose from {', '.join(PRESETS)}.")
         source = f"{config}, with the command's options," if config else "The command"
-        return cls.resolve(PRESETS[name], written, overrides, {"preset": name}, source=source)
+        asked = cls.resolve(written, overrides, source=source).generator
+        own = GENERATORS[asked.model]
+        # A length in images replaces the preset's length in epochs.
+        in_images = any("images" in layer.get("generator", {}) for layer in (written, overrides))
+        chosen = {key: value for key, value in own.get(name, {}).items() if not (in_images and key == "epochs")}
+        layers = {"generator": own["all"]}, PRESETS[name], {"generator": chosen}, written, overrides
+        return cls.resolve(*layers, {"preset": name}, source=source)
 
     @property
     def marks(self) -> tuple[str, ...]:

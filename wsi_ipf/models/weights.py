@@ -6,7 +6,7 @@ from pathlib import Path
 import timm
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from classify.backbones import PatchClassifier
+from classify.backbones import Encoder
 from wsi_ipf.errors import InputError
 
 # timm's default weights for a name can change between releases.
@@ -37,7 +37,7 @@ def find_backbone(name: str, input_px: int, pretrained: bool = True) -> Backbone
         raise InputError(f"timm has no model named {name}. Try one of {', '.join(PINNED_TAGS)}.")
     tagged = f"{config.architecture}.{config.tag}" if config.tag else tagged
     try:
-        PatchClassifier(tagged, input_px)
+        Encoder(tagged, input_px)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"{name} cannot take {input_px} px images. Change input_px, or the backbone.") from error
     return Backbone(tagged, _weights(tagged, config.hf_hub_id) if pretrained else None)

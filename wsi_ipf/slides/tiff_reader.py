@@ -1,5 +1,6 @@
-"""SVS, OME-TIFF and plain TIFF. tiffslide finds the pyramid; tiles are decoded straight from the file."""
+"""SVS, OME-TIFF and plain TIFF. tifffile finds the pyramid; tiles are decoded straight from the file."""
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import numpy as np
 import simplejpeg
 import tifffile
-import tiffslide
 from defusedxml import ElementTree
 
 from wsi_ipf.arrays import Pixels
@@ -61,15 +61,15 @@ class PageLevel(GridLevel):
 
 
 def open_slide(path: Path, resources: ExitStack) -> Slide:
-    handle = resources.enter_context(tiffslide.TiffSlide(path))
-    tiff = handle.ts_tifffile
-    series = tiff.series[handle.properties["tiffslide.series-index"]]
+    tiff = resources.enter_context(tifffile.TiffFile(path))
+    # The label and the overview are series too, and can come first.
+    number, series = max(enumerate(tiff.series), key=lambda found: found[1].keyframe.size)
     first = series.keyframe
     if first.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC:
         return openslide_reader.open_slide(path, resources)  # tifffile leaves these in YCbCr
     file = SharedFile(path, resources)
     full = (first.imagewidth, first.imagelength)
-    ome = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels") if tiff.is_ome else None
+    ome = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")[number] if series.kind == "ome" else None
 
     def level(index: int) -> Level:
         page = series.levels[index].keyframe
@@ -88,7 +88,7 @@ def open_slide(path: Path, resources: ExitStack) -> Slide:
         path,
         "aperio" if tiff.is_svs else "ome-tiff" if tiff.is_ome else "tiff",
         *full,
-        _ome_mpp(ome) if ome is not None else _aperio_mpp(handle) if tiff.is_svs else _tag_mpp(first),
+        _ome_mpp(ome) if ome is not None else _aperio_mpp(first) if tiff.is_svs else _tag_mpp(first),
         [level(index) for index in range(len(series.levels))],
         unusable=_why_unusable(series, ome),
     )
@@ -113,8 +113,9 @@ def _why_unusable(series: Any, ome: Any) -> str | None:
     return None
 
 
-def _aperio_mpp(handle: tiffslide.TiffSlide) -> float | None:
-    return plausible_mpp(handle.properties.get("aperio.MPP"), None)
+def _aperio_mpp(page: Any) -> float | None:
+    found = re.search(r"\|\s*MPP\s*=\s*(\d+[.,]?\d*(?:[eE][-+]?\d+)?)", page.description)
+    return plausible_mpp(found[1].replace(",", ".") if found else None, None)
 
 
 def _ome_mpp(pixels: Any) -> float | None:

@@ -31,6 +31,11 @@ class View:
         self._store, self.entries = store, entries
         self.size, self.path = store.size, store.path
 
+    @staticmethod
+    def joined(views: Sequence["View"]) -> "View":
+        """Views of one store, end to end."""
+        return View(views[0]._store, [entry for view in views for entry in view.entries])
+
     def __len__(self) -> int:
         return sum(entry.count for entry in self.entries)
 
@@ -86,10 +91,21 @@ class View:
         side = size or self.size
         return np.fromiter(self.patches(side), np.dtype((np.uint8, (side, side, 3))), len(self))
 
+    def take(self, indices: Sequence[int]) -> "View":
+        """These patches, counted in the order of `rows`."""
+        ends = np.cumsum([entry.count for entry in self.entries])
+        owners = np.searchsorted(ends, indices, side="right")
+        return View(
+            self._store,
+            [
+                replace(
+                    entry := self.entries[owner], start=int(entry.start + entry.count - ends[owner] + index), count=1
+                )
+                for owner, index in zip(owners, indices, strict=True)
+            ],
+        )
+
     def spread(self, count: int, size: int | None = None) -> Pixels:
         """Up to `count` patches, evenly spaced through the view."""
-        places = [(entry, entry.start + offset) for entry in self.entries for offset in range(entry.count)]
-        chosen = [
-            places[int((n + 0.5) * len(places) / min(count, len(places)))] for n in range(min(count, len(places)))
-        ]
-        return View(self._store, [replace(entry, start=start, count=1) for entry, start in chosen]).load(size)
+        count = min(count, len(self))
+        return self.take([int((n + 0.5) * len(self) / count) for n in range(count)]).load(size)

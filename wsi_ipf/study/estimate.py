@@ -8,15 +8,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from classify.backbones import PatchClassifier
+from classify.backbones import Encoder, PatchClassifier
 from classify.settings import FitSettings
+from gan.models import TRAINERS
 from gan.schedule import Schedule
 from gan.settings import RESOLUTIONS, GanSettings
-from gan.training import Trainer
 from wsi_ipf.digests import case_digest
 from wsi_ipf.models.classifiers import FitJob, patch_fitter
-from wsi_ipf.models.generators import GeneratorJob, SampleJob
+from wsi_ipf.models.generators import GeneratorJob
 from wsi_ipf.models.scoring import ScoreJob
+from wsi_ipf.models.synthetic import SampleJob
 from wsi_ipf.store import View
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import Task
@@ -39,8 +40,8 @@ class Estimator:
     def seconds(self, task: Task) -> float:
         job = task.settings
         if isinstance(job, GeneratorJob):
-            schedule = Schedule(job.gan, sum(self._count(cases) for cases in job.cases.values()))
-            work = sum(steps * self._gan_step(job.gan, level) for level, steps in enumerate(schedule.level_steps))
+            schedule = Schedule(job.gan, sum(self._count(cases) for cases in job.cases.values()), len(job.cases))
+            work = sum(span.steps * self._gan_step(job.gan, span.level, span.batch) for span in schedule.spans)
         elif isinstance(job, FitJob):
             work = job.fit.steps(self._count(job.cases)) * self._fit_step(job.backbone, job.input_px, job.fit.batch)
         else:
@@ -48,8 +49,7 @@ class Estimator:
             assert isinstance(source, Task)
             trained = source.settings
             if isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
-                top = trained.gan.levels - 1
-                per_image = self._gan_step(trained.gan, top) / trained.gan.batch(top)
+                per_image = self._gan_step(trained.gan, trained.gan.levels - 1, trained.gan.batch) / trained.gan.batch
                 work = self.synthetic_patches * per_image * FORWARD_SHARE_OF_GAN_STEP
             else:
                 assert isinstance(job, ScoreJob)
@@ -67,7 +67,7 @@ class Estimator:
         )
 
     def _time_fit_step(self, backbone: str, side: int, batch: int) -> float:
-        network = PatchClassifier(backbone, side)
+        network = PatchClassifier(Encoder(backbone, side))
 
         def stepper(count: int) -> Stepper:
             data = self._noise(count, side), torch.arange(count) % 2
@@ -75,17 +75,17 @@ class Estimator:
 
         return _seconds_per_step(stepper, batch)
 
-    def _time_gan_step(self, settings: GanSettings, level: int) -> float:
+    def _time_gan_step(self, settings: GanSettings, level: int, batch: int) -> float:
         def stepper(count: int) -> Stepper:
-            images = self._noise(count, RESOLUTIONS[level])
-            probe = replace(settings, max_batch=count, min_batch=count, images_per_phase=10**6, epochs_per_phase=None)
-            trainer = Trainer(
-                probe, lambda step, count: images, count, 0, self.compute.device, self.compute.gan_autocast
+            data = self._noise(count, RESOLUTIONS[level]), torch.zeros(count, dtype=torch.long)
+            probe = replace(settings, batch=count, max_batch=count, images=10**7, epochs=None)
+            trainer = TRAINERS[settings.model](
+                probe, lambda step, count: data, count, 0, self.compute.device, self.compute.gan_autocast
             )
-            trainer.steps_done = sum(trainer.schedule.level_steps[:level])
+            trainer.steps_done = sum(span.steps for span in trainer.schedule.spans if span.level < level)
             return trainer.step
 
-        return _seconds_per_step(stepper, settings.batch(level))
+        return _seconds_per_step(stepper, batch)
 
 
 def _seconds_per_step(stepper: Callable[[int], Stepper], batch: int) -> float:

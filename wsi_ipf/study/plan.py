@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gan.settings import CONDITIONAL
 from wsi_ipf.labels import Classes
 from wsi_ipf.models.classifiers import fit_task
-from wsi_ipf.models.generators import generator_task, sample_task
+from wsi_ipf.models.generators import generator_task
 from wsi_ipf.models.scoring import score_task
 from wsi_ipf.models.settings import Recipe
+from wsi_ipf.models.synthetic import sample_task
 from wsi_ipf.models.weights import Backbone
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
@@ -65,18 +67,22 @@ class Plan:
             start = fit_task(f"{name}-pretrain", synthetic, None, self.classes, backbone, recipe, recipe.pretrain)
         return fit_task(name, self.store, cases, self.classes, backbone, recipe, recipe.finetune, start)
 
+    def _by_class(self, cases: Sequence[str]) -> dict[str, list[str]]:
+        names = self.classes.positive, self.classes.negative_name
+        return {name: [case for case in cases if self.class_of[case] == name] for name in names}
+
     def _synthetic(self, split: str, cases: Sequence[str]) -> Task:
         """Backbones share a fold's generators."""
         if split not in self.synthetic:
-            generators = [
-                generator_task(
-                    f"{split}/generator-{side}",
-                    self.store,
-                    {label: [case for case in cases if self.class_of[case] == label]},
-                    self.recipe,
-                )
-                for side, label in (("positive", self.classes.positive), ("negative", self.classes.negative_name))
-            ]
-            per_class = self.recipe.synthetic_per_class
-            self.synthetic[split] = sample_task(f"{split}/synthetic", generators, per_class, self.recipe.seed)
+            by_class, recipe = self._by_class(cases), self.recipe
+            if recipe.generator.model in CONDITIONAL:
+                generators = [generator_task(f"{split}/generator", self.store, by_class, recipe)]
+            else:
+                generators = [
+                    generator_task(f"{split}/generator-{side}", self.store, {label: by_class[label]}, recipe)
+                    for side, label in zip(("positive", "negative"), by_class, strict=True)
+                ]
+            self.synthetic[split] = sample_task(
+                f"{split}/synthetic", generators, recipe.synthetic_per_class, recipe.seed
+            )
         return self.synthetic[split]

@@ -50,7 +50,8 @@ def _with_cells(picture: Pixels, survey: Survey, downsample: float) -> Pixels:
         if verdict == Verdict.LITTLE_TISSUE:
             chosen &= survey.tissue > 0  # bare glass needs no explaining
         elif verdict != Verdict.KEPT:
-            cv2.polylines(marked, [*corners[chosen][:, ::2], *corners[chosen][:, 1::2]], False, LEGEND[verdict][1])
+            diagonals = np.ascontiguousarray(corners[chosen][:, [0, 2, 1, 3]]).reshape(-1, 2, 2)
+            cv2.polylines(marked, list(diagonals), False, LEGEND[verdict][1])
         cv2.polylines(
             marked,
             list(corners[chosen]),

@@ -82,7 +82,6 @@ def _regions(slide: Slide, path: Path, settings: TileSettings) -> shapely.Geomet
         bounds_origin=(0, 0) if slide.scenes else slide.origin,
         scenes=tuple(whole(box) for box in slide.scenes.values()),
         scene=None if slide.scene is None else whole(slide.scenes[slide.scene]),
-        stage_origin=slide.origin if slide.scenes else (0, 0),
         centre_offset_nm=slide.centre_offset_nm,
     )
     if slide.graphics_xml and path.samefile(slide.path):

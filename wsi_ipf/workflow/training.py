@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from wsi_ipf.files import replacing
 from wsi_ipf.progress import Update
 
 CHECKPOINT_SECONDS = 120.0
+DIVERGED = 1e8  # no healthy loss comes near
 CHECK_EVERY_STEPS = 50  # reading the loss makes the host wait for the GPU
 
 
@@ -27,23 +29,34 @@ class Trainer(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def train_to_end(trainer: Trainer, checkpoint: Path, update: Update) -> None:
+def train_to_end(
+    trainer: Trainer, checkpoint: Path, update: Update, after_step: Callable[[], None] = lambda: None
+) -> None:
     if checkpoint.exists():
         trainer.load_state_dict(load_state(checkpoint))
     saved = time.monotonic()
     while trainer.steps_done < trainer.total_steps:
         loss = trainer.step()
         due = time.monotonic() - saved >= CHECKPOINT_SECONDS
-        last = trainer.steps_done == trainer.total_steps
-        if (due or last or trainer.steps_done % CHECK_EVERY_STEPS == 0) and not loss.isfinite():
+        kept = due or trainer.steps_done == trainer.total_steps
+        checked = kept or trainer.steps_done % CHECK_EVERY_STEPS == 0
+        if (checked and not loss.abs() < DIVERGED) or (kept and not _finite(trainer.state_dict())):
+            left = f"The last good checkpoint is {checkpoint}." if checkpoint.exists() else "It had no checkpoint yet."
             raise InputError(
-                f"Training diverged by step {trainer.steps_done} of {trainer.total_steps}: the loss is not finite. "
-                f"Lower learning_rate. Any last good checkpoint is in {checkpoint.parent}."
+                f"Training diverged by step {trainer.steps_done} of {trainer.total_steps} (loss {float(loss):.3g}). "
+                f"Lower learning_rate. {left}"
             )
+        after_step()
         if due:
             save_state(trainer.state_dict(), checkpoint)
             saved = time.monotonic()
         update(trainer.steps_done, trainer.total_steps)
+
+
+def _finite(state: object) -> bool:
+    if isinstance(state, dict):
+        return all(map(_finite, state.values()))
+    return not isinstance(state, Tensor) or bool(state.isfinite().all())
 
 
 def save_state(state: dict[str, Any], path: Path) -> None:

@@ -27,7 +27,6 @@ class Frame:
     bounds_origin: tuple[int, int] = (0, 0)  # the image's corner within OpenSlide's level 0
     scenes: tuple[Box, ...] = ()  # CZI: every scene, in image coordinates
     scene: Box | None = None  # the one the user chose
-    stage_origin: tuple[int, int] = (0, 0)  # CZI: the corner in sub-block coordinates, which no format counts in
     centre_offset_nm: tuple[float, float] | None = None  # NDPI: from the glass slide's centre to the image's
 
 

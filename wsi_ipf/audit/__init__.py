@@ -1,0 +1,1 @@
+"""Whether synthetic patches look like tissue, and whether they copy a patient."""

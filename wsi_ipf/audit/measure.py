@@ -1,0 +1,147 @@
+"""The audit's figures for one synthetic set."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classify.backbones import Encoder
+from classify.fitting import outputs
+from gan import memorisation
+from gan.quality import MIN_SET, likeness
+from wsi_ipf.arrays import Pixels
+from wsi_ipf.models.weights import Backbone, find_backbone
+from wsi_ipf.slides.canvas import resized
+from wsi_ipf.store import View
+
+ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
+MAX_ENCODED = 500  # of each set; every patch is checked for copying
+ROUNDS = 10
+PAIRS = 8
+BATCH = 64
+# What passes. Conventions, fixed beforehand; precision and recall are shares of the real-against-real figure.
+MAX_COPIED, MIN_PRECISION, MIN_RECALL = 0.01, 0.5, 0.25
+
+
+class Pair(NamedTuple):
+    similarity: float
+    synthetic: Pixels  # turned to line up
+    real: Pixels
+
+
+def find_encoder() -> Backbone:
+    return find_backbone(ENCODER, 4 * TOKEN_PX)
+
+
+class Auditor:
+    """Real and synthetic patches are both reduced to `side`, so that resolution alone tells neither from the other."""
+
+    def __init__(
+        self, training: Mapping[str, View], held_out: Mapping[str, View], side: int, encoder: Backbone, device: str
+    ) -> None:
+        self.training, self.held_out, self.side, self.device = training, held_out, side, device
+        self.input_px = TOKEN_PX * min(16, max(4, side // 8))
+        self.encoder = Encoder(encoder.name, self.input_px, encoder.weights).to(device)
+        self.everyone = View.joined(list(training.values()))
+        self.structures = self._structures(self.everyone)
+        self.cases = torch.from_numpy(np.unique(self.everyone.per_patch(lambda e: e.case), return_inverse=True)[1])
+        self._real: dict[str, tuple[Tensor, np.ndarray, Tensor | None]] = {}
+
+    def audit(self, label: str, synthetic: View) -> tuple[dict[str, Any], list[Pair]]:
+        matches = memorisation.nearest(self._structures(synthetic), self.structures)
+        unseen = self._unseen(label)
+        threshold = memorisation.copy_threshold(unseen)
+        figures = self._likeness(label, synthetic) | {
+            "copied": float((matches.similarity >= threshold).double().mean()),
+            "copy_threshold": threshold,
+            "nearest": {"median": float(matches.similarity.median()), "highest": float(matches.similarity.max())},
+            "nearest_unseen": {"median": float(unseen.median()), "highest": float(unseen.max())},
+            "patches": len(synthetic),
+            "compared_at_px": self.side,
+        }
+        pairs = []
+        for index in matches.similarity.argsort(descending=True, stable=True)[:PAIRS].tolist():
+            drawn = torch.from_numpy(synthetic.take([index]).load(self.side)[0]).permute(2, 0, 1)
+            lined_up = memorisation.turned(drawn, int(matches.symmetry[index])).permute(1, 2, 0).contiguous().numpy()
+            real = self.everyone.take([int(matches.nearest[index])]).load(self.side)[0]
+            pairs.append(Pair(float(matches.similarity[index]), lined_up, real))
+        failures = _failures(figures)
+        return figures | {"passed": not failures, "failures": failures}, pairs
+
+    def _unseen(self, label: str) -> Tensor:
+        """How near the training patches come to other cases' patches, and held-out patches to any."""
+        cases = set(self.training[label].by_case())
+        own = torch.tensor(self.everyone.per_patch(lambda entry: entry.case in cases)).nonzero()[:, 0]
+        own = own[:: -(-len(own) // MAX_ENCODED)]
+        groups = self.cases[own].to(self.device), self.cases.to(self.device)
+        found = [memorisation.nearest(self.structures[own], self.structures, groups)] if self.cases.max() else []
+        if label in self.held_out:
+            found.append(memorisation.nearest(self._structures(_capped(self.held_out[label])), self.structures))
+        return torch.cat([matches.similarity for matches in found])
+
+    def _likeness(self, label: str, synthetic: View) -> dict[str, Any]:
+        """Means over rounds. In each, a synthetic and a real set of one size meet the same reference."""
+        if label not in self._real:
+            view, held = _capped(self.training[label]), self.held_out.get(label)
+            cases = np.array(view.per_patch(lambda entry: entry.case))
+            self._real[label] = self._features(view), cases, self._features(_capped(held)) if held else None
+        (real, cases, held_out), drawn = self._real[label], self._features(_capped(synthetic))
+        random = np.random.default_rng(0)
+        rounds = [(real, held_out)] * ROUNDS if held_out is not None else []
+        for _ in range(0 if rounds else ROUNDS):
+            half = torch.from_numpy(np.isin(cases, random.permutation(np.unique(cases))[::2]))
+            if min(half.sum(), (~half).sum()) >= MIN_SET:
+                rounds.append((real[half], real[~half]))
+        if not rounds:
+            return likeness(real, drawn)._asdict() | {"real": None}
+
+        def mean(choose: Callable[[Tensor], Tensor]) -> dict[str, float]:
+            measured = []
+            for reference, other in rounds:
+                chosen = choose(other)
+                count = min(len(other), len(drawn))
+                measured.append(likeness(reference, chosen[random.permutation(len(chosen))[:count]]))
+            return dict(zip(measured[0]._fields, np.mean(measured, 0).tolist(), strict=True))
+
+        return mean(lambda other: drawn) | {"real": mean(lambda other: other)}
+
+    def _structures(self, view: View) -> Tensor:
+        return torch.cat([memorisation.structure(batch.to(self.device)) for batch in _batched(view.patches(self.side))])
+
+    def _features(self, view: View) -> Tensor:
+        patches = (resized(patch, self.input_px, self.input_px) for patch in view.patches(self.side))
+        return torch.cat([outputs(self.encoder, batch.permute(0, 3, 1, 2)) for batch in _batched(patches)])
+
+
+def _batched(patches: Iterable[Pixels]) -> Iterable[Tensor]:
+    stream = iter(patches)
+    while batch := list(islice(stream, BATCH)):
+        yield torch.from_numpy(np.stack(batch))
+
+
+def _capped(view: View) -> View:
+    """At most MAX_ENCODED patches, from the cases in turn, as a generator draws on them evenly."""
+    cases, turn = np.array(view.per_patch(lambda entry: entry.case)), np.zeros(len(view))
+    random = np.random.default_rng(0)
+    for case in np.unique(cases):
+        turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
+    return view.take(sorted(np.argsort(turn, kind="stable")[:MAX_ENCODED].tolist()))
+
+
+def _failures(figures: Mapping[str, Any]) -> list[str]:
+    failures = (
+        [f"{figures['copied']:.1%} of the patches copy a training patch"] if figures["copied"] > MAX_COPIED else []
+    )
+    if not (real := figures["real"]):
+        return [*failures, "there are too few real cases to compare with"]
+    return failures + [
+        f"{name} is {figures[name]:.2f}, against {real[name]:.2f} for real patches: {meaning}"
+        for name, least, meaning in (
+            ("precision", MIN_PRECISION, "too few look like tissue"),
+            ("recall", MIN_RECALL, "they lack its variety"),
+        )
+        if figures[name] <= least * real[name]
+    ]
