@@ -22,6 +22,7 @@ class GanSettings:
     batch: int = 8  # at full resolution
     max_batch: int = 128  # PGGAN doubles the batch at each coarser level, up to this
     learning_rate: float = 1e-3
+    critic_pace: float = 1.0  # the critic's learning rate, as a multiple of the generator's
     betas: tuple[float, float] = (0.0, 0.99)
     penalty: float = 10.0  # weight of PGGAN's gradient penalty, or of stylegan's R1
     drift: float = 0.001  # PGGAN only
@@ -33,7 +34,7 @@ class GanSettings:
             raise ValueError("resolution must be a power of two from 4 to 1024")
         if self.model == "dcgan" and self.resolution < 16:
             raise ValueError("dcgan scales up four times, so its resolution must be at least 16")
-        for name in ("latent", "max_channels", "channel_base", "images", "epochs", "learning_rate"):
+        for name in ("latent", "max_channels", "channel_base", "images", "epochs", "learning_rate", "critic_pace"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0")
         if self.batch < 2:

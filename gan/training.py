@@ -101,9 +101,9 @@ class Trainer(ABC):
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
     def _reset_optimisers(self) -> None:
-        adam = partial(torch.optim.Adam, lr=self.settings.learning_rate, betas=self.settings.betas, fused=True)
-        self.generator_optimiser = adam(self.generator.parameters())
-        self.critic_optimiser = adam(self.critic.parameters())
+        rate, adam = self.settings.learning_rate, partial(torch.optim.Adam, betas=self.settings.betas, fused=True)
+        self.generator_optimiser = adam(self.generator.parameters(), rate)
+        self.critic_optimiser = adam(self.critic.parameters(), rate * self.settings.critic_pace)
 
     @torch.no_grad()
     def _update_average(self) -> None:

@@ -25,8 +25,10 @@ TRUTH_DOWNSAMPLE = 16
 DRAWING_VERSION = 1
 # Lighter than the quick preset, to keep to a few minutes.
 SETTINGS: dict[str, Any] = {
-    "generator": {"images": 3200},
+    "generator": {"images": 960},
+    "synthetic_per_class": 128,
     "pretrain": {"epochs": 1},
+    "finetune": {"epochs": 0.5, "batch": 16},
     "drawn": True,
 }
 

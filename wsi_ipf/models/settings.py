@@ -21,7 +21,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "input_px": 64,
         "synthetic_per_class": 256,
         "audit": False,
-        "generator": {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 8000, "max_batch": 16},
+        "generator": {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000, "max_batch": 8},
         "pretrain": {"epochs": 2, "learning_rate": 5e-4},
         "finetune": {"epochs": 3, "min_steps": 40, "learning_rate": 5e-4},
     },
@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # Each model's own generator settings: under every preset, and under one.
 GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
-    "pggan": {"all": {}, "quick": {"learning_rate": 5e-3}, "paper": PAPER_ADAM | {"epochs": 50 * 7}},
+    "pggan": {"all": {}, "quick": {"learning_rate": 4e-3, "critic_pace": 4}, "paper": PAPER_ADAM | {"epochs": 50 * 7}},
     "dcgan": {
         "all": {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
         "quick": {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
@@ -38,7 +38,7 @@ GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "stylegan": {
         "all": {"learning_rate": 2.5e-3, "penalty": 1.0, "batch": 16},
-        "quick": {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 4000},
+        "quick": {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 2000},
     },
 }
 
