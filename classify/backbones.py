@@ -1,10 +1,14 @@
 """A timm backbone, alone or under the paper's head."""
 
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
+
+from classify.settings import EncoderSettings
+from classify.stain import Stain
 
 HIDDEN_UNITS = 1024
 
@@ -18,26 +22,30 @@ class Encoder(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, backbone: str, size: int, weights: Path | None = None) -> None:
+    def __init__(self, settings: EncoderSettings, weights: Path | None = None) -> None:
         super().__init__()
-        config = timm.get_pretrained_cfg(backbone)
+        config = timm.get_pretrained_cfg(settings.architecture)
         if config is None:
-            raise ValueError(f"timm has no pretrained model named {backbone}")
+            raise ValueError(f"timm has no model named {settings.architecture}")
+        self.stain = Stain(settings.normalisation)
+        arguments: dict[str, Any] = {**settings.arguments, "num_classes": 0}
+        if config.fixed_input_size:
+            arguments["img_size"] = settings.size
         self.backbone = timm.create_model(
-            backbone,
+            settings.architecture,
             pretrained=weights is not None,
-            pretrained_cfg_overlay={"file": str(weights)} if weights else None,
-            num_classes=0,
-            **({"img_size": size} if config.fixed_input_size else {}),  # type: ignore[arg-type]
+            pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
+            **arguments,
         )
-        self.register_buffer("mean", 255 * torch.tensor(config.mean).view(1, 3, 1, 1))
-        self.register_buffer("deviation", 255 * torch.tensor(config.std).view(1, 3, 1, 1))
+        self.register_buffer("mean", 255 * torch.tensor(settings.mean or config.mean).view(1, 3, 1, 1))
+        self.register_buffer("deviation", 255 * torch.tensor(settings.deviation or config.std).view(1, 3, 1, 1))
         with torch.no_grad():  # measured, as VGG's num_features is not what it returns
-            self.width = self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+            self.width: int = self.eval()(torch.zeros(1, 3, settings.size, settings.size)).shape[1]
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.backbone((images - self.mean) / self.deviation).float()
+        features = self.backbone((self.stain(images) - self.mean) / self.deviation).float()
+        return features[:, 0] if features.ndim == 3 else features  # an unpooled transformer's class token
 
 
 class PatchClassifier(nn.Module):

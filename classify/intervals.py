@@ -2,16 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from scipy.optimize import brentq
 
 Z = 1.959963984540054
 
 
-def wilson(right: int, total: int) -> tuple[float, float]:
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def wilson(right: float, total: int) -> tuple[float, float]:
     """Wilson's score interval for a proportion."""
     centre = (right + Z**2 / 2) / (total + Z**2)
-    reach = Z * math.sqrt(right * (total - right) / total + Z**2 / 4) / (total + Z**2)
+    reach = Z * math.sqrt(max(0, right * (total - right)) / total + Z**2 / 4) / (total + Z**2)
     return max(0.0, centre - reach), min(1.0, centre + reach)
 
 
@@ -31,3 +38,16 @@ def newcombe(auc: float, folds: Sequence[tuple[int, int]]) -> tuple[float, float
     low = brentq(excess, 0, min(auc, 1 - edge)) if auc > 0 else 0.0
     high = brentq(excess, max(auc, edge), 1) if auc < 1 else 1.0
     return float(low), float(high)
+
+
+def paired_difference(first: Estimate, second: Estimate, correlation: float) -> tuple[float, float]:
+    """An interval for first - second from their own intervals, by Newcombe's square-and-add method for paired data."""
+
+    def reach(one: float, other: float) -> float:
+        return math.sqrt(max(0.0, one**2 + other**2 - 2 * correlation * one * other))
+
+    difference = first.value - second.value
+    return (
+        difference - reach(first.value - first.low, second.high - second.value),
+        difference + reach(first.high - first.value, second.value - second.low),
+    )

@@ -1,7 +1,22 @@
-"""How to fit. Free of torch, so that settings can be checked before it is loaded."""
+"""What to fit, and how. Free of torch, so that settings can be checked before it is loaded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Normalisation = Literal["none", "macenko", "reinhard"]
+
+
+@dataclass(frozen=True)
+class EncoderSettings:
+    """All that it takes to build an encoder again, offline."""
+
+    architecture: str  # timm's name
+    size: int
+    arguments: dict[str, Any] = field(default_factory=dict)
+    mean: tuple[float, ...] | None = None  # by default, timm's
+    deviation: tuple[float, ...] | None = None
+    normalisation: Normalisation = "none"
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,12 @@ def turned(images: Tensor, symmetry: int) -> Tensor:
 
 
 def structure(images: Tensor) -> Tensor:
-    """From uint8 N x H x W x 3: grey images of unit length with local brightness and contrast divided out."""
+    """From uint8 N x 3 x H x W: grey images of unit length with local brightness and contrast divided out."""
 
     def local_mean(x: Tensor) -> Tensor:
         return functional.avg_pool2d(x, 5, 1, 2, count_include_pad=False)
 
-    grey = functional.adaptive_avg_pool2d(images.float().mean(3)[:, None], min(SIDE, images.shape[1]))
+    grey = functional.adaptive_avg_pool2d(images.float().mean(1, keepdim=True), min(SIDE, images.shape[-1]))
     detail = grey - local_mean(grey)
     energy = local_mean(detail.square())
     # Without the floor, noise on glass would weigh as much as tissue.

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 from made import TINY
 
+from wsi_ipf.audit import measure
 from wsi_ipf.cli import main
+from wsi_ipf.models import weights
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +43,21 @@ def tiny_config(tmp_path_factory):
     path = tmp_path_factory.mktemp("settings") / "tiny.toml"
     path.write_text("\n".join(lines))
     return path
+
+
+@pytest.fixture
+def small_audit_encoder(monkeypatch):
+    """A tiny network of random weights stands in for DINOv2."""
+    monkeypatch.setattr(measure, "find_backbone", lambda name, size: weights.find_backbone("test_resnet", size, False))
+    monkeypatch.setattr(measure, "input_px", lambda side: 32)
+
+
+@pytest.fixture
+def downloadable():
+    def find(name, size=56):
+        try:
+            return weights.find_backbone(name, size)
+        except weights.WeightsError:
+            pytest.skip(f"the weights of {name} cannot be downloaded")
+
+    return find

@@ -187,7 +187,7 @@ def test_qupath_counts_from_the_bounds_and_the_others_from_level_0(read):
 
 def test_qupath_counts_from_the_chosen_scene(read):
     assert read(SQUARE, two_scenes(RIGHT_SCENE)).bounds == (610, 420, 710, 520)
-    assert read(polygon(square(250, 0, 500)), two_scenes(LEFT_SCENE)).bounds == (250, 0, 300, 300)
+    assert read(polygon(square(250, 0, 500)), two_scenes(LEFT_SCENE)).bounds == (250, 0, 750, 500)
     assert read(SQUARE, Frame(300, 300, scenes=(LEFT_SCENE,))).bounds == (10, 20, 110, 120)
     with pytest.raises(SlideError, match="`scene` column or with --scene"):
         read(SQUARE, two_scenes())

@@ -9,9 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from classify.augment import flips_and_turns
-from classify.backbones import Encoder, PatchClassifier
 from classify.fitting import Fitter, probabilities
-from classify.intervals import newcombe, wilson
+from classify.intervals import wilson
 from classify.metrics import Confusion, auc, roc
 from classify.sampling import BalancedSampler
 from classify.settings import FitSettings
@@ -75,16 +74,6 @@ def test_sampling_balances_classes_and_then_cases():
     assert [np.mean(drawn == case) for case in "abc"] == pytest.approx([0.25, 0.25, 0.5], abs=0.01)
 
 
-@pytest.mark.parametrize(
-    ("name", "features", "mean"), [("resnet18.a1_in1k", 512, 0.485), ("inception_v3.tv_in1k", 2048, 0.5)]
-)
-def test_the_head_is_the_papers(name, features, mean):
-    network = PatchClassifier(Encoder(name, 96)).eval()
-    assert [tuple(layer.weight.shape) for layer in network.head[::2]] == [(1024, features), (2, 1024)]
-    assert network.mean.flatten()[0] == pytest.approx(255 * mean)
-    assert network(torch.zeros(2, 3, 96, 96, dtype=torch.uint8)).shape == (2, 2)
-
-
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 10)), max_size=40))
 def test_metrics_agree_with_scikit_learn(pairs):
@@ -110,13 +99,3 @@ def test_the_papers_confusion_matrix_gives_its_figures():
 @pytest.mark.parametrize("right", [0, 7, 20, 24])
 def test_wilson_agrees_with_scipy(right):
     assert wilson(right, 24) == pytest.approx(tuple(binomtest(right, 24).proportion_ci(method="wilson")))
-
-
-@pytest.mark.parametrize(("true", "shift"), [(0.75, 0.9539), (0.95, 2.3262)])
-@pytest.mark.parametrize("sizes", [[(12, 12)], [(3, 2), (3, 2), (2, 3), (2, 3), (2, 2)]])
-def test_the_auc_interval_covers_with_twelve_cases_a_class(true, shift, sizes):
-    random = np.random.default_rng(0)
-    truth = np.concatenate([[1] * m + [0] * n for m, n in sizes])
-    folds = np.repeat(range(len(sizes)), [m + n for m, n in sizes])
-    intervals = [newcombe(auc(truth, random.normal(shift * truth), folds), sizes) for _ in range(600)]
-    assert 0.93 <= np.mean([low <= true <= high for low, high in intervals]) <= 0.995

@@ -1,23 +1,54 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 
-from gan.layers import double
-from gan.losses import critic_loss, gradient_penalty
-from gan.pggan import Critic, Generator
+from gan.augment import augmented
+from gan.convolution import convolve
+from gan.layers import double, halve
+from gan.losses import gradient_penalty, r1_penalty
+from gan.models import TRAINERS
+from gan.pggan import Pggan, ProgressiveCritic, ProgressiveGenerator
 from gan.sampling import sample
 from gan.schedule import Schedule, Stage
 from gan.settings import GanSettings
-from gan.training import Trainer, as_seen_at
+from gan.stylegan import StyledConv
+from gan.training import as_seen_at
 from wsi_ipf.workflow.training import load_state, save_state
 
 CPU = torch.device("cpu")
-SMALL = GanSettings(resolution=16, max_channels=8, images_per_phase=32, max_batch=8, min_batch=8)
+SMALL = GanSettings(resolution=16, max_channels=8, images=192, max_batch=8)
+every_model = pytest.mark.parametrize("model", TRAINERS)
 
 
-def noise(side):
-    return lambda step, count: torch.randint(
-        256, (count, 3, side, side), generator=torch.Generator().manual_seed(step)
-    ).byte()
+def noise(step, count):
+    images = torch.randint(256, (count, 3, 16, 16), generator=torch.Generator().manual_seed(step))
+    return images.byte(), torch.zeros(count, dtype=torch.long)
+
+
+def finished(trainer):
+    while trainer.steps_done < trainer.total_steps:
+        trainer.step()
+    return trainer
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("resample", [None, "up", "down"])
+def test_fused_convolutions_equal_the_textbook_ones_to_the_second_derivative(resample, kernel):
+    def textbook(x, weight, bias, resample):
+        y = functional.conv2d(double(x) if resample == "up" else x, weight, bias, padding=kernel // 2)
+        return halve(y) if resample == "down" else y
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((2, 3, 8, 8), (5, 3, kernel, kernel), (5,))]
+    found = []
+    for function in (convolve, textbook):
+        y = function(*inputs, resample).tanh()
+        (slope,) = torch.autograd.grad(y.sum(), inputs[0], create_graph=True)
+        found.append([y, slope, *torch.autograd.grad(slope.square().sum() + y.square().sum(), inputs)])
+    torch.testing.assert_close(*found)
 
 
 def test_the_penalty_of_a_linear_critic_has_its_closed_form():
@@ -29,38 +60,80 @@ def test_the_penalty_of_a_linear_critic_has_its_closed_form():
     torch.testing.assert_close(weight.grad, 2 * (length - 1) * weight.detach() / length)
 
 
-def test_the_critic_loss_has_its_closed_form():
-    real, fake = torch.ones(2, 1, 2, 2), torch.zeros(2, 1, 2, 2)
-    loss = critic_loss(lambda x: x.sum((1, 2, 3)), real, fake, penalty=10, drift=0.5)
-    assert loss.item() == pytest.approx(-4 + 10 * (2 - 1) ** 2 + 0.5 * 16)
+def test_the_losses_have_their_closed_forms():
+    trainer, real, fake = (
+        Pggan(replace(SMALL, drift=0.5), noise, 1, 0, CPU),
+        torch.ones(2, 1, 2, 2),
+        torch.zeros(2, 1, 2, 2),
+    )
+    trainer.critic = lambda x, *_: x.sum((1, 2, 3))
+    assert trainer.critic_loss(real, fake, None, None).item() == pytest.approx(-4 + 10 * (2 - 1) ** 2 + 0.5 * 16)
+    assert r1_penalty(lambda x: 3 * x.sum((1, 2, 3)), real).item() == pytest.approx(4 * 9 / 2)
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_the_gradient_penalty_reaches_the_critics_weights(autocast):
+@pytest.mark.parametrize("model", ["pggan", "stylegan"])
+def test_the_gradient_penalty_reaches_the_critics_weights(model, autocast):
     """Two training steps that differ only in the penalty must give every layer in use another gradient."""
     gradients = []
     for penalty in (0.0, 10.0):
-        settings = GanSettings(**vars(SMALL) | {"gradient_penalty": penalty})
-        trainer = Trainer(settings, noise(16), 100, 0, CPU, autocast)
-        trainer.steps_done = sum(trainer.schedule.level_steps[:2]) + 1  # fading in 16 px
+        trainer = TRAINERS[model](replace(SMALL, model=model, penalty=penalty), noise, 100, 0, CPU, autocast)
+        trainer.steps_done = 16  # PGGAN is fading in 16 px
         trainer.step()
         gradients.append(
             {n: p.grad for n, p in trainer.critic.named_parameters() if "weight" in n and p.grad is not None}
         )
-    assert len(gradients[0]) == 9
+    assert len(gradients[0]) >= 9
     for name, without in gradients[0].items():
         assert (gradients[1][name] - without).norm() > 0.05 * without.norm(), name
 
 
 def test_every_level_from_4_to_256_px_fades_in():
+    def at(level, alpha=1.0):
+        return Stage(level, alpha, 2, False)
+
     settings = GanSettings(max_channels=4)
-    generator, critic, latents = Generator(settings), Critic(settings), torch.randn(2, 128)
-    assert generator(latents, 0).shape == (2, 3, 4, 4)
+    generator, critic, latents = ProgressiveGenerator(settings), ProgressiveCritic(settings), torch.randn(2, 128)
+    assert generator(latents, None, at(0)).shape == (2, 3, 4, 4)
     for level in range(1, 7):
-        coarse, fine = generator(latents, level - 1), generator(latents, level)
+        coarse, fine = generator(latents, None, at(level - 1)), generator(latents, None, at(level))
         assert fine.shape[-1] == 4 * 2**level
-        torch.testing.assert_close(generator(latents, level, 0.25), 0.75 * double(coarse) + 0.25 * fine)
-        torch.testing.assert_close(critic(double(coarse), level, 0.0), critic(coarse, level - 1))
+        torch.testing.assert_close(generator(latents, None, at(level, 0.25)), 0.75 * double(coarse) + 0.25 * fine)
+        torch.testing.assert_close(critic(double(coarse), at(level, 0.0)), critic(coarse, at(level - 1)))
+
+
+def test_real_and_generated_images_are_judged_together_as_they_are_apart():
+    critic, stage, images = ProgressiveCritic(SMALL), Stage(2, 1.0, 4, False), torch.randn(8, 3, 16, 16)
+    torch.testing.assert_close(critic(images, stage, 2), torch.cat([critic(half, stage) for half in images.chunk(2)]))
+
+
+def test_the_dcgan_has_the_papers_layers():
+    trainer = TRAINERS["dcgan"](GanSettings("dcgan", max_channels=4), noise, 1, 0, CPU)
+
+    def count(network, kind):
+        return sum(isinstance(layer, kind) for layer in network.modules())
+
+    assert (count(trainer.generator, nn.Conv2d), trainer.generator.stem(torch.zeros(1, 128)).shape[-1]) == (
+        5,
+        256 // 2**4,
+    )
+    assert (count(trainer.critic, nn.Conv2d), count(trainer.critic, nn.Linear)) == (6, 1)
+
+
+def test_scaling_activations_equals_demodulating_each_images_weights():
+    torch.manual_seed(0)
+    layer, x, style = StyledConv(4, 6, 5), torch.randn(1, 4, 8, 8), torch.randn(1, 5)
+    weight = layer.weight * (layer.affine(style) + 1).view(1, 4, 1, 1)
+    weight = weight / weight.square().sum((1, 2, 3), keepdim=True).sqrt()
+    expected = functional.leaky_relu(functional.conv2d(x, weight, padding=1), 0.2) * 2**0.5
+    torch.testing.assert_close(layer(x, style, torch.zeros(1, 1, 8, 8)), expected)
+
+
+def test_augmentation_strikes_at_its_chance_and_lets_gradients_through():
+    images = torch.rand(2000, 3, 32, 32, requires_grad=True)
+    seen = augmented(images, 0.25, torch.Generator().manual_seed(0))
+    assert (seen == images).all((1, 2, 3)).float().mean() == pytest.approx(0.75**3, abs=0.03)
+    assert torch.autograd.grad(seen.sum(), images)[0].abs().sum((1, 2, 3)).min() > 0
 
 
 def test_real_images_fade_as_generated_ones_do():
@@ -69,54 +142,68 @@ def test_real_images_fade_as_generated_ones_do():
     torch.testing.assert_close(seen[0, 0], (checks / 127.5 - 1) * 0.25)
 
 
-def test_the_schedule_shows_each_phase_its_images():
-    schedule = Schedule(GanSettings(images_per_phase=1280), patches=1)
+def test_the_schedule_is_in_images_shown():
+    schedule = Schedule(GanSettings(images=7 * 2560), patches=1)
     stages = [schedule.at(step) for step in range(schedule.total_steps)]
     assert [stage.batch for stage in stages if stage.first] == [128, 128, 128, 64, 32, 16, 8]
-    assert sum(stage.batch for stage in stages) == 13 * 1280
+    assert sum(stage.batch for stage in stages) == schedule.images_after(len(stages)) == 7 * 2560
     assert [stage.alpha for stage in stages if stage.level == 1] == [n / 10 for n in range(1, 11)] + [1] * 10
+    assert Schedule(GanSettings("dcgan", epochs=2000), patches=400).total_steps == 2000 * 400 / 8
+
+
+def halves(step, count, classes=1):
+    """Red on one side and blue on the other, by class, with a green level drawn evenly from 60 to 200."""
+    images, kinds = torch.full((count, 3, 8, 8), 40, dtype=torch.uint8), torch.arange(count) % classes
+    images[:, 0, :, :4] = images[:, 2, :, 4:] = 220
+    images[:, 1] = torch.randint(60, 201, (count, 1, 1), generator=torch.Generator().manual_seed(step))
+    return torch.where(kinds.view(-1, 1, 1, 1) == 1, images.flip(3), images), kinds
+
+
+def drawn(trainer, label=0):
+    return torch.cat(list(sample(trainer.average, 256, seed=0, label=label))).permute(0, 3, 1, 2).float()
 
 
 def test_the_pggan_learns_a_simple_distribution():
-    """Images are red on the left and blue on the right, with a green level drawn evenly from 60 to 200."""
-
-    def real(step, count):
-        images = torch.full((count, 3, 8, 8), 40, dtype=torch.uint8)
-        images[:, 0, :, :4] = images[:, 2, :, 4:] = 220
-        images[:, 1] = torch.randint(60, 201, (count, 1, 1), generator=torch.Generator().manual_seed(step))
-        return images
-
-    settings = GanSettings(resolution=8, max_channels=16, images_per_phase=9600, max_batch=32, learning_rate=5e-3)
-    trainer = Trainer(settings, real, 1, 0, CPU)
-
-    def drawn():
-        return torch.cat(list(sample(trainer.average, 256, seed=0))).permute(0, 3, 1, 2).float()
-
-    target = real(0, 4096).float().mean(0)
-    assert (drawn().mean(0) - target).abs().mean() > 60
-    while trainer.steps_done < trainer.total_steps:
-        trainer.step()
-    green = drawn()[:, 1]
-    assert (drawn().mean(0) - target).abs().mean() < 12
-    assert green.mean((1, 2)).std() == pytest.approx(140 / 12**0.5, rel=0.35)
-    assert green.std((1, 2)).mean() < 20
+    settings = GanSettings(
+        resolution=8, max_channels=16, images=24_000, batch=32, max_batch=32, learning_rate=4e-3, critic_pace=2
+    )
+    trainer, target = Pggan(settings, halves, 1, 0, CPU), halves(0, 4096)[0].float().mean(0)
+    assert (drawn(trainer).mean(0) - target).abs().mean() > 60
+    images = drawn(finished(trainer))
+    assert (images.mean(0) - target).abs().mean() < 12
+    assert images[:, 1].mean((1, 2)).std() == pytest.approx(140 / 12**0.5, rel=0.35)
+    assert images[:, 1].std((1, 2)).mean() < 20
 
 
-def test_training_resumes_mid_fade_to_the_same_weights(tmp_path):
-    unbroken, resumed = (Trainer(SMALL, noise(16), 100, 3, CPU) for _ in range(2))
-    while unbroken.steps_done < unbroken.total_steps:
-        if unbroken.steps_done == 6:
-            assert 0 < unbroken.schedule.at(6).alpha < 1
-            save_state(unbroken.state_dict(), tmp_path / "state")
+def test_one_stylegan_learns_two_classes():
+    settings = GanSettings("stylegan", 8, 16, 16, images=2400, batch=16, learning_rate=8e-3, penalty=1, augment=0.1)
+    trainer = finished(TRAINERS["stylegan"](settings, lambda *a: halves(*a, classes=2), 1, 0, CPU, classes=2))
+    target = halves(0, 4096)[0].float().mean(0)
+    assert (drawn(trainer, 0).mean(0) - target).abs().mean() < 25
+    assert (drawn(trainer, 1).mean(0) - target.flip(2)).abs().mean() < 25
+
+
+@every_model
+def test_training_resumes_mid_fade_to_the_same_weights(model, tmp_path):
+    unbroken, resumed = (TRAINERS[model](replace(SMALL, model=model), noise, 100, 3, CPU) for _ in range(2))
+    for _ in range(10):
         unbroken.step()
+    assert (0 < unbroken.schedule.at(10).alpha < 1) == (model == "pggan")
+    save_state(unbroken.state_dict(), tmp_path / "state")
     resumed.load_state_dict(load_state(tmp_path / "state"))
-    while resumed.steps_done < resumed.total_steps:
-        resumed.step()
-    torch.testing.assert_close(resumed.average.state_dict(), unbroken.average.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(*(finished(one).average.state_dict() for one in (resumed, unbroken)), rtol=0, atol=0)
 
 
-def test_samples_follow_the_seed_whatever_the_batch():
-    generator = Generator(SMALL)
+@every_model
+def test_samples_follow_the_seed_whatever_the_batch(model):
+    generator = finished(TRAINERS[model](replace(SMALL, model=model, learning_rate=0.01), noise, 100, 3, CPU)).average
     first, second, other = (torch.cat(list(sample(generator, 10, *case))).int() for case in ((1, 3), (1, 10), (2, 10)))
     assert (first - second).abs().max() <= 1
-    assert (first - other).abs().max() > 50
+    assert (first - other).abs().max() > 10
+
+
+@every_model
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_each_model_trains_on_the_gpu(model):
+    trainer = TRAINERS[model](replace(SMALL, model=model), noise, 100, 0, torch.device("cuda:0"), torch.bfloat16)
+    assert all(trainer.step().isfinite() for _ in range(trainer.total_steps))

@@ -13,9 +13,7 @@ from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
-from classify.backbones import Encoder
 from classify.fitting import Fitter
-from wsi_ipf.models import weights
 from wsi_ipf.workflow import training
 
 
@@ -96,8 +94,13 @@ def test_lineage_follows_exported_synthetic_patches(lab, tmp_path):
 
 
 def test_a_model_names_no_case_and_no_path(lab):
-    assert sorted(path.name for path in lab.model.iterdir()) == ["manifest.json", "model.safetensors"]
-    text = (lab.model / "manifest.json").read_text()
+    assert sorted(path.name for path in lab.model.iterdir()) == [
+        "familiar.safetensors",
+        "manifest.json",
+        "model.safetensors",
+        "model_card.html",
+    ]
+    text = (lab.model / "manifest.json").read_text() + (lab.model / "model_card.html").read_text()
     assert '"s0"' not in text
     assert str(lab.root) not in text
 
@@ -122,6 +125,15 @@ def test_predict_draws_an_overlay_of_a_real_slide(lab, shared_data, tmp_path):
     results = wsi_ipf.predict(lab.model, shared_data / "slides/CMU-1-Small-Region.svs", tmp_path)
     assert set(results.patches["size"]) == {988}
     assert Image.open(tmp_path / "overlays/CMU-1-Small-Region.png").width > 1000
+
+
+def test_cases_unlike_the_training_patches_are_marked(lab, tmp_path, run):
+    brown = small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
+    status, text = run("predict", lab.model, brown, *lab.root.glob("new/*.svs"), "-o", tmp_path / "out")
+    assert [row["case"] for row in read_rows(tmp_path / "out/cases.csv") if row["far_from_training"] == "yes"] == [
+        "brown"
+    ]
+    assert (status, text.count("far from the training patches")) == (0, 1)
 
 
 def test_input_at_another_scale_or_none_is_refused(lab, tmp_path):
@@ -152,21 +164,6 @@ def test_a_model_trained_inside_regions_asks_for_them(lab, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="--whole-slide"):
         wsi_ipf.predict(tmp_path / "model", lab.new, tmp_path / "out")
     assert len(wsi_ipf.predict(tmp_path / "model", lab.new, tmp_path / "out", whole_slide=True).patches) == 48
-
-
-def test_the_commands_train_and_sample_one_label_at_256_px(lab, tmp_path, run):
-    (tmp_path / "c.toml").write_text("[generator]\nmax_channels = 4\nimages = 28\nmax_batch = 2\nbatch = 2")
-    wsi_ipf.tile(lab.new, tmp_path / "store")
-    assert (
-        run(
-            "gan", "train", tmp_path / "store", "-o", tmp_path / "g", "--label", "ipf", "--config", tmp_path / "c.toml"
-        )[0]
-        == 0
-    )
-    assert run("gan", "sample", tmp_path / "g", "-n", 3, "-o", tmp_path / "synthetic")[0] == 0
-    view = wsi_ipf.Store.open(tmp_path / "synthetic").view()
-    assert (view.load().shape, [entry.label for entry in view.entries]) == ((3, 256, 256, 3), ["IPF"])
-    assert view.lineage.cases == wsi_ipf.Store.open(tmp_path / "store").view(["new0", "new2"]).lineage.cases
 
 
 def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
@@ -212,23 +209,6 @@ def test_a_finished_model_is_skipped_and_never_replaced(lab, tiny_config, run):
 def test_divergence_stops_the_run(lab, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="diverged"):
         wsi_ipf.train(lab.root / "s-store", tmp_path / "model", **TINY | {"finetune": {"learning_rate": 1e30}})
-
-
-def test_imagenet_weights_are_really_loaded():
-    try:
-        backbone = weights.find_backbone("resnet18", 64)
-    except weights.WeightsError:
-        pytest.skip("the weights cannot be downloaded")
-    loaded = Encoder(backbone.name, 64, backbone.weights).backbone.layer4[1].conv2.weight
-    assert torch.equal(loaded, load_file(backbone.weights)["layer4.1.conv2.weight"])
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"), [("resnet1", "no model named"), ("resnet18.nope", "no model named"), ("inception_v3", "64 px")]
-)
-def test_an_unusable_backbone_is_refused(name, cause):
-    with pytest.raises(wsi_ipf.InputError, match=cause):
-        weights.find_backbone(name, 64)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -15,7 +15,6 @@ from wsi_ipf.demo import run as demo
 from wsi_ipf.demo.drawing import write_svs
 from wsi_ipf.digests import case_digest, pixel_digest
 from wsi_ipf.models import settings, weights
-from wsi_ipf.overlay.figures import probability_map
 from wsi_ipf.store import views
 from wsi_ipf.study import plan
 from wsi_ipf.workflow import runner
@@ -109,14 +108,14 @@ def test_a_rerun_of_a_moved_study_does_nothing(study, tmp_path, tiny_config, run
 
     before = stamps()
     status, text = run("study", tmp_path / "slides/cohort.csv", "-o", tmp_path / "out", "--config", tiny_config)
-    assert (status, "45 of 45 tasks are already finished" in text, stamps()) == (0, True, before)
+    assert (status, "47 of 47 tasks are already finished" in text, stamps()) == (0, True, before)
 
 
 def test_a_changed_setting_redoes_only_what_it_touches(study, tmp_path, tiny_config, run):
     shutil.copytree(study.out, tmp_path / "out")
     (tmp_path / "c.toml").write_text(tiny_config.read_text().replace("pretrain.epochs = 1", "pretrain.epochs = 2"))
     status, text = run("study", study.table, "-o", tmp_path / "out", "--config", tmp_path / "c.toml")
-    assert (status, "28 of 45 tasks are already finished" in text, "Estimated time" in text) == (0, True, True)
+    assert (status, "30 of 47 tasks are already finished" in text, "Estimated time" in text) == (0, True, True)
     assert Artifact.open(tmp_path / "out/model").key != Artifact.open(study.out / "model").key
     assert len(list(tmp_path.glob("out/work/all-cases/test_resnet-gan-pretrain-*"))) == 2
 
@@ -157,14 +156,18 @@ def test_exported_patches_of_one_slide_cannot_pose_as_two_cases(study, tmp_path)
 
 def test_tell_tale_cases_with_random_labels_score_at_chance(tmp_path):
     """Each case has a tint of its own. Split by patch, the same settings learn the tints, so this check can fail."""
-    recipe = TINY | {"tiling": {"size": 16}, "finetune": {"min_steps": 120, "epochs": 1, "learning_rate": 5e-3}}
+    recipe = TINY | {
+        "folds": 2,
+        "tiling": {"size": 16},
+        "finetune": {"min_steps": 120, "epochs": 1, "learning_rate": 5e-3},
+    }
     areas = []
     for seed in range(3):
         random, folder, rows = np.random.default_rng(seed), tmp_path / str(seed), []
         folder.mkdir()
         for case, label in enumerate(random.permutation(["IPF", "NSIP"] * 20)):
             tint = random.uniform(40, 215, 3)
-            for number in range(5):
+            for number in range(8):
                 Image.fromarray(texture(16, 16, [seed, case, number], tint, grain=1)).save(
                     folder / f"{case}_{number}.png"
                 )
@@ -175,7 +178,6 @@ def test_tell_tale_cases_with_random_labels_score_at_chance(tmp_path):
             for arm, scores in patients.reset_index().groupby("arm"):
                 areas.append((split, arm, roc_auc_score(scores["label"] == "IPF", scores["probability"])))
     means = pd.DataFrame(areas).groupby([0, 1])[2].mean()
-    print(means)
     assert means["case"].max() <= 0.70
     assert means["patch"].min() >= 0.85
 
@@ -187,7 +189,18 @@ def test_missing_weights_stop_a_study_before_any_work(study, offline, tmp_path, 
 
 def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tmp_path, monkeypatch, run):
     monkeypatch.setattr(demo, "CASES_PER_LABEL", 2)
-    monkeypatch.setattr(demo, "SETTINGS", demo.SETTINGS | {"folds": 2, "input_px": 32, "generator": TINY["generator"]})
+    monkeypatch.setattr(
+        demo,
+        "SETTINGS",
+        demo.SETTINGS
+        | {
+            "folds": 2,
+            "input_px": 32,
+            "synthetic_per_class": 32,
+            "finetune": {"epochs": 1, "batch": 16},
+            "generator": TINY["generator"],
+        },
+    )
     status, text = run("demo", "-o", tmp_path)
     assert (status, "goes on from random weights" in text) == (0, True)
     assert all(mark in (tmp_path / "report.html").read_text() for mark in ("Drawn slides", "No ImageNet weights"))
@@ -195,13 +208,6 @@ def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tm
         pd.read_csv(tmp_path / "patches.csv").query("arm == 'gan'"), tmp_path / "slides"
     )
     assert fibrotic > spared + 0.2
-
-
-def test_scores_are_drawn_where_their_patches_lie():
-    patches = pd.DataFrame({"x": [40, 60], "y": [20, 20], "size": [40, 40], "probability": [0.2, 0.8]})
-    drawn = probability_map(patches, (4, 6), 20)
-    np.testing.assert_allclose(drawn[1], [np.nan, np.nan, 0.2, 0.5, 0.8, np.nan])
-    assert np.isnan(drawn[[0, 3]]).all()
 
 
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from wsi_ipf.models.classifiers import train
     from wsi_ipf.models.generators import train_generator
     from wsi_ipf.models.synthetic import sample
+    from wsi_ipf.overlay.viewer import Viewer
     from wsi_ipf.progress import Terminal
     from wsi_ipf.slides.formats import slide_info
     from wsi_ipf.store import Store
+    from wsi_ipf.study.config import settings_file
     from wsi_ipf.study.run import run_study, tile_study
     from wsi_ipf.tiling.cohorts import init_cohort, split_cohort
     from wsi_ipf.tiling.export import export
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Store": "store",
     "Terminal": "progress",
+    "Viewer": "overlay.viewer",
     "audit_synthetic": "audit.run",
     "evaluate": "inference",
     "export": "tiling.export",
@@ -32,6 +35,7 @@ _MODULES = {
     "run_demo": "demo.run",
     "run_study": "study.run",
     "sample": "models.synthetic",
+    "settings_file": "study.config",
     "slide_info": "slides.formats",
     "split_cohort": "tiling.cohorts",
     "tile": "tiling.tile",
@@ -45,6 +49,7 @@ __all__ = [
     "SlideError",
     "Store",
     "Terminal",
+    "Viewer",
     "audit_synthetic",
     "evaluate",
     "export",
@@ -53,6 +58,7 @@ __all__ = [
     "run_demo",
     "run_study",
     "sample",
+    "settings_file",
     "slide_info",
     "split_cohort",
     "tile",

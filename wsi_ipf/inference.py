@@ -1,27 +1,43 @@
 """Using a trained model on new input: `predict`, and `evaluate` against labels."""
 
+import shutil
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from wsi_ipf.digests import digest
 from wsi_ipf.errors import InputError, refuse
 from wsi_ipf.files import write_json
 from wsi_ipf.labels import Classes, place_labels
-from wsi_ipf.models.scoring import require_held_out, score, score_held_out
-from wsi_ipf.overlay.figures import write_overlays
+from wsi_ipf.models.scoring import require_held_out, score_held_out
+from wsi_ipf.models.trained import Scores, Trained
+from wsi_ipf.overlay.folder import write_overlays
+from wsi_ipf.overlay.scored import scored_slides
 from wsi_ipf.progress import SILENT, Reporter, counted
+from wsi_ipf.report.findings import evaluation_findings
 from wsi_ipf.report.results import write_report
-from wsi_ipf.results import METRICS, REPORT, RESULT_NAMES, Results, case_table, measure, patch_table, write_tables
+from wsi_ipf.results import (
+    METRICS,
+    REPORT,
+    RESULT_NAMES,
+    Measured,
+    Results,
+    case_table,
+    patch_table,
+    site_check,
+    write_tables,
+)
 from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store import Store, View
 from wsi_ipf.store.views import same_scale
-from wsi_ipf.tiling.inputs import Paths, gather
+from wsi_ipf.tiling.inputs import Paths, as_paths, gather
 from wsi_ipf.tiling.sources import duplicate_problems, inspect
 from wsi_ipf.tiling.tile import Tiled, tile_settings, update_store
-from wsi_ipf.workflow.artifacts import Artifact, claimed, write_manifest
+from wsi_ipf.workflow.artifacts import Artifact, claimed, kind_of, write_manifest
 from wsi_ipf.workflow.devices import default_device
 
-STORE = "store"
+STORE, OVERLAP_STORE = "store", "overlap-store"
 
 
 def predict(
@@ -30,22 +46,35 @@ def predict(
     output: Path | str,
     *,
     whole_slide: bool = False,
+    overlap: float = 0,
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
-    """Score cases and patches, and draw an overlay for each slide. `tiling` are the options of `tile`."""
+    """Score cases and patches, and draw an overlay for each slide. `tiling` are the options of `tile`.
+
+    `overlap` smooths the maps, and changes no score.
+    """
+    tile_settings({}, {"overlap": overlap})
+    if overlap and any(kind_of(path) == "store" for path in as_paths(inputs)):
+        raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
     trained, output = Artifact.open(model, "model"), Path(output)
-    with claimed(output, "prediction", (STORE, *RESULT_NAMES)):
-        tiled = _tile_for(trained, inputs, output, False, reporter, **tiling)
+    with claimed(output, "prediction", (STORE, OVERLAP_STORE, *RESULT_NAMES)):
+        tiled = _tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
         view = tiled.store.view()
         _require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
+        loaded, between = Trained(trained, default_device()), None
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
-            patches = patch_table(view, score(trained, view, default_device(), update))
-        cases = case_table(patches)
+            scores = loaded.score(view, update)
+        if overlap:
+            denser = _tile_for(trained, inputs, output / OVERLAP_STORE, False, reporter, overlap=overlap, **tiling)
+            between = _score_between(loaded, view, denser.store.view(), reporter)
+            shutil.rmtree(denser.store.path)
+        cases = _cases(trained, view, scores)
         seen = {case: trained.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
         cases["seen_in_training"] = cases["case"].map(seen)
-        results = Results(output, cases, patches, failures=tiled.failures + tiled.empty)
-        _publish("prediction", results, trained, tiled.store, reporter)
+        marks = tuple(trained.manifest["settings"]["marks"])
+        results = Results(output, cases, patch_table(view, scores), None, tiled.failures + tiled.empty, marks)
+        _publish("prediction", results, trained, tiled.store, reporter, between)
     return results
 
 
@@ -66,10 +95,10 @@ def evaluate(
     settings = trained.manifest["settings"]
     known = Classes(**settings["classes"])
     with claimed(output, "evaluation", (STORE, *RESULT_NAMES)):
-        tiled = _tile_for(trained, inputs, output, True, reporter, **tiling)
+        tiled = _tile_for(trained, inputs, output / STORE, True, reporter, **tiling)
         whole, left_out = tiled.store.view(), Classes(positive="", negative=exclude or ())
         view = whole.where(lambda entry: not (entry.label and left_out.includes(entry.label)))
-        require_held_out(trained, view, different_patients)  # the gravest refusal comes first
+        require_held_out(trained.lineage, view, different_patients)  # the gravest refusal comes first
         against = [label for label in (*known.negative, *(negative or ())) if not left_out.includes(label)]
         classes, problems = place_labels(
             (e.label for e in whole.entries), known.positive, against, exclude or (), strict=False
@@ -81,26 +110,57 @@ def evaluate(
         refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
         _require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
-            patches = patch_table(view, score_held_out(trained, view, different_patients, default_device(), update))
-        cases, failures = case_table(patches), tiled.failures + tiled.empty
+            scores = score_held_out(Trained(trained, default_device()), view, different_patients, update)
+        cases, patches, failures = (
+            _cases(trained, view, scores),
+            patch_table(view, scores),
+            tiled.failures + tiled.empty,
+        )
+        marks = (*settings["marks"], *(["different-patients"] if different_patients else []))
+        backbone = settings["backbone"]["name"] if settings["backbone"] else "none"
+        measures = {"case": Measured(cases, classes).measures(), "patch": Measured(patches, classes).measures()}
         metrics = {
             **classes.model_dump(),
-            "marks": [*settings["marks"], *(["different-patients"] if different_patients else [])],
+            "marks": list(marks),
             "left_out": failures,
-            "results": [{"backbone": settings["backbone"], **measure(cases, patches, classes)}],
+            "results": [{"name": "model", "backbone": backbone, **measures}],
+            "site": site_check(view, classes),
         }
-        results = Results(output, cases, patches, metrics, failures)
+        metrics |= evaluation_findings(metrics, list(cases["case"][cases["far_from_training"] == "yes"]))
+        results = Results(output, cases, patches, metrics, failures, marks)
         overlays = _publish("evaluation", results, trained, tiled.store, reporter)
         write_json(output / METRICS, metrics)
         described = {"model": trained.details, "settings": {k: v for k, v in settings.items() if k != "cases"}}
-        write_report("evaluation.html", output / REPORT, metrics, cases, view, overlays, **described)
+        shown = cases.assign(name="model"), {"model": patches}
+        write_report("evaluation.html", output / REPORT, metrics, *shown, view, overlays, **described)
     return results
+
+
+def _score_between(model: Trained, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
+    """The overlapping patches that have no score yet."""
+    known = {row[2:5] for row in scored.rows()}
+    view = denser.take([number for number, row in enumerate(denser.rows()) if row[2:5] not in known])
+    if not len(view):
+        return None
+    with reporter.working(f"Scoring {counted(len(view), 'overlapping patch')}") as update:
+        return patch_table(view, model.score(view, update))
+
+
+def _cases(model: Artifact, view: View, scores: Scores) -> pd.DataFrame:
+    cases, classes = case_table(view, scores), Classes(**model.manifest["settings"]["classes"])
+    called = cases["probability"] >= model.details["threshold"]
+    distance = cases["case"].map(scores.distances)
+    return cases.assign(
+        call=called.map({True: classes.positive, False: classes.negative_name}),
+        distance=distance.round(3),
+        far_from_training=(distance > 1).map({True: "yes", False: "no"}),
+    )
 
 
 def _tile_for(
     model: Artifact,
     inputs: Paths,
-    output: Path,
+    store_path: Path,
     labelled: bool,
     reporter: Reporter,
     mpp: float | None = None,
@@ -129,7 +189,7 @@ def _tile_for(
         with Workers(workers) as pool:
             inspection = inspect(rows, settings, pool)
             refuse(duplicate_problems(inspection.sources), "The input")
-            tiled = update_store(output / STORE, inspection, settings, pool, reporter, stores, keep_others=False)
+            tiled = update_store(store_path, inspection, settings, pool, reporter, stores, keep_others=False)
     if not len(tiled.store):
         raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
     return tiled
@@ -155,12 +215,13 @@ def _require_like_training(model: Artifact, view: View, whole_slide: bool, state
     refuse(problems, "The input")
 
 
-def _publish(kind: str, results: Results, model: Artifact, store: Store, reporter: Reporter) -> list[Path]:
+def _publish(
+    kind: str, results: Results, model: Artifact, store: Store, reporter: Reporter, between: pd.DataFrame | None = None
+) -> list[Path]:
     settings = model.manifest["settings"]
     write_tables(results.path, results.cases, results.patches)
-    overlays = write_overlays(
-        results.path, store, results.patches, settings["classes"]["positive"], settings["marks"], reporter
-    )
+    slides = scored_slides(store, Classes(**settings["classes"]), results.cases, results.patches, between)
+    overlays = write_overlays(results.path, slides, results.marks, reporter)
     details = {"model": model.key, "marks": settings["marks"], "overlays": [path.name for path in overlays]}
     write_manifest(results.path, kind, digest(kind, model.key, store.key), lineage=model.lineage, details=details)
     return overlays

@@ -2,22 +2,26 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from classify.intervals import newcombe, wilson
-from classify.metrics import Confusion, auc, roc
-from wsi_ipf.arrays import Floats
+from classify.evidence import Evidence, association, calibration
+from classify.metrics import Confusion, roc
+from classify.resampling import Tally
 from wsi_ipf.labels import Classes
 from wsi_ipf.store import View
 from wsi_ipf.tables import write_csv
+
+if TYPE_CHECKING:
+    from wsi_ipf.models.trained import Scores
 
 CASES, PATCHES, METRICS, REPORT, OVERLAYS = "cases.csv", "patches.csv", "metrics.json", "report.html", "overlays"
 RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS)
 PLACE_COLUMNS = ["slide", "x", "y", "size"]
 MAX_ROC_POINTS = 500
+SIGNIFICANT = 0.05
 
 
 @dataclass(frozen=True)
@@ -29,19 +33,20 @@ class Results:
     patches: pd.DataFrame
     metrics: dict[str, Any] | None = None
     failures: list[str] = field(default_factory=list)
+    marks: tuple[str, ...] = ()  # caveats, as keys of MARKS
 
 
-def patch_table(view: View, scores: Floats, **run: object) -> pd.DataFrame:
+def patch_table(view: View, scores: "Scores", **run: object) -> pd.DataFrame:
     """A row for each patch. `run` adds columns that say which model scored it."""
     table = pd.DataFrame([row[:6] for row in view.rows()], columns=["case", "label", *PLACE_COLUMNS], dtype=object)
-    return table.assign(probability=scores, **run)[["case", "label", "probability", *run, *PLACE_COLUMNS]]
+    return table.assign(probability=scores.patches, **run)[["case", "label", "probability", *run, *PLACE_COLUMNS]]
 
 
-def case_table(patches: pd.DataFrame) -> pd.DataFrame:
-    """A case's probability is the mean over all its patches, across slides."""
-    columns = [name for name in patches.columns if name not in PLACE_COLUMNS]
-    grouped = patches.groupby([name for name in columns if name != "probability"], sort=False)["probability"]
-    return grouped.agg(probability="mean", patches="size").reset_index()[[*columns, "patches"]]
+def case_table(view: View, scores: "Scores", **run: object) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"case": case, "label": part.entries[0].label, "probability": scores.cases[case], **run, "patches": len(part)}
+        for case, part in view.by_case().items()
+    )
 
 
 def write_tables(folder: Path, cases: pd.DataFrame, patches: pd.DataFrame) -> None:
@@ -49,37 +54,55 @@ def write_tables(folder: Path, cases: pd.DataFrame, patches: pd.DataFrame) -> No
         write_csv(folder / name, list(table.columns), table.itertuples(index=False))
 
 
-def measure(cases: pd.DataFrame, patches: pd.DataFrame, classes: Classes) -> dict[str, Any]:
-    """One model's, or one cross-validation's, measures by case and by patch."""
-    return {
-        "case": _measures(cases, classes, independent=True),
-        "patch": _measures(patches, classes, independent=False),
-    }
+class Measured:
+    """One model's, or one cross-validation's, table of cases or of patches."""
 
+    def __init__(self, table: pd.DataFrame, classes: Classes) -> None:
+        repeats = [rows for _, rows in table.groupby("repeat")] if "repeat" in table else [table]
+        first = repeats[0]
+        _, rows, self.owners = np.unique(first["case"].to_numpy(str), return_index=True, return_inverse=True)
+        self.truth = first["label"].iloc[rows].map(classes.is_positive).to_numpy(bool)
+        self.folds = first["fold"].to_numpy(str)[rows] if "fold" in first else np.full(len(rows), "")
+        self.scores = np.array([repeat["probability"].to_numpy(float) for repeat in repeats])
+        self.evidence = Evidence(self.truth, self.folds, self.owners, self.scores)
 
-def _measures(table: pd.DataFrame, classes: Classes, independent: bool) -> dict[str, Any]:
-    truth, scores = table["label"].map(classes.is_positive).to_numpy(bool), table["probability"].to_numpy(float)
-    folds = table["fold"].to_numpy(str) if "fold" in table else np.zeros(len(table))
-    confusion = Confusion.of(truth, scores)
-    proportions = confusion.proportions()
-    area, pooled = auc(truth, scores, folds), auc(truth, scores)
-    measures: dict[str, Any] = {
-        "count": len(table),
-        **{name: right / total if total else None for name, (right, total) in proportions.items()},
-        "auc": area,
-        "auc_pooled": pooled,
-        "confusion": asdict(confusion),
-    }
-    if independent:  # a case's patches are not, and these intervals would be far too narrow for them
-        measures["intervals"] = {name: wilson(right, total) for name, (right, total) in proportions.items() if total}
-        if area is not None:
-            sizes = [(int(truth[folds == f].sum()), int((~truth[folds == f]).sum())) for f in np.unique(folds)]
-            measures["intervals"]["auc"] = newcombe(area, sizes)
-    if pooled is not None:
-        false_rate, true_rate = roc(truth, scores)
-        kept = np.unique(np.linspace(0, len(true_rate) - 1, MAX_ROC_POINTS).round().astype(int))
-        measures["roc"] = {
-            "false_positive_rate": false_rate[kept].tolist(),
-            "true_positive_rate": true_rate[kept].tolist(),
+    def measures(self) -> dict[str, Any]:
+        """With repeats, each figure and count is their mean."""
+        truth, estimates = self.truth[self.owners], self.evidence.estimates
+        confusions = pd.DataFrame([asdict(Confusion.of(truth, scores)) for scores in self.scores])
+        measures: dict[str, Any] = {
+            "count": len(truth),
+            **{name: found and found.value for name, found in estimates.items()},
+            "intervals": {name: [found.low, found.high] for name, found in estimates.items() if found},
+            "confusion": {name: int(n) if n.is_integer() else n for name, n in confusions.mean().to_dict().items()},
         }
-    return measures
+        if len(self.scores) > 1:
+            once = np.ones((1, len(self.truth)))
+            each = [Tally(self.truth, self.folds, self.owners, scores[None]).figures(once) for scores in self.scores]
+            measures["deviation_over_repeats"] = {
+                name: float(np.std([figures[name] for figures in each], ddof=1)) for name in measures["intervals"]
+            }
+        if len(truth) == len(self.truth):
+            measures["calibration"] = calibration(truth, self.scores.mean(0))
+        if estimates["auc_pooled"]:
+            rates = roc(np.tile(truth, len(self.scores)), self.scores.ravel())
+            kept = np.unique(np.linspace(0, len(rates[0]) - 1, MAX_ROC_POINTS).round().astype(int))
+            measures["roc"] = {
+                "false_positive_rate": rates[0][kept].tolist(),
+                "true_positive_rate": rates[1][kept].tolist(),
+            }
+        return measures
+
+
+def site_check(view: View, classes: Classes) -> dict[str, Any] | None:
+    """Each site's cases by class, and whether site predicts the label. None without two sites."""
+    parts = view.by_case().values()
+    sites = np.array([" and ".join(sorted({entry.site for entry in part.entries})) or "not given" for part in parts])
+    truth = np.array([classes.is_positive(part.entries[0].label) for part in parts])
+    if len(set(sites)) < 2:
+        return None
+    counts = {
+        str(site): [int(truth[sites == site].sum()), int((~truth[sites == site]).sum())] for site in sorted(set(sites))
+    }
+    p = association(sites, truth)
+    return {"cases": counts, "p": p, "predicts_label": p <= SIGNIFICANT}

@@ -38,4 +38,4 @@ def _overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
 
 def _describe(problem: Mapping[str, Any]) -> str:
     cause = "is not a setting; check its spelling" if problem["type"] in UNKNOWN_KEY else problem["msg"]
-    return f"{'.'.join(map(str, problem['loc']))}: {cause.removeprefix('Value error, ')}"
+    return f"{'.'.join(map(str, problem['loc'])) or 'settings'}: {cause.removeprefix('Value error, ')}"

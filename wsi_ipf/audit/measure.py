@@ -1,7 +1,7 @@
 """The audit's figures for one synthetic set."""
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +13,16 @@ from classify.fitting import outputs
 from gan import memorisation
 from gan.quality import MIN_SET, likeness
 from wsi_ipf.arrays import Pixels
+from wsi_ipf.models.features import batched
 from wsi_ipf.models.weights import Backbone, find_backbone
 from wsi_ipf.slides.canvas import resized
 from wsi_ipf.store import View
+from wsi_ipf.workflow.devices import Compute
 
 ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
 MAX_ENCODED = 500  # of each set; every patch is checked for copying
 ROUNDS = 10
 PAIRS = 8
-BATCH = 64
 # What passes. Conventions, fixed beforehand; precision and recall are shares of the real-against-real figure.
 MAX_COPIED, MIN_PRECISION, MIN_RECALL = 0.01, 0.5, 0.25
 
@@ -36,6 +37,11 @@ def find_encoder() -> Backbone:
     return find_backbone(ENCODER, 4 * TOKEN_PX)
 
 
+def input_px(side: int) -> int:
+    """A token for every 8 px, up to the usual 224 px."""
+    return TOKEN_PX * min(16, max(4, side // 8))
+
+
 class Auditor:
     """Real and synthetic patches are both reduced to `side`, so that resolution alone tells neither from the other."""
 
@@ -43,8 +49,9 @@ class Auditor:
         self, training: Mapping[str, View], held_out: Mapping[str, View], side: int, encoder: Backbone, device: str
     ) -> None:
         self.training, self.held_out, self.side, self.device = training, held_out, side, device
-        self.input_px = TOKEN_PX * min(16, max(4, side // 8))
-        self.encoder = Encoder(encoder.name, self.input_px, encoder.weights).to(device)
+        self.input_px = input_px(side)
+        self.encoder = Encoder(replace(encoder.settings.encoder, size=self.input_px), encoder.weights).to(device)
+        self.compute = Compute.on(device)
         self.everyone = View.joined(list(training.values()))
         self.structures = self._structures(self.everyone)
         self.cases = torch.from_numpy(np.unique(self.everyone.per_patch(lambda e: e.case), return_inverse=True)[1])
@@ -79,16 +86,22 @@ class Auditor:
         groups = self.cases[own].to(self.device), self.cases.to(self.device)
         found = [memorisation.nearest(self.structures[own], self.structures, groups)] if self.cases.max() else []
         if label in self.held_out:
-            found.append(memorisation.nearest(self._structures(_capped(self.held_out[label])), self.structures))
+            found.append(
+                memorisation.nearest(self._structures(self.held_out[label].balanced(MAX_ENCODED)), self.structures)
+            )
         return torch.cat([matches.similarity for matches in found])
 
     def _likeness(self, label: str, synthetic: View) -> dict[str, Any]:
         """Means over rounds. In each, a synthetic and a real set of one size meet the same reference."""
         if label not in self._real:
-            view, held = _capped(self.training[label]), self.held_out.get(label)
+            view, held = self.training[label].balanced(MAX_ENCODED), self.held_out.get(label)
             cases = np.array(view.per_patch(lambda entry: entry.case))
-            self._real[label] = self._features(view), cases, self._features(_capped(held)) if held else None
-        (real, cases, held_out), drawn = self._real[label], self._features(_capped(synthetic))
+            self._real[label] = (
+                self._features(view),
+                cases,
+                self._features(held.balanced(MAX_ENCODED)) if held else None,
+            )
+        (real, cases, held_out), drawn = self._real[label], self._features(synthetic.balanced(MAX_ENCODED))
         random = np.random.default_rng(0)
         rounds = [(real, held_out)] * ROUNDS if held_out is not None else []
         for _ in range(0 if rounds else ROUNDS):
@@ -109,26 +122,12 @@ class Auditor:
         return mean(lambda other: drawn) | {"real": mean(lambda other: other)}
 
     def _structures(self, view: View) -> Tensor:
-        return torch.cat([memorisation.structure(batch.to(self.device)) for batch in _batched(view.patches(self.side))])
+        batches = batched(view.patches(self.side), self.compute)
+        return torch.cat([memorisation.structure(batch.to(self.device)) for batch in batches])
 
     def _features(self, view: View) -> Tensor:
         patches = (resized(patch, self.input_px, self.input_px) for patch in view.patches(self.side))
-        return torch.cat([outputs(self.encoder, batch.permute(0, 3, 1, 2)) for batch in _batched(patches)])
-
-
-def _batched(patches: Iterable[Pixels]) -> Iterable[Tensor]:
-    stream = iter(patches)
-    while batch := list(islice(stream, BATCH)):
-        yield torch.from_numpy(np.stack(batch))
-
-
-def _capped(view: View) -> View:
-    """At most MAX_ENCODED patches, from the cases in turn, as a generator draws on them evenly."""
-    cases, turn = np.array(view.per_patch(lambda entry: entry.case)), np.zeros(len(view))
-    random = np.random.default_rng(0)
-    for case in np.unique(cases):
-        turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
-    return view.take(sorted(np.argsort(turn, kind="stable")[:MAX_ENCODED].tolist()))
+        return torch.cat([outputs(self.encoder, batch) for batch in batched(patches, self.compute)])
 
 
 def _failures(figures: Mapping[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from wsi_ipf.errors import InputError, LeakError, refuse
 from wsi_ipf.files import write_json
 from wsi_ipf.models.batches import digests_of, view_of
 from wsi_ipf.models.generators import UNLABELLED
-from wsi_ipf.models.weights import Backbone
+from wsi_ipf.models.weights import Backbone, BackboneSettings
 from wsi_ipf.progress import SILENT, Reporter, Update
 from wsi_ipf.report.pages import embedded, render
 from wsi_ipf.settings import Settings
@@ -129,16 +129,15 @@ def _audit(
 
 class AuditJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
-    encoder: str
+    encoder: BackboneSettings
 
 
 def audit_task(
     name: str, synthetic: Task, store: Artifact, cases: Mapping[str, Sequence[str]], encoder: Backbone
 ) -> Task:
     """A study's audit reads training cases only."""
-    assert encoder.weights
-    job = AuditJob(cases={label: digests_of(found) for label, found in cases.items()}, encoder=encoder.name)
-    return Task(name, AUDIT, job, {"synthetic": synthetic, "store": store}, 0, {"weights": encoder.weights})
+    job = AuditJob(cases={label: digests_of(found) for label, found in cases.items()}, encoder=encoder.settings)
+    return Task(name, AUDIT, job, {"synthetic": synthetic, "store": store}, 0, encoder.files)
 
 
 def _audit_fold(context: Context, job: AuditJob) -> Outcome:
@@ -147,7 +146,7 @@ def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     sets = {synthetic.facts(synthetic.entries[0])["model"]: _by_label(synthetic.view(), training)}
     if min(len(view) for views in (training, *sets.values()) for view in views.values()) < MIN_SET:
         raise InputError(f"The audit needs {MIN_SET} real and synthetic patches of each class. Set audit = false.")
-    encoder = Backbone(job.encoder, context.files["weights"])
+    encoder = Backbone(job.encoder, context.files.get("weights"))
     figures = _audit(context.folder, sets, training, {}, encoder, context.device, context.update)
     return Outcome(synthetic.view().lineage, figures)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from wsi_ipf.cli import cohort, gan, models, slides, study
+from wsi_ipf.cli import cohort, gan, models, slides, study, view
 from wsi_ipf.errors import InputError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     models.train,
     models.evaluate,
     models.predict,
+    view.view,
 ):
     app.command()(command)
 app.add_typer(cohort.app, name="cohort")

@@ -22,7 +22,7 @@ def train(
     store: options.StorePath,
     output: options.Output,
     pretrain: Annotated[Path | None, Option(metavar="SYNTHETIC", help="A store to pretrain on.")] = None,
-    backbone: Annotated[str | None, Option(help="A timm model name.")] = None,
+    backbone: Annotated[str | None, Option(help="A timm name, an hf-hub: name or a file of weights.")] = None,
     positive: options.Positive = None,
     negative: options.Negative = None,
     exclude: options.Exclude = None,
@@ -89,6 +89,9 @@ def predict(
     size: options.Size = None,
     min_tissue: options.MinTissue = None,
     min_focus: options.MinFocus = None,
+    overlap: Annotated[
+        float, Option(help="Smooth the map with patches that overlap by this share. Scores stay as they are.")
+    ] = 0,
     mpp: options.Mpp = None,
     roi: options.Roi = None,
     roi_include: options.RoiInclude = None,
@@ -107,6 +110,7 @@ def predict(
         size=size,
         min_tissue=min_tissue,
         min_focus=min_focus,
+        overlap=overlap,
         mpp=mpp,
         roi=roi,
         roi_include=listed(roi_include),
@@ -115,9 +119,16 @@ def predict(
         workers=workers,
         reporter=Terminal(),
     )
-    for row in results.cases.head(MAX_PRINTED).itertuples():
-        seen = "" if row.seen_in_training == "no" else f"; its {row.seen_in_training} was seen in training"
-        print(f"{row.case}: {row.probability:.3f} ({counted(row.patches, 'patch')}{seen})")
+    from wsi_ipf.overlay.scored import caveat
+
+    for row in results.cases.head(MAX_PRINTED).to_dict("records"):
+        print(
+            "{case}: {probability:.3f}, called {call}, from".format(**row),
+            f"{counted(row['patches'], 'patch')}.",
+            caveat(row),
+        )
+    for mark in results.marks:
+        print("{}. {}".format(*MARKS[mark]))
     print(f"The probabilities of {counted(len(results.cases), 'case')} are in {output / 'cases.csv'}")
     finish(results.failures)
 
@@ -127,11 +138,12 @@ def summarise(results: "Results") -> None:
 
     assert results.metrics
     for run in results.metrics["results"]:
-        case, name = run["case"], " ".join(run[key] for key in ("backbone", "arm") if key in run)
+        case, name = run["case"], run["name"]
         pooled = f" (pooled {figure(case['auc_pooled'])})" if "arm" in run else ""
         shares = ", ".join(f"{key} {figure(case[key])}" for key in ("sensitivity", "specificity", "accuracy"))
         print(f"{name}: case AUC {figure(case['auc'])}{pooled}, {shares}")
-    for mark in results.metrics["marks"]:
+    print(*results.metrics["finding"], *results.metrics["warnings"], sep="\n")
+    for mark in results.marks:
         print("{}. {}".format(*MARKS[mark]))
     print(f"The report is {results.path / 'report.html'}")
     finish(results.failures, "Left out")

@@ -23,16 +23,25 @@ def demo(output: options.Output = Path("demo")) -> None:
 
 
 def study(
-    cohort: Annotated[Path, Argument(metavar="COHORT", help="A table with the columns case, label and path.")],
-    output: options.Output,
+    cohort: Annotated[
+        Path | None, Argument(metavar="COHORT", help="A table with the columns case, label and path.")
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The folder to write.")] = None,
     preset: options.Preset = None,
     config: options.Config = None,
     positive: options.Positive = None,
     negative: options.Negative = None,
     exclude: options.Exclude = None,
-    arms: Annotated[str | None, Option(metavar="A,B", help="Default real,gan.")] = None,
-    backbones: Annotated[str | None, Option(metavar="A,B", help="timm model names.")] = None,
+    arms: Annotated[
+        str | None, Option(metavar="A,B", help="Of real, gan, real-long, colour, count, frozen, mil and pooled-gan.")
+    ] = None,
+    backbones: Annotated[
+        str | None, Option(metavar="A,B", help="timm names, hf-hub: names or files of weights.")
+    ] = None,
     folds: Annotated[int | None, Option(help="Default 5.")] = None,
+    site_folds: Annotated[bool, Option("--site-folds", help="Keep each site within one fold.")] = False,
+    repeats: Annotated[int | None, Option(help="Fit every classifier this many times.")] = None,
+    gan_model: Annotated[str | None, Option(help="pggan (the default), dcgan or stylegan.")] = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
     roi_include: options.RoiInclude = None,
@@ -40,6 +49,9 @@ def study(
     until: Annotated[Stage | None, Option(help="Stop after tiling, to read the quality page.")] = None,
     skip_failed: Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")] = False,
     different_patients: options.DifferentPatients = False,
+    print_config: Annotated[
+        bool, Option("--print-config", help="Print the settings, as a file to start from.")
+    ] = False,
 ) -> None:
     """Cross-validate by case, with and without GAN pretraining, and write a report."""
     arguments: dict[str, Any] = {
@@ -52,11 +64,17 @@ def study(
         "backbones": listed(backbones),
         "folds": folds,
         "seed": seed,
-        "mpp": mpp,
+        "site_folds": site_folds or None,
+        "repeats": repeats,
+        "generator": {"model": gan_model},
         "tiling": {"roi_include": listed(roi_include), "roi_exclude": listed(roi_exclude)},
-        "skip_failed": skip_failed,
-        "reporter": Terminal(),
     }
+    if print_config:
+        print(wsi_ipf.settings_file(**arguments), end="")
+        return
+    if not cohort or not output:
+        raise wsi_ipf.InputError("Give a cohort table and a folder: wsi-ipf study COHORT -o DIR")
+    arguments |= {"mpp": mpp, "skip_failed": skip_failed, "reporter": Terminal()}
     if until:
         tiled = wsi_ipf.tile_study(cohort, output, **arguments)
         print(f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}")

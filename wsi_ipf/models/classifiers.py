@@ -17,9 +17,10 @@ from wsi_ipf.errors import refuse
 from wsi_ipf.labels import Classes, place_labels
 from wsi_ipf.models.batches import PatchBatches, digests_of, view_of
 from wsi_ipf.models.settings import Recipe
+from wsi_ipf.models.trained import WEIGHTS, ModelJob, load_classifier, save_familiar, training_facts
 from wsi_ipf.models.weights import Backbone, find_backbone
 from wsi_ipf.progress import SILENT, Reporter
-from wsi_ipf.settings import Settings
+from wsi_ipf.report.card import write_card
 from wsi_ipf.store import Store, View
 from wsi_ipf.store.views import same_scale
 from wsi_ipf.workflow.artifacts import Artifact, is_finished
@@ -27,19 +28,13 @@ from wsi_ipf.workflow.devices import Compute, default_device
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.runner import run_alone
 from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
-from wsi_ipf.workflow.training import load_state, save_state, train_to_end
-
-WEIGHTS = "model.safetensors"
+from wsi_ipf.workflow.training import save_state, train_to_end
 
 
-class FitJob(Settings):
-    backbone: str
-    pretrained: bool
-    input_px: int
-    classes: Classes
-    cases: tuple[str, ...] | None  # digests; None for every case in the store
+class FitJob(ModelJob):
     fit: FitSettings
-    marks: tuple[str, ...]
+    stain_jitter: float
+    examples: int | None  # the patches in an epoch, if not those of the cases
 
 
 def fit_task(
@@ -51,29 +46,24 @@ def fit_task(
     recipe: Recipe,
     fit: FitSettings,
     start: Task | Artifact | None = None,
+    for_use: bool = False,
+    examples: int | None = None,
 ) -> Task:
     job = FitJob(
-        backbone=backbone.name,
-        pretrained=recipe.pretrained,
-        input_px=recipe.input_px,
+        backbone=backbone.settings,
         classes=classes,
         cases=None if cases is None else digests_of(cases),
-        fit=fit,
         marks=recipe.marks,
+        for_use=for_use,
+        fit=fit,
+        stain_jitter=recipe.stain_jitter,
+        examples=examples,
     )
-    inputs = {"store": store} | ({"start": start} if start else {})
-    return Task(name, FIT, job, inputs, recipe.seed, {"weights": backbone.weights} if backbone.weights else {})
+    return Task(name, FIT, job, {"store": store} | ({"start": start} if start else {}), recipe.seed, backbone.files)
 
 
-def load_classifier(model: Artifact) -> PatchClassifier:
-    settings = model.manifest["settings"]
-    network = PatchClassifier(Encoder(settings["backbone"], settings["input_px"]))
-    network.load_state_dict(load_state(model.path / WEIGHTS))
-    return network
-
-
-def on_device(network: PatchClassifier, compute: Compute) -> PatchClassifier:
-    return network.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def backbone_for(name: str, recipe: Recipe) -> Backbone:
+    return find_backbone(name, recipe.input_px, recipe.pretrained, recipe.normalisation, recipe.backbone_arguments)
 
 
 def patch_fitter(
@@ -83,35 +73,33 @@ def patch_fitter(
         return flips_and_turns(images).contiguous(memory_format=torch.channels_last)
 
     return Fitter(
-        on_device(network, compute), batches, functional.cross_entropy, fit, steps, seed, augment, compute.autocast
+        compute.placed(network), batches, functional.cross_entropy, fit, steps, seed, augment, compute.autocast
     )
 
 
 def _fit(context: Context, job: FitJob) -> Outcome:
+    assert job.backbone
     store, start = context.inputs["store"], context.inputs.get("start")
     view, compute = view_of(store, job.cases), Compute.on(context.device)
     torch.manual_seed(context.seed)
-    weights = context.files["weights"] if job.pretrained else None
-    network = load_classifier(start) if start else PatchClassifier(Encoder(job.backbone, job.input_px, weights))
+    weights = context.files["weights"] if job.backbone.weights else None
+    network = load_classifier(start) if start else PatchClassifier(Encoder(job.backbone.encoder, weights))
+    network.encoder.stain.jitter = job.stain_jitter
     batches = PatchBatches(
-        view, job.input_px, lambda entry: int(job.classes.is_positive(entry.label)), context.seed, compute
+        view, job.side, lambda entry: int(job.classes.is_positive(entry.label)), context.seed, compute
     )
-    steps = job.fit.steps(len(view))
+    steps = job.fit.steps(job.examples or len(view))
     fitter = patch_fitter(
         network, lambda step: batches.draw(step, job.fit.batch), job.fit, steps, context.seed, compute
     )
     train_to_end(fitter, context.folder / CHECKPOINT, context.update)
     save_state(network.state_dict(), context.folder / WEIGHTS)
-    generated = any(entry.kind == "generated" for entry in view.entries)
-    details = {
-        "patches": len(view),
-        "steps": steps,
-        "patch_um": view.patch_um,
-        "unscaled_patches": any(entry.patch_um is None for entry in view.entries),
-        "in_regions": any(entry.in_regions for entry in view.entries),
-        "tiling": {"size": view.size} if generated else store.manifest["settings"],
-        "pretraining": start and start.manifest["settings"]["fit"] | {"patches": start.details["patches"]},
+    if job.for_use:
+        save_familiar(context.folder, network.encoder, job.side, view, compute)
+    pretraining = start and start.manifest["settings"]["fit"] | {
+        key: start.details[key] for key in ("patches", "steps")
     }
+    details = training_facts(store, view, job.classes) | {"steps": steps, "pretraining": pretraining}
     return Outcome(Lineage.union([view.lineage, *([start.lineage] if start else [])]), details)
 
 
@@ -153,20 +141,22 @@ def train(
     refuse(problems + training_problems(view), store)
     synthetic = Artifact.open(pretrain_on, "store") if pretrain_on else None
     synthetic_cases = _pretraining_cases(synthetic, classes, recipe, view.patch_um) if synthetic else []
-    found = find_backbone(backbone or recipe.backbones[0], recipe.input_px, recipe.pretrained)
+    found = backbone_for(backbone or recipe.backbones[0], recipe)
 
     def finetuning(start: Task | Artifact | None) -> Task:
-        return fit_task("fine-tune", real, view.by_case(), classes, found, recipe, recipe.finetune, start)
+        return fit_task("fine-tune", real, view.by_case(), classes, found, recipe, recipe.finetune, start, True)
 
     device = default_device()
     pretraining = synthetic and fit_task(
         "pretrain", synthetic, synthetic_cases, classes, found, recipe, recipe.pretrain
     )
     if not pretraining or is_finished(output, finetuning(pretraining).key):
-        return run_alone(finetuning(pretraining), output, device, reporter)
-    interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
-    model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
-    shutil.rmtree(interim)
+        model = run_alone(finetuning(pretraining), output, device, reporter)
+    else:
+        interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
+        model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
+        shutil.rmtree(interim)
+    write_card(model)
     return model
 
 

@@ -1,41 +1,23 @@
-"""Patch probabilities from a model. All scoring against labels goes through `score_held_out`."""
+"""The leak guard. All scoring against labels goes through `score_held_out`."""
 
-from collections.abc import Collection
-from itertools import islice
+from collections.abc import Collection, Mapping
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from classify.fitting import probabilities
-from wsi_ipf.arrays import Floats
 from wsi_ipf.errors import InputError
 from wsi_ipf.files import read_json, write_json
 from wsi_ipf.models.batches import digests_of, view_of
-from wsi_ipf.models.classifiers import load_classifier, on_device
+from wsi_ipf.models.features import read_bags
+from wsi_ipf.models.trained import Scores, Trained
 from wsi_ipf.progress import Update
 from wsi_ipf.settings import Settings
 from wsi_ipf.store import View
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.devices import Compute
-from wsi_ipf.workflow.lineage import require_unseen
+from wsi_ipf.workflow.lineage import Lineage, require_unseen
 from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
 
 SCORES = "scores.json"
-CPU_BATCH, GPU_BATCH = 32, 256
-
-
-def score(model: Artifact, view: View, device: str, update: Update) -> Floats:
-    """The probability of the positive label for each patch, in the order of the view's rows."""
-    compute = Compute.on(device)
-    network = on_device(load_classifier(model), compute)
-    patches, scores = view.patches(model.manifest["settings"]["input_px"]), []
-    while batch := list(islice(patches, CPU_BATCH if device == "cpu" else GPU_BATCH)):
-        images = torch.from_numpy(np.stack(batch)).permute(0, 3, 1, 2)
-        scores += probabilities(network, images, compute.autocast)[:, 1].tolist()
-        update(len(scores), len(view))
-    if not np.isfinite(scores).all():
-        raise InputError(f"{model.path}: gives scores that are not numbers. Train it again with a lower learning_rate.")
-    return np.array(scores)
 
 
 def require_patients(view: View) -> None:
@@ -46,35 +28,53 @@ def require_patients(view: View) -> None:
         )
 
 
-def require_held_out(model: Artifact, view: View, different_patients: bool) -> None:
+def require_held_out(shaped_by: Lineage, view: View, different_patients: bool) -> None:
     require_patients(view)
-    require_unseen(model.lineage, {case: part.lineage for case, part in view.by_case().items()}, different_patients)
+    require_unseen(shaped_by, {case: part.lineage for case, part in view.by_case().items()}, different_patients)
 
 
-def score_held_out(model: Artifact, view: View, different_patients: bool, device: str, update: Update) -> Floats:
-    require_held_out(model, view, different_patients)
-    return score(model, view, device, update)
+def score_held_out(
+    model: Trained,
+    view: View,
+    different_patients: bool,
+    update: Update,
+    bags: Mapping[str, Tensor] | None = None,
+    fitted_on: Lineage | None = None,
+) -> Scores:
+    """The one exception: `fitted_on` stands in for the model's lineage, to overlook the pooled-gan arm's generators."""
+    require_held_out(fitted_on or model.model.lineage, view, different_patients)
+    return model.score(view, update, bags)
 
 
 class ScoreJob(Settings):
     cases: tuple[str, ...]  # digests
     different_patients: bool
+    leaking_generators: bool
 
 
-def score_task(name: str, model: Task, store: Artifact, cases: Collection[str], different_patients: bool) -> Task:
-    job = ScoreJob(cases=digests_of(cases), different_patients=different_patients)
-    return Task(name, SCORE, job, {"model": model, "store": store}, model.run_seed)
+def score_task(model: Task, cases: Collection[str], different_patients: bool, leaking_generators: bool) -> Task:
+    job = ScoreJob(
+        cases=digests_of(cases), different_patients=different_patients, leaking_generators=leaking_generators
+    )
+    inputs = {name: source for name, source in model.inputs.items() if name in ("store", "features")}
+    return Task(f"{model.name}-scores", SCORE, job, {"model": model, **inputs}, model.run_seed)
 
 
 def _score(context: Context, job: ScoreJob) -> Outcome:
-    model, view = context.inputs["model"], view_of(context.inputs["store"], job.cases)
-    scores = score_held_out(model, view, job.different_patients, context.device, context.update)
-    write_json(context.folder / SCORES, scores.tolist(), indent=None)
-    return Outcome(model.lineage, {"patches": len(scores)})
+    model, store, features = context.inputs["model"], context.inputs["store"], context.inputs.get("features")
+    view = view_of(store, job.cases)
+    bags = read_bags(features, view.by_case()) if features else None
+    fitted_on = view_of(store, model.manifest["settings"]["cases"]).lineage if job.leaking_generators else None
+    scores = score_held_out(
+        Trained(model, context.device), view, job.different_patients, context.update, bags, fitted_on
+    )
+    write_json(context.folder / SCORES, {"patches": scores.patches.tolist(), "cases": scores.cases}, indent=None)
+    return Outcome(model.lineage, {"patches": len(view)})
 
 
-def read_scores(artifact: Artifact) -> Floats:
-    return np.array(read_json(artifact.path / SCORES))
+def read_scores(artifact: Artifact) -> Scores:
+    written = read_json(artifact.path / SCORES)
+    return Scores(np.array(written["patches"]), written["cases"], {})
 
 
 SCORE = Step("scores", _score, version=1)

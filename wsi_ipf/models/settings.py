@@ -2,22 +2,31 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from classify.settings import FitSettings
+from classify.settings import FitSettings, Normalisation
 from gan.settings import GanSettings
 from wsi_ipf.errors import InputError
 from wsi_ipf.labels import DEFAULT_POSITIVE
 from wsi_ipf.settings import Settings
 from wsi_ipf.slides.settings import TileSettings
 
+# In order of precedence: a study's primary arm is the first of these that it runs.
+Arm = Literal["gan", "real", "real-long", "frozen", "mil", "colour", "count", "pooled-gan"]
+CONTROLS, LEAKING_ARM = ("colour", "count"), "pooled-gan"
+GAN_ARMS = ("gan", LEAKING_ARM)
+
+PAPER_BACKBONES = ["densenet121", "vgg16", "vgg19", "inception_v3", "resnet50", "densenet169", "densenet201"]
 PAPER_ADAM = {"learning_rate": 1e-5, "betas": (0.9, 0.999)}
 PAPER_FIT = PAPER_ADAM | {"epochs": 50, "cosine_decay": False}
+MIL = {"epochs": 40, "min_steps": 200, "batch": 8, "learning_rate": 5e-4}
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
+        "arms": ["real", "gan"],
         "backbones": ["resnet18"],
+        "stain_jitter": 0,
         "input_px": 64,
         "synthetic_per_class": 256,
         "audit": False,
@@ -26,7 +35,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "finetune": {"epochs": 3, "min_steps": 40, "learning_rate": 5e-4},
     },
     "standard": {"pretrain": {"epochs": 5}, "finetune": {"epochs": 10, "min_steps": 200}},
-    "paper": {"pretrain": PAPER_FIT, "finetune": PAPER_FIT},
+    "paper": {
+        "arms": ["real", "gan"],
+        "backbones": PAPER_BACKBONES,
+        "repeats": 3,
+        "stain_jitter": 0,
+        "pretrain": PAPER_FIT,
+        "finetune": PAPER_FIT,
+    },
 }
 # Each model's own generator settings: under every preset, and under one.
 GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
@@ -52,10 +68,16 @@ class Recipe(Settings):
     negative: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     folds: int = Field(default=5, ge=2)
-    arms: tuple[Literal["real", "gan"], ...] = Field(default=("real", "gan"), min_length=1)
+    site_folds: bool = False
+    repeats: int = Field(default=1, ge=1, le=100)
+    arms: tuple[Arm, ...] = Field(default=("real", "gan", "real-long", "colour", "count", "frozen"), min_length=1)
+    comparison: tuple[Arm, Arm] | None = None
     backbones: tuple[str, ...] = Field(default=("densenet121",), min_length=1)
+    backbone_arguments: dict[str, bool | int | float | str] = Field(default={})
     pretrained: bool = True
     input_px: int = Field(default=224, ge=16, le=1024)
+    normalisation: Normalisation = "none"
+    stain_jitter: float = Field(default=0.15, ge=0, le=0.9)
     synthetic_per_class: int = Field(default=10_000, ge=1)
     audit: bool = True
     drawn: bool = False  # marks every result as coming from drawn slides
@@ -63,6 +85,7 @@ class Recipe(Settings):
     generator: GanSettings = GanSettings()
     pretrain: FitSettings = FitSettings()
     finetune: FitSettings = FitSettings()
+    mil: FitSettings = FitSettings()
 
     @classmethod
     def load(cls, preset: str | None, config: Path | str | None, **overrides: Any) -> Self:
@@ -72,13 +95,29 @@ class Recipe(Settings):
         if not isinstance(name, str) or name not in PRESETS:
             raise InputError(f"There is no preset named {name}. Choose from {', '.join(PRESETS)}.")
         source = f"{config}, with the command's options," if config else "The command"
-        asked = cls.resolve(written, overrides, source=source).generator
+        asked = cls.resolve(PRESETS[name], written, overrides, source=source).generator
         own = GENERATORS[asked.model]
         # A length in images replaces the preset's length in epochs.
         in_images = any("images" in layer.get("generator", {}) for layer in (written, overrides))
         chosen = {key: value for key, value in own.get(name, {}).items() if not (in_images and key == "epochs")}
-        layers = {"generator": own["all"]}, PRESETS[name], {"generator": chosen}, written, overrides
+        layers = {"generator": own["all"], "mil": MIL}, PRESETS[name], {"generator": chosen}, written, overrides
         return cls.resolve(*layers, {"preset": name}, source=source)
+
+    @model_validator(mode="after")
+    def _compares_its_own_arms(self) -> Self:
+        if self.comparison and len(set(self.comparison) & set(self.arms) - {LEAKING_ARM}) < 2:
+            raise ValueError(f"comparison must name two of the study's arms, and not {LEAKING_ARM}")
+        return self
+
+    @property
+    def primary_arm(self) -> str:
+        """Fixed by the settings, never by the results."""
+        return next(arm for arm in get_args(Arm) if arm in self.arms)
+
+    @property
+    def primary_comparison(self) -> tuple[str, str] | None:
+        usual = [("gan", control) for control in ("real-long", "real") if {"gan", control} <= set(self.arms)]
+        return self.comparison or next(iter(usual), None)
 
     @property
     def marks(self) -> tuple[str, ...]:

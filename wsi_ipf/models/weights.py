@@ -1,57 +1,133 @@
-"""Finding a backbone's pretrained weights."""
+"""Finding a backbone and its pretrained weights: by timm's name, on the hub, or in a file."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import timm
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError
 
 from classify.backbones import Encoder
+from classify.settings import EncoderSettings, Normalisation
+from wsi_ipf.digests import file_digest
 from wsi_ipf.errors import InputError
+from wsi_ipf.settings import Settings
 
 # timm's default weights for a name can change between releases.
 PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
     ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
 )
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, CONFIG_FILE, HUB = "model.safetensors", "config.json", "hf-hub:"
+PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 class WeightsError(InputError):
     """Pretrained weights are neither on this machine nor within its reach."""
 
 
+class BackboneSettings(Settings):
+    name: str  # as results show it; never a path
+    encoder: EncoderSettings
+    weights: str | None  # a digest; None for random weights
+
+
 @dataclass(frozen=True)
 class Backbone:
-    name: str  # with its weights' tag
+    settings: BackboneSettings
     weights: Path | None
 
+    @property
+    def files(self) -> dict[str, Path]:
+        return {"weights": self.weights} if self.weights else {}
 
-def find_backbone(name: str, input_px: int, pretrained: bool = True) -> Backbone:
-    """Check that the backbone can be built at this size, and download its weights if need be."""
-    tagged = f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name
+
+def find_backbone(
+    name: str,
+    input_px: int,
+    pretrained: bool = True,
+    normalisation: Normalisation = "none",
+    arguments: Mapping[str, Any] | None = None,
+) -> Backbone:
+    """Check that the backbone can be built at this size and takes its weights, and download those if need be."""
+    repository = file = None
+    if name.startswith(HUB):
+        repository = name.removeprefix(HUB)
+        encoder = _described(_from_hub(repository, CONFIG_FILE), input_px)
+    elif "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLES):
+        name, encoder, file = _local(name, input_px)
+    else:
+        encoder, repository = _named(name, input_px)
+    encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
     try:
-        config = timm.get_pretrained_cfg(tagged)
+        Encoder(encoder)
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
+        ) from error
+    if not pretrained:
+        return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None), None)
+    if not file and not repository:
+        raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
+    file = file or _from_hub(str(repository), WEIGHTS_FILE)
+    try:
+        Encoder(encoder, file)
+    except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{file}: does not hold the weights of {encoder.architecture} ({' '.join(str(error).split())[:300]}). "
+            "Check the file, and set backbone_arguments if the model's page builds it with arguments."
+        ) from error
+    return Backbone(BackboneSettings(name=name, encoder=encoder, weights=file_digest(file)), file)
+
+
+def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
+    try:
+        config = timm.get_pretrained_cfg(f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name)
     except RuntimeError:
         config = None
     if config is None:
         raise InputError(f"timm has no model named {name}. Try one of {', '.join(PINNED_TAGS)}.")
-    tagged = f"{config.architecture}.{config.tag}" if config.tag else tagged
-    try:
-        Encoder(tagged, input_px)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"{name} cannot take {input_px} px images. Change input_px, or the backbone.") from error
-    return Backbone(tagged, _weights(tagged, config.hf_hub_id) if pretrained else None)
+    tagged = f"{config.architecture}.{config.tag}" if config.tag else str(config.architecture)
+    return EncoderSettings(tagged, input_px), config.hf_hub_id
 
 
-def _weights(name: str, repository: str | None) -> Path:
-    if not repository:
-        raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
-    cached = try_to_load_from_cache(repository, WEIGHTS_FILE)
+def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
+    architecture, _, location = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
+    path = Path(location).expanduser().resolve()
+    file = path / WEIGHTS_FILE if path.is_dir() else Path(location).expanduser()
+    if file.suffix.lower() in PICKLES:
+        raise InputError(f"{file}: is a pickle, which can run code. Convert it with safetensors.torch.save_file.")
+    if not file.is_file():
+        raise WeightsError(f"{file}: no such file of weights. Check the path.")
+    name = file.parent.resolve().name if file.name == WEIGHTS_FILE else file.stem
+    if not architecture and (file.parent / CONFIG_FILE).is_file():
+        return name, _described(file.parent / CONFIG_FILE, input_px), file
+    if not architecture and not timm.is_model(file.stem):
+        raise InputError(f"{file}: has no {CONFIG_FILE} beside it. Name its architecture, as in resnet50={file}.")
+    return name, _named(architecture or file.stem, input_px)[0], file
+
+
+def _described(path: Path, input_px: int) -> EncoderSettings:
+    """From the config.json that timm publishes with a model."""
     try:
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, WEIGHTS_FILE))
+        config = json.loads(path.read_bytes())
+        pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+        stated = config.get("pretrained_cfg", config)
+        arguments = pooling | config.get("model_args", {})
+        return EncoderSettings(config["architecture"], input_px, arguments, tuple(stated["mean"]), tuple(stated["std"]))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
+
+
+def _from_hub(repository: str, name: str) -> Path:
+    try:
+        cached = try_to_load_from_cache(repository, name)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
     except Exception as error:  # the hub's errors depend on its version and on its HTTP library
         raise WeightsError(
-            f"The weights of {name} are not on this machine and could not be downloaded ({type(error).__name__}). "
-            f"On a machine that reaches huggingface.co, run `hf download {repository} {WEIGHTS_FILE}`, "
-            "then copy ~/.cache/huggingface here."
+            f"{name} of {repository} is not on this machine and could not be downloaded ({type(error).__name__}). "
+            f"On a machine that reaches huggingface.co, run `hf download {repository} {name}` (after `hf auth login` "
+            "for a gated model), then copy ~/.cache/huggingface here."
         ) from error

@@ -1,91 +1,89 @@
-"""A slide beside its map of probabilities, as a PNG file."""
+"""Slides beside their maps of probabilities, as figures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-from PIL import Image
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
 
-from wsi_ipf.arrays import Floats
 from wsi_ipf.files import replacing
-from wsi_ipf.progress import Reporter, counted
+from wsi_ipf.overlay.scored import ScoredSlide, colour_scale, probability_map
 from wsi_ipf.report.marks import MARKS
-from wsi_ipf.report.plots import new_figure
-from wsi_ipf.results import OVERLAYS
-from wsi_ipf.store import Entry, Store
-from wsi_ipf.tiling.quality import OVERVIEW
-from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.report.pages import embedded
+from wsi_ipf.report.plots import as_image, new_figure
 
-COLOURS = "cividis"  # blue to yellow: readable with colour blindness, and nowhere near H&E
-OPACITY = 0.7
-PANEL_INCHES = 5.5
+OPACITY = 0.65
+PANEL_INCHES, DPI = 5.5, 150
+MAX_COMPARED = 6
 
 
-def probability_map(patches: pd.DataFrame, shape: tuple[int, int], downsample: float) -> Floats:
-    """Each patch's score at its place: averaged where patches overlap, and NaN where there is none."""
-    total, count = np.zeros(shape), np.zeros(shape)
-    for x, y, size, probability in patches[["x", "y", "size", "probability"]].itertuples(index=False):
-        left, top, right, bottom = (round(edge / downsample) for edge in (x, y, x + size, y + size))
-        total[top:bottom, left:right] += probability
-        count[top:bottom, left:right] += 1
-    return np.divide(total, count, out=np.full(shape, np.nan), where=count > 0)
-
-
-def write_overlays(
-    folder: Path, store: Store, patches: pd.DataFrame, positive: str, marks: Sequence[str], reporter: Reporter
-) -> list[Path]:
-    """Draw every scored slide, and remove the overlays that the folder's last run drew of others."""
-    by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
-    case_scores = patches.groupby("case")["probability"].mean()
-    slides = [entry for entry in store.entries if entry.name in by_slide]
-    paths = [folder / OVERLAYS / f"{entry.name}.png" for entry in slides]
-    for name in Artifact.open(folder).details.get("overlays", []):
-        if (old := folder / OVERLAYS / Path(name).name) not in paths:
-            old.unlink(missing_ok=True)
-    if slides:
-        with reporter.working(f"Drawing {counted(len(slides), 'overlay')}") as update:
-            for done, (entry, path) in enumerate(zip(slides, paths, strict=True)):
-                update(done, len(slides))
-                _draw(path, store, entry, by_slide[entry.name], case_scores[entry.case], positive, marks)
-    return paths
-
-
-def _draw(
-    path: Path,
-    store: Store,
-    entry: Entry,
-    patches: pd.DataFrame,
-    case_score: float,
-    positive: str,
-    marks: Sequence[str],
-) -> None:
-    facts = store.facts(entry)
-    with Image.open(store.folder(entry) / OVERVIEW) as image:
-        picture, grey = np.asarray(image), np.asarray(image.convert("L").convert("RGB"))
-    rows, columns = picture.shape[:2]
-    aspect = min(1.5, max(0.3, rows / columns))
-    figure = new_figure(2 * PANEL_INCHES + 1, PANEL_INCHES * aspect + 0.8)
-    plain, coloured = figure.subplots(1, 2)
-    plain.imshow(picture)
-    coloured.imshow(grey)
-    scores = probability_map(patches, (rows, columns), facts["overview_downsample"])
-    heat = coloured.imshow(scores, cmap=COLOURS, vmin=0, vmax=1, alpha=OPACITY, interpolation="nearest")
-    figure.colorbar(heat, ax=coloured, label=f"Probability of {positive}", fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1])
-    for axes in (plain, coloured):
-        axes.set(xticks=[], yticks=[])
+def write_figure(path: Path, slide: ScoredSlide, marks: Sequence[str]) -> None:
+    picture, facts, entry = slide.overview(), slide.facts, slide.entry
+    figure = new_figure(2 * PANEL_INCHES + 1, PANEL_INCHES * min(1.5, max(0.3, picture.height / picture.width)) + 0.8)
+    plain, mapped = figure.subplots(1, 2)
+    _show_slide(plain, slide)
+    _show_map(mapped, slide)
+    _colour_bar(figure, [mapped], slide)
     if facts["mpp"]:
         pixel_mm = facts["mpp"] * facts["overview_downsample"] / 1000
-        length_mm = 10 ** math.floor(math.log10(columns * pixel_mm / 3))
-        x, y = 0.03 * columns, 0.97 * rows
-        plain.plot(
-            [x, x + length_mm / pixel_mm], [y, y], color="black", linewidth=3, solid_capstyle="butt", scalex=False
-        )
-        plain.annotate(f"{length_mm:g} mm", (x, y), (0, 5), textcoords="offset points")
+        length_mm = 10 ** math.floor(math.log10(picture.width * pixel_mm / 3))
+        x, y = 0.03 * picture.width, 0.97 * picture.height
+        plain.plot([x, x + length_mm / pixel_mm], [y, y], color="black", linewidth=3, solid_capstyle="butt")
+        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+        plain.annotate(f"{length_mm:g} mm", (x, y), (0, 6), textcoords="offset points", bbox=backing)
     label = f" ({entry.label})" if entry.label else ""
-    figure.suptitle(f"{entry.name}: case {entry.case}{label}, case probability {case_score:.2f}")
-    if marks:
-        figure.supxlabel(". ".join(MARKS[mark].title for mark in marks) + ".", fontsize=9)
+    figure.suptitle(
+        f"{entry.name}: case {entry.case}{label}, case probability {slide.case_probability:.2f}\n{slide.caveat}".strip()
+    )
+    notes = [MARKS[mark].title for mark in marks] + ["Regions are outlined"] * bool(facts["regions"])
+    figure.supxlabel(". ".join([*notes, "Uncoloured areas were not scored."]), fontsize=9)
     with replacing(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=130, pil_kwargs={"compress_level": 3})
+        figure.savefig(temporary, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
+
+
+def maps_side_by_side(runs: Mapping[str, Sequence[ScoredSlide]]) -> str | None:
+    """The first two slides of each label, and each run's map of them, as a data URL."""
+    slides = next(iter(runs.values()))
+    labels = [slide.entry.label for slide in slides]
+    chosen = sorted((n for n, label in enumerate(labels) if labels[:n].count(label) < 2), key=labels.__getitem__)
+    if len(runs) < 2 or not (chosen := chosen[:MAX_COMPARED]):
+        return None
+    figure = new_figure(2.7 * len(chosen) + 1, 2.1 * (len(runs) + 1))
+    grid = figure.subplots(len(runs) + 1, len(chosen), squeeze=False)
+    for column, number in zip(grid.T, chosen, strict=True):
+        _show_slide(column[0], slides[number])
+        column[0].set_title(f"{slides[number].entry.name} ({labels[number]})", fontsize=9)
+        for axes, scored in zip(column[1:], runs.values(), strict=True):
+            _show_map(axes, scored[number])
+    for axes, name in zip(grid[1:, 0], runs, strict=True):
+        axes.set_ylabel(name)
+    _colour_bar(figure, list(grid.ravel()), slides[0])
+    return embedded(as_image(figure), "jpeg")
+
+
+def _show_slide(axes: Axes, slide: ScoredSlide, mode: str = "RGB") -> None:
+    picture = slide.overview()
+    axes.imshow(picture.convert(mode).convert("RGB"))
+    axes.set(xticks=[], yticks=[], autoscale_on=False)
+    for ring in slide.facts["regions"]:
+        axes.plot(*(np.array(ring).T / slide.facts["overview_downsample"] - 0.5), color="black", linewidth=1)
+
+
+def _show_map(axes: Axes, slide: ScoredSlide) -> None:
+    """Over a grey slide, so that the stain does not shift the map's colours."""
+    _show_slide(axes, slide, "L")
+    scores = probability_map(slide.mapped, slide.overview().size[::-1], slide.facts["overview_downsample"])
+    axes.imshow(scores, cmap=_colours(), vmin=0, vmax=1, alpha=OPACITY, interpolation="nearest")
+
+
+def _colour_bar(figure: Figure, beside: list[Axes], slide: ScoredSlide) -> None:
+    scale, label = ScalarMappable(Normalize(0, 1), _colours()), f"Probability of {slide.classes.positive}"
+    figure.colorbar(scale, ax=beside, label=label, fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1], alpha=OPACITY)
+
+
+def _colours() -> ListedColormap:
+    return ListedColormap(colour_scale() / 255)

@@ -16,6 +16,9 @@ MARKS = {
     ),
     "drawn": Mark("Drawn slides", "These slides were drawn by a program. The figures say nothing about patients."),
     "random-start": Mark("No ImageNet weights", "The networks started from random weights."),
+    "leaking": Mark(
+        "Leaking", "The pooled-gan arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
+    ),
     "different-patients": Mark(
         "Ids not checked", "Cases that share an id with a training case were declared to be different patients."
     ),

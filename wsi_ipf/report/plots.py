@@ -1,7 +1,7 @@
 """Plots for reports."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -10,7 +10,7 @@ from PIL import Image
 
 matplotlib.rcParams["text.parse_math"] = False  # a label may hold dollar signs
 
-LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 LINE_STYLES = ("-", "--", "-.", ":")
 
 
@@ -30,6 +30,8 @@ def roc_curves(runs: Mapping[str, Mapping[str, Any]]) -> Image.Image:
     for axes, level in zip(figure.subplots(1, 2), ("case", "patch"), strict=True):
         axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
         for number, (name, run) in enumerate(runs.items()):
+            if not run[level]:
+                continue
             curve = run[level]["roc"]
             axes.plot(
                 curve["false_positive_rate"],
@@ -40,4 +42,16 @@ def roc_curves(runs: Mapping[str, Mapping[str, Any]]) -> Image.Image:
             )
         axes.set(title=f"By {level}", xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
         axes.legend(loc="lower right", title="Area under the curve", fontsize=9, title_fontsize=9)
+    return as_image(figure)
+
+
+def calibration_plot(bins: Sequence[Mapping[str, Any]], positive: str) -> Image.Image:
+    figure = new_figure(4.5, 4.2)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
+    for found in bins:
+        axes.plot([found["predicted"]] * 2, found["interval"], color=LINE_COLOURS[0], linewidth=1)
+        axes.plot(found["predicted"], found["observed"], "o", color=LINE_COLOURS[0])
+        axes.annotate(found["cases"], (found["predicted"], found["observed"]), (6, -3), textcoords="offset points")
+    axes.set(xlabel="Mean probability given", ylabel=f"Share that is {positive}", aspect="equal", xlim=(-0.05, 1.1))
     return as_image(figure)

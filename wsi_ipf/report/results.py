@@ -1,6 +1,5 @@
 """The report of a study or an evaluation: one file that works offline."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,13 @@ from PIL import Image
 from classify.metrics import THRESHOLD
 from wsi_ipf.labels import Classes
 from wsi_ipf.report.pages import embedded, render
-from wsi_ipf.report.plots import roc_curves
+from wsi_ipf.report.plots import calibration_plot, roc_curves
 from wsi_ipf.store import View
 from wsi_ipf.workflow.artifacts import versions
 
 OVERLAY_PX = 1100
 STRIP_PATCHES, STRIP_PX = 8, 128
+EXAMPLES = 4
 
 
 def write_report(
@@ -25,22 +25,32 @@ def write_report(
     path: Path,
     metrics: Mapping[str, Any],
     cases: pd.DataFrame,
+    patches: Mapping[str, pd.DataFrame],
     view: View,
     overlays: Sequence[Path],
     **values: object,
 ) -> None:
+    """`cases` has a column `name` for its run. `patches` holds the runs that show examples, the primary last."""
     classes = Classes(positive=metrics["positive"], negative=metrics["negative"])
-    several_backbones = len({run["backbone"] for run in metrics["results"]}) > 1
-
-    def name(run: Mapping[str, Any]) -> str:
-        return f"{run['arm']}, {run['backbone']}" if several_backbones else run.get("arm", "model")
-
-    runs = {name(run): run for run in metrics["results"]}
-    listed: dict[str, dict[str, Any]] = defaultdict(lambda: {"scores": {}})
-    for row in cases.to_dict("records"):
-        wrong = (row["probability"] >= THRESHOLD) != classes.is_positive(row["label"])
-        listed[row["case"]] |= row
-        listed[row["case"]]["scores"][name(row)] = (row["probability"], wrong)
+    runs = {run["name"]: run for run in metrics["results"]}
+    primary = list(patches)[-1]
+    # With several backbones, the curves and the cases' scores are those of the primary one.
+    shown = {name: run for name, run in runs.items() if run["backbone"] in (runs[primary]["backbone"], "none")}
+    scores = cases.groupby(["case", "name"])["probability"].mean()
+    pictures = {path.stem: path for path in overlays if path.suffix == ".png"}
+    listed = [
+        row
+        | {
+            "scores": {
+                name: (p := scores[row["case"], name], (p >= THRESHOLD) != classes.is_positive(row["label"]))
+                for name in shown
+            },
+            "overlays": {
+                e.name: _shrunk(pictures[e.name]) for e in view.entries if e.case == row["case"] and e.name in pictures
+            },
+        }
+        for row in cases.drop_duplicates("case").to_dict("records")
+    ]
     by_label = {label: view.where(lambda e, label=label: e.label == label) for label in sorted(set(cases["label"]))}  # type: ignore[misc]
     render(
         template,
@@ -48,15 +58,36 @@ def write_report(
         metrics=metrics,
         classes=classes,
         runs=runs,
+        shown=shown,
+        primary=primary,
         labels=by_label,
-        cases=sorted(
-            listed.values(), key=lambda row: (not classes.is_positive(row["label"]), row["label"], row["case"])
-        ),
-        roc=embedded(roc_curves(runs)) if all("roc" in run["case"] for run in runs.values()) else None,
-        overlays={path.stem: _shrunk(path) for path in overlays},
+        cases=sorted(listed, key=lambda row: (not classes.is_positive(row["label"]), -row["scores"][primary][0])),
+        roc=embedded(roc_curves(shown)) if "roc" in runs[primary]["case"] else None,
+        calibration=embedded(calibration_plot(runs[primary]["case"]["calibration"], classes.positive)),
+        examples={name: _examples(table, view, classes) for name, table in patches.items()},
         versions=versions(),
         **values,
     )
+
+
+def _examples(patches: pd.DataFrame, view: View, classes: Classes) -> dict[str, list[dict[str, Any]]]:
+    """For each class, the patches that the model got most right and most wrong: one of a case."""
+    parts, found = view.by_case(), {}
+    numbered = patches.assign(number=patches.groupby("case").cumcount())
+    for positive, name in ((True, classes.positive), (False, classes.negative_name)):
+        own = numbered[numbered["label"].map(classes.is_positive) == positive]
+        for convincing, which in ((True, "most"), (False, "least")) if len(own) else ():
+            ordered = own.sort_values("probability", ascending=convincing != positive, kind="stable")
+            found[f"{name}: {which} convincing"] = [
+                row
+                | {
+                    "picture": embedded(
+                        Image.fromarray(parts[row["case"]].take([row["number"]]).load(STRIP_PX)[0]), "jpeg"
+                    )
+                }
+                for row in ordered.drop_duplicates("case").head(EXAMPLES).to_dict("records")
+            ]
+    return found
 
 
 def _shrunk(path: Path) -> str:

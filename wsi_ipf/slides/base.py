@@ -117,6 +117,10 @@ class Slide:
     centre_offset_nm: tuple[float, float] | None = None
     graphics_xml: str | None = None
 
+    @property
+    def scenes_shown(self) -> list[int]:
+        return sorted(self.scenes) if self.scene is None else [self.scene]
+
     def __enter__(self) -> Self:
         return self
 

@@ -45,8 +45,8 @@ def resampled(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
 class Canvas:
     """Safe to read from several threads. Unscanned areas are white."""
 
-    def __init__(self, slide: Slide, downsample: float) -> None:
-        self.slide = slide
+    def __init__(self, slide: Slide, downsample: float, cache_bytes: int = CACHE_BYTES) -> None:
+        self.slide, self.cache_bytes = slide, cache_bytes
         wanted = max(1.0, downsample * LEVEL_TOLERANCE)
         self.level = max((x for x in slide.levels if x.downsample <= wanted), key=lambda x: x.downsample)
         self.shrink: int = 2 ** math.floor(math.log2(wanted / self.level.downsample))
@@ -109,7 +109,7 @@ class Canvas:
                 if tile.number not in self._cache:
                     self._cache[tile.number] = placed
                     self._cached_bytes += placed.pixels.nbytes
-                while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
+                while self._cached_bytes > self.cache_bytes and len(self._cache) > 1:
                     self._cached_bytes -= self._cache.popitem(last=False)[1].pixels.nbytes
             return placed
         finally:

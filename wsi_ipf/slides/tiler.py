@@ -62,6 +62,10 @@ class Survey:
     verdicts: Ints
     regions: shapely.Geometry | None
 
+    def outlines(self) -> list[Floats]:
+        """Each ring of the regions, as points in full-resolution pixels."""
+        return [shapely.get_coordinates(ring) for ring in shapely.get_rings(shapely.get_parts(self.regions))]
+
 
 class Workers(ThreadPoolExecutor):
     def __init__(self, count: int | None = None) -> None:

@@ -105,6 +105,14 @@ class View:
             ],
         )
 
+    def balanced(self, at_most: int) -> "View":
+        """Patches at random from the cases in turn, so that no large biopsy dominates."""
+        cases, turn = np.array(self.per_patch(lambda entry: entry.case)), np.zeros(len(self))
+        random = np.random.default_rng(0)
+        for case in np.unique(cases):
+            turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
+        return self.take(sorted(np.argsort(turn, kind="stable")[:at_most].tolist()))
+
     def spread(self, count: int, size: int | None = None) -> Pixels:
         """Up to `count` patches, evenly spaced through the view."""
         count = min(count, len(self))

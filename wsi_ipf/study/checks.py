@@ -13,7 +13,7 @@ from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store import View
 from wsi_ipf.tables import TABLE_SUFFIXES
 from wsi_ipf.tiling.sources import Inspection, duplicate_problems, inspect
-from wsi_ipf.workflow.folds import choose_folds
+from wsi_ipf.workflow.folds import choose_folds, site_folds
 from wsi_ipf.workflow.lineage import Lineage
 
 
@@ -29,6 +29,11 @@ class Cohort:
     def folds(self, rows: Sequence[Row], recipe: Recipe) -> tuple[dict[str, str], list[str]]:
         placed = [row for row in rows if row.case and self.classes.includes(row.label)]
         classes = {row.case: self.class_of(row.label) for row in placed}
+        if recipe.site_folds:
+            folds, problems = site_folds(classes, [(row.case, row.site) for row in placed], recipe.folds)
+            return folds, problems + ["it has a `fold` column; remove it, or drop --site-folds"] * any(
+                r.fold for r in rows
+            )
         return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
 
 

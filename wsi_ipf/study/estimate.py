@@ -2,27 +2,31 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from classify.backbones import Encoder, PatchClassifier
-from classify.settings import FitSettings
+from classify.settings import EncoderSettings, FitSettings
 from gan.models import TRAINERS
 from gan.schedule import Schedule
 from gan.settings import RESOLUTIONS, GanSettings
-from wsi_ipf.digests import case_digest
+from wsi_ipf.audit.measure import MAX_ENCODED, input_px
+from wsi_ipf.audit.run import AuditJob
+from wsi_ipf.digests import case_digest, digest
 from wsi_ipf.models.classifiers import FitJob, patch_fitter
+from wsi_ipf.models.features import FeatureJob
 from wsi_ipf.models.generators import GeneratorJob
 from wsi_ipf.models.scoring import ScoreJob
+from wsi_ipf.models.settings import Recipe
 from wsi_ipf.models.synthetic import SampleJob
 from wsi_ipf.store import View
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import Task
 
-SMALL_BATCH = 2
+SMALL_BATCH, USUAL_BATCH = 2, 32
 SLOW_SECONDS = 5.0  # a full batch that would take longer is not timed, but scaled up from a small one
 TIMING_SECONDS = 0.1
 SETUP_SECONDS = 0.3
@@ -32,31 +36,42 @@ Stepper = Callable[[], Tensor]
 
 
 class Estimator:
-    def __init__(self, view: View, synthetic_patches: int, device: str) -> None:
+    def __init__(self, view: View, recipe: Recipe, device: str) -> None:
         self.patches = {case_digest(case): len(part) for case, part in view.by_case().items()}
-        self.synthetic_patches, self.compute = synthetic_patches, Compute.on(device)
-        self._fit_step, self._gan_step = cache(self._time_fit_step), cache(self._time_gan_step)
+        self.synthetic_patches, self.compute = 2 * recipe.synthetic_per_class, Compute.on(device)
+        self.generator_px = min(view.size, recipe.generator.resolution)
+        self._fit_steps: dict[str, float] = {}
+        self._gan_step = cache(self._time_gan_step)
 
     def seconds(self, task: Task) -> float:
-        job = task.settings
+        job, work = task.settings, 0.0
+        source = next(iter(task.inputs.values()))
+        trained = source.settings if isinstance(source, Task) else None
         if isinstance(job, GeneratorJob):
             schedule = Schedule(job.gan, sum(self._count(cases) for cases in job.cases.values()), len(job.cases))
             work = sum(span.steps * self._gan_step(job.gan, span.level, span.batch) for span in schedule.spans)
-        elif isinstance(job, FitJob):
-            work = job.fit.steps(self._count(job.cases)) * self._fit_step(job.backbone, job.input_px, job.fit.batch)
-        else:
-            source = next(iter(task.inputs.values()))
-            assert isinstance(source, Task)
-            trained = source.settings
-            if isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
-                per_image = self._gan_step(trained.gan, trained.gan.levels - 1, trained.gan.batch) / trained.gan.batch
-                work = self.synthetic_patches * per_image * FORWARD_SHARE_OF_GAN_STEP
-            else:
-                assert isinstance(job, ScoreJob)
-                assert isinstance(trained, FitJob)
-                per_image = self._fit_step(trained.backbone, trained.input_px, trained.fit.batch) / trained.fit.batch
-                work = self._count(job.cases) * per_image * FORWARD_SHARE_OF_FIT_STEP
+        elif isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
+            per_image = self._gan_step(trained.gan, trained.gan.levels - 1, trained.gan.batch) / trained.gan.batch
+            work = self.synthetic_patches * per_image * FORWARD_SHARE_OF_GAN_STEP
+        elif isinstance(job, AuditJob):
+            encoded = sum(min(MAX_ENCODED, self._count(cases)) + MAX_ENCODED for cases in job.cases.values())
+            work = encoded * self._forward(replace(job.encoder.encoder, size=input_px(self.generator_px)))
+        elif isinstance(job, FitJob) and job.backbone:
+            steps = job.fit.steps(job.examples or self._count(job.cases))
+            work = steps * self._fit_step(job.backbone.encoder, job.fit.batch)
+        elif isinstance(job, ScoreJob) and isinstance(trained, FitJob) and trained.backbone:
+            work = self._count(job.cases) * self._forward(trained.backbone.encoder)
+        elif type(job) is FeatureJob and job.backbone:
+            work = sum(self.patches.values()) * self._forward(job.backbone.encoder)
         return SETUP_SECONDS + work
+
+    def _forward(self, encoder: EncoderSettings) -> float:
+        return self._fit_step(encoder, USUAL_BATCH) / USUAL_BATCH * FORWARD_SHARE_OF_FIT_STEP
+
+    def _fit_step(self, encoder: EncoderSettings, batch: int) -> float:
+        if (key := digest(asdict(encoder), batch)) not in self._fit_steps:
+            self._fit_steps[key] = self._time_fit_step(encoder, batch)
+        return self._fit_steps[key]
 
     def _count(self, cases: tuple[str, ...] | None) -> int:
         return self.synthetic_patches if cases is None else sum(self.patches[case] for case in cases)
@@ -66,11 +81,11 @@ class Estimator:
             0, 3, 1, 2
         )
 
-    def _time_fit_step(self, backbone: str, side: int, batch: int) -> float:
-        network = PatchClassifier(Encoder(backbone, side))
+    def _time_fit_step(self, encoder: EncoderSettings, batch: int) -> float:
+        network = PatchClassifier(Encoder(encoder))
 
         def stepper(count: int) -> Stepper:
-            data = self._noise(count, side), torch.arange(count) % 2
+            data = self._noise(count, encoder.size), torch.arange(count) % 2
             return patch_fitter(network, lambda step: data, FitSettings(), 10_000, 0, self.compute).step
 
         return _seconds_per_step(stepper, batch)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wsi_ipf.errors import InputError, refuse
-from wsi_ipf.models.settings import Recipe
+from wsi_ipf.models.settings import LEAKING_ARM, Recipe
 from wsi_ipf.progress import SILENT, Reporter, counted, duration
 from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store import View
@@ -21,7 +21,15 @@ if TYPE_CHECKING:
 
 STORE, WORK = "store", "work"
 NAMES = (STORE, WORK, "model", "cases.csv", "patches.csv", "metrics.json", "report.html", "overlays")
-TASK_NOUNS = {"generator": "generator", "store": "synthetic set", "model": "classifier fit", "scores": "scoring"}
+TASK_NOUNS = {
+    "generator": "generator",
+    "store": "synthetic set",
+    "audit": "audit",
+    "features": "feature set",
+    "model": "classifier fit",
+    "scores": "scoring",
+    "permutation test": "permutation test",
+}
 
 
 def tile_study(
@@ -62,14 +70,17 @@ def run_study(
     checked = _checked(table, recipe, mpp, skip_failed)
 
     # Loading torch takes seconds, so the table's problems come first.
-    from wsi_ipf.models.classifiers import training_problems
+    from wsi_ipf.audit.measure import find_encoder
+    from wsi_ipf.models.classifiers import backbone_for, training_problems
     from wsi_ipf.models.scoring import require_patients
-    from wsi_ipf.models.weights import find_backbone
     from wsi_ipf.study.plan import Plan
     from wsi_ipf.study.publish import publish
     from wsi_ipf.workflow.devices import default_device
 
-    backbones = {name: find_backbone(name, recipe.input_px, recipe.pretrained) for name in recipe.backbones}
+    found = [backbone_for(name, recipe) for name in dict.fromkeys(recipe.backbones)]
+    if len(backbones := {backbone.settings.name: backbone for backbone in found}) < len(found):
+        raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
+    audit_encoder = find_encoder() if recipe.audit and "gan" in recipe.arms else None
     with claimed(output, "study", NAMES):
         tiled = _tiled(table, output, checked, recipe, skip_failed, reporter)
         view = tiled.store.view()
@@ -81,15 +92,16 @@ def run_study(
             problems.append("only one class is left once the failed images are left out")
         refuse(problems + training_problems(view), table)
 
-        plan = Plan(recipe, Artifact.open(output / STORE), checked.classes, class_of, backbones)
+        plan = Plan(recipe, Artifact.open(output / STORE), checked.classes, class_of, backbones, audit_encoder)
         plan.cross_validate(folds, different_patients)
         runner = SerialRunner(output / WORK, default_device(), reporter)
         if reporter is not SILENT:
             _announce(plan, view, runner)
         runner.run(plan.goals)
-        marks = [*recipe.marks, *(["different-patients"] if different_patients else [])]
-        own_folds = any(row.fold for row in checked.rows)
-        return publish(output, plan, runner, tiled.failures + tiled.empty, marks, own_folds, reporter)
+        applies = {"different-patients": different_patients, "leaking": plan.primary.arm == LEAKING_ARM}
+        marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
+        made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
+        return publish(output, plan, runner, tiled.failures + tiled.empty, marks, made, reporter)
 
 
 def _checked(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bool) -> Cohort:
@@ -116,10 +128,12 @@ def _announce(plan: "Plan", view: View, runner: SerialRunner) -> None:
     say(
         f"Plan: preset {recipe.preset}; arms {', '.join(recipe.arms)}; {', '.join(plan.backbones)}; on {runner.device}."
     )
+    if recipe.primary_comparison:
+        say("Primary comparison: case AUC of {} minus {}.".format(*recipe.primary_comparison))
     pending, planned = runner.pending(plan.goals), in_order(plan.goals)
     if len(pending) < len(planned):
         say(f"  {len(planned) - len(pending)} of {len(planned)} tasks are already finished.")
-    estimator, total = Estimator(view, 2 * recipe.synthetic_per_class, runner.device), 0.0
+    estimator, total = Estimator(view, recipe, runner.device), 0.0
     for kind, noun in TASK_NOUNS.items():
         if tasks := [task for task in pending if task.step.kind == kind]:
             total += (seconds := sum(map(estimator.seconds, tasks)))

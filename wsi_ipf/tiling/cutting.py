@@ -86,6 +86,8 @@ class Cutter:
             width=slide.width,
             height=slide.height,
             mpp=source.mpp,
+            scenes={scene: slide.scenes[scene] for scene in slide.scenes_shown},
+            regions=[ring.round().tolist() for ring in survey.outlines()],
             threshold=survey.threshold,
             cells={verdict.name.lower(): int(counts[verdict]) for verdict in Verdict},
             overview_downsample=write_pictures(folder, survey),

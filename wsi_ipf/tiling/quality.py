@@ -6,7 +6,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import shapely
 from PIL import Image
 
 from wsi_ipf.arrays import Pixels
@@ -59,10 +58,8 @@ def _with_cells(picture: Pixels, survey: Survey, downsample: float) -> Pixels:
             LEGEND[verdict][1],
             1 + (verdict == Verdict.KEPT and grid.size > 24 * downsample),
         )
-    if survey.regions is not None:
-        rings = shapely.get_rings(shapely.get_parts(survey.regions))
-        outlines = [np.rint(shapely.get_coordinates(ring) / downsample).astype(np.int32) for ring in rings]
-        cv2.polylines(marked, outlines, True, REGION_COLOUR, 2, cv2.LINE_AA)
+    outlines = [np.rint(ring / downsample).astype(np.int32) for ring in survey.outlines()]
+    cv2.polylines(marked, outlines, True, REGION_COLOUR, 2, cv2.LINE_AA)
     return marked
 
 

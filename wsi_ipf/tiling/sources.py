@@ -64,11 +64,14 @@ def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers) -> S
             )
         if cell_px < MIN_CELL_PX:
             raise SlideError(f"{row.path}: at {mpp} µm per pixel, a patch would be {cell_px} px. Raise --patch-um.")
-        identity = digest(slide.identity) if slide.identity else plain.digests[0]
-        scenes = [row.scene] if row.scene is not None else sorted(slide.scenes)
-        digests = tuple(digest(identity, scene) for scene in scenes) or (identity,)
+        digests = content_digests(slide, plain.digests[0])
         regions = _regions(slide, row.roi, settings) if row.roi else None
         return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
+
+
+def content_digests(slide: Slide, of_file: str) -> tuple[str, ...]:
+    identity = digest(slide.identity) if slide.identity else of_file
+    return tuple(digest(identity, scene) for scene in slide.scenes_shown) or (identity,)
 
 
 def _regions(slide: Slide, path: Path, settings: TileSettings) -> shapely.Geometry:

@@ -1,9 +1,12 @@
 """Which device to use, and in what precision and memory layout."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
 
 RESIDENT_SHARE = 0.4  # of free GPU memory; the network needs the rest
 
@@ -32,6 +35,9 @@ class Compute:
     def gan_autocast(self) -> torch.dtype | None:
         """The gradient penalty overflows float16."""
         return self.autocast if self.autocast is torch.bfloat16 else None
+
+    def placed(self, network: Module) -> Module:
+        return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def resident(self, data: Tensor) -> Tensor:
         """The data on the device if it fits there, and otherwise where it is."""

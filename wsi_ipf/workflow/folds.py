@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from wsi_ipf.digests import folded
+
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
     """Case to fold, named from "1". Each class is shuffled and dealt out, going on where the last one ended."""
@@ -15,6 +17,36 @@ def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[
         for case in random.permutation(sorted(case for case in classes if classes[case] == name))
     ]
     return {case: str(position % count + 1) for position, case in enumerate(dealt)}
+
+
+def site_folds(
+    classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int
+) -> tuple[dict[str, str], list[str]]:
+    """Whole sites, given as (case, site) for each row: largest first, each to the smallest fold. And the problems."""
+    named = defaultdict(set)
+    for case, site in given:
+        named[case].add(folded(site))
+    problems = [
+        f"case {case} needs one `site` in all its rows"
+        for case, sites in named.items()
+        if len(sites) > 1 or "" in sites
+    ]
+    site_of = {case: max(sites) for case, sites in sorted(named.items())}
+    sizes, fold_of = [0] * count, {}
+    for site, cases in Counter(site_of.values()).most_common():
+        smallest = sizes.index(min(sizes))
+        fold_of[site] = str(smallest + 1)
+        sizes[smallest] += cases
+    chosen = {case: fold_of[site] for case, site in site_of.items()}
+    return chosen, problems or _untrainable(classes, chosen, "site")
+
+
+def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: str) -> list[str]:
+    return [
+        f"every {name} case is in one fold, which leaves none to train on; they need more than one `{column}`"
+        for name in sorted(set(classes.values()))
+        if len({folds[case] for case in classes if classes[case] == name}) < 2
+    ]
 
 
 def choose_folds(
@@ -36,9 +68,4 @@ def choose_folds(
         if len(folds) > 1 or "" in folds
     ]
     chosen = {case: max(folds) for case, folds in named.items()}
-    problems += [
-        f"every {name} case is in one fold, which leaves none to train on; spread them over `fold`"
-        for name in sorted(set(classes.values()))
-        if len({chosen[case] for case in classes if classes[case] == name}) < 2
-    ]
-    return chosen, problems
+    return chosen, problems + _untrainable(classes, chosen, "fold")

@@ -53,10 +53,11 @@ class Task:
     run_seed: int
     # Where to find files that the settings identify, such as pretrained weights. Not part of the key.
     files: Mapping[str, Path] = field(default_factory=dict)
+    seed_name: str = ""  # replaces the name, for tasks that are meant to share their random numbers
 
     @property
     def seed(self) -> int:
-        return int(digest(self.run_seed, self.name)[:12], 16)
+        return int(digest(self.run_seed, self.seed_name or self.name)[:12], 16)
 
     @cached_property
     def key(self) -> str:

@@ -66,8 +66,8 @@ def combine(
         )
 
     # Clipping leaves lines and points where a shape only touches the edge.
-    parts = shapely.get_parts(chosen.intersection(_area_of([frame.scene or image])))
-    polygons = [part for part in parts if part.area > 0]
+    parts, shown = shapely.get_parts(chosen.intersection(_area_of([image]))), _area_of([frame.scene or image])
+    polygons = [part for part in parts if part.intersection(shown).area > 0]
     if not polygons:
         raise RegionError(
             "the chosen regions lie outside the scene or image. Check the `scene` column or --scene, and the classes."

@@ -1,0 +1,51 @@
+"""Kernel distance through training: python benchmarks/generator_progress.py STORE GENERATOR...
+
+Each sample grid that training wrote is compared with the store's patches of its class, on the audit's features.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from classify.backbones import Encoder
+from classify.fitting import outputs
+from gan.quality import kernel_distance
+from wsi_ipf import Store
+from wsi_ipf.audit.measure import find_encoder, input_px
+from wsi_ipf.slides.canvas import resized
+from wsi_ipf.workflow.artifacts import Artifact
+
+REAL_PATCHES = 150
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", type=Path)
+    parser.add_argument("generators", type=Path, nargs="+")
+    options, backbone = parser.parse_args(), find_encoder()
+    view, generators = Store.open(options.store).view(), [Artifact.open(path) for path in options.generators]
+    side = generators[0].manifest["settings"]["gan"]["resolution"]
+    encoder = Encoder(replace(backbone.settings.encoder, size=input_px(side)), backbone.weights)
+
+    def features(patches: np.ndarray) -> torch.Tensor:
+        images = np.stack([resized(patch, input_px(side), input_px(side)) for patch in patches])
+        return outputs(encoder, torch.from_numpy(images).permute(0, 3, 1, 2)).double()
+
+    for number, described in enumerate(generators[0].details["classes"]):
+        own = view.where(lambda entry, label=described["label"]: entry.label == label)
+        real = features(own.balanced(REAL_PATCHES).load(side))
+        for generator in generators:
+            distances = []
+            for path in sorted(generator.path.glob(f"samples/{number}-*.png"))[1::2]:
+                grid = np.asarray(Image.open(path))
+                patches = grid.reshape(len(grid) // side, side, -1, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
+                distances.append(round(kernel_distance(real, features(patches)), 1))
+            print(f"{described['label']}, {generator.path.name}, after each fifth: {distances}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

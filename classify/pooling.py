@@ -1,0 +1,57 @@
+"""Classifiers of a case's whole bag of fixed features. They take N x patches x width, and return two logits."""
+
+import torch
+from torch import Tensor, nn
+
+HIDDEN, ATTENTION = 128, 64
+
+
+def colour_features(images: Tensor) -> Tensor:
+    """The mean and deviation of each channel, from N x 3 x H x W."""
+    deviation, mean = torch.std_mean(images.float().flatten(2), 2)
+    return torch.cat([mean, deviation], 1)
+
+
+class MeanPooling(nn.Module):
+    """Logistic regression on the bag's mean."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 1, dtype=torch.float64)
+
+    def pooled(self, bags: Tensor) -> Tensor:
+        return bags.double().mean(1)
+
+    def forward(self, bags: Tensor) -> Tensor:
+        return nn.functional.pad(self.linear(self.pooled(bags)), (1, 0))
+
+
+class CountPooling(MeanPooling):
+    """Logistic regression on the logarithm of the bag's size alone."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(1)
+
+    def pooled(self, bags: Tensor) -> Tensor:
+        return bags.new_full((len(bags), 1), bags.shape[1], dtype=torch.float64).log()
+
+
+class AttentionPooling(nn.Module):
+    """Gated attention (Ilse et al. 2018). Set `mean` and `deviation` from the training patches."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+        self.embed = nn.Sequential(nn.Dropout(0.25), nn.Linear(width, HIDDEN), nn.ReLU())
+        self.gates, self.attend = nn.Linear(HIDDEN, 2 * ATTENTION), nn.Linear(ATTENTION, 1)
+        self.head = nn.Linear(HIDDEN, 2)
+
+    def forward(self, bags: Tensor) -> Tensor:
+        embedded = self.embed((bags - self.mean) / self.deviation)
+        value, gate = self.gates(embedded).chunk(2, -1)
+        attention = self.attend(value.tanh() * gate.sigmoid()).softmax(1)
+        return self.head((attention * embedded).sum(1))

@@ -1,0 +1,133 @@
+"""Intervals, differences and tests, against published examples, scikit-learn and simulation."""
+
+import numpy as np
+import pytest
+from scipy.stats import fisher_exact, norm
+from sklearn import metrics as reference
+from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from classify.evidence import Evidence, association, calibration
+from classify.intervals import Estimate, newcombe, paired_difference, wilson
+from classify.logistic import fit_logistic, inverse_penalty, permutation_test
+from classify.resampling import Tally
+
+TRUTH, CASES = np.arange(24) < 12, np.arange(24)
+ONE_FOLD, FIVE_FOLDS = np.full(24, "1"), (CASES % 5).astype(str)
+
+
+def shift(area):
+    return 2**0.5 * norm.ppf(area)
+
+
+@pytest.mark.parametrize(
+    ("right", "total", "published"),
+    [(81, 263, (0.2553, 0.3662)), (15, 148, (0.0624, 0.1605)), (0, 20, (0, 0.1611)), (1, 29, (0.0061, 0.1718))],
+)
+def test_wilson_agrees_with_newcombes_table(right, total, published):
+    """Statistics in Medicine 17 (1998), 857-872."""
+    assert wilson(right, total) == pytest.approx(published, abs=5e-5)
+
+
+def test_square_and_add_agrees_with_newcombes_example():
+    """Statistics in Medicine 17 (1998), 873-890: 56 of 70 against 48 of 80."""
+    first, second = Estimate(56 / 70, *wilson(56, 70)), Estimate(48 / 80, *wilson(48, 80))
+    assert paired_difference(first, second, 0) == pytest.approx((0.0524, 0.3339), abs=5e-5)
+
+
+def test_the_auc_interval_of_one_pair_is_wilsons():
+    assert newcombe(0.7, [(1, 1)] * 10) == pytest.approx(wilson(7, 10))
+
+
+def test_a_resampling_equals_scikit_learn_on_the_cases_drawn():
+    random = np.random.default_rng(0)
+    owners = np.repeat(CASES, random.integers(1, 6, 24))
+    scores, drawn = random.integers(0, 11, (2, len(owners))) / 10, random.integers(0, 4, 24)
+    found = Tally(TRUTH, ONE_FOLD, owners, scores).figures(drawn[None].astype(float))
+    truth, repeats = TRUTH[owners].repeat(drawn[owners]), scores.repeat(drawn[owners], 1)
+    for name, measure in {
+        "auc": reference.roc_auc_score,
+        "brier": reference.brier_score_loss,
+        "accuracy": lambda truth, scores: reference.accuracy_score(truth, scores >= 0.5),
+        "sensitivity": lambda truth, scores: reference.recall_score(truth, scores >= 0.5),
+        "specificity": lambda truth, scores: reference.recall_score(~truth, scores < 0.5),
+    }.items():
+        assert found[name][0] == pytest.approx(np.mean([measure(truth, repeat) for repeat in repeats])), name
+
+
+def test_neither_repeats_nor_patches_make_more_patients():
+    scores = np.random.default_rng(0).random((1, 24))
+    once = Evidence(TRUTH, FIVE_FOLDS, CASES, scores).estimates
+    np.testing.assert_allclose(
+        [*Evidence(TRUTH, FIVE_FOLDS, CASES, scores.repeat(3, 0)).estimates.values()], [*once.values()]
+    )
+    patches = Evidence(TRUTH, FIVE_FOLDS, CASES.repeat(100), scores.repeat(100, 1)).estimates["accuracy"]
+    assert patches.high - patches.low == pytest.approx(once["accuracy"].high - once["accuracy"].low, rel=0.2)
+
+
+@pytest.mark.parametrize("true", [0.75, 0.85, 0.95, 0.98])
+@pytest.mark.parametrize("folds", [ONE_FOLD, FIVE_FOLDS], ids=["one fold", "five folds"])
+def test_the_auc_interval_covers_with_twelve_cases_a_class(true, folds):
+    scores = np.random.default_rng(0).normal(shift(true) * TRUTH, size=(4000, 24))
+    paired = folds[TRUTH, None] == folds[~TRUTH]
+    areas, times = np.unique((scores[:, TRUTH, None] > scores[:, None, ~TRUTH])[:, paired].mean(1), return_counts=True)
+    sizes = [(sum(TRUTH[folds == fold]), sum(~TRUTH[folds == fold])) for fold in np.unique(folds)]
+    covered = np.average(
+        [low <= true <= high for low, high in (newcombe(area, sizes) for area in areas)], weights=times
+    )
+    print(f"coverage {covered:.3f}")
+    assert 0.93 <= covered <= 0.995
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "least", "most"), [(0.75, 0.75, 0, 0.07), (0.95, 0.95, 0, 0.07), (0.98, 0.55, 0.5, 1)]
+)
+def test_a_difference_is_seldom_called_unless_it_is_there(first, second, least, most):
+    random, called = np.random.default_rng(0), []
+    for _ in range(200):
+        noise = (random.normal(size=24) + random.normal(size=(2, 1, 24))) / 2**0.5
+        one, other = (
+            Evidence(TRUTH, FIVE_FOLDS, CASES, shift(a) * TRUTH + x)
+            for a, x in zip((first, second), noise, strict=True)
+        )
+        difference = one.minus(other, "auc")
+        called.append(not difference.low <= 0 <= difference.high)
+    print(f"called {np.mean(called):.3f}")
+    assert least <= np.mean(called) <= most
+
+
+@pytest.mark.parametrize("width", [1, 6, 200])
+def test_the_regression_is_scikit_learns(width):
+    random = np.random.default_rng(width)
+    features, labellings = random.normal(5, 3, (30, width)), random.random((3, 30)) < 0.35
+    for labels, weights, intercept in zip(labellings, *fit_logistic(features, labellings), strict=True):
+        theirs = LogisticRegression(C=inverse_penalty(width), class_weight="balanced", tol=1e-10, max_iter=10_000)
+        expected = make_pipeline(StandardScaler(), theirs).fit(features, labels).decision_function(features)
+        np.testing.assert_allclose(features @ weights + intercept, expected, atol=1e-4)
+
+
+def test_random_labels_are_seldom_called_better_than_chance():
+    random = np.random.default_rng(0)
+    tests = [permutation_test(random.normal(size=(24, 6)), TRUTH, FIVE_FOLDS, seed, 99) for seed in range(500)]
+    print(f"called {np.mean([test.p <= 0.05 for test in tests]):.3f}")
+    assert 0.01 <= np.mean([test.p <= 0.05 for test in tests]) <= 0.07
+    assert permutation_test(random.normal(2 * TRUTH[:, None], size=(24, 6)), TRUTH, FIVE_FOLDS, 0).p <= 0.002
+
+
+def test_folds_of_one_class_leave_the_auc_and_its_test_undefined():
+    alone = CASES.astype(str)
+    assert Evidence(TRUTH, alone, CASES, np.linspace(1, 0, 24)[None]).estimates["auc"] is None
+    assert permutation_test(np.eye(24), TRUTH, alone, 0, 9) is None
+
+
+def test_calibration_agrees_with_scikit_learn():
+    scores = np.random.default_rng(0).random(24)
+    found = [(bin["observed"], bin["predicted"]) for bin in calibration(TRUTH, scores)]
+    np.testing.assert_allclose(np.transpose(found), calibration_curve(TRUTH, scores))
+
+
+def test_the_site_test_agrees_with_fishers():
+    sites = np.array(list("a" * 9 + "b" * 3 + "a" * 3 + "b" * 9))
+    assert association(sites, TRUTH) == pytest.approx(fisher_exact([[9, 3], [3, 9]]).pvalue, abs=0.006)
