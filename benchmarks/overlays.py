@@ -66,9 +66,8 @@ def main() -> None:
         started = time.perf_counter()
         patches = len(predict(options.model, options.slide, folder).patches)
         whole, gigabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(
-            f"predict: {patches} patches in {whole:.1f} s, {spent['outputs'] / whole:.0%} in the network, {gigabytes:.1f} GB"
-        )
+        print(f"predict: {patches} patches, {whole:.1f} s, {spent['outputs'] / whole:.0%} in the network")
+        print(f"peak memory: {gigabytes:.1f} GB")
         print(f"the three exports: {spent['export_slide']:.2f} s")
         with Viewer(folder) as viewer:
             threading.Thread(target=viewer.serve_forever, daemon=True).start()

@@ -45,8 +45,8 @@ def resampled(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
 class Canvas:
     """Safe to read from several threads. Unscanned areas are white."""
 
-    def __init__(self, slide: Slide, downsample: float, cache_bytes: int = CACHE_BYTES) -> None:
-        self.slide, self.cache_bytes = slide, cache_bytes
+    def __init__(self, slide: Slide, downsample: float, cache_bytes: int | None = None) -> None:
+        self.slide, self.cache_bytes = slide, cache_bytes or CACHE_BYTES
         wanted = max(1.0, downsample * LEVEL_TOLERANCE)
         self.level = max((x for x in slide.levels if x.downsample <= wanted), key=lambda x: x.downsample)
         self.shrink: int = 2 ** math.floor(math.log2(wanted / self.level.downsample))
