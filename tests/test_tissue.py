@@ -210,6 +210,13 @@ def test_recoloured_lung_is_not_ink(shared_data, stain):
     assert kept_cells(masks, 20).mean() > 0.95
 
 
+@pytest.mark.parametrize("mpp", [2.5, 25])
+def test_a_real_blot_is_ink_however_wide(shared_data, mpp):
+    masks = find_tissue(read(shared_data / "pen" / "biopsy-with-ink.jpg"), mpp)
+    assert masks.ink[800:880, 3780:3900].all()
+    assert not masks.ink[:, :3400].any()
+
+
 def test_real_alveolar_walls_are_kept(shared_data):
     masks = find_tissue(read(shared_data / "slides" / "lung-overview.jpg"), None)
     assert kept_cells(masks).mean() > 0.9

@@ -37,6 +37,7 @@ INSIDE_SHARE = 0.2  # least share that lies deeper than the fringe
 COOL = 25, 122  # yellow, green and blue, which H&E lacks
 PURPLE = 122, 172  # through to pink
 COOL_STAIN_SHARE = 0.25  # tissue with more cool colour than this is not H&E
+BLOT_SHARE = 0.1  # of all that is coloured; a larger smooth area may be a stain
 
 # Saturations, of 255.
 TINTED = 30
@@ -116,7 +117,9 @@ def _cool_marks(hue: np.ndarray, saturation: np.ndarray, roughness: np.ndarray) 
     if not marks.any():
         return marks
     regions = _Regions(cool)
-    marks &= regions.select(regions.narrow() | (regions.mean(saturation) >= VIVID))
+    strength, minor = regions.mean(saturation), regions.area <= BLOT_SHARE * np.count_nonzero(tinted)
+    blot = (strength >= VIVID) | ((strength >= STRONG) & minor & regions.smooth(roughness))
+    marks &= regions.select(regions.narrow() | blot)
     regions = _Regions(marks)
     rest = tinted & ~_grown(regions.select(regions.smooth(roughness)), BLEED)
     if np.count_nonzero(rest & cool) > COOL_STAIN_SHARE * np.count_nonzero(rest):
