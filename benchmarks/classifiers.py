@@ -17,6 +17,7 @@ from classify.settings import EncoderSettings, FitSettings
 from wsi_ipf.models.batches import PatchBatches
 from wsi_ipf.models.classifiers import patch_fitter
 from wsi_ipf.models.features import describe
+from wsi_ipf.models.settings import Recipe
 from wsi_ipf.workflow.devices import Compute, default_device
 
 DENSENET, BATCH = EncoderSettings("densenet121.tv_in1k", 224), 32
@@ -28,6 +29,7 @@ Passes = tuple[Callable[[], object], Callable[[], object]]  # one of training an
 
 def ours(folder: Path) -> Passes:
     view, network = wsi_ipf.tile(folder, folder / "store").store.view(), PatchClassifier(Encoder(DENSENET))
+    network.encoder.stain.jitter = Recipe().stain_jitter
     batches = PatchBatches(view, DENSENET.size, lambda entry: entry.name.endswith("1"), 0, COMPUTE)
     batches.classes = batches.classes.long()
     fitter = patch_fitter(network, lambda step: batches.draw(step, BATCH), FitSettings(), 10**6, 0, COMPUTE)

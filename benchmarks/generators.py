@@ -1,4 +1,4 @@
-"""GAN training speed, against a plain float32 eager loop over the same network: python benchmarks/generators.py
+"""GAN training speed, against a plain float32 eager loop over the same network: python -m benchmarks.generators
 
 Needs only `gan` and torch. It runs at 256 px on a GPU, and at 64 px with narrower layers on a CPU.
 """
@@ -55,7 +55,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resolution", type=int, default=256 if on_gpu else 64)
-    parser.add_argument("--batch", type=int, default=16 if on_gpu else 8)
+    parser.add_argument("--batch", type=int, default=GanSettings.batch)
     options, device = parser.parse_args(), torch.device("cuda:0" if on_gpu else "cpu")
     torch.backends.cudnn.benchmark = True
     bf16 = torch.cuda.get_device_capability()[0] >= 8 if on_gpu else torch.cpu._is_avx512_bf16_supported()

@@ -10,12 +10,15 @@ from classify.resampling import Floats, Tally, drawn_cases
 
 CALIBRATION_BINS = 5
 MAX_CORRELATION = 0.9  # with few cases, two results can agree exactly by luck
+# Cross-validated scores depend on each other. Unwidened, equal arms of 12 + 12 cases differ in up to 16% of cohorts.
+CROSS_VALIDATION_WIDENING = 1.4
 
 
 class Evidence:
     """Arguments as for `Tally`. Where each case is one item, intervals are score intervals; otherwise, percentiles."""
 
     def __init__(self, truth: NDArray[np.bool_], folds: NDArray[np.str_], owners: NDArray[np.intp], scores: Floats):
+        self.widening = CROSS_VALIDATION_WIDENING if len(set(folds)) > 1 else 1.0
         tally = Tally(truth, folds, owners, scores)
         self.resampled = tally.figures(drawn_cases(truth))
         whole = {name: float(value[0]) for name, value in tally.figures(np.ones((1, len(truth)))).items()}
@@ -42,7 +45,8 @@ class Evidence:
         draws = np.array([self.resampled[name], other.resampled[name]])
         draws = draws[:, np.isfinite(draws).all(0)]
         correlation = min(MAX_CORRELATION, np.corrcoef(draws)[0, 1]) if draws.std(1).min() > 1e-9 else 0.0
-        return Estimate(first.value - second.value, *paired_difference(first, second, float(correlation)))
+        value, ends = first.value - second.value, paired_difference(first, second, float(correlation))
+        return Estimate(value, *(max(-1.0, min(1.0, value + self.widening * (end - value))) for end in ends))
 
 
 def calibration(truth: NDArray[np.bool_], scores: Floats) -> list[dict[str, Any]]:

@@ -22,6 +22,7 @@ class GanSettings:
     batch: int = 8  # at full resolution
     max_batch: int = 128  # PGGAN doubles the batch at each coarser level, up to this
     learning_rate: float = 1e-3
+    equalised: bool = True  # if not, the rate is that of ordinary weights; dcgan has no others
     critic_pace: float = 1.0  # the critic's learning rate, as a multiple of the generator's
     betas: tuple[float, float] = (0.0, 0.99)
     penalty: float = 10.0  # weight of PGGAN's gradient penalty, or of stylegan's R1

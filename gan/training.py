@@ -102,8 +102,18 @@ class Trainer(ABC):
 
     def _reset_optimisers(self) -> None:
         rate, adam = self.settings.learning_rate, partial(torch.optim.Adam, betas=self.settings.betas, fused=True)
-        self.generator_optimiser = adam(self.generator.parameters(), rate)
-        self.critic_optimiser = adam(self.critic.parameters(), rate * self.settings.critic_pace)
+        self.generator_optimiser = adam(self._groups(self.generator, rate))
+        self.critic_optimiser = adam(self._groups(self.critic, rate * self.settings.critic_pace))
+
+    def _groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
+        """Adam ignores a gradient's scale, so dividing a weight's rate by its layer's undoes the equalisation."""
+        if self.settings.equalised:
+            return [{"params": list(network.parameters()), "lr": rate}]
+        return [
+            {"params": [parameter], "lr": rate / (getattr(layer, "scale", 1) if name == "weight" else 1)}
+            for layer in network.modules()
+            for name, parameter in layer.named_parameters(recurse=False)
+        ]
 
     @torch.no_grad()
     def _update_average(self) -> None:

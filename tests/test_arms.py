@@ -21,6 +21,7 @@ from wsi_ipf.report.findings import study_findings
 from wsi_ipf.study.comparisons import compare
 from wsi_ipf.study.plan import Plan
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.folds import site_folds
 from wsi_ipf.workflow.runner import in_order
 
 BRIEF = TINY | {
@@ -144,10 +145,24 @@ def test_site_folds_keep_each_site_together(tmp_path):
         wsi_ipf.run_study(table, tmp_path / "out", **TINY, site_folds=True)
 
 
+def test_sites_of_one_class_are_spread_over_the_folds():
+    classes = {site: "IPF" if site in "af" else "NSIP" for site in "abcdef"}
+    folds, problems = site_folds(classes, [(site, site) for site in classes], 5)
+    assert (folds["a"] != folds["f"], problems) == (True, [])
+
+
+def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
+    rows = [(*row.values(), "xxyzyz"[int(row["case"][1:])]) for row in read_rows(patch_cohort(tmp_path))]
+    table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "fold"))
+    first, second = (wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=[arm]) for arm in ("count", "colour"))
+    assert "rest on 2 of the 6 cases" in first.metrics["warnings"][0]
+    assert set(second.marks) - set(first.marks) == {"primary-changed"}
+
+
 def test_the_paper_preset_plans_its_whole_grid():
     recipe, cases = Recipe.load("paper", None), {str(n): ("IPF", "NSIP")[n % 2] for n in range(24)}
     backbones = dict.fromkeys(recipe.backbones, find_backbone("test_resnet", 32, pretrained=False))
-    store = Artifact(None, {"details": {"size": 256}})
+    store = Artifact(None, {"details": {"size": 256}, "settings": {}})
     plan = Plan(recipe, store, Classes(positive="IPF", negative=["NSIP"]), cases, backbones, None)
     plan.cross_validate({case: str(int(case) % 5) for case in cases}, False)
     kinds = [task.step.kind for task in in_order(scoring.task for scoring in plan.scorings)]

@@ -71,6 +71,12 @@ def test_an_unusable_backbone_is_refused(name, cause):
         find_backbone(name, 64)
 
 
+def test_a_file_that_timm_would_load_leniently_is_still_checked(tmp_path):
+    save_file({"junk": torch.zeros(1)}, tmp_path / "inception_v3.safetensors")
+    with pytest.raises(wsi_ipf.InputError, match="does not hold the weights"):
+        find_backbone(str(tmp_path / "inception_v3.safetensors"), 75)
+
+
 def stained(stains, strength=1.0):
     """The same tissue under Beer and Lambert's law: nuclei, cytoplasm, mixtures, and a margin of glass."""
     random = np.random.default_rng(0)

@@ -180,3 +180,18 @@ def test_split_holds_out_whole_cases_of_each_label(tmp_path, run):
     (train, problems), (test, _) = (read_cohort(tmp_path / "split" / name) for name in ("train.csv", "test.csv"))
     assert (len(train), problems, sorted(row.label for row in test)) == (8, [], ["IPF", "NSIP"])
     assert not {row.case for row in train} & {row.case for row in test}
+
+
+def test_init_never_takes_a_block_number_or_part_of_an_id_for_a_patient(tmp_path):
+    for name in ("case_1.svs", "2_1.svs", "17_2.svs", "batch2/18.svs", "3/scan1b.svs", "P2-1_HE.svs", "2024_007.svs"):
+        (tmp_path / "slides" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "slides" / name).touch()
+    rows = [*((case, "IPF") for case in ("1", "2", "3", "007", "P2")), ("P2-1", "")]
+    joined = wsi_ipf.init_cohort(
+        tmp_path / "slides", write_table(tmp_path / "s.csv", rows, ("case", "label")), tmp_path / "c.csv"
+    )
+    assert {row.path.name: row.case for row in joined.rows} == {
+        "case_1.svs": "1",
+        "2_1.svs": "2",
+        "2024_007.svs": "007",
+    }

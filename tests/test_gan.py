@@ -88,6 +88,14 @@ def test_the_gradient_penalty_reaches_the_critics_weights(model, autocast):
         assert (gradients[1][name] - without).norm() > 0.05 * without.norm(), name
 
 
+def test_without_equalisation_a_step_moves_the_weights_in_use_by_the_learning_rate():
+    trainer = Pggan(replace(SMALL, equalised=False, learning_rate=1e-3), noise, 1, 0, CPU)
+    layer = trainer.generator.to_rgb[0]
+    before = layer.weight.detach() * layer.scale
+    trainer.step()
+    torch.testing.assert_close((layer.weight * layer.scale - before).abs(), torch.full_like(before, 1e-3))
+
+
 def test_every_level_from_4_to_256_px_fades_in():
     def at(level, alpha=1.0):
         return Stage(level, alpha, 2, False)

@@ -132,8 +132,10 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
     wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY)
     wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 8)
     other = wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
-    with pytest.raises(wsi_ipf.InputError, match="copies would be missed"):
-        wsi_ipf.audit_synthetic(tmp_path / "synthetic", other, tmp_path / "out")
+    wsi_ipf.tile(wsi_ipf.export(tmp_path / "synthetic", tmp_path / "export"), tmp_path / "exported")
+    for name in ("synthetic", "exported"):
+        with pytest.raises(wsi_ipf.InputError, match="copies would be missed"):
+            wsi_ipf.audit_synthetic(tmp_path / name, other, tmp_path / "out")
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=store.path)
     figures = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
+from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, texture, write_table
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
@@ -91,6 +91,24 @@ def test_lineage_follows_exported_synthetic_patches(lab, tmp_path):
     (tmp_path / "export/lineage.json").unlink()
     with pytest.raises(wsi_ipf.InputError, match="is synthetic"):
         wsi_ipf.tile(table, tmp_path / "unknown")
+
+
+@pytest.mark.parametrize(("store", "mpp", "refusal"), [("s-store", 15.9, "leak"), ("synthetic", 50, "never scored")])
+def test_a_pixel_size_does_not_launder_exported_patches(store, mpp, refusal, lab, tmp_path):
+    patch = read_rows(wsi_ipf.export(lab.root / store, tmp_path))[0]["path"]
+    Image.fromarray(texture(64, 64)).save(tmp_path / patch)  # known by its name alone
+    table = write_table(tmp_path / "new.csv", [("stranger", "IPF", patch)])
+    with pytest.raises(wsi_ipf.InputError, match=refusal):
+        wsi_ipf.evaluate(lab.model, table, tmp_path / "out", mpp=mpp, min_tissue=0)
+
+
+def test_a_second_prediction_keeps_the_first(lab, tmp_path):
+    for name in ("new0", "new1", "new1"):
+        wsi_ipf.predict(lab.model, lab.root / f"new/{name}.svs", tmp_path)
+    (earlier,) = tmp_path.glob("earlier-*")
+    for folder, name in ((earlier, "new0"), (tmp_path, "new1")):
+        assert [row["case"] for row in read_rows(folder / "cases.csv")] == [name]
+        assert [path.stem for path in folder.glob("overlays/*.png")] == [name]
 
 
 def test_a_model_names_no_case_and_no_path(lab):

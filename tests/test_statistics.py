@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 from scipy.stats import fisher_exact, norm
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
@@ -82,17 +83,20 @@ def test_the_auc_interval_covers_with_twelve_cases_a_class(true, folds):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "least", "most"), [(0.75, 0.75, 0, 0.07), (0.95, 0.95, 0, 0.07), (0.98, 0.55, 0.5, 1)]
+    ("first", "second", "least", "most"), [(0, 0, 0, 0.07), (0.55, 0.55, 0, 0.07), (1.5, 0, 0.4, 1)]
 )
-def test_a_difference_is_seldom_called_unless_it_is_there(first, second, least, most):
+def test_cross_validated_arms_are_seldom_called_different_unless_they_are(first, second, least, most):
     random, called = np.random.default_rng(0), []
-    for _ in range(200):
-        noise = (random.normal(size=24) + random.normal(size=(2, 1, 24))) / 2**0.5
-        one, other = (
-            Evidence(TRUTH, FIVE_FOLDS, CASES, shift(a) * TRUTH + x)
-            for a, x in zip((first, second), noise, strict=True)
-        )
-        difference = one.minus(other, "auc")
+
+    def cross_validated(signal):
+        features, scores = random.normal(signal * TRUTH[:, None], size=(24, 6)), np.zeros((1, 24))
+        for test in (fold == FIVE_FOLDS for fold in np.unique(FIVE_FOLDS)):
+            weights, intercept = fit_logistic(features[~test], TRUTH[None, ~test])
+            scores[:, test] = expit(weights @ features[test].T + intercept)
+        return Evidence(TRUTH, FIVE_FOLDS, CASES, scores)
+
+    for _ in range(300):
+        difference = cross_validated(first).minus(cross_validated(second), "auc")
         called.append(not difference.low <= 0 <= difference.high)
     print(f"called {np.mean(called):.3f}")
     assert least <= np.mean(called) <= most

@@ -120,6 +120,12 @@ def test_a_changed_setting_redoes_only_what_it_touches(study, tmp_path, tiny_con
     assert len(list(tmp_path.glob("out/work/all-cases/test_resnet-gan-pretrain-*"))) == 2
 
 
+def test_a_model_outlives_its_work_folder(study, tmp_path):
+    shutil.copytree(study.out, tmp_path / "out", ignore=shutil.ignore_patterns("work"))
+    wsi_ipf.run_study(study.table, tmp_path / "out", **TINY, arms=["colour"])
+    assert Artifact.open(next(tmp_path.glob("out/work/earlier-model-*"))).key == Artifact.open(study.out / "model").key
+
+
 def test_a_study_never_runs_on_fewer_slides_unless_told(study, tmp_path, tiny_config, run):
     write_svs(tmp_path / "glass.svs", np.full((400, 400, 3), 240, np.uint8), 7.7)
     rows = [(row["case"], row["label"], study.table.parent / row["path"]) for row in read_rows(study.table)]

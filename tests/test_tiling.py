@@ -23,7 +23,7 @@ import wsi_ipf
 from wsi_ipf.demo.drawing import write_svs
 from wsi_ipf.slides.grid import Grid
 from wsi_ipf.tiling import cutting
-from wsi_ipf.workflow.artifacts import locked
+from wsi_ipf.workflow.artifacts import locked, write_manifest
 
 TISSUE_CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}
 
@@ -205,8 +205,8 @@ def test_a_lost_chunk_is_noticed(tmp_path):
         store.view().load()
 
 
-def test_foreign_files_and_other_runs_are_respected(tmp_path):
-    slide = small_slide(tmp_path / "a.svs")
+def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
+    slide = small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
     (tmp_path / "patches.csv").write_text("mine")
     with pytest.raises(wsi_ipf.InputError, match="would be overwritten"):
         wsi_ipf.tile(slide, tmp_path)
@@ -223,3 +223,40 @@ def test_users_text_stays_text(tmp_path):
     assert "<script>" not in (store.path / "quality.html").read_text()
     again = wsi_ipf.tile(wsi_ipf.export(store.path, tmp_path / "export"), tmp_path / "again", size=16).store
     assert again.entries[0].case == "=1+1"
+
+
+def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
+    small_slide(tmp_path / "a.svs")
+    for change, name in ((None, "a.svs"), (shutil.move, "b.svs"), (shutil.copy, "c.svs")):
+        if change:
+            change(next(tmp_path.glob("*.svs")), tmp_path / name)
+        table = write_table(tmp_path / "t.csv", [("1", "IPF", name)])
+        assert len(wsi_ipf.tile(table, tmp_path / "store", size=16).store) == 12
+
+
+def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
+    small_slide(tmp_path / "elsewhere/linked.svs")
+    small_slide(tmp_path / "scans/results/beside.svs", 1)
+    write_manifest(tmp_path / "scans/results", "prediction")
+    small_slide(tmp_path / "scans/results/overlays/ours.ome.tif", 2)
+    (tmp_path / "scans/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "scans/loop").symlink_to(tmp_path / "scans")
+    (tmp_path / "scans/olympus.vsi").touch()
+    shutil.copy(tmp_path / "elsewhere/linked.svs", tmp_path / "scans/M\udcfcller.svs")
+    tiled = wsi_ipf.tile(tmp_path / "scans", tmp_path / "store", size=16)
+    assert [entry.name for entry in tiled.store.entries] == ["linked", "beside"]
+    assert ("Rename it" in tiled.failures[0], "olympus.vsi" in tiled.failures[1]) == (True, True)
+    with pytest.raises(wsi_ipf.InputError, match="folder of its own"):
+        wsi_ipf.tile(tmp_path / "elsewhere", tmp_path / "elsewhere")
+
+
+def test_regions_are_never_ignored_in_silence(tmp_path, run):
+    slide = small_slide(tmp_path / "a.svs")
+    (tmp_path / "r.geojson").write_text(
+        '{"type": "Polygon", "coordinates": [[[0, 0], [200, 0], [200, 200], [0, 200]]]}'
+    )
+    arguments = ("tile", slide, "-o", tmp_path / "store", "--roi-exclude", "Vesel")
+    assert run(*arguments)[0] == 2
+    assert "No region file has the class Vesel" in run(*arguments, "--roi", tmp_path / "r.geojson")[1]
+    with pytest.raises(wsi_ipf.InputError, match="inside regions"):
+        wsi_ipf.tile(slide, tmp_path / "store")

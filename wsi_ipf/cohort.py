@@ -14,6 +14,7 @@ from wsi_ipf.slides.formats import IMAGE_SUFFIXES
 from wsi_ipf.tables import Record, composed, read_table
 
 OPTIONAL_COLUMNS = ("roi", "mpp", "scene", "site", "fold")
+NO_PATH = "(row {})"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Labelled(Protocol):
     def label(self) -> str: ...
 
 
-def read_cohort(path: Path, labelled: bool = True) -> tuple[list[Row], list[str]]:
+def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[Row], list[str]]:
     """The table's rows, and every problem that the table alone reveals."""
     required = ("case", "label", "path") if labelled else ("case", "path")
     records = read_table(path, required, ("label", *OPTIONAL_COLUMNS))
@@ -56,7 +57,7 @@ def read_cohort(path: Path, labelled: bool = True) -> tuple[list[Row], list[str]
     rows = [_parse(record, path.parent, required, problems) for record in records]
     spelling = usual_spellings(row.label for row in rows)
     rows = [replace(row, label=spelling[row.label]) for row in rows]
-    return rows, problems + case_problems(rows) + region_problems(rows)
+    return rows, problems + missing_files(rows if check_files else []) + case_problems(rows) + region_problems(rows)
 
 
 def _parse(record: Record, folder: Path, required: Sequence[str], problems: list[str]) -> Row:
@@ -64,12 +65,7 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
     problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
 
     def file(column: str) -> Path | None:
-        if not cells[column]:
-            return None
-        found = _locate(folder, cells[column])
-        if not found.exists():
-            problems.append(f"{place}: {found} does not exist; `{column}` is relative to the table")
-        return found
+        return _locate(folder, cells[column]) if cells[column] else None
 
     def number(column: str, acceptable: Callable[[float], bool], wanted: str) -> float | None:
         if not cells[column]:
@@ -86,7 +82,7 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
     mpp = number("mpp", lambda value: low <= value <= high, f"microns per pixel, from {low} to {high:g}")
     scene = number("scene", float.is_integer, "a scene number as `wsi-ipf info` lists it")
     case, label, site = (composed(cells[name]) for name in ("case", "label", "site"))
-    path = file("path") or folder / f"(row {record.line})"
+    path = file("path") or folder / NO_PATH.format(record.line)
     return Row(
         path, case, label, file("roi"), mpp, None if scene is None else int(scene), site, cells["fold"], record.line
     )
@@ -97,6 +93,15 @@ def _locate(folder: Path, text: str) -> Path:
     spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
     candidates = [folder / (Path.home() / s[2:] if s.startswith("~/") else s) for s in spellings]
     return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def missing_files(rows: Iterable[Row]) -> list[str]:
+    return [
+        f"{row.place}: {path} does not exist; `{column}` is relative to the table"
+        for row in rows
+        for column, path in (("path", row.path), ("roi", row.roi))
+        if path and path.name != NO_PATH.format(row.line) and not path.exists()
+    ]
 
 
 def usual_spellings(labels: Iterable[str]) -> dict[str, str]:

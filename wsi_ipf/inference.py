@@ -18,7 +18,10 @@ from wsi_ipf.progress import SILENT, Reporter, counted
 from wsi_ipf.report.findings import evaluation_findings
 from wsi_ipf.report.results import write_report
 from wsi_ipf.results import (
+    CASES,
     METRICS,
+    OVERLAYS,
+    PATCHES,
     REPORT,
     RESULT_NAMES,
     Measured,
@@ -183,6 +186,9 @@ def _tile_for(
             f"{model.path}: was trained on patches of no known scale. Give their width in microns with --patch-um."
         )
     if len(stores) == 1 and not rows:
+        options = given | {"mpp": mpp, "roi": roi, "scene": scene, "patch_um": None, "patch_px": None}
+        if ignored := [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]:
+            raise InputError(f"{stores[0]}: is cut already, so {', '.join(ignored)} cannot apply. Give its slides.")
         store = Store.open(stores[0])
         tiled = Tiled(store, [], [f"{entry.path}: gave no patches." for entry in store.entries if not entry.count])
     else:
@@ -210,6 +216,9 @@ def _require_like_training(model: Artifact, view: View, whole_slide: bool, state
             )
     elif stated_um and any(width and not same_scale(width, stated_um) for width in widths):
         problems.append(f"its patches are not {stated_um} µm wide; tile again with that --patch-um")
+    backbone = model.manifest["settings"]["backbone"]
+    if view.size < (needed := min(model.details["tiling"]["size"], backbone["encoder"]["size"] if backbone else 0)):
+        problems.append(f"its patches are stored at {view.size} px and the model saw {needed}; tile with that --size")
     if model.details["in_regions"] and not whole_slide and any(entry.in_regions is False for entry in view.entries):
         problems.append("the model was trained inside regions; give regions too, or --whole-slide to score all tissue")
     refuse(problems, "The input")
@@ -218,10 +227,25 @@ def _require_like_training(model: Artifact, view: View, whole_slide: bool, state
 def _publish(
     kind: str, results: Results, model: Artifact, store: Store, reporter: Reporter, between: pd.DataFrame | None = None
 ) -> list[Path]:
-    settings = model.manifest["settings"]
+    settings, key = model.manifest["settings"], digest(kind, model.key, store.key, list(results.cases["case"]))
+    _set_aside(Artifact.open(results.path), key, reporter)
     write_tables(results.path, results.cases, results.patches)
     slides = scored_slides(store, Classes(**settings["classes"]), results.cases, results.patches, between)
     overlays = write_overlays(results.path, slides, results.marks, reporter)
     details = {"model": model.key, "marks": settings["marks"], "overlays": [path.name for path in overlays]}
-    write_manifest(results.path, kind, digest(kind, model.key, store.key), lineage=model.lineage, details=details)
+    write_manifest(results.path, kind, key, lineage=model.lineage, details=details)
     return overlays
+
+
+def _set_aside(before: Artifact, key: str, reporter: Reporter) -> None:
+    """Keep the folder's results, if they are of another model or other input."""
+    if before.key in ("", key):
+        return
+    kept = before.path / f"earlier-{before.key[:8]}"
+    overlays = [f"{OVERLAYS}/{Path(name).name}" for name in before.details["overlays"]]
+    (kept / OVERLAYS).mkdir(parents=True, exist_ok=True)
+    write_manifest(kept, "earlier result", before.key, details=before.details)
+    for name in (CASES, PATCHES, METRICS, REPORT, *overlays):
+        if (before.path / name).exists():
+            (before.path / name).replace(kept / name)
+    reporter.say(f"The results that were in {before.path} are now in {kept}")

@@ -41,7 +41,9 @@ def place_labels(
     others = present.keys() - {wanted} - left_out
     if len(present) == 2 and wanted in present and not against:
         against = others
-    if strict and wanted not in present:
+    if strict and not present:
+        problems.append("no case has both a label and patches; check the table, and the store's quality.html")
+    elif strict and wanted not in present:
         problems.append(
             f"no case is labelled {positive} (the labels are {listed}); name the positive one with --positive"
         )

@@ -22,7 +22,14 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(merged)
         except ValidationError as error:
-            refuse([_describe(problem) for problem in error.errors()], source)
+            refuse(
+                [
+                    _describe(problem)
+                    for problem in error.errors()
+                    if problem["type"] != "too_short" or not problem["input"]
+                ],
+                source,
+            )
             raise
 
 

@@ -23,8 +23,9 @@ ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
 MAX_ENCODED = 500  # of each set; every patch is checked for copying
 ROUNDS = 10
 PAIRS = 8
-# What passes. Conventions, fixed beforehand; precision and recall are shares of the real-against-real figure.
-MAX_COPIED, MIN_PRECISION, MIN_RECALL = 0.01, 0.5, 0.25
+# What passes: conventions, fixed beforehand. Precision and recall must pass a share of the real figure, and a floor.
+MAX_COPIED, EXACT_COPY = 0.01, 0.95
+LEAST = {"precision": (0.5, 0.2, "too few look like tissue"), "recall": (0.25, 0.1, "they lack its variety")}
 
 
 class Pair(NamedTuple):
@@ -63,6 +64,7 @@ class Auditor:
         threshold = memorisation.copy_threshold(unseen)
         figures = self._likeness(label, synthetic) | {
             "copied": float((matches.similarity >= threshold).double().mean()),
+            "copies": int((matches.similarity >= threshold).sum()),
             "copy_threshold": threshold,
             "nearest": {"median": float(matches.similarity.median()), "highest": float(matches.similarity.max())},
             "nearest_unseen": {"median": float(unseen.median()), "highest": float(unseen.max())},
@@ -131,16 +133,13 @@ class Auditor:
 
 
 def _failures(figures: Mapping[str, Any]) -> list[str]:
-    failures = (
-        [f"{figures['copied']:.1%} of the patches copy a training patch"] if figures["copied"] > MAX_COPIED else []
-    )
-    if not (real := figures["real"]):
+    failures, real = [], figures["real"]
+    if figures["copied"] > MAX_COPIED or figures["nearest"]["highest"] >= EXACT_COPY:
+        failures.append("{copies} of the {patches} patches copy a training patch".format(**figures))
+    if not real:
         return [*failures, "there are too few real cases to compare with"]
     return failures + [
         f"{name} is {figures[name]:.2f}, against {real[name]:.2f} for real patches: {meaning}"
-        for name, least, meaning in (
-            ("precision", MIN_PRECISION, "too few look like tissue"),
-            ("recall", MIN_RECALL, "they lack its variety"),
-        )
-        if figures[name] <= least * real[name]
+        for name, (share, floor, meaning) in LEAST.items()
+        if figures[name] <= max(share * real[name], floor)
     ]

@@ -11,7 +11,7 @@ from gan.quality import MIN_SET
 from wsi_ipf.audit.measure import Auditor, find_encoder
 from wsi_ipf.audit.pictures import write_pairs, write_sheet
 from wsi_ipf.digests import digest, folded
-from wsi_ipf.errors import InputError, LeakError, refuse
+from wsi_ipf.errors import LeakError, refuse
 from wsi_ipf.files import write_json
 from wsi_ipf.models.batches import digests_of, view_of
 from wsi_ipf.models.generators import UNLABELLED
@@ -84,7 +84,7 @@ def _require_comparable(drawn: View, labelled: ByLabel, real: View, training: By
             problems.append(f"{label} needs at least {MIN_SET} synthetic and {MIN_SET} training patches")
         elif len(real.by_case()) < 2 and len(unseen.get(label, ())) < MIN_SET:
             problems.append(f"with one training case, nothing shows how near unseen {label} comes; give --held-out")
-    shaped_by = drawn.where(lambda entry: entry.kind == "generated").lineage
+    shaped_by = drawn.where(lambda entry: entry.synthetic).inherited
     if not shaped_by.sources <= real.lineage.sources:
         problems.append(
             f"its generators saw images that {real.path} lacks, whose copies would be missed; give --train all"
@@ -144,8 +144,6 @@ def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     training = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
     synthetic = Store.of(context.inputs["synthetic"])
     sets = {synthetic.facts(synthetic.entries[0])["model"]: _by_label(synthetic.view(), training)}
-    if min(len(view) for views in (training, *sets.values()) for view in views.values()) < MIN_SET:
-        raise InputError(f"The audit needs {MIN_SET} real and synthetic patches of each class. Set audit = false.")
     encoder = Backbone(job.encoder, context.files.get("weights"))
     figures = _audit(context.folder, sets, training, {}, encoder, context.device, context.update)
     return Outcome(synthetic.view().lineage, figures)

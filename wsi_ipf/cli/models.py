@@ -58,6 +58,8 @@ def evaluate(
     patch_um: options.PatchUm = None,
     patch_px: options.PatchPx = None,
     mpp: options.Mpp = None,
+    roi_include: options.RoiInclude = None,
+    roi_exclude: options.RoiExclude = None,
     workers: options.WorkerCount = None,
 ) -> None:
     """Measure a model on labelled cases that did not shape it."""
@@ -73,6 +75,8 @@ def evaluate(
             patch_um=patch_um,
             patch_px=patch_px,
             mpp=mpp,
+            roi_include=listed(roi_include),
+            roi_exclude=listed(roi_exclude),
             workers=workers,
             reporter=Terminal(),
         )

@@ -17,7 +17,7 @@ from wsi_ipf.errors import refuse
 from wsi_ipf.labels import Classes, place_labels
 from wsi_ipf.models.batches import PatchBatches, digests_of, view_of
 from wsi_ipf.models.settings import Recipe
-from wsi_ipf.models.trained import WEIGHTS, ModelJob, load_classifier, save_familiar, training_facts
+from wsi_ipf.models.trained import WEIGHTS, ModelJob, load_classifier, save_familiar, tiling_of, training_facts
 from wsi_ipf.models.weights import Backbone, find_backbone
 from wsi_ipf.progress import SILENT, Reporter
 from wsi_ipf.report.card import write_card
@@ -55,6 +55,7 @@ def fit_task(
         cases=None if cases is None else digests_of(cases),
         marks=recipe.marks,
         for_use=for_use,
+        tiling=tiling_of(store, for_use),
         fit=fit,
         stain_jitter=recipe.stain_jitter,
         examples=examples,
@@ -80,7 +81,7 @@ def patch_fitter(
 def _fit(context: Context, job: FitJob) -> Outcome:
     assert job.backbone
     store, start = context.inputs["store"], context.inputs.get("start")
-    view, compute = view_of(store, job.cases), Compute.on(context.device)
+    view, compute = view_of(store, job.cases), Compute.on(context.device, job.side)
     torch.manual_seed(context.seed)
     weights = context.files["weights"] if job.backbone.weights else None
     network = load_classifier(start) if start else PatchClassifier(Encoder(job.backbone.encoder, weights))

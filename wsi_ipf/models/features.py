@@ -70,7 +70,7 @@ def _extract(context: Context, job: FeatureJob) -> Outcome:
     view = Store.of(context.inputs["store"]).view()
     torch.manual_seed(context.seed)
     encoder = Encoder(job.backbone.encoder, context.files.get("weights")) if job.backbone else None
-    features, _ = describe(encoder, job.side, view, Compute.on(context.device), context.update)
+    features, _ = describe(encoder, job.side, view, Compute.on(context.device, job.side), context.update)
     save_file({case_digest(case): bag for case, bag in by_case(view, features).items()}, context.folder / BAGS)
     if encoder:
         save_state(encoder.state_dict(), context.folder / ENCODER)

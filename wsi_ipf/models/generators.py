@@ -68,7 +68,7 @@ def _train(context: Context, job: GeneratorJob) -> Outcome:
 
 
 def _train_network(context: Context, job: GeneratorJob, numbers: list[int], update: Update) -> None:
-    labels, compute = [list(job.cases)[number] for number in numbers], Compute.on(context.device)
+    labels, compute = [list(job.cases)[number] for number in numbers], Compute.on(context.device, job.gan.resolution)
     class_of = {case: position for position, label in enumerate(labels) for case in job.cases[label]}
     view, seed = view_of(context.inputs["store"], class_of), int(digest(context.seed, labels)[:12], 16)
     batches = PatchBatches(view, job.gan.resolution, lambda entry: class_of[case_digest(entry.case)], seed, compute)

@@ -20,7 +20,7 @@ from wsi_ipf.labels import Classes
 from wsi_ipf.models.batches import digests_of, view_of
 from wsi_ipf.models.features import ENCODER, FeatureJob, read_bags
 from wsi_ipf.models.settings import Recipe
-from wsi_ipf.models.trained import POOLINGS, WEIGHTS, ModelJob, save_familiar, training_facts
+from wsi_ipf.models.trained import POOLINGS, WEIGHTS, ModelJob, save_familiar, tiling_of, training_facts
 from wsi_ipf.settings import Settings
 from wsi_ipf.store import View
 from wsi_ipf.workflow.devices import Compute
@@ -46,6 +46,7 @@ def pool_task(
         cases=digests_of(cases),
         marks=recipe.marks,
         for_use=for_use,
+        tiling=tiling_of(features.inputs["store"], for_use),
         pooling=pooling,
         fit=recipe.mil if pooling == "attention" else None,
     )
@@ -59,7 +60,7 @@ def _labelled_bags(context: Context, view: View, classes: Classes) -> tuple[Mapp
 
 
 def _fit(context: Context, job: PoolJob) -> Outcome:
-    store, compute = context.inputs["store"], Compute.on(context.device)
+    store, compute = context.inputs["store"], Compute.on(context.device, job.side)
     view = view_of(store, job.cases)
     by_case, truth = _labelled_bags(context, view, job.classes)
     bags = list(by_case.values())

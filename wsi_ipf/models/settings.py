@@ -46,7 +46,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # Each model's own generator settings: under every preset, and under one.
 GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
-    "pggan": {"all": {}, "quick": {"learning_rate": 4e-3, "critic_pace": 4}, "paper": PAPER_ADAM | {"epochs": 50 * 7}},
+    "pggan": {
+        "all": {},
+        "quick": {"learning_rate": 4e-3, "critic_pace": 4},
+        "paper": PAPER_ADAM | {"epochs": 50 * 7, "equalised": False},
+    },
     "dcgan": {
         "all": {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
         "quick": {"learning_rate": 1e-3, "betas": (0.5, 0.999)},

@@ -20,6 +20,7 @@ from wsi_ipf.progress import Update
 from wsi_ipf.store import View
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.tasks import Task
 from wsi_ipf.workflow.training import load_state, save_state
 
 WEIGHTS, FAMILIAR = "model.safetensors", "familiar.safetensors"
@@ -36,12 +37,17 @@ class ModelJob(FeatureJob):
     cases: tuple[str, ...] | None  # digests; None for every case in the store
     marks: tuple[str, ...]
     for_use: bool  # on new input, so it needs what tells that a case is unfamiliar
+    tiling: Mapping[str, Any] | None  # a store's key does not cover its settings, and new input is cut by them
 
 
 class Scores(NamedTuple):
     patches: Floats  # in the order of the view's rows
     cases: dict[str, float]
     distances: dict[str, float]  # from the training patches; above 1 is far
+
+
+def tiling_of(store: Task | Artifact, for_use: bool) -> Mapping[str, Any] | None:
+    return store.manifest["settings"] if for_use and isinstance(store, Artifact) else None
 
 
 def training_facts(store: Artifact, view: View, classes: Classes) -> dict[str, Any]:
@@ -79,7 +85,8 @@ def load_classifier(model: Artifact) -> PatchClassifier:
 class Trained:
     def __init__(self, model: Artifact, device: str) -> None:
         settings = model.manifest["settings"]
-        self.model, self.compute, self.job = model, Compute.on(device), FeatureJob(backbone=settings["backbone"])
+        self.model, self.job = model, FeatureJob(backbone=settings["backbone"])
+        self.compute = Compute.on(device, self.job.side)
         self.pools = "pooling" in settings
         self.encoder: Encoder | None = None
         self.head: nn.Module

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 
@@ -62,7 +63,7 @@ def find_backbone(
         encoder, repository = _named(name, input_px)
     encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
     try:
-        Encoder(encoder)
+        untrained = _built(encoder, None)
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
@@ -73,13 +74,22 @@ def find_backbone(
         raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
     file = file or _from_hub(str(repository), WEIGHTS_FILE)
     try:
-        Encoder(encoder, file)
+        # timm loads some models leniently, and would leave random weights in place.
+        for key, loaded in _built(encoder, file).items():
+            if loaded.ndim > 1 and loaded.std() > 0 and torch.equal(loaded, untrained[key]):
+                raise KeyError(f"it lacks {key}")
     except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(
             f"{file}: does not hold the weights of {encoder.architecture} ({' '.join(str(error).split())[:300]}). "
             "Check the file, and set backbone_arguments if the model's page builds it with arguments."
         ) from error
     return Backbone(BackboneSettings(name=name, encoder=encoder, weights=file_digest(file)), file)
+
+
+def _built(encoder: EncoderSettings, weights: Path | None) -> dict[str, torch.nn.Parameter]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return dict(Encoder(encoder, weights).backbone.named_parameters())
 
 
 def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:

@@ -73,7 +73,7 @@ def _find(folder: Path, described: Mapping[str, Any], elsewhere: Path | None) ->
             slide = open_slide(path, file["scene"])
         except SlideError:
             continue
-        if list(content_digests(slide, file_digest(path))) == file["digests"]:
+        if set(content_digests(slide, file_digest(path))) <= set(file["digests"]):
             return slide
         slide.resources.close()
     state = f"{present[-1]} is not the slide that was scored" if present else f"{candidates[0]} is no longer there"

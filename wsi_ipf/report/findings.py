@@ -20,7 +20,7 @@ def study_findings(metrics: Metrics) -> dict[str, list[str]]:
     else:
         chance = f"a permutation test of the fixed encoder cannot tell this cohort from chance (p = {tested['p']:.2f})"
     finding = [f"The {primary['name']} arm {_performance(primary['case'])}; {chance}.", _comparison(metrics)]
-    return {"finding": finding, "warnings": _controls(metrics, primary) + _site(metrics)}
+    return {"finding": finding, "warnings": _unpaired(primary["case"]) + _controls(metrics, primary) + _site(metrics)}
 
 
 def evaluation_findings(metrics: Metrics, far: Sequence[str]) -> dict[str, list[str]]:
@@ -52,7 +52,7 @@ def _comparison(metrics: Metrics) -> str:
     row = next((row for row in metrics["comparisons"] if row["primary"]), None)
     if not row:
         return "Whether the GAN helps was not tested, which takes the arms gan and real-long."
-    if row["reading"] == "no conclusion":
+    if row["barred_by_audit"]:
         cause = "failed the audit" if metrics["audit"] else "were not audited"
         return f"No conclusion is drawn about the GAN, as its generators {cause}."
     first, second = row["first"]["arm"], row["second"]["arm"]
@@ -67,6 +67,15 @@ def _comparison(metrics: Metrics) -> str:
     else:
         verdicts = f"The {first} arm did better", f"The {first} arm did worse", "The data cannot tell the arms apart"
     return f"{verdicts[('higher', 'lower', 'cannot tell').index(row['reading'])]}: {figures}."
+
+
+def _unpaired(case: Metrics) -> list[str]:
+    if case["cases_in_auc"] in (0, case["count"]):
+        return []
+    return [
+        "Some folds hold one class only, so the AUC, its differences and the permutation test rest on "
+        "{cases_in_auc} of the {count} cases. Over all of them, the pooled AUC is {auc_pooled:.2f}.".format(**case)
+    ]
 
 
 def _controls(metrics: Metrics, primary: Metrics) -> list[str]:

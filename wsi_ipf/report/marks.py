@@ -19,6 +19,11 @@ MARKS = {
     "leaking": Mark(
         "Leaking", "The pooled-gan arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
     ),
+    "primary-changed": Mark(
+        "Primary changed",
+        "This folder earlier held results with another primary arm, backbone or comparison. "
+        "A choice made after seeing results is exploratory.",
+    ),
     "different-patients": Mark(
         "Ids not checked", "Cases that share an id with a training case were declared to be different patients."
     ),

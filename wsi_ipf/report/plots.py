@@ -26,7 +26,7 @@ def as_image(figure: Figure) -> Image.Image:
 
 def roc_curves(runs: Mapping[str, Mapping[str, Any]]) -> Image.Image:
     """By case and by patch, a curve for each run."""
-    figure = new_figure(9, 4.5)
+    figure = new_figure(9, 4.9)
     for axes, level in zip(figure.subplots(1, 2), ("case", "patch"), strict=True):
         axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
         for number, (name, run) in enumerate(runs.items()):

@@ -23,6 +23,7 @@ from wsi_ipf.slides.tissue import find_tissue, focus_score
 
 OVERVIEW_PX_PER_CELL = 32
 OVERVIEW_MAX_PIXELS = 10e6
+LEAST_PICTURE_PX = 750
 MAX_INK = 0.005
 MAX_CELLS = 5_000_000
 MAX_DEFAULT_WORKERS = 32
@@ -121,6 +122,9 @@ class Tiler:
             candidates = np.flatnonzero(verdicts == Verdict.KEPT)
             inside = Grid(grid.x[candidates], grid.y[candidates], cell_px).share_inside(regions)
             verdicts[candidates[inside < 0.5]] = Verdict.OUTSIDE_REGIONS
+        if max(overview.shape) < LEAST_PICTURE_PX:  # enough to find tissue on, but too coarse for a figure
+            factor = max(1, int(max(slide.width, slide.height) / self.canvas.downsample / LEAST_PICTURE_PX))
+            overview, downsample = self.canvas.overview(factor * self.canvas.downsample, workers)
         self.survey = Survey(overview, downsample, masks.threshold, grid, tissue, verdicts, regions)
 
     def patches(self) -> Iterator[Patch]:

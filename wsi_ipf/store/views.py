@@ -73,8 +73,13 @@ class View:
                 if not blank
             ),
         )
-        inherited = {entry.inherited for entry in self.entries if entry.inherited}
-        return Lineage.union([own, *(store.inherited[name] for name in inherited)])
+        return Lineage.union([own, self.inherited])
+
+    @property
+    def inherited(self) -> Lineage:
+        """What the patches arrived with: for synthetic ones, the lineage of their generators."""
+        names = {entry.inherited for entry in self.entries if entry.inherited}
+        return Lineage.union(self._store.inherited[name] for name in names)
 
     def patches(self, size: int | None = None) -> Iterator[Pixels]:
         """One by one, in the order of `rows`."""

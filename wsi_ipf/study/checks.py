@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wsi_ipf.cohort import Row, read_cohort
+from wsi_ipf.cohort import Row, missing_files, read_cohort
 from wsi_ipf.errors import InputError, LeakError, refuse
 from wsi_ipf.labels import Classes, place_labels
 from wsi_ipf.models.settings import Recipe
 from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store import View
 from wsi_ipf.tables import TABLE_SUFFIXES
-from wsi_ipf.tiling.sources import Inspection, duplicate_problems, inspect
+from wsi_ipf.tiling.sources import Inspection, class_problems, duplicate_problems, inspect
 from wsi_ipf.workflow.folds import choose_folds, site_folds
 from wsi_ipf.workflow.lineage import Lineage
 
@@ -41,7 +41,7 @@ def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bo
     """Read the table and open every slide. Raises one error that lists every problem."""
     if table.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"{table}: is not a cohort table (.csv, .tsv or .xlsx). `wsi-ipf cohort init` can make one.")
-    rows, problems = read_cohort(table)
+    rows, problems = read_cohort(table, check_files=False)
     classes, label_problems = place_labels(
         (row.label for row in rows), recipe.positive, recipe.negative, recipe.exclude
     )
@@ -53,6 +53,8 @@ def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bo
     present = [row for row in rows if row.path.exists() and (not row.roi or row.roi.exists())]
     cohort = Cohort(rows, classes, inspect(present, recipe.tiling, workers))
     problems += label_problems + duplicate_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
+    problems += class_problems(rows, recipe.tiling)
+    cohort.inspection.failures += missing_files(rows)
     if cohort.inspection.failures and not skip_failed:
         problems += [f"{failure} (--skip-failed would leave it out.)" for failure in cohort.inspection.failures]
     refuse(problems, table)

@@ -32,10 +32,11 @@ def compare(plan: Plan, evidence: Mapping[Run, Evidence], generators_passed: boo
     for first, second in pairs.values():
         differences = {name: evidence[first].minus(evidence[second], name) for name in ("auc", "accuracy")}
         area = differences["auc"]
-        if not generators_passed and {first.arm, second.arm} & set(GAN_ARMS):
-            reading = NO_CONCLUSION
-        elif area is None or area.low <= 0 <= area.high:
+        barred = not generators_passed and not {first.arm, second.arm}.isdisjoint(GAN_ARMS)
+        if area is None or area.low <= 0 <= area.high:
             reading = CANNOT_TELL
+        elif barred:
+            reading = NO_CONCLUSION
         else:
             reading = "higher" if area.value > 0 else "lower"
         rows.append(
@@ -45,6 +46,7 @@ def compare(plan: Plan, evidence: Mapping[Run, Evidence], generators_passed: boo
                 "primary": (first, second) in primary,
                 **{name: found and found._asdict() for name, found in differences.items()},
                 "reading": reading,
+                "barred_by_audit": barred,
             }
         )
     return rows

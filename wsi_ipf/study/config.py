@@ -57,6 +57,7 @@ COMMENTS = {
         "batch": "At full resolution.",
         "max_batch": "pggan doubles the batch at each coarser level, up to this.",
         "learning_rate": "Adam's.",
+        "equalised": "Equalised learning rate. If false, learning_rate is that of ordinary weights.",
         "critic_pace": "The critic's learning rate, as a multiple of the generator's.",
         "betas": "Adam's.",
         "penalty": "Weight of pggan's gradient penalty, or of stylegan's R1.",

@@ -38,8 +38,9 @@ Stepper = Callable[[], Tensor]
 class Estimator:
     def __init__(self, view: View, recipe: Recipe, device: str) -> None:
         self.patches = {case_digest(case): len(part) for case, part in view.by_case().items()}
-        self.synthetic_patches, self.compute = 2 * recipe.synthetic_per_class, Compute.on(device)
+        self.synthetic_patches, self.compute = 2 * recipe.synthetic_per_class, Compute.on(device, recipe.input_px)
         self.generator_px = min(view.size, recipe.generator.resolution)
+        self.gan_autocast = Compute.on(device, self.generator_px).gan_autocast
         self._fit_steps: dict[str, float] = {}
         self._gan_step = cache(self._time_gan_step)
 
@@ -54,7 +55,8 @@ class Estimator:
             per_image = self._gan_step(trained.gan, trained.gan.levels - 1, trained.gan.batch) / trained.gan.batch
             work = self.synthetic_patches * per_image * FORWARD_SHARE_OF_GAN_STEP
         elif isinstance(job, AuditJob):
-            encoded = sum(min(MAX_ENCODED, self._count(cases)) + MAX_ENCODED for cases in job.cases.values())
+            sets = [*map(self._count, job.cases.values()), *[self.synthetic_patches // 2] * 2]
+            encoded = sum(min(MAX_ENCODED, patches) for patches in sets)
             work = encoded * self._forward(replace(job.encoder.encoder, size=input_px(self.generator_px)))
         elif isinstance(job, FitJob) and job.backbone:
             steps = job.fit.steps(job.examples or self._count(job.cases))
@@ -64,6 +66,13 @@ class Estimator:
         elif type(job) is FeatureJob and job.backbone:
             work = sum(self.patches.values()) * self._forward(job.backbone.encoder)
         return SETUP_SECONDS + work
+
+    def disk_bytes(self, task: Task) -> int:
+        """Of the artifacts that are large."""
+        if isinstance(task.settings, SampleJob):
+            return self.synthetic_patches * self.generator_px**2 * 3
+        weights = task.files.get("weights")
+        return weights.stat().st_size if weights and task.step.kind in ("model", "features") else 0
 
     def _forward(self, encoder: EncoderSettings) -> float:
         return self._fit_step(encoder, USUAL_BATCH) / USUAL_BATCH * FORWARD_SHARE_OF_FIT_STEP
@@ -95,7 +104,7 @@ class Estimator:
             data = self._noise(count, RESOLUTIONS[level]), torch.zeros(count, dtype=torch.long)
             probe = replace(settings, batch=count, max_batch=count, images=10**7, epochs=None)
             trainer = TRAINERS[settings.model](
-                probe, lambda step, count: data, count, 0, self.compute.device, self.compute.gan_autocast
+                probe, lambda step, count: data, count, 0, self.compute.device, self.gan_autocast
             )
             trainer.steps_done = sum(span.steps for span in trainer.schedule.spans if span.level < level)
             return trainer.step

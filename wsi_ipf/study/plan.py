@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gan.quality import MIN_SET
 from gan.settings import CONDITIONAL
 from wsi_ipf.audit.run import audit_task
+from wsi_ipf.errors import InputError
 from wsi_ipf.labels import Classes
 from wsi_ipf.models.classifiers import fit_task
 from wsi_ipf.models.features import feature_task
@@ -16,6 +18,7 @@ from wsi_ipf.models.scoring import score_task
 from wsi_ipf.models.settings import CONTROLS, LEAKING_ARM, Recipe
 from wsi_ipf.models.synthetic import sample_task
 from wsi_ipf.models.weights import Backbone
+from wsi_ipf.store import Store
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
 
@@ -65,7 +68,8 @@ class Plan:
 
     @property
     def goals(self) -> list[Task]:
-        return [self.permutation, *(scoring.task for scoring in self.scorings), *self.audits.values(), self.final]
+        """Audits come early, so that failed generators can be seen before days of fitting."""
+        return [self.permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings), self.final]
 
     def cross_validate(self, folds: Mapping[str, str], different_patients: bool) -> None:
         """Repeats fit the classifiers again from other seeds, on the same folds and the same synthetic patches."""
@@ -79,6 +83,11 @@ class Plan:
                     task = score_task(model, held_out, different_patients, run.arm == LEAKING_ARM)
                     self.scorings.append(Scoring(run, fold, repeat, held_out, task))
             if self.audit_encoder and split in self.synthetic:
+                sizes = [len(Store.of(self.store).view(cases)) for cases in self._by_class(training).values()]
+                if min(*sizes, self.recipe.synthetic_per_class) < MIN_SET:
+                    raise InputError(
+                        f"The audit needs {MIN_SET} real and synthetic patches a class. Set audit = false."
+                    )
                 self.audits[fold] = audit_task(
                     f"{split}/audit", self.synthetic[split], self.store, self._by_class(training), self.audit_encoder
                 )

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import pandas as pd
@@ -35,7 +36,7 @@ from wsi_ipf.results import (
 from wsi_ipf.store import Store
 from wsi_ipf.study.comparisons import compare, run_name
 from wsi_ipf.study.plan import POOLED, Plan, Run
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, building, is_finished, kind_of, versions, write_manifest
+from wsi_ipf.workflow.artifacts import Artifact, building, is_finished, kind_of, versions, write_manifest
 from wsi_ipf.workflow.runner import SerialRunner
 
 MODEL = "model"
@@ -54,12 +55,17 @@ def publish(
     """`folds` says how they were made: "stratified", "site" or "given"."""
     store = Store.of(plan.store)
     cases, patches = _tables(plan, store, runner)
+    before, primary = Artifact.open(output), [*plan.primary, *(plan.recipe.primary_comparison or ())]
+    first_primaries = {plan.recipe.preset: primary} | before.details.get("first_primaries", {})
+    marks = [*marks, *["primary-changed"] * (first_primaries[plan.recipe.preset] != primary)]
     metrics = {**plan.classes.model_dump(), "marks": list(marks), "left_out": left_out, "folds": folds}
     metrics |= _measure(plan, store, runner, cases, patches)
     metrics |= study_findings(metrics)
     all_cases, all_patches = (pd.concat(tables.values(), ignore_index=True) for tables in (cases, patches))
+    for table in (all_cases, all_patches) if LEAKING_ARM in plan.recipe.arms else ():
+        table["leaking"] = (table["arm"] == LEAKING_ARM).map({True: "yes", False: "no"})
     results = Results(output, all_cases, all_patches, metrics, left_out, tuple(marks))
-    final, before = runner.result(plan.final), Artifact.open(output)
+    final = runner.result(plan.final)
     write_card(_place_model(final, output / MODEL, runner), metrics)
     settings = plan.recipe.model_dump(mode="json") | {"backbones": list(plan.backbones)}
     key = digest(
@@ -96,7 +102,8 @@ def publish(
         fold_count=results.cases["fold"].nunique(),
         **_synthetic_pictures(plan, store, runner),
     )
-    write_manifest(output, "study", key, settings, final.lineage, {"overlays": [path.name for path in overlays]})
+    details = {"overlays": [path.name for path in overlays], "first_primaries": first_primaries}
+    write_manifest(output, "study", key, settings, final.lineage, details)
     return results
 
 
@@ -154,11 +161,13 @@ def _synthetic_pictures(plan: Plan, store: Store, runner: SerialRunner) -> dict[
 
 
 def _place_model(final: Artifact, path: Path, runner: SerialRunner) -> Artifact:
-    """Copy the final model out of the work folder. An earlier copy gives way, as its original stays there."""
+    """Copy the final model out of the work folder. An earlier one that has no original there is moved in."""
     if kind_of(path) == "model" and (key := Artifact.open(path).key) != final.key:
-        for original in runner.folder.glob(f"*/*-{key[:12]}"):
-            for name in sorted([CARD, *(file.name for file in original.iterdir())], key=MANIFEST.__eq__):
-                (path / name).unlink(missing_ok=True)
+        kept = {file.name for original in runner.folder.glob(f"*/*-{key[:12]}") for file in original.iterdir()}
+        if {file.name for file in path.iterdir()} <= kept | {CARD}:
+            shutil.rmtree(path)
+        else:
+            path.rename(mkdtemp(prefix="earlier-model-", dir=runner.folder))
     if not is_finished(path, final.key):
         with building(path, final.key) as folder:
             shutil.copytree(final.path, folder, dirs_exist_ok=True)

@@ -1,5 +1,6 @@
 """From a table of slides to a report."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -140,5 +141,7 @@ def _announce(plan: "Plan", view: View, runner: SerialRunner) -> None:
             say(f"  {counted(len(tasks), noun)}: about {duration(seconds)}")
     if pending:
         say(f"Estimated time: about {duration(total)}. If it is stopped, the same command goes on from there.")
+        needed, free = sum(map(estimator.disk_bytes, pending)), shutil.disk_usage(runner.folder.parent).free
+        say(f"Disk: at least {needed / 1e9:.1f} GB, with {free / 1e9:.1f} GB free.{' Make room.' * (needed > free)}")
     if runner.device == "cpu" and total > 3600 and recipe.preset != "quick":
         say("No GPU was found. --preset quick runs a trial in minutes.")

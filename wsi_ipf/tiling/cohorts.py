@@ -47,9 +47,10 @@ def init_cohort(
     regions = _regions_by_slide(folder, slides, unmatched)
     rows = []
     for slide in slides:
-        relative = slide.relative_to(folder)
-        found = {case for name in (relative.stem, *relative.parent.parts) for case in _ids_in(_words(name), patients)}
-        if len(found) == 1:
+        found = _ids_of(slide.relative_to(folder), patients)
+        if len(found) == 1 and not patients[min(found)].label:
+            unmatched.append(f"{slide}: its case, {patients[min(found)].case}, has no label")
+        elif len(found) == 1:
             patient = patients[found.pop()]
             rows.append(
                 Row(slide, patient.case, patient.label, regions.get(slide), site=patient.site, fold=patient.fold)
@@ -58,7 +59,11 @@ def init_cohort(
             cases = " and ".join(sorted(patients[words].case for words in found))
             unmatched.append(f"{slide}: its name fits {f'the cases {cases}' if found else f'no case in {labels}'}")
     used = {row.case for row in rows}
-    unmatched += [f"case {patient.case}: has no slide" for patient in patients.values() if patient.case not in used]
+    unmatched += [
+        f"case {patient.case}: has no slide"
+        for patient in patients.values()
+        if patient.label and patient.case not in used
+    ]
     if regions:
         unmatched += [f"{row.path}: has no region file, though other slides have" for row in rows if not row.roi]
     if not rows:
@@ -135,7 +140,21 @@ def _patients(sheet: Path, case_column: str, label_column: str) -> tuple[dict[Wo
         elif folded((first := patients.setdefault(_words(row.case), row)).case) != folded(row.case):
             problems.append(f"cases {first.case} and {row.case} differ only in punctuation; rename one")
     refuse(problems, sheet)
-    return patients, unmatched
+    # Unlabelled patients still claim their slides, or P2-1's would go to P2.
+    return {_words(row.case): row for row in rows if _words(row.case)} | patients, unmatched
+
+
+def _ids_of(slide: Path, known: dict[Words, Row]) -> set[Words]:
+    """A number of one or two digits may be a block or a batch. It is an id only where no other number comes first."""
+    stem, folders = _words(slide.stem), [_words(name) for name in slide.parent.parts]
+    numbers = [word for word in stem if word.isdigit()]
+
+    def convincing(found: Words, name: Words) -> bool:
+        if len(found) > 1 or len(found[0]) > 2 or not found[0].isdigit() or name == found:
+            return True
+        return found[0] == next(word for word in (*numbers, *name) if word.isdigit())
+
+    return {found for name in (stem, *folders) for found in _ids_in(name, known) if convincing(found, name)}
 
 
 def _ids_in(name: Words, known: dict[Words, Row]) -> set[Words]:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from wsi_ipf.arrays import Pixels
 from wsi_ipf.digests import digest, pixel_digest
 from wsi_ipf.errors import SlideError
 from wsi_ipf.slides.canvas import resized
-from wsi_ipf.slides.formats import open_slide
+from wsi_ipf.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.slides.image_reader import read_image
 from wsi_ipf.slides.settings import TileSettings
 from wsi_ipf.slides.tiler import Patch, Tiler, Verdict, Workers
@@ -40,15 +41,16 @@ class Cutter:
         key = digest(VERSION, self.settings.model_dump(), source.digests, source.modified, source.mpp, regions)
         try:
             facts = self._part(key, lambda folder: self._write_slide(folder, source))
+            # An exported patch is still that patch when it is given a pixel size.
+            origin = self._origin(source.row.path, facts["image"]) if facts["image"] else {}
         except SlideError as error:
             self.failures.append(str(error))
             return []
         measured_um = source.mpp and round(source.mpp * source.cell_px, 3)
         patch_um = measured_um if self.settings.patch_px else self.settings.patch_um
-        count, in_regions = len(facts["patches"]["digest"]), source.regions is not None
-        return [
-            _entry(source, "slide", key, 0, count, sources=source.digests, patch_um=patch_um, in_regions=in_regions)
-        ]
+        contents = (*source.digests, facts["image"]["pixels"]) if facts["image"] else source.digests
+        known = origin | {"sources": contents, "patch_um": patch_um, "in_regions": source.regions is not None}
+        return [_entry(source, "slide", key, 0, len(facts["patches"]["digest"]), **known)]
 
     def patches(self, sources: Sequence[Source]) -> list[Entry]:
         key = digest(VERSION, self.settings.size, [source.digests for source in sources])
@@ -88,6 +90,7 @@ class Cutter:
             mpp=source.mpp,
             scenes={scene: slide.scenes[scene] for scene in slide.scenes_shown},
             regions=[ring.round().tolist() for ring in survey.outlines()],
+            image=_identity(*read_image(slide.path)) if slide.path.suffix.lower() in IMAGE_SUFFIXES else None,
             threshold=survey.threshold,
             cells={verdict.name.lower(): int(counts[verdict]) for verdict in Verdict},
             overview_downsample=write_pictures(folder, survey),
@@ -104,7 +107,7 @@ class Cutter:
                 return None, {"failure": str(error).removeprefix(str(source.row.path))}
             pixels = resized(original, size, size)
             patch = Patch(pixels, pixel_digest(pixels), stained_share(pixels), focus_score(pixels))
-            return patch, {"pixels": pixel_digest(original), "marked": SYNTHETIC_MARK in text.items()}
+            return patch, _identity(original, text)
 
         def readable() -> Iterator[Patch]:
             index = 0
@@ -129,6 +132,10 @@ class Cutter:
                 "Put that file back in the image's folder or the one above."
             )
         return {}
+
+
+def _identity(pixels: Pixels, text: dict[str, str]) -> dict[str, Any]:
+    return {"pixels": pixel_digest(pixels), "marked": SYNTHETIC_MARK in text.items()}
 
 
 def _entry(source: Source, kind: Any, part: str, start: int, count: int, **facts: Any) -> Entry:

@@ -8,6 +8,7 @@ from PIL import Image, PngImagePlugin
 
 from wsi_ipf.arrays import Pixels
 from wsi_ipf.digests import digest, pixel_digest
+from wsi_ipf.errors import InputError
 from wsi_ipf.progress import SILENT, Reporter, counted
 from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store.index import TABLE_COLUMNS, Entry, Store, lineage_name
@@ -22,6 +23,10 @@ def export(store: Path | str, output: Path | str, *, reporter: Reporter = SILENT
     opened, output = Store.open(store), Path(output)
     view, key = opened.view(), digest("export", opened.key)
     if is_finished(output, key):
+        if sum(1 for _ in output.glob("*/*.png")) < len(view):
+            raise InputError(
+                f"{output}: holds this export, but some of its files are gone. Delete it, or choose another -o."
+            )
         reporter.say(f"{output} is already finished.")
         return output / "cohort.csv"
     sidecar = Sidecar({}, [], {})

@@ -1,6 +1,5 @@
 """What INPUT can be: slides, folders of them, cohort tables and stores."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,10 @@ from wsi_ipf.slides.base import MPP_RANGE
 from wsi_ipf.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES, open_slide
 from wsi_ipf.tables import TABLE_SUFFIXES
 from wsi_ipf.workflow.artifacts import kind_of
+
+# Results that can share their folder with the user's slides, and what is ours in them.
+SHARED_KINDS, OWN_FOLDERS = ("study", "prediction", "evaluation", "audit"), ("overlays", "work")
+UNREADABLE_SUFFIXES = frozenset({".vsi", ".isyntax", ".kfb", ".sdpc", ".lif", ".nd2"})  # slides, so they fail by name
 
 Paths = Path | str | Sequence[Path | str]
 
@@ -71,26 +74,22 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and path.suffix.lower() != ".zarr"
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     """Files at any depth, leaving out hidden ones and this program's own results. A zarr image counts as a file."""
-    found: list[Path] = []
-    for parent, folders, files in os.walk(folder):
-        found += [
-            Path(parent, name)
-            for name in [*files, *folders]
-            if not name.startswith(".") and not _is_folder(Path(parent, name))
-        ]
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith(".") and _is_folder(Path(parent, name)) and not kind_of(Path(parent, name))
-        ]
-    return sorted(found)
+    if folder.resolve() in above:  # a link that leads back up
+        return []
+    kind, found = kind_of(folder), []
+    if kind and above and kind not in SHARED_KINDS:
+        return []
+    for path in sorted(folder.iterdir()):
+        if not (path.name.startswith(".") or (kind and path.name in OWN_FOLDERS)):
+            found += files_in(path, above | {folder.resolve()}) if _is_folder(path) else [path]
+    return found
 
 
 def images_in(folder: Path, reporter: Reporter) -> list[Path]:
     files = files_in(folder)
-    slides = [path for path in files if path.suffix.lower() in SLIDE_SUFFIXES]
+    slides = [path for path in files if path.suffix.lower() in SLIDE_SUFFIXES | UNREADABLE_SUFFIXES]
     pictures = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not slides and not pictures:
         raise InputError(f"{folder}: holds no slides, and no PNG or JPEG files. Check the path.")

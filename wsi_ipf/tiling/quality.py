@@ -33,7 +33,7 @@ def write_pictures(folder: Path, survey: Survey) -> float:
     rows, columns = (max(1, side // factor) for side in survey.overview.shape[:2])
     picture = resized(survey.overview[: rows * factor, : columns * factor], columns, rows)
     downsample = survey.downsample * factor
-    Image.fromarray(picture).save(folder / OVERVIEW, quality=90)
+    Image.fromarray(picture).save(folder / OVERVIEW, quality=90, subsampling=0)
     zoom = max(1, min(8, MAX_PICTURE_PX // max(rows, columns)))
     marked = _with_cells(resized(picture, columns * zoom, rows * zoom), survey, downsample / zoom)
     Image.fromarray(marked).save(folder / CELLS, quality=85)

@@ -34,22 +34,31 @@ class Source:
 class Inspection:
     sources: list[Source] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # of single images
+    classes: set[str] = field(default_factory=set)  # of all regions, in lower case
+
+    def unused_classes(self, settings: TileSettings) -> list[str]:
+        named = (*settings.roi_include, *settings.roi_exclude)
+        return [name for name in named if self.classes and name.strip().casefold() not in self.classes]
 
 
 def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers) -> Inspection:
     inspection = Inspection()
     for row in rows:
         try:
+            if (shown := str(row.path.resolve()).encode(errors="replace").decode()) != str(row.path.resolve()):
+                raise SlideError(f"{shown}: its name is not valid UTF-8. Rename it.")
             with reading(row.path):
                 modified = row.path.stat().st_mtime_ns
                 plain = Source(row, (file_digest(row.path),), modified)
-            inspection.sources.append(plain if row.ready_made else _inspect_slide(plain, settings, workers))
+            inspection.sources.append(
+                plain if row.ready_made else _inspect_slide(plain, settings, workers, inspection.classes)
+            )
         except SlideError as error:
             inspection.failures.append(str(error))
     return inspection
 
 
-def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers) -> Source:
+def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers, classes: set[str]) -> Source:
     row = plain.row
     with open_slide(row.path, row.scene) as slide:
         if slide.unusable:
@@ -65,7 +74,7 @@ def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers) -> S
         if cell_px < MIN_CELL_PX:
             raise SlideError(f"{row.path}: at {mpp} µm per pixel, a patch would be {cell_px} px. Raise --patch-um.")
         digests = content_digests(slide, plain.digests[0])
-        regions = _regions(slide, row.roi, settings) if row.roi else None
+        regions = _regions(slide, row.roi, settings, classes) if row.roi else None
         return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
 
 
@@ -74,7 +83,7 @@ def content_digests(slide: Slide, of_file: str) -> tuple[str, ...]:
     return tuple(digest(identity, scene) for scene in slide.scenes_shown) or (identity,)
 
 
-def _regions(slide: Slide, path: Path, settings: TileSettings) -> shapely.Geometry:
+def _regions(slide: Slide, path: Path, settings: TileSettings, classes: set[str]) -> shapely.Geometry:
     def whole(box: Box) -> tuple[int, int, int, int]:
         return int(box.x), int(box.y), int(box.width), int(box.height)
 
@@ -86,10 +95,17 @@ def _regions(slide: Slide, path: Path, settings: TileSettings) -> shapely.Geomet
         scenes=tuple(whole(box) for box in slide.scenes.values()),
         scene=None if slide.scene is None else whole(slide.scenes[slide.scene]),
         centre_offset_nm=slide.centre_offset_nm,
+        classes_met=classes,
     )
     if slide.graphics_xml and path.samefile(slide.path):
         return embedded_regions(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
     return read_regions(path, frame, settings.roi_include, settings.roi_exclude)
+
+
+def class_problems(rows: Sequence[Row], settings: TileSettings) -> list[str]:
+    if (settings.roi_include or settings.roi_exclude) and rows and not any(row.roi for row in rows):
+        return ["it has no regions for --roi-include or --roi-exclude to choose from; give --roi or a `roi` column"]
+    return []
 
 
 def duplicate_problems(sources: Sequence[Source]) -> list[str]:

@@ -18,7 +18,7 @@ from wsi_ipf.store.views import same_scale
 from wsi_ipf.tiling.cutting import Cutter
 from wsi_ipf.tiling.inputs import Paths, gather
 from wsi_ipf.tiling.quality import QUALITY_PAGE, write_page
-from wsi_ipf.tiling.sources import Inspection, Source, duplicate_problems, inspect
+from wsi_ipf.tiling.sources import Inspection, Source, class_problems, duplicate_problems, inspect
 from wsi_ipf.workflow.artifacts import Artifact, building, claimed, write_manifest
 
 IMAGES_PER_PART = 1024
@@ -47,7 +47,7 @@ def tile(
     rows, stores = gather(inputs, reporter, mpp, roi, scene)
     with Workers(workers) as pool:
         inspection = inspect(rows, resolved, pool)
-        refuse(duplicate_problems(inspection.sources), "The input")
+        refuse(duplicate_problems(inspection.sources) + class_problems(rows, resolved), "The input")
         return update_store(Path(output), inspection, resolved, pool, reporter, stores)
 
 
@@ -71,17 +71,23 @@ def update_store(
     """With `keep_others`, images that the store holds and that are not named now stay in it."""
     if not inspection.sources and not stores:
         raise InputError("\n".join(inspection.failures) or "There is nothing to tile. Name a slide.")
+    if any(source.row.path.resolve().is_relative_to(path.resolve()) for source in inspection.sources):
+        raise InputError(f"{path}: holds the slides, and a store needs a folder of its own. Choose another -o.")
     with claimed(path, KIND, (PARTS, TABLE, QUALITY_PAGE)):
-        before = Artifact.open(path)
+        before, keep_others = Artifact.open(path), keep_others or any(other.samefile(path) for other in stores)
         old = Store.of(before) if before.details and keep_others else Store(path, settings.size, [], {})
         merged = [_mergeable(other, settings) for other in stores if not other.samefile(path)]
         named = {(str(source.row.path.resolve()), source.row.scene) for source in inspection.sources}
+        contents = {content for source in inspection.sources for content in source.digests}
+        named |= {(e.path or "", e.scene) for e in old.entries if _gone(e) and contents.intersection(e.sources)}
         changed = before.manifest["settings"] != settings.model_dump(mode="json")
         if changed and any((entry.path, entry.scene) not in named for entry in old.entries):
             raise InputError(
                 f"{path}: holds other images, cut with other settings. Name them too, or choose another -o."
             )
 
+        if unused := inspection.unused_classes(settings):
+            reporter.say(f"No region file has the class {' or '.join(unused)}. Check its spelling.")
         cutter = Cutter(path / PARTS, settings, workers)
         fresh = _cut(cutter, inspection.sources, reporter)
         failures = inspection.failures + cutter.failures
@@ -110,6 +116,10 @@ def update_store(
         if not entry.count
     ]
     return Tiled(store, failures, empty)
+
+
+def _gone(entry: Entry) -> bool:
+    return not Path(entry.path or "").exists()
 
 
 def _is_part(path: Path) -> bool:
@@ -141,9 +151,10 @@ def _cut(cutter: Cutter, sources: Sequence[Source], reporter: Reporter) -> list[
 
 def _mergeable(path: Path, settings: TileSettings) -> Store:
     artifact = Artifact.open(path, KIND)
-    if artifact.manifest["settings"] != settings.model_dump(mode="json"):
+    theirs = artifact.manifest["settings"]
+    if differing := [key for key, value in settings.model_dump(mode="json").items() if theirs.get(key) != value]:
         raise InputError(
-            f"{path}: was not cut with the same settings, so it cannot be merged. Give its slides instead."
+            f"{path}: was cut with another {', '.join(differing)}, so it cannot be merged. Give its slides."
         )
     return Store.of(artifact)
 
@@ -160,21 +171,20 @@ def _combined(old: Sequence[Entry], fresh: Sequence[Entry]) -> list[Entry]:
     """Old entries keep their place and name. A new one takes its file's stem, with a number where that is taken."""
     entries = {(entry.path, entry.scene): entry for entry in old}
     arriving = {(entry.path, entry.scene) for entry in fresh}
-    by_content = {(tuple(entry.sources), entry.name): place for place, entry in entries.items()}
+    by_content = {tuple(entry.sources): place for place, entry in entries.items() if place not in arriving}
     names = {folded(entry.name) for entry in old}
     cases = {folded(entry.case) for entry in (*old, *fresh)}
     clashes: Counter[str] = Counter()
     for entry in fresh:
         place = (entry.path, entry.scene)
-        earlier = by_content.get((tuple(entry.sources), entry.name))
-        if (
-            place not in entries
-            and earlier in entries
-            and earlier not in arriving
-            and not Path(earlier[0] or "").exists()
-        ):
-            place = earlier  # the file was moved
+        earlier = None if place in entries else by_content.get(tuple(entry.sources))
+        if earlier and (_gone(entries[earlier]) or entries[earlier].case == entry.case):
+            place = by_content.pop(tuple(entry.sources))  # the file was moved, renamed or copied
         if known := entries.get(place):
+            if known.in_regions and not entry.in_regions and not entry.case:
+                raise InputError(
+                    f"{entry.path}: is in the store inside regions. Give them again, or choose another -o."
+                )
             whose = entry if entry.case else known
             entries[place] = replace(entry, name=known.name, case=whose.case, label=whose.label, site=whose.site)
             continue

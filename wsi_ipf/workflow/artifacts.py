@@ -42,7 +42,8 @@ class Artifact:
         path = Path(path)
         if not (path / MANIFEST).is_file():
             state = f"is not a finished {kind or 'result'}" if path.exists() else "does not exist"
-            raise InputError(f"{path}: {state}. Check the path, or run the command that makes it again.")
+            remedy = "`wsi-ipf tile` makes one" if kind == "store" else "or run the command that makes it again"
+            raise InputError(f"{path}: {state}. Check the path{';' if kind == 'store' else ','} {remedy}.")
         manifest = read_json(path / MANIFEST)
         if not isinstance(manifest, dict) or "wsi_ipf_format" not in manifest:
             raise InputError(f"{path}: was not written by wsi-ipf. Check the path.")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
 
+LEAST_BF16_PX = 64  # smaller images shrink to one pixel, where torch's CPU convolutions in bf16 can return NaN
 RESIDENT_SHARE = 0.4  # of free GPU memory; the network needs the rest
 
 
@@ -21,7 +22,7 @@ class Compute:
     autocast: torch.dtype | None
 
     @classmethod
-    def on(cls, name: str) -> "Compute":
+    def on(cls, name: str, side: int = LEAST_BF16_PX) -> "Compute":
         """Mixed precision only where the hardware has it: emulated, it is slower than float32."""
         device = torch.device(name)
         if device.type == "cuda":
@@ -29,7 +30,7 @@ class Compute:
             major = torch.cuda.get_device_capability(device)[0]
             return cls(device, torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None)
         native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        return cls(device, torch.bfloat16 if native else None)
+        return cls(device, torch.bfloat16 if native and side >= LEAST_BF16_PX else None)
 
     @property
     def gan_autocast(self) -> torch.dtype | None:

@@ -22,7 +22,7 @@ def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[
 def site_folds(
     classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int
 ) -> tuple[dict[str, str], list[str]]:
-    """Whole sites, given as (case, site) for each row: largest first, each to the smallest fold. And the problems."""
+    """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
     named = defaultdict(set)
     for case, site in given:
         named[case].add(folded(site))
@@ -32,11 +32,14 @@ def site_folds(
         if len(sites) > 1 or "" in sites
     ]
     site_of = {case: max(sites) for case, sites in sorted(named.items())}
-    sizes, fold_of = [0] * count, {}
-    for site, cases in Counter(site_of.values()).most_common():
-        smallest = sizes.index(min(sizes))
-        fold_of[site] = str(smallest + 1)
-        sizes[smallest] += cases
+    held: list[Counter[str]] = [Counter() for _ in range(count)]
+    fold_of = {}
+    for site, _ in Counter(site_of.values()).most_common():
+        own = Counter(classes[case] for case in site_of if site_of[case] == site)
+        main = own.most_common(1)[0][0]
+        _, _, poorest = min((fold[main], fold.total(), number) for number, fold in enumerate(held))
+        fold_of[site] = str(poorest + 1)
+        held[poorest] += own
     chosen = {case: fold_of[site] for case, site in site_of.items()}
     return chosen, problems or _untrainable(classes, chosen, "site")
 

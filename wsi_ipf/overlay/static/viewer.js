@@ -54,7 +54,8 @@ function showPointer({ latlng: { lat, lng } }) {
   if (!slide) return;
   const under = slide.patches.filter(([x, y, size]) => x <= lng && lng < x + size && y <= lat && lat < y + size);
   const mean = under.reduce((sum, patch) => sum + patch[3], 0) / under.length;
-  element("pointer").value = under.length ? `Probability of ${run.positive} here: ${mean.toFixed(3)}` : "Not scored here";
+  const several = under.length > 1 ? ` (mean of ${under.length} patches)` : "";
+  element("pointer").value = under.length ? `Probability of ${run.positive} here: ${mean.toFixed(3)}${several}` : "Not scored here";
 }
 
 function jump(which) {

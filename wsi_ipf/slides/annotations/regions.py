@@ -1,7 +1,7 @@
 """What every format is read into, and how the chosen classes become one shape."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import shapely
 
@@ -28,6 +28,7 @@ class Frame:
     scenes: tuple[Box, ...] = ()  # CZI: every scene, in image coordinates
     scene: Box | None = None  # the one the user chose
     centre_offset_nm: tuple[float, float] | None = None  # NDPI: from the glass slide's centre to the image's
+    classes_met: set[str] = field(default_factory=set)  # filled in by reading, in lower case
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def combine(
         raise RegionError("it has no region with an area. Draw a closed outline; points, lines and text do not count.")
     _refuse_strays(drawn, _area_of(drawn_on or [image]))
 
+    frame.classes_met.update(*(_folded(region.classes) for region in drawn))
     wanted = _folded(include)
     unwanted = _folded(exclude) | ({IGNORED_CLASS} - wanted)
     kept = [region.shape for region in drawn if not wanted or wanted & _folded(region.classes)]
