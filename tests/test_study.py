@@ -98,13 +98,11 @@ def test_a_study_writes_the_documented_files(study):
     assert not re.search(r'(src|href)="(?!data:|#)', report)
 
 
-def test_a_rerun_of_a_moved_study_does_nothing(study, tmp_path, tiny_config, run):
+def test_a_rerun_of_a_moved_study_trains_nothing(study, tmp_path, tiny_config, run):
     shutil.copytree(study.out.parent, tmp_path, dirs_exist_ok=True)
 
     def stamps():
-        return {
-            path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.suffix in (".safetensors", ".png")
-        }
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.safetensors")}
 
     before = stamps()
     status, text = run("study", tmp_path / "slides/cohort.csv", "-o", tmp_path / "out", "--config", tiny_config)

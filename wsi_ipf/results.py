@@ -83,7 +83,7 @@ class Measured:
                 name: float(np.std([figures[name] for figures in each], ddof=1)) for name in measures["intervals"]
             }
         if len(truth) == len(self.truth):
-            mixed = set(self.folds[truth]) & set(self.folds[~truth])
+            mixed = set(self.folds[self.truth]) & set(self.folds[~self.truth])
             measures["cases_in_auc"] = sum(fold in mixed for fold in self.folds)
             measures["calibration"] = calibration(truth, self.scores.mean(0))
         if estimates["auc_pooled"]:
