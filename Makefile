@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint check-wheel
 
 install: $(INSTALLED)
 
@@ -16,10 +16,17 @@ demo: $(INSTALLED)
 	$(BIN)/wsi-ipf demo -o demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs the demo from a built wheel, outside the checkout. The dependencies are those of .venv.
+check-wheel: $(INSTALLED)
+	set -e; python=$(CURDIR)/$(BIN)/python; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	mkdir $$scratch/source; cp -r pyproject.toml README.md LICENSE wsi_ipf gan classify $$scratch/source; cd $$scratch; \
+	$$python -m pip wheel --quiet --no-deps ./source; $$python -m pip install --quiet --no-deps --target site *.whl; \
+	diff -r -x __pycache__ source/wsi_ipf site/wsi_ipf; PYTHONPATH=site site/bin/wsi-ipf demo | tail -n 8

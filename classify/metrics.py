@@ -22,6 +22,16 @@ class Confusion:
         cells = (actual & called, actual & ~called, ~actual & called, ~actual & ~called)
         return cls(*(int(cell.sum()) for cell in cells))
 
+    @property
+    def precision(self) -> float | None:
+        called = self.true_positive + self.false_positive
+        return self.true_positive / called if called else None
+
+    @property
+    def f_score(self) -> float | None:
+        weighed = 2 * self.true_positive + self.false_positive + self.false_negative
+        return 2 * self.true_positive / weighed if weighed else None
+
     def proportions(self) -> dict[str, tuple[int, int]]:
         """Sensitivity, specificity and accuracy, each as (right, out of)."""
         positives = self.true_positive + self.false_negative
@@ -31,6 +41,15 @@ class Confusion:
             "specificity": (self.true_negative, negatives),
             "accuracy": (self.true_positive + self.true_negative, positives + negatives),
         }
+
+
+def youden_threshold(truth: ArrayLike, scores: ArrayLike) -> float:
+    """Midway between two scores, where sensitivity plus specificity is highest. Of equals, the most sensitive."""
+    false_rate, true_rate = roc(truth, scores)
+    falling = np.unique(np.asarray(scores, float))[::-1]
+    gain = (true_rate - false_rate)[1:]
+    best = np.flatnonzero(gain >= gain.max() - 1e-12)[-1]
+    return float(falling[best : best + 2].mean())
 
 
 def auc(truth: ArrayLike, scores: ArrayLike, folds: ArrayLike | None = None) -> float | None:

@@ -1,8 +1,9 @@
 """Figures as functions of how often each case is drawn, so that whole cases can be resampled."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from classify.intervals import Estimate, wilson
 from classify.metrics import THRESHOLD
 
 Floats = NDArray[np.float64]
@@ -16,6 +17,19 @@ def drawn_cases(truth: NDArray[np.bool_]) -> Floats:
         if count := int(members.sum()):
             weights[:, members] = random.multinomial(count, np.full(count, 1 / count), DRAWS)
     return weights
+
+
+def percentiles(value: float, draws: Floats, examples: int) -> Estimate:
+    """For a share of examples. Never narrower than if they were independent: a perfect result resamples to a point."""
+    low, high = np.nanquantile(draws, [0.025, 0.975])
+    least = wilson(value * examples, examples)
+    return Estimate(value, min(float(low), least[0]), max(float(high), least[1]))
+
+
+def mean_over_cases(values: ArrayLike) -> Estimate:
+    each = np.asarray(values, float)
+    low, high = np.quantile(drawn_cases(np.ones(len(each), bool)) @ each / len(each), [0.025, 0.975])
+    return Estimate(float(each.mean()), float(low), float(high))
 
 
 class Tally:

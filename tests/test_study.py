@@ -25,7 +25,7 @@ from wsi_ipf.workflow.artifacts import Artifact
 def study(tmp_path_factory):
     """A finished study of ten slides, with the digest of every patch that each task read from disk."""
     root, read, current = tmp_path_factory.mktemp("study"), {}, []
-    execute, read_pixels = runner.execute, views.read_pixels
+    execute, read_patch = runner.execute, views.read_patch
 
     def watched_task(task, *arguments):
         current.append(read.setdefault(task.name, set()))
@@ -33,14 +33,14 @@ def study(tmp_path_factory):
         current.clear()
 
     def watched_pixels(*arguments):
-        for patch in read_pixels(*arguments):
-            for digests in current:
-                digests.add(pixel_digest(patch))
-            yield patch
+        patch = read_patch(*arguments)
+        for digests in current:
+            digests.add(pixel_digest(patch))
+        return patch
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "execute", watched_task)
-        patch.setattr(views, "read_pixels", watched_pixels)
+        patch.setattr(views, "read_patch", watched_pixels)
         table = slide_cohort(root / "slides", 10)
         results = wsi_ipf.run_study(table, root / "out", **TINY)
     return SimpleNamespace(table=table, out=root / "out", results=results, read=read)

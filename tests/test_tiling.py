@@ -260,3 +260,9 @@ def test_regions_are_never_ignored_in_silence(tmp_path, run):
     assert "No region file has the class Vesel" in run(*arguments, "--roi", tmp_path / "r.geojson")[1]
     with pytest.raises(wsi_ipf.InputError, match="inside regions"):
         wsi_ipf.tile(slide, tmp_path / "store")
+
+
+def test_a_slide_past_the_size_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("wsi_ipf.tiling.sources.MAX_SIDE_PX", 399)
+    with pytest.raises(wsi_ipf.InputError, match="limit of 399 pixels"):
+        wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store")

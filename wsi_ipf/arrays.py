@@ -7,3 +7,5 @@ Pixels = NDArray[np.uint8]  # RGB, channels last
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Hounsfield = NDArray[np.int16]  # z, y, x
+Labels = NDArray[np.uint8]  # z, y, x; 0 is none

@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from os.path import exists
 from pathlib import Path
 from typing import Protocol
 
@@ -65,7 +66,7 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
     problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
 
     def file(column: str) -> Path | None:
-        return _locate(folder, cells[column]) if cells[column] else None
+        return locate(folder, cells[column]) if cells[column] else None
 
     def number(column: str, acceptable: Callable[[float], bool], wanted: str) -> float | None:
         if not cells[column]:
@@ -88,11 +89,11 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
     )
 
 
-def _locate(folder: Path, text: str) -> Path:
+def locate(folder: Path, text: str) -> Path:
     text = text.replace("\\", "/")
     spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
     candidates = [folder / (Path.home() / s[2:] if s.startswith("~/") else s) for s in spellings]
-    return next((path for path in candidates if path.exists()), candidates[0])
+    return next(filter(exists, candidates), candidates[0])
 
 
 def missing_files(rows: Iterable[Row]) -> list[str]:
@@ -100,7 +101,7 @@ def missing_files(rows: Iterable[Row]) -> list[str]:
         f"{row.place}: {path} does not exist; `{column}` is relative to the table"
         for row in rows
         for column, path in (("path", row.path), ("roi", row.roi))
-        if path and path.name != NO_PATH.format(row.line) and not path.exists()
+        if path and path.name != NO_PATH.format(row.line) and not exists(path)
     ]
 
 

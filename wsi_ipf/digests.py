@@ -48,3 +48,8 @@ def file_digest(path: Path) -> str:
                 file.seek((size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
                 hashed.update(file.read(SAMPLE_BYTES))
     return hashed.hexdigest()[:LENGTH]
+
+
+def whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:LENGTH]

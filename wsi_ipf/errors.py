@@ -13,6 +13,10 @@ class SlideError(InputError):
     """One image cannot be used; the others still can."""
 
 
+class ScanError(InputError):
+    """One CT scan cannot be used; the others still can."""
+
+
 class LeakError(InputError):
     """A case would be scored by a model that it helped to shape."""
 

@@ -11,6 +11,7 @@ from wsi_ipf.errors import InputError, refuse
 from wsi_ipf.files import write_json
 from wsi_ipf.labels import Classes, place_labels
 from wsi_ipf.models.scoring import require_held_out, score_held_out
+from wsi_ipf.models.spreading import score_on
 from wsi_ipf.models.trained import Scores, Trained
 from wsi_ipf.overlay.folder import write_overlays
 from wsi_ipf.overlay.scored import scored_slides
@@ -39,6 +40,7 @@ from wsi_ipf.tiling.sources import duplicate_problems, inspect
 from wsi_ipf.tiling.tile import Tiled, tile_settings, update_store
 from wsi_ipf.workflow.artifacts import Artifact, claimed, kind_of, write_manifest
 from wsi_ipf.workflow.devices import default_device
+from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 
 STORE, OVERLAP_STORE = "store", "overlap-store"
 
@@ -50,6 +52,8 @@ def predict(
     *,
     whole_slide: bool = False,
     overlap: float = 0,
+    devices: Devices = None,
+    scheduler: Scheduler = None,
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
@@ -61,16 +65,17 @@ def predict(
     if overlap and any(kind_of(path) == "store" for path in as_paths(inputs)):
         raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
     trained, output = Artifact.open(model, "model"), Path(output)
+    machines, tiling["scheduler"] = Machines.chosen(devices, scheduler), scheduler
     with claimed(output, "prediction", (STORE, OVERLAP_STORE, *RESULT_NAMES)):
         tiled = _tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
         view = tiled.store.view()
         _require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
-        loaded, between = Trained(trained, default_device()), None
+        between = None
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
-            scores = loaded.score(view, update)
+            scores = score_on(machines, trained, view, update)
         if overlap:
             denser = _tile_for(trained, inputs, output / OVERLAP_STORE, False, reporter, overlap=overlap, **tiling)
-            between = _score_between(loaded, view, denser.store.view(), reporter)
+            between = _score_between(machines, trained, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
         cases = _cases(trained, view, scores)
         seen = {case: trained.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
@@ -139,14 +144,16 @@ def evaluate(
     return results
 
 
-def _score_between(model: Trained, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
+def _score_between(
+    machines: Machines, model: Artifact, scored: View, denser: View, reporter: Reporter
+) -> pd.DataFrame | None:
     """The overlapping patches that have no score yet."""
     known = {row[2:5] for row in scored.rows()}
     view = denser.take([number for number, row in enumerate(denser.rows()) if row[2:5] not in known])
     if not len(view):
         return None
     with reporter.working(f"Scoring {counted(len(view), 'overlapping patch')}") as update:
-        return patch_table(view, model.score(view, update))
+        return patch_table(view, score_on(machines, model, view, update))
 
 
 def _cases(model: Artifact, view: View, scores: Scores) -> pd.DataFrame:
@@ -170,6 +177,7 @@ def _tile_for(
     roi: Path | str | None = None,
     scene: int | None = None,
     workers: int | None = None,
+    scheduler: Scheduler = None,
     **given: Any,
 ) -> Tiled:
     """Cut the input as the model's training slides were cut. A lone store is used as it is."""
@@ -195,7 +203,7 @@ def _tile_for(
         with Workers(workers) as pool:
             inspection = inspect(rows, settings, pool)
             refuse(duplicate_problems(inspection.sources), "The input")
-            tiled = update_store(store_path, inspection, settings, pool, reporter, stores, keep_others=False)
+            tiled = update_store(store_path, inspection, settings, pool, reporter, stores, False, scheduler)
     if not len(tiled.store):
         raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
     return tiled

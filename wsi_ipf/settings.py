@@ -1,11 +1,13 @@
 """The base of all settings: immutable, and strict about unknown keys."""
 
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from wsi_ipf.errors import refuse
+from wsi_ipf.errors import InputError, refuse
 
 UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
@@ -31,6 +33,20 @@ class Settings(BaseModel):
                 source,
             )
             raise
+
+
+def chosen_settings(
+    preset: str | None, config: Path | str | None, presets: Collection[str]
+) -> tuple[str, dict[str, Any], str]:
+    """The preset's name, what the settings file holds, and how a message names the two."""
+    try:
+        written = tomllib.loads(Path(config).read_text(encoding="utf-8-sig")) if config else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{config}: cannot be read as settings ({error}). It must be a TOML file in UTF-8.") from error
+    name = preset or written.get("preset", "standard")
+    if not isinstance(name, str) or name not in presets:
+        raise InputError(f"There is no preset named {name}. Choose from {', '.join(presets)}.")
+    return name, written, f"{config}, with the command's options," if config else "The command"
 
 
 def _overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

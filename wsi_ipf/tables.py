@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 import zipfile
@@ -19,6 +20,10 @@ MAX_ROWS = 1_000_000
 HEADER_WITHIN = 50  # rows; titles and notes may stand above it
 # What a spreadsheet would run as a formula. A lone sign and a plain number are harmless.
 FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
+
+
+class ColumnError(InputError):
+    """No row of a table names the columns that are asked for."""
 
 
 class Record(NamedTuple):
@@ -48,7 +53,28 @@ def read_table(path: Path, required: Sequence[str], optional: Collection[str] = 
     if malformed and len(nearest) in (0, len(required)):
         raise InputError(f"{path}: is not valid CSV ({malformed}). Check its quotation marks and its header row.")
     missing = ", ".join(name for name in required if name not in nearest)
-    raise InputError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
+    raise ColumnError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
+
+
+def read_any(path: Path, layouts: Sequence[Sequence[str]], optional: Collection[str] = ()) -> list[Record]:
+    """As `read_table`, under the first of several sets of columns that the table has."""
+    errors = []
+    for required in layouts:
+        try:
+            return read_table(path, required, optional)
+        except ColumnError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def number_in(record: Record, column: str) -> float:
+    """With a decimal point or comma."""
+    try:
+        if math.isfinite(value := float(record.cells[column].replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"row {record.line}: `{column}` is {record.cells[column]!r}; give a number")
 
 
 def _separated(path: Path) -> Iterator[Iterable[Sequence[str]]]:

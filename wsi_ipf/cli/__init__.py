@@ -1,12 +1,18 @@
 """The command line. Exit status: 0 all done, 1 some inputs failed, 2 bad input or settings, or a leak."""
 
+import errno
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
-from wsi_ipf.cli import cohort, gan, models, slides, study, view
+from wsi_ipf.cli import cohort, ct, gan, machine, models, slides, study, view
 from wsi_ipf.errors import InputError
+
+INTERRUPTED = 130
+KEPT = "Finished work is kept, and the same command goes on from there."
+SMALLER = "Free some, or lower `batch` in the settings file; a task whose settings change starts again."
 
 app = typer.Typer(
     help="Classify lung biopsy slides, with and without GAN pretraining. Research software, not a medical device.",
@@ -25,21 +31,38 @@ for command in (
     models.evaluate,
     models.predict,
     view.view,
+    machine.doctor,
 ):
     app.command()(command)
 app.add_typer(cohort.app, name="cohort")
 app.add_typer(gan.app, name="gan")
+app.add_typer(ct.app, name="ct")
+app.add_typer(machine.weights, name="weights")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="wsi-ipf")
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:
+            print(f"\nStopped. {KEPT}", file=sys.stderr)
+        raise
     except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
     except OSError as error:
-        print(
-            f"Error: {error}. Check the path, its permissions and the free space; finished work is kept.",
-            file=sys.stderr,
-        )
-        sys.exit(2)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _fail(f"The disk is full ({error}). Make room. {KEPT}")
+        _fail(f"{error}. Check the path, its permissions and the free space. {KEPT}")
+    except MemoryError:
+        _fail(f"Out of memory. {SMALLER} {KEPT}")
+    except RuntimeError as error:
+        if "out of memory" in str(error).lower():  # torch's own class would mean importing it
+            _fail(f"Out of GPU memory. {SMALLER} {KEPT}")
+        if "can't allocate memory" in str(error):
+            _fail(f"Out of memory. {SMALLER} {KEPT}")
+        raise
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -102,6 +102,8 @@ def predict(
     roi_exclude: options.RoiExclude = None,
     scene: options.Scene = None,
     workers: options.WorkerCount = None,
+    devices: options.Devices = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Score slides and draw overlays. They are tiled as the model's training slides were."""
     results = wsi_ipf.predict(
@@ -120,6 +122,8 @@ def predict(
         roi_include=listed(roi_include),
         roi_exclude=listed(roi_exclude),
         scene=scene,
+        devices=listed(devices),
+        scheduler=scheduler,
         workers=workers,
         reporter=Terminal(),
     )

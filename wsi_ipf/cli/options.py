@@ -26,6 +26,10 @@ WholeSlide = Annotated[
     bool, Option("--whole-slide", help="Score all tissue, though the model was trained inside regions.")
 ]
 
+Devices = Annotated[str | None, Option(metavar="0,1", help="GPUs by number, or cpu. Default: every GPU.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler whose workers share this storage.")]
+Json = Annotated[bool, Option("--json")]
+
 PatchUm = Annotated[float | None, Option(help="Patch width in microns. Default 492.8, or the model's.")]
 PatchPx = Annotated[int | None, Option(help="Patch width in full-resolution pixels, in place of --patch-um.")]
 Size = Annotated[int | None, Option(help="Stored patch width in pixels. Default 256.")]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 import wsi_ipf
 from wsi_ipf.cli import options
@@ -12,7 +12,7 @@ from wsi_ipf.cli.options import finish, listed
 from wsi_ipf.progress import Terminal, counted
 
 
-def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: Annotated[bool, Option("--json")] = False) -> None:
+def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: options.Json = False) -> None:
     """Show a slide's size, pixel size, levels and format."""
     facts = wsi_ipf.slide_info(slide)
     if as_json:
@@ -43,6 +43,7 @@ def tile(
     roi_exclude: options.RoiExclude = None,
     scene: options.Scene = None,
     workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Cut slides into patches of tissue, and add them to a store."""
     tiled = wsi_ipf.tile(
@@ -60,6 +61,7 @@ def tile(
         roi_exclude=listed(roi_exclude),
         scene=scene,
         workers=workers,
+        scheduler=scheduler,
         reporter=Terminal(),
     )
     summary = f"{output} holds {counted(len(tiled.store), 'patch')} of {counted(len(tiled.store.entries), 'image')}."

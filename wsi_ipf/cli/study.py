@@ -49,6 +49,9 @@ def study(
     until: Annotated[Stage | None, Option(help="Stop after tiling, to read the quality page.")] = None,
     skip_failed: Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")] = False,
     different_patients: options.DifferentPatients = False,
+    devices: options.Devices = None,
+    scheduler: options.Scheduler = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Tile, and list the tasks with their time and disk.")] = False,
     print_config: Annotated[
         bool, Option("--print-config", help="Print the settings, as a file to start from.")
     ] = False,
@@ -74,10 +77,14 @@ def study(
         return
     if not cohort or not output:
         raise wsi_ipf.InputError("Give a cohort table and a folder: wsi-ipf study COHORT -o DIR")
-    arguments |= {"mpp": mpp, "skip_failed": skip_failed, "reporter": Terminal()}
+    arguments |= {"mpp": mpp, "skip_failed": skip_failed, "scheduler": scheduler, "reporter": Terminal()}
     if until:
         tiled = wsi_ipf.tile_study(cohort, output, **arguments)
         print(f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}")
         finish(tiled.failures + tiled.empty, "Left out")
+        return
+    arguments |= {"different_patients": different_patients, "devices": listed(devices)}
+    if dry_run:
+        wsi_ipf.plan_study(cohort, output, **arguments)
     else:
-        summarise(wsi_ipf.run_study(cohort, output, different_patients=different_patients, **arguments))
+        summarise(wsi_ipf.run_study(cohort, output, **arguments))

@@ -54,9 +54,9 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
     return results
 
 
-def draw_cohort(folder: Path, per_label: int, reporter: Reporter = SILENT) -> Path:
+def draw_cohort(folder: Path | str, per_label: int, reporter: Reporter = SILENT) -> Path:
     """Write the slides, a mask of each one's fibrosis, and their table. Returns the table."""
-    key = digest("drawn", DRAWING_VERSION, per_label)
+    folder, key = Path(folder), digest("drawn", DRAWING_VERSION, per_label)
     rows = [
         (f"{number + 1:02d}", "non-IPF" if number % 2 else "IPF", f"drawn-{number + 1:02d}.svs")
         for number in range(2 * per_label)

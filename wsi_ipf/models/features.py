@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from classify.backbones import Encoder
@@ -71,7 +71,7 @@ def _extract(context: Context, job: FeatureJob) -> Outcome:
     torch.manual_seed(context.seed)
     encoder = Encoder(job.backbone.encoder, context.files.get("weights")) if job.backbone else None
     features, _ = describe(encoder, job.side, view, Compute.on(context.device, job.side), context.update)
-    save_file({case_digest(case): bag for case, bag in by_case(view, features).items()}, context.folder / BAGS)
+    (context.folder / BAGS).write_bytes(save({case_digest(case): bag for case, bag in by_case(view, features).items()}))
     if encoder:
         save_state(encoder.state_dict(), context.folder / ENCODER)
     return Outcome(Lineage(), {"patches": len(view)})

@@ -1,6 +1,5 @@
 """Settings for training, and the presets."""
 
-import tomllib
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -8,9 +7,8 @@ from pydantic import Field, model_validator
 
 from classify.settings import FitSettings, Normalisation
 from gan.settings import GanSettings
-from wsi_ipf.errors import InputError
 from wsi_ipf.labels import DEFAULT_POSITIVE
-from wsi_ipf.settings import Settings
+from wsi_ipf.settings import Settings, chosen_settings
 from wsi_ipf.slides.settings import TileSettings
 
 # In order of precedence: a study's primary arm is the first of these that it runs.
@@ -94,11 +92,7 @@ class Recipe(Settings):
     @classmethod
     def load(cls, preset: str | None, config: Path | str | None, **overrides: Any) -> Self:
         """Overrides beat the settings file, which beats the preset."""
-        written = _read_toml(Path(config)) if config else {}
-        name = preset or written.get("preset", "standard")
-        if not isinstance(name, str) or name not in PRESETS:
-            raise InputError(f"There is no preset named {name}. Choose from {', '.join(PRESETS)}.")
-        source = f"{config}, with the command's options," if config else "The command"
+        name, written, source = chosen_settings(preset, config, PRESETS)
         asked = cls.resolve(PRESETS[name], written, overrides, source=source).generator
         own = GENERATORS[asked.model]
         # A length in images replaces the preset's length in epochs.
@@ -128,10 +122,3 @@ class Recipe(Settings):
         """The caveats that go wherever this recipe's results go."""
         applies = {"trial": self.preset == "quick", "drawn": self.drawn, "random-start": not self.pretrained}
         return tuple(mark for mark, applying in applies.items() if applying)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as settings ({error}). It must be a TOML file in UTF-8.") from error

@@ -1,6 +1,7 @@
 """Finding a backbone and its pretrained weights: by timm's name, on the hub, or in a file."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
     ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
 )
 WEIGHTS_FILE, CONFIG_FILE, HUB = "model.safetensors", "config.json", "hf-hub:"
+FOLDER_VARIABLE = "WSI_IPF_WEIGHTS"
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
@@ -56,8 +58,8 @@ def find_backbone(
     repository = file = None
     if name.startswith(HUB):
         repository = name.removeprefix(HUB)
-        encoder = _described(_from_hub(repository, CONFIG_FILE), input_px)
-    elif "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLES):
+        encoder = _described(from_hub(repository, CONFIG_FILE), input_px)
+    elif _is_local(name):
         name, encoder, file = _local(name, input_px)
     else:
         encoder, repository = _named(name, input_px)
@@ -72,7 +74,7 @@ def find_backbone(
         return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None), None)
     if not file and not repository:
         raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
-    file = file or _from_hub(str(repository), WEIGHTS_FILE)
+    file = file or from_hub(str(repository), WEIGHTS_FILE)
     try:
         # timm loads some models leniently, and would leave random weights in place.
         for key, loaded in _built(encoder, file).items():
@@ -131,13 +133,32 @@ def _described(path: Path, input_px: int) -> EncoderSettings:
         raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
 
 
-def _from_hub(repository: str, name: str) -> Path:
+def hub_files(name: str) -> list[tuple[str, str]]:
+    """The repository and name of each file that a backbone needs from the hub."""
+    if name.startswith(HUB):
+        return [(name.removeprefix(HUB), file) for file in (CONFIG_FILE, WEIGHTS_FILE)]
+    repository = None if _is_local(name) else _named(name, 0)[1]
+    return [(repository, WEIGHTS_FILE)] if repository else []
+
+
+def on_this_machine(repository: str, name: str) -> Path | None:
+    fetched = Path(folder) / repository / name if (folder := os.environ.get(FOLDER_VARIABLE)) else None
+    if fetched and fetched.is_file():
+        return fetched
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def from_hub(repository: str, name: str) -> Path:
     try:
-        cached = try_to_load_from_cache(repository, name)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
+        return on_this_machine(repository, name) or Path(hf_hub_download(repository, name))
     except Exception as error:  # the hub's errors depend on its version and on its HTTP library
         raise WeightsError(
             f"{name} of {repository} is not on this machine and could not be downloaded ({type(error).__name__}). "
-            f"On a machine that reaches huggingface.co, run `hf download {repository} {name}` (after `hf auth login` "
-            "for a gated model), then copy ~/.cache/huggingface here."
+            f"On a machine with internet, run `wsi-ipf weights fetch --backbones {HUB}{repository} -o DIR` "
+            f"(after `hf auth login` for a gated model). Copy DIR here, and set {FOLDER_VARIABLE} to it."
         ) from error
+
+
+def _is_local(name: str) -> bool:
+    return "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLES)

@@ -3,12 +3,14 @@
 import math
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import shapely
 import tifffile
 
 from classify.metrics import THRESHOLD
+from wsi_ipf.digests import digest, pixel_digest
 from wsi_ipf.files import replacing, write_json
 from wsi_ipf.overlay.scored import CELL_COLUMNS, ScoredSlide, coloured, probability_map
 
@@ -65,6 +67,7 @@ def write_ome_tiff(path: Path, slide: ScoredSlide) -> None:
     while len(levels) < 2 or max(levels[-1].shape) > TILE_PX:
         levels.append(levels[-1][::2, ::2])
     metadata = {"axes": "YXS", "Name": "probability"} | {f"PhysicalSize{axis}": mpp * step for axis in "XY" if mpp}
+    metadata["UUID"] = str(UUID(digest(slide.name, pixel_digest(levels[0]))))  # the same scores give the same file
     with replacing(path) as temporary, tifffile.TiffWriter(temporary, ome=True) as file:
         for number, level in enumerate(levels):
             file.write(

@@ -15,6 +15,12 @@ MARKS = {
         "do not report its figures or judge the GAN by them.",
     ),
     "drawn": Mark("Drawn slides", "These slides were drawn by a program. The figures say nothing about patients."),
+    "small-trial": Mark(
+        "Trial run", "The quick preset fits small models briefly. It shows that the pipeline works; do not report it."
+    ),
+    "phantom": Mark(
+        "Trained on drawn phantoms", "The model learned from scans drawn by a program. It says nothing about patients."
+    ),
     "random-start": Mark("No ImageNet weights", "The networks started from random weights."),
     "leaking": Mark(
         "Leaking", "The pooled-gan arm's generators saw the held-out cases, so its figures are no estimate of accuracy."

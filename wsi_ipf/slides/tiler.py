@@ -1,7 +1,6 @@
 """Choosing a slide's cells, and reading them as patches."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -20,6 +19,7 @@ from wsi_ipf.slides.canvas import BLOCK_PX, Canvas, resampled
 from wsi_ipf.slides.grid import Grid
 from wsi_ipf.slides.settings import TileSettings
 from wsi_ipf.slides.tissue import find_tissue, focus_score
+from wsi_ipf.workflow.machines import available_cores
 
 OVERVIEW_PX_PER_CELL = 32
 OVERVIEW_MAX_PIXELS = 10e6
@@ -70,8 +70,7 @@ class Survey:
 
 class Workers(ThreadPoolExecutor):
     def __init__(self, count: int | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.count = count or min(cores, MAX_DEFAULT_WORKERS)
+        self.count = count or min(available_cores(), MAX_DEFAULT_WORKERS)
         super().__init__(self.count)
 
     def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """A part: one zarr array of patches, and a record of each."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -54,18 +55,14 @@ def read_records(folder: Path) -> dict[str, Any]:
     return read_json(folder / RECORDS)
 
 
-def read_pixels(folder: Path, indices: list[int], digests: list[str]) -> Iterator[Pixels]:
-    """Patches one by one, each checked against its digest: zarr reads a lost chunk as zeros."""
-    damaged = InputError(f"{folder}: its patches are missing or damaged. Delete that folder and make the store again.")
-    try:
-        array = zarr.open_array(folder / PIXELS, mode="r")
-        first, chunk = 0, np.empty(0, np.uint8)
-        for index, digest in zip(indices, digests, strict=True):
-            if not first <= index < first + len(chunk):
-                first = index - index % array.chunks[0]
-                chunk = np.asarray(array[first : first + array.chunks[0]])
-            if pixel_digest(chunk[index - first]) != digest:
-                raise damaged
-            yield chunk[index - first]
-    except (OSError, ValueError, IndexError) as error:
-        raise damaged from error
+def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
+    """Straight from its chunk's file: zarr would read the whole chunk, and a lost one as zeros.
+
+    A chunk holds fewer than `CHUNK_PATCHES` only if it is the first and last.
+    """
+    (chunk, position), length = divmod(index, CHUNK_PATCHES), size * size * 3
+    with suppress(OSError, ValueError):
+        patch = np.fromfile(folder / PIXELS / f"c/{chunk}/0/0/0", np.uint8, length, offset=position * length)
+        if pixel_digest(patch) == digest:
+            return patch.reshape(size, size, 3)
+    raise InputError(f"{folder}: its patches are missing or damaged. Delete that folder and make the store again.")

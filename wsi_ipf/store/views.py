@@ -2,10 +2,11 @@
 
 import math
 import statistics
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from wsi_ipf.arrays import Pixels
 from wsi_ipf.digests import case_digest
 from wsi_ipf.slides.canvas import resized
 from wsi_ipf.store.index import Entry, Store
-from wsi_ipf.store.parts import read_pixels
+from wsi_ipf.store.parts import read_patch
 from wsi_ipf.workflow.lineage import Lineage
 
 SCALE_TOLERANCE = 0.05
@@ -81,15 +82,22 @@ class View:
         names = {entry.inherited for entry in self.entries if entry.inherited}
         return Lineage.union(self._store.inherited[name] for name in names)
 
+    def reader(self) -> Callable[[int], Pixels]:
+        """Reads any patch by its number in the order of `rows`, from any thread."""
+        store, starts = self._store, list(accumulate((entry.count for entry in self.entries), initial=0))
+
+        def read(number: int) -> Pixels:
+            owner = bisect_right(starts, number) - 1
+            entry = self.entries[owner]
+            index = entry.start + number - starts[owner]
+            return read_patch(store.folder(entry), index, self.size, store.facts(entry)["patches"]["digest"][index])
+
+        return read
+
     def patches(self, size: int | None = None) -> Iterator[Pixels]:
         """One by one, in the order of `rows`."""
         side = size or self.size
-        for folder, grouped in groupby(self.entries, self._store.folder):
-            entries = list(grouped)
-            indices = [index for entry in entries for index in range(entry.start, entry.start + entry.count)]
-            digests = [digest for entry in entries for digest in self._store.column(entry, "digest")]
-            for patch in read_pixels(folder, indices, digests):
-                yield resized(patch, side, side)
+        return (resized(patch, side, side) for patch in map(self.reader(), range(len(self))))
 
     def load(self, size: int | None = None) -> Pixels:
         """All in memory, N x size x size x 3."""

@@ -37,7 +37,7 @@ from wsi_ipf.store import Store
 from wsi_ipf.study.comparisons import compare, run_name
 from wsi_ipf.study.plan import POOLED, Plan, Run
 from wsi_ipf.workflow.artifacts import Artifact, building, is_finished, kind_of, versions, write_manifest
-from wsi_ipf.workflow.runner import SerialRunner
+from wsi_ipf.workflow.runner import Runner
 
 MODEL = "model"
 Tables = dict[Run, pd.DataFrame]
@@ -46,7 +46,7 @@ Tables = dict[Run, pd.DataFrame]
 def publish(
     output: Path,
     plan: Plan,
-    runner: SerialRunner,
+    runner: Runner,
     left_out: list[str],
     marks: Sequence[str],
     folds: str,
@@ -107,7 +107,7 @@ def publish(
     return results
 
 
-def _tables(plan: Plan, store: Store, runner: SerialRunner) -> tuple[Tables, Tables]:
+def _tables(plan: Plan, store: Store, runner: Runner) -> tuple[Tables, Tables]:
     """Pooling arms score whole cases. They get rows for patches only where the overlays need them."""
     cases: dict[Run, list[pd.DataFrame]] = {}
     patches: dict[Run, list[pd.DataFrame]] = {}
@@ -124,7 +124,7 @@ def _tables(plan: Plan, store: Store, runner: SerialRunner) -> tuple[Tables, Tab
     return joined(cases), joined(patches)
 
 
-def _measure(plan: Plan, store: Store, runner: SerialRunner, cases: Tables, patches: Tables) -> dict[str, Any]:
+def _measure(plan: Plan, store: Store, runner: Runner, cases: Tables, patches: Tables) -> dict[str, Any]:
     by_case = {run: Measured(table, plan.classes) for run, table in cases.items()}
     audit = {fold: runner.result(task).details for fold, task in plan.audits.items()}
     passed = bool(audit) and all(figures["passed"] for fold in audit.values() for figures in fold.values())
@@ -147,7 +147,7 @@ def _measure(plan: Plan, store: Store, runner: SerialRunner, cases: Tables, patc
     }
 
 
-def _synthetic_pictures(plan: Plan, store: Store, runner: SerialRunner) -> dict[str, Any]:
+def _synthetic_pictures(plan: Plan, store: Store, runner: Runner) -> dict[str, Any]:
     """Of the first fold's generators."""
     if not plan.synthetic:
         return {"generator_px": None, "strips": {}, "audit_pictures": None}
@@ -160,7 +160,7 @@ def _synthetic_pictures(plan: Plan, store: Store, runner: SerialRunner) -> dict[
     return {"generator_px": synthetic.size, "strips": strips, "audit_pictures": audited}
 
 
-def _place_model(final: Artifact, path: Path, runner: SerialRunner) -> Artifact:
+def _place_model(final: Artifact, path: Path, runner: Runner) -> Artifact:
     """Copy the final model out of the work folder. An earlier one that has no original there is moved in."""
     if kind_of(path) == "model" and (key := Artifact.open(path).key) != final.key:
         kept = {file.name for original in runner.folder.glob(f"*/*-{key[:12]}") for file in original.iterdir()}

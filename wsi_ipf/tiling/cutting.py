@@ -23,8 +23,16 @@ from wsi_ipf.tiling.sidecar import SIDECAR, SYNTHETIC_MARK, Sidecar, sidecar_of
 from wsi_ipf.tiling.sources import Source
 from wsi_ipf.workflow.artifacts import building
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.machines import require_shared
 
 VERSION = 1  # raise it when the same input would give other patches
+
+
+def cut_slide(parts: Path, settings: TileSettings, source: Source) -> None:
+    """On a cluster's worker."""
+    require_shared(parts.parent, source.row.path)
+    with Workers() as workers:
+        Cutter(parts, settings, workers).slide(source)
 
 
 class Cutter:

@@ -16,7 +16,7 @@ from wsi_ipf.slides.formats import open_slide
 from wsi_ipf.slides.settings import TileSettings
 from wsi_ipf.slides.tiler import Workers, require_brightfield
 
-MIN_CELL_PX = 4
+MIN_CELL_PX, MAX_SIDE_PX = 4, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers, clas
     with open_slide(row.path, row.scene) as slide:
         if slide.unusable:
             raise SlideError(f"{row.path}: {slide.unusable}.")
+        if max(slide.width, slide.height) > MAX_SIDE_PX:
+            raise SlideError(f"{row.path}: is over the limit of {MAX_SIDE_PX:,} pixels a side. Check the file.")
         mpp = row.mpp or slide.mpp
         cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
         if cell_px is None:

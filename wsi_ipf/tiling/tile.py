@@ -15,11 +15,12 @@ from wsi_ipf.slides.settings import TileSettings
 from wsi_ipf.slides.tiler import Workers
 from wsi_ipf.store.index import KIND, PARTS, TABLE, Entry, Store
 from wsi_ipf.store.views import same_scale
-from wsi_ipf.tiling.cutting import Cutter
+from wsi_ipf.tiling.cutting import Cutter, cut_slide
 from wsi_ipf.tiling.inputs import Paths, gather
 from wsi_ipf.tiling.quality import QUALITY_PAGE, write_page
 from wsi_ipf.tiling.sources import Inspection, Source, class_problems, duplicate_problems, inspect
 from wsi_ipf.workflow.artifacts import Artifact, building, claimed, write_manifest
+from wsi_ipf.workflow.machines import Machines, Scheduler
 
 IMAGES_PER_PART = 1024
 
@@ -39,6 +40,7 @@ def tile(
     roi: Path | str | None = None,
     scene: int | None = None,
     workers: int | None = None,
+    scheduler: Scheduler = None,
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> Tiled:
@@ -48,7 +50,7 @@ def tile(
     with Workers(workers) as pool:
         inspection = inspect(rows, resolved, pool)
         refuse(duplicate_problems(inspection.sources) + class_problems(rows, resolved), "The input")
-        return update_store(Path(output), inspection, resolved, pool, reporter, stores)
+        return update_store(Path(output), inspection, resolved, pool, reporter, stores, scheduler=scheduler)
 
 
 def tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
@@ -67,6 +69,7 @@ def update_store(
     reporter: Reporter,
     stores: Sequence[Path] = (),
     keep_others: bool = True,
+    scheduler: Scheduler = None,
 ) -> Tiled:
     """With `keep_others`, images that the store holds and that are not named now stay in it."""
     if not inspection.sources and not stores:
@@ -88,6 +91,8 @@ def update_store(
 
         if unused := inspection.unused_classes(settings):
             reporter.say(f"No region file has the class {' or '.join(unused)}. Check its spelling.")
+        if scheduler:
+            _cut_on_cluster(scheduler, path / PARTS, settings, inspection.sources, reporter)
         cutter = Cutter(path / PARTS, settings, workers)
         fresh = _cut(cutter, inspection.sources, reporter)
         failures = inspection.failures + cutter.failures
@@ -147,6 +152,19 @@ def _cut(cutter: Cutter, sources: Sequence[Source], reporter: Reporter) -> list[
                 update(len(entries), len(sources))
                 entries += cutter.patches(images[start : start + IMAGES_PER_PART])
     return entries
+
+
+def _cut_on_cluster(
+    scheduler: Scheduler, parts: Path, settings: TileSettings, sources: Sequence[Source], reporter: Reporter
+) -> None:
+    """Afterwards the parts are there to reuse. A slide that failed is tried here again, which gives its message."""
+    from wsi_ipf.workflow.cluster import spread
+
+    slides = [replace(s, row=replace(s.row, path=s.row.path.absolute())) for s in sources if not s.row.ready_made]
+    with reporter.working(f"Tiling {counted(len(slides), 'slide')} on the cluster") as update:
+        spread(
+            Machines(scheduler=scheduler), cut_slide, [(parts.absolute(), settings, slide) for slide in slides], update
+        )
 
 
 def _mergeable(path: Path, settings: TileSettings) -> Store:

@@ -20,7 +20,17 @@ from wsi_ipf.workflow.lineage import Lineage
 FORMAT = 1
 MANIFEST = "manifest.json"
 LOCK = ".lock"
-PACKAGES = ("wsi-ipf", "torch", "timm", "numpy", "zarr", "opencv-python-headless", "openslide-bin", "imagecodecs")
+PACKAGES = (
+    "wsi-ipf",
+    "torch",
+    "timm",
+    "numpy",
+    "zarr",
+    "opencv-python-headless",
+    "openslide-bin",
+    "imagecodecs",
+    "scikit-learn",
+)
 
 
 @cache
@@ -52,7 +62,7 @@ class Artifact:
         if kind and manifest["kind"] != kind:
             hint = (
                 f"Its model is {path / 'model'}."
-                if (manifest["kind"], kind) == ("study", "model")
+                if manifest["kind"].endswith("study") and kind.endswith("model")
                 else "Check the path."
             )
             raise InputError(f"{path}: is a folder of the kind '{manifest['kind']}', not '{kind}'. {hint}")

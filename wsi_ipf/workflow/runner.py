@@ -1,10 +1,12 @@
 """Running a plan's tasks one after another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from wsi_ipf.progress import Reporter
 from wsi_ipf.workflow.artifacts import Artifact, is_finished
+from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.tasks import Task, execute
 
 
@@ -23,7 +25,7 @@ def in_order(goals: Iterable[Task]) -> list[Task]:
     return list(ordered)
 
 
-class SerialRunner:
+class Runner:
     """Keeps each artifact under its key, so that changing a setting never destroys earlier work."""
 
     def __init__(self, folder: Path, device: str, reporter: Reporter) -> None:
@@ -44,6 +46,18 @@ class SerialRunner:
             inputs = {name: self.result(source) for name, source in task.inputs.items()}
             with self.reporter.working(f"[{number}/{len(pending)}] {task.name}") as update:
                 execute(task, self.path(task), inputs, self.device if task.step.needs_device else "cpu", update)
+
+
+@contextmanager
+def open_runner(folder: Path, machines: Machines, reporter: Reporter) -> Iterator[Runner]:
+    if not machines.several:
+        yield Runner(folder, machines.devices[0], reporter)
+        return
+    from wsi_ipf.workflow.cluster import connected
+    from wsi_ipf.workflow.dask_runner import DaskRunner
+
+    with connected(machines) as client:
+        yield DaskRunner(folder, machines.devices[0], reporter, client)
 
 
 def run_alone(task: Task, path: Path, device: str, reporter: Reporter) -> Artifact:

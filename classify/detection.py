@@ -1,0 +1,37 @@
+"""Measures of a detector: FROC, and LUNA16's score."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from classify.intervals import Estimate
+from classify.resampling import Floats, drawn_cases, percentiles
+
+RATES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # false positives a scan
+
+
+class Froc:
+    """`scores` are those of the false findings and of the best hit on each lesion, NaN for a lesion that has none.
+
+    `true` marks the lesions, `cases` numbers each item's case, and `scans` counts each case's scans.
+    """
+
+    def __init__(self, scores: Floats, true: NDArray[np.bool_], cases: NDArray[np.intp], scans: Floats) -> None:
+        found = np.flatnonzero(~np.isnan(scores))
+        order = found[np.argsort(-scores[found], kind="stable")]
+        self.lesions, self.scans = np.bincount(cases[true], minlength=len(scans)), scans
+        self.true, self.cases = true[order], cases[order]
+        self.last_of_a_score = np.diff(scores[order], append=-np.inf) < 0
+
+    def curve(self, weights: Floats | None = None) -> tuple[Floats, Floats]:
+        """False positives a scan, and sensitivity, as the threshold falls."""
+        weights = np.ones(len(self.scans)) if weights is None else weights
+        false, true = (np.cumsum(weights[self.cases] * kind)[self.last_of_a_score] for kind in (~self.true, self.true))
+        with np.errstate(invalid="ignore"):
+            return np.append(0, false) / (weights @ self.scans), np.append(0, true) / (weights @ self.lesions)
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The sensitivity at each of `RATES`, and their mean as "score"."""
+        weights = np.vstack([np.ones(len(self.scans)), drawn_cases(np.ones(len(self.scans), bool))])
+        values = np.array([np.interp(RATES, *self.curve(row)) for row in weights])
+        columns = dict(zip([*map(str, RATES), "score"], [*values.T, values.mean(1)], strict=True))
+        return {name: percentiles(float(x[0]), x[1:], int(self.lesions.sum())) for name, x in columns.items()}

@@ -1,0 +1,28 @@
+"""CT files with known contents."""
+
+import numpy as np
+import pydicom
+from pydicom.dataset import Dataset, FileMetaDataset
+
+SERIES, PATIENT = "1.2.826.0.1.3680043.8.498.77", "Secret^Patient"
+
+
+def write_dicom(folder, scan, change=lambda number, image: None, signs=(1, 1)):
+    """Neither file names nor instance numbers give the order. `signs` turn the rows and columns round."""
+    folder.mkdir(parents=True, exist_ok=True)
+    corner = [(size - 1) * (sign < 0) for size, sign in zip(scan.hu.shape[1:], signs[::-1], strict=True)]
+    for number, name in enumerate(np.random.default_rng(0).permutation(len(scan.hu))):
+        image = Dataset()
+        image.file_meta = FileMetaDataset()
+        image.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+        image.SOPClassUID, image.SeriesInstanceUID = pydicom.uid.CTImageStorage, SERIES
+        image.Modality, image.ImageType = "CT", ["ORIGINAL", "PRIMARY", "AXIAL"]
+        image.PatientName, image.PatientID, image.InstanceNumber = PATIENT, PATIENT, int(name)
+        image.ImageOrientationPatient = [signs[0], 0, 0, 0, signs[1], 0]
+        image.ImagePositionPatient = scan.positions([number, *corner]).round(4).tolist()
+        image.PixelSpacing, image.SliceThickness = scan.spacing[1:].round(4).tolist(), scan.spacing[0]
+        image.RescaleSlope, image.RescaleIntercept = 1, -1024
+        image.set_pixel_data((scan.hu[number, :: signs[1], :: signs[0]] + 1024).astype(np.int16), "MONOCHROME2", 16)
+        change(number, image)
+        image.save_as(folder / f"{name}.dcm", enforce_file_format=True)
+    return folder

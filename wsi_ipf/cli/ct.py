@@ -1,0 +1,142 @@
+"""ct and its commands."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from wsi_ipf import ct
+from wsi_ipf.cli import options
+from wsi_ipf.cli.options import finish, listed
+from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.report.marks import MARKS
+
+if TYPE_CHECKING:
+    from wsi_ipf.ct.study.outputs import CtResults
+
+app = Typer(help="Chest CT: lungs, tissue patterns, ILA probability and nodules.", no_args_is_help=True)
+
+ScanPath = Annotated[Path, Argument(metavar="SCAN", help="A DICOM folder, or a NIfTI, NRRD or MetaImage file.")]
+Table = Annotated[Path, Argument(metavar="TABLE", help="A row for each scan: case, path and the method's columns.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A study's model folder.")]
+File = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Mask = Annotated[Path | None, Option(help="Your own lung mask, on the scan's grid.")]
+SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without scans that cannot be used.")]
+
+
+@app.command()
+def info(scan: ScanPath, as_json: options.Json = False) -> None:
+    """Show a scan's size, spacing, position and range of Hounsfield units."""
+    facts = ct.scan_info(scan)
+    lines = [f"{name}: {'not recorded' if value is None else value}" for name, value in facts.items()]
+    print(json.dumps(facts, indent=1) if as_json else "\n".join(lines))
+
+
+@app.command()
+def lungs(
+    scan: ScanPath,
+    output: File,
+    distance: Annotated[Path | None, Option(help="Also write the distance from the chest wall here.")] = None,
+    mask: Mask = None,
+) -> None:
+    """Write a label map of the right (1) and left (2) lung."""
+    volumes = ct.segment_lungs(scan, output, distance=distance, mask=mask)
+    print("Right lung {right_ml:,.0f} mL, left lung {left_ml:,.0f} mL.".format(**volumes), f"The mask is {output}")
+
+
+@app.command()
+def density(table: Table, output: File) -> None:
+    """Measure each scan's lung volume and density. Needs no labels and no model."""
+    measured = ct.density(table, output, reporter=Terminal())
+    print(f"{output} describes {counted(len(measured.table), 'scan')}.")
+    finish(measured.failures)
+
+
+@app.command()
+def demo(output: options.Output = Path("ct-demo")) -> None:
+    """Draw chest phantoms, and run a study of each method on them."""
+    for name, results in ct.run_demo(output, reporter=Terminal()).items():
+        print(f"\nct {name}")
+        _summarise(results)
+
+
+def _summarise(results: "CtResults") -> None:
+    for line in [*results.metrics.get("finding", ()), *("{}. {}".format(*MARKS[mark]) for mark in results.marks)]:
+        print(line)
+    print(f"The report is {results.path / 'report.html'}")
+    finish(results.failures, "Left out")
+
+
+def _commands_of(method: str, purpose: str) -> Typer:
+    commands = Typer(help=purpose, no_args_is_help=True)
+    app.add_typer(commands, name=method)
+
+    @commands.command()
+    def study(
+        table: Table,
+        output: options.Output,
+        preset: options.Preset = None,
+        config: options.Config = None,
+        folds: Annotated[int | None, Option(help="Unless the table has a fold column.")] = None,
+        exclude: Annotated[
+            str | None, Option(metavar="A,B", help="Patterns to leave out.", hidden=method in ("ila", "nodules"))
+        ] = None,
+        seed: options.Seed = None,
+        skip_failed: SkipFailed = False,
+        devices: options.Devices = None,
+        scheduler: options.Scheduler = None,
+    ) -> None:
+        """Cross-validate by case, write a report, and fit a model to all cases."""
+        _summarise(
+            ct.run_study(
+                method,
+                table,
+                output,
+                preset=preset,
+                config=config,
+                folds=folds,
+                exclude=listed(exclude),
+                seed=seed,
+                skip_failed=skip_failed,
+                devices=listed(devices),
+                scheduler=scheduler,
+                reporter=Terminal(),
+            )
+        )
+
+    @commands.command()
+    def evaluate(
+        model: Model,
+        table: Table,
+        output: options.Output,
+        skip_failed: SkipFailed = False,
+        different_patients: options.DifferentPatients = False,
+    ) -> None:
+        """Measure a model on labelled cases that did not shape it."""
+        waivers = {"skip_failed": skip_failed, "different_patients": different_patients}
+        _summarise(ct.evaluate(model, table, output, method=method, reporter=Terminal(), **waivers))
+
+    @commands.command()
+    def predict(
+        model: Model,
+        scans: Annotated[list[Path], Argument(metavar="SCAN...", help="Scans, or one table of them.")],
+        output: options.Output,
+        mask: Mask = None,
+    ) -> None:
+        """Score scans that have no labels."""
+        _summarise(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
+
+    return commands
+
+
+_commands_of("texture", "Six patterns of diffuse lung disease, from texture features.")
+_commands_of("patterns", "Eight patterns of early interstitial change, from an ensemble of networks.")
+_commands_of("ila", "The probability of interstitial lung abnormality for a scan.")
+nodules = _commands_of("nodules", "Find nodules, and tell ground glass from the rest.")
+
+
+@nodules.command()
+def candidates(scan: ScanPath, output: File, mask: Mask = None) -> None:
+    """List round structures in the lungs, best first. Needs no model."""
+    print(f"{output} lists {counted(len(ct.nodule_candidates(scan, output, mask=mask)), 'candidate')}.")

@@ -1,0 +1,39 @@
+"""doctor and weights fetch."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.cli.options import finish, listed
+from wsi_ipf.progress import Terminal, counted
+
+weights = Typer(help="Pretrained weights, for machines without internet.", no_args_is_help=True)
+
+
+def doctor(folder: Annotated[Path, Argument(metavar="[DIR]", help="Where results will go.")] = Path()) -> None:
+    """Check devices, readers, weights and free disk."""
+    checks = wsi_ipf.diagnose(folder)
+    for topic, own in groupby(checks, lambda check: check.topic):
+        print(topic)
+        for check in own:
+            print(f"  {check.state:6} {check.text}" + f"\n         {check.remedy}" * bool(check.remedy))
+    finish([check.text for check in checks if check.state == "broken"], "Broken")
+
+
+@weights.command()
+def fetch(
+    output: options.Output,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    backbones: Annotated[str | None, Option(metavar="A,B", help="In place of the preset's.")] = None,
+) -> None:
+    """Download the weights that a study needs into a folder."""
+    fetched = wsi_ipf.fetch_weights(
+        output, preset=preset, config=config, backbones=listed(backbones), reporter=Terminal()
+    )
+    print(f"{output} holds {counted(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it.")
+    finish(fetched.failures)

@@ -1,0 +1,1 @@
+"""The probability of interstitial lung abnormality, by slice and by scan."""

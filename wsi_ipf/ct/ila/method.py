@@ -1,0 +1,197 @@
+"""`ct ila`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from classify.settings import EncoderSettings, FitSettings
+from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.ct.grades import ILA, NO_ILA, grade_of
+from wsi_ipf.ct.ila import report
+from wsi_ipf.ct.ila.cases import KINDS, TARGETS, Effort, case_probabilities, fit_case_model, profile
+from wsi_ipf.ct.ila.slices import (
+    UNLABELLED,
+    heights,
+    ineligibility,
+    lung_slices,
+    read_ranges,
+    slice_grades,
+    slice_images,
+)
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.method import Arrays, CtRecipe, IneligibleError, Method, Tables
+from wsi_ipf.ct.study.outputs import ScanFiles
+from wsi_ipf.ct.study.prepared import Prepared, Stack
+from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
+from wsi_ipf.ct.study.summary import Summary
+from wsi_ipf.ct.study.weights import fitted, load_estimators, loaded, save_estimators
+from wsi_ipf.ct.table import Columns, ScanRow
+from wsi_ipf.errors import InputError
+from wsi_ipf.models.weights import find_backbone
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.folds import stratified_folds
+from wsi_ipf.workflow.tasks import Context
+
+MODELS = {f"{first}-{second}-{kind}": (first, second, kind) for first, second, kind in product(TARGETS, TARGETS, KINDS)}
+QUICK = {"folds": 3, "inner_folds": 2, "backbone": "test_resnet", "pretrained": False, "input_px": 96, "trees": 25}
+
+
+class IlaRecipe(CtRecipe):
+    model: str = Field(default="3-2-forest", pattern=r"^[23]-[23]-(svm|forest|cnn)$")
+    eligible_only: bool = True
+    inner_folds: int = Field(default=3, ge=2, le=10)
+    backbone: str = Field(default="resnet18", pattern=r"^[\w.:/-]+$")
+    pretrained: bool = True
+    input_px: int = Field(default=320, ge=32, le=1024)
+    fit: FitSettings = FitSettings()
+    trees: int = Field(default=300, ge=1)
+    cnn_steps: int = Field(default=300, ge=1)
+
+
+class Stages(NamedTuple):
+    slices: dict[int, list[Scorer]]  # by number of labels
+    cases: dict[str, Any]
+    thresholds: Mapping[str, float]
+
+
+class Ila(Method[IlaRecipe, Stages]):
+    name, title = "ila", "CT: probability of interstitial lung abnormality"
+    limits = (
+        "The paper does not describe its slice network, so this one is not the authors', and it has not been validated "
+        "on patients. Training weighs ILA and the rest equally, so a probability is not a risk at your prevalence."
+    )
+    columns = Columns(("label",), ("slices", "kernel", *report.READERS), ("slices",))
+    presets: ClassVar = {
+        "quick": QUICK | {"cnn_steps": 40, "fit": {"epochs": 0.5, "min_steps": 60, "batch": 16, "learning_rate": 5e-3}},
+        "standard": {"fit": {"epochs": 10, "min_steps": 200}},
+        "paper": {},
+    }
+    extraction, recipe_type = ("eligible_only", "input_px"), IlaRecipe
+
+    @property
+    def marks(self) -> list[str]:
+        return super().marks + ["random-start"] * (not self.recipe.pretrained)
+
+    def weights(self) -> dict[str, Path]:
+        return find_backbone(self.recipe.backbone, self.recipe.input_px, self.recipe.pretrained).files
+
+    def check(self, row: ScanRow) -> None:
+        for column in ("label", *report.READERS):
+            if row.cells[column]:
+                grade_of(row.cells[column])
+        if "slices" in row.files:
+            read_ranges(row.files["slices"], row.case)
+
+    def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
+        self._require_eligible(scan, row)
+        planes = lung_slices(scan, lungs)
+        z, grades = heights(scan, planes), np.full(len(planes), UNLABELLED)
+        if "slices" in row.files:
+            grades = slice_grades(row.files["slices"], row.case, z)
+        if grade_of(row.label) == NO_ILA:
+            grades = np.maximum(grades, NO_ILA)
+        return {"images": slice_images(scan, lungs, planes, self.recipe.input_px), "z": z, "grades": grades}
+
+    def strata(self, scans: Sequence[Prepared]) -> dict[str, str]:
+        with_slices = {scan.case for scan in scans if (scan["grades"] == ILA).any()}
+        return {scan.case: f"{grade_of(scan.row.label)}{scan.case in with_slices}" for scan in scans}
+
+    def fit(self, scans: Sequence[Prepared], context: Context) -> dict[str, Any]:
+        """Each case's profile comes from a slice network that did not train on it."""
+        recipe, seed = self.recipe, context.seed % 2**32
+        fold_of = stratified_folds(self.strata(scans), recipe.inner_folds, seed)
+        folds, grades = np.array([fold_of[s.case] for s in scans]), np.array([grade_of(s.row.label) for s in scans])
+        encoder = find_backbone(recipe.backbone, recipe.input_px, False).settings.encoder
+        profiles: dict[int, dict[int, Floats]] = {labels: {} for labels in TARGETS}
+        for labels, fold in product(TARGETS, sorted(set(folds))):
+            training = [scan for scan, own in zip(scans, folds, strict=True) if own != fold]
+            network = self._slice_network(f"slices-{labels}-{fold}", labels, training, encoder, context)
+            for number in np.flatnonzero(folds == fold).tolist():
+                profiles[labels][number] = profile(network.probabilities(scans[number]["images"]))
+        effort, models, thresholds = Effort(recipe.trees, recipe.cnn_steps, seed), {}, {}
+        for name, (first, second, kind) in MODELS.items():
+            unseen = np.array([profiles[first][number] for number in range(len(scans))])
+            models[name], thresholds[name] = fit_case_model(kind, second, unseen, grades, folds, effort)
+        save_estimators(models, context.folder)
+        return {"thresholds": thresholds, "encoder": asdict(encoder), "slice_networks": sorted(set(folds.tolist()))}
+
+    def load(self, model: Artifact, device: str) -> Stages:
+        encoder, folds = EncoderSettings(**model.details["encoder"]), model.details["slice_networks"]
+        slices = {
+            labels: [loaded(Scorer.of_timm(encoder), model.path, f"slices-{labels}-{fold}", device) for fold in folds]
+            for labels in TARGETS
+        }
+        return Stages(slices, load_estimators(model.path), model.details["thresholds"])
+
+    def score(self, model: Stages, scan: Prepared, files: ScanFiles | None) -> Tables:
+        tables, label = self._scored(model, scan["images"], scan["z"], list(MODELS)), scan.row.cells["label"]
+        readers = {reader: scan.row.cells[reader] or None for reader in report.READERS}
+        return tables | {
+            "cases": tables["cases"].assign(label=label, **readers),
+            "models": tables["models"].assign(label=label),
+        }
+
+    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+        return report.summarise(tables, self.recipe.model)
+
+    def predict(self, model: Stages, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables:
+        self._require_eligible(scan, row)
+        planes = lung_slices(scan, lungs)
+        z = heights(scan, planes)
+        tables = self._scored(model, slice_images(scan, lungs, planes, self.recipe.input_px), z, [self.recipe.model])
+        slices, title = (
+            tables["slices"]["probability"].to_numpy(),
+            f"probability of ILA {tables['cases']['probability'][0]:.2f}",
+        )
+        files.picture("profile", report.profile_picture(scan, lungs, planes, z, slices), title)
+        suspicious = {
+            f"suspicious_z_{rank}": round(z[n], 2) for rank, n in enumerate(report.most_suspicious(z, slices), 1)
+        }
+        return {"cases": tables["cases"].assign(**suspicious), "slices": tables["slices"]}
+
+    def _require_eligible(self, scan: Scan, row: ScanRow) -> None:
+        if self.recipe.eligible_only and (reasons := ineligibility(scan, row.cells.get("kernel", ""))):
+            raise IneligibleError(f"not eligible under the paper's rules: {'; '.join(reasons)}.")
+
+    def _slice_network(
+        self, name: str, labels: int, scans: Sequence[Prepared], encoder: EncoderSettings, context: Context
+    ) -> Scorer:
+        images, grades = Stack(scans, "images"), Stack(scans, "grades").whole if scans else np.zeros(0, np.int64)
+        if not {NO_ILA, ILA} <= set(grades) or len({grade_of(scan.row.label) == ILA for scan in scans}) < 2:
+            raise InputError(
+                "A slice network needs cases with and without ILA, and slices labelled ILA; one fold's has none. "
+                "Give `slices` for at least four cases with ILA, and as many cases without."
+            )
+        known, fit = np.flatnonzero(grades != UNLABELLED), self.recipe.fit
+        examples = lambda rows: images.take(known[rows]), TARGETS[labels][grades[known]], images.cases[known]
+        trainer = balanced_trainer(*examples, fit, len(known), _mirrored, context.seed)
+        build = partial(Scorer.of_timm, encoder, context.files["weights"] if self.recipe.pretrained else None)
+        return fitted(name, build, trainer, context)
+
+    def _scored(self, model: Stages, images: Images, z: Floats, names: Sequence[str]) -> Tables:
+        """A case model answers for each slice network's profile, and the answers are averaged."""
+        used, primary = {MODELS[name][0] for name in names}, self.recipe.model
+        slices = {labels: [network.probabilities(images) for network in model.slices[labels]] for labels in used}
+        profiles = {labels: np.array([profile(each) for each in found]) for labels, found in slices.items()}
+        scores = {
+            name: float(case_probabilities(model.cases[name], profiles[MODELS[name][0]]).mean()) for name in names
+        }
+        rows = [(name, score, model.thresholds[name]) for name, score in scores.items()]
+        return {
+            "cases": pd.DataFrame([{"probability": scores[primary], "youden_threshold": model.thresholds[primary]}]),
+            "models": pd.DataFrame(rows, columns=["model", "probability", "threshold"]),
+            "slices": pd.DataFrame({"z": np.round(z, 2), "probability": np.mean(slices[MODELS[primary][0]], 0)}),
+        }
+
+
+def _mirrored(images: Tensor) -> Tensor:
+    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(-1), images)

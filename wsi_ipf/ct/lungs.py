@@ -1,0 +1,161 @@
+"""The two lungs, without the trachea and with what lies at the pleura."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+from skimage.segmentation import watershed
+
+from wsi_ipf.arrays import Hounsfield, Labels, Mask
+from wsi_ipf.ct.morphology import components, convex, depth, grown, opened
+from wsi_ipf.ct.scans.reading import read_label_map
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.errors import ScanError
+
+RIGHT, LEFT, AIRWAY = 1, 2, 3
+AERATED_HU, FIBROTIC_HU, AIRWAY_HU = -400, -190, -900  # fat, the least dense part of the chest wall, is near -100
+COARSE_MM = 1.4
+OFF_CENTRE_MM = 40  # further from the midline, air belongs to that side's lung
+TRACHEA_MM2, TRACHEA_RADIUS_MM = 1000, 15
+CLOSING_MM, POCKET_MOUTH_MM, FIBROSIS_MM = 8, 45, 25
+LEAST_LUNG_SHARE, LEAST_ML_A_MM = 0.05, 0.5
+
+
+def find_lungs(scan: Scan, mask: Path | None = None) -> Labels:
+    """1 in the right lung and 2 in the left. A user's mask is kept as it is, and only split into sides."""
+    if mask:
+        return _sides(read_label_map(mask, scan)[0] > 0, scan, mask)
+    pixel = float(scan.spacing[1:].mean())
+    step = max(1, round(COARSE_MM / pixel))
+    smooth = np.stack([cv2.GaussianBlur(plane, (0, 0), 0.7 / pixel) for plane in scan.hu])
+    owners, midline = _owners(smooth[:, ::step, ::step], pixel * step, scan.gapped)
+    lungs = np.zeros(scan.hu.shape, np.uint8)
+    below, margin = np.zeros(scan.hu.shape[1:], bool), round(FIBROSIS_MM / pixel)
+    for plane, coarse, out in zip(smooth, owners, lungs, strict=True):
+        owner = coarse.repeat(step, 0).repeat(step, 1)[: len(plane), : plane.shape[1]]
+        for side in (RIGHT, LEFT):
+            left, top, width, height = cv2.boundingRect((owner == side).view(np.uint8))
+            box = np.s_[max(0, top - margin) : top + height + margin, max(0, left - margin) : left + width + margin]
+            if width:
+                middle = midline * step - box[1].start
+                out[box][_outline(plane[box], owner[box], side, pixel, step, middle, below[box])] = side
+        below |= out > 0
+    if np.count_nonzero(lungs, axis=(1, 2)).max() * scan.voxel_ml / scan.spacing[0] < LEAST_ML_A_MM:
+        raise ScanError("no lungs were found in it. Check that it is a chest CT, or give a `mask`.")
+    return lungs
+
+
+def wall_distance(lungs: Labels, scan: Scan) -> NDArray[np.float32]:
+    """Millimetres from the chest wall within each slice. The wall is the convex outline of both lungs together."""
+    pixel = float(scan.spacing[1:].mean())
+    return np.stack([depth(convex(plane > 0)) * pixel * (plane > 0) for plane in lungs])
+
+
+def _sides(mask: Mask, scan: Scan, path: Path) -> Labels:
+    if not mask.any() or np.median(scan.hu[mask]) > FIBROTIC_HU:
+        raise ScanError(f"{path}: does not mark the lungs: it is empty, or covers mostly soft tissue. Check `mask`.")
+    columns = np.flatnonzero(mask.any((0, 1)))
+    offset = (np.arange(mask.shape[2]) - columns[[0, -1]].mean()) * scan.spacing[2]
+    seeds = np.broadcast_to(np.where(offset < 0, RIGHT, LEFT).astype(np.uint8), mask.shape)
+    central = np.abs(offset) < OFF_CENTRE_MM + 2 * scan.spacing[2]
+    lungs, inner = seeds * mask, (..., central)
+    flooded = watershed(scan.hu[inner], (lungs * (np.abs(offset) >= OFF_CENTRE_MM))[inner], mask=mask[inner])
+    lungs[inner] = np.where(flooded, flooded, lungs[inner])
+    return lungs
+
+
+def _owners(hu: Hounsfield, pixel: float, gapped: bool) -> tuple[Labels, float]:
+    """The air inside the body, shared out between the lungs and the large airways; and the midline's column."""
+    bodies = np.stack([_body(plane, pixel) for plane in hu])
+    air = np.stack([_enclosed(plane < AERATED_HU, body) for plane, body in zip(hu, bodies, strict=True)])
+    if not air.any():
+        return air.astype(np.uint8), 0
+    columns = np.arange(hu.shape[2])
+    midline = float(np.average(columns, weights=bodies.sum((0, 1))))
+    offset = (columns - midline) * pixel
+    sides = np.where(offset < 0, RIGHT, LEFT).astype(np.uint8)
+    bronchi = (hu < AIRWAY_HU) & (np.abs(offset) < 2 * OFF_CENTRE_MM)
+    seeds = (air & ~bronchi & (np.abs(offset) > OFF_CENTRE_MM)) * sides
+    for number, plane in enumerate(hu):
+        wide = opened(air[number], TRACHEA_RADIUS_MM / pixel)
+        seeds[number][wide] = (wide * sides * (np.abs(offset) > OFF_CENTRE_MM / 2))[wide]
+        seeds[number][_trachea(plane, air[number], bodies[number], offset, pixel)] = AIRWAY
+    neighbours = ndimage.generate_binary_structure(3, 1)
+    neighbours[[0, 2]] &= not gapped
+    owners = watershed(hu, seeds, neighbours, mask=air).astype(np.uint8)
+    owners += (air & (owners == 0)) * sides
+
+    parts = {}
+    for side in (RIGHT, LEFT):  # the largest part of each leaves out the gas of the stomach and bowel
+        numbers = ndimage.label(owners == side)[0]
+        sizes = np.bincount(numbers[numbers > 0], minlength=2)
+        parts[side] = numbers == 1 + sizes[1:].argmax()
+    largest = max(part.sum() for part in parts.values())
+    for side, part in parts.items():
+        owners[(owners == side) & ~(part & (part.sum() >= LEAST_LUNG_SHARE * largest))] = 0
+    return owners, midline
+
+
+def _body(plane: Hounsfield, pixel: float) -> Mask:
+    """Its convex outline, which also closes a chest that the field of view cuts through."""
+    _, parts, sizes, _ = cv2.connectedComponentsWithStats(opened(plane > AERATED_HU, 4 / pixel).view(np.uint8))
+    areas = np.append(0, sizes[1:, cv2.CC_STAT_AREA])
+    return convex((areas > areas.max() / 10)[parts])
+
+
+def _enclosed(air: Mask, body: Mask) -> Mask:
+    """Hollows of the skin lie inside the outline too, but much of their edge is on it."""
+    count, parts = components(air & body)
+    edge = np.bincount(parts[depth(parts > 0) == 1], minlength=count)
+    exposed = np.bincount(parts[depth(body) == 1], minlength=count)
+    return (exposed < 0.25 * edge)[parts] & (parts > 0)
+
+
+def _trachea(plane: Hounsfield, air: Mask, body: Mask, offset: NDArray[np.float64], pixel: float) -> Mask:
+    """Small, separate pockets of pure air in the middle of the chest: the large airways, and the oesophagus."""
+    count, parts, sizes, centres = cv2.connectedComponentsWithStats(air.view(np.uint8), connectivity=4)
+    rows = np.flatnonzero(body.any(1))
+    if count == 1:
+        return air
+    pure = np.bincount(parts[plane < AIRWAY_HU], minlength=count) > 0.1 * sizes[:, cv2.CC_STAT_AREA]
+    central = np.abs(offset[centres[1:, 0].astype(int)]) < OFF_CENTRE_MM
+    central &= np.abs(centres[1:, 1] - rows.mean()) < len(rows) / 5
+    return (np.append(False, central) & pure & (sizes[:, cv2.CC_STAT_AREA] * pixel**2 < TRACHEA_MM2))[parts] & air
+
+
+def _outline(plane: Hounsfield, owner: Labels, side: int, pixel: float, step: int, midline: float, below: Mask) -> Mask:
+    """One lung in one slice. `below` is where lower slices hold lung."""
+    free, air = (owner == side) | (owner == 0), plane < AERATED_HU
+    aerated = grown(owner == side, step) & air & free
+    # The opening drops the blurred edge of healthy lung, which is as dense as fibrosis but thin.
+    dense = opened(~air & (plane < FIBROTIC_HU), max(1, 1.1 / pixel))
+    scarred = ((grown(dense, 1) & (plane < FIBROTIC_HU)) | air) & free & grown(aerated, FIBROSIS_MM / pixel)
+    allowed = ~grown(owner == AIRWAY, step)
+    count, parts = components(aerated | (scarred & allowed))
+    lung = (np.bincount(parts[aerated], minlength=count) > 0)[parts]
+
+    margin = round(CLOSING_MM / pixel) + 2
+    closed = ~opened(~np.pad(lung, margin), CLOSING_MM / pixel, pad=False)[margin:-margin, margin:-margin]
+    closed |= _pockets(lung, pixel, midline) | _pockets(closed, pixel, midline)
+    # A wide hole with no lung under it is the dome of the diaphragm.
+    count, holes = components(np.pad(~closed, 1, constant_values=True))
+    outside, holes = holes[0, 0], holes[1:-1, 1:-1]
+    floored = np.bincount(holes[below], minlength=count) > 0.9 * np.bincount(holes.ravel(), minlength=count)
+    return lung | ((closed | (floored[holes] & (holes != outside))) & allowed & free)
+
+
+def _pockets(lung: Mask, pixel: float, midline: float) -> Mask:
+    """Deep, narrow bays in a lung's outline. Ribs curve the other way, so off the mediastinum these are lesions."""
+    found = np.zeros(lung.shape, np.uint8)
+    for outline in cv2.findContours(lung.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]:
+        points = outline[:, 0]
+        corners = np.sort(cv2.convexHull(outline, returnPoints=False).ravel())
+        for start, end in zip(corners, [*corners[1:], corners[0] + len(points)], strict=True):
+            bay = points[np.arange(start, end + 1) % len(points)]
+            mouth = float(np.linalg.norm(bay[-1] - bay[0]))
+            costal = abs(bay[0, 0] / 2 + bay[-1, 0] / 2 - midline) * pixel > OFF_CENTRE_MM
+            if costal and 4 < mouth * pixel < POCKET_MOUTH_MM and cv2.contourArea(bay) > 0.1 * mouth**2:
+                cv2.fillPoly(found, [bay], (1,))
+    return found > 0

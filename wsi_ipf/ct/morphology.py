@@ -1,0 +1,34 @@
+"""Operations on the mask of one slice. Those with a disc cost the same at any radius."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_ipf.arrays import Mask
+
+
+def components(mask: Mask) -> tuple[int, NDArray[np.int32]]:
+    """Their number, counting the background as 0, and each pixel's."""
+    count, parts = cv2.connectedComponents(mask.view(np.uint8), connectivity=4)
+    return count, parts.astype(np.int32, copy=False)
+
+
+def convex(mask: Mask) -> Mask:
+    hull = np.zeros(mask.shape, np.uint8)
+    if outlines := cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        cv2.fillConvexPoly(hull, cv2.convexHull(np.concatenate(outlines)), (1,))
+    return hull > 0
+
+
+def depth(mask: Mask, pad: bool = True) -> NDArray[np.float32]:
+    """Pixels to the nearest one outside the mask. With `pad`, the image's edge counts as outside."""
+    found = cv2.distanceTransform(np.pad(mask, int(pad)).view(np.uint8), cv2.DIST_L2, 5).astype(np.float32, copy=False)
+    return found[1:-1, 1:-1] if pad else found
+
+
+def grown(mask: Mask, radius: float) -> Mask:
+    return depth(~mask, pad=False) <= radius + 0.5 if mask.any() else mask
+
+
+def opened(mask: Mask, radius: float, pad: bool = True) -> Mask:
+    return mask & grown(depth(mask, pad) > radius, radius)

@@ -1,0 +1,1 @@
+"""Finding nodules, and telling ground glass from the rest."""

@@ -1,0 +1,218 @@
+"""`ct nodules`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field
+from scipy.spatial.distance import cdist
+from torch import Tensor
+
+from classify.augment import flips_and_turns
+from classify.metrics import THRESHOLD
+from classify.settings import EncoderSettings, FitSettings
+from wsi_ipf.arrays import Floats, Labels, Mask
+from wsi_ipf.ct.nodules import report
+from wsi_ipf.ct.nodules.candidates import MAX_CANDIDATES, find_candidates, merged
+from wsi_ipf.ct.nodules.downloads import rows_in
+from wsi_ipf.ct.nodules.networks import detector, regions
+from wsi_ipf.ct.nodules.truth import KINDS, Nodule, lidc_root, read_listed, read_nodules
+from wsi_ipf.ct.points import require_in_lungs
+from wsi_ipf.ct.scans.reading import is_volume
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.method import Arrays, CtRecipe, Method, Tables
+from wsi_ipf.ct.study.outputs import ScanFiles
+from wsi_ipf.ct.study.prepared import Prepared, Stack
+from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
+from wsi_ipf.ct.study.summary import Summary
+from wsi_ipf.ct.study.weights import fitted, loaded
+from wsi_ipf.ct.table import Columns, ScanRow
+from wsi_ipf.errors import InputError
+from wsi_ipf.models.weights import find_backbone
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.tasks import Context
+
+PLACE = ["x", "y", "z", "diameter_mm"]
+MAX_FINDINGS = 100  # a scan, as in LUNA16
+SHIFTED_FROM_MM = 3  # a nodule also gives examples from the slices beside its centre, if it reaches this far past them
+QUICK_FIT = {"epochs": 1, "min_steps": 80, "batch": 24}
+
+
+class NodulesRecipe(CtRecipe):
+    min_readers: int = Field(default=3, ge=1, le=4)
+    candidates: int = Field(default=MAX_CANDIDATES, ge=1, le=MAX_CANDIDATES)
+    detector: Literal["alexnet", "googlenet"] = "alexnet"
+    backbone: str = Field(default="resnet50", pattern=r"^[\w.:/-]+$")
+    pretrained: bool = True
+    input_px: int = Field(default=128, ge=64, le=512)
+    fit: FitSettings = FitSettings()
+    ground_glass_fit: FitSettings = FitSettings()
+
+
+class Judges(NamedTuple):
+    detector: Scorer
+    ground_glass: Scorer | None
+
+
+class Nodules(Method[NodulesRecipe, Judges]):
+    name, title = "nodules", "CT: nodules and ground glass"
+    limits = (
+        "A probability says how much a region looks like the marked nodules, and nothing about malignancy. "
+        "This implementation has not been validated on patients."
+    )
+    columns = Columns(optional=("nodules", "ignore"), files=("nodules", "ignore"))
+    presets: ClassVar = {
+        "quick": {"folds": 3, "candidates": 100, "backbone": "test_resnet", "pretrained": False, "input_px": 64}
+        | {"fit": QUICK_FIT | {"learning_rate": 3e-4}, "ground_glass_fit": QUICK_FIT | {"learning_rate": 5e-3}},
+        "standard": {
+            "fit": {"epochs": 100, "min_steps": 2000, "batch": 128},
+            "ground_glass_fit": {"epochs": 20, "min_steps": 300},
+        },
+        "paper": {"input_px": 227},
+    }
+    extraction, recipe_type = ("min_readers", "candidates"), NodulesRecipe
+
+    def rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
+        rows, problems = rows_in(table) if table.is_dir() else super().rows(table)
+        unmarked = rows and not problems and not any("nodules" in row.files for row in rows)
+        return rows, problems + ["no row names a file of marked nodules; add the column `nodules`"] * bool(unmarked)
+
+    def weights(self) -> dict[str, Path]:
+        return find_backbone(self.recipe.backbone, self.recipe.input_px, self.recipe.pretrained).files
+
+    def check(self, row: ScanRow) -> None:
+        path = row.files.get("nodules")
+        if path and row.line and not is_volume(path):
+            lidc_root(path) if path.suffix.lower() == ".xml" else read_listed(path, row)
+
+    def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
+        marks = np.reshape(read_nodules(row, scan, self.recipe.min_readers), (-1, len(Nodule._fields)))
+        nodules, ignored = marks[marks[:, -1] == 1], marks[marks[:, -1] == 0]
+        if len(nodules):
+            require_in_lungs(row.files["nodules"], nodules[:, :3], scan, lungs)
+        candidates = find_candidates(scan, lungs, self.recipe.candidates)[PLACE].to_numpy(float)
+        hits = _within(candidates, nodules)
+        # Candidates at a mark's edge are neither sure positives nor sure negatives.
+        near = _within(candidates, marks + np.eye(marks.shape[1])[3] * 6).any(1)
+        beside = nodules[nodules[:, 3] >= 2 * scan.spacing[0] + SHIFTED_FROM_MM]
+        examples = [(nodules, 0), (beside, 1), (beside, -1)]
+        return {
+            "candidates": candidates,
+            "regions": regions(scan, candidates[:, :3]),
+            "targets": np.where(hits.any(1), 1, np.where(near, np.nan, 0)),
+            "nodules": nodules,
+            "ignored": ignored,
+            "nodule_regions": np.concatenate([regions(scan, rows[:, :3], shift) for rows, shift in examples]),
+            "ground_glass": np.concatenate([rows[:, 4] for rows, _ in examples]),
+        }
+
+    def strata(self, scans: Sequence[Prepared]) -> dict[str, str]:
+        kinds: dict[str, int] = defaultdict(int)
+        for scan in scans:
+            kinds[scan.case] = max(kinds[scan.case], (len(scan["nodules"]) > 0) + int(1 in scan["ground_glass"]))
+        return {case: str(kind) for case, kind in kinds.items()}
+
+    def fit(self, scans: Sequence[Prepared], context: Context) -> dict[str, Any]:
+        recipe, found, marked = self.recipe, Stack(scans, "regions"), Stack(scans, "nodule_regions")
+        targets = np.append(Stack(scans, "targets").whole, np.ones(len(marked)))
+        if not len(marked) or 0 not in targets:
+            raise InputError(
+                "A detector needs marked nodules and other candidates, and one fold's has none. Add cases."
+            )
+        known, cases = np.flatnonzero(~np.isnan(targets)), np.append(found.cases, marked.cases)
+
+        def take(rows: Any) -> Images:
+            return np.stack(
+                [
+                    (found.take(np.array([n])) if n < len(found) else marked.take(np.array([n - len(found)])))[0]
+                    for n in known[rows]
+                ]
+            )
+
+        trainer = balanced_trainer(
+            take, targets[known], cases[known], recipe.fit, 2 * len(marked), _augmented, context.seed
+        )
+        fitted("detector", partial(detector, recipe.detector, recipe.input_px), trainer, context)
+        kinds = Stack(scans, "ground_glass").whole
+        if not {0, 1} <= set(kinds):
+            return {"ground_glass": None}
+        typed, encoder = (
+            np.flatnonzero(~np.isnan(kinds)),
+            find_backbone(recipe.backbone, recipe.input_px, False).settings.encoder,
+        )
+        examples = lambda rows: marked.take(typed[rows]), kinds[typed], marked.cases[typed]
+        trainer = balanced_trainer(*examples, recipe.ground_glass_fit, len(typed), _augmented, context.seed)
+        weights = context.files["weights"] if recipe.pretrained else None
+        fitted("ground-glass", partial(Scorer.of_timm, encoder, weights), trainer, context)
+        return {"ground_glass": asdict(encoder)}
+
+    def load(self, model: Artifact, device: str) -> Judges:
+        encoder = model.details["ground_glass"]
+        return Judges(
+            loaded(detector(self.recipe.detector, self.recipe.input_px), model.path, "detector", device),
+            encoder and loaded(Scorer.of_timm(EncoderSettings(**encoder)), model.path, "ground-glass", device),
+        )
+
+    def score(self, model: Judges, scan: Prepared, files: ScanFiles | None) -> Tables:
+        findings, marked = _findings(model, scan["candidates"], scan["regions"]), np.array(scan["nodules"])
+        places, scores = findings[PLACE].to_numpy(float), findings["probability"].to_numpy()
+        hits = _within(places, marked)
+        findings["outcome"] = np.where(
+            hits.any(1), "hit", np.where(_within(places, scan["ignored"]).any(1), "ignored", "false")
+        )
+        nodules = pd.DataFrame(marked[:, :4].round(2), columns=PLACE).assign(
+            label=[None if np.isnan(kind) else KINDS.names[int(kind)] for kind in marked[:, 4]],
+            readers=marked[:, 5],
+            among_candidates=_within(scan["candidates"], marked).any(0),
+            probability=[scores[own].max() if own.any() else np.nan for own in hits.T],
+            ground_glass=_ground_glass(model, scan["nodule_regions"][: len(marked)]),
+        )
+        counts = {
+            "nodules": len(marked),
+            "found": int((nodules["probability"] >= THRESHOLD).sum()),
+            "false_positives": int(((findings["outcome"] == "false") & (scores >= THRESHOLD)).sum()),
+        }
+        return {"cases": pd.DataFrame([counts]), "findings": findings, "nodules": nodules}
+
+    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+        return report.summarise(tables)
+
+    def predict(self, model: Judges, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables:
+        candidates = find_candidates(scan, lungs, self.recipe.candidates)[PLACE].to_numpy(float)
+        findings = _findings(model, candidates, regions(scan, candidates[:, :3])).query(f"probability >= {THRESHOLD}")
+        files.json("findings.mrk.json", report.markups(findings, files.note))
+        for finding in findings.itertuples():
+            title = f"finding {finding.finding}, {report.described(finding)}"
+            files.picture(f"finding-{finding.finding:03d}", report.finding_picture(scan, lungs, finding), title)
+        return {"cases": pd.DataFrame([{"findings": len(findings)}]), "findings": findings}
+
+
+def _within(points: Floats, marks: Floats) -> Mask:
+    """LUNA16's rule, points x marks: within the mark's radius."""
+    return cdist(points[:, :3], marks[:, :3]) <= marks[:, 3] / 2
+
+
+def _findings(model: Judges, candidates: Floats, images: Images) -> pd.DataFrame:
+    """Best first. Hits on one structure, in one slice or in neighbouring ones, are one finding."""
+    probabilities = model.detector.probabilities(images)
+    order = np.argsort(-probabilities, kind="stable")
+    kept = order[merged(candidates[order, :3], candidates[order, 3])[:MAX_FINDINGS]]
+    findings = pd.DataFrame(candidates[kept], columns=PLACE)
+    findings.insert(0, "finding", range(1, len(kept) + 1))
+    return findings.assign(probability=probabilities[kept], ground_glass=_ground_glass(model, images[kept]))
+
+
+def _ground_glass(model: Judges, images: Images) -> Floats:
+    return model.ground_glass.probabilities(images) if model.ground_glass else np.full(len(images), np.nan)
+
+
+def _augmented(images: Tensor) -> Tensor:
+    """Also upside down, and shifted alike, so that being well centred does not give a marked nodule away."""
+    images = torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(1), images)
+    return flips_and_turns(images).roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3))

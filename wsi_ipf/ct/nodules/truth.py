@@ -1,0 +1,163 @@
+"""Marked nodules: LIDC-IDRI XML, LUNA16 and plain tables, and label maps."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import cv2
+import numpy as np
+from scipy import ndimage
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
+
+from wsi_ipf.arrays import Floats
+from wsi_ipf.ct.points import Vocabulary, of_case, read_regions, reading
+from wsi_ipf.ct.scans.reading import is_volume, stem
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.table import ScanRow, plain
+from wsi_ipf.documents import content_of, parse_xml
+from wsi_ipf.tables import Record, number_in, read_any
+
+PLAIN, LUNA16 = ("x", "y", "z", "diameter_mm"), ("coordx", "coordy", "coordz", "diameter_mm", "seriesuid")
+KINDS = Vocabulary(("solid", "ground glass"), {"part solid": "solid", "non-solid": "ground glass"})
+UNSIZED_MM = 10.0  # the diameter that LUNA16 gives to marks without one
+GROUND_GLASS_TEXTURE = 2  # LIDC's scale runs from 1, non-solid, to 5, solid
+MAX_MARKS, MAX_DIAMETER_MM = 5000, 300
+
+
+class Nodule(NamedTuple):
+    x: float
+    y: float
+    z: float
+    diameter_mm: float
+    ground_glass: float = np.nan  # 1, 0, or unknown
+    readers: float = np.nan
+    counts: bool = True  # if not, a finding on it is neither right nor wrong
+
+
+class Mark(NamedTuple):
+    reader: int
+    centre: Floats
+    diameter_mm: float | None  # None for a point
+    texture: float = np.nan
+
+
+def read_nodules(row: ScanRow, scan: Scan, min_readers: int) -> list[Nodule]:
+    def of(path: Path) -> list[Nodule]:
+        if is_volume(path):
+            return _from_label_map(path, scan)
+        if path.suffix.lower() == ".xml":
+            return read_lidc(path, scan, min_readers)
+        return read_listed(path, row, scan.acquisition.series)
+
+    ignored = [nodule._replace(counts=False) for nodule in of(row.files["ignore"])] if "ignore" in row.files else []
+    return (of(row.files["nodules"]) if "nodules" in row.files else []) + ignored
+
+
+def read_listed(path: Path, row: ScanRow, series: str = "") -> list[Nodule]:
+    with reading(path):
+        records = read_any(path, (PLAIN, LUNA16), ("label", "case"))
+        if records and "seriesuid" in records[0].cells:
+            own = [record for record in records if record.cells["seriesuid"] in (series, stem(row.files["path"]))]
+            return [_listed(record, LUNA16) for record in own]
+        return [_listed(record, PLAIN) for record in of_case(records, row.case)]
+
+
+def _listed(record: Record, columns: Sequence[str]) -> Nodule:
+    x, y, z, diameter = (number_in(record, column) for column in columns[:4])
+    diameter = UNSIZED_MM if diameter == -1 else diameter
+    if not 0 < diameter <= MAX_DIAMETER_MM:
+        raise ValueError(f"row {record.line}: `diameter_mm` must be above 0 and at most {MAX_DIAMETER_MM}")
+    label = record.cells["label"]
+    return Nodule(x, y, z, diameter, KINDS.number(label, ()) if plain(label) else np.nan)
+
+
+def lidc_root(path: Path) -> Element:
+    with reading(path):
+        root = parse_xml(io.BytesIO(content_of(path)))
+        if not root.tag.endswith("LidcReadMessage"):
+            raise ValueError("it is not the XML of an LIDC-IDRI CT reading")
+        return root
+
+
+def lidc_series(root: Element) -> str:
+    return root.findtext("{*}ResponseHeader/{*}SeriesInstanceUid", "").strip()
+
+
+def read_lidc(path: Path, scan: Scan, min_readers: int) -> list[Nodule]:
+    """Outlines that overlap are one nodule, which counts if enough readers drew it. LUNA16 ignores the rest too."""
+    root = lidc_root(path)
+    with reading(path):
+        if scan.acquisition.series not in ("", lidc_series(root)):
+            raise ValueError("it describes another series. Check the `nodules` column")
+        marks = [
+            mark
+            for reader, session in enumerate(root.iterfind("{*}readingSession"))
+            for mark in _marks(session, reader, scan)
+        ]
+        if len(marks) > MAX_MARKS:
+            raise ValueError(f"it is over the limit of {MAX_MARKS:,} marks")
+    marks = [mark for mark in marks if scan.contains(mark.centre)]  # a slab holds only some
+    outlined = [mark for mark in marks if mark.diameter_mm]
+    nodules = [Nodule(*mark.centre, UNSIZED_MM, counts=False) for mark in marks if not mark.diameter_mm]  # type: ignore[misc,call-arg]
+    centres, radii = np.reshape([m.centre for m in outlined], (-1, 3)), np.array([m.diameter_mm for m in outlined]) / 2
+    count, groups = connected_components(cdist(centres, centres) < radii + radii[:, None]) if outlined else (0, [])
+    for group in range(count):
+        own = [mark for mark, number in zip(outlined, groups, strict=True) if number == group]
+        textures, readers = [m.texture for m in own if not np.isnan(m.texture)], len({m.reader for m in own})
+        ground_glass = float(np.median(textures) <= GROUND_GLASS_TEXTURE) if textures else np.nan
+        x, y, z = centres[groups == group].mean(0)
+        nodules.append(
+            Nodule(x, y, z, 2 * radii[groups == group].mean(), ground_glass, readers, readers >= min_readers)
+        )
+    return nodules
+
+
+def _marks(session: Element, reader: int, scan: Scan) -> Iterator[Mark]:
+    def positions(element: Element, points: Floats) -> Floats:
+        placed = scan.positions(scan.from_stored(np.column_stack([points, np.zeros(len(points))])))
+        return np.column_stack([placed[:, :2], np.full(len(points), float(element.findtext("{*}imageZposition", "")))])
+
+    def pixels(element: Element, tag: str) -> Floats:
+        found = [[float(point.findtext(f"{{*}}{axis}Coord", "")) for axis in "xy"] for point in element.iterfind(tag)]
+        if not found or not (np.abs(found) <= max(scan.hu.shape)).all():
+            raise ValueError("a mark has no points, or points beyond the image")
+        return np.array(found)
+
+    for other in session.iterfind("{*}nonNodule"):
+        yield Mark(reader, positions(other, pixels(other, "{*}locus"))[0], None)
+    for nodule in session.iterfind("{*}unblindedReadNodule"):
+        outlines = [(roi, pixels(roi, "{*}edgeMap")) for roi in nodule.iterfind("{*}roi")]
+        inside = [positions(roi, _enclosed(points)) for roi, points in outlines]
+        signs = [-1 if roi.findtext("{*}inclusion", "").strip().upper() == "FALSE" else 1 for roi, _ in outlines]
+        voxels = sum(sign * len(points) for sign, points in zip(signs, inside, strict=True))
+        if voxels <= 0:
+            yield Mark(reader, positions(*outlines[0]).mean(0), None)
+            continue
+        centre = sum(sign * points.sum(0) for sign, points in zip(signs, inside, strict=True)) / voxels
+        texture = float(nodule.findtext("{*}characteristics/{*}texture") or "nan")
+        yield Mark(reader, np.asarray(centre), _sphere_mm(voxels * scan.voxel_ml), texture)
+
+
+def _enclosed(outline: Floats) -> Floats:
+    """The pixels, as x and y, inside a contour. LIDC's contours run just outside what they mark."""
+    corner = outline.min(0)
+    points = (outline - corner).round().astype(np.int32)
+    canvas = np.zeros(points.max(0)[::-1] + 1, np.uint8)
+    cv2.polylines(cv2.fillPoly(canvas, [points], (1,)), [points], True, (0,))
+    return np.argwhere(canvas)[:, ::-1] + corner
+
+
+def _sphere_mm(ml: float) -> float:
+    return float(np.cbrt(6000 * ml / np.pi))
+
+
+def _from_label_map(path: Path, scan: Scan) -> list[Nodule]:
+    kinds = read_regions(path, scan, KINDS, ())
+    parts, nodules = ndimage.label(kinds, np.ones((3, 3, 3)))[0], []
+    for voxels in ndimage.value_indices(parts, ignore_value=0).values():
+        x, y, z = scan.positions(np.mean(voxels, 1))
+        nodules.append(Nodule(x, y, z, _sphere_mm(len(voxels[0]) * scan.voxel_ml), float((kinds[voxels] == 2).all())))
+    return nodules

@@ -1,0 +1,1 @@
+"""Eight patterns of early interstitial change, from an ensemble of networks."""

@@ -1,0 +1,198 @@
+"""`ct patterns`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.ct.grades import by_case, evidence_of, grade_of
+from wsi_ipf.ct.lattice import Lattice, volumes
+from wsi_ipf.ct.lungs import wall_distance
+from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, local_histograms
+from wsi_ipf.ct.patterns.dense import dense_probabilities
+from wsi_ipf.ct.patterns.ensemble import majority_vote
+from wsi_ipf.ct.patterns.networks import FLAT_NETWORKS, PatternNetwork, grad_cam, weighted_mean
+from wsi_ipf.ct.patterns.settings import PRESETS, PatternsRecipe
+from wsi_ipf.ct.patterns.training import fit_ensemble
+from wsi_ipf.ct.patterns.views import CHANNELS, SIDE, STORED_SIDE, centred, cut, grid_around
+from wsi_ipf.ct.pictures import roc_plot, show_hu
+from wsi_ipf.ct.points import Vocabulary
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.method import Arrays, Tables
+from wsi_ipf.ct.study.outputs import ScanFiles
+from wsi_ipf.ct.study.point_method import PointMethod
+from wsi_ipf.ct.study.prepared import Prepared, Stack
+from wsi_ipf.ct.study.summary import Summary
+from wsi_ipf.ct.study.weights import in_batches, load_estimators, loaded
+from wsi_ipf.ct.table import Columns, ScanRow
+from wsi_ipf.errors import InputError, ScanError
+from wsi_ipf.models.weights import find_backbone
+from wsi_ipf.report.plots import new_figure
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.tasks import Context
+
+INTERSTITIAL = ("ground glass", "reticular", "nodular", "linear scar", "subpleural line")
+PATTERNS = ("normal", *INTERSTITIAL, "paraseptal emphysema", "centrilobular emphysema")
+CERTAIN = 0.95
+LEAST_LUNG_ML = 2000  # for the sponge model, where a scan covers part of the lungs
+EARLY_DISEASE = "The ILA score has no honeycombing class: it is meant for early disease, not established fibrosis."
+
+
+class Ensemble(NamedTuple):
+    networks: dict[str, PatternNetwork]
+    baselines: dict[str, nn.Module]
+    histogram: Any
+    weights: Mapping[str, Mapping[str, float]]  # by search
+    compute: Compute
+
+
+class Patterns(PointMethod[PatternsRecipe, Ensemble]):
+    name, title = "patterns", "CT patterns: early interstitial change and emphysema"
+    limits = (
+        f"{EARLY_DISEASE} The networks are a reconstruction of the paper's, and have not been validated on patients."
+    )
+    columns = Columns(optional=("points", "label", "kernel"), files=("points",))
+    presets: ClassVar = PRESETS
+    extraction, grouped_by, recipe_type = ("exclude", "pixel_mm", "networks", "baselines"), "kernel", PatternsRecipe
+    vocabulary = Vocabulary(PATTERNS)
+
+    def weights(self) -> dict[str, Path]:
+        needed = set(self.recipe.baselines) & set(PRETRAINED)
+        return {"vgg16": find_backbone("vgg16", SIDE).files["weights"]} if needed else {}
+
+    def check(self, row: ScanRow) -> None:
+        if "points" not in row.files and not row.label:
+            raise InputError("it has neither `points` nor `label`; give one, or delete the row")
+        if row.label:
+            grade_of(row.cells["label"])
+        super().check(row)
+
+    def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
+        spacing, (positions, classes) = self._spacing(scan), self.points(scan, lungs, row)
+        nearest, views = scan.indices(positions).round(), np.zeros((0, 10, STORED_SIDE, STORED_SIDE), np.int16)
+        if len(positions):
+            views = cut(*grid_around(scan, nearest, spacing, STORED_SIDE), STORED_SIDE)
+        return {
+            "positions": positions,
+            "classes": classes,
+            "views": views,
+            "histograms": local_histograms(views, wall_distance(lungs, scan)[tuple(nearest.astype(int).T)]),
+            "lung_ml": np.full(len(views), max(LEAST_LUNG_ML, np.count_nonzero(lungs) * scan.voxel_ml), np.float32),
+        }
+
+    def fit(self, scans: Sequence[Prepared], context: Context) -> dict[str, Any]:
+        classes = Stack(scans, "classes")
+        self.require_learnable(classes.whole, classes.cases.tolist())
+        return fit_ensemble(scans, self.recipe, len(PATTERNS), context)
+
+    def load(self, model: Artifact, device: str) -> Ensemble:
+        recipe, count = self.recipe, len(PATTERNS)
+        return Ensemble(
+            {n: loaded(PatternNetwork(n, recipe.width, count), model.path, n, device) for n in recipe.networks},
+            {name: loaded(Baseline(name, count), model.path, name, device) for name in recipe.deep_baselines},
+            load_estimators(model.path)["histogram"] if "histogram" in recipe.baselines else None,
+            model.details["weights"],
+            Compute.on(device, SIDE),
+        )
+
+    def score(self, model: Ensemble, scan: Prepared, files: ScanFiles | None) -> Tables:
+        views, calls = centred(scan["views"]), dict.fromkeys(self._classifiers, np.zeros(0, np.int64))
+        if len(views):
+            each = {
+                name: in_batches(network, views, model.compute).softmax(1) for name, network in model.networks.items()
+            }
+            scores = {f"ensemble-{search}": weighted_mean(each, weights) for search, weights in model.weights.items()}
+            scores |= each | {
+                name: in_batches(network, views, model.compute) for name, network in model.baselines.items()
+            }
+            calls |= {name: score.argmax(1).numpy() for name, score in scores.items()}
+            calls["majority-vote"] = majority_vote(each).numpy()
+            if model.histogram:
+                calls["histogram"] = model.histogram.predict(scan["histograms"])
+        tables = self.scored(scan, calls, self._classifiers[0])
+        tables["cases"]["label"] = scan.row.cells.get("label") or None
+        if files and scan.row.label:
+            tables["cases"] = tables["cases"].assign(**self._whole_lung(model, *scan.open(), files))
+        if files and len(views) and (flat := [name for name in FLAT_NETWORKS if name in model.networks]):
+            files.picture("grad-cam", _attention(model.networks[flat[0]], scan), f"Grad-CAM of {flat[0]}")
+        return tables
+
+    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+        control = "histogram" if "histogram" in self.recipe.baselines else "majority-vote"
+        summary = self.summarise_points(tables["points"], self._classifiers, control, "sn")
+        weights = {s: pd.DataFrame(fit["weights"][s] for fit in fits).mean().to_dict() for s in self.recipe.searches}
+        rows = ([name, *(own[name] for own in weights.values())] for name in self.recipe.networks)
+        summary.table("Mean weight of each network", ["", *weights], rows)
+        if "ila_score" not in tables["cases"]:
+            return summary
+        cases = by_case(tables["cases"], "ila_score")
+        summary.heading("ILA score")
+        summary.note(
+            f"The share of lung with an interstitial label of at least {CERTAIN:.0%} certainty. {EARLY_DISEASE}"
+        )
+        if cases["truth"].nunique() > 1:
+            estimates = evidence_of(cases, cases["ila_score"]).estimates
+            summary.metrics["ila_score"] = areas = {name: estimates[name] for name in ("auc", "auc_pooled")}
+            summary.table(
+                "ILA against the other grades", ["Cases", "AUC", "Pooled AUC"], [[len(cases), *areas.values()]]
+            )
+            summary.figure(
+                roc_plot(cases["truth"], {"ILA score": cases["ila_score"]}), "ROC curve over held-out cases."
+            )
+        ranked = cases.sort_values("ila_score", ascending=False)[["label", "ila_score"]]
+        summary.table("Cases", ["Case", "Label", "ILA score"], ranked.itertuples())
+        return summary
+
+    def predict(self, model: Ensemble, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables:
+        return {"cases": pd.DataFrame([self._whole_lung(model, scan, lungs, files)])}
+
+    @property
+    def _classifiers(self) -> list[str]:
+        ensembles = [f"ensemble-{search}" for search in self.recipe.searches]
+        return list(dict.fromkeys([*ensembles, "majority-vote", *self.recipe.networks, *self.recipe.baselines]))
+
+    def _spacing(self, scan: Scan) -> Floats:
+        if scan.gapped and not self.recipe.flat:
+            raise ScanError(
+                f"its slices are {scan.spacing[0]:g} mm apart, too far for the 2.5D and 3D networks. "
+                f"For such scans, train with networks = {list(FLAT_NETWORKS)} in the settings file."
+            )
+        pixel = self.recipe.pixel_mm
+        return np.array([scan.spacing[0] if self.recipe.flat else pixel, pixel, pixel])
+
+    def _whole_lung(self, model: Ensemble, scan: Scan, lungs: Labels, files: ScanFiles) -> dict[str, float]:
+        spacing, step = self._spacing(scan), self.recipe.grid_px
+        apart = np.array([max(1, round(step * spacing[1] / spacing[0])), step, step])
+        lattice = Lattice(scan, lungs, apart * spacing / scan.spacing, lungs > 0)
+        each = dense_probabilities(
+            model.networks, *grid_around(scan, lattice.indices, spacing, SIDE), step, model.compute
+        )
+        certainty, classes = (x.numpy() for x in weighted_mean(each, model.weights[self.recipe.searches[0]]).max(1))
+        labels = lattice.filled(classes.astype(np.uint8) + 1)
+        self.write_map(scan, labels, files)
+        files.volume("certainty", scan, lattice.filled((100 * certainty).astype(np.uint8)))
+        abnormal = lattice.filled(np.isin(np.array(PATTERNS)[classes], INTERSTITIAL) & (certainty >= CERTAIN))
+        return {"ila_score": round(np.count_nonzero(abnormal) / np.count_nonzero(lungs), 5)} | volumes(
+            labels, PATTERNS, scan
+        )
+
+
+def _attention(network: PatternNetwork, scan: Prepared) -> Figure:
+    """The scan's first point of each pattern."""
+    classes, first = np.unique(scan["classes"], return_index=True)
+    views = np.array(centred(scan["views"][first]))
+    calls, support = grad_cam(network, torch.from_numpy(views).to(next(network.parameters()).device))
+    figure = new_figure(max(4.5, 1.45 * len(first)), 3.6)
+    for number, (bare, marked) in enumerate(figure.subplots(2, len(first), squeeze=False).T):
+        plane = views[number, CHANNELS["axial"]][0]
+        show_hu(bare, plane, PATTERNS[classes[number]].replace(" ", "\n"))
+        show_hu(marked, plane, f"called {PATTERNS[calls[number]].split()[0]}")
+        marked.imshow(support[number].numpy(), cmap="inferno", vmin=0, vmax=1, alpha=0.5)
+    return figure

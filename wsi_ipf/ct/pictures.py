@@ -1,0 +1,67 @@
+"""Slices and plots for CT reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import ArrayLike, NDArray
+
+from classify.metrics import auc, roc
+from wsi_ipf.arrays import Labels
+from wsi_ipf.ct.scans.scan import Scan, extent
+from wsi_ipf.report.plots import LINE_COLOURS, new_figure
+
+LUNG_WINDOW = -1200, 200
+# The first pattern is normal lung, which stays clear.
+PATTERN_COLOURS = ("none", "#56b4e9", "#d55e00", "#009e73", "#f0e442", "#cc79a7", "#0072b2", "#e69f00")
+SLICES = 4
+
+
+def show_hu(axes: Axes, plane: NDArray[Any], title: str) -> None:
+    axes.imshow(plane, cmap="gray", vmin=LUNG_WINDOW[0], vmax=LUNG_WINDOW[1])
+    axes.set_title(title, fontsize=9)
+    axes.set_axis_off()
+
+
+def show_slice(axes: Axes, scan: Scan, lungs: Labels, number: int, remark: str = "") -> None:
+    """As radiologists read it: the patient's right on the left."""
+    first, last = extent(lungs.any(0))
+    show_hu(axes, scan.hu[number], f"z = {scan.positions((number, *(first + last) / 2))[2]:.1f} mm{remark}")
+    axes.set(
+        xlim=(first[1] - 12, last[1] + 12), ylim=(last[0] + 12, first[0] - 12), aspect=scan.spacing[1] / scan.spacing[2]
+    )
+    axes.text(0.01, 0.5, "R", color="#f0e442", backgroundcolor="black", fontsize=7, transform=axes.transAxes)
+
+
+def pattern_slices(scan: Scan, labels: Labels, names: Sequence[str]) -> Figure:
+    """From apex to base, bare above and coloured below."""
+    figure, planes = new_figure(11, 5), np.flatnonzero(labels.any((1, 2)))
+    chosen = planes[::-1][((np.arange(SLICES) + 0.5) * len(planes) / SLICES).astype(int)]
+    colours = ListedColormap(["none", *PATTERN_COLOURS[: len(names)]])
+    for column, number in zip(figure.subplots(2, SLICES).T, chosen, strict=True):
+        for axes in column:
+            show_slice(axes, scan, labels, number)
+        shown = np.ma.masked_less(labels[number], 2)
+        column[1].imshow(
+            shown, colours, vmin=0, vmax=len(names), alpha=0.55, interpolation="nearest", aspect=column[1].get_aspect()
+        )
+        column[1].contour(labels[number] > 0, [0.5], colors="white", linewidths=0.5)
+        column[1].set_title("")
+    keys = [Patch(facecolor=c, edgecolor="grey", label=name) for c, name in zip(PATTERN_COLOURS, names, strict=False)]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(names), fontsize=8, frameon=False)
+    return figure
+
+
+def roc_plot(truth: ArrayLike, scores: Mapping[str, ArrayLike]) -> Figure:
+    figure = new_figure(4.8, 4.6)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
+    for colour, (name, values) in zip(LINE_COLOURS, scores.items(), strict=False):
+        axes.plot(*roc(truth, values), color=colour, label=f"{name} ({auc(truth, values):.3f})")
+    axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
+    axes.legend(loc="lower right", title="Pooled area under the curve", fontsize=9, title_fontsize=9)
+    return figure

@@ -1,0 +1,211 @@
+"""Labelled points and regions: tables, 3D Slicer markups, Chest Imaging Platform (CIP) files and label maps."""
+
+import io
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_ipf.arrays import Floats, Ints, Labels
+from wsi_ipf.ct.morphology import depth
+from wsi_ipf.ct.scans.reading import is_volume, read_label_map, without_uids
+from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.table import plain
+from wsi_ipf.digests import folded
+from wsi_ipf.documents import DocumentError, content_of, parse_json, parse_xml
+from wsi_ipf.errors import InputError
+from wsi_ipf.tables import Record, composed, number_in, read_any
+
+MAX_POINTS = 100_000
+POINTS_A_REGION = 25
+CIP_TYPES = {
+    1: "normal",
+    5: "ground glass",
+    6: "reticular",
+    7: "nodular",
+    34: "linear scar",
+    67: "paraseptal emphysema",
+    68: "centrilobular emphysema",
+    85: "subpleural line",
+}
+SYNONYMS = {
+    "normalparenchyma": "normal",
+    "ggo": "ground glass",
+    "groundglassopacity": "ground glass",
+    "reticularopacity": "reticular",
+    "reticulation": "reticular",
+    "honeycomb": "honeycombing",
+    "paraseptal": "paraseptal emphysema",
+    "centrilobular": "centrilobular emphysema",
+}
+SIGNS = {"LPS": (1, 1, 1), "RAS": (-1, -1, 1), "IJK": (1, 1, 1)}
+TABLES = {
+    ("x", "y", "z", "label"): "LPS",
+    ("l", "p", "s", "label"): "LPS",
+    ("r", "a", "s", "label"): "RAS",
+    ("x point", "y point", "z point", "type"): "LPS",
+}
+
+
+class Marked(NamedTuple):
+    system: str
+    coordinates: Sequence[float]
+    label: str
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A method's patterns. In a label map, the first is 1."""
+
+    names: tuple[str, ...]
+    merged: Mapping[str, str] = field(default_factory=dict)
+
+    def number(self, label: str, exclude: Collection[str]) -> int:
+        """From 0; -1 for a label that is left out."""
+        name = SYNONYMS.get(plain(label), label)
+        if {plain(name), plain(label)} & set(map(plain, exclude)):
+            return -1
+        known = {plain(own): own for own in self.names} | {plain(old): new for old, new in self.merged.items()}
+        if plain(name) not in known:
+            raise ValueError(f"{label!r} is none of {', '.join(self.names)}; rename it, or give it to --exclude")
+        return self.names.index(known[plain(name)])
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever its content causes."""
+    try:
+        yield
+    except (DocumentError, ValueError) as error:
+        raise InputError(f"{path}: {str(error).rstrip('.')}.") from error
+    except (KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
+        raise InputError(f"{path}: lacks a part that such a file has ({error}). Export it again.") from error
+
+
+def of_case(records: Sequence[Record], case: str) -> list[Record]:
+    """A table with a `case` column can serve many scans."""
+    if not any(record.cells["case"] for record in records):
+        return list(records)
+    if nameless := [record.line for record in records if not record.cells["case"]]:
+        raise ValueError(f"row {nameless[0]}: `case` is empty; fill it in")
+    return [record for record in records if folded(without_uids(composed(record.cells["case"]))) == folded(case)]
+
+
+def read_marked(path: Path, case: str, vocabulary: Vocabulary, exclude: Collection[str]) -> list[tuple[Marked, int]]:
+    """The points of a file that is not a label map, each with its pattern's number."""
+    with reading(path):
+        if path.suffix.lower() == ".fcsv":
+            raise ValueError("this is 3D Slicer's legacy format. Save the points as .mrk.json")
+        reader = {".json": _slicer, ".xml": _cip}.get(path.suffix.lower())
+        points = reader(path) if reader else _table(path, case)
+        if len(points) > MAX_POINTS:
+            raise ValueError(f"it is over the limit of {MAX_POINTS:,} points")
+        if not points:
+            raise ValueError(f"it has no points for case {case}")
+        for point in points:
+            if point.system not in SIGNS:
+                raise ValueError(f"its coordinate system is {point.system!r}, not LPS, RAS or IJK")
+            if len(point.coordinates) != 3 or not np.abs(point.coordinates).max() < 1e6:
+                raise ValueError("each point needs three coordinates, in millimetres")
+        numbered = [(point, vocabulary.number(point.label, exclude)) for point in points]
+    return [(point, number) for point, number in numbered if number >= 0]
+
+
+def read_points(
+    path: Path, case: str, scan: Scan, lungs: Labels, vocabulary: Vocabulary, exclude: Collection[str]
+) -> tuple[Floats, Ints]:
+    """Positions, and their patterns' numbers. A label map gives points from the middle of its regions."""
+    if is_volume(path):
+        indices, numbers = _from_regions(read_regions(path, scan, vocabulary, exclude))
+        positions = scan.positions(indices)
+    else:
+        marked = read_marked(path, case, vocabulary, exclude)
+        positions = np.reshape([_position(point, scan) for point, _ in marked], (-1, 3))
+        numbers = np.array([number for _, number in marked], np.int64)
+    require_in_lungs(path, positions, scan, lungs)
+    return positions, numbers
+
+
+def require_in_lungs(path: Path, positions: Floats, scan: Scan, lungs: Labels) -> None:
+    """Some points may lie just outside the mask. Most do when the file is in other coordinates or of another scan."""
+    remedy = "Check that the file belongs to this scan, and that its coordinates are LPS millimetres."
+    if outside := np.count_nonzero(~scan.contains(positions)):
+        raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the scan. {remedy}")
+    outside = np.count_nonzero(lungs[tuple(scan.indices(positions).round().astype(int).T)] == 0)
+    if outside > max(2, len(positions) / 2):
+        raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the lungs. {remedy}")
+
+
+def read_regions(path: Path, scan: Scan, vocabulary: Vocabulary, exclude: Collection[str]) -> Labels:
+    """Values mean what 3D Slicer's segment names say; without names, CIP's codes from 256 up; else the vocabulary's."""
+    values, names = read_label_map(path, scan)
+    present = np.flatnonzero(np.bincount(values[values > 0])).tolist()
+    numbers = np.zeros(int(values.max()) + 1, np.uint8)
+    if not names and len(numbers) > 256:
+        present = [value for value in present if value >= 256]  # the rest are regions of no type
+        names = {value: _cip_name(value >> 8) for value in present}
+    names = names or dict(enumerate(vocabulary.names, 1))
+    with reading(path):
+        numbers[present] = [1 + vocabulary.number(names.get(value, str(value)), exclude) for value in present]
+    return numbers[values]
+
+
+def _from_regions(regions: Labels) -> tuple[Ints, Ints]:
+    random, indices, numbers = np.random.default_rng(0), [np.zeros((0, 3), np.int64)], []
+    for value in np.flatnonzero(np.bincount(regions[regions > 0])):
+        planes = np.flatnonzero((regions == value).any((1, 2)))
+        inside = np.stack([depth(regions[plane] == value) for plane in planes])
+        chosen = random.permutation(np.argwhere(inside >= min(10, inside.max() / 2)))[:POINTS_A_REGION]
+        indices.append(np.column_stack([planes[chosen[:, 0]], chosen[:, 1:]]))
+        numbers += [value - 1] * len(chosen)
+    return np.concatenate(indices), np.array(numbers, np.int64)
+
+
+def _position(point: Marked, scan: Scan) -> Floats:
+    coordinates = np.multiply(point.coordinates, SIGNS[point.system], dtype=float)
+    return scan.positions(scan.from_stored(coordinates)) if point.system == "IJK" else coordinates
+
+
+def _cip_name(code: int) -> str:
+    return CIP_TYPES.get(code, f"type {code}")
+
+
+def _unnumbered(label: str) -> str:
+    """3D Slicer names the points of a list `reticular-1`, `reticular-2` and so on."""
+    return re.sub(r"(?<=[^\d\s_-])([-_]\d+)+$", "", label[:200])
+
+
+def _table(path: Path, case: str) -> list[Marked]:
+    return [
+        Marked(system, [number_in(record, axis) for axis in columns[:3]], _unnumbered(record.cells[columns[3]]))
+        for record in of_case(read_any(path, list(TABLES), ["case"]), case)
+        for columns, system in TABLES.items()
+        if columns[0] in record.cells
+    ]
+
+
+def _slicer(path: Path) -> list[Marked]:
+    return [
+        Marked(str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"]))
+        for markup in parse_json(content_of(path))["markups"]
+        for point in markup["controlPoints"]
+        if point.get("positionStatus", "defined") == "defined"
+    ]
+
+
+def _cip(path: Path) -> list[Marked]:
+    root = parse_xml(io.BytesIO(content_of(path)))
+    if root.tag != "GeometryTopologyData":
+        raise ValueError(f"XML that starts with <{root.tag}> is not from the Chest Imaging Platform")
+    return [
+        Marked(
+            root.findtext("CoordinateSystem", "").strip(),
+            [float(value.text or "") for value in point.iterfind("Coordinate/value")],
+            _cip_name(int(point.findtext("ChestType", "0"))),
+        )
+        for point in root.iterfind("Point")
+    ]

@@ -1,0 +1,1 @@
+"""Reading CT scans, and writing images that overlay them."""

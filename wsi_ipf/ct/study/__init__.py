@@ -1,0 +1,1 @@
+"""What the four methods share: tasks, cross-validation, scoring and reports."""

@@ -1,0 +1,76 @@
+"""Using a CT model on scans without labels."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from wsi_ipf.ct.measures import open_scan
+from wsi_ipf.ct.scans.reading import blaming, scan_digest
+from wsi_ipf.ct.study.outputs import RESULT_NAMES, SCANS, CtResults, ScanFiles, caveat, staged, write_results
+from wsi_ipf.ct.study.prepared import lineage_of
+from wsi_ipf.ct.study.run import open_model
+from wsi_ipf.ct.study.summary import Summary
+from wsi_ipf.ct.study.tasks import joined, method_of, of_scan, without_paths
+from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table, rows_of
+from wsi_ipf.digests import digest
+from wsi_ipf.errors import InputError, refuse
+from wsi_ipf.progress import SILENT, Reporter, counted
+from wsi_ipf.tables import TABLE_SUFFIXES
+from wsi_ipf.workflow.artifacts import claimed
+from wsi_ipf.workflow.devices import default_device
+
+KIND = "ct prediction"
+
+
+def predict(
+    model: Path | str,
+    scans: Path | str | Iterable[Path | str],
+    output: Path | str,
+    *,
+    method: str | None = None,
+    mask: Path | str | None = None,
+    reporter: Reporter = SILENT,
+) -> CtResults:
+    """`scans` are files and DICOM folders, or one table with the columns case and path."""
+    trained, output = open_model(Path(model), method), Path(output)
+    rows = _rows(
+        [Path(scans)] if isinstance(scans, Path | str) else list(map(Path, scans)), Path(mask) if mask else None
+    )
+    chosen, marks = method_of(trained), trained.details["marks"]
+    loaded, parts, failures, left_out = chosen.load(trained, default_device()), [], [], []
+    sources = [[row.case, row.name, *(scan_digest(p) for p in row.files.values() if p.exists())] for row in rows]
+    with claimed(output, KIND, RESULT_NAMES), staged(output, KIND, digest(trained.key, sources), reporter) as stage:
+        for row in rows:
+            files = ScanFiles(stage / SCANS / row.name, row.name, caveat(marks))
+            try:
+                with reporter.working(row.name):
+                    scan, lungs = open_scan(row)
+                    with blaming(row.files["path"]):
+                        tables = chosen.predict(loaded, scan, lungs, row, files)
+            except InputError as error:
+                shutil.rmtree(files.folder, ignore_errors=True)
+                left_out.append(f"{row.name}: {without_paths(str(error), row.files)}")
+                failures.append(f"{row.files['path']}: {without_paths(str(error), row.files)}")
+                continue
+            files.volume("lungs", scan, lungs)
+            tables["cases"]["seen_in_training"] = trained.lineage.match(lineage_of(row.case, scan, lungs)) or "no"
+            parts.append(of_scan(row, tables))
+        if not parts:
+            raise InputError("\n".join(["There is nothing to score.", *failures]))
+        results = CtResults(output, joined(parts), {}, failures, marks)
+        summary = Summary([f"{counted(len(parts), 'scan')} scored."])
+        for _, case in results.cases.iterrows():
+            rest = case.drop(["case", "scan"])
+            summary.table(case["scan"], (), ((name.replace("_", " "), value) for name, value in rest.items()))
+        design = f"The model was fitted to {counted(trained.details['cases'], 'case')}. All labels here are its own."
+        described = {"title": chosen.title, "limits": chosen.limits, "settings": chosen.recipe.model_dump(mode="json")}
+        write_results(stage, results, summary, left_out=left_out, design=design, **described)
+    return results
+
+
+def _rows(paths: list[Path], mask: Path | None) -> list[ScanRow]:
+    if len(paths) != 1 or paths[0].suffix.lower() not in TABLE_SUFFIXES:
+        return rows_of(paths, mask)
+    rows, problems = read_scan_table(paths[0], Columns(optional=("kernel",)))
+    refuse(problems + ["--mask cannot apply to a table; use its `mask` column"] * bool(mask), paths[0])
+    return rows

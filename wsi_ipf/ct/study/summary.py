@@ -1,0 +1,45 @@
+"""The parts of a CT report."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from classify.intervals import Estimate
+from wsi_ipf.report.pages import embedded
+from wsi_ipf.report.plots import as_image
+
+
+@dataclass
+class Summary:
+    """`finding` opens the report. `metrics` goes to metrics.json, and `parts` to the page, in order."""
+
+    finding: list[str] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    parts: list[dict[str, Any]] = field(default_factory=list)
+
+    def heading(self, text: str) -> None:
+        self.parts.append({"heading": text})
+
+    def note(self, text: str) -> None:
+        self.parts.append({"note": text})
+
+    def table(self, caption: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """A cell is text, a number, None, or an estimate with its interval."""
+        self.parts.append({"caption": caption, "header": header, "rows": [list(row) for row in rows]})
+
+    def figure(self, figure: Figure, caption: str) -> None:
+        self.parts.append({"picture": embedded(as_image(figure)), "caption": caption})
+
+
+def in_words(estimate: Estimate) -> str:
+    return "{:.2f} (95% interval {:.2f} to {:.2f})".format(*estimate)
+
+
+def as_json(content: Any) -> Any:
+    if isinstance(content, Estimate):
+        return content._asdict()
+    if isinstance(content, dict):
+        return {key: as_json(value) for key, value in content.items()}
+    return [as_json(item) for item in content] if isinstance(content, list | tuple) else content

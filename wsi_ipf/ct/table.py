@@ -1,0 +1,89 @@
+"""The user's table of scans, validated."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os.path import exists
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_ipf.cohort import case_problems, locate, usual_spellings
+from wsi_ipf.ct.scans.reading import stem, without_uids
+from wsi_ipf.digests import folded
+from wsi_ipf.errors import InputError
+from wsi_ipf.tables import composed, read_table
+
+
+class Columns(NamedTuple):
+    """A method's own, besides those that every method reads."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # those of them that hold paths
+
+
+@dataclass(frozen=True)
+class ScanRow:
+    case: str
+    files: Mapping[str, Path]  # by column; `path` is the scan
+    cells: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""  # as outputs show the scan
+    line: int = 0
+
+    @property
+    def label(self) -> str:
+        return plain(self.cells.get("label", ""))
+
+
+def plain(text: str) -> str:
+    """The form in which the names of patterns and grades are compared."""
+    return re.sub(r"[\s_-]", "", folded(text))
+
+
+def read_scan_table(path: Path, columns: Columns) -> tuple[list[ScanRow], list[str]]:
+    """The rows, and every problem that the table alone reveals."""
+    required, paths = ("case", "path", *columns.required), ("path", "mask", *columns.files)
+    records = read_table(path, required, ("mask", "scanner", "fold", *columns.optional))
+    if not records:
+        raise InputError(f"{path}: has no rows under its header. Add a row for each scan.")
+    rows, problems = [], []
+    spelling = usual_spellings(composed(r.cells.get(name, "")) for r in records for name in ("scanner", "kernel"))
+    for line, cells in records:
+        files = {name: locate(path.parent, cells[name]) for name in paths if cells[name]}
+        texts = {name: composed(text) for name, text in cells.items() if name not in ("case", *paths)}
+        texts |= {name: spelling[texts[name]] for name in ("scanner", "kernel") if name in texts}
+        problems += [
+            f"row {line}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]
+        ]
+        problems += [
+            f"row {line}: {file} does not exist; `{name}` is relative to the table"
+            for name, file in files.items()
+            if not exists(file)
+        ]
+        if cells["path"] and exists(files["path"]):
+            rows.append(ScanRow(without_uids(composed(cells["case"])), files, texts, line=line))
+    listed = Counter(row.files["path"].resolve() for row in rows)
+    problems += [f"{scan} is listed {count} times; keep one row" for scan, count in listed.items() if count > 1]
+    return named(rows), problems + case_problems(rows)
+
+
+def rows_of(scans: Iterable[Path], mask: Path | None = None) -> list[ScanRow]:
+    """Scans given without a table: each is its own case."""
+    rows = named([ScanRow("", {"path": scan} | ({"mask": mask} if mask else {})) for scan in dict.fromkeys(scans)])
+    if mask and len(rows) > 1:
+        raise InputError("--mask belongs to one scan. For several, give a table with the columns case, path and mask.")
+    return [replace(row, case=row.name) for row in rows]
+
+
+def named(rows: Sequence[ScanRow]) -> list[ScanRow]:
+    """By the file's stem, with a suffix where two would clash."""
+    taken, found = set(), []
+    for row in rows:
+        name = base = without_uids(stem(row.files["path"]))
+        number = 1
+        while folded(name) in taken:
+            name = f"{base}-{(number := number + 1)}"
+        taken.add(folded(name))
+        found.append(replace(row, name=name))
+    return found

@@ -1,0 +1,1 @@
+"""Six patterns of diffuse lung disease, from texture features."""

@@ -1,0 +1,165 @@
+"""The 28 features of a square window, compiled so that a whole lung can be covered window by window."""
+
+import math
+from typing import Any
+
+import cv2
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from wsi_ipf.arrays import Floats, Hounsfield, Ints
+
+WINDOW = 20
+BINNED_HU = -1024, 200
+COOCCURRENCE_LEVELS, RUN_LEVELS = 32, 196
+LOW_ATTENUATION_HU = -950
+TOP_HAT_PX = 7
+DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
+COOCCURRENCE = ("angular second moment", "contrast", "correlation", "inverse difference moment", "entropy", "inertia")
+NAMES = (
+    *("mean", "deviation", "skewness", "kurtosis"),
+    *(
+        f"{name} {summary}"
+        for name in ("gradient", "white top-hat", "black top-hat")
+        for summary in ("mean", "deviation")
+    ),
+    *("short-run emphasis", "long-run emphasis"),
+    *(f"{name} {summary}" for name in COOCCURRENCE for summary in ("mean", "deviation")),
+    *("low-attenuation share", "low-attenuation areas", "area mean", "area deviation"),
+)
+OUTSIDE = 255  # a level that belongs to no pair and no run
+
+Levels = NDArray[np.uint8]
+compiled = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+
+
+def window_features(plane: Hounsfield, centres: Ints) -> Floats:
+    """A row of `NAMES` for each centre, given as y, x. The window starts ten pixels before it."""
+    half, reach = WINDOW // 2, WINDOW // 2 + TOP_HAT_PX
+    first, last = centres.min(0) - reach, centres.max(0) + reach
+    for axis in range(2):
+        plane = plane.take(np.arange(first[axis], last[axis]), axis, mode="clip")
+    levels = binned(plane, COOCCURRENCE_LEVELS), binned(plane, RUN_LEVELS)
+    return _features(filtered(plane), *levels, np.ascontiguousarray(centres - first - half))
+
+
+def filtered(plane: Hounsfield) -> NDArray[np.float32]:
+    """The slice, its gradient's magnitude, and its white and black top-hats."""
+    image, disc = plane.astype(np.float32), cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (TOP_HAT_PX, TOP_HAT_PX))
+    hats = [cv2.morphologyEx(image, kind, disc) for kind in (cv2.MORPH_TOPHAT, cv2.MORPH_BLACKHAT)]
+    return np.stack([image, np.hypot(*np.gradient(image)), *hats])
+
+
+def binned(plane: Hounsfield, levels: int) -> Levels:
+    low, high = BINNED_HU
+    return ((plane.astype(np.int32) - low) * levels // (high - low)).clip(0, levels - 1).astype(np.uint8)
+
+
+@compiled
+def _features(images: NDArray[np.float32], coarse: Levels, fine: Levels, corners: Ints) -> Floats:
+    found, directed = np.empty((len(corners), 28)), np.empty((4, 6))
+    for number in range(len(corners)):
+        top, left, row = corners[number, 0], corners[number, 1], found[number]
+        rows, columns = slice(top, top + WINDOW), slice(left, left + WINDOW)
+        row[0], row[1], row[2], row[3] = moments(images[0, rows, columns])
+        for image in range(1, 4):
+            row[2 + 2 * image], row[3 + 2 * image], _, _ = moments(images[image, rows, columns])
+        row[10], row[11] = run_emphases(fine[rows, columns])
+        cooccurrence(coarse[rows, columns], directed)
+        for feature in range(6):
+            row[12 + 2 * feature], row[13 + 2 * feature], _, _ = moments(directed[:, feature : feature + 1])
+        row[24], row[25], row[26], row[27] = _clusters(images[0, rows, columns])
+    return found
+
+
+@compiled
+def moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
+    """Mean, deviation, skewness and excess kurtosis."""
+    total = second = third = fourth = 0.0
+    for y in range(values.shape[0]):
+        for x in range(values.shape[1]):
+            total += values[y, x]
+    mean = total / values.size
+    for y in range(values.shape[0]):
+        for x in range(values.shape[1]):
+            off = values[y, x] - mean
+            second, third, fourth = second + off * off, third + off * off * off, fourth + (off * off) ** 2
+    variance = second / values.size
+    if variance < 1e-18:
+        return mean, 0.0, 0.0, 0.0
+    return mean, math.sqrt(variance), third / values.size / variance**1.5, fourth / values.size / variance**2 - 3
+
+
+@compiled
+def run_emphases(levels: Levels) -> tuple[float, float]:
+    """Short- and long-run emphasis, averaged over the four directions."""
+    height, width = levels.shape
+    lengths, short, long = np.empty((height + 1, width + 2), np.float32), 0.0, 0.0
+    for down, across in DIRECTIONS:
+        # A pixel that lengthens a run from n - 1 to n replaces that run's term in each sum.
+        runs, inverse, squares = 0, 0.0, 0.0
+        for y in range(height):
+            for x in range(width):
+                if levels[y, x] == OUTSIDE:
+                    continue
+                if y >= down and 0 <= x - across < width and levels[y - down, x - across] == levels[y, x]:
+                    lengths[y, x] = length = lengths[y - down, x - across] + 1
+                    inverse, squares = inverse + 1 / length**2 - 1 / (length - 1) ** 2, squares + 2 * length - 1
+                else:
+                    lengths[y, x], runs = 1, runs + 1
+        short, long = short + (1 + inverse / runs) / 4, long + (1 + squares / runs) / 4
+    return short, long
+
+
+@compiled
+def cooccurrence(levels: Levels, out: Floats) -> None:
+    """Fills in `COOCCURRENCE` for each direction, from the symmetric matrix of neighbouring levels."""
+    height, width = levels.shape
+    counts = np.zeros((COOCCURRENCE_LEVELS, COOCCURRENCE_LEVELS), np.int32)
+    for direction, (down, across) in enumerate(DIRECTIONS):
+        pairs, lowest, highest = 0, COOCCURRENCE_LEVELS, 0
+        for y in range(height - down):
+            for x in range(max(0, -across), width - max(0, across)):
+                one, other = levels[y, x], levels[y + down, x + across]
+                low, high = min(one, other), max(one, other)
+                if high != OUTSIDE:
+                    counts[low, high] += 1
+                    pairs, lowest, highest = pairs + 1, min(lowest, low), max(highest, high)
+        energy = contrast = homogeneity = entropy = mean = square = 0.0
+        for low in range(lowest, highest + 1):
+            for high in range(low, highest + 1):
+                if counts[low, high]:
+                    share, counts[low, high] = counts[low, high] / pairs, 0
+                    cell = share if low == high else share / 2
+                    energy, entropy = energy + share * cell, entropy - share * math.log2(cell)
+                    contrast += share * (high - low) ** 2
+                    homogeneity += share / (1 + (high - low) ** 2)
+                    mean, square = mean + share * (low + high) / 2, square + share * (low**2 + high**2) / 2
+        correlation = 1 - contrast / (2 * (square - mean**2)) if highest > lowest else 1.0
+        for feature, value in enumerate((energy, contrast, correlation, homogeneity, entropy, contrast)):
+            out[direction, feature] = value
+
+
+@compiled
+def _clusters(hu: NDArray[np.float32]) -> tuple[float, float, float, float]:
+    """Of the low-attenuation pixels: their share, and the number, mean and deviation of their 4-connected areas."""
+    side = WINDOW + 2
+    waiting, stack = np.zeros(side * side, np.bool_), np.empty(hu.size, np.int64)
+    for y in range(WINDOW):
+        for x in range(WINDOW):
+            waiting[(y + 1) * side + x + 1] = hu[y, x] < LOW_ATTENUATION_HU
+    count = total = squares = 0
+    for start in range(side * side):
+        if not waiting[start]:
+            continue
+        waiting[start], stack[0], area, visited = False, start, 1, 0
+        while visited < area:
+            for step in (-side, -1, 1, side):
+                pixel = stack[visited] + step
+                if waiting[pixel]:
+                    waiting[pixel], stack[area], area = False, pixel, area + 1
+            visited += 1
+        count, total, squares = count + 1, total + area, squares + area * area
+    mean = total / max(count, 1)
+    return total / hu.size, float(count), mean, math.sqrt(max(0.0, squares / max(count, 1) - mean**2))

@@ -1,0 +1,109 @@
+"""Calls on Dask workers, one at a time on each. Only work for several devices imports this."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import dask.config
+from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster, as_completed, get_worker
+
+from wsi_ipf.errors import InputError
+from wsi_ipf.progress import Update
+from wsi_ipf.workflow.machines import Machines, available_cores
+
+Result = TypeVar("Result")
+
+DEVICE_VARIABLE = "WSI_IPF_DEVICE"
+LOOPBACK = "127.0.0.1"
+CONNECT_SECONDS = 15
+PRIVATE: dict[str, Any] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
+
+
+@contextmanager
+def connected(machines: Machines) -> Iterator[Client]:
+    with ExitStack() as stack:
+        cluster = machines.scheduler or stack.enter_context(_local_cluster(machines.devices))
+        try:
+            client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {cluster} ({error}). Check the address, and Dask's TLS settings."
+            ) from error
+        stack.callback(client.close)
+        yield client
+
+
+@contextmanager
+def _local_cluster(devices: Sequence[str]) -> Iterator[SpecCluster]:
+    """Loopback alone would let in the box's other users, so every connection needs a certificate made for this run."""
+    security = Security.temporary()
+    common = {"host": LOOPBACK, "protocol": "tls://", "security": security, "dashboard_address": f"{LOOPBACK}:0"}
+    with TemporaryDirectory() as scratch, dask.config.set(PRIVATE | {"distributed.nanny.pre-spawn-environ": {}}):
+        each = common | {"nthreads": 1, "memory_limit": 0, "local_directory": scratch, "silence_logs": logging.CRITICAL}
+        workers = {
+            number: {"cls": Nanny, "options": each | {"env": {DEVICE_VARIABLE: device}}}
+            for number, device in enumerate(devices)
+        }
+        scheduler = {"cls": Scheduler, "options": common | {"port": 0, "dashboard": False}}
+        with SpecCluster(workers, scheduler, security=security, silence_logs=logging.CRITICAL) as cluster:
+            yield cluster
+
+
+def submit(client: Client, name: str, function: Callable[..., Any], *arguments: object) -> "Future[Any]":
+    """The function must be a module's own, and every path absolute."""
+    torch = sys.modules.get("torch")
+    call = _Call(function, arguments, torch.get_num_threads() if torch else 0)
+    return client.submit(call, key=f"{name}-{uuid4().hex}")
+
+
+def result_of(future: "Future[Any]") -> Any:
+    try:
+        return future.result()
+    except KilledWorker as error:
+        raise InputError(
+            f"{str(future.key).rpartition('-')[0]} ended each worker that tried it, most likely for lack of memory. "
+            "Give the workers more, and run the same command again."
+        ) from error
+
+
+def spread(
+    machines: Machines, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]], update: Update
+) -> list[Result]:
+    """The result of each call, in order."""
+    with connected(machines) as client:
+        futures = [submit(client, function.__name__, function, *arguments) for arguments in calls]
+        results = {}
+        for future in as_completed(futures, loop=client.loop):
+            results[future.key] = result_of(future)
+            update(len(results), len(futures))
+        return [results[future.key] for future in futures]
+
+
+def worker_device() -> str:
+    import torch
+
+    device = os.environ.get(DEVICE_VARIABLE) or Machines.chosen().devices[0]
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    return device
+
+
+class _Call:
+    def __init__(self, function: Callable[..., Any], arguments: tuple[object, ...], threads: int) -> None:
+        self.function, self.arguments, self.threads = function, arguments, threads
+
+    def __call__(self) -> Any:
+        if get_worker().state.nthreads > 1:
+            raise InputError(
+                "Tasks in one Dask worker would share their random numbers. Start each worker with --nthreads 1."
+            )
+        if self.threads:  # on a CPU, the number of threads decides the last bits of a sum
+            import torch
+
+            torch.set_num_threads(min(self.threads, available_cores()))
+        return self.function(*self.arguments)

@@ -1,0 +1,65 @@
+"""Running a plan's tasks on Dask workers. Artifacts pass between them through shared storage."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+from distributed import Client, Future, as_completed
+
+from wsi_ipf.progress import Reporter, counted, duration
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.cluster import result_of, submit, worker_device
+from wsi_ipf.workflow.machines import require_shared
+from wsi_ipf.workflow.runner import Runner
+from wsi_ipf.workflow.tasks import Task, execute
+
+
+class DaskRunner(Runner):
+    """Dask gives a lost worker's task to another, which goes on from its checkpoint."""
+
+    def __init__(self, folder: Path, device: str, reporter: Reporter, client: Client) -> None:
+        super().__init__(folder.resolve(), device, reporter)
+        self.client = client
+
+    def run(self, goals: Iterable[Task]) -> None:
+        pending = dict.fromkeys(self.pending(goals))
+        if not pending:
+            return
+        order = TopologicalSorter(
+            {t: [s for s in t.inputs.values() if isinstance(s, Task) and s in pending] for t in pending}
+        )
+        order.prepare()
+        if not self.client.nthreads():
+            self.reporter.say("Waiting for the cluster's first worker.")
+        running, finishing = {}, as_completed(loop=self.client.loop)
+        with self.reporter.working(counted(len(pending), "task")) as update:
+            for number in range(1, len(pending) + 1):
+                for task in order.get_ready():
+                    running[future := self._submit(task)] = task
+                    finishing.add(future)
+                seconds, task = result_of(future := next(finishing)), running.pop(future)
+                future.release()  # or Dask would compute it again if its worker were lost
+                order.done(task)
+                self.reporter.say(f"[{number}/{len(pending)}] {task.name}: done in {duration(seconds)}")
+                update(number, len(pending))
+
+    def _submit(self, task: Task) -> "Future[float]":
+        # Workers read the inputs' manifests themselves; the task's key needs only their keys.
+        inputs = {
+            name: Artifact(
+                (self.path(source) if isinstance(source, Task) else source.path).resolve(), {"key": source.key}
+            )
+            for name, source in task.inputs.items()
+        }
+        light = replace(task, inputs=inputs, files={name: path.absolute() for name, path in task.files.items()})
+        return submit(self.client, task.name, _execute, light, self.folder, self.path(task))
+
+
+def _execute(task: Task, folder: Path, path: Path) -> float:
+    require_shared(folder.parent, *task.files.values())
+    started = time.monotonic()
+    inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
+    execute(task, path, inputs, worker_device() if task.step.needs_device else "cpu", lambda done, total: None)
+    return time.monotonic() - started
