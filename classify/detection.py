@@ -2,11 +2,20 @@
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import gamma
 
 from classify.intervals import Estimate
 from classify.resampling import Floats, drawn_cases, percentiles
 
 RATES = (0.125, 0.25, 0.5, 1, 2, 4, 8)  # false positives a scan
+
+
+def rate_per_scan(counts: Floats, scans: Floats) -> Estimate:
+    """Both go by case. The interval resamples cases, and is never narrower than Poisson's."""
+    weights, total = drawn_cases(np.ones(len(scans), bool)), counts.sum()
+    low, high = np.quantile(weights @ counts / (weights @ scans), [0.025, 0.975])
+    least = np.nan_to_num(gamma.ppf([0.025, 0.975], [total, total + 1])) / scans.sum()
+    return Estimate(float(total / scans.sum()), float(min(low, least[0])), float(max(high, least[1])))
 
 
 class Froc:

@@ -27,7 +27,10 @@ def percentiles(value: float, draws: Floats, examples: int) -> Estimate:
 
 
 def mean_over_cases(values: ArrayLike) -> Estimate:
+    """Of shares. One case says nothing about the next."""
     each = np.asarray(values, float)
+    if len(each) == 1:
+        return Estimate(float(each[0]), 0.0, 1.0)
     low, high = np.quantile(drawn_cases(np.ones(len(each), bool)) @ each / len(each), [0.025, 0.975])
     return Estimate(float(each.mean()), float(low), float(high))
 

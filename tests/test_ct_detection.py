@@ -10,7 +10,7 @@ from made import read_rows, write_table
 from made_ct import SERIES, write_dicom
 from sklearn.metrics import roc_curve
 
-from classify.detection import Froc
+from classify.detection import Froc, rate_per_scan
 from classify.metrics import Confusion, youden_threshold
 from wsi_ipf import InputError, ct
 from wsi_ipf.ct.demo.phantoms import Phantom
@@ -22,10 +22,12 @@ from wsi_ipf.ct.ila.slices import ineligibility, slice_grades
 from wsi_ipf.ct.lungs import find_lungs
 from wsi_ipf.ct.nodules.candidates import find_candidates, merged
 from wsi_ipf.ct.nodules.downloads import rows_in
+from wsi_ipf.ct.nodules.method import Nodules
 from wsi_ipf.ct.nodules.networks import detector, regions
 from wsi_ipf.ct.nodules.truth import read_lidc, read_nodules
 from wsi_ipf.ct.scans.scan import Acquisition, Scan
 from wsi_ipf.ct.study.scorer import Scorer
+from wsi_ipf.ct.table import ScanRow
 
 ILA = {"preset": "quick", "folds": 2, "input_px": 64, "trees": 10, "cnn_steps": 20, "fit": {"min_steps": 40}}
 NODULES = {"preset": "quick", "folds": 2, "candidates": 30}
@@ -74,7 +76,7 @@ def test_profiles_are_cubic_and_stay_probabilities():
 
 def test_slice_labels_go_by_position(tmp_path):
     path = write_table(
-        tmp_path / "s.csv", [(-2, -6.4, "No-ILA"), (-6, "", "ila"), (-9.5, "", 1)], ("z", "to_z", "label")
+        tmp_path / "s.csv", [(-2, -6.4, "No-ILA"), (-6, "", "ila"), (-9.5, "", 1.0)], ("Z", "To Z", "label")
     )
     assert slice_grades(path, "a", -2.0 * np.arange(6)).tolist() == [-1, 0, 0, 2, -1, 1]
     with pytest.raises(InputError, match="not its number"):
@@ -140,6 +142,18 @@ def test_froc_by_hand():
     assert [found.value for found in froc.values()] == pytest.approx([0.25, 0.5, 0.5, 0.75, 0.75, 0.75, 0.75, 4.25 / 7])
 
 
+def test_no_false_positive_in_few_scans_still_has_an_interval():
+    assert rate_per_scan(np.zeros(4), np.ones(4)) == pytest.approx((0, 0, -np.log(0.025) / 4))
+
+
+def test_marks_that_fit_no_scan_or_no_lung_are_refused(outsider, tmp_path):
+    path = write_table(tmp_path / "n.csv", [(7, 0, -40, -200, 6)], ("case", "x", "y", "z", "diameter_mm"))
+    scan, files = ct.read_scan(outsider[0] / "new.nrrd"), {"path": outsider[0] / "new.nrrd", "nodules": path}
+    for case, cause in (("007", "no rows for case 007"), ("7", "outside the lungs")):
+        with pytest.raises(InputError, match=cause):
+            Nodules({}).extract(scan, find_lungs(scan), ScanRow(case, files))
+
+
 def test_hits_on_neighbouring_slices_merge():
     assert merged(np.array([[0, 0, 0], [0, 0, 2.5], [0, 20, 0], [0, 20, 8]]), np.array([4, 4, 20, 4])) == [0, 2]
 
@@ -171,9 +185,11 @@ def lidc_xml(sessions):
 def test_lidc_readers_are_counted_and_exclusions_are_cut_out(tmp_path):
     ring = [(10, 10), (13, 4, "FALSE")]
     (path := tmp_path / "a.xml").write_text(lidc_xml([[ring, [(40, 6)]], [ring], [ring], []]))
-    agreed, lone = read_lidc(path, blank(), 3)
+    agreed, lone = read_lidc(path, blank(acquisition=Acquisition(series=SERIES)), 3)
     assert agreed == pytest.approx((15, 15, 10, np.cbrt((81 - 9) * 2 * 6 / np.pi), 1, 3, True))
     assert (lone.readers, lone.counts) == (1, False)
+    with pytest.raises(InputError, match="Give the DICOM series"):
+        read_lidc(path, blank(), 3)
     with pytest.raises(InputError, match="another series"):
         read_lidc(path, blank(acquisition=Acquisition(series="1.2")), 3)
 
@@ -181,15 +197,15 @@ def test_lidc_readers_are_counted_and_exclusions_are_cut_out(tmp_path):
 def test_downloaded_folders_become_tables(tmp_path):
     write_dicom(tmp_path / "lidc/LIDC-IDRI-0042/study/series", blank())
     (tmp_path / "lidc/069.xml").write_text(lidc_xml([]))
-    (row,), problems = rows_in(tmp_path / "lidc")
-    assert (row.case, row.files["nodules"].name, problems) == ("LIDC-IDRI-0042", "069.xml", [])
+    (row,) = rows_in(tmp_path / "lidc")
+    assert (row.case, row.files["nodules"].name) == ("LIDC-IDRI-0042", "069.xml")
 
     (tmp_path / "luna/subset0").mkdir(parents=True)
     sitk.WriteImage(blank().image(blank().hu), tmp_path / f"luna/subset0/{SERIES}.mhd")
     header = ("seriesuid", "coordX", "coordY", "coordZ", "diameter_mm")
     write_table(tmp_path / "luna/annotations.csv", [(SERIES, 1, 2, 3, 6.5), ("1.2", 0, 0, 0, 9)], header)
     write_table(tmp_path / "luna/annotations_excluded.csv", [(SERIES, 4, 5, 6, -1)], header)
-    (row,), _ = rows_in(tmp_path / "luna")
+    (row,) = rows_in(tmp_path / "luna")
     assert [(*found[:4], found.counts) for found in read_nodules(row, blank(), 3)] == [
         (1, 2, 3, 6.5, True),
         (4, 5, 6, 10, False),

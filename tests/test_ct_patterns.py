@@ -264,6 +264,23 @@ def test_a_moved_study_trains_nothing_again(texture, tmp_path, run):
     assert "not of `ct ila`" in run("ct", "ila", "predict", moved / "model", "x.nii", "-o", tmp_path / "out")[1]
 
 
+def test_a_users_files_are_never_taken_for_results_and_other_results_are_kept(texture, opened, tmp_path):
+    model, slab = texture[0].path / "model", replace(opened[0], hu=opened[0].hu[9:11])
+    for name in ("p1/ct.nii", "p10/ct.nii"):
+        slab.write(slab.hu, tmp_path / name)
+    with pytest.raises(InputError, match="nothing to score"):
+        ct.predict(model, tmp_path / "gone.nii", tmp_path)
+    (tmp_path / "cases.csv").write_text("mine")
+    with pytest.raises(InputError, match="would be overwritten"):
+        ct.predict(model, tmp_path / "p1/ct.nii", tmp_path)
+    ct.predict(model, tmp_path / "p1/ct.nii", tmp_path / "out")
+    assert list(ct.predict(model, sorted(tmp_path.glob("p*/ct.nii")), tmp_path / "out").cases["case"]) == [
+        "p1-ct",
+        "p10-ct",
+    ]
+    assert [len(read_rows(path)) for path in sorted(tmp_path.glob("out/**/cases.csv"))] == [2, 1]
+
+
 def test_a_tables_problems_are_all_named_before_any_work(tmp_path, run):
     (tmp_path / "p.csv").write_text("x,y,z,label\n1,2,3,fibrosis")
     (tmp_path / "a.nii").touch()

@@ -206,6 +206,16 @@ def test_density_within_a_users_mask_agrees_with_scipy(phantom, tmp_path, run):
     assert "would be overwritten" in run("ct", "density", tmp_path / "t.csv", "-o", tmp_path / "d.csv")[1]
 
 
+def test_a_mask_of_one_lung_stays_one_lung_and_a_sheared_grid_is_refused(phantom, tmp_path):
+    drawn, scan = phantom
+    scan.write((drawn.lungs == 1).astype(np.uint8), tmp_path / "mask.nii")
+    assert find_lungs(scan, tmp_path / "mask.nii").max() == 1
+    tilted = replace(scan, direction=np.array([[1, 0, 0], [0, 1, 0.259], [0, 0, 0.966]]))
+    sitk.WriteImage(tilted.image(scan.hu), tmp_path / "tilted.nrrd")
+    with pytest.raises(InputError, match="gantry tilt"):
+        ct.read_scan(tmp_path / "tilted.nrrd")
+
+
 def test_a_mask_of_another_grid_is_refused(small, tmp_path):
     replace(small, origin=small.origin + 0.7).write(np.ones(small.hu.shape, np.uint8), tmp_path / "mask.nii")
     with pytest.raises(InputError, match="grid"):

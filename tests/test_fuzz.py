@@ -16,7 +16,7 @@ from wsi_ipf.ct.ila.slices import read_ranges
 from wsi_ipf.ct.nodules.truth import read_lidc, read_listed
 from wsi_ipf.ct.patterns.method import Patterns
 from wsi_ipf.ct.points import read_marked
-from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.scans.scan import Acquisition, Scan
 from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table
 from wsi_ipf.slides.annotations import Frame, read_regions
 
@@ -49,7 +49,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=2),
     max_leaves=5,
 )
-SCAN = Scan(np.zeros((9, 60, 60), np.int16), np.ones(3), np.zeros(3), np.eye(3))
+SCAN = Scan(np.zeros((9, 60, 60), np.int16), np.ones(3), np.zeros(3), np.eye(3), acquisition=Acquisition(series="1"))
 TRIANGLE = [(10, 10), (50, 10), (30, 50)]
 
 
@@ -123,7 +123,8 @@ XML = {
         points,
     ),
     "lidc": (
-        "<LidcReadMessage><readingSession><unblindedReadNodule><characteristics><texture>1</texture></characteristics>"
+        "<LidcReadMessage><ResponseHeader><SeriesInstanceUid>1</SeriesInstanceUid></ResponseHeader>"
+        "<readingSession><unblindedReadNodule><characteristics><texture>1</texture></characteristics>"
         "<roi><imageZposition>3</imageZposition><inclusion>TRUE</inclusion>"
         + each("<edgeMap><xCoord>{x}</xCoord><yCoord>{y}</yCoord></edgeMap>")
         + "</roi></unblindedReadNodule></readingSession></LidcReadMessage>",

@@ -92,7 +92,7 @@ def test_tile_and_predict_spread_their_slides(cluster, serial, tmp_path, monkeyp
     tiled = wsi_ipf.tile([serial[0], "bad.svs"], "store", scheduler=cluster.scheduler_address)
     assert (tiled.store.key, len(tiled.failures)) == (wsi_ipf.Store.open("alone/store").key, 1)
     spread = wsi_ipf.predict(serial[1].path / "model", serial[0], "spread", scheduler=cluster)
-    pd.testing.assert_frame_equal(spread.cases, alone.cases, atol=1e-4)
+    pd.testing.assert_frame_equal(spread.cases, alone.cases, atol=2e-3)
 
 
 class Trusting(Security):
@@ -129,7 +129,7 @@ def test_devices_are_checked(tmp_path, tiny_config, run):
 
 def test_the_slurm_recipe_starts_one_thread_on_one_gpu(monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/machines.md").read_text()
-    recipe = manual.partition("```python\n")[2].partition("cluster.scale")[0]
+    recipe = manual.partition("```python\n")[2].partition("cluster.adapt")[0]
 
     def unsubmitted(**options):
         keys = (

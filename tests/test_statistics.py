@@ -78,7 +78,6 @@ def test_the_auc_interval_covers_with_twelve_cases_a_class(true, folds):
     covered = np.average(
         [low <= true <= high for low, high in (newcombe(area, sizes) for area in areas)], weights=times
     )
-    print(f"coverage {covered:.3f}")
     assert 0.93 <= covered <= 0.995
 
 
@@ -98,7 +97,6 @@ def test_cross_validated_arms_are_seldom_called_different_unless_they_are(first,
     for _ in range(300):
         difference = cross_validated(first).minus(cross_validated(second), "auc")
         called.append(not difference.low <= 0 <= difference.high)
-    print(f"called {np.mean(called):.3f}")
     assert least <= np.mean(called) <= most
 
 
@@ -115,7 +113,6 @@ def test_the_regression_is_scikit_learns(width):
 def test_random_labels_are_seldom_called_better_than_chance():
     random = np.random.default_rng(0)
     tests = [permutation_test(random.normal(size=(24, 6)), TRUTH, FIVE_FOLDS, seed, 99) for seed in range(500)]
-    print(f"called {np.mean([test.p <= 0.05 for test in tests]):.3f}")
     assert 0.01 <= np.mean([test.p <= 0.05 for test in tests]) <= 0.07
     assert permutation_test(random.normal(2 * TRUTH[:, None], size=(24, 6)), TRUTH, FIVE_FOLDS, 0).p <= 0.002
 

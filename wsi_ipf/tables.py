@@ -39,11 +39,12 @@ def read_table(path: Path, required: Sequence[str], optional: Collection[str] = 
         raise InputError(f"{path}: is over the limit of {MAX_BYTES // 2**20} MB for a table.")
     nearest: set[str] = set()
     malformed = None
+    spelled = {name.replace("_", gap): name for name in (*required, *optional) for gap in (" ", "-", "")}
     for reading in _sheets(path) if path.suffix.lower() == ".xlsx" else _separated(path):
         rows = enumerate(([_clean(cell) for cell in row] for row in reading), 1)
         try:
             for _, row in islice(rows, HEADER_WITHIN):
-                header = [cell.lower() for cell in row]
+                header = [spelled.get(cell.lower(), cell.lower()) for cell in row]
                 if set(required) <= set(header):
                     nearest = set(required)
                     return _records(path, header, rows, [*required, *optional])
@@ -113,11 +114,11 @@ def _clean(cell: str) -> str:
 
 def _records(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], wanted: list[str]) -> list[Record]:
     problems = [f"two columns are named {name}; remove one" for name in wanted if header.count(name) > 1]
-    records = []
+    records, repeated = [], [name.replace(" ", "_") for name in header]
     for line, row in rows:
         if line > MAX_ROWS:
             raise InputError(f"{path}: is over the limit of {MAX_ROWS:,} rows.")
-        if not any(row) or [cell.lower() for cell in row] == header:
+        if not any(row) or [cell.lower().replace(" ", "_") for cell in row] == repeated:
             continue
         cells = dict(zip(header, row, strict=False))
         if any(row[len(header) :]):

@@ -22,6 +22,7 @@ Table = Annotated[Path, Argument(metavar="TABLE", help="A row for each scan: cas
 Model = Annotated[Path, Argument(metavar="MODEL", help="A study's model folder.")]
 File = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Mask = Annotated[Path | None, Option(help="Your own lung mask, on the scan's grid.")]
+Exclude = Annotated[str | None, Option(metavar="A,B", help="For texture and patterns: labels to leave out.")]
 SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without scans that cannot be used.")]
 
 
@@ -79,9 +80,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
         preset: options.Preset = None,
         config: options.Config = None,
         folds: Annotated[int | None, Option(help="Unless the table has a fold column.")] = None,
-        exclude: Annotated[
-            str | None, Option(metavar="A,B", help="Patterns to leave out.", hidden=method in ("ila", "nodules"))
-        ] = None,
+        exclude: Exclude = None,
         seed: options.Seed = None,
         skip_failed: SkipFailed = False,
         devices: options.Devices = None,
@@ -110,12 +109,15 @@ def _commands_of(method: str, purpose: str) -> Typer:
         model: Model,
         table: Table,
         output: options.Output,
+        exclude: Exclude = None,
         skip_failed: SkipFailed = False,
         different_patients: options.DifferentPatients = False,
     ) -> None:
         """Measure a model on labelled cases that did not shape it."""
         waivers = {"skip_failed": skip_failed, "different_patients": different_patients}
-        _summarise(ct.evaluate(model, table, output, method=method, reporter=Terminal(), **waivers))
+        _summarise(
+            ct.evaluate(model, table, output, method=method, exclude=listed(exclude), reporter=Terminal(), **waivers)
+        )
 
     @commands.command()
     def predict(

@@ -7,18 +7,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from classify.evidence import Evidence
-from wsi_ipf.ct.table import plain
+from wsi_ipf.ct.table import GRADE_CODES, plain
 from wsi_ipf.errors import InputError
 
 GRADES = ("no ILA", "indeterminate", "ILA")
 NO_ILA, INDETERMINATE, ILA = range(3)
-SPELLINGS = {plain(name): grade for grade, name in enumerate(GRADES)} | {"none": NO_ILA, "0": 0, "1": 1, "2": 2}
+SPELLINGS = {plain(name): grade for grade, name in enumerate(GRADES)}
 
 
 def grade_of(text: str) -> int:
-    if plain(text) not in SPELLINGS:
+    if (name := GRADE_CODES.get(plain(text), plain(text))) not in SPELLINGS:
         raise InputError(f"{text!r} is not a grade; write no ILA, indeterminate or ILA (or 0, 1 or 2)")
-    return SPELLINGS[plain(text)]
+    return SPELLINGS[name]
 
 
 def by_case(scans: pd.DataFrame, *columns: str) -> pd.DataFrame:

@@ -56,8 +56,9 @@ def wall_distance(lungs: Labels, scan: Scan) -> NDArray[np.float32]:
 def _sides(mask: Mask, scan: Scan, path: Path) -> Labels:
     if not mask.any() or np.median(scan.hu[mask]) > FIBROTIC_HU:
         raise ScanError(f"{path}: does not mark the lungs: it is empty, or covers mostly soft tissue. Check `mask`.")
-    columns = np.flatnonzero(mask.any((0, 1)))
-    offset = (np.arange(mask.shape[2]) - columns[[0, -1]].mean()) * scan.spacing[2]
+    planes = scan.hu[np.flatnonzero(mask.any((1, 2)))[::8]]
+    columns, bodies = np.arange(mask.shape[2]), np.stack([_body(plane, scan.spacing[2]) for plane in planes])
+    offset = (columns - np.average(columns, weights=bodies.sum((0, 1)) + 1e-9)) * scan.spacing[2]
     seeds = np.broadcast_to(np.where(offset < 0, RIGHT, LEFT).astype(np.uint8), mask.shape)
     central = np.abs(offset) < OFF_CENTRE_MM + 2 * scan.spacing[2]
     lungs, inner = seeds * mask, (..., central)

@@ -21,7 +21,7 @@ from wsi_ipf.errors import InputError
 from wsi_ipf.tables import Record, composed, number_in, read_any
 
 MAX_POINTS = 100_000
-POINTS_A_REGION = 25
+POINTS_A_REGION, NEAR_LUNG_MM = 25, 4
 CIP_TYPES = {
     1: "normal",
     5: "ground glass",
@@ -67,9 +67,11 @@ class Vocabulary:
     def number(self, label: str, exclude: Collection[str]) -> int:
         """From 0; -1 for a label that is left out."""
         name = SYNONYMS.get(plain(label), label)
-        if {plain(name), plain(label)} & set(map(plain, exclude)):
-            return -1
         known = {plain(own): own for own in self.names} | {plain(old): new for old, new in self.merged.items()}
+        if {*map(plain, (label, name, known.get(plain(name), name)))} & {
+            plain(SYNONYMS.get(plain(x), x)) for x in exclude
+        }:
+            return -1
         if plain(name) not in known:
             raise ValueError(f"{label!r} is none of {', '.join(self.names)}; rename it, or give it to --exclude")
         return self.names.index(known[plain(name)])
@@ -130,13 +132,14 @@ def read_points(
     return positions, numbers
 
 
-def require_in_lungs(path: Path, positions: Floats, scan: Scan, lungs: Labels) -> None:
-    """Some points may lie just outside the mask. Most do when the file is in other coordinates or of another scan."""
+def require_in_lungs(path: Path, positions: Floats, scan: Scan, lungs: Labels, radii: Floats | float = 0) -> None:
+    """Some points may lie clear of the mask. Most do when the file is in other coordinates or of another scan."""
     remedy = "Check that the file belongs to this scan, and that its coordinates are LPS millimetres."
-    if outside := np.count_nonzero(~scan.contains(positions)):
+    if outside := int(np.count_nonzero(~scan.contains(positions))):
         raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the scan. {remedy}")
-    outside = np.count_nonzero(lungs[tuple(scan.indices(positions).round().astype(int).T)] == 0)
-    if outside > max(2, len(positions) / 2):
+    centres, reaches = scan.indices(positions).round(), np.add.outer(radii, [NEAR_LUNG_MM] * 3) / scan.spacing
+    boxes = zip(np.ceil(centres - reaches).clip(0).astype(int), (centres + reaches + 1).astype(int), strict=True)
+    if (outside := sum(not lungs[tuple(map(slice, *box))].any() for box in boxes)) > len(positions) / 2:
         raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the lungs. {remedy}")
 
 

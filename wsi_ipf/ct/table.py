@@ -1,7 +1,7 @@
 """The user's table of scans, validated."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os.path import exists
@@ -13,6 +13,10 @@ from wsi_ipf.ct.scans.reading import stem, without_uids
 from wsi_ipf.digests import folded
 from wsi_ipf.errors import InputError
 from wsi_ipf.tables import composed, read_table
+
+GRADE_CODES = {"none": "noila"} | {
+    f"{code}{decimals}": name for code, name in enumerate(("noila", "indeterminate", "ila")) for decimals in ("", ".0")
+}
 
 
 class Columns(NamedTuple):
@@ -33,7 +37,8 @@ class ScanRow:
 
     @property
     def label(self) -> str:
-        return plain(self.cells.get("label", ""))
+        label = plain(self.cells.get("label", ""))
+        return GRADE_CODES.get(label, label)
 
 
 def plain(text: str) -> str:
@@ -65,7 +70,7 @@ def read_scan_table(path: Path, columns: Columns) -> tuple[list[ScanRow], list[s
             rows.append(ScanRow(without_uids(composed(cells["case"])), files, texts, line=line))
     listed = Counter(row.files["path"].resolve() for row in rows)
     problems += [f"{scan} is listed {count} times; keep one row" for scan, count in listed.items() if count > 1]
-    return named(rows), problems + case_problems(rows)
+    return named(rows), problems + case_problems(rows) + _shared_marks(rows, columns.files)
 
 
 def rows_of(scans: Iterable[Path], mask: Path | None = None) -> list[ScanRow]:
@@ -77,13 +82,36 @@ def rows_of(scans: Iterable[Path], mask: Path | None = None) -> list[ScanRow]:
 
 
 def named(rows: Sequence[ScanRow]) -> list[ScanRow]:
-    """By the file's stem, with a suffix where two would clash."""
-    taken, found = set(), []
-    for row in rows:
-        name = base = without_uids(stem(row.files["path"]))
-        number = 1
-        while folded(name) in taken:
-            name = f"{base}-{(number := number + 1)}"
-        taken.add(folded(name))
-        found.append(replace(row, name=name))
-    return found
+    """By the file's stem. Where stems clash, the nearest folders that differ go in front."""
+    alike = defaultdict(list)
+    names: dict[Path, str] = {}
+    for path in dict.fromkeys(row.files["path"] for row in rows):
+        alike[folded(stem(path))].append(path)
+    for paths in alike.values():
+        folders = [path.resolve().parent.parts for path in paths]
+        depth = next(
+            (n for n in range(max(map(len, folders))) if len({f[len(f) - n :] for f in folders}) == len(set(folders))),
+            0,
+        )
+        names |= {
+            path: "-".join([*own[max(1, len(own) - depth) :], stem(path)])
+            for path, own in zip(paths, folders, strict=True)
+        }
+    counts = Counter(map(folded, names.values()))  # what still clashes differs in its suffix alone
+    return [
+        replace(row, name=without_uids(name + path.name.removeprefix(stem(path)) * (counts[folded(name)] > 1)))
+        for row in rows
+        for path, name in [(row.files["path"], names[row.files["path"]])]
+    ]
+
+
+def _shared_marks(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[str]:
+    """Two reconstructions of one scan have the same coordinates, and LUNA16's table goes by series."""
+    uses = Counter(
+        (row.case, row.cells.get("kernel"), row.files[name]) for row in rows for name in columns if name in row.files
+    )
+    return [
+        f"{count} scans of case {case} share {path}, whose positions fit only one; give each a file of its own"
+        for (case, _, path), count in uses.items()
+        if count > 1 and exists(path) and not path.name.startswith("annotations")
+    ]

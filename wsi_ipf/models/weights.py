@@ -10,7 +10,7 @@ from typing import Any
 import timm
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from classify.backbones import Encoder
 from classify.settings import EncoderSettings, Normalisation
@@ -24,6 +24,7 @@ PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
 )
 WEIGHTS_FILE, CONFIG_FILE, HUB = "model.safetensors", "config.json", "hf-hub:"
 FOLDER_VARIABLE = "WSI_IPF_WEIGHTS"
+BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
@@ -77,9 +78,16 @@ def find_backbone(
     file = file or from_hub(str(repository), WEIGHTS_FILE)
     try:
         # timm loads some models leniently, and would leave random weights in place.
-        for key, loaded in _built(encoder, file).items():
+        for key, loaded in (built := _built(encoder, file)).items():
             if loaded.ndim > 1 and loaded.std() > 0 and torch.equal(loaded, untrained[key]):
                 raise KeyError(f"it lacks {key}")
+        # It also drops the weights of layers that it did not build. Those of the classifier are not needed.
+        stages = {key.partition(".")[0] for key in built if not key.startswith(("head", "classifier"))}
+        with safe_open(file, "pt") as opened:
+            stored = [key for key in opened.keys() if not key.endswith(BUFFERS)]  # noqa: SIM118
+        unused = [key for key in stored if key not in built and key.partition(".")[0] in stages]
+        if unused and built.keys() <= set(stored):  # otherwise timm has renamed them
+            raise KeyError(f"it also has {unused[0]}")
     except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(
             f"{file}: does not hold the weights of {encoder.architecture} ({' '.join(str(error).split())[:300]}). "

@@ -67,7 +67,9 @@ def write_ome_tiff(path: Path, slide: ScoredSlide) -> None:
     while len(levels) < 2 or max(levels[-1].shape) > TILE_PX:
         levels.append(levels[-1][::2, ::2])
     metadata = {"axes": "YXS", "Name": "probability"} | {f"PhysicalSize{axis}": mpp * step for axis in "XY" if mpp}
-    metadata["UUID"] = str(UUID(digest(slide.name, pixel_digest(levels[0]))))  # the same scores give the same file
+    metadata["UUID"] = str(
+        UUID(digest(slide.entry.name, pixel_digest(levels[0])))
+    )  # the same scores give the same file
     with replacing(path) as temporary, tifffile.TiffWriter(temporary, ome=True) as file:
         for number, level in enumerate(levels):
             file.write(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Union
 from wsi_ipf.errors import InputError
 
 if TYPE_CHECKING:
-    from distributed.deploy import Cluster
+    from distributed.deploy.cluster import Cluster
 
 Devices = Sequence[str | int] | None
 Scheduler = Union[str, "Cluster", None]

@@ -11,11 +11,11 @@ from wsi_ipf.ct.scans.reading import blaming, stem, without_uids
 from wsi_ipf.ct.table import ScanRow, named
 from wsi_ipf.errors import InputError
 
+UNREAD = "unread"  # a cell that marks a series which has no XML
 LUNA_MASKS = "seg-lungs-LUNA16"
 
 
-def rows_in(folder: Path) -> tuple[list[ScanRow], list[str]]:
-    """The rows, and the problems."""
+def rows_in(folder: Path) -> list[ScanRow]:
     files = [
         Path(parent) / name for parent, _, names in sorted(os.walk(folder, followlinks=True)) for name in sorted(names)
     ]
@@ -24,27 +24,26 @@ def rows_in(folder: Path) -> tuple[list[ScanRow], list[str]]:
     if scans and "annotations.csv" in tables:
         marks = {"nodules": tables["annotations.csv"]}
         marks |= {"ignore": tables["annotations_excluded.csv"]} if "annotations_excluded.csv" in tables else {}
-        return named([ScanRow(without_uids(stem(scan)), {"path": scan, **marks}) for scan in scans]), []
+        return named([ScanRow(without_uids(stem(scan)), {"path": scan, **marks}) for scan in scans])
 
-    readings, rows, problems = dict(_readings(files)), [], []
+    readings, rows = dict(_readings(files)), []
     for series, first in {path.parent: path for path in files if path.suffix.lower() == ".dcm"}.items():
         with blaming(series):
             image = header(first)
         if image is None or image.get("Modality") != "CT":
             continue
         patient = re.search(r"LIDC-IDRI-\d{4}", str(series.relative_to(folder.parent)))
+        case = patient[0] if patient else without_uids(series.name)
         if reading := readings.get(str(image.get("SeriesInstanceUID"))):
-            rows.append(
-                ScanRow(patient[0] if patient else without_uids(series.name), {"path": series, "nodules": reading})
-            )
+            rows.append(ScanRow(case, {"path": series, "nodules": reading}))
         else:
-            problems.append(f"{series}: no XML file describes this series; add the LIDC-IDRI annotations to the folder")
-    if not rows and not problems:
+            rows.append(ScanRow(case, {"path": series}, {UNREAD: ""}))
+    if not any("nodules" in row.files for row in rows):
         raise InputError(
             f"{folder}: holds neither LUNA16 (annotations.csv and .mhd files) nor LIDC-IDRI (DICOM and XML). "
             "For other scans, give a table."
         )
-    return named(rows), problems
+    return named(rows)
 
 
 def _readings(files: list[Path]) -> Iterator[tuple[str, Path]]:

@@ -20,7 +20,7 @@ from classify.settings import EncoderSettings, FitSettings
 from wsi_ipf.arrays import Floats, Labels, Mask
 from wsi_ipf.ct.nodules import report
 from wsi_ipf.ct.nodules.candidates import MAX_CANDIDATES, find_candidates, merged
-from wsi_ipf.ct.nodules.downloads import rows_in
+from wsi_ipf.ct.nodules.downloads import UNREAD, rows_in
 from wsi_ipf.ct.nodules.networks import detector, regions
 from wsi_ipf.ct.nodules.truth import KINDS, Nodule, lidc_root, read_listed, read_nodules
 from wsi_ipf.ct.points import require_in_lungs
@@ -79,7 +79,7 @@ class Nodules(Method[NodulesRecipe, Judges]):
     extraction, recipe_type = ("min_readers", "candidates"), NodulesRecipe
 
     def rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
-        rows, problems = rows_in(table) if table.is_dir() else super().rows(table)
+        rows, problems = (rows_in(table), []) if table.is_dir() else super().rows(table)
         unmarked = rows and not problems and not any("nodules" in row.files for row in rows)
         return rows, problems + ["no row names a file of marked nodules; add the column `nodules`"] * bool(unmarked)
 
@@ -89,13 +89,16 @@ class Nodules(Method[NodulesRecipe, Judges]):
     def check(self, row: ScanRow) -> None:
         path = row.files.get("nodules")
         if path and row.line and not is_volume(path):
-            lidc_root(path) if path.suffix.lower() == ".xml" else read_listed(path, row)
+            series = "not read yet" * row.files["path"].is_dir()
+            lidc_root(path) if path.suffix.lower() == ".xml" else read_listed(path, row, series)
 
     def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
+        if UNREAD in row.cells:
+            raise InputError("no XML file describes this series. Add the LIDC-IDRI annotations to the folder.")
         marks = np.reshape(read_nodules(row, scan, self.recipe.min_readers), (-1, len(Nodule._fields)))
         nodules, ignored = marks[marks[:, -1] == 1], marks[marks[:, -1] == 0]
         if len(nodules):
-            require_in_lungs(row.files["nodules"], nodules[:, :3], scan, lungs)
+            require_in_lungs(row.files["nodules"], nodules[:, :3], scan, lungs, nodules[:, 3] / 2)
         candidates = find_candidates(scan, lungs, self.recipe.candidates)[PLACE].to_numpy(float)
         hits = _within(candidates, nodules)
         # Candidates at a mark's edge are neither sure positives nor sure negatives.

@@ -8,10 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
-from classify.detection import RATES, Froc
+from classify.detection import RATES, Froc, rate_per_scan
 from classify.intervals import Estimate, wilson
 from classify.metrics import THRESHOLD, Confusion
-from classify.resampling import mean_over_cases
 from wsi_ipf.arrays import Labels
 from wsi_ipf.ct.nodules.networks import regions
 from wsi_ipf.ct.pictures import show_slice
@@ -27,7 +26,7 @@ SCHEMA = "https://raw.githubusercontent.com/Slicer/Slicer/main/Modules/Loadable/
 def summarise(tables: Tables) -> Summary:
     nodules, findings, by_case = tables["nodules"], tables["findings"], tables["cases"].groupby("case")
     false, summary = findings[findings["outcome"] == "false"], Summary()
-    rate = mean_over_cases(by_case["false_positives"].mean())
+    rate = rate_per_scan(by_case["false_positives"].sum().to_numpy(float), by_case.size().to_numpy(float))
     summary.metrics["false_positives_per_scan"] = rate
     if nodules.empty:
         summary.finding = [f"No nodule is marked. There are {in_words(rate)} false positives a scan."]

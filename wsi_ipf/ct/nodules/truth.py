@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 from wsi_ipf.arrays import Floats
 from wsi_ipf.ct.points import Vocabulary, of_case, read_regions, reading
-from wsi_ipf.ct.scans.reading import is_volume, stem
+from wsi_ipf.ct.scans.reading import UID, is_volume, stem
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import ScanRow, plain
 from wsi_ipf.documents import content_of, parse_xml
@@ -60,9 +60,13 @@ def read_listed(path: Path, row: ScanRow, series: str = "") -> list[Nodule]:
     with reading(path):
         records = read_any(path, (PLAIN, LUNA16), ("label", "case"))
         if records and "seriesuid" in records[0].cells:
+            if not series and not UID.fullmatch(stem(row.files["path"])):
+                raise ValueError("its rows go by series UID, so a scan must be DICOM, or keep that UID as its name")
             own = [record for record in records if record.cells["seriesuid"] in (series, stem(row.files["path"]))]
             return [_listed(record, LUNA16) for record in own]
-        return [_listed(record, PLAIN) for record in of_case(records, row.case)]
+        if not (own := of_case(records, row.case)) and records:
+            raise ValueError(f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty")
+        return [_listed(record, PLAIN) for record in own]
 
 
 def _listed(record: Record, columns: Sequence[str]) -> Nodule:
@@ -90,7 +94,9 @@ def read_lidc(path: Path, scan: Scan, min_readers: int) -> list[Nodule]:
     """Outlines that overlap are one nodule, which counts if enough readers drew it. LUNA16 ignores the rest too."""
     root = lidc_root(path)
     with reading(path):
-        if scan.acquisition.series not in ("", lidc_series(root)):
+        if not scan.acquisition.series:
+            raise ValueError("its outlines are in DICOM pixels, which a conversion can flip. Give the DICOM series")
+        if scan.acquisition.series != lidc_series(root):
             raise ValueError("it describes another series. Check the `nodules` column")
         marks = [
             mark

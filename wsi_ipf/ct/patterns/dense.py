@@ -20,8 +20,10 @@ def dense_probabilities(
 ) -> dict[str, Tensor]:
     """What each network makes of the points' patches. In any plane that is used, points lie `step` pixels apart."""
     found = {}
-    for name, network in networks.items():
-        with torch.autocast(compute.device.type, compute.autocast, enabled=compute.autocast is not None):
+    precision = torch.autocast(compute.device.type, compute.autocast, enabled=compute.autocast is not None)
+    # Nearly every plane has a shape of its own, for which cuDNN would time all its kernels again.
+    with precision, torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        for name, network in networks.items():
             parts = [_hidden(network.eval(), view, grid, points, step, compute) for view in network.branches]
             found[name] = network.head(torch.stack(parts).sum(0)).double().softmax(1).cpu()
     return found

@@ -22,7 +22,7 @@ VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 DETACHED_HEADERS = (".mhd", ".nhdr")
 MAX_VOXELS = 2**30
 PIXEL_MM, INTERVAL_MM = (0.1, 6.0), (0.1, 50.0)
-UID = re.compile(r"\d+(\.\d+){5,}")
+UID = re.compile(r"\d+(\.\d+){5,}|2\.25\.\d{20,}")
 
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
 
@@ -73,6 +73,8 @@ def read_scan(path: Path | str) -> Scan:
             size = " x ".join(f"{step:g}" for step in spacing[::-1])
             raise ScanError(f"has voxels of {size} mm, which no axial chest CT has. Convert it again from the DICOM.")
         hu, direction = _hounsfield(sitk.GetArrayFromImage(image)), np.reshape(image.GetDirection(), (3, 3))
+        if not np.allclose(direction.T @ direction, np.eye(3), atol=0.004):
+            raise ScanError("has a sheared grid, as gantry tilt gives. Convert it again, with the tilt corrected.")
         return Scan(hu, spacing, np.array(image.GetOrigin()), direction, stored_as, acquisition, drawn)
 
 

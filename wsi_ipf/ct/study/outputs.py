@@ -15,13 +15,15 @@ from PIL import Image
 
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.summary import Summary
+from wsi_ipf.digests import whole_digest
+from wsi_ipf.errors import InputError
 from wsi_ipf.files import write_json, write_text
 from wsi_ipf.progress import Reporter
 from wsi_ipf.report.marks import MARKS
 from wsi_ipf.report.pages import embedded, render
 from wsi_ipf.report.plots import as_image
 from wsi_ipf.tables import write_csv
-from wsi_ipf.workflow.artifacts import Artifact, versions, write_manifest
+from wsi_ipf.workflow.artifacts import Artifact, claimed, versions, write_manifest
 
 SCANS, WORK, STAGE = "scans", "work", ".partial-results"
 RESULT_NAMES = (
@@ -79,24 +81,42 @@ class ScanFiles:
 
 
 @contextmanager
-def staged(output: Path, kind: str, key: str, reporter: Reporter) -> Iterator[Path]:
-    """A folder whose files then move into `output`. Results of another run are set aside, not overwritten."""
-    stage = output / STAGE
-    shutil.rmtree(stage, ignore_errors=True)
-    stage.mkdir()
-    yield stage
-    earlier = [output / name for name in RESULT_NAMES if (output / name).exists()]
-    if earlier and Artifact.open(output).key != key:
-        kept = Path(mkdtemp(prefix="earlier-", dir=output))
-        write_manifest(output, kind)
-        for path in earlier:
-            path.rename(kept / path.name)
-        reporter.say(f"The results that were in {output} are now in {kept}")
-    for path in stage.iterdir():
-        if not (output / path.name).exists():
-            path.rename(output / path.name)
-    shutil.rmtree(stage)
-    write_manifest(output, kind, key)
+def staged(output: Path, kind: str, reporter: Reporter) -> Iterator[Path]:
+    """Claims `output`, and gives a folder whose files then move into it. Other results are set aside, not lost."""
+    with claimed(output, kind, (WORK, *RESULT_NAMES)):
+        stage, ours = output / STAGE, Artifact.open(output).details.get("written", [])
+        _require_ours(output, RESULT_NAMES, ours)
+        shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir()
+        try:
+            yield stage
+            earlier, fresh = (
+                [name for name in ours if (output / name).exists()],
+                [path.name for path in stage.iterdir()],
+            )
+            if _contents(output, earlier) == _contents(stage, fresh):
+                return
+            _require_ours(output, fresh, ours)
+            if earlier:
+                kept = Path(mkdtemp(prefix="earlier-", dir=output))
+                for name in earlier:
+                    (output / name).rename(kept / name)
+                reporter.say(f"The results that were in {output} are now in {kept}")
+            write_manifest(output, kind, details={"written": sorted(fresh)})
+            for name in fresh:
+                (stage / name).rename(output / name)
+        finally:
+            shutil.rmtree(stage)
+
+
+def _require_ours(output: Path, names: Sequence[str], ours: Sequence[str]) -> None:
+    if taken := [name for name in names if name not in ours and (output / name).exists()]:
+        raise InputError(f"{output}: already has {', '.join(taken)}, which would be overwritten. Choose another -o.")
+
+
+def _contents(folder: Path, names: Sequence[str]) -> dict[Path, str]:
+    paths = (path for name in names for path in (folder / name, *(folder / name).rglob("*")))
+    return {path.relative_to(folder): whole_digest(path) for path in paths if path.is_file()}
 
 
 def write_results(folder: Path, results: CtResults, summary: Summary, **described: object) -> None:

@@ -101,7 +101,7 @@ class PointMethod(Method[Recipe, Model]):
         for difference, p in list(differences.values())[:1]:
             verdict = "did better than" if difference.value > 0 else "did worse than"
             verdict = f"It {verdict}" if _tells(difference.low, difference.high, p) else "The data cannot tell it from"
-            summary.finding.append(f"{verdict} {control}: the difference is {in_words(difference)}.")
+            summary.finding.append(f"{verdict} {control}: the difference is {in_words(difference, 3)}.")
         summary.metrics = {
             "primary": primary,
             "classes": names,
@@ -123,6 +123,9 @@ class PointMethod(Method[Recipe, Model]):
             "over the patterns. Intervals resample whole cases, and each counts once however many repeats there are. "
             f"Only {primary} minus {control}, in the first design, was fixed beforehand; the rest is exploratory."
         )
+        if len(results) > 1:
+            rows = ([name, *(found[name].estimates[measure] for found in results.values())] for name in classifiers)
+            summary.table(f"{measure.upper() if measure in MEASURES else 'Accuracy'} by design", ["", *results], rows)
         if differences:
             summary.table(
                 f"{primary} minus {control}, paired by case",
@@ -135,15 +138,7 @@ class PointMethod(Method[Recipe, Model]):
                     ]
                 ),
             )
-        figures = by_class(main[primary].confusion)
-        summary.table(
-            f"{primary}, by pattern",
-            ["Truly", *map(str.upper, MEASURES), *(f"called {name}" for name in names)],
-            (
-                [name, *(float(figures[m][number]) for m in MEASURES), *(f"{round(count, 1):g}" for count in row)]
-                for number, (name, row) in enumerate(zip(names, main[primary].confusion, strict=True))
-            ),
-        )
+        _by_pattern(summary, primary, main[primary], names)
         return summary
 
     def _designs(self, points: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -162,6 +157,13 @@ class PointMethod(Method[Recipe, Model]):
         truth, calls = (rows[column].map(self.vocabulary.names.index).to_numpy() for column in ("label", classifier))
         repeats = rows["repeat"].nunique() if "repeat" in rows else 1
         return Agreement(pd.factorize(rows["case"], sort=True)[0], truth, calls, len(self.vocabulary.names), repeats)
+
+
+def _by_pattern(summary: Summary, classifier: str, found: Agreement, names: Sequence[str]) -> None:
+    rows = zip(names, *by_class(found.confusion).values(), strict=True)
+    summary.table(f"{classifier}, by pattern", ["", *map(str.upper, MEASURES)], rows)
+    counts = ([name, *(f"{round(n, 1):g}" for n in row)] for name, row in zip(names, found.confusion, strict=True))
+    summary.table("What it called the points of each pattern", ["Truly", *names], counts)
 
 
 def _tells(low: float, high: float, p: float) -> bool:

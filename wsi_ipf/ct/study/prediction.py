@@ -5,18 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from wsi_ipf.ct.measures import open_scan
-from wsi_ipf.ct.scans.reading import blaming, scan_digest
-from wsi_ipf.ct.study.outputs import RESULT_NAMES, SCANS, CtResults, ScanFiles, caveat, staged, write_results
+from wsi_ipf.ct.scans.reading import blaming
+from wsi_ipf.ct.study.outputs import SCANS, CtResults, ScanFiles, caveat, staged, write_results
 from wsi_ipf.ct.study.prepared import lineage_of
 from wsi_ipf.ct.study.run import open_model
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.study.tasks import joined, method_of, of_scan, without_paths
 from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table, rows_of
-from wsi_ipf.digests import digest
 from wsi_ipf.errors import InputError, refuse
 from wsi_ipf.progress import SILENT, Reporter, counted
 from wsi_ipf.tables import TABLE_SUFFIXES
-from wsi_ipf.workflow.artifacts import claimed
 from wsi_ipf.workflow.devices import default_device
 
 KIND = "ct prediction"
@@ -38,8 +36,7 @@ def predict(
     )
     chosen, marks = method_of(trained), trained.details["marks"]
     loaded, parts, failures, left_out = chosen.load(trained, default_device()), [], [], []
-    sources = [[row.case, row.name, *(scan_digest(p) for p in row.files.values() if p.exists())] for row in rows]
-    with claimed(output, KIND, RESULT_NAMES), staged(output, KIND, digest(trained.key, sources), reporter) as stage:
+    with staged(output, KIND, reporter) as stage:
         for row in rows:
             files = ScanFiles(stage / SCANS / row.name, row.name, caveat(marks))
             try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_ipf.ct.study.method import ALL_GROUPS, Tables, method_named
-from wsi_ipf.ct.study.outputs import RESULT_NAMES, SCANS, WORK, CtResults, staged, write_results
+from wsi_ipf.ct.study.outputs import SCANS, WORK, CtResults, staged, write_results
 from wsi_ipf.ct.study.prepared import Prepared
 from wsi_ipf.ct.study.summary import as_json
 from wsi_ipf.ct.study.tasks import (
@@ -23,10 +23,9 @@ from wsi_ipf.ct.study.tasks import (
     score_task,
 )
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.digests import digest
 from wsi_ipf.errors import InputError, refuse
 from wsi_ipf.progress import SILENT, Reporter, counted
-from wsi_ipf.workflow.artifacts import Artifact, claimed
+from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.folds import choose_folds, stratified_folds
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 from wsi_ipf.workflow.runner import Runner, open_runner
@@ -62,7 +61,7 @@ def run_study(
     rows, problems = _checked(chosen, table)
     refuse(problems + _fold_problems(chosen, rows), table)
     weights, kind, machines = chosen.weights(), f"ct {method} study", Machines.chosen(devices, scheduler)
-    with claimed(output, kind, (WORK, *RESULT_NAMES)), open_runner(output / WORK, machines, reporter) as runner:
+    with staged(output, kind, reporter) as stage, open_runner(output / WORK, machines, reporter) as runner:
         cohort = _prepared(chosen, rows, runner, skip_failed)
         refuse(_fold_problems(chosen, [scan.row for scan in cohort.scans]) + _shared_scans(cohort.scans), table)
         scorings = _cross_validation(chosen, cohort.scans, weights)
@@ -82,10 +81,9 @@ def run_study(
         fits = [
             runner.result(task.inputs["model"]) for split, task in scorings.items() if split.trained_on == ALL_GROUPS
         ]
-        with staged(output, kind, digest([score.key for score in scores], cohort.left_out), reporter) as stage:
-            shutil.copytree(runner.result(final).path, stage / "model")
-            marks = runner.result(final).details["marks"]
-            return _published(chosen, stage, tables, scores, fits, cohort, marks, design)
+        shutil.copytree(runner.result(final).path, stage / "model")
+        marks = runner.result(final).details["marks"]
+        return _published(chosen, stage, tables, scores, fits, cohort, marks, design)
 
 
 def evaluate(
@@ -94,6 +92,7 @@ def evaluate(
     output: Path | str,
     *,
     method: str | None = None,
+    exclude: Sequence[str] | None = None,
     skip_failed: bool = False,
     different_patients: bool = False,
     reporter: Reporter = SILENT,
@@ -101,10 +100,13 @@ def evaluate(
     """Measure a model on labelled scans. Raises `LeakError` if any of them shaped it."""
     trained, output, kind = open_model(Path(model), method), Path(output), "ct evaluation"
     chosen = method_of(trained)
+    if exclude:
+        settings = chosen.recipe.model_dump()
+        chosen.recipe = chosen.recipe.resolve(settings, {"exclude": [*settings.get("exclude", ()), *exclude]})
     rows, problems = _checked(chosen, Path(table))
     refuse(problems, table)
     machines = Machines.chosen().first
-    with claimed(output, kind, (WORK, *RESULT_NAMES)), open_runner(output / WORK, machines, reporter) as runner:
+    with staged(output, kind, reporter) as stage, open_runner(output / WORK, machines, reporter) as runner:
         cohort = _prepared(chosen, rows, runner, skip_failed)
         require_held_out(trained, cohort.scans, different_patients)
         refuse(_shared_scans(cohort.scans), table)
@@ -114,8 +116,7 @@ def evaluate(
             f"The model was fitted to {counted(trained.details['cases'], 'case')}, and no scan scored here is "
             "among theirs. A patient who was scanned again under a new id would go unnoticed."
         )
-        with staged(output, kind, digest(task.key, cohort.left_out), reporter) as stage:
-            return _published(chosen, stage, read_scores(scores), [scores], [trained], cohort, marks, design)
+        return _published(chosen, stage, read_scores(scores), [scores], [trained], cohort, marks, design)
 
 
 def open_model(path: Path, method: str | None) -> Artifact:

@@ -33,8 +33,8 @@ class Summary:
         self.parts.append({"picture": embedded(as_image(figure)), "caption": caption})
 
 
-def in_words(estimate: Estimate) -> str:
-    return "{:.2f} (95% interval {:.2f} to {:.2f})".format(*estimate)
+def in_words(estimate: Estimate, digits: int = 2) -> str:
+    return "{} (95% interval {} to {})".format(*(f"{value:.{digits}f}" for value in estimate))
 
 
 def as_json(content: Any) -> Any:
