@@ -279,7 +279,7 @@ def test_graphics_inside_a_czi_count_from_the_corner_of_all_scenes():
 
     both = metadata((10, 10), (580, 500))
     assert embedded_regions(both, "a.czi", two_scenes()).area == 5000
-    assert embedded_regions(both, "a.czi", two_scenes(RIGHT_SCENE)).bounds == (600, 500, 630, 550)
+    assert embedded_regions(both, "a.czi", two_scenes(RIGHT_SCENE)).bounds == (580, 500, 630, 550)
     with pytest.raises(SlideError, match=r"a\.czi: .*outside the scene"):
         embedded_regions(both, "a.czi", two_scenes(RIGHT_SCENE), include=["µ10"])
     with pytest.raises(SlideError, match="misses the slide"):

@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 DEVICE_VARIABLE = "WSI_IPF_DEVICE"
 LOOPBACK = "127.0.0.1"
 CONNECT_SECONDS = 15
+NO_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"  # the command stops its workers itself
 PRIVATE: dict[str, Any] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
 
 
@@ -46,7 +47,7 @@ def _local_cluster(devices: Sequence[str]) -> Iterator[SpecCluster]:
     with TemporaryDirectory() as scratch, dask.config.set(PRIVATE | {"distributed.nanny.pre-spawn-environ": {}}):
         each = common | {"nthreads": 1, "memory_limit": 0, "local_directory": scratch, "silence_logs": logging.CRITICAL}
         workers = {
-            number: {"cls": Nanny, "options": each | {"env": {DEVICE_VARIABLE: device}}}
+            number: {"cls": Nanny, "options": each | {"env": {DEVICE_VARIABLE: device}, "preload": [NO_CTRL_C]}}
             for number, device in enumerate(devices)
         }
         scheduler = {"cls": Scheduler, "options": common | {"port": 0, "dashboard": False}}

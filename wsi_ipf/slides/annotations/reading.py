@@ -26,7 +26,7 @@ READER_OF_ROOT = {
 def read_regions(
     path: Path, frame: Frame, include: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> shapely.Geometry:
-    """The chosen classes as one valid (multi)polygon in image coordinates, clipped to the image or chosen scene."""
+    """The chosen classes as one valid (multi)polygon in image coordinates, without the parts outside the scene."""
     with _blaming(str(path)):
         content = _content(path)
         if path.suffix.lower() in JSON_SUFFIXES:
