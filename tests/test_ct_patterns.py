@@ -13,6 +13,10 @@ from made_ct import PATIENT, SERIES, write_dicom
 from skimage.feature import graycomatrix, graycoprops
 from skimage.measure import label
 from sklearn import metrics
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import GaussianNB
+from sklearn.svm import SVC, SVR
 
 from classify.multiclass import Agreement, by_class
 from classify.stopping import EarlyStopping
@@ -25,6 +29,7 @@ from wsi_ipf.ct.patterns.ensemble import majority_vote, search_weights
 from wsi_ipf.ct.patterns.method import Patterns
 from wsi_ipf.ct.patterns.networks import NETWORKS, PatternNetwork, SliceConv
 from wsi_ipf.ct.points import read_marked, read_points
+from wsi_ipf.ct.study import estimators
 from wsi_ipf.ct.texture import features
 from wsi_ipf.ct.texture.method import agreement
 from wsi_ipf.workflow.artifacts import Artifact
@@ -119,6 +124,23 @@ def test_measures_agree_with_scikit_learn_and_the_papers_table():
     assert (normal["gm"][0], normal["ba"][0]) == pytest.approx((0.9286, 0.9293), abs=1e-4)
     opposite = agreement(np.ones(9, np.uint8), np.full(9, 2, np.uint8))
     assert opposite == pytest.approx({"region": 0, "area": 0, "area_as_printed": 2 / 3})
+
+
+@pytest.mark.parametrize("classes", [[1, 4], [0, 2, 3, 5]])
+def test_saved_estimators_answer_as_scikit_learn_does(classes, tmp_path):
+    random = np.random.default_rng(0)
+    truth = random.choice(classes, 200)
+    x, new = random.normal(truth[:, None] / 3, 1, (200, 4)), random.normal(1, 2, (300, 4))
+    svms, forests = [SVC(gamma=0.3), SVR(gamma=0.3)], [RandomForestClassifier(7), RandomForestRegressor(7)]
+    for estimator in [*svms, *forests, GaussianNB(), LogisticRegression()]:
+        estimators.save_estimators(estimators.plain(estimator.fit(x, truth)), tmp_path)
+        found = estimators.answers(estimators.load_estimators(tmp_path), new, 6)
+        if isinstance(estimator, SVC):
+            assert found.argmax(1).tolist() == estimator.predict(new).tolist()
+        elif found.ndim == 2:
+            np.testing.assert_allclose(found[:, classes], estimator.predict_proba(new), atol=1e-9)
+        else:
+            np.testing.assert_allclose(found, estimator.predict(new), atol=1e-9)
 
 
 def test_every_point_format_gives_the_same_point(opened, tmp_path):

@@ -82,7 +82,9 @@ def assert_marked(mask, downsample):
         assert found == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
 
 
-def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted):
+def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatch):
+    # zarr 3.5 asks for parts of chunks, which the tifffile under tiffslide cannot give.
+    monkeypatch.setattr("zarr.core.codec_pipeline.BatchedCodecPipeline.supports_partial_decode", False)
     path = predicted[1].path / "overlays/a.ome.tif"
     with tiffslide.TiffSlide(path) as reader:
         microns = float(re.search(r'PhysicalSizeX="([\d.]+)"', reader.ts_tifffile.ome_metadata)[1])

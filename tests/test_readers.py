@@ -274,3 +274,19 @@ def test_info_tile_and_help_never_import_torch(tmp_path):
         )
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert ("typer" in imported, "torch" in imported) == (True, False)
+
+
+@pytest.mark.parametrize("chunks", [{"tile": (48, 80)}, {"rowsperstrip": 50, "compression": "zlib"}])
+@pytest.mark.parametrize(
+    "layout",
+    [{"photometric": "rgb", "planarconfig": "separate"}, {"metadata": {"axes": "CYX"}, "photometric": "minisblack"}],
+)
+def test_planar_colours_read_as_interleaved_ones(layout, chunks, tmp_path):
+    pixels = on_glass(400, 330, (64, 64, 256, 192))
+    tifffile.imwrite(tmp_path / "a.ome.tif", pixels.transpose(2, 0, 1), **layout, **chunks)
+    tifffile.imwrite(tmp_path / "b.ome.tif", pixels, photometric="rgb")
+    planar, interleaved = (
+        wsi_ipf.tile(tmp_path / f"{name}.ome.tif", tmp_path / name, mpp=7.7, size=64).store for name in "ab"
+    )
+    assert len(planar) == 12
+    np.testing.assert_array_equal(planar.view().load(), interleaved.view().load())

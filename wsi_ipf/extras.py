@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from wsi_ipf.errors import InputError
 
-EXTRAS = {"ct": ("SimpleITK", "pydicom", "skimage", "skops", "optuna", "numba"), "slurm": ("dask_jobqueue",)}
+EXTRAS = {"ct": ("SimpleITK", "pydicom", "skimage", "optuna", "numba"), "slurm": ("dask_jobqueue",)}
 
 
 def missing_from(extra: str) -> str | None:

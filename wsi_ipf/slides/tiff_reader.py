@@ -19,7 +19,6 @@ from wsi_ipf.slides.base import (
     SharedFile,
     Slide,
     Tile,
-    WindowLevel,
     not_brightfield,
     on_white,
     padded,
@@ -60,6 +59,29 @@ class PageLevel(GridLevel):
         return padded(on_white(pixels[0]), self.tile_width, self.tile_height)
 
 
+class PlanarLevel(GridLevel):
+    """Each colour in tiles or strips of its own, in one page or in three."""
+
+    def __init__(self, file: SharedFile, level: Any, downsample: float) -> None:
+        self.file, self.page = file, level.keyframe
+        tile = self.page.tilewidth or self.page.imagewidth, self.page.tilelength or self.page.rowsperstrip
+        super().__init__(self.page.imagewidth, self.page.imagelength, downsample, tile)
+        pages = list(level.pages[:3])
+        if any(page is None or page.parent is not self.page.parent for page in pages):
+            raise ValueError("its channels lie in other files")
+        self.chunks = [chunk for page in pages for chunk in zip(page.dataoffsets, page.databytecounts, strict=True)]
+
+    def decode(self, tile: Tile, shrink: int) -> Pixels:
+        planes = []
+        for offset, size in self.chunks[tile.number :: self.columns * self.rows]:
+            if not size:
+                return np.full((self.tile_height, self.tile_width, 3), WHITE, np.uint8)
+            planes.append(
+                self.page.decode(self.file.read(offset, size), tile.number, jpegtables=self.page.jpegtables)[0][0]
+            )
+        return padded(on_white(np.concatenate(planes, 2)), self.tile_width, self.tile_height)
+
+
 def open_slide(path: Path, resources: ExitStack) -> Slide:
     tiff = resources.enter_context(tifffile.TiffFile(path))
     # The label and the overview are series too, and can come first.
@@ -76,13 +98,7 @@ def open_slide(path: Path, resources: ExitStack) -> Slide:
         downsample = true_downsample(full, (page.imagewidth, page.imagelength))
         if series.axes == "YXS":
             return PageLevel(file, page, downsample)
-        planes = _planes(series, index)
-        return WindowLevel(
-            page.imagewidth,
-            page.imagelength,
-            downsample,
-            lambda x, y, width, height: on_white(planes[:, y : y + height, x : x + width].transpose(1, 2, 0)),
-        )
+        return PlanarLevel(file, series.levels[index], downsample)
 
     return Slide(
         path,
@@ -92,13 +108,6 @@ def open_slide(path: Path, resources: ExitStack) -> Slide:
         [level(index) for index in range(len(series.levels))],
         unusable=_why_unusable(series, ome),
     )
-
-
-def _planes(series: Any, level: int) -> Any:
-    import zarr
-
-    opened = zarr.open(series.aszarr(), mode="r")
-    return opened[str(level)] if isinstance(opened, zarr.Group) else opened
 
 
 def _why_unusable(series: Any, ome: Any) -> str | None:

@@ -19,6 +19,7 @@ from classify.sampling import BalancedSampler
 from classify.settings import FitSettings
 from wsi_ipf.arrays import Floats, Ints
 from wsi_ipf.ct.grades import ILA
+from wsi_ipf.ct.study.estimators import Plain, answers, plain
 
 KINDS = ("svm", "forest", "cnn")
 TARGETS = {2: np.array([0, 0, 1.0]), 3: np.array([0, 0.5, 1])}  # for each grade, under two labels and under three
@@ -50,10 +51,9 @@ class ProfileNetwork(nn.Module):
         return self.layers(4 * profiles[:, None].float() - 2)[:, 0]
 
 
-def case_probabilities(model: Any, profiles: Floats) -> Floats:
-    """A CNN is kept as a dict of arrays, so that it can be saved beside the others."""
-    if not isinstance(model, dict):
-        return model.predict(profiles).clip(0, 1)
+def case_probabilities(model: Plain, profiles: Floats) -> Floats:
+    if "kind" in model:  # otherwise it is a CNN's weights
+        return answers(model, profiles).clip(0, 1)
     network = ProfileNetwork(len(model["layers.0.weight"]))
     network.load_state_dict({name: torch.from_numpy(array) for name, array in model.items()})
     return outputs(network, torch.from_numpy(profiles)).double().sigmoid().numpy()
@@ -90,10 +90,10 @@ def _grid(kind: str) -> Iterator[dict[str, Any]]:
 
 def _fitted(kind: str, options: dict[str, Any], x: Floats, targets: Floats, weights: Floats, effort: Effort) -> Any:
     if kind == "svm":
-        return SVR(epsilon=0.05, **options).fit(x, targets, weights)
+        return plain(SVR(epsilon=0.05, **options).fit(x, targets, weights))
     if kind == "forest":
         forest = RandomForestRegressor(effort.trees, max_features="sqrt", random_state=effort.seed, **options)
-        return forest.fit(x, targets, weights)
+        return plain(forest.fit(x, targets, weights))
     torch.manual_seed(effort.seed)
     network, sampler = ProfileNetwork(**options), BalancedSampler(targets == 1, np.arange(len(x)), effort.seed)
 

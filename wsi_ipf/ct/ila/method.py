@@ -28,12 +28,13 @@ from wsi_ipf.ct.ila.slices import (
     slice_images,
 )
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.estimators import load_estimators, save_estimators
 from wsi_ipf.ct.study.method import Arrays, CtRecipe, IneligibleError, Method, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import fitted, load_estimators, loaded, save_estimators
+from wsi_ipf.ct.study.weights import fitted, loaded
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.errors import InputError
 from wsi_ipf.models.weights import find_backbone

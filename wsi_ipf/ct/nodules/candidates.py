@@ -27,13 +27,14 @@ class Search(NamedTuple):
     ceiling_hu: int  # above the lung's own density
     weight: float
     outshines: float = 1.0  # this share of its shell
+    bulges: bool = False  # look where a blob filter peaks, as the vessel beside it may be the brighter
 
 
 SOLID, FAINT, VESSEL = 900, 250, 380
 SEARCHES = (
     Search(4, 0, SOLID, 1.0),
     Search(6, 0, SOLID, 1.2),
-    Search(7, 0, SOLID, 0.8, 0.97),
+    Search(7, 0, SOLID, 0.4, 0.75, bulges=True),
     Search(9, 1, SOLID, 1.4),
     Search(13, 1, SOLID, 1.6),
     Search(19, 1, SOLID, 1.8),
@@ -119,8 +120,9 @@ def _search(volume: Volume, search: Search) -> Floats:
     """A row for each local peak: z, y, x on the 1 mm grid, diameter and score."""
     voxel = 2**search.halvings
     smooth = _blurred(volume, search.diameter_mm / voxel / 4.5)
-    highest = np.stack([cv2.dilate(plane, np.ones((3, 3), np.uint8)) for plane in smooth])
-    middle = smooth[1:-1]
+    response = smooth - _blurred(smooth, search.diameter_mm / voxel / 3.5) if search.bulges else smooth
+    highest = np.stack([cv2.dilate(plane, np.ones((3, 3), np.uint8)) for plane in response])
+    middle = response[1:-1]
     peaks = np.argwhere(
         (middle > 0.06) & (middle >= highest[:-2]) & (middle >= highest[1:-1]) & (middle >= highest[2:])
     )

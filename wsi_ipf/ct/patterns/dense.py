@@ -11,8 +11,6 @@ from wsi_ipf.ct.patterns.networks import PatternNetwork
 from wsi_ipf.ct.patterns.views import NORMALS, SIDE, SLAB, halved
 from wsi_ipf.workflow.devices import Compute
 
-STRIDE = 8  # the least that the wide view allows
-
 
 @torch.no_grad()
 def dense_probabilities(

@@ -14,7 +14,7 @@ from wsi_ipf.arrays import Floats, Labels
 from wsi_ipf.ct.grades import by_case, evidence_of, grade_of
 from wsi_ipf.ct.lattice import Lattice, volumes
 from wsi_ipf.ct.lungs import wall_distance
-from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, local_histograms
+from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, histogram_calls, local_histograms
 from wsi_ipf.ct.patterns.dense import dense_probabilities
 from wsi_ipf.ct.patterns.ensemble import majority_vote
 from wsi_ipf.ct.patterns.networks import FLAT_NETWORKS, PatternNetwork, grad_cam, weighted_mean
@@ -24,12 +24,13 @@ from wsi_ipf.ct.patterns.views import CHANNELS, SIDE, STORED_SIDE, centred, cut,
 from wsi_ipf.ct.pictures import roc_plot, show_hu
 from wsi_ipf.ct.points import Vocabulary
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.estimators import load_estimators
 from wsi_ipf.ct.study.method import Arrays, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.point_method import PointMethod
 from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import in_batches, load_estimators, loaded
+from wsi_ipf.ct.study.weights import in_batches, loaded
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.errors import InputError, ScanError
 from wsi_ipf.models.weights import find_backbone
@@ -115,7 +116,7 @@ class Patterns(PointMethod[PatternsRecipe, Ensemble]):
             calls |= {name: score.argmax(1).numpy() for name, score in scores.items()}
             calls["majority-vote"] = majority_vote(each).numpy()
             if model.histogram:
-                calls["histogram"] = model.histogram.predict(scan["histograms"])
+                calls["histogram"] = histogram_calls(model.histogram, scan["histograms"])
         tables = self.scored(scan, calls, self._classifiers[0])
         tables["cases"]["label"] = scan.row.cells.get("label") or None
         if files and scan.row.label:

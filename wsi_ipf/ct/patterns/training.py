@@ -16,13 +16,14 @@ from classify.fitting import Fitter
 from classify.sampling import BalancedSampler
 from classify.stopping import EarlyStopping
 from wsi_ipf.arrays import Ints, Mask
-from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, histogram_classifier
+from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, histogram_examples
 from wsi_ipf.ct.patterns.ensemble import class_weights, search_weights
 from wsi_ipf.ct.patterns.networks import PatternNetwork
 from wsi_ipf.ct.patterns.settings import PatternsRecipe
 from wsi_ipf.ct.patterns.views import SIDE, augmented, centred
+from wsi_ipf.ct.study.estimators import save_estimators
 from wsi_ipf.ct.study.prepared import Prepared, Stack
-from wsi_ipf.ct.study.weights import fitted, in_batches, save_estimators
+from wsi_ipf.ct.study.weights import fitted, in_batches
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import Context
 
@@ -85,7 +86,7 @@ def fit_ensemble(scans: Sequence[Prepared], recipe: PatternsRecipe, count: int, 
         fitted(name, partial(Baseline, name, count, moments, weights), trainer, context)
     if "histogram" in recipe.baselines:
         save_estimators(
-            {"histogram": histogram_classifier(Stack(scans, "histograms").whole, classes, seed)}, context.folder
+            {"histogram": histogram_examples(Stack(scans, "histograms").whole, classes, seed)}, context.folder
         )
     return {
         "weights": {

@@ -1,25 +1,20 @@
-"""Saving and loading the fitted parts of a CT model. Nothing is pickled."""
+"""Saving and loading the networks of a CT model."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
-from zipfile import BadZipFile
 
 import numpy as np
-import skops.io
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from classify.fitting import outputs
-from wsi_ipf.errors import InputError
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import CHECKPOINT, Context
 from wsi_ipf.workflow.training import Trainer, load_state, save_state, train_to_end
 
 Network = TypeVar("Network", bound=nn.Module)
-ESTIMATORS = "estimators.skops"
-TRUSTED = ["sklearn.tree._tree.Tree"]
 BATCH = 128
 
 
@@ -43,16 +38,3 @@ def in_batches(network: nn.Module, inputs: NDArray[Any], compute: Compute) -> to
     starts = range(0, len(inputs), BATCH)
     batches = (torch.from_numpy(np.array(inputs[start : start + BATCH])) for start in starts)
     return torch.cat([outputs(network, batch, compute.autocast).double() for batch in batches])
-
-
-def save_estimators(estimators: dict[str, Any], folder: Path) -> None:
-    skops.io.dump(estimators, folder / ESTIMATORS)
-
-
-def load_estimators(folder: Path) -> dict[str, Any]:
-    try:
-        return skops.io.load(folder / ESTIMATORS, TRUSTED)
-    except (OSError, BadZipFile, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{folder / ESTIMATORS}: is damaged or holds foreign objects ({error}). Restore it."
-        ) from error

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from wsi_ipf.arrays import Floats, Ints
+from wsi_ipf.ct.study.estimators import answers, plain
 
 CLASSIFIERS = ("stacking", "voting", "bagging", "forest", "svm", "bayes")
 BASES = ("svm", "forest", "bayes")
@@ -27,7 +28,7 @@ Splits = list[tuple[Ints, Ints]]
 def fit_classifiers(
     features: Floats, classes: Ints, cases: NDArray[np.str_], count: int, trees: int, select: bool, seed: int
 ) -> dict[str, Any]:
-    """`count` is the number of classes in the vocabulary. The result holds only scikit-learn's own types."""
+    """`count` is the number of classes in the vocabulary. The result holds only arrays and numbers."""
     scaler = StandardScaler().fit(features)
     scaled = scaler.transform(features)
     splits = list(GroupKFold(min(INNER_FOLDS, len(set(cases)))).split(scaled, classes, cases))
@@ -45,11 +46,12 @@ def fit_classifiers(
     # Each bag is a resampling within the classes, so that none goes missing from it.
     random, members = np.random.default_rng(seed), [np.flatnonzero(classes == value) for value in set(classes)]
     bags = [np.concatenate([random.choice(rows, len(rows)) for rows in members]) for _ in range(BAGS)]
-    return {name: base.fit(x, classes) for name, base in bases.items()} | {
-        "scaler": scaler,
+    return {name: plain(base.fit(x, classes)) for name, base in bases.items()} | {
+        "mean": scaler.mean_,
+        "scale": scaler.scale_,
         "chosen": chosen,
-        "bags": [clone(svm).fit(x[bag], classes[bag]) for bag in bags],
-        "stacker": LogisticRegression(C=10, max_iter=1000).fit(unseen, classes),
+        "bags": {number: plain(clone(svm).fit(x[bag], classes[bag])) for number, bag in enumerate(bags)},
+        "stacker": plain(LogisticRegression(C=10, max_iter=1000).fit(unseen, classes)),
     }
 
 
@@ -57,14 +59,14 @@ def calls(fitted: dict[str, Any], features: Floats, count: int, wanted: tuple[st
     """The wanted classifiers' class for each row."""
     if not len(features):
         return dict.fromkeys(wanted, np.zeros(0, np.int64))
-    x = fitted["scaler"].transform(features)[:, fitted["chosen"]]
-    votes = {name: _votes(fitted[name], x, count) for name in BASES}
+    x = ((features - fitted["mean"]) / fitted["scale"])[:, fitted["chosen"]]
+    votes = {name: answers(fitted[name], x, count) for name in BASES}
     found = {name: vote.argmax(1) for name, vote in votes.items()}
     # Where all three disagree, the SVM decides.
     found["voting"] = np.where(found["forest"] == found["bayes"], found["forest"], found["svm"])
-    found["stacking"] = fitted["stacker"].predict(np.hstack(list(votes.values())))
+    found["stacking"] = answers(fitted["stacker"], np.hstack(list(votes.values())), count).argmax(1)
     if "bagging" in wanted:
-        found["bagging"] = np.sum([_votes(bag, x, count) for bag in fitted["bags"]], 0).argmax(1)
+        found["bagging"] = np.sum([answers(bag, x, count) for bag in fitted["bags"].values()], 0).argmax(1)
     return {name: found[name] for name in wanted}
 
 
@@ -74,24 +76,21 @@ def forward_selection(x: Floats, classes: Ints, splits: Splits) -> list[int]:
     best, kept = -1.0, 0
     while len(chosen) < min(x.shape[1], kept + SELECTION_PATIENCE):
         rest = [feature for feature in range(x.shape[1]) if feature not in chosen]
-        scores = [_accuracy(SVC(C=10), x[:, [*chosen, feature]], classes, splits) for feature in rest]
+        scores = [
+            _accuracy(SVC(C=10, gamma=1 / (len(chosen) + 1)), x[:, [*chosen, feature]], classes, splits)
+            for feature in rest
+        ]
         chosen.append(rest[int(np.argmax(scores))])
         if max(scores) > best:
             best, kept = max(scores), len(chosen)
     return chosen[:kept]
 
 
-def _votes(estimator: Any, x: Floats, count: int) -> Floats:
-    if isinstance(estimator, SVC):
-        return np.eye(count)[estimator.predict(x)]
-    return estimator.predict_proba(x) @ np.eye(count)[estimator.classes_]
-
-
 def _unseen_votes(estimator: Any, x: Floats, classes: Ints, splits: Splits, count: int) -> Floats:
     votes = np.zeros((len(x), count))
     for train, test in splits:
         if len(set(classes[train])) > 1:
-            votes[test] = _votes(estimator.fit(x[train], classes[train]), x[test], count)
+            votes[test] = answers(plain(estimator.fit(x[train], classes[train])), x[test], count)
     return votes
 
 

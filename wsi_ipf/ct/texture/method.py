@@ -14,12 +14,12 @@ from wsi_ipf.ct.lattice import Lattice, volumes
 from wsi_ipf.ct.morphology import depth
 from wsi_ipf.ct.points import Vocabulary, read_regions
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.estimators import load_estimators, save_estimators
 from wsi_ipf.ct.study.method import Arrays, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.point_method import PointMethod, PointRecipe
 from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import load_estimators, save_estimators
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.ct.texture.classifiers import CLASSIFIERS, calls, fit_classifiers
 from wsi_ipf.ct.texture.features import NAMES, WINDOW, window_features
