@@ -76,7 +76,7 @@ def test_features_match_the_ibsi_reference_values(shared_data):
     levels, directed = np.where(mask > 0, image, features.OUTSIDE).astype(np.uint8), np.zeros((len(image), 4, 6))
     for plane, out in zip(levels, directed, strict=True):
         features.cooccurrence(plane, out)
-    mean, deviation, skewness, kurtosis = features.moments(image[mask > 0][None].astype(float))
+    mean, deviation, skewness, kurtosis = features.moments(image[mask > 0].astype(float))
     tags = [f"cm_{name}" for name in ("energy", "contrast", "corr", "inv_diff_mom", "joint_entr")] + [
         "rlm_sre",
         "rlm_lre",

@@ -15,7 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC, SVR
 
-from wsi_ipf.arrays import Floats, Ints
+from wsi_ipf.arrays import Floats
 from wsi_ipf.workflow.training import load_state, save_state
 
 Plain = dict[str, Any]
@@ -53,8 +53,8 @@ def plain(estimator: Any) -> Plain:
 def answers(model: Plain, x: Floats, count: int = 0) -> Floats:
     """A regression's values; or the probabilities of classes numbered below `count`, an SVM's being 0 or 1."""
     if model["kind"] == "forest":
-        nodes = (model[name] for name in ("roots", "children_left", "children_right", "feature", "threshold"))
-        found = _forest_mean(np.ascontiguousarray(x, np.float32), *nodes, model["value"][:, 0].copy())
+        nodes = tuple(model[name] for name in ("roots", "children_left", "children_right", "feature", "threshold"))
+        found = _forest_mean(np.ascontiguousarray(x, np.float32), nodes, model["value"][:, 0].copy())
     elif model["kind"] == "softmax":
         found = softmax(x**2 @ model["squares"].T + x @ model["weights"].T + model["bias"], 1)
     else:
@@ -91,9 +91,8 @@ def _pair_weights(svm: SVC) -> Floats:
 
 
 @njit(cache=True, nogil=True, boundscheck=True)
-def _forest_mean(
-    x: NDArray[np.float32], roots: Ints, left: Ints, right: Ints, feature: Ints, threshold: Floats, value: Floats
-) -> Floats:
+def _forest_mean(x: NDArray[np.float32], nodes: tuple[NDArray[Any], ...], value: Floats) -> Floats:
+    roots, left, right, feature, threshold = nodes
     total = np.zeros((len(x), value.shape[1]))
     for root in roots:
         for row in range(len(x)):

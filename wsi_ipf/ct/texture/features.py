@@ -59,17 +59,23 @@ def binned(plane: Hounsfield, levels: int) -> Levels:
 @compiled
 def _features(images: NDArray[np.float32], coarse: Levels, fine: Levels, corners: Ints) -> Floats:
     found, directed = np.empty((len(corners), 28)), np.empty((4, 6))
+    # Loops over flat copies of the window are several times as fast as those over slices.
+    values, levels = np.empty((4, WINDOW**2), np.float32), np.empty((2, WINDOW, WINDOW), np.uint8)
     for number in range(len(corners)):
-        top, left, row = corners[number, 0], corners[number, 1], found[number]
-        rows, columns = slice(top, top + WINDOW), slice(left, left + WINDOW)
-        row[0], row[1], row[2], row[3] = moments(images[0, rows, columns])
+        top, left, row = np.uint32(corners[number, 0]), np.uint32(corners[number, 1]), found[number]
+        for y in range(WINDOW):
+            for x in range(WINDOW):
+                levels[0, y, x], levels[1, y, x] = coarse[top + y, left + x], fine[top + y, left + x]
+                for image in range(4):
+                    values[image, y * WINDOW + x] = images[image, top + y, left + x]
+        row[0], row[1], row[2], row[3] = moments(values[0])
         for image in range(1, 4):
-            row[2 + 2 * image], row[3 + 2 * image], _, _ = moments(images[image, rows, columns])
-        row[10], row[11] = run_emphases(fine[rows, columns])
-        cooccurrence(coarse[rows, columns], directed)
+            row[2 + 2 * image], row[3 + 2 * image], _, _ = moments(values[image])
+        row[10], row[11] = run_emphases(levels[1])
+        cooccurrence(levels[0], directed)
         for feature in range(6):
-            row[12 + 2 * feature], row[13 + 2 * feature], _, _ = moments(directed[:, feature : feature + 1])
-        row[24], row[25], row[26], row[27] = _clusters(images[0, rows, columns])
+            row[12 + 2 * feature], row[13 + 2 * feature], _, _ = moments(directed[:, feature])
+        row[24], row[25], row[26], row[27] = _clusters(values[0])
     return found
 
 
@@ -77,14 +83,12 @@ def _features(images: NDArray[np.float32], coarse: Levels, fine: Levels, corners
 def moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
     """Mean, deviation, skewness and excess kurtosis."""
     total = second = third = fourth = 0.0
-    for y in range(values.shape[0]):
-        for x in range(values.shape[1]):
-            total += values[y, x]
+    for number in range(len(values)):
+        total += values[number]
     mean = total / values.size
-    for y in range(values.shape[0]):
-        for x in range(values.shape[1]):
-            off = values[y, x] - mean
-            second, third, fourth = second + off * off, third + off * off * off, fourth + (off * off) ** 2
+    for number in range(len(values)):
+        off = values[number] - mean
+        second, third, fourth = second + off * off, third + off * off * off, fourth + (off * off) ** 2
     variance = second / values.size
     if variance < 1e-18:
         return mean, 0.0, 0.0, 0.0
@@ -95,19 +99,18 @@ def moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
 def run_emphases(levels: Levels) -> tuple[float, float]:
     """Short- and long-run emphasis, averaged over the four directions."""
     height, width = levels.shape
-    lengths, short, long = np.empty((height + 1, width + 2), np.float32), 0.0, 0.0
+    pixels, short, long = np.count_nonzero(levels != OUTSIDE), 0.0, 0.0
+    lengths = np.empty((height, width), np.float32)
     for down, across in DIRECTIONS:
-        # A pixel that lengthens a run from n - 1 to n replaces that run's term in each sum.
-        runs, inverse, squares = 0, 0.0, 0.0
-        for y in range(height):
-            for x in range(width):
-                if levels[y, x] == OUTSIDE:
-                    continue
-                if y >= down and 0 <= x - across < width and levels[y - down, x - across] == levels[y, x]:
-                    lengths[y, x] = length = lengths[y - down, x - across] + 1
+        # Each pixel starts as a run. One that lengthens another from n - 1 to n replaces that run's term in each sum.
+        runs, inverse, squares, lengths[:] = pixels, 0.0, 0.0, 1
+        for y in range(height - down):
+            for x in range(max(0, -across), width - max(0, across)):
+                here, ahead = (np.uint32(y), np.uint32(x)), (np.uint32(y + down), np.uint32(x + across))
+                if levels[here] == levels[ahead] and levels[here] != OUTSIDE:
+                    lengths[ahead] = length = lengths[here] + 1
                     inverse, squares = inverse + 1 / length**2 - 1 / (length - 1) ** 2, squares + 2 * length - 1
-                else:
-                    lengths[y, x], runs = 1, runs + 1
+                    runs -= 1
         short, long = short + (1 + inverse / runs) / 4, long + (1 + squares / runs) / 4
     return short, long
 
@@ -121,7 +124,7 @@ def cooccurrence(levels: Levels, out: Floats) -> None:
         pairs, lowest, highest = 0, COOCCURRENCE_LEVELS, 0
         for y in range(height - down):
             for x in range(max(0, -across), width - max(0, across)):
-                one, other = levels[y, x], levels[y + down, x + across]
+                one, other = levels[np.uint32(y), np.uint32(x)], levels[np.uint32(y + down), np.uint32(x + across)]
                 low, high = min(one, other), max(one, other)
                 if high != OUTSIDE:
                     counts[low, high] += 1
@@ -148,7 +151,7 @@ def _clusters(hu: NDArray[np.float32]) -> tuple[float, float, float, float]:
     waiting, stack = np.zeros(side * side, np.bool_), np.empty(hu.size, np.int64)
     for y in range(WINDOW):
         for x in range(WINDOW):
-            waiting[(y + 1) * side + x + 1] = hu[y, x] < LOW_ATTENUATION_HU
+            waiting[(y + 1) * side + x + 1] = hu[y * WINDOW + x] < LOW_ATTENUATION_HU
     count = total = squares = 0
     for start in range(side * side):
         if not waiting[start]:
