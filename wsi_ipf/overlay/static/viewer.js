@@ -111,6 +111,7 @@ function connect() {
   let following = false;
   for (const [leader, follower] of [[plain, mapped], [mapped, plain]]) {
     addScaleBar(leader);
+    leader.on("mouseout", () => (element("pointer").value = ""));
     leader.on("mousemove", showPointer).on("move", () => {
       if (following) return;
       following = true;
