@@ -24,9 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Runs the demo from a built wheel, outside the checkout. The dependencies are those of .venv.
+# Runs a shortened demo from a built wheel, outside the checkout. The dependencies are those of .venv.
 check-wheel: $(INSTALLED)
 	set -e; python=$(CURDIR)/$(BIN)/python; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	mkdir $$scratch/source; cp -r pyproject.toml README.md LICENSE wsi_ipf gan classify $$scratch/source; cd $$scratch; \
 	$$python -m pip wheel --quiet --no-deps ./source; $$python -m pip install --quiet --no-deps --target site *.whl; \
-	diff -r -x __pycache__ source/wsi_ipf site/wsi_ipf; PYTHONPATH=site site/bin/wsi-ipf demo | tail -n 8
+	diff -r -x __pycache__ source/wsi_ipf site/wsi_ipf; export PYTHONPATH=site; site/bin/wsi-ipf doctor; \
+	$$python -m pytest -q -p no:cacheprovider $(CURDIR)/tests/test_study.py -k the_demo

@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from wsi_ipf.progress import SILENT, Reporter, counted, duration
 from wsi_ipf.store import Store
 from wsi_ipf.study.estimate import Estimator
@@ -42,6 +44,7 @@ def forecast(plan: Plan, work: Path, machines: Machines) -> Forecast:
     tasks = [
         Pending(task.name, task.step.kind, estimator.seconds(task), estimator.disk_bytes(task)) for task in pending
     ]
+    torch.cuda.empty_cache()  # a worker may need this GPU next
     return Forecast(tasks, len(in_order(plan.goals)) - len(tasks), shutil.disk_usage(work.parent).free)
 
 
