@@ -20,6 +20,7 @@ from wsi_ipf.models.synthetic import sample_task
 from wsi_ipf.models.weights import Backbone
 from wsi_ipf.store import Store
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.folds import fold_names
 from wsi_ipf.workflow.tasks import Task
 
 ALL_CASES, NO_BACKBONE = "all-cases", "none"
@@ -73,7 +74,7 @@ class Plan:
 
     def cross_validate(self, folds: Mapping[str, str], different_patients: bool) -> None:
         """Repeats fit the classifiers again from other seeds, on the same folds and the same synthetic patches."""
-        for number, fold in enumerate(sorted(set(folds.values()), key=lambda fold: (len(fold), fold)), 1):
+        for number, fold in enumerate(fold_names(folds), 1):
             split, training = f"fold-{number}", [case for case in folds if folds[case] != fold]
             held_out = [case for case in folds if folds[case] == fold]
             for run in self.runs:

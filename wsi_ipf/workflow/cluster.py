@@ -88,7 +88,9 @@ def spread(
 def worker_device() -> str:
     import torch
 
-    device = os.environ.get(DEVICE_VARIABLE) or Machines.chosen().devices[0]
+    from wsi_ipf.workflow.devices import default_device
+
+    device = os.environ.get(DEVICE_VARIABLE) or default_device()
     if device != "cpu":
         torch.cuda.set_device(device)
     return device

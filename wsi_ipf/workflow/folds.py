@@ -19,6 +19,11 @@ def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[
     return {case: str(position % count + 1) for position, case in enumerate(dealt)}
 
 
+def fold_names(folds: Mapping[str, str]) -> list[str]:
+    """In order, with 10 after 9."""
+    return sorted(set(folds.values()), key=lambda fold: (len(fold), fold))
+
+
 def site_folds(
     classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int
 ) -> tuple[dict[str, str], list[str]]:

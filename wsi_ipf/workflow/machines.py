@@ -37,10 +37,6 @@ class Machines:
     def several(self) -> bool:
         return bool(self.scheduler) or len(self.devices) > 1
 
-    @property
-    def first(self) -> "Machines":
-        return Machines(self.devices[:1])
-
     def __str__(self) -> str:
         return "a Dask cluster" if self.scheduler else ", ".join(self.devices)
 

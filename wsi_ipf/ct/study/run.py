@@ -26,7 +26,8 @@ from wsi_ipf.ct.table import ScanRow
 from wsi_ipf.errors import InputError, refuse
 from wsi_ipf.progress import SILENT, Reporter, counted
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.folds import choose_folds, stratified_folds
+from wsi_ipf.workflow.devices import default_device
+from wsi_ipf.workflow.folds import choose_folds, fold_names, stratified_folds
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 from wsi_ipf.workflow.runner import Runner, open_runner
 from wsi_ipf.workflow.tasks import Task
@@ -68,16 +69,16 @@ def run_study(
         final = fit_task("all-cases/model", chosen, cohort.scans, weights)
         reporter.say(f"Plan: preset {chosen.recipe.preset}; {counted(len(scorings) + 1, 'model')} on {machines}.")
         runner.run([*scorings.values(), final])
+        scores = [runner.result(task) for task in scorings.values()]
         tables = joined(
-            {name: part.assign(**split._asdict()) for name, part in read_scores(runner.result(task)).items()}
-            for split, task in scorings.items()
+            {name: part.assign(**split._asdict()) for name, part in read_scores(score).items()}
+            for split, score in zip(scorings, scores, strict=True)
         )
         design = (
             f"Cross-validated by case in {len({split.fold for split in scorings})} folds. No scan or case that a model "
             "was scored on took part in its fitting, stopping, selection or thresholds. The folder model holds a "
             "further model, fitted to all cases."
         )
-        scores = [runner.result(task) for task in scorings.values()]
         fits = [
             runner.result(task.inputs["model"]) for split, task in scorings.items() if split.trained_on == ALL_GROUPS
         ]
@@ -105,8 +106,8 @@ def evaluate(
         chosen.recipe = chosen.recipe.resolve(settings, {"exclude": [*settings.get("exclude", ()), *exclude]})
     rows, problems = _checked(chosen, Path(table))
     refuse(problems, table)
-    machines = Machines.chosen().first
-    with staged(output, kind, reporter) as stage, open_runner(output / WORK, machines, reporter) as runner:
+    runner = Runner(output / WORK, default_device(), reporter)
+    with staged(output, kind, reporter) as stage:
         cohort = _prepared(chosen, rows, runner, skip_failed)
         require_held_out(trained, cohort.scans, different_patients)
         refuse(_shared_scans(cohort.scans), table)
@@ -186,7 +187,7 @@ def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: dic
     for repeat in range(1, 1 + method.repeats):
         seed = method.recipe.seed * 1000 + repeat
         folds = given if any(given.values()) else stratified_folds(strata, method.recipe.folds, seed)
-        for number, fold in enumerate(sorted(set(folds.values()), key=lambda fold: (len(fold), fold)), 1):
+        for number, fold in enumerate(fold_names(folds), 1):
             held_out = [scan for scan in scans if folds[scan.case] == fold]
             for index, group in enumerate([ALL_GROUPS, *groups]):
                 training = [s for s in scans if folds[s.case] != fold and group in (ALL_GROUPS, group_of[s.row.name])]
