@@ -30,4 +30,4 @@ check-wheel: $(INSTALLED)
 	mkdir $$scratch/source; cp -r pyproject.toml README.md LICENSE wsi_ipf gan classify $$scratch/source; cd $$scratch; \
 	$$python -m pip wheel --quiet --no-deps ./source; $$python -m pip install --quiet --no-deps --target site *.whl; \
 	diff -r -x __pycache__ source/wsi_ipf site/wsi_ipf; export PYTHONPATH=site; site/bin/wsi-ipf doctor; \
-	$$python -m pytest -q -p no:cacheprovider $(CURDIR)/tests/test_study.py -k the_demo
+	$$python -m pytest -q -p no:cacheprovider $(CURDIR)/tests/pathology/demo

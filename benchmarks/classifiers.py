@@ -14,10 +14,10 @@ from torchvision import datasets, transforms
 import wsi_ipf
 from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings, FitSettings
-from wsi_ipf.models.batches import PatchBatches
-from wsi_ipf.models.classifiers import patch_fitter
-from wsi_ipf.models.features import describe
-from wsi_ipf.models.settings import Recipe
+from wsi_ipf.pathology.classifiers.features import describe
+from wsi_ipf.pathology.classifiers.fitting import patch_fitter
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.store.batches import PatchBatches
 from wsi_ipf.workflow.devices import Compute, default_device
 
 DENSENET, BATCH = EncoderSettings("densenet121.tv_in1k", 224), 32

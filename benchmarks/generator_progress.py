@@ -15,8 +15,8 @@ from classify.backbones import Encoder
 from classify.fitting import outputs
 from gan.quality import kernel_distance
 from wsi_ipf import Store
-from wsi_ipf.audit.measure import find_encoder, input_px
-from wsi_ipf.slides.canvas import resized
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.synthesis.audit.measure import find_encoder, input_px
 from wsi_ipf.workflow.artifacts import Artifact
 
 REAL_PATCHES = 150

@@ -14,8 +14,8 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 
 from wsi_ipf import Viewer, predict
-from wsi_ipf.models import features
-from wsi_ipf.overlay import folder as overlays
+from wsi_ipf.pathology.classifiers import features
+from wsi_ipf.pathology.overlay import folder as overlays
 
 SCREEN = (5, 3)  # tiles across and down
 PLACES = 5

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 import wsi_ipf
-from wsi_ipf.digests import digest, pixel_digest
-from wsi_ipf.slides.settings import TileSettings
-from wsi_ipf.slides.tiler import Patch
-from wsi_ipf.store import Entry, Store
-from wsi_ipf.store.parts import write_pixels, write_records
-from wsi_ipf.workflow.artifacts import building, is_finished, write_manifest
+from wsi_ipf.core.digests import digest, pixel_digest
+from wsi_ipf.pathology.slides.settings import TileSettings
+from wsi_ipf.pathology.slides.tiler import Patch
+from wsi_ipf.pathology.store import Entry, Store
+from wsi_ipf.pathology.store.parts import write_pixels, write_records
+from wsi_ipf.workflow.artifacts import write_manifest
+from wsi_ipf.workflow.folders import building, is_finished
 
 SIZE, PATCHES_A_CASE = 256, 1000
 TINY = {"embed_dim": 16, "depth": 1, "num_heads": 1}

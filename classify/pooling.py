@@ -1,7 +1,13 @@
-"""Classifiers of a case's whole bag of fixed features. They take N x patches x width, and return two logits."""
+"""Classifiers of a case's whole bag of fixed features. They take N x patches x width, and return class logits."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from classify.logistic import fit_logistic
 
 HIDDEN, ATTENTION = 128, 64
 
@@ -13,11 +19,20 @@ def colour_features(images: Tensor) -> Tensor:
 
 
 class MeanPooling(nn.Module):
-    """Logistic regression on the bag's mean."""
+    """Logistic regression on the bag's mean: of each later class against the first, whose logit is 0."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, classes: int = 2) -> None:
         super().__init__()
-        self.linear = nn.Linear(width, 1, dtype=torch.float64)
+        self.linear = nn.Linear(width, classes - 1, dtype=torch.float64)
+
+    @torch.no_grad()
+    def fit(self, bags: Sequence[Tensor], classes: NDArray[np.intp]) -> None:
+        features = torch.cat([self.pooled(bag[None]) for bag in bags]).numpy()
+        for number in range(1, self.linear.out_features + 1):
+            chosen = np.isin(classes, (0, number))
+            weights, intercept = fit_logistic(features[chosen], (classes[chosen] == number)[None])
+            self.linear.weight[number - 1] = torch.from_numpy(weights[0])
+            self.linear.bias[number - 1] = intercept[0]
 
     def pooled(self, bags: Tensor) -> Tensor:
         return bags.double().mean(1)
@@ -29,8 +44,8 @@ class MeanPooling(nn.Module):
 class CountPooling(MeanPooling):
     """Logistic regression on the logarithm of the bag's size alone."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(1)
+    def __init__(self, width: int, classes: int = 2) -> None:
+        super().__init__(1, classes)
 
     def pooled(self, bags: Tensor) -> Tensor:
         return bags.new_full((len(bags), 1), bags.shape[1], dtype=torch.float64).log()
@@ -42,13 +57,13 @@ class AttentionPooling(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, classes: int = 2) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
         self.embed = nn.Sequential(nn.Dropout(0.25), nn.Linear(width, HIDDEN), nn.ReLU())
         self.gates, self.attend = nn.Linear(HIDDEN, 2 * ATTENTION), nn.Linear(ATTENTION, 1)
-        self.head = nn.Linear(HIDDEN, 2)
+        self.head = nn.Linear(HIDDEN, classes)
 
     def forward(self, bags: Tensor) -> Tensor:
         embedded = self.embed((bags - self.mean) / self.deviation)

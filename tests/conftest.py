@@ -1,13 +1,14 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from made import TINY
 
-from wsi_ipf.audit import measure
 from wsi_ipf.cli import main
-from wsi_ipf.models import weights
+from wsi_ipf.experiment import backbones
+from wsi_ipf.pathology.synthesis.audit import measure
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +49,9 @@ def tiny_config(tmp_path_factory):
 @pytest.fixture
 def small_audit_encoder(monkeypatch):
     """A tiny network of random weights stands in for DINOv2."""
-    monkeypatch.setattr(measure, "find_backbone", lambda name, size: weights.find_backbone("test_resnet", size, False))
+    monkeypatch.setattr(
+        measure, "find_backbone", lambda name, size: backbones.find_backbone("test_resnet", size, False)
+    )
     monkeypatch.setattr(measure, "input_px", lambda side: 32)
 
 
@@ -56,8 +59,24 @@ def small_audit_encoder(monkeypatch):
 def downloadable():
     def find(name, size=56):
         try:
-            return weights.find_backbone(name, size)
-        except weights.WeightsError:
+            return backbones.find_backbone(name, size)
+        except backbones.WeightsError:
             pytest.skip(f"the weights of {name} cannot be downloaded")
 
     return find
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Written by the first release. Never write it again."""
+    shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path / "released")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def unreachable(*arguments):
+        raise ConnectionError
+
+    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr(backbones, "hf_hub_download", unreachable)

@@ -15,8 +15,8 @@ import torch
 from made import TINY, slide_cohort
 
 import wsi_ipf
-import wsi_ipf.study.publish
-from wsi_ipf.digests import whole_digest
+import wsi_ipf.pathology.study.publish
+from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.workflow import training
 
 COMMANDS = {
@@ -42,7 +42,8 @@ def _run(command, inputs, out, started):
 def run(command, inputs, out, kill_after=None):
     """The seconds it took, or None if it was killed first."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["wsi_ipf.study.publish", "torch._dynamo"])  # so that kills land in the work
+    # Loaded beforehand, so that kills land in the work.
+    context.set_forkserver_preload(["wsi_ipf.pathology.study.publish", "torch._dynamo"])
     process = context.Process(target=_run, args=(command, inputs, out, started := context.Event()))
     process.start()
     started.wait(120)
@@ -57,7 +58,9 @@ def run(command, inputs, out, kill_after=None):
 def contents(folder):
     """TensorBoard's files hold the time of day."""
     files = (path for path in folder.rglob("*") if path.is_file() and "curves" not in path.parts)
-    return {path.relative_to(folder): whole_digest(path) for path in files if path.name != ".lock"}
+    return {
+        path.relative_to(folder): whole_digest(path) for path in files if not path.name.endswith((".lock", "run.log"))
+    }
 
 
 def require_whole(folder, expected, in_place):

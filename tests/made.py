@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from wsi_ipf.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.drawing import write_svs
 
 GLASS = 243
 PINK, PURPLE = (215, 130, 180), (140, 90, 170)

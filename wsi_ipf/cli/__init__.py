@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import typer
 
-from wsi_ipf.cli import cohort, ct, gan, machine, models, slides, study, view
-from wsi_ipf.errors import InputError
+from wsi_ipf.cli import audit, cohort, ct, export, gan, machine, models, slides, status, study, view
+from wsi_ipf.core.errors import InputError
 
 INTERRUPTED = 130
 KEPT = "Finished work is kept, and the same command goes on from there."
@@ -24,9 +24,10 @@ app = typer.Typer(
 for command in (
     study.demo,
     study.study,
+    status.status,
     slides.info,
     slides.tile,
-    slides.export,
+    export.export,
     models.train,
     models.evaluate,
     models.predict,
@@ -34,6 +35,7 @@ for command in (
     machine.doctor,
 ):
     app.command()(command)
+gan.app.command()(audit.audit)
 app.add_typer(cohort.app, name="cohort")
 app.add_typer(gan.app, name="gan")
 app.add_typer(ct.app, name="ct")

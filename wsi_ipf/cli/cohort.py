@@ -7,7 +7,7 @@ from typer import Argument, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.core.progress import Terminal, counted
 
 app = Typer(help="Make cohort tables.", no_args_is_help=True)
 

@@ -2,18 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
 from wsi_ipf import ct
 from wsi_ipf.cli import options
 from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.progress import Terminal, counted
-from wsi_ipf.report.marks import MARKS
-
-if TYPE_CHECKING:
-    from wsi_ipf.ct.study.outputs import CtResults
+from wsi_ipf.cli.summary import summarise
+from wsi_ipf.core.progress import Terminal, counted
 
 app = Typer(help="Chest CT: lungs, tissue patterns, ILA probability and nodules.", no_args_is_help=True)
 
@@ -59,14 +56,7 @@ def demo(output: options.Output = Path("ct-demo")) -> None:
     """Draw chest phantoms, and run a study of each method on them."""
     for name, results in ct.run_demo(output, reporter=Terminal()).items():
         print(f"\nct {name}")
-        _summarise(results)
-
-
-def _summarise(results: "CtResults") -> None:
-    for line in [*results.metrics.get("finding", ()), *("{}. {}".format(*MARKS[mark]) for mark in results.marks)]:
-        print(line)
-    print(f"The report is {results.path / 'report.html'}")
-    finish(results.failures, "Left out")
+        summarise(results)
 
 
 def _commands_of(method: str, purpose: str) -> Typer:
@@ -87,7 +77,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
         scheduler: options.Scheduler = None,
     ) -> None:
         """Cross-validate by case, write a report, and fit a model to all cases."""
-        _summarise(
+        summarise(
             ct.run_study(
                 method,
                 table,
@@ -115,7 +105,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
     ) -> None:
         """Measure a model on labelled cases that did not shape it."""
         waivers = {"skip_failed": skip_failed, "different_patients": different_patients}
-        _summarise(
+        summarise(
             ct.evaluate(model, table, output, method=method, exclude=listed(exclude), reporter=Terminal(), **waivers)
         )
 
@@ -127,7 +117,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
         mask: Mask = None,
     ) -> None:
         """Score scans that have no labels."""
-        _summarise(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
+        summarise(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
 
     return commands
 

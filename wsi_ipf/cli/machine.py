@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 import wsi_ipf
 from wsi_ipf.cli import options
 from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.core.progress import Terminal, counted
 
 weights = Typer(help="Pretrained weights, for machines without internet.", no_args_is_help=True)
 

@@ -1,18 +1,15 @@
 """train, evaluate and predict."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.progress import Terminal, counted
-from wsi_ipf.report.marks import MARKS
-
-if TYPE_CHECKING:
-    from wsi_ipf.results import Results
+from wsi_ipf.cli.options import listed
+from wsi_ipf.cli.summary import caveats, conclude, summarise_slides
+from wsi_ipf.core.progress import Terminal, counted
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="From `train`, or a study's model folder.")]
 MAX_PRINTED = 30
@@ -63,7 +60,7 @@ def evaluate(
     workers: options.WorkerCount = None,
 ) -> None:
     """Measure a model on labelled cases that did not shape it."""
-    summarise(
+    summarise_slides(
         wsi_ipf.evaluate(
             model,
             inputs,
@@ -127,31 +124,12 @@ def predict(
         workers=workers,
         reporter=Terminal(),
     )
-    from wsi_ipf.overlay.scored import caveat
+    from wsi_ipf.pathology.overlay.scored import caveat
 
-    for row in results.cases.head(MAX_PRINTED).to_dict("records"):
-        print(
-            "{case}: {probability:.3f}, called {call}, from".format(**row),
-            f"{counted(row['patches'], 'patch')}.",
-            caveat(row),
-        )
-    for mark in results.marks:
-        print("{}. {}".format(*MARKS[mark]))
-    print(f"The probabilities of {counted(len(results.cases), 'case')} are in {output / 'cases.csv'}")
-    finish(results.failures)
-
-
-def summarise(results: "Results") -> None:
-    from wsi_ipf.report.pages import figure
-
-    assert results.metrics
-    for run in results.metrics["results"]:
-        case, name = run["case"], run["name"]
-        pooled = f" (pooled {figure(case['auc_pooled'])})" if "arm" in run else ""
-        shares = ", ".join(f"{key} {figure(case[key])}" for key in ("sensitivity", "specificity", "accuracy"))
-        print(f"{name}: case AUC {figure(case['auc'])}{pooled}, {shares}")
-    print(*results.metrics["finding"], *results.metrics["warnings"], sep="\n")
-    for mark in results.marks:
-        print("{}. {}".format(*MARKS[mark]))
-    print(f"The report is {results.path / 'report.html'}")
-    finish(results.failures, "Left out")
+    lines = [
+        "{case}: {probability:.3f}, called {call}, from ".format(**row)
+        + f"{counted(row['patches'], 'patch')}. {caveat(row)}"
+        for row in results.cases.head(MAX_PRINTED).to_dict("records")
+    ]
+    place = f"The probabilities of {counted(len(results.cases), 'case')} are in {output / 'cases.csv'}"
+    conclude(output, [*lines, *caveats(results), place], results.failures)

@@ -1,4 +1,4 @@
-"""info, tile and export."""
+"""info and tile."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,9 @@ from typer import Argument
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.cli.options import listed
+from wsi_ipf.cli.summary import conclude
+from wsi_ipf.core.progress import Terminal, counted
 
 
 def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: options.Json = False) -> None:
@@ -65,10 +66,4 @@ def tile(
         reporter=Terminal(),
     )
     summary = f"{output} holds {counted(len(tiled.store), 'patch')} of {counted(len(tiled.store.entries), 'image')}."
-    print(*tiled.empty, f"{summary} See {output / 'quality.html'}", sep="\n")
-    finish(tiled.failures)
-
-
-def export(store: options.StorePath, output: options.Output) -> None:
-    """Write a store's patches as PNG files, with a cohort table."""
-    print(f"The patches are listed in {wsi_ipf.export(store, output, reporter=Terminal())}")
+    conclude(output, [*tiled.empty, f"{summary} See {output / 'quality.html'}"], tiled.failures)

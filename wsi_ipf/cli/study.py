@@ -8,9 +8,11 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.models import summarise
-from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.progress import Terminal, counted
+from wsi_ipf.cli.generator_options import Family
+from wsi_ipf.cli.options import listed
+from wsi_ipf.cli.summary import conclude, summarise_slides
+from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.pathology.study.arms import ARMS
 
 
 class Stage(StrEnum):
@@ -19,7 +21,7 @@ class Stage(StrEnum):
 
 def demo(output: options.Output = Path("demo")) -> None:
     """Draw a small cohort of lung-like slides and run a study on it."""
-    summarise(wsi_ipf.run_demo(output, reporter=Terminal()))
+    summarise_slides(wsi_ipf.run_demo(output, reporter=Terminal()))
 
 
 def study(
@@ -32,16 +34,14 @@ def study(
     positive: options.Positive = None,
     negative: options.Negative = None,
     exclude: options.Exclude = None,
-    arms: Annotated[
-        str | None, Option(metavar="A,B", help="Of real, gan, real-long, colour, count, frozen, mil and pooled-gan.")
-    ] = None,
+    arms: Annotated[str | None, Option(metavar="A,B", help=f"Of {', '.join(ARMS)}.")] = None,
     backbones: Annotated[
         str | None, Option(metavar="A,B", help="timm names, hf-hub: names or files of weights.")
     ] = None,
     folds: Annotated[int | None, Option(help="Default 5.")] = None,
     site_folds: Annotated[bool, Option("--site-folds", help="Keep each site within one fold.")] = False,
     repeats: Annotated[int | None, Option(help="Fit every classifier this many times.")] = None,
-    gan_model: Annotated[str | None, Option(help="pggan (the default), dcgan or stylegan.")] = None,
+    gan_model: Family = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
     roi_include: options.RoiInclude = None,
@@ -80,11 +80,11 @@ def study(
     arguments |= {"mpp": mpp, "skip_failed": skip_failed, "scheduler": scheduler, "reporter": Terminal()}
     if until:
         tiled = wsi_ipf.tile_study(cohort, output, **arguments)
-        print(f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}")
-        finish(tiled.failures + tiled.empty, "Left out")
+        summary = f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
+        conclude(output, [summary], tiled.failures + tiled.empty, "Left out")
         return
     arguments |= {"different_patients": different_patients, "devices": listed(devices)}
     if dry_run:
         wsi_ipf.plan_study(cohort, output, **arguments)
     else:
-        summarise(wsi_ipf.run_study(cohort, output, **arguments))
+        summarise_slides(wsi_ipf.run_study(cohort, output, **arguments))

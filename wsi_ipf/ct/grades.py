@@ -7,8 +7,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from classify.evidence import Evidence
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.table import GRADE_CODES, plain
-from wsi_ipf.errors import InputError
 
 GRADES = ("no ILA", "indeterminate", "ILA")
 NO_ILA, INDETERMINATE, ILA = range(3)

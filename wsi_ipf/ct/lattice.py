@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
-from wsi_ipf.arrays import Floats, Ints, Labels, Mask
+from wsi_ipf.core.arrays import Floats, Ints, Labels, Mask
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.scans.scan import Scan, extent
-from wsi_ipf.errors import ScanError
 
 
 class Lattice:

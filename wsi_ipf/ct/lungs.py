@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from skimage.segmentation import watershed
 
-from wsi_ipf.arrays import Hounsfield, Labels, Mask
+from wsi_ipf.core.arrays import Hounsfield, Labels, Mask
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.morphology import components, convex, depth, grown, opened
 from wsi_ipf.ct.scans.reading import read_label_map
 from wsi_ipf.ct.scans.scan import Scan
-from wsi_ipf.errors import ScanError
 
 RIGHT, LEFT, AIRWAY = 1, 2, 3
 AERATED_HU, FIBROTIC_HU, AIRWAY_HU = -400, -190, -900  # fat, the least dense part of the chest wall, is near -100

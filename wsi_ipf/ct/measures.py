@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from wsi_ipf.arrays import Labels
+from wsi_ipf.core.arrays import Labels
+from wsi_ipf.core.errors import InputError, ScanError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter, counted
+from wsi_ipf.core.tables import write_csv
 from wsi_ipf.ct.lungs import LEFT, RIGHT, find_lungs, wall_distance
 from wsi_ipf.ct.nodules.candidates import find_candidates
 from wsi_ipf.ct.scans.reading import blaming, read_scan
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table
-from wsi_ipf.errors import InputError, ScanError, refuse
-from wsi_ipf.progress import SILENT, Reporter, counted
-from wsi_ipf.tables import write_csv
 
 LOW_HU, HIGH_HU = -950, (-600, -250)
 

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_ipf.arrays import Mask
+from wsi_ipf.core.arrays import Mask
 
 
 def components(mask: Mask) -> tuple[int, NDArray[np.int32]]:

@@ -11,9 +11,9 @@ from matplotlib.patches import Patch
 from numpy.typing import ArrayLike, NDArray
 
 from classify.metrics import auc, roc
-from wsi_ipf.arrays import Labels
+from wsi_ipf.core.arrays import Labels
 from wsi_ipf.ct.scans.scan import Scan, extent
-from wsi_ipf.report.plots import LINE_COLOURS, new_figure
+from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
 
 LUNG_WINDOW = -1200, 200
 # The first pattern is normal lung, which stays clear.

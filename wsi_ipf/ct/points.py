@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_ipf.arrays import Floats, Ints, Labels
+from wsi_ipf.core.arrays import Floats, Ints, Labels
+from wsi_ipf.core.digests import folded
+from wsi_ipf.core.documents import DocumentError, content_of, parse_json, parse_xml
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.tables import Record, composed, number_in, read_any
 from wsi_ipf.ct.morphology import depth
 from wsi_ipf.ct.scans.reading import is_volume, read_label_map, without_uids
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import plain
-from wsi_ipf.digests import folded
-from wsi_ipf.documents import DocumentError, content_of, parse_json, parse_xml
-from wsi_ipf.errors import InputError
-from wsi_ipf.tables import Record, composed, number_in, read_any
 
 MAX_POINTS = 100_000
 POINTS_A_REGION, NEAR_LUNG_MM = 25, 4

@@ -8,11 +8,12 @@ from os.path import exists
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_ipf.cohort import case_problems, locate, usual_spellings
+from wsi_ipf.core.digests import folded
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import locate
+from wsi_ipf.core.tables import composed, read_table
 from wsi_ipf.ct.scans.reading import stem, without_uids
-from wsi_ipf.digests import folded
-from wsi_ipf.errors import InputError
-from wsi_ipf.tables import composed, read_table
+from wsi_ipf.experiment.cases import case_problems, usual_spellings
 
 GRADE_CODES = {"none": "noila"} | {
     f"{code}{decimals}": name for code, name in enumerate(("noila", "indeterminate", "ila")) for decimals in ("", ".0")

@@ -1,25 +1,27 @@
-"""Folders with a manifest, which appear only when whole and never displace the user's files."""
+"""Folders with a manifest."""
 
 import json
 import platform
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
-from wsi_ipf.errors import InputError
-from wsi_ipf.files import read_json, write_json
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import read_json, write_json
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.records import Record
+
+Typed = TypeVar("Typed", bound=BaseModel)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-LOCK = ".lock"
+FIELDS = frozenset({"wsi_ipf_format", "kind", "key", "settings", "versions", "details", "lineage"})
 PACKAGES = (
     "wsi-ipf",
     "torch",
@@ -42,6 +44,20 @@ def versions() -> dict[str, str]:
     return found
 
 
+class FileFacts(Record):
+    size: int
+    digest: str
+
+
+class Provenance(Record):
+    """How a task made an artifact."""
+
+    version: int  # of its step
+    inputs: dict[str, str]  # their keys
+    files: dict[str, FileFacts]  # what it wrote at the top of its folder
+    released_key: str | None = None  # its key in version 0.1, if that made it
+
+
 @dataclass(frozen=True)
 class Artifact:
     path: Path
@@ -59,6 +75,8 @@ class Artifact:
             raise InputError(f"{path}: was not written by wsi-ipf. Check the path.")
         if manifest["wsi_ipf_format"] > FORMAT:
             raise InputError(f"{path}: was written by a newer wsi-ipf. Upgrade to open it.")
+        if not manifest.keys() >= FIELDS:
+            raise InputError(f"{path / MANIFEST}: is damaged. Restore it, or make its folder again.")
         if kind and manifest["kind"] != kind:
             hint = (
                 f"Its model is {path / 'model'}."
@@ -76,6 +94,38 @@ class Artifact:
     def details(self) -> Mapping[str, Any]:
         return self.manifest["details"]
 
+    @property
+    def kind(self) -> str:
+        return self.manifest["kind"]
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.manifest["settings"]
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return self.manifest["versions"]
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """None unless a task made it. Version 0.1 recorded none."""
+        return self._read(Provenance, self.manifest["task"]) if "task" in self.manifest else None
+
+    def settings_as(self, record: type[Typed]) -> Typed:
+        """A task's artifact also records the run's seed, which is none of its own settings."""
+        recorded = self.manifest["settings"]
+        return self._read(record, {key: recorded[key] for key in record.model_fields if key in recorded})
+
+    def details_as(self, record: type[Typed]) -> Typed:
+        return self._read(record, self.details)
+
+    def _read(self, record: type[Typed], content: Mapping[str, Any]) -> Typed:
+        try:
+            return record.model_validate(content)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise InputError(f"{self.path / MANIFEST}: is damaged at `{field}`. Restore it.") from error
+
     @cached_property
     def lineage(self) -> Lineage:
         return Lineage.from_json(self.manifest["lineage"])
@@ -83,11 +133,43 @@ class Artifact:
 
 def kind_of(path: Path) -> str | None:
     """The kind of artifact in a folder, if there is one."""
+    manifest = _parsed(path)
+    whole = manifest and (manifest.keys() >= FIELDS or manifest.get("wsi_ipf_format", 0) > FORMAT)
+    return manifest.get("kind") if manifest and whole else None
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether the folder has a manifest that cannot be read. Another program's is not damaged."""
+    if not (path / MANIFEST).is_file() or kind_of(path):
+        return False
+    manifest = _parsed(path)
+    return not manifest or "wsi_ipf_format" in manifest
+
+
+def _parsed(path: Path) -> dict[str, Any] | None:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
-    return manifest["kind"] if isinstance(manifest, dict) and "wsi_ipf_format" in manifest else None
+    return manifest if isinstance(manifest, dict) else None
+
+
+def new_manifest(
+    kind: str,
+    key: str = "",
+    settings: Mapping[str, Any] | None = None,
+    lineage: Lineage | None = None,
+    details: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    return {
+        "wsi_ipf_format": FORMAT,
+        "kind": kind,
+        "key": key,
+        "settings": settings or {},
+        "versions": versions(),
+        "details": details or {},
+        "lineage": (lineage or Lineage()).to_json(),
+    }
 
 
 def write_manifest(
@@ -98,74 +180,4 @@ def write_manifest(
     lineage: Lineage | None = None,
     details: Mapping[str, Any] | None = None,
 ) -> None:
-    content = {
-        "wsi_ipf_format": FORMAT,
-        "kind": kind,
-        "key": key,
-        "settings": settings or {},
-        "versions": versions(),
-        "details": details or {},
-        "lineage": (lineage or Lineage()).to_json(),
-    }
-    write_json(folder / MANIFEST, content)
-
-
-@contextmanager
-def locked(folder: Path, shown: Path | None = None) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(
-            f"{shown or folder}: another run is writing here. Wait for it, or choose another -o."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def is_finished(path: Path, key: str) -> bool:
-    """Whether this very artifact is there. Anything else in its place is an error, as it would be lost."""
-    if kind := kind_of(path):
-        if Artifact.open(path).key == key:
-            return True
-        raise InputError(
-            f"{path}: holds another {kind}, made from other input or settings. Delete it, or choose another -o."
-        )
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path}: exists and is not an empty folder. Choose another -o.")
-    return False
-
-
-@contextmanager
-def building(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
-    """A locked folder that becomes `path` when the block ends well. With `resume`, a stopped run's files stay in it."""
-    target = path.resolve()
-    partial = target.with_name(f"{target.name}.partial-{key[:12]}")
-    with locked(partial, path):
-        for leftover in [] if resume else partial.iterdir():
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            elif leftover.name != LOCK:
-                leftover.unlink()
-        yield partial
-        partial.replace(target)
-        (target / LOCK).unlink(missing_ok=True)
-
-
-@contextmanager
-def claimed(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
-    """Lock a folder that is updated in place, provided that the names to be written are free or were ours."""
-    found = kind_of(folder)
-    if found not in (None, kind):
-        raise InputError(f"{folder}: holds a result of another kind ({found}). Choose another -o.")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: is a file. Give -o a folder.")
-    if not found and (taken := [name for name in (MANIFEST, *names) if (folder / name).exists()]):
-        raise InputError(f"{folder}: already has {', '.join(taken)}, which would be overwritten. Choose another -o.")
-    with locked(folder):
-        if not found:
-            write_manifest(folder, kind)
-        yield
+    write_json(folder / MANIFEST, new_manifest(kind, key, settings, lineage, details))

@@ -12,9 +12,10 @@ from uuid import uuid4
 import dask.config
 from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster, as_completed, get_worker
 
-from wsi_ipf.errors import InputError
-from wsi_ipf.progress import Update
-from wsi_ipf.workflow.machines import Machines, available_cores
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.progress import Update
+from wsi_ipf.core.threads import available_cores
+from wsi_ipf.workflow.machines import Machines
 
 Result = TypeVar("Result")
 

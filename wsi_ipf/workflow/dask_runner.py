@@ -1,35 +1,32 @@
 """Running a plan's tasks on Dask workers. Artifacts pass between them through shared storage."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 from distributed import Client, Future, as_completed
 
-from wsi_ipf.progress import Reporter, counted, duration
+from wsi_ipf.core.progress import counted, duration
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.cluster import result_of, submit, worker_device
-from wsi_ipf.workflow.machines import require_shared
+from wsi_ipf.workflow.machines import Machines, require_shared
 from wsi_ipf.workflow.runner import Runner
+from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task, execute
 
 
 class DaskRunner(Runner):
     """Dask gives a lost worker's task to another, which goes on from its checkpoint."""
 
-    def __init__(self, folder: Path, device: str, reporter: Reporter, client: Client) -> None:
-        super().__init__(folder.resolve(), device, reporter)
+    def __init__(self, shelf: Shelf, machines: Machines, client: Client) -> None:
+        super().__init__(shelf, machines)
         self.client = client
 
-    def run(self, goals: Iterable[Task]) -> None:
-        pending = dict.fromkeys(self.pending(goals))
-        if not pending:
-            return
-        order = TopologicalSorter(
-            {t: [s for s in t.inputs.values() if isinstance(s, Task) and s in pending] for t in pending}
-        )
+    def _run(self, pending: Sequence[Task]) -> None:
+        waiting = set(pending)
+        order = TopologicalSorter({task: [need for need in task.needs if need in waiting] for task in pending})
         order.prepare()
         if not self.client.nthreads():
             self.reporter.say("Waiting for the cluster's first worker.")
@@ -49,16 +46,18 @@ class DaskRunner(Runner):
         # Workers read the inputs' manifests themselves; the task's key needs only their keys.
         inputs = {
             name: Artifact(
-                (self.path(source) if isinstance(source, Task) else source.path).resolve(), {"key": source.key}
+                (self.shelf.path(source) if isinstance(source, Task) else source.path).resolve(), {"key": source.key}
             )
             for name, source in task.inputs.items()
         }
         light = replace(task, inputs=inputs, files={name: path.absolute() for name, path in task.files.items()})
-        return submit(self.client, task.name, _execute, light, self.folder, self.path(task))
+        return submit(
+            self.client, task.name, _execute, light, self.shelf.folder.resolve(), self.shelf.path(task).resolve()
+        )
 
 
 def _execute(task: Task, folder: Path, path: Path) -> float:
-    require_shared(folder.parent, *task.files.values())
+    require_shared(folder, *task.files.values())
     started = time.monotonic()
     inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
     execute(task, path, inputs, worker_device() if task.step.needs_device else "cpu", lambda done, total: None)

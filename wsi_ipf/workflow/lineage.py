@@ -4,10 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from wsi_ipf.errors import LeakError
-
-MAX_NAMED = 20
-
 
 @dataclass(frozen=True)
 class Lineage:
@@ -35,26 +31,3 @@ class Lineage:
         if any(not mine.isdisjoint(theirs) for mine, theirs in pairs):
             return "content"
         return None if self.cases.isdisjoint(other.cases) else "id"
-
-
-def require_unseen(model: Lineage, cases: Mapping[str, Lineage], different_patients: bool = False) -> None:
-    """Refuse cases that shaped the model. A match on content always refuses; one on id alone can be waived."""
-    matches = {case: model.match(lineage) for case, lineage in cases.items()}
-
-    def named(kind: str) -> str:
-        found = [case for case, match in matches.items() if match == kind]
-        return ", ".join(found[:MAX_NAMED]) + (f" and {len(found) - MAX_NAMED} more" if len(found) > MAX_NAMED else "")
-
-    reasons = []
-    if by_content := named("content"):
-        reasons.append(
-            f"Images of these cases shaped the model, in training or through a generator, under this id or another: "
-            f"{by_content}. Remove them from the input."
-        )
-    if (by_id := named("id")) and not different_patients:
-        reasons.append(
-            f"Cases with these ids shaped the model, in training or through a generator: {by_id}. "
-            "Remove them, or give --different-patients if they are other people with the same ids."
-        )
-    if reasons:
-        raise LeakError("\n".join(["Scoring would leak.", *reasons]))

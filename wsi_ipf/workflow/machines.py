@@ -1,12 +1,11 @@
 """Where work runs: on this box's devices, or on the workers of a Dask scheduler."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
-from wsi_ipf.errors import InputError
+from wsi_ipf.core.errors import InputError
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
@@ -44,7 +43,3 @@ class Machines:
 def require_shared(*paths: Path) -> None:
     if missing := [str(path) for path in paths if not path.exists()]:
         raise InputError(f"A worker cannot see {', '.join(missing)}. It needs the same paths, on shared storage.")
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

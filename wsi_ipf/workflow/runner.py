@@ -1,70 +1,74 @@
 """Running a plan's tasks one after another."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from wsi_ipf.progress import Reporter
-from wsi_ipf.workflow.artifacts import Artifact, is_finished
+from wsi_ipf.core.log import logged
+from wsi_ipf.core.progress import Reporter
+from wsi_ipf.workflow import released
+from wsi_ipf.workflow.artifacts import Artifact, kind_of
+from wsi_ipf.workflow.board import Board, Listed
+from wsi_ipf.workflow.folders import is_finished, partial_of
 from wsi_ipf.workflow.machines import Machines
+from wsi_ipf.workflow.shelf import Shelf, in_order
 from wsi_ipf.workflow.tasks import Task, execute
 
 
-def in_order(goals: Iterable[Task]) -> list[Task]:
-    """The goals and all they need, each once and after its inputs."""
-    ordered: dict[Task, None] = {}
-
-    def visit(task: Task) -> None:
-        for source in task.inputs.values():
-            if isinstance(source, Task) and source not in ordered:
-                visit(source)
-        ordered[task] = None
-
-    for goal in goals:
-        visit(goal)
-    return list(ordered)
-
-
 class Runner:
-    """Keeps each artifact under its key, so that changing a setting never destroys earlier work."""
+    def __init__(self, shelf: Shelf, machines: Machines) -> None:
+        self.shelf, self.machines, self.reporter = shelf, machines, shelf.reporter
 
-    def __init__(self, folder: Path, device: str, reporter: Reporter) -> None:
-        self.folder, self.device, self.reporter = folder, device, reporter
+    def run(self, goals: Iterable[Task], seconds: Mapping[str, float] | None = None) -> None:
+        """`seconds` is the forecast, by the task's name."""
+        tasks = in_order(goals)
+        if pending := self.shelf.pending(tasks):
+            self._post(tasks, seconds or {})
+            self._run(pending)
+        self._post(tasks, {})
 
-    def path(self, task: Task) -> Path:
-        return self.folder / f"{task.name}-{task.key[:12]}"
-
-    def pending(self, goals: Iterable[Task]) -> list[Task]:
-        return [task for task in in_order(goals) if not is_finished(self.path(task), task.key)]
-
-    def result(self, source: Task | Artifact) -> Artifact:
-        return Artifact.open(self.path(source)) if isinstance(source, Task) else source
-
-    def run(self, goals: Iterable[Task]) -> None:
-        pending = self.pending(goals)
+    def _run(self, pending: Sequence[Task]) -> None:
         for number, task in enumerate(pending, 1):
-            inputs = {name: self.result(source) for name, source in task.inputs.items()}
+            inputs = {name: self.shelf.result(source) for name, source in task.inputs.items()}
+            device = self.machines.devices[0] if task.step.needs_device else "cpu"
             with self.reporter.working(f"[{number}/{len(pending)}] {task.name}") as update:
-                execute(task, self.path(task), inputs, self.device if task.step.needs_device else "cpu", update)
+                execute(task, self.shelf.path(task), inputs, device, update)
+
+    def _post(self, tasks: Sequence[Task], seconds: Mapping[str, float]) -> None:
+        folders = [self.shelf.path(task).relative_to(self.shelf.folder).as_posix() for task in tasks]
+        listed = [
+            Listed(name=task.name, folder=folder, seconds=seconds.get(task.name))
+            for task, folder in zip(tasks, folders, strict=True)
+        ]
+        Board(tasks=listed, devices=len(self.machines.devices) if seconds else 1).write(self.shelf.folder)
 
 
 @contextmanager
-def open_runner(folder: Path, machines: Machines, reporter: Reporter) -> Iterator[Runner]:
+def open_runner(shelf: Shelf, machines: Machines) -> Iterator[Runner]:
     if not machines.several:
-        yield Runner(folder, machines.devices[0], reporter)
+        yield Runner(shelf, machines)
         return
     from wsi_ipf.workflow.cluster import connected
     from wsi_ipf.workflow.dask_runner import DaskRunner
 
     with connected(machines) as client:
-        yield DaskRunner(folder, machines.devices[0], reporter, client)
+        yield DaskRunner(shelf, machines, client)
+
+
+def holds_result(path: Path, task: Task) -> bool:
+    """Whether a folder of the user's choice holds this task's artifact. Anything else in it is an error."""
+    if kind_of(path) and released.is_result_of(Artifact.open(path), task, lambda need: None):
+        return True
+    return is_finished(path, task.key)
 
 
 def run_alone(task: Task, path: Path, device: str, reporter: Reporter) -> Artifact:
     """Run a task whose inputs all exist, into a folder of the user's choice."""
-    if is_finished(path, task.key):
+    if holds_result(path, task):
         reporter.say(f"{path} is already finished.")
         return Artifact.open(path)
     inputs = {name: source for name, source in task.inputs.items() if isinstance(source, Artifact)}
-    with reporter.working(task.name) as update:
+    partial = partial_of(path, task.key)
+    partial.mkdir(parents=True, exist_ok=True)  # for the log's first line
+    with logged(reporter, partial, path) as log, log.working(task.name) as update:
         return execute(task, path, inputs, device, update)

@@ -6,10 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.digests import digest
-from wsi_ipf.progress import Update
-from wsi_ipf.settings import Settings
-from wsi_ipf.workflow.artifacts import Artifact, building, is_finished, write_manifest
+from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.files import write_json
+from wsi_ipf.core.log import LOG
+from wsi_ipf.core.progress import Update
+from wsi_ipf.core.settings import Settings
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, FileFacts, Provenance, new_manifest
+from wsi_ipf.workflow.board import recording_progress
+from wsi_ipf.workflow.folders import building, is_finished
 from wsi_ipf.workflow.lineage import Lineage
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -61,17 +65,37 @@ class Task:
 
     @cached_property
     def key(self) -> str:
-        inputs = {name: source.key for name, source in self.inputs.items()}
-        return digest(self.step.kind, self.step.version, self.settings.model_dump(mode="json"), self.seed, inputs)
+        inputs = sorted(source.key for source in self.inputs.values())
+        return digest(self.step.kind, self.step.version, self.settings.shaping(), self.seed, inputs)
+
+    @property
+    def needs(self) -> list["Task"]:
+        return [source for source in self.inputs.values() if isinstance(source, Task)]
+
+    def provenance(self, folder: Path) -> Provenance:
+        """Of its artifact, once the files are written."""
+        paths = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        return Provenance(
+            version=self.step.version,
+            inputs={name: source.key for name, source in self.inputs.items()},
+            files={
+                path.name: FileFacts(size=path.stat().st_size, digest=whole_digest(path))
+                for path in paths
+                if path.name not in (MANIFEST, LOG) and not path.name.endswith(CHECKPOINT)
+            },
+        )
 
 
 def execute(task: Task, path: Path, inputs: Mapping[str, Artifact], device: str, update: Update) -> Artifact:
     """Write the task's artifact, going on from a checkpoint if a stopped run left one."""
     if not is_finished(path, task.key):
         with building(path, task.key, resume=True) as folder:
-            outcome = task.step.function(Context(folder, inputs, task.seed, device, update, task.files), task.settings)
+            with recording_progress(folder, update) as recorded:
+                context = Context(folder, inputs, task.seed, device, recorded, task.files)
+                outcome = task.step.function(context, task.settings)
             settings = task.settings.model_dump(mode="json") | {"seed": task.run_seed}
-            write_manifest(folder, task.step.kind, task.key, settings, outcome.lineage, outcome.details)
+            manifest = new_manifest(task.step.kind, task.key, settings, outcome.lineage, outcome.details)
+            write_json(folder / MANIFEST, manifest | {"task": task.provenance(folder).model_dump()})
             for checkpoint in folder.glob(f"*{CHECKPOINT}"):
                 checkpoint.unlink()
     return Artifact.open(path)

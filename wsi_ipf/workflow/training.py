@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from wsi_ipf.errors import InputError
-from wsi_ipf.files import replacing
-from wsi_ipf.progress import Update
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import replacing
+from wsi_ipf.core.progress import Update
 
 CHECKPOINT_SECONDS = 120.0
 DIVERGED = 1e8  # no healthy loss comes near

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from wsi_ipf.arrays import Floats, Labels, Mask
+from wsi_ipf.core.arrays import Floats, Labels, Mask
 from wsi_ipf.ct.demo.textures import AT_THE_WALL, LUNG_HU, texture
 from wsi_ipf.ct.morphology import depth
 from wsi_ipf.ct.scans.scan import Scan

@@ -4,28 +4,30 @@ from pathlib import Path
 
 import numpy as np
 
+from wsi_ipf.core.digests import digest
+from wsi_ipf.core.log import logged
+from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.tables import write_csv
 from wsi_ipf.ct.demo.phantoms import ORIGIN, SCANNERS, Phantom
 from wsi_ipf.ct.grades import GRADES, ILA, INDETERMINATE
 from wsi_ipf.ct.patterns.method import INTERSTITIAL, PATTERNS
 from wsi_ipf.ct.scans.scan import PHANTOM_NOTE
 from wsi_ipf.ct.study.method import METHODS
-from wsi_ipf.ct.study.outputs import CtResults
 from wsi_ipf.ct.study.run import run_study
 from wsi_ipf.ct.texture.method import Texture
-from wsi_ipf.digests import digest
-from wsi_ipf.progress import SILENT, Reporter
-from wsi_ipf.tables import write_csv
-from wsi_ipf.workflow.artifacts import building, claimed, is_finished, write_manifest
+from wsi_ipf.experiment.results import Results
+from wsi_ipf.workflow.artifacts import write_manifest
+from wsi_ipf.workflow.folders import building, claimed, is_finished
 
 PHANTOMS, DRAWING_VERSION = "phantoms", 1
 POINTS_A_PATTERN = 10
 ONLY_TEXTURE = ("consolidation", "honeycombing")
 
 
-def run_demo(output: Path | str = "ct-demo", *, reporter: Reporter = SILENT) -> dict[str, CtResults]:
+def run_demo(output: Path | str = "ct-demo", *, reporter: Reporter = SILENT) -> dict[str, Results]:
     """Draw phantoms into `output/phantoms`, and run a quick study of each method into a folder of its name."""
     output = Path(output)
-    with claimed(output, "ct demo", (PHANTOMS, *METHODS)):
+    with claimed(output, "ct demo", (PHANTOMS, *METHODS)), logged(reporter, output) as reporter:
         tables = draw_cohorts(output / PHANTOMS, reporter=reporter)
         return {
             name: run_study(name, tables[name], output / name, preset="quick", reporter=reporter) for name in METHODS

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from wsi_ipf.arrays import Floats
+from wsi_ipf.core.arrays import Floats
 
 LUNG_HU = -860
 AT_THE_WALL = ("subpleural line", "paraseptal emphysema")

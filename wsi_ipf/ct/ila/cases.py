@@ -17,7 +17,7 @@ from classify.fitting import Fitter, outputs
 from classify.metrics import youden_threshold
 from classify.sampling import BalancedSampler
 from classify.settings import FitSettings
-from wsi_ipf.arrays import Floats, Ints
+from wsi_ipf.core.arrays import Floats, Ints
 from wsi_ipf.ct.grades import ILA
 from wsi_ipf.ct.study.estimators import Plain, answers, plain
 

@@ -14,7 +14,8 @@ from pydantic import Field
 from torch import Tensor
 
 from classify.settings import EncoderSettings, FitSettings
-from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.core.arrays import Floats, Labels
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.grades import ILA, NO_ILA, grade_of
 from wsi_ipf.ct.ila import report
 from wsi_ipf.ct.ila.cases import KINDS, TARGETS, Effort, case_probabilities, fit_case_model, profile
@@ -36,10 +37,10 @@ from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.study.weights import fitted, loaded
 from wsi_ipf.ct.table import Columns, ScanRow
-from wsi_ipf.errors import InputError
-from wsi_ipf.models.weights import find_backbone
+from wsi_ipf.experiment.backbones import find_backbone
+from wsi_ipf.experiment.folds import stratified_folds
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.folds import stratified_folds
+from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Context
 
 MODELS = {f"{first}-{second}-{kind}": (first, second, kind) for first, second, kind in product(TARGETS, TARGETS, KINDS)}
@@ -64,6 +65,14 @@ class Stages(NamedTuple):
     thresholds: Mapping[str, float]
 
 
+class Fitted(Record):
+    """This method's part of a model's details."""
+
+    encoder: EncoderSettings
+    slice_networks: list[str]  # named by their inner folds
+    thresholds: dict[str, float]
+
+
 class Ila(Method[IlaRecipe, Stages]):
     name, title = "ila", "CT: probability of interstitial lung abnormality"
     limits = (
@@ -77,10 +86,6 @@ class Ila(Method[IlaRecipe, Stages]):
         "paper": {},
     }
     extraction, recipe_type = ("eligible_only", "input_px"), IlaRecipe
-
-    @property
-    def marks(self) -> list[str]:
-        return super().marks + ["random-start"] * (not self.recipe.pretrained)
 
     def weights(self) -> dict[str, Path]:
         return find_backbone(self.recipe.backbone, self.recipe.input_px, self.recipe.pretrained).files
@@ -126,12 +131,13 @@ class Ila(Method[IlaRecipe, Stages]):
         return {"thresholds": thresholds, "encoder": asdict(encoder), "slice_networks": sorted(set(folds.tolist()))}
 
     def load(self, model: Artifact, device: str) -> Stages:
-        encoder, folds = EncoderSettings(**model.details["encoder"]), model.details["slice_networks"]
+        facts = model.details_as(Fitted)
+        encoder, folds = facts.encoder, facts.slice_networks
         slices = {
             labels: [loaded(Scorer.of_timm(encoder), model.path, f"slices-{labels}-{fold}", device) for fold in folds]
             for labels in TARGETS
         }
-        return Stages(slices, load_estimators(model.path), model.details["thresholds"])
+        return Stages(slices, load_estimators(model.path), facts.thresholds)
 
     def score(self, model: Stages, scan: Prepared, files: ScanFiles | None) -> Tables:
         tables, label = self._scored(model, scan["images"], scan["z"], list(MODELS)), scan.row.cells["label"]
@@ -141,7 +147,7 @@ class Ila(Method[IlaRecipe, Stages]):
             "models": tables["models"].assign(label=label),
         }
 
-    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+    def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary:
         return report.summarise(tables, self.recipe.model)
 
     def predict(self, model: Stages, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables:

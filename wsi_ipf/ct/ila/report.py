@@ -8,14 +8,14 @@ from sklearn.metrics import cohen_kappa_score
 from classify.evidence import association
 from classify.intervals import Estimate
 from classify.metrics import THRESHOLD
-from wsi_ipf.arrays import Floats, Ints, Labels
+from wsi_ipf.core.arrays import Floats, Ints, Labels
 from wsi_ipf.ct.grades import GRADES, by_case, evidence_of, grade_of
 from wsi_ipf.ct.pictures import roc_plot, show_slice
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.method import Tables
 from wsi_ipf.ct.study.summary import Summary, in_words
-from wsi_ipf.report.plots import LINE_COLOURS, new_figure
-from wsi_ipf.results import SIGNIFICANT
+from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
+from wsi_ipf.experiment.results import SIGNIFICANT
 
 READERS = ("reader_1", "reader_2")
 SUSPICIOUS, APART_MM = 3, 10

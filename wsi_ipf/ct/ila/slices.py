@@ -6,14 +6,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from wsi_ipf.arrays import Floats, Ints, Labels
+from wsi_ipf.core.arrays import Floats, Ints, Labels
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.tables import number_in, read_table
 from wsi_ipf.ct.grades import grade_of
 from wsi_ipf.ct.lungs import wall_distance
 from wsi_ipf.ct.points import of_case, reading
 from wsi_ipf.ct.scans.scan import Scan, extent
 from wsi_ipf.ct.study.scorer import Images, windowed
-from wsi_ipf.errors import InputError
-from wsi_ipf.tables import number_in, read_table
 
 WINDOW_HU = -1050, 150
 MAX_THICKNESS_MM, LEAST_INTERVAL_MM = 2.5, 2.0

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.core.arrays import Floats, Labels
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.scans.scan import Scan, extent
-from wsi_ipf.errors import ScanError
 
 MAX_CANDIDATES = 1000
 MARGIN_MM = 12

@@ -1,7 +1,7 @@
 """`ct nodules`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,8 @@ from torch import Tensor
 from classify.augment import flips_and_turns
 from classify.metrics import THRESHOLD
 from classify.settings import EncoderSettings, FitSettings
-from wsi_ipf.arrays import Floats, Labels, Mask
+from wsi_ipf.core.arrays import Floats, Labels, Mask
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.nodules import report
 from wsi_ipf.ct.nodules.candidates import MAX_CANDIDATES, find_candidates, merged
 from wsi_ipf.ct.nodules.downloads import UNREAD, rows_in
@@ -33,9 +34,9 @@ from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.study.weights import fitted, loaded
 from wsi_ipf.ct.table import Columns, ScanRow
-from wsi_ipf.errors import InputError
-from wsi_ipf.models.weights import find_backbone
+from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Context
 
 PLACE = ["x", "y", "z", "diameter_mm"]
@@ -58,6 +59,12 @@ class NodulesRecipe(CtRecipe):
 class Judges(NamedTuple):
     detector: Scorer
     ground_glass: Scorer | None
+
+
+class Fitted(Record):
+    """This method's part of a model's details."""
+
+    ground_glass: EncoderSettings | None
 
 
 class Nodules(Method[NodulesRecipe, Judges]):
@@ -156,10 +163,10 @@ class Nodules(Method[NodulesRecipe, Judges]):
         return {"ground_glass": asdict(encoder)}
 
     def load(self, model: Artifact, device: str) -> Judges:
-        encoder = model.details["ground_glass"]
+        encoder = model.details_as(Fitted).ground_glass
         return Judges(
             loaded(detector(self.recipe.detector, self.recipe.input_px), model.path, "detector", device),
-            encoder and loaded(Scorer.of_timm(EncoderSettings(**encoder)), model.path, "ground-glass", device),
+            loaded(Scorer.of_timm(encoder), model.path, "ground-glass", device) if encoder else None,
         )
 
     def score(self, model: Judges, scan: Prepared, files: ScanFiles | None) -> Tables:
@@ -183,7 +190,7 @@ class Nodules(Method[NodulesRecipe, Judges]):
         }
         return {"cases": pd.DataFrame([counts]), "findings": findings, "nodules": nodules}
 
-    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+    def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary:
         return report.summarise(tables)
 
     def predict(self, model: Judges, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables:

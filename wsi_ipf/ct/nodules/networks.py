@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import AlexNet, GoogLeNet
 
-from wsi_ipf.arrays import Floats
+from wsi_ipf.core.arrays import Floats
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.scorer import Images, Scorer, windowed
 

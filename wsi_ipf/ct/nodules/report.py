@@ -11,13 +11,13 @@ from matplotlib.patches import Circle
 from classify.detection import RATES, Froc, rate_per_scan
 from classify.intervals import Estimate, wilson
 from classify.metrics import THRESHOLD, Confusion
-from wsi_ipf.arrays import Labels
+from wsi_ipf.core.arrays import Labels
 from wsi_ipf.ct.nodules.networks import regions
 from wsi_ipf.ct.pictures import show_slice
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.method import Tables
 from wsi_ipf.ct.study.summary import Summary, in_words
-from wsi_ipf.report.plots import LINE_COLOURS, new_figure
+from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
 
 SIZES_MM = (0, 5, 8, 10, 20, np.inf)
 SCHEMA = "https://raw.githubusercontent.com/Slicer/Slicer/main/Modules/Loadable/Markups/Resources/Schema/markups-schema-v1.0.3.json#"

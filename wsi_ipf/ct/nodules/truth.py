@@ -12,13 +12,13 @@ from scipy import ndimage
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from wsi_ipf.arrays import Floats
+from wsi_ipf.core.arrays import Floats
+from wsi_ipf.core.documents import content_of, parse_xml
+from wsi_ipf.core.tables import Record, number_in, read_any
 from wsi_ipf.ct.points import Vocabulary, of_case, read_regions, reading
 from wsi_ipf.ct.scans.reading import UID, is_volume, stem
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import ScanRow, plain
-from wsi_ipf.documents import content_of, parse_xml
-from wsi_ipf.tables import Record, number_in, read_any
 
 PLAIN, LUNA16 = ("x", "y", "z", "diameter_mm"), ("coordx", "coordy", "coordz", "diameter_mm", "seriesuid")
 KINDS = Vocabulary(("solid", "ground glass"), {"part solid": "solid", "non-solid": "ground glass"})

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor, nn
 from torchvision.models import GoogLeNet, vgg
 
-from wsi_ipf.arrays import Floats, Hounsfield, Ints
+from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.ct.patterns.networks import DROPOUT, Standardised
 from wsi_ipf.ct.patterns.views import CHANNELS
 from wsi_ipf.ct.study.estimators import Plain

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wsi_ipf.arrays import Hounsfield, Ints
+from wsi_ipf.core.arrays import Hounsfield, Ints
 from wsi_ipf.ct.patterns.networks import PatternNetwork
 from wsi_ipf.ct.patterns.views import NORMALS, SIDE, SLAB, halved
 from wsi_ipf.workflow.devices import Compute

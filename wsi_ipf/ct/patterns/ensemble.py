@@ -7,7 +7,7 @@ import optuna
 import torch
 from torch import Tensor
 
-from wsi_ipf.arrays import Ints
+from wsi_ipf.core.arrays import Ints
 from wsi_ipf.ct.patterns.networks import weighted_mean
 
 SAMPLERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler, "gp": optuna.samplers.GPSampler}

@@ -10,7 +10,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.core.arrays import Floats, Labels
+from wsi_ipf.core.errors import InputError, ScanError
 from wsi_ipf.ct.grades import by_case, evidence_of, grade_of
 from wsi_ipf.ct.lattice import Lattice, volumes
 from wsi_ipf.ct.lungs import wall_distance
@@ -32,11 +33,11 @@ from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.study.weights import in_batches, loaded
 from wsi_ipf.ct.table import Columns, ScanRow
-from wsi_ipf.errors import InputError, ScanError
-from wsi_ipf.models.weights import find_backbone
-from wsi_ipf.report.plots import new_figure
+from wsi_ipf.experiment.backbones import find_backbone
+from wsi_ipf.experiment.plots import new_figure
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Context
 
 INTERSTITIAL = ("ground glass", "reticular", "nodular", "linear scar", "subpleural line")
@@ -52,6 +53,12 @@ class Ensemble(NamedTuple):
     histogram: Any
     weights: Mapping[str, Mapping[str, float]]  # by search
     compute: Compute
+
+
+class Fitted(Record):
+    """This method's part of a model's details."""
+
+    weights: dict[str, dict[str, float]]  # of the ensemble's networks, by search
 
 
 class Patterns(PointMethod[PatternsRecipe, Ensemble]):
@@ -99,7 +106,7 @@ class Patterns(PointMethod[PatternsRecipe, Ensemble]):
             {n: loaded(PatternNetwork(n, recipe.width, count), model.path, n, device) for n in recipe.networks},
             {name: loaded(Baseline(name, count), model.path, name, device) for name in recipe.deep_baselines},
             load_estimators(model.path)["histogram"] if "histogram" in recipe.baselines else None,
-            model.details["weights"],
+            model.details_as(Fitted).weights,
             Compute.on(device, SIDE),
         )
 
@@ -125,10 +132,11 @@ class Patterns(PointMethod[PatternsRecipe, Ensemble]):
             files.picture("grad-cam", _attention(model.networks[flat[0]], scan), f"Grad-CAM of {flat[0]}")
         return tables
 
-    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+    def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary:
         control = "histogram" if "histogram" in self.recipe.baselines else "majority-vote"
         summary = self.summarise_points(tables["points"], self._classifiers, control, "sn")
-        weights = {s: pd.DataFrame(fit["weights"][s] for fit in fits).mean().to_dict() for s in self.recipe.searches}
+        found = [fit.details_as(Fitted).weights for fit in fits]
+        weights = {s: pd.DataFrame(each[s] for each in found).mean().to_dict() for s in self.recipe.searches}
         rows = ([name, *(own[name] for own in weights.values())] for name in self.recipe.networks)
         summary.table("Mean weight of each network", ["", *weights], rows)
         if "ila_score" not in tables["cases"]:

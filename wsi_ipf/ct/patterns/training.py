@@ -15,7 +15,7 @@ from torch.nn import functional
 from classify.fitting import Fitter
 from classify.sampling import BalancedSampler
 from classify.stopping import EarlyStopping
-from wsi_ipf.arrays import Ints, Mask
+from wsi_ipf.core.arrays import Ints, Mask
 from wsi_ipf.ct.patterns.baselines import PRETRAINED, Baseline, histogram_examples
 from wsi_ipf.ct.patterns.ensemble import class_weights, search_weights
 from wsi_ipf.ct.patterns.networks import PatternNetwork

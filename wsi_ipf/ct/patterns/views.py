@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wsi_ipf.arrays import Floats, Hounsfield, Ints
+from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.ct.scans.scan import Scan
 
 SIDE, STORED_SIDE, SLAB = 48, 64, 7  # training patches are stored wider, to be turned and shifted

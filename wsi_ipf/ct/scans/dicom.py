@@ -11,9 +11,9 @@ import SimpleITK as sitk
 from pydicom.errors import InvalidDicomError
 from pydicom.pixels.utils import get_expected_length
 
-from wsi_ipf.arrays import Floats, Hounsfield
+from wsi_ipf.core.arrays import Floats, Hounsfield
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.scans.scan import AIR, Acquisition
-from wsi_ipf.errors import ScanError
 
 MAX_FILES = 20_000
 READING_THREADS = 4

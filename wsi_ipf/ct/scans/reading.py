@@ -12,11 +12,11 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import NDArray
 
-from wsi_ipf.arrays import Hounsfield
+from wsi_ipf.core.arrays import Hounsfield
+from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.scans.dicom import read_series
 from wsi_ipf.ct.scans.scan import AIR, ORIENTATION, PHANTOM_NOTE, Acquisition, Scan
-from wsi_ipf.digests import digest, whole_digest
-from wsi_ipf.errors import ScanError
 
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 DETACHED_HEADERS = (".mhd", ".nhdr")

@@ -8,8 +8,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike, NDArray
 
-from wsi_ipf.arrays import Floats, Hounsfield
-from wsi_ipf.files import replacing
+from wsi_ipf.core.arrays import Floats, Hounsfield
+from wsi_ipf.core.files import replacing
 
 AIR = -1024
 ORIENTATION = "LPS"

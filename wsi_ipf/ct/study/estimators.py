@@ -15,7 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC, SVR
 
-from wsi_ipf.arrays import Floats
+from wsi_ipf.core.arrays import Floats
 from wsi_ipf.workflow.training import load_state, save_state
 
 Plain = dict[str, Any]

@@ -10,14 +10,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import Field
 
-from wsi_ipf.arrays import Labels
+from wsi_ipf.core.arrays import Labels
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.settings import Settings, chosen_settings
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table
-from wsi_ipf.errors import InputError
-from wsi_ipf.settings import Settings, chosen_settings
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Context
 
@@ -67,7 +67,11 @@ class Method(ABC, Generic[Recipe, Model]):
 
     @property
     def marks(self) -> list[str]:
-        return ["small-trial"] * (self.recipe.preset == "quick")
+        applies = {
+            "small-trial": self.recipe.preset == "quick",
+            "random-start": not getattr(self.recipe, "pretrained", True),  # in any method that has the setting
+        }
+        return [mark for mark, applying in applies.items() if applying]
 
     def rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
         return read_scan_table(table, self.columns)
@@ -100,7 +104,7 @@ class Method(ABC, Generic[Recipe, Model]):
         """Among them "cases", with one row. With `files`, also do what takes the whole scan."""
 
     @abstractmethod
-    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary: ...
+    def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary: ...
 
     @abstractmethod
     def predict(self, model: Model, scan: Scan, lungs: Labels, row: ScanRow, files: ScanFiles) -> Tables: ...

@@ -10,7 +10,8 @@ from matplotlib.colors import to_rgba
 from pydantic import Field
 
 from classify.multiclass import MEASURES, Agreement, by_class
-from wsi_ipf.arrays import Floats, Ints, Labels
+from wsi_ipf.core.arrays import Floats, Ints, Labels
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.pictures import PATTERN_COLOURS, pattern_slices
 from wsi_ipf.ct.points import Vocabulary, read_marked, read_points
 from wsi_ipf.ct.scans.reading import is_volume
@@ -20,8 +21,7 @@ from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared
 from wsi_ipf.ct.study.summary import Summary, in_words
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.errors import InputError
-from wsi_ipf.results import SIGNIFICANT
+from wsi_ipf.experiment.results import SIGNIFICANT
 
 HEADLINES = {"accuracy": "an accuracy", "sn": "a mean sensitivity"}
 

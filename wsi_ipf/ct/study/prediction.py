@@ -4,17 +4,19 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter, counted
+from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.ct.measures import open_scan
 from wsi_ipf.ct.scans.reading import blaming
-from wsi_ipf.ct.study.outputs import SCANS, CtResults, ScanFiles, caveat, staged, write_results
+from wsi_ipf.ct.study.outputs import RESULT_NAMES, SCANS, ScanFiles, caveat, write_marked_tables, write_report
 from wsi_ipf.ct.study.prepared import lineage_of
 from wsi_ipf.ct.study.run import open_model
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.tasks import joined, method_of, of_scan, without_paths
+from wsi_ipf.ct.study.tasks import joined, marks_of, method_of, of_scan, without_paths
 from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table, rows_of
-from wsi_ipf.errors import InputError, refuse
-from wsi_ipf.progress import SILENT, Reporter, counted
-from wsi_ipf.tables import TABLE_SUFFIXES
+from wsi_ipf.experiment.publishing import publishing
+from wsi_ipf.experiment.results import Results
 from wsi_ipf.workflow.devices import default_device
 
 KIND = "ct prediction"
@@ -28,15 +30,16 @@ def predict(
     method: str | None = None,
     mask: Path | str | None = None,
     reporter: Reporter = SILENT,
-) -> CtResults:
+) -> Results:
     """`scans` are files and DICOM folders, or one table with the columns case and path."""
     trained, output = open_model(Path(model), method), Path(output)
     rows = _rows(
         [Path(scans)] if isinstance(scans, Path | str) else list(map(Path, scans)), Path(mask) if mask else None
     )
-    chosen, marks = method_of(trained), trained.details["marks"]
-    loaded, parts, failures, left_out = chosen.load(trained, default_device()), [], [], []
-    with staged(output, KIND, reporter) as stage:
+    chosen, marks = method_of(trained), marks_of(trained)
+    loaded, parts, failures, left_out = chosen.load(trained.artifact, default_device()), [], [], []
+    with publishing(output, KIND, RESULT_NAMES, reporter) as publisher:
+        stage, reporter = publisher.stage, publisher.reporter
         for row in rows:
             files = ScanFiles(stage / SCANS / row.name, row.name, caveat(marks))
             try:
@@ -50,18 +53,22 @@ def predict(
                 failures.append(f"{row.files['path']}: {without_paths(str(error), row.files)}")
                 continue
             files.volume("lungs", scan, lungs)
-            tables["cases"]["seen_in_training"] = trained.lineage.match(lineage_of(row.case, scan, lungs)) or "no"
+            tables["cases"]["seen_in_training"] = (
+                trained.artifact.lineage.match(lineage_of(row.case, scan, lungs)) or "no"
+            )
             parts.append(of_scan(row, tables))
         if not parts:
             raise InputError("\n".join(["There is nothing to score.", *failures]))
-        results = CtResults(output, joined(parts), {}, failures, marks)
+        results = Results(output, joined(parts), {}, failures, marks)
         summary = Summary([f"{counted(len(parts), 'scan')} scored."])
         for _, case in results.cases.iterrows():
             rest = case.drop(["case", "scan"])
             summary.table(case["scan"], (), ((name.replace("_", " "), value) for name, value in rest.items()))
-        design = f"The model was fitted to {counted(trained.details['cases'], 'case')}. All labels here are its own."
+        design = f"The model was fitted to {counted(trained.facts.cases, 'case')}. All labels here are its own."
         described = {"title": chosen.title, "limits": chosen.limits, "settings": chosen.recipe.model_dump(mode="json")}
-        write_results(stage, results, summary, left_out=left_out, design=design, **described)
+        write_marked_tables(stage, results.tables, marks)
+        write_report(stage, results, summary, left_out=left_out, design=design, **described)
+        publisher.publish()
     return results
 
 
@@ -69,5 +76,7 @@ def _rows(paths: list[Path], mask: Path | None) -> list[ScanRow]:
     if len(paths) != 1 or paths[0].suffix.lower() not in TABLE_SUFFIXES:
         return rows_of(paths, mask)
     rows, problems = read_scan_table(paths[0], Columns(optional=("kernel",)))
-    refuse(problems + ["--mask cannot apply to a table; use its `mask` column"] * bool(mask), paths[0])
+    if mask:
+        problems.append("--mask cannot apply to a table; use its `mask` column")
+    refuse(problems, paths[0])
     return rows

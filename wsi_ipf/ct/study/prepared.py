@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_ipf.arrays import Labels
+from wsi_ipf.core.arrays import Labels
+from wsi_ipf.core.digests import case_digest, pixel_digest
 from wsi_ipf.ct.scans.reading import read_label_map, read_scan
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.study.record import ScanFacts
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.digests import case_digest, pixel_digest
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
 
@@ -28,6 +29,10 @@ class Prepared:
     @property
     def case(self) -> str:
         return self.row.case
+
+    @property
+    def facts(self) -> ScanFacts:
+        return self.artifact.details_as(ScanFacts)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return np.load(self.artifact.path / f"{name}.npy", mmap_mode="r")

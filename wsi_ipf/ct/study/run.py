@@ -1,35 +1,43 @@
 """From a table of scans to a report: cross-validation by case, or the evaluation of a finished model."""
 
 import shutil
-from collections import defaultdict
 from collections.abc import Sequence
 from os.path import exists
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wsi_ipf.core.digests import digest
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.ct.study.method import ALL_GROUPS, Tables, method_named
-from wsi_ipf.ct.study.outputs import SCANS, WORK, CtResults, staged, write_results
+from wsi_ipf.ct.study.outputs import RESULT_NAMES, SCANS, write_marked_tables, write_report
 from wsi_ipf.ct.study.prepared import Prepared
+from wsi_ipf.ct.study.record import CtModel, ScanFacts
 from wsi_ipf.ct.study.summary import as_json
 from wsi_ipf.ct.study.tasks import (
-    MODEL_KIND,
     AnyMethod,
+    Weights,
     fit_task,
     joined,
+    marks_of,
     method_of,
+    patients_in,
     prepare_task,
     read_scores,
-    require_held_out,
     score_task,
 )
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.errors import InputError, refuse
-from wsi_ipf.progress import SILENT, Reporter, counted
+from wsi_ipf.experiment.folds import choose_folds, fold_names, stratified_folds
+from wsi_ipf.experiment.guard import require_held_out, require_separate
+from wsi_ipf.experiment.publishing import Publisher, looks_warning, publishing
+from wsi_ipf.experiment.results import MODEL, Results, write_metrics
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.devices import default_device
-from wsi_ipf.workflow.folds import choose_folds, fold_names, stratified_folds
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
+from wsi_ipf.workflow.reasons import reasons_for, say_why
 from wsi_ipf.workflow.runner import Runner, open_runner
+from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
 
@@ -44,6 +52,17 @@ class Cohort(NamedTuple):
     left_out: list[str]
 
 
+class Scored(NamedTuple):
+    """All that is published of a study or an evaluation."""
+
+    cohort: Cohort
+    tables: Tables
+    scores: Sequence[Artifact]
+    fits: Sequence[Artifact]
+    marks: tuple[str, ...]
+    design: str  # for the report's methods
+
+
 def run_study(
     method: str,
     table: Path | str,
@@ -56,20 +75,27 @@ def run_study(
     scheduler: Scheduler = None,
     reporter: Reporter = SILENT,
     **settings: Any,
-) -> CtResults:
+) -> Results:
     """Cross-validate by case, and fit a model to all cases. A rerun skips what is finished."""
     chosen, table, output = method_named(method).chosen(preset, config, settings), Path(table), Path(output)
     rows, problems = _checked(chosen, table)
     refuse(problems + _fold_problems(chosen, rows), table)
-    weights, kind, machines = chosen.weights(), f"ct {method} study", Machines.chosen(devices, scheduler)
-    with staged(output, kind, reporter) as stage, open_runner(output / WORK, machines, reporter) as runner:
+    weights, machines = Weights.of(chosen), Machines.chosen(devices, scheduler)
+    with (
+        publishing(output, f"ct {method} study", RESULT_NAMES, reporter, scratch=[WORK]) as publisher,
+        open_runner(shelf := Shelf(output / WORK, publisher.reporter), machines) as runner,
+    ):
         cohort = _prepared(chosen, rows, runner, skip_failed)
-        refuse(_fold_problems(chosen, [scan.row for scan in cohort.scans]) + _shared_scans(cohort.scans), table)
+        refuse(_fold_problems(chosen, [scan.row for scan in cohort.scans]), table)
+        _require_separate(cohort.scans)
         scorings = _cross_validation(chosen, cohort.scans, weights)
         final = fit_task("all-cases/model", chosen, cohort.scans, weights)
-        reporter.say(f"Plan: preset {chosen.recipe.preset}; {counted(len(scorings) + 1, 'model')} on {machines}.")
-        runner.run([*scorings.values(), final])
-        scores = [runner.result(task) for task in scorings.values()]
+        goals = [*scorings.values(), final]
+        shelf.check(final, every_byte=True)  # model/ is copied from it
+        publisher.reporter.say(f"Plan: preset {chosen.recipe.preset}; {counted(len(goals), 'model')} on {machines}.")
+        say_why(reasons_for(shelf.pending(goals), shelf).values(), publisher.reporter)
+        runner.run(goals)
+        scores = [shelf.result(task) for task in scorings.values()]
         tables = joined(
             {name: part.assign(**split._asdict()) for name, part in read_scores(score).items()}
             for split, score in zip(scorings, scores, strict=True)
@@ -80,11 +106,10 @@ def run_study(
             "further model, fitted to all cases."
         )
         fits = [
-            runner.result(task.inputs["model"]) for split, task in scorings.items() if split.trained_on == ALL_GROUPS
+            shelf.result(task.inputs["model"]) for split, task in scorings.items() if split.trained_on == ALL_GROUPS
         ]
-        shutil.copytree(runner.result(final).path, stage / "model")
-        marks = runner.result(final).details["marks"]
-        return _published(chosen, stage, tables, scores, fits, cohort, marks, design)
+        model = CtModel.open(shutil.copytree(shelf.path(final), publisher.stage / MODEL))
+        return _published(chosen, publisher, Scored(cohort, tables, scores, fits, marks_of(model), design))
 
 
 def evaluate(
@@ -97,33 +122,35 @@ def evaluate(
     skip_failed: bool = False,
     different_patients: bool = False,
     reporter: Reporter = SILENT,
-) -> CtResults:
+) -> Results:
     """Measure a model on labelled scans. Raises `LeakError` if any of them shaped it."""
-    trained, output, kind = open_model(Path(model), method), Path(output), "ct evaluation"
+    trained, output = open_model(Path(model), method), Path(output)
     chosen = method_of(trained)
     if exclude:
         settings = chosen.recipe.model_dump()
         chosen.recipe = chosen.recipe.resolve(settings, {"exclude": [*settings.get("exclude", ()), *exclude]})
     rows, problems = _checked(chosen, Path(table))
     refuse(problems, table)
-    runner = Runner(output / WORK, default_device(), reporter)
-    with staged(output, kind, reporter) as stage:
+    with publishing(output, "ct evaluation", RESULT_NAMES, reporter, scratch=[WORK]) as publisher:
+        runner = Runner(Shelf(output / WORK, publisher.reporter), Machines((default_device(),)))
         cohort = _prepared(chosen, rows, runner, skip_failed)
-        require_held_out(trained, cohort.scans, different_patients)
-        refuse(_shared_scans(cohort.scans), table)
-        runner.run([task := score_task("scores", trained, cohort.scans, True, different_patients)])
-        scores, marks = runner.result(task), [*trained.details["marks"], *["different-patients"] * different_patients]
+        require_held_out(trained.artifact.lineage, patients_in(cohort.scans), different_patients)
+        _require_separate(cohort.scans)
+        runner.run([task := score_task("scores", trained.artifact, cohort.scans, True, different_patients)])
+        scores = runner.shelf.result(task)
+        marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
         design = (
-            f"The model was fitted to {counted(trained.details['cases'], 'case')}, and no scan scored here is "
+            f"The model was fitted to {counted(trained.facts.cases, 'case')}, and no scan scored here is "
             "among theirs. A patient who was scanned again under a new id would go unnoticed."
         )
-        return _published(chosen, stage, read_scores(scores), [scores], [trained], cohort, marks, design)
+        scored = Scored(cohort, read_scores(scores), [scores], [trained.artifact], marks, design)
+        return _published(chosen, publisher, scored)
 
 
-def open_model(path: Path, method: str | None) -> Artifact:
-    model = Artifact.open(path, MODEL_KIND)
-    if method and (own := model.manifest["settings"]["method"]) != method:
-        raise InputError(f"{path}: is a model of `ct {own}`, not of `ct {method}`. Use that command.")
+def open_model(path: Path, method: str | None) -> CtModel:
+    model = CtModel.open(path)
+    if method and model.settings.method != method:
+        raise InputError(f"{path}: is a model of `ct {model.settings.method}`, not of `ct {method}`. Use that command.")
     return model
 
 
@@ -150,33 +177,35 @@ def _fold_problems(method: AnyMethod, rows: Sequence[ScanRow]) -> list[str]:
 
 def _prepared(method: AnyMethod, rows: Sequence[ScanRow], runner: Runner, skip_failed: bool) -> Cohort:
     tasks = [prepare_task(method, row) for row in rows]
+    _forget_failures(tasks, runner.shelf)  # those of a run that was stopped, or of version 0.1
     runner.run(tasks)
-    scans = [Prepared(runner.result(task), row) for task, row in zip(tasks, rows, strict=True)]
-    left_out = {
-        f"{s.row.name} (case {s.case}): {s.artifact.details['left_out']}": s
-        for s in scans
-        if "left_out" in s.artifact.details
-    }
-    failed = [reason for reason, scan in left_out.items() if not scan.artifact.details["ineligible"]]
+    scans = [Prepared(runner.shelf.result(task), row) for task, row in zip(tasks, rows, strict=True)]
+    _forget_failures(tasks, runner.shelf)
+    left_out = {f"{s.row.name} (case {s.case}): {s.facts.left_out}": s for s in scans if s.facts.left_out}
+    failed = [reason for reason, scan in left_out.items() if not scan.facts.ineligible]
     if len(left_out) == len(scans):
         raise InputError("\n".join(["No scan can be used.", *left_out]))
     if failed and not skip_failed:
         raise InputError("\n".join([*failed, "Mend or remove these, or give --skip-failed."]))
     for reason in left_out:
         runner.reporter.say(f"Left out: {reason}")
-    return Cohort([scan for scan in scans if "left_out" not in scan.artifact.details], list(left_out))
+    return Cohort([scan for scan in scans if not scan.facts.left_out], list(left_out))
 
 
-def _shared_scans(scans: Sequence[Prepared]) -> list[str]:
-    owners = defaultdict(set)
-    for scan in scans:
-        for plane in scan.artifact.lineage.patches:
-            owners[plane].add(f"{scan.row.name} (case {scan.case})")
-    shared = sorted({" and ".join(sorted(names)) for names in owners.values() if len(names) > 1})
-    return [f"{names} hold the same slices; keep one of them" for names in shared]
+def _forget_failures(tasks: Sequence[Task], shelf: Shelf) -> None:
+    """The cause may pass, as a lack of memory does, so such a scan is tried again by the next run."""
+    for task in set(tasks).difference(shelf.pending(tasks)):
+        facts = shelf.result(task).details_as(ScanFacts)
+        if facts.left_out and not facts.ineligible:
+            shutil.rmtree(shelf.path(task))
 
 
-def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: dict[str, Path]) -> dict[Split, Task]:
+def _require_separate(scans: Sequence[Prepared]) -> None:
+    """Scan by scan, as one that is listed twice would also count twice."""
+    require_separate(((f"{s.case} (scan {s.row.name})", s.artifact.lineage) for s in scans), different_patients=True)
+
+
+def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: Weights) -> dict[Split, Task]:
     """Each repeat deals the cases again, unless the table gives folds. Every model scores all held-out scans."""
     group_of = {scan.row.name: scan.row.cells.get(method.grouped_by, "") for scan in scans}
     groups = sorted(set(group_of.values())) if len(set(group_of.values())) > 1 else []
@@ -202,36 +231,40 @@ def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: dic
     return scorings
 
 
-def _published(
-    method: AnyMethod,
-    stage: Path,
-    tables: Tables,
-    scores: Sequence[Artifact],
-    fits: Sequence[Artifact],
-    cohort: Cohort,
-    marks: Sequence[str],
-    design: str,
-) -> CtResults:
-    for folder in (score.path / SCANS for score in scores if (score.path / SCANS).exists()):
+def _published(method: AnyMethod, publisher: Publisher, scored: Scored) -> Results:
+    stage, cohort = publisher.stage, scored.cohort
+    for folder in (score.path / SCANS for score in scored.scores if (score.path / SCANS).exists()):
         shutil.copytree(folder, stage / SCANS, dirs_exist_ok=True)
-    summary = method.summarise(tables, [fit.details for fit in fits])
+    write_marked_tables(stage, scored.tables, scored.marks)
+    shaped_by = [
+        sorted(artifact.key for artifact in some) for some in (scored.fits, (s.artifact for s in cohort.scans))
+    ]
+    earlier_looks = publisher.count_look(digest(shaped_by, method.recipe.shaping()))
+    summary = method.summarise(scored.tables, scored.fits)
     cases = len({scan.case for scan in cohort.scans})
     metrics: dict[str, Any] = {
         "method": method.name,
         "finding": summary.finding,
-        "marks": list(marks),
+        "warnings": looks_warning(earlier_looks),
+        "earlier_looks": earlier_looks,
+        "marks": list(scored.marks),
         "left_out": cohort.left_out,
+        "cases": cases,
+        "scans": len(cohort.scans),
+        **as_json(summary.metrics),
     }
-    metrics |= {"cases": cases, "scans": len(cohort.scans), **as_json(summary.metrics)}
-    results = CtResults(stage.parent, tables, metrics, cohort.left_out, marks)
-    write_results(
+    results = Results(publisher.folder, scored.tables, metrics, cohort.left_out, scored.marks)
+    settings = method.recipe.model_dump(mode="json")
+    write_metrics(stage, metrics)
+    write_report(
         stage,
         results,
         summary,
         title=method.title,
         limits=method.limits,
         left_out=cohort.left_out,
-        design=f"{counted(len(cohort.scans), 'scan')} of {counted(cases, 'case')}. {design}",
-        settings=method.recipe.model_dump(mode="json"),
+        design=f"{counted(len(cohort.scans), 'scan')} of {counted(cases, 'case')}. {scored.design}",
+        settings=settings,
     )
+    publisher.publish(settings=settings)
     return results

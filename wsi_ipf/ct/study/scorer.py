@@ -13,7 +13,7 @@ from classify.backbones import Encoder
 from classify.fitting import Augmentation, Fitter
 from classify.sampling import BalancedSampler
 from classify.settings import EncoderSettings, FitSettings
-from wsi_ipf.arrays import Floats, Hounsfield
+from wsi_ipf.core.arrays import Floats, Hounsfield
 from wsi_ipf.ct.study.weights import in_batches
 from wsi_ipf.workflow.devices import Compute
 

@@ -7,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from classify.intervals import Estimate
-from wsi_ipf.report.pages import embedded
-from wsi_ipf.report.plots import as_image
+from wsi_ipf.experiment.pages import embedded
+from wsi_ipf.experiment.plots import as_image
 
 
 @dataclass

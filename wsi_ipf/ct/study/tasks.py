@@ -3,26 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from wsi_ipf.core.digests import case_digest, digest, whole_digest
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import read_json, write_json
+from wsi_ipf.core.settings import Settings
 from wsi_ipf.ct.measures import open_scan
 from wsi_ipf.ct.scans.reading import blaming, scan_digest, without_uids
 from wsi_ipf.ct.study.method import IneligibleError, Method, Tables, method_named
 from wsi_ipf.ct.study.outputs import SCANS, ScanFiles, caveat
 from wsi_ipf.ct.study.prepared import LUNGS, Prepared, lineage_of
+from wsi_ipf.ct.study.record import MODEL_KIND, CtModel, ModelFacts, ScanFacts
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.digests import case_digest, file_digest
-from wsi_ipf.errors import InputError
-from wsi_ipf.files import read_json, write_json
-from wsi_ipf.settings import Settings
+from wsi_ipf.experiment.guard import require_held_out
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.lineage import Lineage, require_unseen
+from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
 
-MODEL_KIND, SCORES = "ct model", "scores.json"
+SCORES = "scores.json"
 AnyMethod = Method[Any, Any]
 
 
@@ -34,11 +36,28 @@ class Job(Settings):
     whole_scans: bool = False
     different_patients: bool = False
 
+    def shaping(self) -> dict[str, Any]:
+        """Neither the order of the scans, nor a setting that is left at its default."""
+        recipe = self.recipe and method_named(self.method)(self.recipe).recipe.shaping()
+        return super().shaping() | {"recipe": recipe, "rows": sorted(map(digest, self.rows.values()))}
+
     def scans(self, context: Context) -> list[Prepared]:
-        return [
+        """In an order of their own, so that the table's does not shape the results."""
+        scans = [
             Prepared(context.inputs[name], ScanRow(**row, files={"path": context.files.get(name, Path())}))
             for name, row in self.rows.items()
         ]
+        return sorted(scans, key=lambda scan: (scan.case, scan.artifact.key))
+
+
+class Weights(NamedTuple):
+    files: Mapping[str, Path]
+    digests: dict[str, str]
+
+    @classmethod
+    def of(cls, method: AnyMethod) -> "Weights":
+        files = method.weights()
+        return cls(files, {name: whole_digest(path) for name, path in files.items()})
 
 
 def prepare_task(method: AnyMethod, row: ScanRow) -> Task:
@@ -49,17 +68,17 @@ def prepare_task(method: AnyMethod, row: ScanRow) -> Task:
     return Task(f"scans/{row.name}", PREPARE, job, {}, 0, row.files, seed_name="scan")
 
 
-def fit_task(name: str, method: AnyMethod, scans: Sequence[Prepared], weights: Mapping[str, Path]) -> Task:
+def fit_task(name: str, method: AnyMethod, scans: Sequence[Prepared], weights: Weights) -> Task:
     job = Job(
         method=method.name,
         recipe=method.recipe.model_dump(mode="json"),
         rows={
             str(number): {"case": case_digest(scan.case), "cells": _labels(scan)} for number, scan in enumerate(scans)
         },
-        digests={name: file_digest(path) for name, path in weights.items()},
+        digests=weights.digests,
     )
     inputs = {str(number): scan.artifact for number, scan in enumerate(scans)}
-    return Task(name, FIT, job, inputs, method.recipe.seed, weights)
+    return Task(name, FIT, job, inputs, method.recipe.seed, weights.files)
 
 
 def score_task(
@@ -72,9 +91,13 @@ def score_task(
     return Task(name, SCORE, job, inputs, 0, {key: scan.row.files["path"] for key, scan in numbered.items()})
 
 
-def method_of(model: Artifact) -> AnyMethod:
-    settings = model.manifest["settings"]
-    return method_named(settings["method"])(settings["recipe"])
+def method_of(model: CtModel) -> AnyMethod:
+    return method_named(model.settings.method)(model.settings.recipe)
+
+
+def marks_of(model: CtModel) -> tuple[str, ...]:
+    """Its settings' marks too, as version 0.1 did not record them all."""
+    return tuple(dict.fromkeys([*model.facts.marks, *method_of(model).marks]))
 
 
 def read_scores(scores: Artifact) -> Tables:
@@ -119,41 +142,42 @@ def _prepare(context: Context, job: Job) -> Outcome:
             arrays = method_named(job.method)(job.recipe).extract(scan, lungs, row)
     except InputError as error:
         reason = without_paths(str(error), row.files)
-        return Outcome(Lineage(), {"left_out": reason, "ineligible": isinstance(error, IneligibleError)})
+        return Outcome(
+            Lineage(), ScanFacts(left_out=reason, ineligible=isinstance(error, IneligibleError)).model_dump()
+        )
     scan.write(lungs, context.folder / LUNGS)
     for name, array in arrays.items():
         np.save(context.folder / f"{name}.npy", array)
-    return Outcome(lineage_of(row.case, scan, lungs), {"drawn": scan.drawn})
+    return Outcome(lineage_of(row.case, scan, lungs), ScanFacts(drawn=scan.drawn).model_dump())
 
 
 def _fit(context: Context, job: Job) -> Outcome:
     method, scans = method_named(job.method)(job.recipe), job.scans(context)
-    marks = [*method.marks, *["phantom"] * any(scan.artifact.details["drawn"] for scan in scans)]
-    details = method.fit(scans, context) | {"marks": marks, "cases": len({scan.case for scan in scans})}
+    marks = [*method.marks, "phantom"] if any(scan.facts.drawn for scan in scans) else method.marks
+    facts = ModelFacts(marks=tuple(marks), cases=len({scan.case for scan in scans}))
+    details = method.fit(scans, context) | facts.model_dump(mode="json")
     return Outcome(Lineage.union(scan.artifact.lineage for scan in scans), details)
 
 
 def _score(context: Context, job: Job) -> Outcome:
     """The only way to score CT scans against labels."""
-    model, scans = context.inputs["model"], job.scans(context)
-    require_held_out(model, scans, job.different_patients)
-    method, parts = method_of(model), []
-    loaded = method.load(model, context.device)
+    model, scans = CtModel.of(context.inputs["model"]), job.scans(context)
+    require_held_out(model.artifact.lineage, patients_in(scans), job.different_patients)
+    method, note, parts = method_of(model), caveat(marks_of(model)), []
+    loaded = method.load(model.artifact, context.device)
     for done, scan in enumerate(scans, 1):
-        files = ScanFiles(context.folder / SCANS / scan.row.name, scan.row.name, caveat(model.details["marks"]))
+        files = ScanFiles(context.folder / SCANS / scan.row.name, scan.row.name, note)
         groups = {name: scan.row.cells[name] for name in ("scanner", "kernel") if scan.row.cells.get(name)}
         parts.append(of_scan(scan.row, method.score(loaded, scan, files if job.whole_scans else None), **groups))
         context.update(done, len(scans))
     tables = {name: table.astype(object).where(table.notna(), None) for name, table in joined(parts).items()}
     write_json(context.folder / SCORES, {name: table.to_dict("list") for name, table in tables.items()}, None)
-    return Outcome(model.lineage, {})
+    return Outcome(model.artifact.lineage, {})
 
 
-def require_held_out(model: Artifact, scans: Sequence[Prepared], different_patients: bool) -> None:
-    cases = {
-        case: Lineage.union(s.artifact.lineage for s in scans if s.case == case) for case in {s.case for s in scans}
-    }
-    require_unseen(model.lineage, dict(sorted(cases.items())), different_patients)
+def patients_in(scans: Sequence[Prepared]) -> list[tuple[str, Lineage]]:
+    """As the leak guard takes them."""
+    return [(scan.case, scan.artifact.lineage) for scan in scans]
 
 
 PREPARE = Step("ct scan", _prepare, 1, needs_device=False)

@@ -13,7 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from wsi_ipf.arrays import Floats, Ints
+from wsi_ipf.core.arrays import Floats, Ints
 from wsi_ipf.ct.study.estimators import answers, plain
 
 CLASSIFIERS = ("stacking", "voting", "bagging", "forest", "svm", "bayes")

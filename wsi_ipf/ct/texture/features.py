@@ -8,7 +8,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from wsi_ipf.arrays import Floats, Hounsfield, Ints
+from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 
 WINDOW = 20
 BINNED_HU = -1024, 200

@@ -1,7 +1,7 @@
 """`ct texture`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -9,7 +9,8 @@ import pandas as pd
 from pydantic import Field
 
 from classify.resampling import mean_over_cases
-from wsi_ipf.arrays import Floats, Labels
+from wsi_ipf.core.arrays import Floats, Labels
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.lattice import Lattice, volumes
 from wsi_ipf.ct.morphology import depth
 from wsi_ipf.ct.points import Vocabulary, read_regions
@@ -23,8 +24,8 @@ from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.ct.texture.classifiers import CLASSIFIERS, calls, fit_classifiers
 from wsi_ipf.ct.texture.features import NAMES, WINDOW, window_features
-from wsi_ipf.errors import InputError
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Context
 
 PATTERNS = ("normal", "ground glass", "consolidation", "reticular", "emphysema", "honeycombing")
@@ -42,6 +43,12 @@ class TextureRecipe(PointRecipe):
     select_features: bool = True
     trees: int = Field(default=200, ge=1)
     stride_px: int = Field(default=4, ge=1, le=WINDOW)
+
+
+class Fitted(Record):
+    """This method's part of a model's details."""
+
+    features: list[str]  # those that were selected
 
 
 class Texture(PointMethod[TextureRecipe, dict[str, Any]]):
@@ -106,11 +113,11 @@ class Texture(PointMethod[TextureRecipe, dict[str, Any]]):
             tables["agreement"] = pd.DataFrame(rows)
         return tables
 
-    def summarise(self, tables: Tables, fits: Sequence[Mapping[str, Any]]) -> Summary:
+    def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary:
         primary = self.recipe.classifier
         ordered = sorted(CLASSIFIERS, key=lambda name: name != primary)
         summary = self.summarise_points(tables["points"], ordered, "bayes" if primary == "svm" else "svm", "accuracy")
-        chosen = Counter(name for fit in fits for name in fit["features"])
+        chosen = Counter(name for fit in fits for name in fit.details_as(Fitted).features)
         summary.table(f"Features that the {len(fits)} models chose most", ["Feature", "Models"], chosen.most_common(10))
         if "agreement" in tables:
             by_case = tables["agreement"].groupby(["classifier", "case"])[list(AGREEMENTS)].mean()

@@ -1,0 +1,116 @@
+"""Backbones, their weights, and the stain layer in front of them."""
+
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+
+import wsi_ipf
+from classify.backbones import Encoder, PatchClassifier
+from classify.settings import EncoderSettings
+from classify.stain import STAINS, Stain
+from wsi_ipf.experiment.backbones import find_backbone
+from wsi_ipf.pathology.recipe.settings import PAPER_BACKBONES
+
+WIDTHS = {"vgg16": 4096, "vgg19": 4096, "inception_v3": 2048, "resnet50": 2048}
+WIDTHS |= {"densenet121": 1024, "densenet169": 1664, "densenet201": 1920}
+
+
+@pytest.mark.parametrize("name", PAPER_BACKBONES)
+def test_the_papers_backbones_learn_under_its_head(name):
+    network = PatchClassifier(Encoder(find_backbone(name, 75, pretrained=False).settings.encoder))
+    assert [tuple(layer.weight.shape) for layer in network.head[::2]] == [(1024, WIDTHS[name]), (2, 1024)]
+    assert network.encoder.mean.flatten()[0] == pytest.approx(255 * (0.5 if name == "inception_v3" else 0.485))
+    first = next(network.parameters())
+    (slope,) = torch.autograd.grad(network(torch.randint(256, (2, 3, 75, 75)).byte())[0, 1], first)
+    assert 0 < slope.abs().sum() < torch.inf
+
+
+@pytest.mark.parametrize("name", ["resnet18", "hf-hub:timm/resnet18.a1_in1k"])
+def test_imagenet_weights_are_really_loaded(name, downloadable):
+    backbone = downloadable(name)
+    loaded = Encoder(backbone.settings.encoder, backbone.weights).backbone.layer4[1].conv2.weight
+    assert torch.equal(loaded, load_file(backbone.weights)["layer4.1.conv2.weight"])
+
+
+@pytest.mark.parametrize("form", ["architecture=file", "folder"])
+def test_a_local_file_gives_the_features_that_timm_gives(form, tmp_path):
+    theirs = timm.create_model("test_vit", num_classes=0, img_size=32, qk_norm=True).eval()
+    (tmp_path / "mine").mkdir()
+    save_file(theirs.state_dict(), tmp_path / "mine/model.safetensors")
+    if form == "folder":
+        stated = {"architecture": "test_vit", "model_args": {"qk_norm": True}, "mean": [0.5] * 3, "std": [0.5] * 3}
+        (tmp_path / "mine/config.json").write_text(json.dumps(stated))
+        backbone = find_backbone(str(tmp_path / "mine"), 32)
+    else:
+        with pytest.raises(wsi_ipf.InputError, match="backbone_arguments"):
+            find_backbone(f"test_vit={tmp_path / 'mine/model.safetensors'}", 32)
+        backbone = find_backbone(f"test_vit={tmp_path / 'mine/model.safetensors'}", 32, arguments={"qk_norm": True})
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(
+        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), theirs(2 * images - 1)
+    )
+    assert (backbone.settings.name, str(tmp_path) in backbone.settings.model_dump_json()) == ("mine", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("resnet1", "no model named"),
+        ("resnet18.nope", "no model named"),
+        ("inception_v3", "64 px"),
+        ("weights.pth", "pickle"),
+        ("resnet18=absent.safetensors", "no such file"),
+    ],
+)
+def test_an_unusable_backbone_is_refused(name, cause):
+    with pytest.raises(wsi_ipf.InputError, match=cause):
+        find_backbone(name, 64)
+
+
+def test_a_file_that_timm_would_load_leniently_is_still_checked(tmp_path):
+    save_file({"junk": torch.zeros(1)}, tmp_path / "inception_v3.safetensors")
+    with pytest.raises(wsi_ipf.InputError, match="does not hold the weights"):
+        find_backbone(str(tmp_path / "inception_v3.safetensors"), 75)
+
+
+def stained(stains, strength=1.0):
+    """The same tissue under Beer and Lambert's law: nuclei, cytoplasm, mixtures, and a margin of glass."""
+    random = np.random.default_rng(0)
+    amounts = (
+        random.uniform(0.7, 1.3, (48, 48, 2))
+        * np.array([[1.4, 0], [0, 0.9], [0.6, 0.5]])[random.integers(3, size=(48, 48))]
+    )
+    amounts[:8] = 0
+    return torch.tensor(256 * np.exp(-strength * amounts @ np.array(stains)) - 1).float().permute(2, 0, 1)[None]
+
+
+@pytest.mark.parametrize(("method", "left"), [("macenko", 0.05), ("reinhard", 0.4)])
+def test_normalisation_brings_two_laboratories_together_and_leaves_glass_alone(method, left):
+    other = stained([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]], 1.4)
+    images = torch.cat([stained(STAINS), other, torch.full_like(other, 245)])
+    first, second, glass = Stain(method).eval()(images)
+    assert (first - second).abs().mean() < left * (images[0] - images[1]).abs().mean()
+    assert first[:, :8].min() > 250
+    assert torch.equal(glass, images[2])
+
+
+def test_jitter_scales_each_stain_in_training_only():
+    torch.manual_seed(0)
+    layer, images = Stain(jitter=0.2), stained(STAINS).expand(200, -1, -1, -1)
+    before, after = (
+        -torch.log((x[:, :, 20, 20] + 1) / 256) @ torch.linalg.pinv(torch.tensor(STAINS))
+        for x in (images, layer(images))
+    )
+    strongest = before[0].argmax()
+    ratios = after[:, strongest] / before[:, strongest]
+    assert (ratios.min(), ratios.max()) == pytest.approx((0.8, 1.2), abs=0.01)
+    assert torch.equal(layer.eval()(images), images)
+
+
+def test_the_normalisation_is_part_of_the_model():
+    encoder = Encoder(EncoderSettings("test_resnet", 48, normalisation="macenko")).eval()
+    torch.testing.assert_close(encoder(stained(STAINS)), encoder(stained(STAINS, 1.5)), atol=0.01, rtol=0.05)

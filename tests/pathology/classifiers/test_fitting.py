@@ -1,0 +1,55 @@
+"""train."""
+
+import pytest
+import torch
+from made import TINY
+from safetensors.torch import load_file
+
+import wsi_ipf
+from classify.fitting import Fitter
+from wsi_ipf.workflow import training
+
+
+def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
+    wsi_ipf.train(lab.root / "s-store", tmp_path / "unbroken", **TINY)
+    step, taken = Fitter.step, []
+
+    def interrupted(fitter):
+        taken.append(fitter.steps_done)
+        if len(taken) == 5:
+            raise KeyboardInterrupt
+        return step(fitter)
+
+    monkeypatch.setattr(Fitter, "step", interrupted)
+    with monkeypatch.context() as patched:
+        patched.setattr(training, "CHECKPOINT_SECONDS", 0)
+        with pytest.raises(KeyboardInterrupt):
+            wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY)
+    assert not (tmp_path / "resumed").exists()
+    wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY)
+    assert taken == [*range(5), *range(4, 40)]
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("unbroken", "resumed")), rtol=0, atol=0
+    )
+
+
+def test_a_finished_model_is_skipped_and_never_replaced(lab, tiny_config, run):
+    arguments = (
+        "train",
+        lab.root / "s-store",
+        "-o",
+        lab.model,
+        "--config",
+        tiny_config,
+        "--pretrain",
+        lab.root / "synthetic",
+    )
+    status, text = run(*arguments)
+    assert (status, "already finished" in text) == (0, True)
+    status, text = run(*arguments, "--seed", 1)
+    assert (status, "holds another model" in text) == (2, True)
+
+
+def test_divergence_stops_the_run(lab, tmp_path):
+    with pytest.raises(wsi_ipf.InputError, match="diverged"):
+        wsi_ipf.train(lab.root / "s-store", tmp_path / "model", **TINY | {"finetune": {"learning_rate": 1e30}})

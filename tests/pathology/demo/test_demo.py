@@ -1,0 +1,29 @@
+"""The demo."""
+
+import pandas as pd
+from made import TINY
+
+from wsi_ipf.pathology.demo import run as demo
+
+
+def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tmp_path, monkeypatch, run):
+    monkeypatch.setattr(demo, "CASES_PER_LABEL", 2)
+    monkeypatch.setattr(
+        demo,
+        "SETTINGS",
+        demo.SETTINGS
+        | {
+            "folds": 2,
+            "input_px": 32,
+            "synthetic_per_class": 32,
+            "finetune": {"epochs": 1, "batch": 16},
+            "generator": TINY["generator"],
+        },
+    )
+    status, text = run("demo", "-o", tmp_path)
+    assert (status, "goes on from random weights" in text) == (0, True)
+    assert all(mark in (tmp_path / "report.html").read_text() for mark in ("Drawn slides", "No ImageNet weights"))
+    fibrotic, spared, _ = demo.fibrosis_scores(
+        pd.read_csv(tmp_path / "patches.csv").query("arm == 'gan'"), tmp_path / "slides"
+    )
+    assert fibrotic > spared + 0.2

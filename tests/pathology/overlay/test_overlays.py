@@ -1,0 +1,226 @@
+"""Exports and the viewer, on slides with a marked cell at each end of the diagonal."""
+
+import http.client
+import io
+import json
+import re
+import shutil
+import threading
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiffslide
+from made import (
+    PINK,
+    PURPLE,
+    TINY,
+    area_average,
+    psnr,
+    read_rows,
+    slide_cohort,
+    texture,
+    write_czi,
+    write_scn,
+    write_table,
+)
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+import wsi_ipf
+from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.overlay import figures
+from wsi_ipf.pathology.overlay.scored import probability_map
+
+CELL, MPP = 128, 3.85
+PIXELS = texture(1603, 1100, colour=PINK, grain=6)
+MARKED = {(128, 128), (1408, 896)}  # the second is the last cell of the grid
+for x, y in MARKED:
+    PIXELS[y : y + CELL, x : x + CELL] = texture(CELL, CELL, colour=PURPLE, grain=6)
+SCENES = {2: (0, 0, 700, 1100), 5: (860, 200, 743, 900)}
+
+
+def svs(folder):
+    write_svs(folder / "a.svs", PIXELS, MPP)
+    return folder / "a.svs"
+
+
+def two_scenes(folder):
+    parts = {n: (x - 9000, y + 55, PIXELS[y : y + h, x : x + w]) for n, (x, y, w, h) in SCENES.items()}
+    return write_czi(folder / "a.czi", parts, MPP)
+
+
+def with_bounds(folder):
+    return write_scn(folder / "a.scn", PIXELS[:, :1600], MPP, (1002, 517))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("model")
+    wsi_ipf.tile(slide_cohort(root, 4), root / "store", size=32)
+    return wsi_ipf.train(root / "store", root / "model", **TINY).path
+
+
+@pytest.fixture(scope="module", params=[svs, two_scenes, with_bounds])
+def predicted(request, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("predicted")
+    slide = request.param(folder)
+    return slide, wsi_ipf.predict(model, slide, folder / "out")
+
+
+def yellow(rgb):
+    return (rgb[..., 0] > 150) & (rgb[..., 1] > 150) & (rgb[..., 2] < 130)
+
+
+def assert_marked(mask, downsample):
+    """Each marked cell's edges are within a pixel of the truth, and nothing else is marked."""
+    rows, columns = np.nonzero(mask)
+    for (x, y), own in zip(sorted(MARKED), (rows * downsample < 500, rows * downsample >= 500), strict=True):
+        found = [columns[own].min(), columns[own].max() + 1, rows[own].min(), rows[own].max() + 1]
+        assert found == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
+
+
+def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatch):
+    # zarr 3.5 asks for parts of chunks, which the tifffile under tiffslide cannot give.
+    monkeypatch.setattr("zarr.core.codec_pipeline.BatchedCodecPipeline.supports_partial_decode", False)
+    path = predicted[1].path / "overlays/a.ome.tif"
+    with tiffslide.TiffSlide(path) as reader:
+        microns = float(re.search(r'PhysicalSizeX="([\d.]+)"', reader.ts_tifffile.ome_metadata)[1])
+        assert reader.level_count > 1
+        for level, size in enumerate(reader.level_dimensions):
+            assert_marked(yellow(reader.read_region((0, 0), level, size, as_array=True)), microns / MPP * 2**level)
+    alpha = np.asarray(Image.open(path))[..., 3]
+    assert np.count_nonzero(alpha) * (microns / MPP) ** 2 == pytest.approx(len(predicted[1].patches) * CELL**2)
+
+
+def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypatch):
+    made, new_figure = [], figures.new_figure
+    monkeypatch.setattr(figures, "new_figure", lambda *size: made.append(new_figure(*size)) or made[-1])
+    wsi_ipf.predict(model, predicted[0], tmp_path)
+    picture = np.asarray(Image.open(tmp_path / "overlays/a.png").convert("RGB")).astype(int)
+    left, bottom, width, height = np.multiply(made[0].axes[1].get_position().bounds, picture.shape[1::-1] * 2)
+    top = len(picture) - bottom - height
+    panel = picture[round(top) : round(top + height), round(left) : round(left + width)]
+    rows, columns = np.nonzero(panel[..., 0] - panel[..., 2] > 60)
+    expected = np.array([128 / 1600, 1536 / 1600, 128 / 1100, 1024 / 1100]) * [width, width, height, height]
+    assert [columns.min(), columns.max() + 1, rows.min(), rows.max() + 1] == pytest.approx(expected, abs=width / 400)
+
+
+def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, tmp_path):
+    slide, results = predicted
+    files = {f"a.scene-{n}.geojson": (n, *box[:2]) for n, box in SCENES.items()}
+    exported, read_back = {}, set()
+    for name, (scene, left, top) in (files if slide.suffix == ".czi" else {"a.geojson": (None, 0, 0)}).items():
+        for feature in json.loads((path := results.path / "overlays" / name).read_text())["features"]:
+            x, y = feature["geometry"]["coordinates"][0][0]
+            exported[x + left, y + top] = feature["properties"]["measurements"]["probability"]
+        store = wsi_ipf.tile(slide, tmp_path / name, roi=path, scene=scene, size=32).store
+        read_back |= {row[3:5] for row in store.view().rows()}
+    written = read_rows(results.path / "patches.csv")
+    assert exported == {(int(row["x"]), int(row["y"])): float(row["probability"]) for row in written}
+    assert {place for place, probability in exported.items() if probability >= 0.5} == MARKED
+    assert read_back == set(exported)
+
+
+def test_overlap_smooths_the_map_and_changes_no_score(model, tmp_path):
+    plain, smooth = (wsi_ipf.predict(model, svs(tmp_path), tmp_path / str(x), overlap=x) for x in (0, 0.5))
+    for name in ("cases.csv", "patches.csv", "overlays/a.geojson"):
+        assert (plain.path / name).read_bytes() == (smooth.path / name).read_bytes()
+    beside_a_mark = [np.asarray(Image.open(x.path / "overlays/a.ome.tif"))[40, 68, 1] for x in (plain, smooth)]
+    assert beside_a_mark[1] > beside_a_mark[0]
+
+
+def test_scores_are_averaged_where_patches_overlap():
+    patches = pd.DataFrame({"x": [40, 60], "y": [20, 20], "size": [40, 40], "probability": [0.2, 0.8]})
+    drawn = probability_map(patches, (4, 6), 20)
+    np.testing.assert_allclose(drawn[1], [np.nan, np.nan, 0.2, 0.5, 0.8, np.nan])
+    assert np.isnan(drawn[[0, 3]]).all()
+
+
+@contextmanager
+def serving(folder, **options):
+    with wsi_ipf.Viewer(folder, **options) as viewer:
+        threading.Thread(target=viewer.serve_forever, args=[0.02], daemon=True).start()
+        yield viewer
+        viewer.shutdown()
+
+
+def get(viewer, route, secret=None, **headers):
+    connection = http.client.HTTPConnection(*viewer.server_address)
+    connection.request("GET", (urlsplit(viewer.url).path if secret is None else secret) + route, headers=headers)
+    response = connection.getresponse()
+    return response.status, response.read()
+
+
+@pytest.mark.parametrize(("reduction", "column", "row"), [(0, 5, 3), (1, 2, 1), (2, 0, 0)])
+def test_the_viewers_tiles_are_the_slides_pixels(predicted, reduction, column, row):
+    with serving(predicted[1].path) as viewer:
+        tile = np.asarray(Image.open(io.BytesIO(get(viewer, f"slides/0/{reduction}/{column}/{row}.jpg")[1])))
+    x, y, side = column * 256 << reduction, row * 256 << reduction, 160 << reduction
+    assert psnr(tile[:160, :160], area_average(PIXELS[y : y + side, x : x + side], 160, 160)) > 27
+
+
+def test_the_viewer_serves_only_its_slides_and_only_to_its_owner(predicted):
+    with serving(predicted[1].path) as viewer:
+        assert (viewer.server_address[0], get(viewer, "cases", Host="localhost:9")[0]) == ("127.0.0.1", 200)
+        refused = [get(viewer, "cases", secret) for secret in ("/", "//", "/wrong/")]
+        refused += [get(viewer, "cases", Host="elsewhere.example")]
+        refused += [
+            get(viewer, route) for route in ("../cases.csv", "manifest.json", "slides/1", "slides/0/0/99/0.jpg")
+        ]
+        assert {status for status, _ in refused} == {404}
+        assert str(predicted[0].parent).encode() not in get(viewer, "slides/0")[1] + get(viewer, "cases")[1]
+
+
+def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_path):
+    wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")
+    (tmp_path / "archive/2026").mkdir(parents=True)
+    shutil.move(tmp_path / "a.svs", tmp_path / "archive/2026")
+    with serving(tmp_path / "out") as viewer:
+        assert re.search(b"no longer there.*--slides", get(viewer, "slides/0")[1])
+        write_svs(tmp_path / "a.svs", PIXELS[::-1], MPP)
+        assert b"not the slide that was scored" in get(viewer, "slides/0/0/0/0.jpg")[1]
+    with serving(tmp_path / "out", slides=tmp_path / "archive") as viewer:
+        assert get(viewer, "slides/0/0/0/0.jpg")[0] == 200
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_in_a_browser(model, tmp_path):
+    write_svs(tmp_path / "b.svs", texture(700, 500, colour=PURPLE, grain=6), MPP)
+    table = write_table(tmp_path / "t.csv", [("<i>marked", "", two_scenes(tmp_path)), ("dense", "IPF", "b.svs")])
+    patches = wsi_ipf.predict(model, table, tmp_path / "out").patches.query("slide == 'a'")["probability"]
+    with serving(tmp_path / "out") as viewer, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        page, problems, asked = browser.new_page(), [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(viewer.url)
+        expect(page.locator("#cases button")).to_contain_text(["dense", "<i>marked"])
+        page.locator("#cases button").nth(1).click()
+        expect(page.locator("#mapped img[src^='slides/0/1/']").first).to_be_visible()
+        page.locator("#mapped .leaflet-control-zoom-in").click()
+        expect(page.locator("#mapped img[src^='slides/0/0/']").first).to_be_attached()
+
+        def centre():
+            page.wait_for_function("() => [...document.images].every((image) => image.complete)")
+            picture = np.asarray(Image.open(io.BytesIO(page.locator("#mapped").screenshot())).convert("RGB"))
+            return picture[len(picture) // 2, picture.shape[1] // 2].astype(int)
+
+        for button, probability in (("#lowest", patches.min()), ("#highest", patches.max())):
+            page.click(button)
+            page.hover("#mapped")
+            expect(page.locator("#pointer")).to_have_text(f"Probability of IPF here: {probability:.3f}")
+        expect(page.locator("#mapped .scale")).to_have_text("200 µm")
+        assert page.locator("#mapped .scale").bounding_box()["width"] == pytest.approx(2 * 200 / MPP, abs=1)
+        page.fill("#opacity", "1")
+        assert yellow(centre())
+        page.fill("#threshold", "1")
+        assert centre()[2] > centre()[1]  # the purple tissue shows through
+        page.check("#side-by-side")
+        expect(page.locator("#plain img").first).to_be_attached()
+        assert page.evaluate("() => plain.getCenter().equals(mapped.getCenter(), 1)")
+        browser.close()
+    assert (problems, [url for url in asked if not url.startswith((viewer.url, "data:"))]) == ([], [])

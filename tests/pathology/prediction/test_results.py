@@ -1,0 +1,84 @@
+"""What evaluate and predict write."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from made import read_rows, small_slide, write_table
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import wsi_ipf
+
+
+def test_unseen_cases_are_scored_as_the_mean_of_their_patches(lab, tmp_path, run):
+    assert run("evaluate", lab.model, lab.new, "-o", tmp_path)[0] == 0
+    cases, patches = read_rows(tmp_path / "cases.csv"), read_rows(tmp_path / "patches.csv")
+    for case in cases:
+        mean = np.mean([float(row["probability"]) for row in patches if row["case"] == case["case"]])
+        assert float(case["probability"]) == pytest.approx(mean)
+        assert (mean >= 0.5) == (case["label"] == "IPF")
+    measured = json.loads((tmp_path / "metrics.json").read_text())["results"][0]["patch"]["auc"]
+    assert measured == pytest.approx(
+        roc_auc_score([r["label"] == "IPF" for r in patches], [float(r["probability"]) for r in patches])
+    )
+    assert "4 of 4 held-out cases" in (tmp_path / "report.html").read_text()
+
+
+def test_a_case_with_two_slides_weighs_all_patches_alike(lab, tmp_path):
+    rows = [("x", "", lab.root / "new/new0.svs", ""), ("x", "", lab.root / "new/new1.svs", 15.4)]
+    results = wsi_ipf.predict(
+        lab.model, write_table(tmp_path / "t.csv", rows, ("case", "label", "path", "mpp")), tmp_path / "out"
+    )
+    assert results.patches.groupby("slide").size().tolist() == [12, 48]
+    assert results.cases["probability"].tolist() == pytest.approx([results.patches["probability"].mean()])
+
+
+def test_a_second_prediction_keeps_the_first(lab, tmp_path):
+    for name in ("new0", "new1", "new1"):
+        wsi_ipf.predict(lab.model, lab.root / f"new/{name}.svs", tmp_path)
+    (earlier,) = tmp_path.glob("earlier-*")
+    for folder, name in ((earlier, "new0"), (tmp_path, "new1")):
+        assert [row["case"] for row in read_rows(folder / "cases.csv")] == [name]
+        assert [path.stem for path in folder.glob("overlays/*.png")] == [name]
+
+
+def test_predict_draws_overlays_and_marks_seen_cases(lab, tmp_path, run):
+    (tmp_path / "bad.svs").write_text("bad")
+    status, text = run(
+        "predict",
+        lab.model,
+        lab.root / "s/s0.svs",
+        lab.root / "new/new1.svs",
+        tmp_path / "bad.svs",
+        "-o",
+        tmp_path / "out",
+    )
+    assert (status, "bad.svs" in text) == (1, True)
+    assert [row["seen_in_training"] for row in read_rows(tmp_path / "out/cases.csv")] == ["content", "no"]
+    assert sorted(path.name for path in (tmp_path / "out/overlays").glob("*.png")) == ["new1.png", "s0.png"]
+
+
+def test_predict_draws_an_overlay_of_a_real_slide(lab, shared_data, tmp_path):
+    results = wsi_ipf.predict(lab.model, shared_data / "slides/CMU-1-Small-Region.svs", tmp_path)
+    assert set(results.patches["size"]) == {988}
+    assert Image.open(tmp_path / "overlays/CMU-1-Small-Region.png").width > 1000
+
+
+def test_cases_unlike_the_training_patches_are_marked(lab, tmp_path, run):
+    brown = small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
+    status, text = run("predict", lab.model, brown, *lab.root.glob("new/*.svs"), "-o", tmp_path / "out")
+    assert [row["case"] for row in read_rows(tmp_path / "out/cases.csv") if row["far_from_training"] == "yes"] == [
+        "brown"
+    ]
+    assert (status, text.count("far from the training patches")) == (0, 1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_gpu_scores_as_the_cpu_does(lab, tmp_path, monkeypatch):
+    on_gpu = wsi_ipf.predict(lab.model, lab.new, tmp_path / "gpu").patches["probability"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    np.testing.assert_allclose(
+        wsi_ipf.predict(lab.model, lab.new, tmp_path / "cpu").patches["probability"], on_gpu, atol=0.05
+    )

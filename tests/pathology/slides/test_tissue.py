@@ -1,0 +1,223 @@
+"""Tissue, ink and focus, on drawn slides of known truth and on real ones with model-labelled points."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score, stained_share
+
+MPP = 15.4
+CELL = 32
+GLASS = (243, 243, 243)
+PINK = (225, 150, 190)
+PURPLE = (130, 60, 150)
+BLOCK = np.s_[64:384, 96:416]
+PENS = {
+    "green": (30, 140, 70),
+    "blue": (30, 60, 190),
+    "black": (25, 25, 30),
+    "red": (210, 35, 40),
+    "orange": (245, 130, 30),
+    "violet": (90, 20, 160),
+}
+# Optical densities that take the place of haematoxylin and eosin.
+STAINS = {
+    "trichrome": [(1.8, 1.1, 0.3), (0.3, 1.6, 1.1)],
+    "aniline blue": [(1.35, 0.9, 0.3), (1.35, 0.75, 0.15)],
+    "DAB": [(0.74, 1.2, 1.56), (1.0, 0.8, 0.4)],
+    "haematoxylin": [(0.52, 0.44, 0.2), (0.24, 0.2, 0.08)],
+}
+# Model-labelled (x, y) on each thumbnail: two points on pen, one in pale lung, one in dense tissue, one on glass.
+THUMBNAILS = {
+    "00004": [(500, 55), (450, 447), (450, 560), (400, 270), (100, 680)],
+    "00010": [(450, 290), (440, 595), (480, 150), (400, 430), (650, 700)],
+    "00011": [(370, 192), (360, 565), (540, 640), (370, 420), (620, 100)],
+    "00018": [(200, 478), (583, 200), (600, 480), (220, 350), (100, 80)],
+    "00021": [(450, 47), (460, 407), (780, 380), (410, 250), (150, 580)],
+    "00023": [(660, 268), (483, 60), (560, 560), (680, 110), (80, 600)],
+    "00026": [(548, 450), (800, 45), (400, 560), (800, 250), (120, 120)],
+    "00034": [(790, 145), (790, 487), (300, 480), (790, 310), (800, 680)],
+}
+
+
+def slide(tissue=None, glass=GLASS):
+    image = np.full((448, 512, 3), glass, np.uint8)
+    if tissue is not None:
+        image[BLOCK] = tissue
+    return image
+
+
+def noisy(image, sigma):
+    return (image + np.random.default_rng(0).normal(0, sigma, image.shape)).clip(0, 255).astype(np.uint8)
+
+
+def block():
+    return slide(PINK)[..., 1] == PINK[1]
+
+
+def ring(width_um):
+    """A circle that runs over both the block and the glass."""
+    return cv2.circle(np.zeros((448, 512), np.uint8), (290, 224), 165, 1, round(width_um / MPP)).astype(bool)
+
+
+def kept_cells(masks, cell=CELL):
+    rows, columns = (side // cell for side in masks.tissue.shape)
+    tissue, ink = (
+        mask[: rows * cell, : columns * cell].reshape(rows, cell, columns, cell).mean(axis=(1, 3))
+        for mask in (masks.tissue, masks.ink)
+    )
+    return (tissue >= 0.1) & (ink <= 0.005)
+
+
+def read(path):
+    with Image.open(path) as image:
+        return np.array(image.convert("RGB"))
+
+
+@pytest.mark.parametrize("glass", [GLASS, (255, 255, 255), (200, 200, 200), (240, 234, 220), (232, 222, 236)])
+@pytest.mark.parametrize(("sigma", "vignette"), [(0, 0), (3, 0), (8, 0), (3, 0.25)])
+def test_empty_glass_has_no_tissue(glass, sigma, vignette):
+    y, x = np.ogrid[-1:1:448j, -1:1:512j]
+    image = noisy(slide(glass=glass) * (1 - vignette * (x**2 + y**2) / 2)[..., None], sigma)
+    image[:, :64] = 255
+    masks = find_tissue(image, MPP)
+    assert not kept_cells(masks).any()
+    assert not masks.ink.any()
+
+
+@pytest.mark.parametrize("colour", [PINK, PURPLE, (240, 205, 225), (100, 130, 200), (150, 100, 60), (70, 30, 110)])
+@pytest.mark.parametrize("glass", [GLASS, (255, 255, 255)])
+@pytest.mark.parametrize("sigma", [0, 4])
+def test_drawn_block_is_tissue(colour, glass, sigma):
+    masks = find_tissue(noisy(slide(colour, glass), sigma), MPP)
+    assert (masks.tissue == block()).mean() > 0.995
+    assert not masks.ink.any()
+
+
+def test_slide_of_nothing_but_tissue_keeps_its_pale_half():
+    image = slide(glass=PURPLE)
+    image[:, :256] = (245, 215, 230)
+    assert find_tissue(noisy(image, 3), MPP).tissue.mean() > 0.99
+
+
+def test_pale_walls_are_kept_beside_dense_tissue():
+    image = slide(PURPLE)
+    image[:, :64:4] = (225, 195, 218)
+    assert find_tissue(noisy(image, 1), MPP).tissue[:, :64:4].mean() > 0.9
+
+
+@pytest.mark.parametrize("pen", PENS)
+@pytest.mark.parametrize("width_um", [300, 1500])
+@pytest.mark.parametrize("tissue", [PINK, PURPLE])
+def test_stroke_is_ink_on_glass_and_tissue(pen, width_um, tissue):
+    image, stroke = slide(tissue), ring(width_um)
+    image[stroke] = PENS[pen]
+    masks = find_tissue(noisy(image, 2), MPP)
+    assert masks.ink[stroke].mean() > 0.99
+    assert not masks.ink[~ring(width_um + 700)].any()
+    assert masks.tissue[block() & ~masks.ink].all()
+    assert not (masks.tissue & masks.ink).any()
+
+
+@pytest.mark.parametrize("pen", [*PENS.values(), (60, 60, 60)])
+def test_broad_strokes_that_cross_are_not_a_block(pen):
+    image = slide(PINK)
+    strokes = cv2.line(ring(1500).astype(np.uint8), (20, 30), (480, 420), 1, round(1500 / MPP)).astype(bool)
+    image[strokes] = pen
+    assert find_tissue(image, MPP).ink[strokes].all()
+
+
+@pytest.mark.parametrize("mpp", [4, 8, 30, None])
+def test_stroke_is_found_at_other_scales(mpp):
+    image = slide(PINK)
+    image[ring(600)] = PENS["red"]
+    scale = MPP / (mpp or MPP)
+    masks = find_tissue(cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA), mpp)
+    assert masks.ink.mean() == pytest.approx(1.25 * ring(600).mean(), rel=0.2)
+
+
+@pytest.mark.parametrize("level", [0, 15])
+@pytest.mark.parametrize("mpp", [0.5, MPP])
+def test_unscanned_black_is_ink(level, mpp):
+    image = slide(PINK)
+    image[:, :180] = level
+    masks = find_tissue(image, mpp)
+    assert masks.ink[:, :180].all()
+    assert masks.tissue[64:384, 360:416].all()
+
+
+def test_coverslip_edge_is_ink():
+    image = slide(PINK)
+    image[20:23] = 110
+    masks = find_tissue(image, MPP)
+    assert masks.ink[20:23].all()
+    assert np.array_equal(masks.tissue, block())
+
+
+@pytest.mark.parametrize(
+    ("colour", "radius_um"),
+    [((25, 22, 25), 120), ((60, 30, 110), 500), ((200, 40, 55), 700)],
+    ids=["anthracosis", "lymphoid aggregate", "blood"],
+)
+def test_dark_parts_of_tissue_are_not_ink(colour, radius_um):
+    image = cv2.circle(slide(PINK), (256, 224), round(radius_um / MPP), colour, cv2.FILLED)
+    assert not find_tissue(noisy(image, 3), MPP).ink.any()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40), (3, 2), (40, 1)])
+@pytest.mark.parametrize("mpp", [0.25, 30, None])
+@pytest.mark.parametrize("colour", [PINK, (0, 0, 0), (255, 255, 255)])
+def test_tiny_images(shape, mpp, colour):
+    image = np.full((*shape, 3), colour, np.uint8)
+    masks = find_tissue(image, mpp)
+    assert masks.ink.shape == shape
+    assert np.array_equal(masks.tissue, np.full(shape, colour == PINK))
+    assert focus_score(image) == 0
+
+
+def test_stained_share():
+    assert stained_share(noisy(slide(PINK), 2)) == pytest.approx(block().mean())
+
+
+def test_focus_falls_with_blur_but_not_with_area_or_stain():
+    spots = cv2.GaussianBlur(np.random.default_rng(0).normal(size=(256, 256)), (0, 0), 2) > 0
+    patch = np.where(spots[..., None], PURPLE, GLASS).astype(np.uint8)
+    scores = [focus_score(patch)] + [focus_score(cv2.GaussianBlur(patch, (0, 0), s)) for s in (0.5, 1, 2, 4, 8)]
+    assert (np.diff(scores) < 0).all()
+    sparse = patch.copy()
+    sparse[50:] = GLASS
+    assert focus_score(sparse) == pytest.approx(scores[0], rel=0.1)
+    assert focus_score(patch // 2 + 122) == pytest.approx(scores[0], rel=0.1)
+
+
+@pytest.mark.parametrize("name", THUMBNAILS)
+def test_real_lung_circled_in_pen(shared_data, name):
+    masks = find_tissue(read(shared_data / "pen" / f"thumbnail_{name}.jpg"), 25)
+    *pen, pale, dense, glass = THUMBNAILS[name]
+    kept = kept_cells(masks, 20)
+    assert all(masks.ink[y, x] for x, y in pen)
+    assert [kept[y // 20, x // 20] for x, y in (pale, dense, glass)] == [True, True, False]
+    assert masks.ink.mean() < 0.1
+
+
+@pytest.mark.parametrize("stain", STAINS)
+def test_recoloured_lung_is_not_ink(shared_data, stain):
+    image = read(shared_data / "pen" / "thumbnail_00004.jpg")[160:400, 160:640]  # dense tissue, inside the pen
+    density = -np.log(np.maximum(image, 1) / GLASS)
+    amounts = (density @ np.linalg.pinv([(0.65, 0.70, 0.29), (0.07, 0.99, 0.11)])).clip(0)
+    masks = find_tissue((GLASS * np.exp(-amounts @ STAINS[stain])).astype(np.uint8), 25)
+    assert kept_cells(masks, 20).mean() > 0.95
+
+
+@pytest.mark.parametrize("mpp", [2.5, 25])
+def test_a_real_blot_is_ink_however_wide(shared_data, mpp):
+    masks = find_tissue(read(shared_data / "pen" / "biopsy-with-ink.jpg"), mpp)
+    assert masks.ink[800:880, 3780:3900].all()
+    assert not masks.ink[:, :3400].any()
+
+
+def test_real_alveolar_walls_are_kept(shared_data):
+    masks = find_tissue(read(shared_data / "slides" / "lung-overview.jpg"), None)
+    assert kept_cells(masks).mean() > 0.9
+    assert not masks.ink.any()

@@ -1,0 +1,261 @@
+"""From slides to a store."""
+
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made import (
+    on_glass,
+    patch_cohort,
+    read_rows,
+    slide_cohort,
+    small_slide,
+    texture,
+    write_czi,
+    write_scn,
+    write_table,
+)
+from PIL import Image
+
+import wsi_ipf
+from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.slides.grid import Grid
+from wsi_ipf.pathology.store import cutting
+from wsi_ipf.workflow.artifacts import write_manifest
+from wsi_ipf.workflow.folders import locked
+
+TISSUE_CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}
+
+
+def cells(store):
+    return {(int(row["x"]), int(row["y"])) for row in read_rows(store / "patches.csv")}
+
+
+def rectangle(path, left, top, right, bottom):
+    ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
+    path.write_text(
+        json.dumps({"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": {}})
+    )
+    return path
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 12), st.integers(1, 12))
+def test_shares_match_a_count_of_pixels(width, height, size, stride):
+    mask = np.random.default_rng(width).random((height, width)) < 0.4
+    places = [
+        (x, y)
+        for y in range(0, height, stride)
+        for x in range(0, width, stride)
+        if x + size <= width and y + size <= height
+    ]
+    grid = Grid.over(width, height, size, stride)
+    assert list(zip(grid.x, grid.y, strict=True)) == places
+    np.testing.assert_allclose(grid.share_of(mask, 1), [mask[y : y + size, x : x + size].mean() for x, y in places])
+
+
+def test_tile_writes_the_documented_store(tmp_path, run):
+    assert run("tile", small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")[0] == 0
+    rows = read_rows(tmp_path / "store/patches.csv")
+    assert list(rows[0])[:7] == ["case", "label", "slide", "x", "y", "size", "tissue"]
+    assert {(row["case"], row["label"], row["slide"], row["size"]) for row in rows} == {("a", "", "a", "64")}
+    assert cells(tmp_path / "store") == TISSUE_CELLS
+    assert wsi_ipf.Store.open(tmp_path / "store").view().load().shape == (12, 256, 256, 3)
+
+
+@pytest.mark.parametrize(("extra", "kept"), [(16, False), (40, True)])
+def test_a_patch_needs_a_tenth_of_tissue(extra, kept, tmp_path):
+    write_svs(tmp_path / "a.svs", on_glass(1024, 768, (256, 256, 256 + extra, 256)), 1.925)
+    wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store")
+    assert cells(tmp_path / "store") == {(256, 256), *([(512, 256)] if kept else [])}
+
+
+def test_an_empty_or_tiny_slide_gives_no_patches(tmp_path, run):
+    write_svs(tmp_path / "glass.svs", np.full((400, 400, 3), 240, np.uint8), 7.7)
+    write_svs(tmp_path / "tiny.svs", texture(400, 400), 0.25)
+    status, text = run("tile", tmp_path, "-o", tmp_path / "store")
+    assert (status, text.count("gave no patches"), cells(tmp_path / "store")) == (0, 2, set())
+
+
+def test_overlap_halves_the_stride(tmp_path):
+    wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store", overlap=0.5, min_tissue=0.8, size=16)
+    assert cells(tmp_path / "store") == {(x, y) for x in range(64, 257, 32) for y in range(64, 193, 32)}
+
+
+def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
+    pixels = texture(2560, 1024, grain=2)
+    pixels[:, 1830:2000] = (20, 140, 70)
+    pixels[:, :256] = cv2.GaussianBlur(pixels[:, :256], (0, 0), 3)
+    write_svs(tmp_path / "a.svs", pixels, 1.925)
+    store = wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", min_focus=0.15).store
+    columns = {x // 256 for x, _ in cells(store.path)}
+    assert {1, 2, 3, 4, 5, 9} <= columns <= {1, 2, 3, 4, 5, 6, 8, 9}
+    assert store.facts(store.entries[0])["cells"]["out_of_focus"] == 4
+    assert len(store.view().load()) == len(cells(store.path))
+    assert "out of focus: 4" in (store.path / "quality.html").read_text()
+
+
+@pytest.mark.parametrize(("right", "columns"), [(159, {64}), (160, {64, 128})])
+def test_a_patch_belongs_when_half_of_it_is_inside(right, columns, tmp_path):
+    wsi_ipf.tile(
+        small_slide(tmp_path / "a.svs"),
+        tmp_path / "store",
+        roi=rectangle(tmp_path / "a.json", 0, 0, right, 330),
+        size=16,
+    )
+    assert {x for x, _ in cells(tmp_path / "store")} == columns
+
+
+def test_qupath_regions_count_from_their_scene(tmp_path):
+    """Scene 1 lies at (640, 128) in the image, so its (64, 128) is the image's (704, 256)."""
+    write_czi(tmp_path / "a.czi", {0: (-1000, 300, texture(256, 256)), 1: (-360, 428, texture(256, 256, 1))}, 7.7)
+    region = rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)
+    wsi_ipf.tile(tmp_path / "a.czi", tmp_path / "store", roi=region, scene=1, size=16)
+    assert cells(tmp_path / "store") == {(704, 256)}
+    with pytest.raises(wsi_ipf.InputError, match="scene"):
+        wsi_ipf.tile(tmp_path / "a.czi", tmp_path / "other", roi=region)
+
+
+def test_qupath_counts_from_the_bounds_and_asap_from_the_glass(tmp_path):
+    slide = write_scn(tmp_path / "a.scn", texture(256, 256), 7.7, (1000, 500))
+    corners = [(1064, 628), (1128, 628), (1128, 692), (1064, 692)]
+    points = "".join(f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>' for n, (x, y) in enumerate(corners))
+    (tmp_path / "a.xml").write_text(
+        f'<ASAP_Annotations><Annotations><Annotation Type="Polygon"><Coordinates>{points}</Coordinates>'
+        "</Annotation></Annotations></ASAP_Annotations>"
+    )
+    for region in (tmp_path / "a.xml", rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)):
+        assert cells(wsi_ipf.tile(slide, tmp_path / region.suffix[1:], roi=region, size=16).store.path) == {(64, 128)}
+
+
+def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
+    small_slide(tmp_path / "good.svs")
+    data = small_slide(tmp_path / "whole.svs", 1).read_bytes()
+    (tmp_path / "whole.svs").unlink()
+    (tmp_path / "cut.svs").write_bytes(data[: len(data) // 3])
+    (tmp_path / "holed.svs").write_bytes(data[:3000] + bytes(6000) + data[9000:])
+    czi = write_czi(tmp_path / "cut.czi", {0: (0, 0, texture(256, 256))}, 7.7)
+    czi.write_bytes(czi.read_bytes()[:20_000])
+    (tmp_path / "text.ndpi").write_text("not a slide")
+    (tmp_path / "nothing.tif").touch()
+    status, text = run("tile", tmp_path, "-o", tmp_path / "store")
+    assert status == 1
+    assert all(name in text for name in ("cut.svs", "holed.svs", "cut.czi", "text.ndpi", "nothing.tif"))
+    assert {row["slide"] for row in read_rows(tmp_path / "store/patches.csv")} == {"good"}
+
+
+def test_only_new_or_changed_slides_are_tiled(tmp_path, monkeypatch):
+    first, second = small_slide(tmp_path / "x/a.svs"), small_slide(tmp_path / "y/a.svs", 1)
+    opened, open_slide = [], cutting.open_slide
+    monkeypatch.setattr(cutting, "open_slide", lambda path, scene: opened.append(path) or open_slide(path, scene))
+    wsi_ipf.tile(first, tmp_path / "store", size=16)
+    wsi_ipf.tile(second, tmp_path / "store", size=16)
+    store = wsi_ipf.tile([second, first], tmp_path / "store", size=16).store
+    assert opened == [first, second]
+    assert [(entry.name, entry.case, entry.count) for entry in store.entries] == [("a", "a", 12), ("a-2", "a-2", 12)]
+    small_slide(first, 2)
+    assert wsi_ipf.tile(first, tmp_path / "store", size=16).store.key != store.key
+    assert len(list((tmp_path / "store/parts").iterdir())) == 2
+
+
+def test_moved_slides_are_not_added_twice(tmp_path):
+    small_slide(tmp_path / "x/a.svs")
+    before = wsi_ipf.tile(tmp_path / "x", tmp_path / "store", size=16).store
+    assert wsi_ipf.tile((tmp_path / "x").rename(tmp_path / "y"), tmp_path / "store", size=16).store.key == before.key
+
+
+def test_changed_settings_never_reuse_or_lose_patches(tmp_path):
+    slides = [small_slide(tmp_path / "a.svs"), small_slide(tmp_path / "b.svs", 1)]
+    wsi_ipf.tile(slides, tmp_path / "store", size=16)
+    with pytest.raises(wsi_ipf.InputError, match="other settings"):
+        wsi_ipf.tile(slides[0], tmp_path / "store", size=32)
+    assert wsi_ipf.tile(slides, tmp_path / "store", size=32).store.view().load().shape == (24, 32, 32, 3)
+
+
+def test_slides_patches_and_stores_merge(tmp_path):
+    first = wsi_ipf.tile(patch_cohort(tmp_path / "patches", 2), tmp_path / "first", size=32).store
+    merged = wsi_ipf.tile([first.path, slide_cohort(tmp_path / "slides", 2)], tmp_path / "merged", size=32).store
+    shutil.rmtree(first.path)
+    assert len(merged) == 8 + 24
+    np.testing.assert_array_equal(merged.view(["p1"]).load()[0], Image.open(tmp_path / "patches/p1-0.png"))
+    assert {row["x"] for row in read_rows(merged.path / "patches.csv") if row["case"] == "p1"} == {""}
+
+
+def test_a_picture_beside_slides_may_be_a_label_and_is_left_out(tmp_path):
+    small_slide(tmp_path / "a.svs")
+    Image.fromarray(texture(64, 64)).save(tmp_path / "a_label.jpg")
+    assert [entry.name for entry in wsi_ipf.tile(tmp_path, tmp_path / "store", size=16).store.entries] == ["a"]
+
+
+def test_a_lost_chunk_is_noticed(tmp_path):
+    store = wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store", size=16).store
+    next(store.path.glob("parts/*/pixels.zarr/c/0/0/0/0")).unlink()
+    with pytest.raises(wsi_ipf.InputError, match="missing or damaged"):
+        store.view().load()
+
+
+def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
+    slide = small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
+    (tmp_path / "patches.csv").write_text("mine")
+    with pytest.raises(wsi_ipf.InputError, match="would be overwritten"):
+        wsi_ipf.tile(slide, tmp_path)
+    assert (tmp_path / "patches.csv").read_text() == "mine"
+    with locked(tmp_path / "store"), pytest.raises(wsi_ipf.InputError, match="another run"):
+        wsi_ipf.tile(slide, tmp_path / "store")
+
+
+def test_users_text_stays_text(tmp_path):
+    small_slide(tmp_path / "a.svs")
+    table = write_table(tmp_path / "cohort.csv", [("=1+1", "<script>x</script>", "a.svs")])
+    store = wsi_ipf.tile(table, tmp_path / "store", size=16).store
+    assert read_rows(store.path / "patches.csv")[0]["case"] == "'=1+1"
+    assert "<script>" not in (store.path / "quality.html").read_text()
+    again = wsi_ipf.tile(wsi_ipf.export(store.path, tmp_path / "export"), tmp_path / "again", size=16).store
+    assert again.entries[0].case == "=1+1"
+
+
+def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
+    small_slide(tmp_path / "a.svs")
+    for change, name in ((None, "a.svs"), (shutil.move, "b.svs"), (shutil.copy, "c.svs")):
+        if change:
+            change(next(tmp_path.glob("*.svs")), tmp_path / name)
+        table = write_table(tmp_path / "t.csv", [("1", "IPF", name)])
+        assert len(wsi_ipf.tile(table, tmp_path / "store", size=16).store) == 12
+
+
+def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
+    small_slide(tmp_path / "elsewhere/linked.svs")
+    small_slide(tmp_path / "scans/results/beside.svs", 1)
+    write_manifest(tmp_path / "scans/results", "prediction")
+    small_slide(tmp_path / "scans/results/overlays/ours.ome.tif", 2)
+    (tmp_path / "scans/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "scans/loop").symlink_to(tmp_path / "scans")
+    (tmp_path / "scans/olympus.vsi").touch()
+    shutil.copy(tmp_path / "elsewhere/linked.svs", tmp_path / "scans/M\udcfcller.svs")
+    tiled = wsi_ipf.tile(tmp_path / "scans", tmp_path / "store", size=16)
+    assert [entry.name for entry in tiled.store.entries] == ["linked", "beside"]
+    assert ("Rename it" in tiled.failures[0], "olympus.vsi" in tiled.failures[1]) == (True, True)
+    with pytest.raises(wsi_ipf.InputError, match="folder of its own"):
+        wsi_ipf.tile(tmp_path / "elsewhere", tmp_path / "elsewhere")
+
+
+def test_regions_are_never_ignored_in_silence(tmp_path, run):
+    slide = small_slide(tmp_path / "a.svs")
+    (tmp_path / "r.geojson").write_text(
+        '{"type": "Polygon", "coordinates": [[[0, 0], [200, 0], [200, 200], [0, 200]]]}'
+    )
+    arguments = ("tile", slide, "-o", tmp_path / "store", "--roi-exclude", "Vesel")
+    assert run(*arguments)[0] == 2
+    assert "No region file has the class Vesel" in run(*arguments, "--roi", tmp_path / "r.geojson")[1]
+    with pytest.raises(wsi_ipf.InputError, match="inside regions"):
+        wsi_ipf.tile(slide, tmp_path / "store")
+
+
+def test_a_slide_past_the_size_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("wsi_ipf.pathology.cohort.sources.MAX_SIDE_PX", 399)
+    with pytest.raises(wsi_ipf.InputError, match="limit of 399 pixels"):
+        wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store")

@@ -1,0 +1,184 @@
+"""A study's controls, comparisons and conclusions."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import wsi_ipf
+from classify.intervals import Estimate
+from wsi_ipf.experiment.backbones import find_backbone
+from wsi_ipf.experiment.folds import site_folds
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.study.arms import ARMS
+from wsi_ipf.pathology.study.comparisons import compare
+from wsi_ipf.pathology.study.plan import Plan
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.study.shared_tasks import SharedTasks
+from wsi_ipf.pathology.study.wording import study_findings
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.shelf import in_order
+
+BRIEF = TINY | {
+    "folds": 2,
+    "finetune": TINY["finetune"] | {"min_steps": 20},
+    "mil": {"epochs": 1, "min_steps": 20, "learning_rate": 3e-3},
+}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Every arm, twice over. The label is told by the site, and by colour."""
+    root = tmp_path_factory.mktemp("arms")
+    rows = [(*row.values(), f"<b>{row['label']} clinic") for row in read_rows(patch_cohort(root, 12))]
+    table = write_table(root / "cohort.csv", rows, ("case", "label", "path", "site"))
+    return wsi_ipf.run_study(table, root / "out", **BRIEF, arms=list(ARMS), repeats=2)
+
+
+def artifacts(study, pattern):
+    return [Artifact.open(path) for path in sorted(study.path.glob(f"work/{pattern}-{'?' * 12}"))]
+
+
+def planned(study, preset):
+    """The preset's tasks on the study's store, with a tiny network for each backbone."""
+    recipe, cases = (
+        StudyRecipe.load(preset, None, pretrained=False),
+        {f"p{n}": ("IPF", "NSIP")[n % 2] for n in range(12)},
+    )
+    backbones = dict.fromkeys(recipe.backbones, find_backbone("test_resnet", 32, pretrained=False))
+    classes = Classes(positive="IPF", negative=["NSIP"])
+    shared = SharedTasks(recipe, Artifact.open(study.path / "store"), classes, cases, backbones)
+    return Plan(shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
+
+
+def test_every_arm_scores_each_case_once_a_repeat(study):
+    repeats = study.cases.groupby("arm")["repeat"].max().to_dict()
+    assert repeats == dict.fromkeys(list(ARMS), 2) | {"colour": 1, "count": 1, "frozen": 1}
+    assert set(study.cases.groupby(["arm", "repeat"])["case"].nunique()) == {12}
+    assert {run["case"]["count"] for run in study.metrics["results"]} == {12}
+    areas = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
+    assert (areas["count"], areas["colour"], areas["frozen"], areas["mil"]) == (0.5, 1, 1, 1)
+    assert len(artifacts(study, "*/test_resnet-features")) == 1
+
+
+def test_real_long_takes_as_many_steps_as_gan(study):
+    steps = [
+        (model.details["pretraining"]["steps"], model.details["steps"])
+        for arm in ("gan", "real-long")
+        for model in artifacts(study, f"fold-1/test_resnet-{arm}")
+    ]
+    assert steps == [(2, 20)] * 2
+
+
+def test_only_pooled_gan_is_shaped_by_held_out_cases_and_it_is_marked(study):
+    models = {path.parent: Artifact.open(path.parent) for path in study.path.glob("work/fold-*/*/model.safetensors")}
+    assert all(len(model.lineage.cases) == (12 if "pooled-gan" in path.name else 6) for path, model in models.items())
+    assert [run["arm"] for run in study.metrics["results"] if run["leaking"]] == ["pooled-gan"]
+    assert "<td>pooled-gan (leaking)" in (study.path / "report.html").read_text()
+
+
+def test_the_colour_arm_is_scikit_learns_regression_on_the_training_cases(study):
+    parts = wsi_ipf.Store.open(study.path / "store").view().by_case()
+    rows = study.cases.query("arm == 'colour'")
+    pixels = [parts[case].load(64).reshape(-1, 64 * 64, 3) for case in rows["case"]]
+    colours, test = (
+        np.array([[*x.mean(1).mean(0), *x.std(1).mean(0)] for x in pixels]),
+        (rows["fold"] == "1").to_numpy(),
+    )
+    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", tol=1e-8))
+    expected = model.fit(colours[~test], rows["label"][~test] == "IPF").predict_proba(colours[test])[:, 1]
+    np.testing.assert_allclose(rows["probability"][test], expected, atol=1e-3)
+
+
+def test_the_report_says_what_else_explains_the_result(study):
+    report = (study.path / "report.html").read_text()
+    for said in ("Colour alone does as well", "Site predicts the label", "were not audited", "better than chance"):
+        assert said in report
+    assert "<b>" not in report
+    assert [(row["first"]["arm"], row["second"]["arm"]) for row in study.metrics["comparisons"] if row["primary"]] == [
+        ("gan", "real-long")
+    ]
+    assert "Colour alone does as well" in (study.path / "model/model_card.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("difference", "passed", "said"),
+    [
+        ((0.1, -0.01, 0.2), True, "cannot tell whether the GAN helped"),
+        ((0.0, 0.0, 0.0), True, "cannot tell whether the GAN helped"),
+        ((0.1, 0.01, 0.2), True, "The GAN helped"),
+        ((-0.1, -0.2, -0.01), True, "The GAN did harm"),
+        ((0.1, 0.01, 0.2), False, "No conclusion is drawn"),
+    ],
+)
+def test_the_finding_follows_the_interval_and_the_audit(difference, passed, said, study):
+    plan = planned(study, "standard")
+    evidence = dict.fromkeys(plan.runs, SimpleNamespace(minus=lambda other, name: Estimate(*difference)))
+    finding = study_findings(study.metrics | {"comparisons": compare(plan, evidence, passed)})["finding"]
+    assert (len(finding), said in finding[1]) == (2, True)
+
+
+@pytest.mark.parametrize(("model", "generators"), [("stylegan", 1), ("dcgan", 2)])
+def test_a_study_audits_any_model_and_concludes_nothing_from_a_failed_one(
+    model, generators, small_audit_encoder, tmp_path
+):
+    generator = TINY["generator"] | {"model": model, "resolution": 16, "images": 32}
+    results = wsi_ipf.run_study(
+        patch_cohort(tmp_path, 8), tmp_path / "out", **BRIEF | {"generator": generator}, audit=True
+    )
+    assert len(artifacts(results, "fold-1/generator*")) == generators
+    assert "failed the audit" in results.metrics["finding"][1]
+    assert "Audit of each fold" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("arm", ["frozen", "mil", "count"])
+def test_a_pooling_arm_can_be_the_final_model(arm, tmp_path):
+    wsi_ipf.run_study(
+        slide_cohort(tmp_path / "ours", 4), tmp_path / "out", **BRIEF, arms=[arm], normalisation="reinhard"
+    )
+    outside = slide_cohort(tmp_path / "theirs", 2, "t", seed=1)
+    results = wsi_ipf.evaluate(tmp_path / "out/model", outside, tmp_path / "evaluated")
+    assert results.metrics["results"][0]["case"]["auc"] == (0.5 if arm == "count" else 1)
+    assert "cannot tell it from chance" in results.metrics["finding"][1]
+
+
+def test_site_folds_keep_each_site_together(tmp_path):
+    rows = [(*row.values(), "aabbccDd"[int(row["case"][1:])]) for row in read_rows(patch_cohort(tmp_path, 8))]
+    table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "site"))
+    cases = wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=["colour"], site_folds=True).cases
+    assert sorted(cases.groupby("fold")["case"].agg(sorted)) == [[f"p{n}", f"p{n + 1}"] for n in (0, 2, 4, 6)]
+    write_table(table, [(*row[:3], row[1]) for row in rows], ("case", "label", "path", "site"))
+    with pytest.raises(wsi_ipf.InputError, match="more than one `site`"):
+        wsi_ipf.run_study(table, tmp_path / "out", **TINY, site_folds=True)
+
+
+def test_sites_of_one_class_are_spread_over_the_folds():
+    classes = {site: "IPF" if site in "af" else "NSIP" for site in "abcdef"}
+    folds, problems = site_folds(classes, [(site, site) for site in classes], 5)
+    assert (folds["a"] != folds["f"], problems) == (True, [])
+
+
+def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
+    rows = [(*row.values(), "xxyzyz"[int(row["case"][1:])]) for row in read_rows(patch_cohort(tmp_path))]
+    table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "fold"))
+    first, second = (wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=[arm]) for arm in ("count", "colour"))
+    assert "rest on 2 of the 6 cases" in first.metrics["warnings"][0]
+    assert set(second.marks) - set(first.marks) == {"primary-changed"}
+
+
+def test_the_paper_preset_plans_its_whole_grid(study):
+    plan = planned(study, "paper")
+    kinds = [task.step.kind for task in in_order(scoring.task for scoring in plan.scorings)]
+    assert (kinds.count("generator"), kinds.count("scores")) == (10, 210)
+
+
+def test_the_paper_presets_report_has_its_tables_and_figures(tmp_path):
+    small = BRIEF | {"preset": "paper", "backbones": ["test_resnet", "test_byobnet"], "repeats": 2, "audit": False}
+    small["finetune"] = {"epochs": 1}
+    report = (wsi_ipf.run_study(slide_cohort(tmp_path, 4), tmp_path / "out", **small).path / "report.html").read_text()
+    for part in ("Table 1a", "Table 1b", "Table 2", "Figure 7", "Figure 8", "Figure 9", "test_byobnet gan", "±"):
+        assert part in report

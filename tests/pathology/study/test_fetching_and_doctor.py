@@ -1,0 +1,40 @@
+"""Machines without internet, and the doctor."""
+
+import huggingface_hub
+from made import patch_cohort
+
+from wsi_ipf.core import extras
+from wsi_ipf.experiment import backbones
+from wsi_ipf.pathology.study import doctor
+
+
+def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, downloadable, run, monkeypatch):
+    downloadable("resnet18")
+    assert run("weights", "fetch", "--preset", "quick", "-o", tmp_path / "weights")[0] == 0
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    command = (
+        "study",
+        patch_cohort(tmp_path / "in"),
+        "-o",
+        tmp_path / "out",
+        "--preset",
+        "quick",
+        "--arms",
+        "frozen",
+        "--folds",
+        2,
+    )
+    assert "weights fetch" in run(*command)[1]
+    assert "quick: lacks timm/resnet18.a1_in1k" in run("doctor")[1]
+    monkeypatch.setenv(backbones.FOLDER_VARIABLE, str(tmp_path / "weights"))
+    assert run(*command)[0] == 0
+    assert "quick: all here" in run("doctor")[1]
+
+
+def test_what_is_missing_comes_with_its_install_line(run, monkeypatch):
+    monkeypatch.setitem(doctor.READERS, "no_such_reader", ("some-reader", ""))
+    monkeypatch.setitem(extras.EXTRAS, "ct", ("no_such_package",))
+    status, printed = run("doctor")
+    assert (status, "--force-reinstall some-reader" in printed, "GB free" in printed) == (1, True, True)
+    assert "pip install '.[ct]'" in run("ct", "info", "scan.nii")[1]

@@ -1,0 +1,109 @@
+"""gan audit."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
+from PIL import Image, ImageEnhance
+from scipy.linalg import sqrtm
+from sklearn.metrics.pairwise import polynomial_kernel
+
+import wsi_ipf
+from gan import quality
+from wsi_ipf.pathology.synthesis.audit import measure
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    root = tmp_path_factory.mktemp("real")
+    return wsi_ipf.tile(slide_cohort(root, 4), root / "store").store
+
+
+def test_the_distances_agree_with_their_definitions():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(40, 6)), random.normal(0.5, 2, size=(30, 6))
+    found = quality.likeness(torch.tensor(x), torch.tensor(y))
+    within = [polynomial_kernel(a)[~np.eye(len(a), dtype=bool)].mean() for a in (x, y)]
+    assert found.kernel_distance == pytest.approx(sum(within) - 2 * polynomial_kernel(x, y).mean())
+    first, second = np.cov(x.T), np.cov(y.T)
+    spread = np.trace(first + second - 2 * sqrtm(first @ second).real)
+    assert found.frechet_distance == pytest.approx(((x.mean(0) - y.mean(0)) ** 2).sum() + spread)
+
+
+def test_a_lost_mode_costs_recall_and_not_precision():
+    torch.manual_seed(0)
+    found = quality.likeness(torch.cat([torch.randn(300, 2), torch.randn(300, 2) + 50]), torch.randn(600, 2))
+    assert (found.precision, found.recall) == pytest.approx((1, 0.5), abs=0.06)
+
+
+def recompressed(image):
+    image.save(buffer := io.BytesIO(), "jpeg", quality=20)
+    return Image.open(buffer)
+
+
+def recoloured(image):
+    hue, saturation, value = ImageEnhance.Contrast(image).enhance(0.7).convert("HSV").split()
+    return Image.merge(
+        "HSV", (hue.point(lambda h: (h + 40) % 256), saturation, value.point(lambda v: 255 * (v / 255) ** 0.7))
+    ).convert("RGB")
+
+
+@pytest.mark.parametrize("size", [64, 224])
+def test_planted_copies_are_caught_and_unseen_patches_are_not(size, shared_data, small_audit_encoder, tmp_path, run):
+    rows = [
+        (r["case"], r["label"], shared_data / "colon" / r["path"]) for r in read_rows(shared_data / "colon/cohort.csv")
+    ]
+    cases = sorted({row[0] for row in rows})
+    seen, unseen = ([row for row in rows if row[0] in cases[start::2]] for start in (0, 1))
+    planted = []
+    for number, (_, label, path) in enumerate(seen[::4]):
+        image = Image.open(path).resize((size, size), Image.Resampling.BOX)
+        image = image.transpose(number % 7)
+        (recompressed, recoloured, lambda x: recompressed(recoloured(x)))[number % 3](image).save(
+            tmp_path / f"{number}.png"
+        )
+        planted.append((label, label, f"{number}.png"))
+    for name, listed in (("seen", seen), ("unseen", unseen), ("planted", planted)):
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=size)
+    arguments = (tmp_path / "planted", "--train", tmp_path / "seen", "--compare", tmp_path / "unseen")
+    assert run("gan", "audit", *arguments, "-o", tmp_path / "out")[0] == 0
+    audit = json.loads((tmp_path / "out/audit.json").read_text())
+    assert set(audit) == {"adenocarcinoma", "benign"}
+    for figures in audit.values():
+        assert (figures["copied"], figures["passed"], figures["compared"]["unseen"]["copied"]) == (1, False, 0)
+
+
+def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encoder, tmp_path):
+    wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY)
+    wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 8)
+    other = wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
+    wsi_ipf.tile(wsi_ipf.export(tmp_path / "synthetic", tmp_path / "export"), tmp_path / "exported")
+    for name in ("synthetic", "exported"):
+        with pytest.raises(wsi_ipf.InputError, match="copies would be missed"):
+            wsi_ipf.audit_synthetic(tmp_path / name, other, tmp_path / "out")
+    with pytest.raises(wsi_ipf.LeakError):
+        wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=store.path)
+    figures = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)
+    assert not figures["IPF"]["passed"]
+
+
+def test_dinov2_puts_unseen_tissue_nearer_than_blurred_tissue(shared_data, downloadable, tmp_path, monkeypatch):
+    downloadable(measure.ENCODER)
+    monkeypatch.setattr(measure, "MAX_ENCODED", 60)
+    rows = [row for row in read_rows(shared_data / "colon/cohort.csv") if row["label"] == "benign"]
+    cases = sorted({row["case"] for row in rows})
+    for name, start, size in (("seen", 0, 32), ("unseen", 1, 32), ("small", 1, 8)):
+        listed = [
+            (r["case"], r["label"], shared_data / "colon" / r["path"]) for r in rows if r["case"] in cases[start::2]
+        ]
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=size)
+    wsi_ipf.tile(wsi_ipf.export(tmp_path / "small", tmp_path / "export"), tmp_path / "blurred", size=32)
+    found = wsi_ipf.audit_synthetic(
+        tmp_path / "unseen", tmp_path / "seen", tmp_path / "out", compare=tmp_path / "blurred"
+    )
+    unseen, blurred = found["benign"], found["benign"]["compared"]["blurred"]
+    assert (unseen["passed"], blurred["passed"]) == (True, False)
+    assert blurred["kernel_distance"] > 5 * unseen["kernel_distance"]

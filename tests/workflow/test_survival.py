@@ -1,0 +1,58 @@
+"""Kills, full disks, Ctrl-C and a second run."""
+
+import errno
+import os
+
+import killing
+import pytest
+import torch
+from made import patch_cohort
+
+from classify.fitting import Fitter
+from wsi_ipf.workflow.folders import locked
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return killing.prepare(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.mark.parametrize("command", killing.COMMANDS)
+def test_a_killed_command_ends_as_an_unbroken_one(command, inputs, tmp_path):
+    assert killing.survive(command, inputs, tmp_path, kills=2, seed=0) > 2
+
+
+def test_each_mishap_gets_its_message_and_the_study_goes_on(tmp_path, tiny_config, run, monkeypatch):
+    command = (
+        "study",
+        patch_cohort(tmp_path / "in"),
+        "-o",
+        tmp_path / "out",
+        "--config",
+        tiny_config,
+        "--folds",
+        2,
+        "--arms",
+        "real",
+    )
+    mishaps = [
+        (KeyboardInterrupt(), 130, "Stopped."),
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 2, "The disk is full"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), 2, "Out of GPU memory"),
+    ]
+    save = Fitter.state_dict
+    for error, expected, message in mishaps:
+
+        def failing(self, error=error):
+            if self.total_steps == 40:  # not the estimate's probe
+                raise error
+            return save(self)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Fitter, "state_dict", failing)
+            status, printed = run(*command)
+        assert (status, message in printed, "Finished work is kept" in printed) == (expected, True, True)
+    with locked(tmp_path / "out"):
+        assert "another run is writing here" in run(*command)[1]
+    status, printed = run(*command)
+    assert (status, "2 of 7 tasks are already finished" in printed) == (0, True)

@@ -1,0 +1,1 @@
+"""Errors, files, digests, tables, settings, progress and threads."""

@@ -1,0 +1,71 @@
+"""The base of all settings: immutable, and strict about unknown keys."""
+
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from wsi_ipf.core.errors import InputError, refuse
+
+UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def shaping(self) -> dict[str, Any]:
+        """What goes into a key. Defaults stay out, so that a new setting leaves finished work finished.
+
+        A default must therefore never change: tune values in the presets.
+        """
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    @classmethod
+    def resolve(cls, *layers: Mapping[str, Any], source: object = "The command") -> Self:
+        """Later layers override earlier ones, key by key; None leaves a value as it was."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            merged = _overridden(merged, layer)
+        try:
+            return cls.model_validate(merged)
+        except ValidationError as error:
+            refuse(
+                [
+                    _describe(problem)
+                    for problem in error.errors()
+                    if problem["type"] != "too_short" or not problem["input"]
+                ],
+                source,
+            )
+            raise
+
+
+def chosen_settings(
+    preset: str | None, config: Path | str | None, presets: Collection[str]
+) -> tuple[str, dict[str, Any], str]:
+    """The preset's name, what the settings file holds, and how a message names the two."""
+    try:
+        written = tomllib.loads(Path(config).read_text(encoding="utf-8-sig")) if config else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{config}: cannot be read as settings ({error}). It must be a TOML file in UTF-8.") from error
+    name = preset or written.get("preset", "standard")
+    if not isinstance(name, str) or name not in presets:
+        raise InputError(f"There is no preset named {name}. Choose from {', '.join(presets)}.")
+    return name, written, f"{config}, with the command's options," if config else "The command"
+
+
+def _overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            merged[key] = _overridden(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+        elif value is not None:
+            merged[key] = value
+    return merged
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    cause = "is not a setting; check its spelling" if problem["type"] in UNKNOWN_KEY else problem["msg"]
+    return f"{'.'.join(map(str, problem['loc'])) or 'settings'}: {cause.removeprefix('Value error, ')}"

@@ -1,0 +1,147 @@
+"""Tables as people save them, and CSV files that are safe to open in a spreadsheet."""
+
+import csv
+import io
+import math
+import re
+import unicodedata
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.files import replacing
+
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods"})
+MAX_BYTES = 200 * 2**20
+MAX_ROWS = 1_000_000
+HEADER_WITHIN = 50  # rows; titles and notes may stand above it
+# What a spreadsheet would run as a formula. A lone sign and a plain number are harmless.
+FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
+
+
+class ColumnError(InputError):
+    """No row of a table names the columns that are asked for."""
+
+
+class Record(NamedTuple):
+    line: int
+    cells: dict[str, str]  # by lower-case column name
+
+
+def read_table(path: Path, required: Sequence[str], optional: Collection[str] = ()) -> list[Record]:
+    """The rows under the first line that names all the required columns. Every cell is text."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such table. Check the path.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path}: is over the limit of {MAX_BYTES // 2**20} MB for a table.")
+    nearest: set[str] = set()
+    malformed = None
+    spelled = {name.replace("_", gap): name for name in (*required, *optional) for gap in (" ", "-", "")}
+    for reading in _sheets(path) if path.suffix.lower() == ".xlsx" else _separated(path):
+        rows = enumerate(([_clean(cell) for cell in row] for row in reading), 1)
+        try:
+            for _, row in islice(rows, HEADER_WITHIN):
+                header = [spelled.get(cell.lower(), cell.lower()) for cell in row]
+                if set(required) <= set(header):
+                    nearest = set(required)
+                    return _records(path, header, rows, [*required, *optional])
+                nearest = max(nearest, set(required) & set(header), key=len)
+        except csv.Error as error:  # also what quoted cells give under the wrong separator
+            malformed = malformed or error
+    if malformed and len(nearest) in (0, len(required)):
+        raise InputError(f"{path}: is not valid CSV ({malformed}). Check its quotation marks and its header row.")
+    missing = ", ".join(name for name in required if name not in nearest)
+    raise ColumnError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
+
+
+def read_any(path: Path, layouts: Sequence[Sequence[str]], optional: Collection[str] = ()) -> list[Record]:
+    """As `read_table`, under the first of several sets of columns that the table has."""
+    errors = []
+    for required in layouts:
+        try:
+            return read_table(path, required, optional)
+        except ColumnError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def number_in(record: Record, column: str) -> float:
+    """With a decimal point or comma."""
+    try:
+        if math.isfinite(value := float(record.cells[column].replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"row {record.line}: `{column}` is {record.cells[column]!r}; give a number")
+
+
+def _separated(path: Path) -> Iterator[Iterable[Sequence[str]]]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f'{path}: is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from error
+    for separator in ",;\t|":
+        yield csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _sheets(path: Path) -> Iterator[Iterable[Sequence[str]]]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
+        raise InputError(f"{path}: is not an Excel workbook. Save it again as .xlsx, without a password.") from error
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some programs record too few rows
+        yield ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
+        zeros = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
+        return str(int(value)).zfill(zeros)  # the format 000 shows 7 as 007
+    return "" if value is None else str(value)
+
+
+def _clean(cell: str) -> str:
+    text = cell.replace("\xa0", " ").replace("\u200b", "").strip()
+    return text[1:] if text.startswith("'") and FORMULA.match(text) else text
+
+
+def _records(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], wanted: list[str]) -> list[Record]:
+    problems = [f"two columns are named {name}; remove one" for name in wanted if header.count(name) > 1]
+    records, repeated = [], [name.replace(" ", "_") for name in header]
+    for line, row in rows:
+        if line > MAX_ROWS:
+            raise InputError(f"{path}: is over the limit of {MAX_ROWS:,} rows.")
+        if not any(row) or [cell.lower().replace(" ", "_") for cell in row] == repeated:
+            continue
+        cells = dict(zip(header, row, strict=False))
+        if any(row[len(header) :]):
+            problems.append(
+                f"row {line} has more cells than the header; put quotes round text that holds the separator"
+            )
+        elif any("\n" in cells.get(name, "") or "\0" in cells.get(name, "") for name in wanted):
+            problems.append(
+                f"row {line} has a line break or control character inside a cell; check its quotation marks"
+            )
+        records.append(Record(line, {name: cells.get(name, "") for name in wanted}))
+    refuse(problems, path)
+    return records
+
+
+def composed(text: str) -> str:
+    """One spelling for accented letters, which macOS and Windows store differently."""
+    return unicodedata.normalize("NFC", text)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Text that would run as a formula gains a leading apostrophe, which `read_table` takes off again."""
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        writer.writerows([f"'{x}" if isinstance(x, str) and FORMULA.match(x) else x for x in row] for row in rows)

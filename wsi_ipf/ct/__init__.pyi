@@ -1,0 +1,9 @@
+from .demo.run import run_demo as run_demo
+from .measures import density as density
+from .measures import nodule_candidates as nodule_candidates
+from .measures import scan_info as scan_info
+from .measures import segment_lungs as segment_lungs
+from .scans.reading import read_scan as read_scan
+from .study.prediction import predict as predict
+from .study.run import evaluate as evaluate
+from .study.run import run_study as run_study

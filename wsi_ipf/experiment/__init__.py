@@ -1,0 +1,1 @@
+"""What slides and CT share: labels, folds, the leak guard, backbones, results, publishing and pages."""

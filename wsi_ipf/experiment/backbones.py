@@ -1,0 +1,172 @@
+"""Finding a backbone and its pretrained weights: by timm's name, on the hub, or in a file."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+
+from classify.backbones import Encoder
+from classify.settings import EncoderSettings, Normalisation
+from wsi_ipf.core.digests import whole_digest
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.settings import Settings
+
+# timm's default weights for a name can change between releases.
+PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
+    ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
+)
+WEIGHTS_FILE, CONFIG_FILE, HUB = "model.safetensors", "config.json", "hf-hub:"
+FOLDER_VARIABLE = "WSI_IPF_WEIGHTS"
+BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
+PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+class WeightsError(InputError):
+    """Pretrained weights are neither on this machine nor within its reach."""
+
+
+class BackboneSettings(Settings):
+    name: str  # as results show it; never a path
+    encoder: EncoderSettings
+    weights: str | None  # a digest; None for random weights
+
+
+@dataclass(frozen=True)
+class Backbone:
+    settings: BackboneSettings
+    weights: Path | None
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {"weights": self.weights} if self.weights else {}
+
+
+def find_backbone(
+    name: str,
+    input_px: int,
+    pretrained: bool = True,
+    normalisation: Normalisation = "none",
+    arguments: Mapping[str, Any] | None = None,
+) -> Backbone:
+    """Check that the backbone can be built at this size and takes its weights, and download those if need be."""
+    repository = file = None
+    if name.startswith(HUB):
+        repository = name.removeprefix(HUB)
+        encoder = _described(from_hub(repository, CONFIG_FILE), input_px)
+    elif _is_local(name):
+        name, encoder, file = _local(name, input_px)
+    else:
+        encoder, repository = _named(name, input_px)
+    encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
+    try:
+        untrained = _built(encoder, None)
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
+        ) from error
+    if not pretrained:
+        return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None), None)
+    if not file and not repository:
+        raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
+    file = file or from_hub(str(repository), WEIGHTS_FILE)
+    try:
+        # timm loads some models leniently, and would leave random weights in place.
+        for key, loaded in (built := _built(encoder, file)).items():
+            if loaded.ndim > 1 and loaded.std() > 0 and torch.equal(loaded, untrained[key]):
+                raise KeyError(f"it lacks {key}")
+        # It also drops the weights of layers that it did not build. Those of the classifier are not needed.
+        stages = {key.partition(".")[0] for key in built if not key.startswith(("head", "classifier"))}
+        with safe_open(file, "pt") as opened:
+            stored = [key for key in opened.keys() if not key.endswith(BUFFERS)]  # noqa: SIM118
+        unused = [key for key in stored if key not in built and key.partition(".")[0] in stages]
+        if unused and built.keys() <= set(stored):  # otherwise timm has renamed them
+            raise KeyError(f"it also has {unused[0]}")
+    except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{file}: does not hold the weights of {encoder.architecture} ({' '.join(str(error).split())[:300]}). "
+            "Check the file, and set backbone_arguments if the model's page builds it with arguments."
+        ) from error
+    return Backbone(BackboneSettings(name=name, encoder=encoder, weights=whole_digest(file)), file)
+
+
+def _built(encoder: EncoderSettings, weights: Path | None) -> dict[str, torch.nn.Parameter]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return dict(Encoder(encoder, weights).backbone.named_parameters())
+
+
+def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
+    try:
+        config = timm.get_pretrained_cfg(f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name)
+    except RuntimeError:
+        config = None
+    if config is None:
+        raise InputError(f"timm has no model named {name}. Try one of {', '.join(PINNED_TAGS)}.")
+    tagged = f"{config.architecture}.{config.tag}" if config.tag else str(config.architecture)
+    return EncoderSettings(tagged, input_px), config.hf_hub_id
+
+
+def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
+    architecture, _, location = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
+    path = Path(location).expanduser().resolve()
+    file = path / WEIGHTS_FILE if path.is_dir() else Path(location).expanduser()
+    if file.suffix.lower() in PICKLES:
+        raise InputError(f"{file}: is a pickle, which can run code. Convert it with safetensors.torch.save_file.")
+    if not file.is_file():
+        raise WeightsError(f"{file}: no such file of weights. Check the path.")
+    name = file.parent.resolve().name if file.name == WEIGHTS_FILE else file.stem
+    if not architecture and (file.parent / CONFIG_FILE).is_file():
+        return name, _described(file.parent / CONFIG_FILE, input_px), file
+    if not architecture and not timm.is_model(file.stem):
+        raise InputError(f"{file}: has no {CONFIG_FILE} beside it. Name its architecture, as in resnet50={file}.")
+    return name, _named(architecture or file.stem, input_px)[0], file
+
+
+def _described(path: Path, input_px: int) -> EncoderSettings:
+    """From the config.json that timm publishes with a model."""
+    try:
+        config = json.loads(path.read_bytes())
+        pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+        stated = config.get("pretrained_cfg", config)
+        arguments = pooling | config.get("model_args", {})
+        return EncoderSettings(config["architecture"], input_px, arguments, tuple(stated["mean"]), tuple(stated["std"]))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
+
+
+def hub_files(name: str) -> list[tuple[str, str]]:
+    """The repository and name of each file that a backbone needs from the hub."""
+    if name.startswith(HUB):
+        return [(name.removeprefix(HUB), file) for file in (CONFIG_FILE, WEIGHTS_FILE)]
+    repository = None if _is_local(name) else _named(name, 0)[1]
+    return [(repository, WEIGHTS_FILE)] if repository else []
+
+
+def on_this_machine(repository: str, name: str) -> Path | None:
+    fetched = Path(folder) / repository / name if (folder := os.environ.get(FOLDER_VARIABLE)) else None
+    if fetched and fetched.is_file():
+        return fetched
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def from_hub(repository: str, name: str) -> Path:
+    try:
+        return on_this_machine(repository, name) or Path(hf_hub_download(repository, name))
+    except Exception as error:  # the hub's errors depend on its version and on its HTTP library
+        raise WeightsError(
+            f"{name} of {repository} is not on this machine and could not be downloaded ({type(error).__name__}). "
+            f"On a machine with internet, run `wsi-ipf weights fetch --backbones {HUB}{repository} -o DIR` "
+            f"(after `hf auth login` for a gated model). Copy DIR here, and set {FOLDER_VARIABLE} to it."
+        ) from error
+
+
+def _is_local(name: str) -> bool:
+    return "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLES)

@@ -1,0 +1,79 @@
+"""Dividing cases into folds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from wsi_ipf.core.digests import folded
+
+
+def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
+    """Case to fold, named from "1". Each class is shuffled and dealt out, going on where the last one ended."""
+    random = np.random.default_rng(seed)
+    dealt = [
+        str(case)
+        for name in sorted(set(classes.values()))
+        for case in random.permutation(sorted(case for case in classes if classes[case] == name))
+    ]
+    return {case: str(position % count + 1) for position, case in enumerate(dealt)}
+
+
+def fold_names(folds: Mapping[str, str]) -> list[str]:
+    """In order, with 10 after 9."""
+    return sorted(set(folds.values()), key=lambda fold: (len(fold), fold))
+
+
+def site_folds(
+    classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int
+) -> tuple[dict[str, str], list[str]]:
+    """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
+    named = defaultdict(set)
+    for case, site in given:
+        named[case].add(folded(site))
+    problems = [
+        f"case {case} needs one `site` in all its rows"
+        for case, sites in named.items()
+        if len(sites) > 1 or "" in sites
+    ]
+    site_of = {case: max(sites) for case, sites in sorted(named.items())}
+    held: list[Counter[str]] = [Counter() for _ in range(count)]
+    fold_of = {}
+    for site, _ in Counter(site_of.values()).most_common():
+        own = Counter(classes[case] for case in site_of if site_of[case] == site)
+        main = own.most_common(1)[0][0]
+        _, _, poorest = min((fold[main], fold.total(), number) for number, fold in enumerate(held))
+        fold_of[site] = str(poorest + 1)
+        held[poorest] += own
+    chosen = {case: fold_of[site] for case, site in site_of.items()}
+    return chosen, problems or _untrainable(classes, chosen, "site")
+
+
+def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: str) -> list[str]:
+    return [
+        f"every {name} case is in one fold, which leaves none to train on; they need more than one `{column}`"
+        for name in sorted(set(classes.values()))
+        if len({folds[case] for case in classes if classes[case] == name}) < 2
+    ]
+
+
+def choose_folds(
+    classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int, seed: int
+) -> tuple[dict[str, str], list[str]]:
+    """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
+    named = defaultdict(set)
+    for case, fold in given:
+        named[case].add(fold)
+    if not any(fold for folds in named.values() for fold in folds):
+        return stratified_folds(classes, count, seed), [
+            f"too few cases for {count} folds: {name} has {cases}, and each fold needs one; add cases, or lower --folds"
+            for name, cases in Counter(classes.values()).items()
+            if cases < count
+        ]
+    problems = [
+        f"case {case} needs the same `fold` in all its rows"
+        for case, folds in named.items()
+        if len(folds) > 1 or "" in folds
+    ]
+    chosen = {case: max(folds) for case, folds in named.items()}
+    return chosen, problems + _untrainable(classes, chosen, "fold")

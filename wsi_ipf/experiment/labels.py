@@ -1,0 +1,78 @@
+"""Placing the user's labels in the positive class, the negative class, or neither."""
+
+from collections.abc import Iterable, Sequence
+
+from wsi_ipf.core.digests import folded
+from wsi_ipf.core.settings import Settings
+
+DEFAULT_POSITIVE = "IPF"
+
+
+class Classes(Settings):
+    positive: str
+    negative: tuple[str, ...]
+
+    @property
+    def negative_name(self) -> str:
+        return self.negative[0] if len(self.negative) == 1 else f"non-{self.positive}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """In the order of a network's outputs."""
+        return self.negative_name, self.positive
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """For each class, a name that is safe in a path."""
+        return {self.positive: "positive", self.negative_name: "negative"}
+
+    def number_of(self, label: str) -> int:
+        """Of the label's class among `names`."""
+        return int(self.is_positive(label))
+
+    def name_of(self, label: str) -> str:
+        return self.names[self.number_of(label)]
+
+    def is_positive(self, label: str) -> bool:
+        return folded(label) == folded(self.positive)
+
+    def includes(self, label: str) -> bool:
+        return folded(label) in map(folded, (self.positive, *self.negative))
+
+
+def place_labels(
+    labels: Iterable[str], positive: str, negative: Sequence[str] = (), exclude: Sequence[str] = (), strict: bool = True
+) -> tuple[Classes, list[str]]:
+    """The classes, in the user's own spelling, and the problems.
+
+    `strict` demands both classes, and that every label named is present.
+    """
+    present = {folded(label): label for label in sorted(set(labels) - {""}, reverse=True)}
+    wanted, against, left_out = folded(positive), set(map(folded, negative)), set(map(folded, exclude))
+    listed = ", ".join(sorted(present.values()))
+    problems = [
+        f"{name} is placed twice among --positive, --negative and --exclude; place it once"
+        for name in dict.fromkeys([*negative, *exclude])
+        if folded(name) == wanted or folded(name) in against & left_out
+    ]
+    others = present.keys() - {wanted} - left_out
+    if len(present) == 2 and wanted in present and not against:
+        against = others
+    if strict and not present:
+        problems.append("no case has both a label and patches; check the table, and the store's quality.html")
+    elif strict and wanted not in present:
+        problems.append(
+            f"no case is labelled {positive} (the labels are {listed}); name the positive one with --positive"
+        )
+    elif unplaced := sorted(present[label] for label in others - against):
+        problems.append(f"the labels are {listed}; place {', '.join(unplaced)} with --negative or --exclude")
+    elif strict and not others:
+        problems.append(f"every case is labelled {positive}; add negative cases")
+    if strict:
+        problems += [
+            f"no case is labelled {name} (the labels are {listed}); check --negative and --exclude"
+            for name in (*negative, *exclude)
+            if folded(name) not in present
+        ]
+    negatives = tuple(sorted(present[label] for label in against & others))
+    return Classes(positive=present.get(wanted, positive), negative=negatives), problems

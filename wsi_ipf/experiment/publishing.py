@@ -1,0 +1,142 @@
+"""The one way in which results reach their folder: staged, the earlier ones moved aside, and then renamed."""
+
+import filecmp
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.files import write_json
+from wsi_ipf.core.log import logged
+from wsi_ipf.core.progress import Reporter, counted
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, write_manifest
+from wsi_ipf.workflow.board import WORK
+from wsi_ipf.workflow.folders import claimed, set_aside, was_claimed
+from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.records import Record
+
+STAGE, EARLIER, CHANGED = ".partial-results", "earlier", "changed"
+SCORES = "cases.csv"
+
+
+class Published(Record):
+    """The details of a results folder's manifest."""
+
+    files: Mapping[str, str] = {}  # the digest of each one, by its path
+    look: str = ""  # a digest of what shaped the last results; version 0.1 recorded none
+    earlier_looks: int = 0
+    first_primaries: Mapping[str, Sequence[str]] = {}  # by preset: what a slide study first named as primary
+
+
+class Publisher:
+    """Write the results into `stage`, and call `publish`."""
+
+    def __init__(self, folder: Path, names: Sequence[str], reporter: Reporter) -> None:
+        self.folder, self.names, self.reporter, self.stage = folder, names, reporter, folder / STAGE
+        self._before = Artifact.open(folder)
+        self.record = self._before.details_as(Published)
+
+    def count_look(self, look: str) -> int:
+        """How many times the folder showed other results before these. Stage the tables first.
+
+        `look` is a digest of what shapes them, so that a rerun which changes no figure is no new look.
+        """
+        record, shown = self.record, self.folder / SCORES
+        if record.look:
+            earlier = record.earlier_looks + int(record.look != look)
+        else:  # the first run, one after version 0.1, or one after the manifest was lost
+            other = shown.is_file() and not filecmp.cmp(shown, self.stage / SCORES, shallow=False)
+            earlier = sum(1 for _ in self.folder.glob(f"{EARLIER}-*/{SCORES}")) + int(other)
+        self.record = record.model_copy(update={"look": look, "earlier_looks": earlier})
+        return earlier
+
+    def is_current(self, key: str) -> bool:
+        """Whether these very results are there, and whole."""
+        files = self.record.files
+        return self._before.key == key and bool(files) and files.items() <= self._digests(self.folder).items()
+
+    def publish(self, key: str = "", settings: Mapping[str, Any] | None = None, lineage: Lineage | None = None) -> None:
+        """Without a key, the results are known by their content."""
+        fresh, present = self._digests(self.stage), self._digests(self.folder)
+        key = key or digest(fresh)
+        if key == self._before.key:
+            self._keep_changed([name for name in fresh if present.get(name, fresh[name]) != fresh[name]])
+        elif not present.items() <= fresh.items():
+            self._keep_earlier()
+        for name in fresh:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.stage / name, self.folder / name)
+        details = self.record.model_copy(update={"files": fresh}).model_dump(mode="json")
+        write_manifest(self.folder, self._before.kind, key, settings, lineage, details)
+
+    def withdraw(self) -> None:
+        """Move the results aside, as what they describe is about to change."""
+        if self._digests(self.folder):
+            self._keep_earlier()
+            self.record = self.record.model_copy(update={"files": {}})
+            write_manifest(self.folder, self._before.kind, details=self.record.model_dump(mode="json"))
+            self._before = Artifact.open(self.folder)
+
+    def _keep_earlier(self) -> None:
+        # Its manifest comes last, so that a move which was stopped half-way goes on into the same folder.
+        kept = next(path for path in self._numbered(EARLIER) if not (path / MANIFEST).exists())
+        kept.mkdir(exist_ok=True)
+        for name in self.names:
+            if (self.folder / name).exists():
+                if (kept / name).exists():
+                    set_aside(kept / name, EARLIER)
+                (self.folder / name).rename(kept / name)
+        write_json(kept / MANIFEST, {**self._before.manifest, "kind": "earlier result"})
+        self.reporter.say(f"The results that were in {self.folder} are now in {kept}")
+
+    def _keep_changed(self, names: Sequence[str]) -> None:
+        """Files that were damaged, or edited by the user."""
+        kept = next(path for path in self._numbered(CHANGED) if not path.exists())
+        for name in names:
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.folder / name, kept / name)
+            self.reporter.say(f"{self.folder / name} was changed or damaged, and is restored. That copy is in {kept}")
+
+    def _numbered(self, stem: str) -> Iterator[Path]:
+        return (self.folder / f"{stem}-{number}" for number in count(1))
+
+    def _digests(self, folder: Path) -> dict[str, str]:
+        paths = (path for name in self.names for path in (folder / name, *sorted((folder / name).rglob("*"))))
+        return {path.relative_to(folder).as_posix(): whole_digest(path) for path in paths if path.is_file()}
+
+
+@contextmanager
+def publishing(
+    folder: Path, kind: str, names: Sequence[str], reporter: Reporter, scratch: Iterable[str] = ()
+) -> Iterator[Publisher]:
+    """Claims the folder, and logs there. `names` are the results, and `scratch` the command's other folders."""
+    linked_work = [WORK] if (folder / WORK).is_symlink() else []  # it may lie on another disk
+    scratch = [name for name in scratch if name not in linked_work]
+    # These manifests hold nothing that the command cannot work out again.
+    damaged = [
+        path for path in (folder, *(folder / name for name in scratch)) if is_damaged(path) and was_claimed(path)
+    ]
+    for path in damaged:
+        set_aside(path / MANIFEST, "damaged")
+    with claimed(folder, kind, (*names, *scratch)), logged(reporter, folder) as log:
+        for path in damaged:
+            log.say(f"{path / MANIFEST} was damaged, and is written again. Finished work is kept.")
+        publisher = Publisher(folder, names, log)
+        shutil.rmtree(publisher.stage, ignore_errors=True)
+        try:
+            yield publisher
+        finally:
+            shutil.rmtree(publisher.stage, ignore_errors=True)
+
+
+def looks_warning(earlier_looks: int) -> list[str]:
+    """For a report, if there were any."""
+    if not earlier_looks:
+        return []
+    return [
+        f"This folder has had {counted(earlier_looks, 'earlier look')}, with other settings or input; those results "
+        f"were moved to its {EARLIER}-N folders. The intervals do not allow for choosing among them."
+    ]

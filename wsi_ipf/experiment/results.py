@@ -1,0 +1,43 @@
+"""What a command wrote to its folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from wsi_ipf.core.files import write_json
+from wsi_ipf.core.tables import write_csv
+
+CASES, PATCHES, METRICS, REPORT = "cases.csv", "patches.csv", "metrics.json", "report.html"
+OVERLAYS, MODEL = "overlays", "model"
+SIGNIFICANT = 0.05
+
+
+@dataclass(frozen=True)
+class Results:
+    path: Path
+    tables: Mapping[str, pd.DataFrame]  # each is written as NAME.csv
+    metrics: dict[str, Any] | None = None  # None without labels
+    failures: Sequence[str] = ()
+    marks: tuple[str, ...] = ()  # caveats, as keys of MARKS
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        return self.tables["cases"]
+
+    @property
+    def patches(self) -> pd.DataFrame:
+        """Results of slides have them."""
+        return self.tables["patches"]
+
+
+def write_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+    for name, table in tables.items():
+        rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
+        write_csv(folder / f"{name}.csv", list(table.columns), rows)
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    write_json(folder / METRICS, metrics)

@@ -1,1 +1,0 @@
-"""Training and using generators and classifiers, as tasks."""

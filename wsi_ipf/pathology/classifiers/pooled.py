@@ -1,0 +1,119 @@
+"""The arms that fit a small model to fixed features, and the permutation test that refits one of them."""
+
+import shutil
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from classify.backbones import Encoder
+from classify.fitting import Fitter
+from classify.logistic import permutation_test
+from classify.pooling import AttentionPooling, MeanPooling
+from classify.sampling import BalancedSampler
+from classify.settings import FitSettings
+from wsi_ipf.core.digests import case_digest
+from wsi_ipf.core.settings import Settings
+from wsi_ipf.experiment.guard import require_held_out
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.classifiers.features import ENCODER, read_bags
+from wsi_ipf.pathology.classifiers.record import FeatureJob, ModelJob, Pooling, Purpose, Training
+from wsi_ipf.pathology.classifiers.trained import POOLINGS, WEIGHTS, save_familiar
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.store.patients import patients_in
+from wsi_ipf.pathology.store.selection import view_of
+from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
+from wsi_ipf.workflow.training import load_state, save_state, train_to_end
+
+BAG_PATCHES = 128  # drawn from a case at each step of fitting attention
+
+
+def pool_task(name: str, features: Task, purpose: Purpose, pooling: Pooling, recipe: Recipe) -> Task:
+    assert isinstance(features.settings, FeatureJob)
+    store = features.inputs["store"]
+    job = ModelJob(
+        **purpose.job_fields(store),
+        backbone=features.settings.backbone,
+        marks=recipe.marks,
+        pooling=pooling,
+        fit=recipe.mil if pooling == "attention" else None,
+    )
+    return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed)
+
+
+def _labelled_bags(context: Context, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:
+    """Each case's features, and the number of its class."""
+    parts = dict(sorted(view.by_case().items()))
+    truth = np.array([classes.number_of(part.entries[0].label) for part in parts.values()])
+    return read_bags(context.inputs["features"], parts), truth
+
+
+def _fit(context: Context, job: ModelJob) -> Outcome:
+    assert job.pooling
+    store, compute = context.inputs["store"], Compute.on(context.device, job.side)
+    view = view_of(store, job.cases)
+    by_case, truth = _labelled_bags(context, view, job.classes)
+    bags = list(by_case.values())
+    width = bags[0].shape[1]
+    torch.manual_seed(context.seed)
+    model = POOLINGS[job.pooling](width, len(job.classes.names))
+    if isinstance(model, MeanPooling):
+        model.fit(bags, truth)
+    else:
+        assert job.fit
+        fitter = _attention_fitter(model, bags, truth, job.fit, context)
+        train_to_end(fitter, context.folder / CHECKPOINT, context.update)
+    save_state(model.state_dict(), context.folder / WEIGHTS)
+    if job.for_use:
+        encoder = Encoder(job.backbone.encoder) if job.backbone else None
+        if encoder:
+            shutil.copyfile(context.inputs["features"].path / ENCODER, context.folder / ENCODER)
+            encoder.load_state_dict(load_state(context.folder / ENCODER))
+        save_familiar(context.folder, encoder, job.side, view, compute)
+    return Outcome(view.lineage, Training.on(view, store, job.classes, width=width).model_dump(mode="json"))
+
+
+def _attention_fitter(
+    model: AttentionPooling, bags: list[Tensor], truth: np.ndarray, fit: FitSettings, context: Context
+) -> Fitter:
+    deviation, model.mean = torch.std_mean(torch.cat(bags), 0)
+    model.deviation = deviation + 0.1 * deviation.mean() + 1e-6
+    sampler = BalancedSampler(truth, np.arange(len(bags)), context.seed)
+
+    def batches(step: int) -> tuple[Tensor, Tensor]:
+        chosen, random = sampler.draw(step, fit.batch), np.random.default_rng([context.seed, step, 1])
+        drawn = [bags[case][random.integers(len(bags[case]), size=BAG_PATCHES)] for case in chosen]
+        return torch.stack(drawn), torch.from_numpy(truth[chosen]).long()
+
+    return Fitter(model.to(context.device), batches, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed)
+
+
+class PermutationJob(Settings):
+    classes: Classes
+    folds: Mapping[str, str]  # by case digest
+    different_patients: bool = False
+
+
+def permutation_task(name: str, features: Task, job: PermutationJob, seed: int) -> Task:
+    return Task(name, PERMUTE, job, {"features": features, "store": features.inputs["store"]}, seed)
+
+
+def _permute(context: Context, job: PermutationJob) -> Outcome:
+    view = view_of(context.inputs["store"], job.folds)
+    for fold in set(job.folds.values()):
+        held_out = [case for case in job.folds if job.folds[case] == fold]
+        training = view_of(context.inputs["store"], job.folds.keys() - held_out)
+        scored = patients_in(view_of(context.inputs["store"], held_out))
+        require_held_out(training.lineage, scored, job.different_patients)
+    bags, truth = _labelled_bags(context, view, job.classes)
+    means = torch.stack([bag.double().mean(0) for bag in bags.values()]).numpy()
+    tested = permutation_test(means, truth > 0, np.array([job.folds[case_digest(case)] for case in bags]), context.seed)
+    return Outcome(view.lineage, tested._asdict() if tested else {})
+
+
+POOL = Step("model", _fit, version=1)
+PERMUTE = Step("permutation test", _permute, version=1, needs_device=False)

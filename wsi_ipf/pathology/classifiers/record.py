@@ -1,0 +1,115 @@
+"""What a model's manifest holds."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator
+
+from classify.metrics import THRESHOLD
+from classify.settings import FitSettings
+from wsi_ipf.core.settings import Settings
+from wsi_ipf.experiment.backbones import BackboneSettings
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.slides.settings import TileSettings
+from wsi_ipf.pathology.store import Store, View
+from wsi_ipf.pathology.store.selection import digests_of
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.records import Record
+from wsi_ipf.workflow.tasks import Task
+
+KIND = "model"
+COLOUR_PX, COLOUR_WIDTH = 64, 6
+
+Pooling = Literal["mean", "count", "attention"]
+
+
+class FeatureJob(Settings):
+    backbone: BackboneSettings | None  # None for colour alone
+
+    @property
+    def side(self) -> int:
+        return self.backbone.encoder.size if self.backbone else COLOUR_PX
+
+
+class ModelJob(FeatureJob):
+    classes: Classes
+    cases: tuple[str, ...] | None  # digests; None for every case in the store
+    marks: tuple[str, ...]
+    for_use: bool  # on new input, so it needs what tells that a case is unfamiliar
+    tiling: TileSettings | None  # a store's key does not cover its settings, and new input is cut by them
+    fit: FitSettings | None = None  # None where the fit has a closed form
+    pooling: Pooling | None = None  # None for a fine-tuned network
+
+
+class Purpose(NamedTuple):
+    """What a model is to learn, and from whom."""
+
+    classes: Classes
+    cases: Collection[str] | None  # None for every case in the store
+    for_use: bool = False
+
+    def job_fields(self, store: Task | Artifact) -> dict[str, Any]:
+        tiling = None
+        if self.for_use and isinstance(store, Artifact):  # a colour policy that matters shows in the store's key
+            tiling = Store.of(store).tiling.model_copy(update={"czi_colour": "displayed"})
+        return {
+            "classes": self.classes,
+            "cases": None if self.cases is None else digests_of(self.cases),
+            "for_use": self.for_use,
+            "tiling": tiling,
+        }
+
+
+class Pretraining(Record):
+    patches: int
+    steps: int
+
+
+class Training(Record):
+    """What a model learned from, and how that was cut, so that new input can be cut alike."""
+
+    patches: int
+    cases: dict[str, int]  # by the class's role
+    threshold: float
+    patch_um: float | None
+    unscaled_patches: bool
+    in_regions: bool
+    tiling: Annotated[TileSettings, BeforeValidator(lambda written: TileSettings.recorded(dict(written)))]
+    steps: int | None = None
+    pretraining: Pretraining | None = None
+    width: int = COLOUR_WIDTH  # of the features that a pooling model takes
+
+    @classmethod
+    def on(cls, view: View, store: Artifact, classes: Classes, **facts: Any) -> "Training":
+        names = [classes.name_of(part.entries[0].label) for part in view.by_case().values()]
+        return cls(
+            patches=len(view),
+            cases={role: names.count(name) for name, role in classes.roles.items()},
+            threshold=THRESHOLD,
+            patch_um=view.patch_um,
+            unscaled_patches=any(entry.patch_um is None for entry in view.entries),
+            in_regions=any(entry.in_regions for entry in view.entries),
+            tiling=Store.of(store).tiling,
+            **facts,
+        )
+
+
+@dataclass(frozen=True)
+class Model:
+    artifact: Artifact
+    job: ModelJob
+    training: Training
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> "Model":
+        return cls(artifact, artifact.settings_as(ModelJob), artifact.details_as(Training))
+
+    @classmethod
+    def open(cls, path: Path | str) -> "Model":
+        return cls.of(Artifact.open(path, KIND))
+
+    @property
+    def path(self) -> Path:
+        return self.artifact.path

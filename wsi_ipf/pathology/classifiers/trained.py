@@ -1,0 +1,102 @@
+"""A model loaded to score."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from classify.backbones import Encoder, PatchClassifier
+from classify.familiarity import Familiar
+from classify.fitting import probabilities
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling
+from wsi_ipf.core.arrays import Floats
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.progress import Update
+from wsi_ipf.pathology.classifiers.features import ENCODER, by_case, describe
+from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.store import View
+from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.training import load_state, save_state
+
+WEIGHTS, FAMILIAR = "model.safetensors", "familiar.safetensors"
+POOLINGS: dict[str, type[MeanPooling | AttentionPooling]] = {
+    "mean": MeanPooling,
+    "count": CountPooling,
+    "attention": AttentionPooling,
+}
+FAMILIAR_PATCHES = 1024
+
+
+class Scores(NamedTuple):
+    """The probability of each class, in the order of `Classes.names`."""
+
+    patches: Floats  # a row for each of the view's
+    cases: dict[str, Floats]
+    distances: dict[str, float]  # from the training patches; above 1 is far
+
+
+def save_familiar(folder: Path, encoder: Encoder | None, side: int, view: View, compute: Compute) -> None:
+    sample = view.balanced(max(FAMILIAR_PATCHES, len(view.by_case())))
+    features, colours = describe(encoder, side, sample, compute, lambda done, total: None)
+    kinds = {"features": features, "colour": colours}
+    save_state(
+        {k: Familiar.of(list(by_case(sample, x).values()))._asdict() for k, x in kinds.items()}, folder / FAMILIAR
+    )
+
+
+def load_classifier(model: Model) -> PatchClassifier:
+    assert model.job.backbone
+    network = PatchClassifier(Encoder(model.job.backbone.encoder), len(model.job.classes.names))
+    network.load_state_dict(load_state(model.path / WEIGHTS))
+    return network
+
+
+class Trained:
+    def __init__(self, model: Model, device: str) -> None:
+        self.model, job = model, model.job
+        self.compute = Compute.on(device, job.side)
+        self.encoder: Encoder | None = None
+        self.head: nn.Module
+        if not job.pooling:
+            network = load_classifier(model)
+            self.encoder, self.head = network.encoder, network.head
+            return
+        self.head = POOLINGS[job.pooling](model.training.width, len(job.classes.names))
+        self.head.load_state_dict(load_state(model.path / WEIGHTS))
+        if job.backbone and job.for_use:
+            self.encoder = Encoder(job.backbone.encoder)
+            self.encoder.load_state_dict(load_state(model.path / ENCODER))
+
+    def score(self, view: View, update: Update, bags: Mapping[str, Tensor] | None = None) -> Scores:
+        """`bags` are the cases' features, where the model's own encoder has made them already."""
+        job, distances = self.model.job, {}
+        if bags is None:
+            features, colours = describe(self.encoder, job.side, view, self.compute, update)
+            bags = by_case(view, features)
+            if job.for_use:
+                distances = self._distances(bags, by_case(view, colours))
+        owners = np.array(view.per_patch(lambda entry: entry.case))
+        patches, cases = np.zeros((len(view), len(job.classes.names))), {}
+        for case, bag in bags.items():
+            patches[owners == case], cases[case] = self._probabilities(bag)
+        if not np.isfinite(patches).all():
+            raise InputError(
+                f"{self.model.path}: gives scores that are not numbers. Train it with a lower learning_rate."
+            )
+        return Scores(patches, cases, distances)
+
+    def _probabilities(self, bag: Tensor) -> tuple[Floats, Floats]:
+        """Of each patch, and of the case."""
+        if self.model.job.pooling:  # to a pooling model, a patch is a bag of one
+            return probabilities(self.head, bag[:, None]).numpy(), probabilities(self.head, bag[None])[0].numpy()
+        patches = probabilities(self.head, bag).numpy()
+        return patches, patches.mean(0)
+
+    def _distances(self, features: Mapping[str, Tensor], colours: Mapping[str, Tensor]) -> dict[str, float]:
+        familiar = {kind: Familiar(**state) for kind, state in load_state(self.model.path / FAMILIAR).items()}
+        return {
+            case: max(familiar["features"].distance(features[case]), familiar["colour"].distance(colours[case]))
+            for case in features
+        }

@@ -1,0 +1,1 @@
+"""The user's table of slides, and the images that it names."""

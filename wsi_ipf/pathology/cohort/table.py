@@ -1,0 +1,124 @@
+"""The user's table of slides, validated."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from os.path import exists
+from pathlib import Path
+
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import locate
+from wsi_ipf.core.tables import Record, composed, read_table, write_csv
+from wsi_ipf.experiment.cases import case_problems, usual_spellings
+from wsi_ipf.pathology.slides.base import MPP_RANGE
+from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES
+
+OPTIONAL_COLUMNS = ("roi", "mpp", "scene", "site", "fold")
+NO_PATH = "(row {})"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One slide, or one ready-made patch. Without a case, it becomes a case of its own."""
+
+    path: Path
+    case: str = ""
+    label: str = ""
+    roi: Path | None = None
+    mpp: float | None = None
+    scene: int | None = None
+    site: str = ""
+    fold: str = ""
+    line: int | None = None
+
+    @property
+    def ready_made(self) -> bool:
+        return self.mpp is None and self.path.suffix.lower() in IMAGE_SUFFIXES
+
+    @property
+    def place(self) -> str:
+        return f"row {self.line}" if self.line else str(self.path)
+
+
+def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[Row], list[str]]:
+    """The table's rows, and every problem that the table alone reveals."""
+    required = ("case", "label", "path") if labelled else ("case", "path")
+    records = read_table(path, required, ("label", *OPTIONAL_COLUMNS))
+    if not records:
+        raise InputError(f"{path}: has no rows under its header. Add a row for each slide.")
+    problems: list[str] = []
+    rows = [_parse(record, path.parent, required, problems) for record in records]
+    spelling = usual_spellings(row.label for row in rows)
+    rows = [replace(row, label=spelling[row.label]) for row in rows]
+    return rows, problems + missing_files(rows if check_files else []) + case_problems(rows) + region_problems(rows)
+
+
+def _parse(record: Record, folder: Path, required: Sequence[str], problems: list[str]) -> Row:
+    cells, place = record.cells, f"row {record.line}"
+    problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
+
+    def file(column: str) -> Path | None:
+        return locate(folder, cells[column]) if cells[column] else None
+
+    def number(column: str, acceptable: Callable[[float], bool], wanted: str) -> float | None:
+        if not cells[column]:
+            return None
+        try:
+            if acceptable(value := float(cells[column].replace(",", "."))):
+                return value
+        except ValueError:
+            pass
+        problems.append(f"{place}: `{column}` is {cells[column]!r}; give {wanted}, or leave it empty")
+        return None
+
+    low, high = MPP_RANGE
+    mpp = number("mpp", lambda value: low <= value <= high, f"microns per pixel, from {low} to {high:g}")
+    scene = number("scene", float.is_integer, "a scene number as `wsi-ipf info` lists it")
+    case, label, site = (composed(cells[name]) for name in ("case", "label", "site"))
+    path = file("path") or folder / NO_PATH.format(record.line)
+    return Row(
+        path, case, label, file("roi"), mpp, None if scene is None else int(scene), site, cells["fold"], record.line
+    )
+
+
+def missing_files(rows: Iterable[Row]) -> list[str]:
+    return [
+        f"{row.place}: {path} does not exist; `{column}` is relative to the table"
+        for row in rows
+        for column, path in (("path", row.path), ("roi", row.roi))
+        if path and path.name != NO_PATH.format(row.line) and not exists(path)
+    ]
+
+
+def region_problems(rows: Sequence[Row]) -> list[str]:
+    problems = [
+        f"{row.place}: a ready-made patch takes no regions; give it an `mpp`"
+        for row in rows
+        if row.ready_made and row.roi
+    ]
+    slides = [row for row in rows if not row.ready_made]
+    without = [row.place for row in slides if not row.roi]
+    if 0 < len(without) < len(slides):
+        problems.append(f"only some slides have regions (not {', '.join(without)}); give `roi` for all or for none")
+    return problems
+
+
+def require_new(*paths: Path) -> None:
+    for path in paths:
+        if path.exists():
+            raise InputError(f"{path}: exists and would be overwritten. Delete it, or choose another -o.")
+
+
+def write_cohort(path: Path, rows: Sequence[Row]) -> None:
+    optional = [name for name in OPTIONAL_COLUMNS if any(getattr(row, name) not in (None, "") for row in rows)]
+    spelling = usual_spellings(row.label for row in rows)
+
+    def cell(value: object) -> object:
+        if not isinstance(value, Path):
+            return value
+        return Path(os.path.relpath(value.parent.resolve() / value.name, path.parent.resolve())).as_posix()
+
+    table = (
+        [row.case, spelling[row.label], *(cell(getattr(row, name)) for name in ("path", *optional))] for row in rows
+    )
+    write_csv(path, ("case", "label", "path", *optional), table)

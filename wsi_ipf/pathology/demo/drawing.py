@@ -1,0 +1,93 @@
+"""Lung-like pictures: alveolar lace, with patchy fibrosis or with evenly thickened walls."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from wsi_ipf.core.arrays import Mask, Pixels
+from wsi_ipf.pathology.slides.canvas import resized
+
+Field = NDArray[np.float32]
+
+MPP = 1.925  # a patch is then 256 px
+WIDTH, HEIGHT = 3584, 2560
+ALVEOLUS_PX = 58
+FIBROSIS_SHARE = 0.45
+GLASS = 244
+EOSIN, HAEMATOXYLIN = np.array([0.10, 0.72, 0.36]), np.array([0.78, 0.92, 0.34])  # optical densities in RGB
+
+
+def _smooth(random: np.random.Generator, across: float, down: float | None = None) -> Field:
+    """Noise of about unit deviation, with features of the given size in pixels."""
+    coarse = random.standard_normal((int(HEIGHT / (down or across)) + 2, int(WIDTH / across) + 2), dtype=np.float32)
+    return np.asarray(cv2.resize(coarse, (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC))
+
+
+def _distance_to_walls(random: np.random.Generator) -> Field:
+    """The walls are the borders of a warped Voronoi diagram."""
+    y, x = np.mgrid[0:HEIGHT:ALVEOLUS_PX, 0:WIDTH:ALVEOLUS_PX]
+    jitter = random.integers(0, ALVEOLUS_PX, (2, *x.shape))
+    seeds = np.ones((HEIGHT, WIDTH), np.uint8)
+    seeds[(y + jitter[0]) % HEIGHT, (x + jitter[1]) % WIDTH] = 0
+    owner = cv2.distanceTransformWithLabels(seeds, cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL)[1]
+    inside = (owner == np.roll(owner, 1, 0)) & (owner == np.roll(owner, 1, 1))
+    return _warped(random, np.asarray(cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 5)), 5, 45)
+
+
+def _warped(random: np.random.Generator, field: Field, reach: float, scale: float) -> Field:
+    x = np.arange(WIDTH, dtype=np.float32) + reach * _smooth(random, scale)
+    y = np.arange(HEIGHT, dtype=np.float32)[:, None] + reach * _smooth(random, scale)
+    return np.asarray(cv2.remap(field, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
+
+
+def draw_lung(patchy: bool, seed: int) -> tuple[Pixels, Mask]:
+    """A picture, and where its fibrosis is.
+
+    Wall thickness overlaps between the two kinds and stain varies by case, so the fibrosis is the sure sign.
+    """
+    random = np.random.default_rng([seed, patchy])
+    y, x = (np.linspace(-1, 1, side, dtype=np.float32) for side in (HEIGHT, WIDTH))
+    radius = np.hypot(x, y[:, None]) + 0.07 * _smooth(random, 600)
+    biopsy = radius < 0.88
+    scarring = _smooth(random, 800) + 0.12 * _smooth(random, 120)
+    cut = float(np.quantile(scarring[::16, ::16][biopsy[::16, ::16]], 1 - FIBROSIS_SHARE)) if patchy else 1e6
+    fibrosis = np.clip((scarring - cut) * 5 + 0.5, 0, 1)
+
+    half_wall = (
+        random.uniform(*((2.6, 4.4) if patchy else (3.0, 4.8))) + 0.6 * _smooth(random, 500) + 0.5 * _smooth(random, 9)
+    )
+    solid = np.clip(np.maximum(half_wall, 1.2) + 21 * fibrosis - _distance_to_walls(random), 0, 1)
+    solid = np.maximum(solid, radius > 0.872) * biopsy  # the pleura
+    collagen = _warped(random, _smooth(random, 60, 4), 30, 150)
+    eosin = solid * (0.8 + 0.08 * _smooth(random, 5) + fibrosis * (0.1 + 0.2 * collagen))
+    nuclei = random.random((HEIGHT, WIDTH), dtype=np.float32) < solid * (0.014 - 0.011 * fibrosis)
+    haematoxylin = np.minimum(cv2.GaussianBlur(nuclei.astype(np.float32), (0, 0), 1.3) * 13, 1.3) + 0.1 * solid
+
+    stains = np.column_stack(
+        [stain * random.uniform(0.8, 1.2) * random.uniform(0.9, 1.1, 3) for stain in (EOSIN, HAEMATOXYLIN)]
+    )
+    density = cv2.transform(cv2.merge([eosin.astype(np.float32), haematoxylin]), -stains)
+    return np.asarray(cv2.convertScaleAbs(cv2.exp(density), alpha=GLASS)), (fibrosis > 0.5) & biopsy
+
+
+def write_svs(path: Path, pixels: Pixels, mpp: float) -> None:
+    """A pyramid of JPEG tiles in Aperio's layout."""
+    height, width = pixels.shape[:2]
+    header = f"Aperio Image Library (drawn by wsi-ipf)\r\n{width}x{height}"
+    with tifffile.TiffWriter(path) as file:
+        for factor in (1, 4, 16):
+            level = resized(pixels, width // factor, height // factor)
+            description = f"{header} (256x256) JPEG/YCC Q=85|MPP = {mpp}" if factor == 1 else header
+            file.write(
+                level,
+                tile=(256, 256),
+                compression="jpeg",
+                compressionargs={"level": 85},
+                description=description,
+                metadata=None,
+            )
+            if factor == 1:  # readers expect a thumbnail in second place
+                file.write(resized(pixels, width // 16, height // 16), description=header, metadata=None)

@@ -1,0 +1,89 @@
+"""Slides beside their maps of probabilities, as figures."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+
+from wsi_ipf.core.files import replacing
+from wsi_ipf.experiment.marks import MARKS
+from wsi_ipf.experiment.pages import embedded
+from wsi_ipf.experiment.plots import as_image, new_figure
+from wsi_ipf.pathology.overlay.scored import ScoredSlide, colour_scale, probability_map
+
+OPACITY = 0.65
+PANEL_INCHES, DPI = 5.5, 150
+MAX_COMPARED = 6
+
+
+def write_figure(path: Path, slide: ScoredSlide, marks: Sequence[str]) -> None:
+    picture, facts, entry = slide.overview(), slide.facts, slide.entry
+    figure = new_figure(2 * PANEL_INCHES + 1, PANEL_INCHES * min(1.5, max(0.3, picture.height / picture.width)) + 0.8)
+    plain, mapped = figure.subplots(1, 2)
+    _show_slide(plain, slide)
+    _show_map(mapped, slide)
+    _colour_bar(figure, [mapped], slide)
+    if facts["mpp"]:
+        pixel_mm = facts["mpp"] * facts["overview_downsample"] / 1000
+        length_mm = 10 ** math.floor(math.log10(picture.width * pixel_mm / 3))
+        x, y = 0.03 * picture.width, 0.97 * picture.height
+        plain.plot([x, x + length_mm / pixel_mm], [y, y], color="black", linewidth=3, solid_capstyle="butt")
+        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+        plain.annotate(f"{length_mm:g} mm", (x, y), (0, 6), textcoords="offset points", bbox=backing)
+    label = f" ({entry.label})" if entry.label else ""
+    figure.suptitle(
+        f"{entry.name}: case {entry.case}{label}, case probability {slide.case_probability:.2f}\n{slide.caveat}".strip()
+    )
+    notes = [MARKS[mark].title for mark in marks] + ["Regions are outlined"] * bool(facts["regions"])
+    figure.supxlabel(". ".join([*notes, "Uncoloured areas were not scored."]), fontsize=9)
+    with replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
+
+
+def maps_side_by_side(runs: Mapping[str, Sequence[ScoredSlide]]) -> str | None:
+    """The first two slides of each label, and each run's map of them, as a data URL."""
+    slides = next(iter(runs.values()))
+    labels = [slide.entry.label for slide in slides]
+    chosen = sorted((n for n, label in enumerate(labels) if labels[:n].count(label) < 2), key=labels.__getitem__)
+    if len(runs) < 2 or not (chosen := chosen[:MAX_COMPARED]):
+        return None
+    figure = new_figure(2.7 * len(chosen) + 1, 2.1 * (len(runs) + 1))
+    grid = figure.subplots(len(runs) + 1, len(chosen), squeeze=False)
+    for column, number in zip(grid.T, chosen, strict=True):
+        _show_slide(column[0], slides[number])
+        column[0].set_title(f"{slides[number].entry.name} ({labels[number]})", fontsize=9)
+        for axes, scored in zip(column[1:], runs.values(), strict=True):
+            _show_map(axes, scored[number])
+    for axes, name in zip(grid[1:, 0], runs, strict=True):
+        axes.set_ylabel(name)
+    _colour_bar(figure, list(grid.ravel()), slides[0])
+    return embedded(as_image(figure), "jpeg")
+
+
+def _show_slide(axes: Axes, slide: ScoredSlide, mode: str = "RGB") -> None:
+    picture = slide.overview()
+    axes.imshow(picture.convert(mode).convert("RGB"))
+    axes.set(xticks=[], yticks=[], autoscale_on=False)
+    for ring in slide.facts["regions"]:
+        axes.plot(*(np.array(ring).T / slide.facts["overview_downsample"] - 0.5), color="black", linewidth=1)
+
+
+def _show_map(axes: Axes, slide: ScoredSlide) -> None:
+    """Over a grey slide, so that the stain does not shift the map's colours."""
+    _show_slide(axes, slide, "L")
+    scores = probability_map(slide.mapped, slide.overview().size[::-1], slide.facts["overview_downsample"])
+    axes.imshow(scores, cmap=_colours(), vmin=0, vmax=1, alpha=OPACITY, interpolation="nearest")
+
+
+def _colour_bar(figure: Figure, beside: list[Axes], slide: ScoredSlide) -> None:
+    scale, label = ScalarMappable(Normalize(0, 1), _colours()), f"Probability of {slide.classes.positive}"
+    figure.colorbar(scale, ax=beside, label=label, fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1], alpha=OPACITY)
+
+
+def _colours() -> ListedColormap:
+    return ListedColormap(colour_scale() / 255)

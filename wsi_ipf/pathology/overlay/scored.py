@@ -1,0 +1,92 @@
+"""A slide with its scores, and the one colour scale that every export uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from PIL import Image
+
+from wsi_ipf.core.arrays import Floats, Pixels
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.store import Entry, Store
+from wsi_ipf.pathology.store.quality import OVERVIEW
+
+CELL_COLUMNS = ["x", "y", "size", "probability"]
+
+
+@cache
+def colour_scale() -> Pixels:
+    """256 colours for 0 to 1. Viridis is readable with colour blindness; its purple end, too like H&E, is cut off."""
+    return np.asarray(colormaps["viridis"](np.linspace(0.27, 1, 256), bytes=True))[:, :3]
+
+
+def coloured(probabilities: Floats) -> Pixels:
+    return colour_scale()[np.rint(np.nan_to_num(probabilities) * 255).astype(np.uint8)]
+
+
+def probability_map(patches: pd.DataFrame, shape: tuple[int, int], downsample: float) -> Floats:
+    """Each patch's score at its place: averaged where patches overlap, and NaN where there is none."""
+    total, count = np.zeros(shape), np.zeros(shape, np.uint16)
+    for x, y, size, probability in patches[CELL_COLUMNS].itertuples(index=False):
+        left, top, right, bottom = (round(edge / downsample) for edge in (x, y, x + size, y + size))
+        total[top:bottom, left:right] += probability
+        count[top:bottom, left:right] += 1
+    return np.divide(total, count, out=np.full(shape, np.nan), where=count > 0)
+
+
+@dataclass(frozen=True)
+class ScoredSlide:
+    store: Store
+    entry: Entry
+    classes: Classes
+    case_probability: float
+    patches: pd.DataFrame  # those that were evaluated
+    between: pd.DataFrame | None = None  # overlapping ones, which only smooth the map
+    caveat: str = ""  # about this case
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.store.facts(self.entry)
+
+    @property
+    def mapped(self) -> pd.DataFrame:
+        return self.patches if self.between is None else pd.concat([self.patches, self.between])
+
+    def overview(self) -> Image.Image:
+        with Image.open(self.store.folder(self.entry) / OVERVIEW) as image:
+            return image.copy()
+
+
+def caveat(case: Mapping[str, Any]) -> str:
+    """Why a row of cases.csv is not to be taken at its word."""
+    reasons = []
+    if (seen := case.get("seen_in_training", "no")) != "no":
+        reasons.append(f"This case's {'images' if seen == 'content' else 'id'} shaped the model.")
+    if case.get("far_from_training") == "yes":
+        reasons.append("It lies far from the training patches, so do not trust its score.")
+    return " ".join(reasons)
+
+
+def scored_slides(
+    store: Store, classes: Classes, cases: pd.DataFrame, patches: pd.DataFrame, between: pd.DataFrame | None = None
+) -> list[ScoredSlide]:
+    by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
+    overlapping = {} if between is None else dict(iter(between.groupby("slide")))
+    rows = {row["case"]: row for row in cases.to_dict("records")}
+    return [
+        ScoredSlide(
+            store,
+            entry,
+            classes,
+            rows[entry.case]["probability"],
+            by_slide[entry.name],
+            overlapping.get(entry.name),
+            caveat(rows[entry.case]),
+        )
+        for entry in store.entries
+        if entry.name in by_slide
+    ]

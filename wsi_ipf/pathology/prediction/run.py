@@ -1,0 +1,167 @@
+"""Using a trained model on new input: `predict`, and `evaluate` against labels."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from wsi_ipf.core.digests import digest
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter, counted
+from wsi_ipf.experiment.guard import require_held_out
+from wsi_ipf.experiment.labels import Classes, place_labels
+from wsi_ipf.experiment.publishing import Publisher, looks_warning, publishing
+from wsi_ipf.experiment.results import CASES, METRICS, OVERLAYS, PATCHES, REPORT, Results, write_metrics, write_tables
+from wsi_ipf.pathology.classifiers.card import shown_of
+from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.classifiers.scoring import score_held_out
+from wsi_ipf.pathology.classifiers.spreading import score_on
+from wsi_ipf.pathology.classifiers.trained import Scores, Trained
+from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
+from wsi_ipf.pathology.overlay.folder import write_overlays
+from wsi_ipf.pathology.overlay.scored import scored_slides
+from wsi_ipf.pathology.prediction.inputs import require_like_training, tile_for
+from wsi_ipf.pathology.report.measures import Measured, case_table, patch_table, site_check
+from wsi_ipf.pathology.report.page import Scored, write_report
+from wsi_ipf.pathology.report.wording import evaluation_findings
+from wsi_ipf.pathology.store import Store, View
+from wsi_ipf.pathology.store.patients import patients_in
+from wsi_ipf.pathology.store.tiling import tile_settings
+from wsi_ipf.workflow.artifacts import kind_of
+from wsi_ipf.workflow.devices import default_device
+from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
+
+STORE, OVERLAP_STORE = "store", "overlap-store"
+RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS)
+
+
+def predict(
+    model: Path | str,
+    inputs: Paths,
+    output: Path | str,
+    *,
+    whole_slide: bool = False,
+    overlap: float = 0,
+    devices: Devices = None,
+    scheduler: Scheduler = None,
+    reporter: Reporter = SILENT,
+    **tiling: Any,
+) -> Results:
+    """Score cases and patches, and draw an overlay for each slide. `tiling` are the options of `tile`.
+
+    `overlap` smooths the maps, and changes no score.
+    """
+    tile_settings({}, {"overlap": overlap})
+    if overlap and any(kind_of(path) == "store" for path in as_paths(inputs)):
+        raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
+    trained, output = Model.open(model), Path(output)
+    machines, tiling["scheduler"] = Machines.chosen(devices, scheduler), scheduler
+    with publishing(output, "prediction", RESULT_NAMES, reporter, scratch=(STORE, OVERLAP_STORE)) as publisher:
+        reporter = publisher.reporter
+        tiled = tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
+        view = tiled.store.view()
+        require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
+        between = None
+        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
+            scores = score_on(machines, trained, view, update)
+        if overlap:
+            denser = tile_for(trained, inputs, output / OVERLAP_STORE, False, reporter, overlap=overlap, **tiling)
+            between = _score_between(machines, trained, view, denser.store.view(), reporter)
+            shutil.rmtree(denser.store.path)
+        cases, patches = _cases(trained, view, scores), patch_table(view, scores)
+        seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
+        cases["seen_in_training"] = cases["case"].map(seen)
+        tables, marks = {"cases": cases, "patches": patches}, trained.job.marks
+        write_tables(publisher.stage, tables)
+        write_overlays(publisher, scored_slides(tiled.store, trained.job.classes, cases, patches, between), marks)
+        publisher.publish(lineage=trained.artifact.lineage)
+    return Results(output, tables, None, tiled.failures + tiled.empty, marks)
+
+
+def evaluate(
+    model: Path | str,
+    inputs: Paths,
+    output: Path | str,
+    *,
+    negative: tuple[str, ...] | None = None,
+    exclude: tuple[str, ...] | None = None,
+    different_patients: bool = False,
+    whole_slide: bool = False,
+    reporter: Reporter = SILENT,
+    **tiling: Any,
+) -> Results:
+    """Measure a model on labelled cases. Raises `LeakError` if any of them shaped it."""
+    trained, output = Model.open(model), Path(output)
+    known = trained.job.classes
+    with publishing(output, "evaluation", RESULT_NAMES, reporter, scratch=[STORE]) as publisher:
+        reporter = publisher.reporter
+        tiled = tile_for(trained, inputs, output / STORE, True, reporter, **tiling)
+        whole, left_out = tiled.store.view(), Classes(positive="", negative=exclude or ())
+        view = whole.where(lambda entry: not (entry.label and left_out.includes(entry.label)))
+        require_held_out(
+            trained.artifact.lineage, patients_in(view), different_patients
+        )  # the gravest refusal comes first
+        against = [label for label in (*known.negative, *(negative or ())) if not left_out.includes(label)]
+        classes, problems = place_labels(
+            (e.label for e in whole.entries), known.positive, against, exclude or (), strict=False
+        )
+        problems += [
+            f"case {case} has no label; tile it from a cohort table"
+            for case in view.where(lambda e: not e.label).by_case()
+        ]
+        refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
+        require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
+        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
+            scores = score_held_out(Trained(trained, default_device()), view, different_patients, update)
+        marks = (*trained.job.marks, "different-patients") if different_patients else trained.job.marks
+        tables = {"cases": _cases(trained, view, scores), "patches": patch_table(view, scores)}
+        results = Results(output, tables, None, tiled.failures + tiled.empty, marks)
+        return _publish_evaluation(publisher, results, trained, tiled.store, classes)
+
+
+def _publish_evaluation(publisher: Publisher, scored: Results, model: Model, store: Store, classes: Classes) -> Results:
+    cases, patches, view = scored.cases, scored.patches, store.view(list(scored.cases["case"]))
+    write_tables(publisher.stage, scored.tables)
+    backbone = model.job.backbone.name if model.job.backbone else "none"
+    measures = {"case": Measured(cases, classes).measures(), "patch": Measured(patches, classes).measures()}
+    metrics: dict[str, Any] = {
+        **classes.model_dump(),
+        "marks": list(scored.marks),
+        "left_out": scored.failures,
+        "earlier_looks": publisher.count_look(digest(model.artifact.key, store.key, sorted(cases["case"]))),
+        "results": [{"name": "model", "backbone": backbone, **measures}],
+        "site": site_check(view, classes),
+    }
+    metrics |= evaluation_findings(metrics, list(cases["case"][cases["far_from_training"] == "yes"]))
+    metrics["warnings"] += looks_warning(metrics["earlier_looks"])
+    write_metrics(publisher.stage, metrics)
+    overlays = write_overlays(publisher, scored_slides(store, model.job.classes, cases, patches), scored.marks)
+    shown = Scored(view, cases.assign(name="model"), {"model": patches}, overlays)
+    write_report("evaluation.html", publisher.stage, metrics, shown, **shown_of(model))
+    publisher.publish(lineage=model.artifact.lineage)
+    return replace(scored, metrics=metrics)
+
+
+def _score_between(
+    machines: Machines, model: Model, scored: View, denser: View, reporter: Reporter
+) -> pd.DataFrame | None:
+    """The overlapping patches that have no score yet."""
+    known = {row[2:5] for row in scored.rows()}
+    view = denser.take([number for number, row in enumerate(denser.rows()) if row[2:5] not in known])
+    if not len(view):
+        return None
+    with reporter.working(f"Scoring {counted(len(view), 'overlapping patch')}") as update:
+        return patch_table(view, score_on(machines, model, view, update))
+
+
+def _cases(model: Model, view: View, scores: Scores) -> pd.DataFrame:
+    cases, classes = case_table(view, scores), model.job.classes
+    called = cases["probability"] >= model.training.threshold
+    distance = cases["case"].map(scores.distances)
+    return cases.assign(
+        call=called.map({True: classes.positive, False: classes.negative_name}),
+        distance=distance.round(3),
+        far_from_training=(distance > 1).map({True: "yes", False: "no"}),
+    )

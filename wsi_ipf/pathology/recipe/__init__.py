@@ -1,0 +1,1 @@
+"""Settings for training, their presets and their file."""

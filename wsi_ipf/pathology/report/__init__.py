@@ -1,0 +1,1 @@
+"""Measures of scores, and the page that shows them."""

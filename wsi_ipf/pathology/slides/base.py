@@ -1,0 +1,191 @@
+"""What every reader provides: levels made of tiles that can be decoded from any thread."""
+
+import math
+import struct
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.errors import SlideError
+
+MPP_RANGE = (0.02, 50.0)
+WHITE = 255
+# What the decoders raise between them when a file is damaged.
+DECODER_ERRORS = (OSError, ValueError, RuntimeError, LookupError, SyntaxError, EOFError, struct.error)
+
+
+class Box(NamedTuple):
+    """A rectangle in full-resolution pixels, from the image's top left."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Tile(NamedTuple):
+    number: int
+    box: Box
+
+
+class Level(ABC):
+    def __init__(self, width: int, height: int, downsample: float) -> None:
+        self.width, self.height, self.downsample = width, height, downsample
+
+    @abstractmethod
+    def tiles(self, box: Box) -> list[Tile]:
+        """The tiles that touch the box, in the order of painting."""
+
+    @abstractmethod
+    def decode(self, tile: Tile, shrink: int) -> Pixels:
+        """The whole tile. A decoder may return it up to `shrink` times smaller, where that saves time."""
+
+    def scanned(self, tile: Tile) -> Sequence[Box] | None:
+        """The parts of the tile that hold scanned pixels, or None for all of it."""
+        return None
+
+
+class GridLevel(Level):
+    """Equal tiles in rows."""
+
+    def __init__(
+        self, width: int, height: int, downsample: float, tile: tuple[int, int], corner: tuple[float, float] = (0, 0)
+    ) -> None:
+        super().__init__(width, height, downsample)
+        self.tile_width, self.tile_height = tile
+        self.columns, self.rows = math.ceil(width / tile[0]), math.ceil(height / tile[1])
+        self.corner = corner
+
+    def tiles(self, box: Box) -> list[Tile]:
+        width, height = self.tile_width * self.downsample, self.tile_height * self.downsample
+        left, top = self.corner
+
+        def span(start: float, length: float, step: float, count: int) -> range:
+            return range(max(0, math.floor(start / step)), min(count, math.ceil((start + length) / step)))
+
+        return [
+            Tile(row * self.columns + column, Box(left + column * width, top + row * height, width, height))
+            for row in span(box.y - top, box.height, height, self.rows)
+            for column in span(box.x - left, box.width, width, self.columns)
+        ]
+
+
+class WindowLevel(GridLevel):
+    """A level behind a library call that reads any window (x, y, width, height), in the level's own pixels."""
+
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        downsample: float,
+        read: Callable[[int, int, int, int], Pixels],
+        corner: tuple[float, float] = (0, 0),
+    ) -> None:
+        super().__init__(width, height, downsample, (1024, 1024), corner)
+        self.read = read
+
+    def decode(self, tile: Tile, shrink: int) -> Pixels:
+        row, column = divmod(tile.number, self.columns)
+        x, y = column * self.tile_width, row * self.tile_height
+        width, height = min(self.tile_width, self.width - x), min(self.tile_height, self.height - y)
+        return padded(self.read(x, y, width, height), self.tile_width, self.tile_height)
+
+
+@dataclass
+class Slide:
+    """An open slide. Close it, or use it in a `with` block."""
+
+    path: Path
+    format: str
+    width: int
+    height: int
+    mpp: float | None
+    levels: Sequence[Level]
+    resources: ExitStack = field(default_factory=ExitStack)
+    unusable: str | None = None  # why it cannot be tiled, though it can be described
+    identity: str | None = None  # of a slide that is spread over several files
+    scenes: dict[int, Box] = field(default_factory=dict)
+    scene: int | None = None  # the only scene that the levels show
+    origin: tuple[int, int] = (0, 0)  # the image's corner in the file's own coordinates
+    centre_offset_nm: tuple[float, float] | None = None
+    graphics_xml: str | None = None
+
+    @property
+    def scenes_shown(self) -> list[int]:
+        return sorted(self.scenes) if self.scene is None else [self.scene]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resources.close()
+
+
+class SharedFile:
+    """A file that several threads read at their own offsets."""
+
+    def __init__(self, path: Path, resources: ExitStack) -> None:
+        self.file = resources.enter_context(path.open("rb", buffering=0))
+        self.size = path.stat().st_size
+        self.lock = threading.Lock()
+
+    def read(self, offset: int, length: int) -> bytes:
+        if min(offset, length) < 0 or offset + length > self.size:
+            raise EOFError("the file ends before its data does")
+        with self.lock:
+            self.file.seek(offset)
+            return self.file.read(length)
+
+
+def damaged(path: Path, cause: BaseException) -> SlideError:
+    return SlideError(f"{path}: cannot be read ({cause}). If it is truncated or corrupt, copy or export it again.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DECODER_ERRORS as error:
+        raise damaged(path, error) from error
+
+
+def not_brightfield(what: str) -> str:
+    return f"it holds {what}. Only brightfield RGB images can be tiled, not fluorescence or other multichannel ones"
+
+
+def plausible_mpp(across: float | str | None, down: float | str | None) -> float | None:
+    """The pixel size, unless it is missing, absurd or not square."""
+    if not across:
+        return None
+    x, y = float(across), float(down or across)
+    return x if MPP_RANGE[0] <= x <= MPP_RANGE[1] and math.isclose(x, y, rel_tol=0.02) else None
+
+
+def true_downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
+    """The whole factor that a level's size was rounded from. The bare ratio would drift towards the far corner."""
+    ratio = max(full) / max(level)
+    for factor in (2.0 ** round(math.log2(ratio)), float(max(1, round(ratio)))):
+        if all(abs(whole / factor - part) <= 1 for whole, part in zip(full, level, strict=True)):
+            return factor
+    return ratio
+
+
+def padded(pixels: Pixels, width: int, height: int) -> Pixels:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    return np.pad(pixels, ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)), mode="edge")
+
+
+def on_white(pixels: Pixels) -> Pixels:
+    """RGB from RGB or RGBA. Dropping the alpha would turn unscanned areas black."""
+    if pixels.shape[2] == 3 or pixels[..., 3].min() == WHITE:
+        return np.ascontiguousarray(pixels[..., :3])
+    darkness = (WHITE - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:] // WHITE
+    return (WHITE - darkness).astype(np.uint8)

@@ -1,0 +1,44 @@
+"""The grid of cells over a slide. Arithmetic only."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import shapely
+
+from wsi_ipf.core.arrays import Floats, Ints, Mask
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Square cells in rows, by their top left corners in full-resolution pixels."""
+
+    x: Ints
+    y: Ints
+    size: int
+
+    @classmethod
+    def over(cls, width: int, height: int, size: int, stride: int) -> "Grid":
+        """Starts at the image's corner and leaves out cells that run past its edge."""
+        x, y = np.meshgrid(np.arange(0, width - size + 1, stride), np.arange(0, height - size + 1, stride))
+        return cls(x.ravel(), y.ravel(), size)
+
+    def share_of(self, mask: Mask, downsample: float) -> Floats:
+        """How much of each cell a mask of the whole image covers."""
+        sums = cv2.integral(mask.view(np.uint8))
+
+        def edges(start: Ints, limit: int) -> tuple[Ints, Ints]:
+            first = np.minimum(np.rint(start / downsample).astype(np.int64), limit - 1)
+            return first, np.clip(np.rint((start + self.size) / downsample).astype(np.int64), first + 1, limit)
+
+        (top, bottom), (left, right) = edges(self.y, mask.shape[0]), edges(self.x, mask.shape[1])
+        covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+        return covered / ((bottom - top) * (right - left))
+
+    def share_inside(self, region: shapely.Geometry) -> Floats:
+        cells = shapely.box(self.x, self.y, self.x + self.size, self.y + self.size)
+        shapely.prepare(region)
+        shares = shapely.contains(region, cells).astype(np.float64)
+        crossed = shapely.intersects(region, cells) & (shares == 0)
+        shares[crossed] = shapely.area(shapely.intersection(region, cells[crossed])) / self.size**2
+        return shares

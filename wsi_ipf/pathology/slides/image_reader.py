@@ -1,0 +1,44 @@
+"""PNG and JPEG files, as slides or as ready-made patches."""
+
+import threading
+import warnings
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.errors import SlideError
+from wsi_ipf.pathology.slides.base import Slide, WindowLevel, not_brightfield, on_white, reading
+
+# Large images are expected here. Pillow still refuses those past twice the size it warns at.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return Image.open(path)
+    except Image.DecompressionBombError as error:
+        raise SlideError(f"{path}: is over the limit of 178 megapixels. Save it as a tiled TIFF.") from error
+
+
+def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
+    """The pixels, and a PNG file's text fields."""
+    with reading(path), _open(path) as image:
+        if image.mode.startswith(("I", "F")):
+            raise SlideError(f"{path}: {not_brightfield('grey levels of more than 8 bits')}.")
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        return on_white(pixels), dict(getattr(image, "text", {}))
+
+
+def open_slide(path: Path) -> Slide:
+    with _open(path) as image:
+        size, kind = image.size, str(image.format).lower()
+    pixels, lock = cache(lambda: read_image(path)[0]), threading.Lock()
+
+    def read(x: int, y: int, width: int, height: int) -> Pixels:
+        with lock:
+            return pixels()[y : y + height, x : x + width]
+
+    return Slide(path, kind, *size, None, [WindowLevel(*size, 1.0, read)])

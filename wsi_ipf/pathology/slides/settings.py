@@ -1,0 +1,30 @@
+"""How slides are cut."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from wsi_ipf.core.settings import Settings
+
+PAPER_PATCH_UM = 492.8  # 2240 px at 0.22 µm
+SMALLEST_PATCH_PX = 8
+
+CziColour = Literal["displayed", "stored"]  # as ZEN shows it, with the file's gamma, or as the camera wrote it
+
+
+class TileSettings(Settings):
+    patch_um: float = Field(default=PAPER_PATCH_UM, gt=0, le=100_000)
+    patch_px: int | None = Field(default=None, ge=4, le=100_000)  # full-resolution pixels; replaces patch_um
+    size: int = Field(default=256, ge=SMALLEST_PATCH_PX, le=1024)
+    min_tissue: float = Field(default=0.1, ge=0, le=1)
+    min_focus: float = Field(default=0.0, ge=0)
+    overlap: float = Field(default=0.0, ge=0, le=0.9)
+    roi_include: tuple[str, ...] = ()
+    roi_exclude: tuple[str, ...] = ()
+    czi_colour: CziColour = "displayed"
+
+    @classmethod
+    def recorded(cls, written: Mapping[str, Any]) -> Self:
+        """From a manifest. One that names no colour policy is from before there was a choice."""
+        return cls.model_validate({"czi_colour": "stored", **written})

@@ -1,0 +1,59 @@
+"""A view's patches in balanced batches: from memory where they fit, and otherwise from the store."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classify.sampling import BalancedSampler
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.threads import Workers
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.store import Entry, View
+from wsi_ipf.workflow.devices import Compute
+
+BUDGET_VARIABLE, BUDGET_GB = "WSI_IPF_PATCH_MEMORY_GB", 8.0
+
+
+def memory_budget() -> float:
+    try:
+        return float(os.environ.get(BUDGET_VARIABLE, BUDGET_GB)) * 1e9
+    except ValueError as error:
+        raise InputError(f"{BUDGET_VARIABLE} must be a number of gigabytes, such as {BUDGET_GB:g}.") from error
+
+
+class PatchBatches:
+    """The batches are the same either way."""
+
+    def __init__(self, view: View, size: int, class_of: Callable[[Entry], int], seed: int, compute: Compute) -> None:
+        classes = view.per_patch(class_of)
+        self.sampler = BalancedSampler(classes, view.per_patch(lambda entry: entry.case), seed)
+        self.size, self.device, self.classes = size, compute.device, torch.tensor(classes, device=compute.device)
+        fits = len(view) * size * size * 3 <= memory_budget()
+        self.pixels = compute.resident(torch.from_numpy(view.load(size))) if fits else None
+        self.read, self.readers = view.reader(), Workers()
+
+    def draw(self, step: int, count: int) -> tuple[Tensor, Tensor]:
+        """uint8 images, N x 3 x H x W and channels-last, and their classes, on the device."""
+        numbers = self.sampler.draw(step, count)
+        chosen = torch.from_numpy(numbers).to(self.device, non_blocking=True)
+        if self.pixels is None:
+            patches = self.readers.map(lambda number: resized(self.read(number), self.size, self.size), numbers)
+            images = torch.from_numpy(np.stack(list(patches)))
+        else:
+            images = self.pixels.index_select(0, chosen if self.pixels.is_cuda else torch.from_numpy(numbers))
+        return images.to(self.device).permute(0, 3, 1, 2), self.classes[chosen]
+
+
+CPU_BATCH, GPU_BATCH = 16, 256
+
+
+def batched(patches: Iterable[Pixels], compute: Compute) -> Iterator[Tensor]:
+    """uint8, N x 3 x H x W and channels-last."""
+    stream = iter(patches)
+    while batch := list(islice(stream, CPU_BATCH if compute.device.type == "cpu" else GPU_BATCH)):
+        yield torch.from_numpy(np.stack(batch)).permute(0, 3, 1, 2)

@@ -1,0 +1,158 @@
+"""Making the part for a slide, or for a case's ready-made patches. A part that is already there is reused."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.digests import digest, pixel_digest
+from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.threads import Workers
+from wsi_ipf.pathology.cohort.sources import Source
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
+from wsi_ipf.pathology.slides.image_reader import read_image
+from wsi_ipf.pathology.slides.settings import TileSettings
+from wsi_ipf.pathology.slides.tiler import Patch, Tiler, Verdict
+from wsi_ipf.pathology.slides.tissue import focus_score, stained_share
+from wsi_ipf.pathology.store.index import Entry
+from wsi_ipf.pathology.store.parts import read_records, write_pixels, write_records
+from wsi_ipf.pathology.store.quality import write_pictures
+from wsi_ipf.pathology.store.sidecar import SIDECAR, SYNTHETIC_MARK, Sidecar, sidecar_of
+from wsi_ipf.workflow.folders import building
+from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.machines import require_shared
+
+VERSION = 1  # raise it when the same input would give other patches
+
+
+def cut_slide(parts: Path, settings: TileSettings, source: Source) -> None:
+    """On a cluster's worker."""
+    require_shared(parts.parent, source.row.path)
+    with Workers() as workers:
+        Cutter(parts, settings, workers).slide(source)
+
+
+class Cutter:
+    """Returns entries that still lack a name, and collects the failures of single images."""
+
+    def __init__(self, parts: Path, settings: TileSettings, workers: Workers) -> None:
+        self.parts, self.settings, self.workers = parts, settings, workers
+        self.failures: list[str] = []
+        self.inherited: dict[str, Lineage] = {}
+        self._sidecar = cache(Sidecar.read)
+
+    def slide(self, source: Source) -> list[Entry]:
+        regions = source.regions and source.regions.wkb_hex
+        # The colour policy is part of the key only where it can show.
+        displayed_czi = source.row.path.suffix.lower() == ".czi" and self.settings.czi_colour == "displayed"
+        settings = self.settings.model_dump(exclude=None if displayed_czi else {"czi_colour"})
+        key = digest(VERSION, settings, source.digests, source.modified, source.mpp, regions)
+        try:
+            facts = self._part(key, lambda folder: self._write_slide(folder, source))
+            # An exported patch is still that patch when it is given a pixel size.
+            origin = self._origin(source.row.path, facts["image"]) if facts["image"] else {}
+        except SlideError as error:
+            self.failures.append(str(error))
+            return []
+        measured_um = source.mpp and round(source.mpp * source.cell_px, 3)
+        patch_um = measured_um if self.settings.patch_px else self.settings.patch_um
+        contents = (*source.digests, facts["image"]["pixels"]) if facts["image"] else source.digests
+        known = origin | {"sources": contents, "patch_um": patch_um, "in_regions": source.regions is not None}
+        return [_entry(source, "slide", key, 0, len(facts["patches"]["digest"]), **known)]
+
+    def patches(self, sources: Sequence[Source]) -> list[Entry]:
+        key = digest(VERSION, self.settings.size, [source.digests for source in sources])
+        facts = self._part(key, lambda folder: self._write_patches(folder, sources))
+        entries = []
+        for source, image in zip(sources, facts["images"], strict=True):
+            try:
+                if "failure" in image:
+                    raise SlideError(f"{source.row.path}{image['failure']}")
+                origin = self._origin(source.row.path, image)
+            except SlideError as error:
+                self.failures.append(str(error))
+                continue
+            contents = (*source.digests, image["pixels"])
+            entries.append(_entry(source, "patch", key, image["index"], 1, sources=contents, **origin))
+        return entries
+
+    def _part(self, key: str, write: Callable[[Path], None]) -> dict[str, Any]:
+        if not (self.parts / key).exists():
+            with building(self.parts / key, key) as folder:
+                write(folder)
+        return read_records(self.parts / key)
+
+    def _write_slide(self, folder: Path, source: Source) -> None:
+        with open_slide(source.row.path, source.row.scene, self.settings.czi_colour) as slide:
+            tiler = Tiler(slide, source.cell_px, source.mpp, source.regions, self.settings, self.workers)
+            survey = tiler.survey
+            columns = write_pixels(
+                folder, tiler.patches(), int((survey.verdicts == Verdict.KEPT).sum()), self.settings.size
+            )
+        counts = np.bincount(survey.verdicts, minlength=len(Verdict))
+        write_records(
+            folder,
+            columns,
+            width=slide.width,
+            height=slide.height,
+            mpp=source.mpp,
+            scenes={scene: slide.scenes[scene] for scene in slide.scenes_shown},
+            regions=[ring.round().tolist() for ring in survey.outlines()],
+            image=_identity(*read_image(slide.path)) if slide.path.suffix.lower() in IMAGE_SUFFIXES else None,
+            threshold=survey.threshold,
+            cells={verdict.name.lower(): int(counts[verdict]) for verdict in Verdict},
+            overview_downsample=write_pictures(folder, survey),
+        )
+
+    def _write_patches(self, folder: Path, sources: Sequence[Source]) -> None:
+        size = self.settings.size
+        images: list[dict[str, Any]] = []
+
+        def read(source: Source) -> tuple[Patch | None, dict[str, Any]]:
+            try:
+                original, text = read_image(source.row.path)
+            except SlideError as error:
+                return None, {"failure": str(error).removeprefix(str(source.row.path))}
+            pixels = resized(original, size, size)
+            patch = Patch(pixels, pixel_digest(pixels), stained_share(pixels), focus_score(pixels))
+            return patch, _identity(original, text)
+
+        def readable() -> Iterator[Patch]:
+            index = 0
+            for patch, image in self.workers.stream(read, sources):
+                images.append(image | {"index": index})
+                if patch:
+                    index += 1
+                    yield patch
+
+        write_records(folder, write_pixels(folder, readable(), len(sources), size), images=images)
+
+    def _origin(self, path: Path, image: dict[str, Any]) -> dict[str, Any]:
+        if found := sidecar_of(path):
+            sidecar = self._sidecar(found)
+            if origin := sidecar.origin(path.resolve().relative_to(found.parent), image["pixels"]):
+                self.inherited[origin.lineage] = sidecar.lineages[origin.lineage]
+                known = {"synthetic": origin.synthetic, "patch_um": origin.patch_um, "in_regions": origin.in_regions}
+                return known | {"inherited": origin.lineage}
+        if image["marked"]:
+            raise SlideError(
+                f"{path}: is synthetic, and the {SIDECAR} that says which cases shaped it is gone. "
+                "Put that file back in the image's folder or the one above."
+            )
+        return {}
+
+
+def _identity(pixels: Pixels, text: dict[str, str]) -> dict[str, Any]:
+    return {"pixels": pixel_digest(pixels), "marked": SYNTHETIC_MARK in text.items()}
+
+
+def _entry(source: Source, kind: Any, part: str, start: int, count: int, **facts: Any) -> Entry:
+    row = source.row
+    path = str(row.path.resolve())
+    return Entry(
+        row.path.stem, row.case, row.label, kind, part, start, count, path=path, scene=row.scene, site=row.site, **facts
+    )

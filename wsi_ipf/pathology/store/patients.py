@@ -1,0 +1,15 @@
+"""A view's cases, as the leak guard takes them."""
+
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.pathology.store import View
+from wsi_ipf.workflow.lineage import Lineage
+
+
+def patients_in(view: View) -> list[tuple[str, Lineage]]:
+    """Refuses synthetic patches."""
+    if synthetic := sorted({entry.case for entry in view.entries if entry.synthetic}):
+        raise InputError(
+            f"These cases hold synthetic patches, which are never scored as patients: {', '.join(synthetic[:20])}. "
+            "Remove them; `train --pretrain` is the place for synthetic patches."
+        )
+    return [(case, part.lineage) for case, part in view.by_case().items()]

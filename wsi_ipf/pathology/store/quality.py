@@ -1,0 +1,79 @@
+"""The store's quality page: what was kept of each slide, what was dropped, and why."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.experiment.pages import render
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.slides.tiler import Survey, Verdict
+from wsi_ipf.pathology.store.index import PARTS, Store
+
+QUALITY_PAGE, OVERVIEW, CELLS = "quality.html", "overview.jpg", "cells.jpg"
+MAX_PICTURE_PX = 1600
+# Okabe and Ito's colours, which differ under every common kind of colour blindness.
+LEGEND = {
+    Verdict.KEPT: ("kept", (0, 158, 115)),
+    Verdict.LITTLE_TISSUE: ("too little tissue", (170, 170, 170)),
+    Verdict.OUTSIDE_REGIONS: ("outside the regions", (86, 180, 233)),
+    Verdict.INK: ("ink or dirt", (213, 94, 0)),
+    Verdict.OUT_OF_FOCUS: ("out of focus", (230, 200, 0)),
+}
+REGION_COLOUR = (0, 0, 0)
+
+
+def write_pictures(folder: Path, survey: Survey) -> float:
+    """Save the overview, plain and with its cells. Returns the downsample of both."""
+    factor = math.ceil(max(survey.overview.shape) / MAX_PICTURE_PX)
+    rows, columns = (max(1, side // factor) for side in survey.overview.shape[:2])
+    picture = resized(survey.overview[: rows * factor, : columns * factor], columns, rows)
+    downsample = survey.downsample * factor
+    Image.fromarray(picture).save(folder / OVERVIEW, quality=90, subsampling=0)
+    zoom = max(1, min(8, MAX_PICTURE_PX // max(rows, columns)))
+    marked = _with_cells(resized(picture, columns * zoom, rows * zoom), survey, downsample / zoom)
+    Image.fromarray(marked).save(folder / CELLS, quality=85)
+    return downsample
+
+
+def _with_cells(picture: Pixels, survey: Survey, downsample: float) -> Pixels:
+    marked, grid = picture.copy(), survey.grid
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * grid.size
+    corners = np.rint((np.column_stack([grid.x, grid.y])[:, None] + square) / downsample).astype(np.int32)
+    for verdict in sorted(Verdict, key=lambda verdict: verdict == Verdict.KEPT):
+        chosen = survey.verdicts == verdict
+        if verdict == Verdict.LITTLE_TISSUE:
+            chosen &= survey.tissue > 0  # bare glass needs no explaining
+        elif verdict != Verdict.KEPT:
+            diagonals = np.ascontiguousarray(corners[chosen][:, [0, 2, 1, 3]]).reshape(-1, 2, 2)
+            cv2.polylines(marked, list(diagonals), False, LEGEND[verdict][1])
+        cv2.polylines(
+            marked,
+            list(corners[chosen]),
+            True,
+            LEGEND[verdict][1],
+            1 + (verdict == Verdict.KEPT and grid.size > 24 * downsample),
+        )
+    outlines = [np.rint(ring / downsample).astype(np.int32) for ring in survey.outlines()]
+    cv2.polylines(marked, outlines, True, REGION_COLOUR, 2, cv2.LINE_AA)
+    return marked
+
+
+def write_page(store: Store) -> None:
+    slides = [
+        {"entry": entry, "facts": store.facts(entry), "picture": f"{PARTS}/{entry.part}/{CELLS}"}
+        for entry in store.entries
+        if entry.kind == "slide"
+    ]
+    render(
+        "quality.html",
+        store.path / QUALITY_PAGE,
+        slides=slides,
+        patches=len(store),
+        ready_made=Counter((entry.case, entry.label) for entry in store.entries if entry.kind == "patch"),
+        legend=[(verdict.name.lower(), text, colour) for verdict, (text, colour) in LEGEND.items()],
+    )

@@ -1,0 +1,132 @@
+"""Part of a store, with the lineage of exactly that part."""
+
+import math
+import statistics
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.digests import case_digest
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.store.index import Entry, Store
+from wsi_ipf.pathology.store.parts import read_patch
+from wsi_ipf.workflow.lineage import Lineage
+
+SCALE_TOLERANCE = 0.05
+
+
+def same_scale(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=SCALE_TOLERANCE)
+
+
+class View:
+    """All that fitting is handed, so that what it can read and what its lineage records are the same."""
+
+    def __init__(self, store: Store, entries: Sequence[Entry]) -> None:
+        self._store, self.entries = store, entries
+        self.size, self.path = store.size, store.path
+
+    @staticmethod
+    def joined(views: Sequence["View"]) -> "View":
+        """Views of one store, end to end."""
+        return View(views[0]._store, [entry for view in views for entry in view.entries])
+
+    def __len__(self) -> int:
+        return sum(entry.count for entry in self.entries)
+
+    def where(self, wanted: Callable[[Entry], bool]) -> "View":
+        return View(self._store, [entry for entry in self.entries if wanted(entry)])
+
+    def by_case(self) -> dict[str, "View"]:
+        grouped = defaultdict(list)
+        for entry in self.entries:
+            grouped[entry.case].append(entry)
+        return {case: View(self._store, entries) for case, entries in grouped.items()}
+
+    def per_patch(self, value: Callable[[Entry], Any]) -> list[Any]:
+        return [value(entry) for entry in self.entries for _ in range(entry.count)]
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        return self._store.rows(self.entries)
+
+    @property
+    def patch_um(self) -> float | None:
+        """The patches' width in microns, if those that have one agree."""
+        widths = [entry.patch_um for entry in self.entries if entry.patch_um]
+        return statistics.median_low(widths) if widths and same_scale(min(widths), max(widths)) else None
+
+    @property
+    def lineage(self) -> Lineage:
+        store, real = self._store, [entry for entry in self.entries if not entry.synthetic]
+        own = Lineage(
+            frozenset(case_digest(entry.case) for entry in real),
+            frozenset(source for entry in self.entries for source in entry.sources),
+            frozenset(
+                digest
+                for entry in real
+                for digest, blank in zip(store.column(entry, "digest"), store.column(entry, "blank"), strict=True)
+                if not blank
+            ),
+        )
+        return Lineage.union([own, self.inherited])
+
+    @property
+    def inherited(self) -> Lineage:
+        """What the patches arrived with: for synthetic ones, the lineage of their generators."""
+        names = {entry.inherited for entry in self.entries if entry.inherited}
+        return Lineage.union(self._store.inherited[name] for name in names)
+
+    def reader(self) -> Callable[[int], Pixels]:
+        """Reads any patch by its number in the order of `rows`, from any thread."""
+        store, starts = self._store, list(accumulate((entry.count for entry in self.entries), initial=0))
+
+        def read(number: int) -> Pixels:
+            owner = bisect_right(starts, number) - 1
+            entry = self.entries[owner]
+            index = entry.start + number - starts[owner]
+            return read_patch(store.folder(entry), index, self.size, store.facts(entry)["patches"]["digest"][index])
+
+        return read
+
+    def patches(self, size: int | None = None) -> Iterator[Pixels]:
+        """One by one, in the order of `rows`."""
+        side = size or self.size
+        return (resized(patch, side, side) for patch in map(self.reader(), range(len(self))))
+
+    def load(self, size: int | None = None) -> Pixels:
+        """All in memory, N x size x size x 3."""
+        side = size or self.size
+        return np.fromiter(self.patches(side), np.dtype((np.uint8, (side, side, 3))), len(self))
+
+    def take(self, indices: Sequence[int]) -> "View":
+        """These patches, counted in the order of `rows`."""
+        ends = np.cumsum([entry.count for entry in self.entries])
+        owners = np.searchsorted(ends, indices, side="right")
+        return View(
+            self._store,
+            [
+                replace(
+                    entry := self.entries[owner], start=int(entry.start + entry.count - ends[owner] + index), count=1
+                )
+                for owner, index in zip(owners, indices, strict=True)
+            ],
+        )
+
+    def balanced(self, at_most: int) -> "View":
+        """Patches at random from the cases in turn, so that no large biopsy dominates."""
+        cases, turn = np.array(self.per_patch(lambda entry: entry.case)), np.zeros(len(self))
+        random = np.random.default_rng(0)
+        for case in np.unique(cases):
+            turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
+        return self.take(sorted(np.argsort(turn, kind="stable")[:at_most].tolist()))
+
+    def spread(self, count: int, size: int | None = None) -> Pixels:
+        """Up to `count` patches, evenly spaced through the view."""
+        count = min(count, len(self))
+        return self.take([int((n + 0.5) * len(self) / count) for n in range(count)]).load(size)

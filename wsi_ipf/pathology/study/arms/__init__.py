@@ -1,0 +1,18 @@
+"""The arms that a study can run."""
+
+from wsi_ipf.pathology.study.arms import finetuned, pooled
+from wsi_ipf.pathology.study.arms.arm import Arm
+
+ARMS: dict[str, Arm] = {
+    arm.name: arm
+    for arm in (
+        finetuned.REAL,
+        finetuned.GAN,
+        finetuned.REAL_LONG,
+        pooled.COLOUR,
+        pooled.COUNT,
+        pooled.FROZEN,
+        pooled.MIL,
+        finetuned.POOLED_GAN,
+    )
+}

@@ -1,0 +1,41 @@
+"""Arms that fit a small model to each case's fixed features."""
+
+from wsi_ipf.pathology.study.arms.arm import Arm
+
+FROZEN = Arm(
+    "frozen",
+    "logistic regression on the mean of the untouched backbone's features",
+    lambda fold: fold.pooled("mean"),
+    precedence=40,
+    presets=("standard",),
+    seeded=False,
+    scores_patches=False,
+)
+MIL = Arm(
+    "mil",
+    "gated attention over the untouched backbone's features",
+    lambda fold: fold.pooled("attention"),
+    precedence=45,
+    compared_with=("frozen",),
+    scores_patches=False,
+)
+COLOUR = Arm(
+    "colour",
+    "logistic regression on the mean and deviation of red, green and blue",
+    lambda fold: fold.pooled("mean"),
+    precedence=80,
+    presets=("standard",),
+    control_for="colour",
+    seeded=False,
+    scores_patches=False,
+)
+COUNT = Arm(
+    "count",
+    "logistic regression on the number of patches",
+    lambda fold: fold.pooled("count"),
+    precedence=85,
+    presets=("standard",),
+    control_for="the number of patches",
+    seeded=False,
+    scores_patches=False,
+)

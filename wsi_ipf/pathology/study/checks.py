@@ -1,0 +1,55 @@
+"""Everything about a study's cohort that can be checked before training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.tables import TABLE_SUFFIXES
+from wsi_ipf.core.threads import Workers
+from wsi_ipf.experiment.folds import choose_folds, site_folds
+from wsi_ipf.experiment.labels import Classes, place_labels
+from wsi_ipf.pathology.cohort.sources import Inspection, class_problems, duplicate_problems, inspect
+from wsi_ipf.pathology.cohort.table import Row, missing_files, read_cohort
+from wsi_ipf.pathology.recipe.settings import Recipe
+
+
+@dataclass(frozen=True)
+class Cohort:
+    rows: list[Row]  # without the excluded labels
+    classes: Classes
+    inspection: Inspection
+
+    def folds(self, rows: Sequence[Row], recipe: Recipe) -> tuple[dict[str, str], list[str]]:
+        placed = [row for row in rows if row.case and self.classes.includes(row.label)]
+        classes = {row.case: self.classes.name_of(row.label) for row in placed}
+        if recipe.site_folds:
+            folds, problems = site_folds(classes, [(row.case, row.site) for row in placed], recipe.folds)
+            return folds, problems + ["it has a `fold` column; remove it, or drop --site-folds"] * any(
+                r.fold for r in rows
+            )
+        return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
+
+
+def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bool, workers: Workers) -> Cohort:
+    """Read the table and open every slide. Raises one error that lists every problem."""
+    if table.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(f"{table}: is not a cohort table (.csv, .tsv or .xlsx). `wsi-ipf cohort init` can make one.")
+    rows, problems = read_cohort(table, check_files=False)
+    classes, label_problems = place_labels(
+        (row.label for row in rows), recipe.positive, recipe.negative, recipe.exclude
+    )
+    if label_problems:  # go on with every label as a class of its own, to find the other problems too
+        found = sorted({row.label for row in rows} - {""})
+        others = tuple(label for label in found if not classes.is_positive(label))
+        classes = Classes(positive=classes.positive, negative=others)
+    rows = [replace(row, mpp=row.mpp or mpp) for row in rows if classes.includes(row.label) or not row.label]
+    present = [row for row in rows if row.path.exists() and (not row.roi or row.roi.exists())]
+    cohort = Cohort(rows, classes, inspect(present, recipe.tiling, workers))
+    problems += label_problems + duplicate_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
+    problems += class_problems(rows, recipe.tiling)
+    cohort.inspection.failures += missing_files(rows)
+    if cohort.inspection.failures and not skip_failed:
+        problems += [f"{failure} (--skip-failed would leave it out.)" for failure in cohort.inspection.failures]
+    refuse(problems, table)
+    return cohort

@@ -1,0 +1,90 @@
+"""What this machine can do, and how to mend what it cannot."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from wsi_ipf.core.extras import EXTRAS, missing_from
+from wsi_ipf.core.threads import available_cores
+
+READERS = {
+    "openslide": ("openslide-bin", "NDPI, MIRAX, DICOM and other slides"),
+    "tifffile": ("tifffile", "SVS and TIFF"),
+    "pylibCZIrw.czi": ("pylibCZIrw", "CZI"),
+    "imagecodecs": ("imagecodecs", "JPEG 2000, JPEG XR and zstd"),
+    "zarr": ("zarr", "stores and OME-Zarr"),
+    "cv2": ("opencv-python-headless", "resizing"),
+}
+STUDY_GB = 50  # a standard study of the paper's size
+
+
+class Check(NamedTuple):
+    topic: str
+    state: Literal["ok", "note", "broken"]
+    text: str
+    remedy: str = ""
+
+
+def diagnose(folder: Path | str = ".") -> list[Check]:
+    """Devices, readers, extras, weights and the free disk at `folder`. Nothing is downloaded."""
+    checks = [*_devices(), *_readers()]
+    for extra in EXTRAS:
+        remedy = missing_from(extra)
+        checks.append(Check("Extras", "note" if remedy else "ok", extra + " is missing" * bool(remedy), remedy or ""))
+    if not any(check.state == "broken" for check in checks):  # finding the weights takes most of the package
+        checks += _weights()
+    existing = next(path for path in (Path(folder).resolve(), *Path(folder).resolve().parents) if path.exists())
+    free = shutil.disk_usage(existing).free / 1e9
+    remedy = f"A standard study can take {STUDY_GB} GB. Put -o on a larger disk; `study --dry-run` gives the figure."
+    little = free < STUDY_GB
+    return [*checks, Check("Disk", "note" if little else "ok", f"{free:,.0f} GB free in {existing}", remedy * little)]
+
+
+def _devices() -> Iterator[Check]:
+    import torch
+
+    from wsi_ipf.workflow.devices import Compute
+
+    precision = "bfloat16" if Compute.on("cpu").autocast else "float32"
+    yield Check("Devices", "ok", f"cpu: {available_cores()} cores, {precision}; torch {torch.__version__}")
+    for number in range(torch.cuda.device_count()):
+        try:
+            torch.ones(1, device=f"cuda:{number}").sum().item()
+            free, total = (size / 2**30 for size in torch.cuda.mem_get_info(number))
+            yield Check(
+                "Devices", "ok", f"{number}: {torch.cuda.get_device_name(number)}, {free:.0f} of {total:.0f} GB free"
+            )
+        except RuntimeError as error:
+            remedy = "Free the GPU, or install the build of torch that pytorch.org names for its driver."
+            yield Check("Devices", "broken", f"{number}: {str(error).splitlines()[0]}", remedy)
+    if not torch.cuda.device_count():
+        driver = shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
+        remedy = "Check CUDA_VISIBLE_DEVICES, and install the build of torch that pytorch.org names for your driver."
+        yield Check("Devices", "note", "torch sees no GPU", remedy if driver else "Without one, use --preset quick.")
+
+
+def _readers() -> Iterator[Check]:
+    for module, (package, purpose) in READERS.items():
+        try:
+            import_module(module)
+            yield Check("Readers", "ok", f"{package} {metadata.version(package)}: {purpose}")
+        except (ImportError, OSError) as error:
+            yield Check("Readers", "broken", f"{package}: {error}", f"Run: pip install --force-reinstall {package}")
+
+
+def _weights() -> Iterator[Check]:
+    from wsi_ipf.experiment.backbones import FOLDER_VARIABLE, on_this_machine
+    from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
+    from wsi_ipf.pathology.study.fetching import needed_files
+
+    for preset in PRESETS:
+        missing = [file[0] for file in needed_files(Recipe.load(preset, None)) if not on_this_machine(*file)]
+        remedy = (
+            f"They download on first use. Without internet, run `wsi-ipf weights fetch --preset {preset} -o DIR` "
+            f"elsewhere, copy DIR here, and set {FOLDER_VARIABLE} to it."
+        )
+        text = f"{preset}: " + (f"lacks {', '.join(missing)}" if missing else "all here")
+        yield Check("Weights", "note" if missing else "ok", text, remedy * bool(missing))

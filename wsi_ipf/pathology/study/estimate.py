@@ -1,0 +1,83 @@
+"""How long tasks will take, from a few timed steps on the device that will run them."""
+
+from dataclasses import asdict, replace
+
+import torch
+
+from classify.backbones import Encoder, PatchClassifier
+from classify.settings import EncoderSettings, FitSettings
+from wsi_ipf.core.digests import case_digest, digest
+from wsi_ipf.pathology.classifiers.fitting import FitJob, patch_fitter
+from wsi_ipf.pathology.classifiers.record import FeatureJob
+from wsi_ipf.pathology.classifiers.scoring import ScoreJob
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.synthesis.audit.measure import MAX_ENCODED, input_px
+from wsi_ipf.pathology.synthesis.audit.run import AuditJob
+from wsi_ipf.pathology.synthesis.cost import GeneratorCost
+from wsi_ipf.pathology.synthesis.generators import GeneratorJob
+from wsi_ipf.pathology.synthesis.sampling import SampleJob
+from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.tasks import Task
+from wsi_ipf.workflow.timing import Stepper, noise_images, seconds_per_step
+
+SETUP_SECONDS = 0.3
+FORWARD_SHARE_OF_FIT_STEP = 1 / 3
+USUAL_BATCH = 32
+
+
+class Estimator:
+    def __init__(self, view: View, recipe: Recipe, device: str) -> None:
+        self.patches = {case_digest(case): len(part) for case, part in view.by_case().items()}
+        self.synthetic_patches, self.compute = 2 * recipe.synthetic_per_class, Compute.on(device, recipe.input_px)
+        self.generator_px = min(view.size, recipe.generator.resolution)
+        self._fit_steps: dict[str, float] = {}
+        self.generators = GeneratorCost(device)
+
+    def seconds(self, task: Task) -> float:
+        job, work = task.settings, 0.0
+        source = next(iter(task.inputs.values()))
+        trained = source.settings if isinstance(source, Task) else None
+        if isinstance(job, GeneratorJob):
+            work = self.generators.training(job, sum(self._count(cases) for cases in job.cases.values()))
+        elif isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
+            work = self.generators.sampling(trained, self.synthetic_patches)
+        elif isinstance(job, AuditJob):
+            sets = [*map(self._count, job.cases.values()), *[self.synthetic_patches // 2] * 2]
+            encoded = sum(min(MAX_ENCODED, patches) for patches in sets)
+            work = encoded * self._forward(replace(job.encoder.encoder, size=input_px(self.generator_px)))
+        elif isinstance(job, FitJob) and job.backbone:
+            steps = job.fit.steps(job.examples or self._count(job.cases))
+            work = steps * self._fit_step(job.backbone.encoder, job.fit.batch)
+        elif isinstance(job, ScoreJob) and isinstance(trained, FitJob) and trained.backbone:
+            work = self._count(job.cases) * self._forward(trained.backbone.encoder)
+        elif type(job) is FeatureJob and job.backbone:
+            work = sum(self.patches.values()) * self._forward(job.backbone.encoder)
+        return SETUP_SECONDS + work
+
+    def disk_bytes(self, task: Task) -> int:
+        """Of the artifacts that are large."""
+        if isinstance(task.settings, SampleJob):
+            return self.synthetic_patches * self.generator_px**2 * 3
+        weights = task.files.get("weights")
+        return weights.stat().st_size if weights and task.step.kind in ("model", "features") else 0
+
+    def _forward(self, encoder: EncoderSettings) -> float:
+        return self._fit_step(encoder, USUAL_BATCH) / USUAL_BATCH * FORWARD_SHARE_OF_FIT_STEP
+
+    def _fit_step(self, encoder: EncoderSettings, batch: int) -> float:
+        if (key := digest(asdict(encoder), batch)) not in self._fit_steps:
+            self._fit_steps[key] = self._time_fit_step(encoder, batch)
+        return self._fit_steps[key]
+
+    def _count(self, cases: tuple[str, ...] | None) -> int:
+        return self.synthetic_patches if cases is None else sum(self.patches[case] for case in cases)
+
+    def _time_fit_step(self, encoder: EncoderSettings, batch: int) -> float:
+        network = PatchClassifier(Encoder(encoder))
+
+        def stepper(count: int) -> Stepper:
+            data = noise_images(count, encoder.size, self.compute.device), torch.arange(count) % 2
+            return patch_fitter(network, lambda step: data, FitSettings(), 10_000, 0, self.compute).step
+
+        return seconds_per_step(stepper, batch)

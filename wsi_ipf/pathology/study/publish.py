@@ -1,0 +1,159 @@
+"""A finished study's tables, overlays, report and model."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from wsi_ipf.core.digests import digest
+from wsi_ipf.experiment.publishing import looks_warning
+from wsi_ipf.experiment.results import MODEL, Results, write_metrics, write_tables
+from wsi_ipf.pathology.classifiers.card import write_card
+from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.classifiers.scoring import read_scores
+from wsi_ipf.pathology.overlay.figures import maps_side_by_side
+from wsi_ipf.pathology.overlay.folder import write_overlays
+from wsi_ipf.pathology.overlay.scored import scored_slides
+from wsi_ipf.pathology.report.measures import Measured, case_table, patch_table, site_check
+from wsi_ipf.pathology.report.page import Scored, patch_strip, write_report
+from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.study.comparisons import compare, described
+from wsi_ipf.pathology.study.plan import Plan, Run
+from wsi_ipf.pathology.study.wording import study_findings
+from wsi_ipf.pathology.synthesis.audit.run import pictures
+from wsi_ipf.workflow.artifacts import versions
+from wsi_ipf.workflow.shelf import Shelf
+
+if TYPE_CHECKING:
+    from wsi_ipf.pathology.study.run import Study
+
+Tables = dict[Run, pd.DataFrame]
+
+
+def publish(study: "Study") -> Results:
+    plan, publisher, store = study.plan, study.publisher, Store.of(study.plan.shared.store)
+    cases, patches = _tables(plan, store, study.shelf)
+    tables = {"cases": _joined(cases, plan), "patches": _joined(patches, plan)}
+    write_tables(publisher.stage, tables)
+
+    marks = [*study.marks, "primary-changed"] if _primary_changed(study) else study.marks
+    look = digest(sorted(scoring.task.key for scoring in plan.scorings), plan.backbones, plan.recipe.primary_comparison)
+    metrics = {
+        **plan.shared.classes.model_dump(),
+        "marks": marks,
+        "left_out": study.left_out,
+        "folds": study.folds,
+        "earlier_looks": publisher.count_look(look),
+        **_measure(plan, store, study.shelf, cases, patches),
+    }
+    metrics |= study_findings(metrics)
+    metrics["warnings"] += looks_warning(metrics["earlier_looks"])
+
+    settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
+    images = [(entry.name, entry.path, entry.part) for entry in store.entries]
+    key = digest([task.key for task in plan.goals], images, metrics, settings, versions())
+    if not publisher.is_current(key):
+        final = study.shelf.result(plan.final)
+        write_metrics(publisher.stage, metrics)
+        write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics)
+        _write_pages(study, cases, patches, metrics, settings)
+        publisher.publish(key, settings, final.lineage)
+    return Results(publisher.folder, tables, metrics, study.left_out, tuple(marks))
+
+
+def _primary_changed(study: "Study") -> bool:
+    """Since the folder's first results under this preset, which are noted if these are they."""
+    plan, publisher = study.plan, study.publisher
+    primary = [plan.primary.backbone, plan.primary.arm.name, *(plan.recipe.primary_comparison or ())]
+    first_primaries = {plan.recipe.preset: primary, **publisher.record.first_primaries}
+    publisher.record = publisher.record.model_copy(update={"first_primaries": first_primaries})
+    return list(first_primaries[plan.recipe.preset]) != primary
+
+
+def _tables(plan: Plan, store: Store, shelf: Shelf) -> tuple[Tables, Tables]:
+    """Arms that score whole cases get rows for patches only where the overlays need them."""
+    cases, patches = defaultdict(list), defaultdict(list)
+    for run, fold, repeat, held_out, task in plan.scorings:
+        view, scores = store.view(held_out), read_scores(shelf.result(task))
+        columns = {"fold": fold, "backbone": run.backbone, "arm": run.arm.name, "repeat": repeat}
+        cases[run].append(case_table(view, scores, **columns))
+        if run.arm.scores_patches or run == plan.primary:
+            patches[run].append(patch_table(view, scores, **columns))
+
+    def by_run(parts: Mapping[Run, list[pd.DataFrame]]) -> Tables:
+        return {run: pd.concat(folds, ignore_index=True) for run, folds in parts.items()}
+
+    return by_run(cases), by_run(patches)
+
+
+def _joined(tables: Tables, plan: Plan) -> pd.DataFrame:
+    if any(arm.leaks for arm in plan.recipe.chosen_arms):
+        tables = {run: table.assign(leaking="yes" if run.arm.leaks else "no") for run, table in tables.items()}
+    return pd.concat(tables.values(), ignore_index=True)
+
+
+def _measure(plan: Plan, store: Store, shelf: Shelf, cases: Tables, patches: Tables) -> dict[str, Any]:
+    classes = plan.shared.classes
+    by_case = {run: Measured(table, classes) for run, table in cases.items()}
+    audit = {fold: shelf.result(task).details for fold, task in plan.audits.items()}
+    passed = bool(audit) and all(figures["passed"] for fold in audit.values() for figures in fold.values())
+    return {
+        "primary": {"backbone": plan.primary.backbone, "arm": plan.primary.arm.name},
+        "results": [
+            {
+                **described(run, plan),
+                "leaking": run.arm.leaks,
+                "case": measured.measures(),
+                "patch": Measured(patches[run], classes).measures() if run in patches else None,
+            }
+            for run, measured in by_case.items()
+        ],
+        "comparisons": compare(plan, {run: measured.evidence for run, measured in by_case.items()}, passed),
+        "permutation_test": shelf.result(plan.permutation).details or None,
+        "site": site_check(store.view(), classes),
+        "audit": audit or None,
+    }
+
+
+def _write_pages(
+    study: "Study", cases: Tables, patches: Tables, metrics: Mapping[str, Any], settings: Mapping[str, Any]
+) -> None:
+    plan, store = study.plan, Store.of(study.plan.shared.store)
+    # The paper sets the primary arm beside the plainest that it is meant to improve on.
+    runs = [*map(plan.run_of, plan.primary.arm.compared_with[-1:]), plan.primary]
+    shown = {plan.name_of(run): run for run in runs if run in patches}
+    first_repeat = {name: patches[run].query("repeat == 1") for name, run in shown.items()}
+    slides = {
+        name: scored_slides(store, plan.shared.classes, cases[run].query("repeat == 1"), first_repeat[name])
+        for name, run in shown.items()
+    }
+    overlays = write_overlays(study.publisher, slides[plan.name_of(plan.primary)], metrics["marks"])
+    named_cases = pd.concat(table.assign(name=plan.name_of(run)) for run, table in cases.items())
+    write_report(
+        "study.html",
+        study.publisher.stage,
+        metrics,
+        Scored(store.view(), named_cases, first_repeat, overlays),
+        settings=settings,
+        arms=plan.recipe.chosen_arms,
+        maps=maps_side_by_side(slides),
+        slide_um=store.view().where(lambda entry: entry.kind == "slide").patch_um,
+        backbones=[backbone.settings for backbone in plan.shared.backbones.values()],
+        fold_count=named_cases["fold"].nunique(),
+        **_synthetic_pictures(plan, store, study.shelf),
+    )
+
+
+def _synthetic_pictures(plan: Plan, store: Store, shelf: Shelf) -> dict[str, Any]:
+    """Of the first fold's generators."""
+    if not plan.shared.synthetic_sets:
+        return {"generator_px": None, "strips": {}, "audit_pictures": None}
+    synthetic, strips = Store.of(shelf.result(next(iter(plan.shared.synthetic_sets.values())))).view(), {}
+    for entry in [] if plan.audits else synthetic.entries:
+        real = store.view([case for case, name in plan.shared.class_of.items() if name == entry.label])
+        strips[f"{entry.label}, real"] = patch_strip(real, synthetic.size)
+        strips[f"{entry.label}, synthetic"] = patch_strip(synthetic.by_case()[entry.case], synthetic.size)
+    audited = pictures(shelf.result(next(iter(plan.audits.values()))).path) if plan.audits else None
+    return {"generator_px": synthetic.size, "strips": strips, "audit_pictures": audited}

@@ -1,0 +1,57 @@
+"""A study's settings, with its arms checked."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from wsi_ipf.pathology.recipe.file import commented
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.study.arms import ARMS
+from wsi_ipf.pathology.study.arms.arm import Arm
+
+
+class StudyRecipe(Recipe):
+    arms: tuple[str, ...] = Field(
+        default=(), min_length=1, description=f"Of {', '.join(arm.title for arm in ARMS.values())}."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_presets_arms(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"arms": [arm.name for arm in ARMS.values() if given.get("preset") in arm.presets], **given}
+
+    @field_validator("arms")
+    @classmethod
+    def _are_known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [name for name in names if name not in ARMS]:
+            raise ValueError(f"there is no arm named {' or '.join(unknown)}; choose from {', '.join(ARMS)}")
+        return tuple(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _compares_its_own_arms(self) -> Self:
+        honest = {arm.name for arm in self.chosen_arms if not arm.leaks}
+        if self.comparison and len(honest.intersection(self.comparison)) < 2:
+            raise ValueError("comparison must name two of the study's arms, and none that leaks")
+        return self
+
+    @property
+    def chosen_arms(self) -> list[Arm]:
+        return [ARMS[name] for name in self.arms]
+
+    @property
+    def primary_arm(self) -> Arm:
+        """Fixed by the settings, never by the results."""
+        return min(self.chosen_arms, key=lambda arm: arm.precedence)
+
+    @property
+    def primary_comparison(self) -> tuple[str, str] | None:
+        """Unless the settings name one: whether synthetic patches help, against the fairest control that is run."""
+        tested = [arm for arm in self.chosen_arms if arm.synthetic and not arm.leaks]
+        usual = [(arm.name, control) for arm in tested for control in arm.compared_with if control in self.arms]
+        return self.comparison or next(iter(usual), None)
+
+
+def settings_file(*, preset: str | None = None, config: Path | str | None = None, **settings: Any) -> str:
+    """Every setting that a study would use, as TOML to edit and give to `--config`."""
+    return commented(StudyRecipe.load(preset, config, **settings))

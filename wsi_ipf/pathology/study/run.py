@@ -1,0 +1,166 @@
+"""From a table of slides to a report."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.threads import Workers
+from wsi_ipf.experiment.guard import require_separate
+from wsi_ipf.experiment.publishing import Publisher, publishing
+from wsi_ipf.experiment.results import CASES, METRICS, MODEL, OVERLAYS, PATCHES, REPORT, Results
+from wsi_ipf.pathology.cohort.inputs import require_plausible_mpp
+from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store.patients import patients_in
+from wsi_ipf.pathology.store.tiling import Draft, Order, Tiled, claimed_store, commit, draft
+from wsi_ipf.pathology.store.uniformity import training_problems
+from wsi_ipf.pathology.study.checks import Cohort, check_cohort
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.workflow.board import WORK
+from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
+from wsi_ipf.workflow.runner import open_runner
+from wsi_ipf.workflow.shelf import Shelf
+
+if TYPE_CHECKING:
+    from wsi_ipf.pathology.study.forecast import Forecast
+    from wsi_ipf.pathology.study.plan import Plan
+
+STORE = "store"
+RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS, MODEL)
+NAMES = (STORE, WORK, *RESULT_NAMES)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A study's arguments."""
+
+    table: Path
+    output: Path
+    recipe: StudyRecipe
+    mpp: float | None = None
+    skip_failed: bool = False
+    different_patients: bool = False
+    devices: Devices = None
+    scheduler: Scheduler = None
+
+    @classmethod
+    def of(cls, cohort: Path | str, output: Path | str, arguments: dict[str, Any]) -> "Request":
+        options = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
+        settings = {name: value for name, value in arguments.items() if name not in options}
+        recipe = StudyRecipe.load(settings.pop("preset", None), settings.pop("config", None), **settings)
+        return cls(Path(cohort), Path(output), recipe, **options)
+
+
+class Study(NamedTuple):
+    """A study that is tiled and planned, with its folder claimed."""
+
+    plan: "Plan"
+    machines: Machines
+    shelf: Shelf
+    publisher: Publisher
+    left_out: list[str]
+    marks: list[str]
+    folds: str  # how they were made: "stratified", "site" or "given"
+
+
+def tile_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Tiled:
+    """The study's checks and tiling alone, so that its quality page can be read before any training."""
+    request = Request.of(cohort, output, arguments)
+    checked = _checked(request)
+    with _claimed(request, reporter) as publisher:
+        return _tiled(request, checked, publisher).tiled
+
+
+def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
+    """Cross-validate by case, with and without synthetic pretraining. A rerun skips what is finished.
+
+    `arguments` are `preset`, `config`, keys of the settings file, and the options that `Request` lists.
+    """
+    with _planned(Request.of(cohort, output, arguments), reporter) as study:
+        from wsi_ipf.pathology.study.forecast import announce, forecast
+        from wsi_ipf.pathology.study.publish import publish
+
+        study.shelf.check(study.plan.final, every_byte=True)  # model/ is copied from it
+        seconds = {}
+        if reporter is not SILENT:  # a forecast takes some seconds
+            ahead = forecast(study.plan, study.shelf, study.machines)
+            announce(study.plan, ahead, study.machines, study.publisher.reporter)
+            seconds = {task.name: task.seconds for task in ahead.tasks}
+        with open_runner(study.shelf, study.machines) as runner:
+            runner.run(study.plan.goals, seconds)
+        return publish(study)
+
+
+def plan_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> "Forecast":
+    """What `run_study` would still do, why, and its time and disk. It tiles, but replaces no store."""
+    with _planned(Request.of(cohort, output, arguments), reporter, dry=True) as study:
+        from wsi_ipf.pathology.study.forecast import announce, forecast
+
+        ahead = forecast(study.plan, study.shelf, study.machines)
+        announce(study.plan, ahead, study.machines, study.publisher.reporter, each_task=True)
+        return ahead
+
+
+@contextmanager
+def _planned(request: Request, reporter: Reporter, dry: bool = False) -> Iterator[Study]:
+    recipe, checked = request.recipe, _checked(request)
+
+    # Loading torch takes seconds, so the table's problems come first.
+    from wsi_ipf.pathology.classifiers.fitting import backbone_for
+    from wsi_ipf.pathology.study.plan import Plan
+    from wsi_ipf.pathology.study.shared_tasks import SharedTasks
+    from wsi_ipf.pathology.synthesis.audit.measure import find_encoder
+
+    machines = Machines.chosen(request.devices, request.scheduler)
+    found = [backbone_for(name, recipe) for name in dict.fromkeys(recipe.backbones)]
+    if len(backbones := {backbone.settings.name: backbone for backbone in found}) < len(found):
+        raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
+    audited = recipe.audit and any(arm.synthetic and not arm.leaks for arm in recipe.chosen_arms)
+    audit_encoder = find_encoder() if audited else None
+    with _claimed(request, reporter) as publisher:
+        shelf = Shelf(request.output / WORK, publisher.reporter)
+        drafted = _tiled(request, checked, publisher, dry)
+        view = Store.of(drafted.artifact).view()
+        require_separate(patients_in(view), request.different_patients)
+        class_of = {entry.case: checked.classes.name_of(entry.label) for entry in view.entries}
+        folds, problems = checked.folds([row for row in checked.rows if row.case in class_of], recipe)
+        if len(set(class_of.values())) < 2:
+            problems.append("only one class is left once the failed images are left out")
+        refuse(problems + training_problems(view), request.table)
+
+        shared = SharedTasks(recipe, drafted.artifact, checked.classes, class_of, backbones)
+        plan = Plan(shared, folds, audit_encoder, request.different_patients)
+        applies = {"different-patients": request.different_patients, "leaking": recipe.primary_arm.leaks}
+        marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
+        made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
+        yield Study(plan, machines, shelf, publisher, drafted.tiled.failures + drafted.tiled.empty, marks, made)
+
+
+def _claimed(request: Request, reporter: Reporter) -> AbstractContextManager[Publisher]:
+    return publishing(request.output, "study", RESULT_NAMES, reporter, scratch=(STORE, WORK))
+
+
+def _checked(request: Request) -> Cohort:
+    require_plausible_mpp(request.mpp)
+    with Workers() as workers:
+        return check_cohort(request.table, request.recipe, request.mpp, request.skip_failed, workers)
+
+
+def _tiled(request: Request, cohort: Cohort, publisher: Publisher, dry: bool = False) -> Draft:
+    # In an order of their own, so that neither the table's rows nor the files' names shape the results.
+    sources = sorted(cohort.inspection.sources, key=lambda source: (source.row.case, source.digests))
+    order = Order(replace(cohort.inspection, sources=sources), request.recipe.tiling, scheduler=request.scheduler)
+    with claimed_store(request.output / STORE, order):
+        drafted = draft(request.output / STORE, order, publisher.reporter)
+        if drafted.replaces_other and not dry:
+            publisher.withdraw()
+        if not dry or drafted.is_first:
+            drafted = replace(drafted, tiled=commit(drafted))
+    tiled = drafted.tiled
+    if (tiled.failures or tiled.empty) and not request.skip_failed:
+        remedy = f"A study uses every slide in {request.table}. Mend or remove these, or give --skip-failed."
+        raise InputError("\n".join([*tiled.failures, *tiled.empty, remedy]))
+    return drafted

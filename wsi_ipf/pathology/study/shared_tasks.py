@@ -1,0 +1,49 @@
+"""The tasks that a study's arms, backbones and repeats share, each made once."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wsi_ipf.experiment.backbones import Backbone
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.classifiers.features import feature_task
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.synthesis.generators import generator_tasks
+from wsi_ipf.pathology.synthesis.sampling import sample_task
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.tasks import Task
+
+ALL_CASES, NO_BACKBONE = "all-cases", "none"
+
+
+@dataclass
+class SharedTasks:
+    recipe: StudyRecipe
+    store: Artifact
+    classes: Classes
+    class_of: Mapping[str, str]  # by case
+    backbones: Mapping[str, Backbone]
+    synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
+    feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
+
+    def by_class(self, cases: Sequence[str]) -> dict[str, list[str]]:
+        return {name: [case for case in cases if self.class_of[case] == name] for name in self.classes.roles}
+
+    def features(self, backbone: str) -> Task:
+        """Without a backbone, those of colour."""
+        if backbone not in self.feature_sets:
+            name = f"{ALL_CASES}/{'colour' if backbone == NO_BACKBONE else slug(backbone)}-features"
+            self.feature_sets[backbone] = feature_task(name, self.store, self.backbones.get(backbone))
+        return self.feature_sets[backbone]
+
+    def synthetic(self, split: str, cases: Sequence[str]) -> Task:
+        if split not in self.synthetic_sets:
+            recipe = self.recipe
+            generators = generator_tasks(split, self.store, self.by_class(cases), self.classes.roles, recipe)
+            per_class = recipe.synthetic_per_class
+            self.synthetic_sets[split] = sample_task(f"{split}/synthetic", generators, per_class, recipe.seed)
+        return self.synthetic_sets[split]
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)

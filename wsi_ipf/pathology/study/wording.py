@@ -1,0 +1,78 @@
+"""What a study's metrics allow one to say, in plain sentences."""
+
+from wsi_ipf.experiment.results import SIGNIFICANT
+from wsi_ipf.pathology.report.wording import Metrics, performance, site_warnings
+from wsi_ipf.pathology.study.arms import ARMS
+
+AS_WELL = 0.02  # a control this close in AUC does as well
+
+
+def study_findings(metrics: Metrics) -> dict[str, list[str]]:
+    primary = next(run for run in metrics["results"] if metrics["primary"].items() <= run.items())
+    if not (tested := metrics["permutation_test"]):
+        chance = "no fold holds both classes, so it could not be tested against chance"
+    elif tested["p"] <= SIGNIFICANT:
+        chance = f"in a permutation test, the fixed encoder does better than chance (p = {tested['p']:.3f})"
+    else:
+        chance = f"a permutation test of the fixed encoder cannot tell this cohort from chance (p = {tested['p']:.2f})"
+    finding = [f"The {primary['name']} arm {performance(primary['case'])}; {chance}.", _comparison(metrics)]
+    return {
+        "finding": finding,
+        "warnings": _unpaired(primary["case"]) + _controls(metrics, primary) + site_warnings(metrics),
+    }
+
+
+def _comparison(metrics: Metrics) -> str:
+    row = next((row for row in metrics["comparisons"] if row["primary"]), None)
+    if not row:
+        return "Whether the GAN helps was not tested, which takes the arms gan and real-long."
+    if row["barred_by_audit"]:
+        cause = "failed the audit" if metrics["audit"] else "were not audited"
+        return f"No conclusion is drawn about the GAN, as its generators {cause}."
+    first, second = row["first"]["arm"], row["second"]["arm"]
+    if not row["auc"]:
+        return f"The data cannot tell {first} from {second}, as no fold holds both classes."
+    figures = "case AUC of {} minus {} is {value:+.2f} (95% interval {low:+.2f} to {high:+.2f})".format(
+        first, second, **row["auc"]
+    )
+    if ARMS[first].synthetic and second in ARMS[first].compared_with:
+        verdicts = "The GAN helped", "The GAN did harm", "The data cannot tell whether the GAN helped"
+        if second != ARMS[first].compared_with[0]:
+            figures += f", and the {first} arm also trained for longer"
+    else:
+        verdicts = f"The {first} arm did better", f"The {first} arm did worse", "The data cannot tell the arms apart"
+    return f"{verdicts[('higher', 'lower', 'cannot tell').index(row['reading'])]}: {figures}."
+
+
+def _unpaired(case: Metrics) -> list[str]:
+    if case["cases_in_auc"] in (0, case["count"]):
+        return []
+    return [
+        "Some folds hold one class only, so the AUC, its differences and the permutation test rest on "
+        "{cases_in_auc} of the {count} cases. Over all of them, the pooled AUC is {auc_pooled:.2f}.".format(**case)
+    ]
+
+
+def _controls(metrics: Metrics, primary: Metrics) -> list[str]:
+    warnings = []
+    for run in metrics["results"]:
+        cue = ARMS[run["arm"]].control_for
+        if not cue or ARMS[primary["arm"]].control_for:
+            continue
+        measure = "auc" if run["case"]["auc"] is not None else "auc_pooled"
+        control, network = run["case"][measure], primary["case"][measure]
+        figures = f"(case AUC {control:.2f}, against {network:.2f} for the {primary['name']} arm)"
+        if control >= network - AS_WELL:
+            warnings.append(
+                f"{cue.capitalize()} alone does as well as the network {figures}, "
+                "so nothing here shows that it has learned the disease."
+            )
+        elif any(
+            row["first"]["name"] == primary["name"]
+            and row["second"]["arm"] == run["arm"]
+            and row["auc"]
+            and row["auc"]["low"] <= 0
+            for row in metrics["comparisons"]
+        ):
+            warnings.append(f"The data cannot tell whether the network beats {cue} alone {figures}.")
+    return warnings

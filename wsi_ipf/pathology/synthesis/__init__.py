@@ -1,0 +1,1 @@
+"""Generators, synthetic stores and their audit."""

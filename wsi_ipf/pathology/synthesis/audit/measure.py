@@ -1,0 +1,145 @@
+"""The audit's figures for one synthetic set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from classify.backbones import Encoder
+from classify.fitting import outputs
+from gan import memorisation
+from gan.quality import MIN_SET, likeness
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.experiment.backbones import Backbone, find_backbone
+from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.store.batches import batched
+from wsi_ipf.workflow.devices import Compute
+
+ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
+MAX_ENCODED = 500  # of each set; every patch is checked for copying
+ROUNDS = 10
+PAIRS = 8
+# What passes: conventions, fixed beforehand. Precision and recall must pass a share of the real figure, and a floor.
+MAX_COPIED, EXACT_COPY = 0.01, 0.95
+LEAST = {"precision": (0.5, 0.2, "too few look like tissue"), "recall": (0.25, 0.1, "they lack its variety")}
+
+
+class Pair(NamedTuple):
+    similarity: float
+    synthetic: Pixels  # turned to line up
+    real: Pixels
+
+
+def find_encoder() -> Backbone:
+    return find_backbone(ENCODER, 4 * TOKEN_PX)
+
+
+def input_px(side: int) -> int:
+    """A token for every 8 px, up to the usual 224 px."""
+    return TOKEN_PX * min(16, max(4, side // 8))
+
+
+class Auditor:
+    """Real and synthetic patches are both reduced to `side`, so that resolution alone tells neither from the other."""
+
+    def __init__(
+        self, training: Mapping[str, View], held_out: Mapping[str, View], side: int, encoder: Backbone, device: str
+    ) -> None:
+        self.training, self.held_out, self.side, self.device = training, held_out, side, device
+        self.input_px = input_px(side)
+        self.encoder = Encoder(replace(encoder.settings.encoder, size=self.input_px), encoder.weights).to(device)
+        self.compute = Compute.on(device)
+        self.everyone = View.joined(list(training.values()))
+        self.structures = self._structures(self.everyone)
+        self.cases = torch.from_numpy(np.unique(self.everyone.per_patch(lambda e: e.case), return_inverse=True)[1])
+        self._real: dict[str, tuple[Tensor, np.ndarray, Tensor | None]] = {}
+
+    def audit(self, label: str, synthetic: View) -> tuple[dict[str, Any], list[Pair]]:
+        matches = memorisation.nearest(self._structures(synthetic), self.structures)
+        unseen = self._unseen(label)
+        threshold = memorisation.copy_threshold(unseen)
+        figures = self._likeness(label, synthetic) | {
+            "copied": float((matches.similarity >= threshold).double().mean()),
+            "copies": int((matches.similarity >= threshold).sum()),
+            "copy_threshold": threshold,
+            "nearest": {"median": float(matches.similarity.median()), "highest": float(matches.similarity.max())},
+            "nearest_unseen": {"median": float(unseen.median()), "highest": float(unseen.max())},
+            "patches": len(synthetic),
+            "compared_at_px": self.side,
+        }
+        pairs = []
+        for index in matches.similarity.argsort(descending=True, stable=True)[:PAIRS].tolist():
+            drawn = torch.from_numpy(synthetic.take([index]).load(self.side)[0]).permute(2, 0, 1)
+            lined_up = memorisation.turned(drawn, int(matches.symmetry[index])).permute(1, 2, 0).contiguous().numpy()
+            real = self.everyone.take([int(matches.nearest[index])]).load(self.side)[0]
+            pairs.append(Pair(float(matches.similarity[index]), lined_up, real))
+        failures = _failures(figures)
+        return figures | {"passed": not failures, "failures": failures}, pairs
+
+    def _unseen(self, label: str) -> Tensor:
+        """How near the training patches come to other cases' patches, and held-out patches to any."""
+        cases = set(self.training[label].by_case())
+        own = torch.tensor(self.everyone.per_patch(lambda entry: entry.case in cases)).nonzero()[:, 0]
+        own = own[:: -(-len(own) // MAX_ENCODED)]
+        groups = self.cases[own].to(self.device), self.cases.to(self.device)
+        found = [memorisation.nearest(self.structures[own], self.structures, groups)] if self.cases.max() else []
+        if label in self.held_out:
+            found.append(
+                memorisation.nearest(self._structures(self.held_out[label].balanced(MAX_ENCODED)), self.structures)
+            )
+        return torch.cat([matches.similarity for matches in found])
+
+    def _likeness(self, label: str, synthetic: View) -> dict[str, Any]:
+        """Means over rounds. In each, a synthetic and a real set of one size meet the same reference."""
+        if label not in self._real:
+            view, held = self.training[label].balanced(MAX_ENCODED), self.held_out.get(label)
+            cases = np.array(view.per_patch(lambda entry: entry.case))
+            self._real[label] = (
+                self._features(view),
+                cases,
+                self._features(held.balanced(MAX_ENCODED)) if held else None,
+            )
+        (real, cases, held_out), drawn = self._real[label], self._features(synthetic.balanced(MAX_ENCODED))
+        random = np.random.default_rng(0)
+        rounds = [(real, held_out)] * ROUNDS if held_out is not None else []
+        for _ in range(0 if rounds else ROUNDS):
+            half = torch.from_numpy(np.isin(cases, random.permutation(np.unique(cases))[::2]))
+            if min(half.sum(), (~half).sum()) >= MIN_SET:
+                rounds.append((real[half], real[~half]))
+        if not rounds:
+            return likeness(real, drawn)._asdict() | {"real": None}
+
+        def mean(choose: Callable[[Tensor], Tensor]) -> dict[str, float]:
+            measured = []
+            for reference, other in rounds:
+                chosen = choose(other)
+                count = min(len(other), len(drawn))
+                measured.append(likeness(reference, chosen[random.permutation(len(chosen))[:count]]))
+            return dict(zip(measured[0]._fields, np.mean(measured, 0).tolist(), strict=True))
+
+        return mean(lambda other: drawn) | {"real": mean(lambda other: other)}
+
+    def _structures(self, view: View) -> Tensor:
+        batches = batched(view.patches(self.side), self.compute)
+        return torch.cat([memorisation.structure(batch.to(self.device)) for batch in batches])
+
+    def _features(self, view: View) -> Tensor:
+        patches = (resized(patch, self.input_px, self.input_px) for patch in view.patches(self.side))
+        return torch.cat([outputs(self.encoder, batch) for batch in batched(patches, self.compute)])
+
+
+def _failures(figures: Mapping[str, Any]) -> list[str]:
+    failures, real = [], figures["real"]
+    if figures["copied"] > MAX_COPIED or figures["nearest"]["highest"] >= EXACT_COPY:
+        failures.append("{copies} of the {patches} patches copy a training patch".format(**figures))
+    if not real:
+        return [*failures, "there are too few real cases to compare with"]
+    return failures + [
+        f"{name} is {figures[name]:.2f}, against {real[name]:.2f} for real patches: {meaning}"
+        for name, (share, floor, meaning) in LEAST.items()
+        if figures[name] <= max(share * real[name], floor)
+    ]

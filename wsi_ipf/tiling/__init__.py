@@ -1,1 +1,0 @@
-"""From what the user names to a patch store, and out again."""

@@ -1,0 +1,66 @@
+"""What a run writes down about its progress, for `status` to read."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from wsi_ipf.core.files import read_json, write_json
+from wsi_ipf.core.progress import Update
+from wsi_ipf.workflow.records import Record
+
+WORK, BOARD, PROGRESS = "work", "tasks.json", ".progress.json"
+PROGRESS_EVERY_SECONDS = 2.0
+
+
+class Listed(Record):
+    name: str
+    folder: str  # within the work folder
+    seconds: float | None = None  # the forecast, while the task is still to do
+
+
+class Board(Record):
+    """The tasks of the last run in a work folder."""
+
+    tasks: Sequence[Listed]
+    devices: int = 1
+
+    def write(self, work: Path) -> None:
+        write_json(work / BOARD, self.model_dump())
+
+    @classmethod
+    def read(cls, work: Path) -> "Board":
+        return cls.model_validate(read_json(work / BOARD))
+
+
+class Progress(Record):
+    """Of one task."""
+
+    share: float = 0
+    seconds_left: float | None = None
+
+    @classmethod
+    def read(cls, partial: Path) -> "Progress":
+        try:
+            return cls.model_validate_json((partial / PROGRESS).read_bytes())
+        except (OSError, ValueError):  # it has only just begun, or just ended
+            return cls()
+
+
+@contextmanager
+def recording_progress(partial: Path, update: Update) -> Iterator[Update]:
+    first: tuple[float, float] | None = None  # a resumed task does not start at zero
+    written = time.monotonic()
+
+    def record(done: float, total: float) -> None:
+        nonlocal first, written
+        update(done, total)
+        now, share = time.monotonic(), done / total
+        started, share_at_start = first = first or (now, share)
+        if now - written > PROGRESS_EVERY_SECONDS and share > share_at_start:
+            seconds_left = (now - started) * (1 - share) / (share - share_at_start)
+            write_json(partial / PROGRESS, Progress(share=share, seconds_left=seconds_left).model_dump())
+            written = now
+
+    yield record
+    (partial / PROGRESS).unlink(missing_ok=True)

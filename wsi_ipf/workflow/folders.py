@@ -1,0 +1,124 @@
+"""Output folders: locked while they are written, whole when they appear, and never in place of the user's files."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, kind_of, write_manifest
+
+LOCK, PARTIAL = ".lock", ".partial-"
+KEY_IN_NAME = 12  # characters
+LOCK_WAIT_SECONDS = 0.3  # `status` takes a lock for an instant, to see whether it is free
+
+
+@contextmanager
+def locked(lock_file: Path, shown: Path) -> Iterator[None]:
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=LOCK_WAIT_SECONDS)
+    except Timeout as error:
+        raise InputError(f"{shown}: another run is writing here. Wait for it, or choose another -o.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(lock_file: Path) -> bool:
+    if not lock_file.exists():
+        return False
+    try:
+        with FileLock(lock_file, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def partial_of(path: Path, key: str) -> Path:
+    """Where an artifact is until it is whole."""
+    target = path.resolve()
+    return target.with_name(f"{target.name}{PARTIAL}{key[:KEY_IN_NAME]}")
+
+
+def lock_of(partial: Path) -> Path:
+    """Beside the folder, as Windows does not rename one that holds an open file."""
+    return partial.with_name(f".{partial.name}{LOCK}")
+
+
+def is_finished(path: Path, key: str) -> bool:
+    """Whether this very artifact is there. Anything else in its place is an error, as it would be lost."""
+    if kind := kind_of(path):
+        if Artifact.open(path).key == key:
+            return True
+        raise InputError(
+            f"{path}: holds another {kind}, made from other input or settings. Delete it, or choose another -o."
+        )
+    _require_readable_manifest(path, "Restore it, or delete its folder and run the same command again.")
+    if not _is_free(path):
+        raise InputError(f"{path}: exists and is not an empty folder. Choose another -o.")
+    return False
+
+
+@contextmanager
+def building(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
+    """A locked folder that becomes `path` when the block ends well. With `resume`, a stopped run's files stay in it."""
+    partial = partial_of(path, key)
+    with locked(lock_of(partial), path):
+        if partial.exists() and not resume:
+            shutil.rmtree(partial)
+        partial.mkdir(exist_ok=True)
+        yield partial
+        if path.is_dir():
+            path.resolve().rmdir()  # it is empty, but Windows replaces no folder
+        partial.rename(path.resolve())
+    lock_of(partial).unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
+    """Lock a folder that is updated in place, provided that the names to be written are free or were ours."""
+    found = kind_of(folder)
+    if found not in (None, kind):
+        raise InputError(f"{folder}: holds a result of another kind ({found}). Choose another -o.")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: is a file. Give -o a folder.")
+    if not found:
+        if was_claimed(folder):
+            _require_readable_manifest(folder, "Restore it, or delete it and run again: finished work is kept.")
+        taken = [name for name in (MANIFEST, *names) if not _is_free(folder / name)]
+        if MANIFEST in taken or (taken and not was_claimed(folder)):
+            raise InputError(
+                f"{folder}: already has {', '.join(taken)}, which would be overwritten. Choose another -o."
+            )
+    with locked(folder / LOCK, folder):
+        if not found:
+            write_manifest(folder, kind)
+        yield
+
+
+def was_claimed(folder: Path) -> bool:
+    """Whether this program wrote the folder, judged without its manifest."""
+    inner = chain(folder.glob(f"*/{MANIFEST}"), folder.glob(f"work/*/*/{MANIFEST}"))
+    ours = any(folder.glob("parts/*/part.json")) or any(kind_of(manifest.parent) for manifest in inner)
+    return (folder / LOCK).exists() and ours
+
+
+def set_aside(path: Path, suffix: str) -> Path:
+    """Rename a file or folder, so that nothing is deleted to make way. Returns its new name."""
+    names = (path.with_name(f"{path.name}.{suffix}-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def _require_readable_manifest(folder: Path, remedy: str) -> None:
+    if is_damaged(folder):
+        raise InputError(f"{folder / MANIFEST}: is damaged. {remedy}")
+
+
+def _is_free(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

@@ -1,0 +1,61 @@
+"""Recognising the artifacts of version 0.1, whose keys hashed every setting and a sample of each file of weights."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from wsi_ipf.core.digests import digest, file_digest, whole_digest
+from wsi_ipf.core.files import write_json
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
+from wsi_ipf.workflow.tasks import Task
+
+RELEASED_STEP_VERSION = 1
+Finder = Callable[[Task], Artifact | None]  # a task's artifact, if it is there
+
+
+def is_result_of(artifact: Artifact, task: Task, find: Finder) -> bool:
+    """Whether version 0.1 made this artifact for what is now this task."""
+    if artifact.provenance or (artifact.kind, RELEASED_STEP_VERSION) != (task.step.kind, task.step.version):
+        return False
+    recorded = {name: value for name, value in artifact.settings.items() if name != "seed"}
+    if artifact.key != _released_key(task, recorded, find):
+        return False
+    try:
+        settings = type(task.settings).model_validate(_replaced(recorded, _weights_digests(task)))
+    except ValidationError:
+        return False
+    return settings.shaping() == task.settings.shaping()
+
+
+def rekey(artifact: Artifact, task: Task) -> None:
+    """It keeps its old key too, by which the artifacts that were built on it are recognised."""
+    provenance = task.provenance(artifact.path).model_copy(update={"released_key": artifact.key})
+    write_json(artifact.path / MANIFEST, {**artifact.manifest, "key": task.key, "task": provenance.model_dump()})
+
+
+def _released_key(task: Task, settings: Mapping[str, Any], find: Finder) -> str:
+    inputs = {name: _released_key_of(source, find) for name, source in task.inputs.items()}
+    return digest(task.step.kind, RELEASED_STEP_VERSION, settings, task.seed, inputs)
+
+
+def _released_key_of(source: Task | Artifact, find: Finder) -> str:
+    if artifact := find(source) if isinstance(source, Task) else source:
+        return (artifact.provenance and artifact.provenance.released_key) or artifact.key
+    # `train` deletes its pretrained model, so its settings are not on record.
+    assert isinstance(source, Task)
+    sampled = {whole: sample for sample, whole in _weights_digests(source).items()}
+    return _released_key(source, _replaced(source.settings.model_dump(mode="json", exclude_unset=True), sampled), find)
+
+
+def _weights_digests(task: Task) -> dict[str, str]:
+    """From the sampled digest to the whole one."""
+    return {file_digest(path): whole_digest(path) for path in task.files.values() if path.suffix == ".safetensors"}
+
+
+def _replaced(settings: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+    text = json.dumps(settings)
+    for old, new in digests.items():
+        text = text.replace(old, new)
+    return json.loads(text)

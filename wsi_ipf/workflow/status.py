@@ -1,0 +1,101 @@
+"""How far the work in a folder has come. It reads files only, so it is quick and disturbs no run."""
+
+import glob
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.log import LOG
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
+from wsi_ipf.workflow.board import BOARD, WORK, Board, Listed, Progress
+from wsi_ipf.workflow.folders import LOCK, PARTIAL, is_locked, lock_of
+
+
+class Running(NamedTuple):
+    name: str
+    share: float
+
+
+@dataclass
+class Status:
+    active: bool  # a command is at work on the folder now
+    finished: bool = False  # it holds results, and nothing is left to do
+    done: list[str] = field(default_factory=list)  # tasks, by name
+    running: list[Running] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+    seconds_left: float | None = None  # None while there is nothing to judge by
+    sample_grid: Path | None = None  # the newest
+    log: Path | None = None
+
+
+def status(folder: Path | str) -> Status:
+    """Of a study, or of the output of any other command, finished or not."""
+    folder = Path(folder)
+    if PARTIAL in folder.name:
+        folder = folder.with_name(folder.name.partition(PARTIAL)[0])
+    if (folder / WORK / BOARD).is_file():
+        found = _of_board(Board.read(folder / WORK), folder / WORK)
+    elif not (folder / MANIFEST).exists() and (begun := _begun(folder)):
+        found = _of_board(Board(tasks=[Listed(name=path.name, folder=path.name) for path in begun]), folder.parent)
+        found.log = _newest([partial / LOG for path in begun for partial in _partials(path)])
+        return found
+    elif folder.is_dir():
+        found = Status(active=False, sample_grid=_newest(list(folder.glob("samples/[!.]*.png"))))
+    else:
+        raise InputError(f"{folder}: is not the output folder of a command. Check the path.")
+    found.active = found.active or is_locked(folder / LOCK)
+    found.finished = bool(Artifact.open(folder).key) and not (found.active or found.left)
+    found.log = _newest([folder / LOG])
+    return found
+
+
+def _begun(output: Path) -> list[Path]:
+    """The artifacts of a command that makes its folder last: that folder, and a pretrained model before it."""
+    partials = output.parent.glob(f"{glob.escape(output.name)}.pretrained-*{PARTIAL}*")
+    pretrained = [path.with_name(path.name.partition(PARTIAL)[0]) for path in partials]
+    return [*pretrained, output] if pretrained or _partials(output) else []
+
+
+def _partials(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{glob.escape(path.name)}{PARTIAL}*"))
+
+
+def _of_board(board: Board, work: Path) -> Status:
+    found, grids = Status(active=False), []
+    remaining: list[tuple[Listed, Progress]] = []
+    for task in board.tasks:
+        path, partials = work / task.folder, _partials(work / task.folder)
+        grids += [grid for place in (path, *partials) for grid in place.glob("samples/[!.]*.png")]
+        if (path / MANIFEST).is_file():
+            found.done.append(task.name)
+        elif live := [partial for partial in partials if is_locked(lock_of(partial))]:
+            remaining.append((task, progress := Progress.read(live[0])))
+            found.running.append(Running(task.name, progress.share))
+        else:
+            remaining.append((task, Progress(share=max((Progress.read(p).share for p in partials), default=0))))
+            found.left.append(task.name)
+    found.active, found.sample_grid = bool(found.running), _newest(grids)
+    found.seconds_left = _seconds_left(remaining, board.devices)
+    return found
+
+
+def _seconds_left(remaining: list[tuple[Listed, Progress]], devices: int) -> float | None:
+    """A running task's own pace counts for more than the forecast, also for its like in other folds."""
+    paces = defaultdict(list)
+    for task, progress in remaining:
+        if progress.seconds_left is not None and progress.share < 1:
+            paces[Path(task.name).name].append(progress.seconds_left / (1 - progress.share))
+    each = []
+    for task, progress in remaining:
+        like = paces.get(Path(task.name).name)
+        if (whole := fmean(like) if like else task.seconds) is None:
+            return None
+        each.append(whole * (1 - progress.share))
+    return max(sum(each) / devices, *each) if each else 0.0
+
+
+def _newest(paths: list[Path]) -> Path | None:
+    return max(filter(Path.exists, paths), key=lambda path: path.stat().st_mtime_ns, default=None)
