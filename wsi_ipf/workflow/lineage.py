@@ -25,6 +25,10 @@ class Lineage:
     def to_json(self) -> dict[str, list[str]]:
         return {field: sorted(getattr(self, field)) for field in self.__dataclass_fields__}
 
+    def anonymous(self) -> "Lineage":
+        """What may leave the lab: only digests of content, which cannot be guessed as those of ids can."""
+        return Lineage(sources=self.sources, patches=self.patches)
+
     def match(self, other: "Lineage") -> Literal["content", "id"] | None:
         # Sources and patches are compared crosswise too, as an exported patch comes back as a source.
         pairs = ((mine, theirs) for mine in (self.sources, self.patches) for theirs in (other.sources, other.patches))
