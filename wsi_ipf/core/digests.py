@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.names import canonical
 
 LENGTH = 32
 WHOLE_FILE_BYTES = 32 * 2**20
@@ -20,12 +21,17 @@ def digest(*values: object) -> str:
 
 
 def folded(text: str) -> str:
-    """The form in which ids, labels and names are compared."""
+    """The form in which file names are compared, and ids are hashed. `canonical` says which ids are the same."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def case_digest(case: str) -> str:
     return digest("case", folded(case))
+
+
+def case_digests(case: str) -> frozenset[str]:
+    """For lineages: `007` shares one of these with `7`."""
+    return frozenset({case_digest(case), case_digest(canonical(case))})
 
 
 def pixel_digest(pixels: Pixels) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from wsi_ipf.core.digests import folded
+from wsi_ipf.core.names import canonical, usual_spellings
 
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
@@ -30,7 +30,7 @@ def site_folds(
     """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
     named = defaultdict(set)
     for case, site in given:
-        named[case].add(folded(site))
+        named[case].add(canonical(site))
     problems = [
         f"case {case} needs one `site` in all its rows"
         for case, sites in named.items()
@@ -61,9 +61,10 @@ def choose_folds(
     classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int, seed: int
 ) -> tuple[dict[str, str], list[str]]:
     """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
-    named = defaultdict(set)
-    for case, fold in given:
-        named[case].add(fold)
+    rows, named = list(given), defaultdict(set)
+    spelling = usual_spellings(fold for _, fold in rows)
+    for case, fold in rows:
+        named[case].add(spelling[fold])
     if not any(fold for folds in named.values() for fold in folds):
         return stratified_folds(classes, count, seed), [
             f"too few cases for {count} folds: {name} has {cases}, and each fold needs one; add cases, or lower --folds"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from wsi_ipf.core.digests import folded
+from wsi_ipf.core.names import canonical
 from wsi_ipf.core.settings import Settings
 
 DEFAULT_POSITIVE = "IPF"
@@ -34,10 +34,10 @@ class Classes(Settings):
         return self.names[self.number_of(label)]
 
     def is_positive(self, label: str) -> bool:
-        return folded(label) == folded(self.positive)
+        return canonical(label) == canonical(self.positive)
 
     def includes(self, label: str) -> bool:
-        return folded(label) in map(folded, (self.positive, *self.negative))
+        return canonical(label) in map(canonical, (self.positive, *self.negative))
 
 
 def place_labels(
@@ -47,13 +47,13 @@ def place_labels(
 
     `strict` demands both classes, and that every label named is present.
     """
-    present = {folded(label): label for label in sorted(set(labels) - {""}, reverse=True)}
-    wanted, against, left_out = folded(positive), set(map(folded, negative)), set(map(folded, exclude))
+    present = {canonical(label): label for label in sorted(set(labels) - {""}, reverse=True)}
+    wanted, against, left_out = canonical(positive), set(map(canonical, negative)), set(map(canonical, exclude))
     listed = ", ".join(sorted(present.values()))
     problems = [
         f"{name} is placed twice among --positive, --negative and --exclude; place it once"
         for name in dict.fromkeys([*negative, *exclude])
-        if folded(name) == wanted or folded(name) in against & left_out
+        if canonical(name) == wanted or canonical(name) in against & left_out
     ]
     others = present.keys() - {wanted} - left_out
     if len(present) == 2 and wanted in present and not against:
@@ -72,7 +72,7 @@ def place_labels(
         problems += [
             f"no case is labelled {name} (the labels are {listed}); check --negative and --exclude"
             for name in (*negative, *exclude)
-            if folded(name) not in present
+            if canonical(name) not in present
         ]
     negatives = tuple(sorted(present[label] for label in against & others))
     return Classes(positive=present.get(wanted, positive), negative=negatives), problems
