@@ -15,6 +15,7 @@ from .pathology.slides.formats import slide_info as slide_info
 from .pathology.store import Store as Store
 from .pathology.store.export import export as export
 from .pathology.store.tiling import tile as tile
+from .pathology.store.verdicts import verdict_of as verdict_of
 from .pathology.study.doctor import diagnose as diagnose
 from .pathology.study.fetching import fetch_weights as fetch_weights
 from .pathology.study.recipe import settings_file as settings_file

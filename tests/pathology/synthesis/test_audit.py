@@ -69,7 +69,7 @@ def test_planted_copies_are_caught_and_unseen_patches_are_not(size, shared_data,
     for name, listed in (("seen", seen), ("unseen", unseen), ("planted", planted)):
         wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=size)
     arguments = (tmp_path / "planted", "--train", tmp_path / "seen", "--compare", tmp_path / "unseen")
-    assert run("gan", "audit", *arguments, "-o", tmp_path / "out")[0] == 0
+    assert run("gan", "audit", *arguments, "-o", tmp_path / "out")[0] == 1
     audit = json.loads((tmp_path / "out/audit.json").read_text())
     assert set(audit) == {"adenocarcinoma", "benign"}
     for figures in audit.values():
@@ -80,10 +80,6 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
     wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY)
     wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 8)
     other = wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
-    wsi_ipf.tile(wsi_ipf.export(tmp_path / "synthetic", tmp_path / "export"), tmp_path / "exported")
-    for name in ("synthetic", "exported"):
-        with pytest.raises(wsi_ipf.InputError, match="copies would be missed"):
-            wsi_ipf.audit_synthetic(tmp_path / name, other, tmp_path / "out")
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=store.path)
     figures = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)

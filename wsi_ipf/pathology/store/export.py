@@ -14,6 +14,7 @@ from wsi_ipf.core.tables import write_csv
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.store.index import TABLE_COLUMNS, Entry, Store, lineage_name
 from wsi_ipf.pathology.store.sidecar import SYNTHETIC_MARK, Origin, Sidecar
+from wsi_ipf.pathology.store.verdicts import verdict_of
 from wsi_ipf.pathology.store.views import View
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.folders import building, is_finished
@@ -30,7 +31,7 @@ def export(store: Path | str, output: Path | str, *, reporter: Reporter = SILENT
             )
         reporter.say(f"{output} is already finished.")
         return output / "cohort.csv"
-    sidecar = Sidecar({}, [], {})
+    sidecar = Sidecar({}, [], {}, list(verdict_of(opened).audits))
     origins: dict[Origin, int] = {}
     listed = []
     rows = view.rows()

@@ -1,10 +1,11 @@
 """The lineage that travels beside exported patches."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
+from wsi_ipf.pathology.store.audit_record import Audit
 from wsi_ipf.workflow.lineage import Lineage
 
 SIDECAR = "lineage.json"
@@ -25,6 +26,7 @@ class Sidecar:
     origins: list[Origin]
     # A patch is known by its path without the suffix and by its pixels, so it may be re-encoded or renamed.
     patches: dict[str, int]
+    audits: list[Audit] = field(default_factory=list)  # of the set as a whole
 
     def write(self, folder: Path) -> None:
         content = {
@@ -32,6 +34,7 @@ class Sidecar:
             "lineages": {name: lineage.to_json() for name, lineage in self.lineages.items()},
             "origins": [asdict(origin) for origin in self.origins],
             "patches": self.patches,
+            "audits": [audit.model_dump(mode="json") for audit in self.audits],
         }
         write_json(folder / SIDECAR, content, indent=None)
 
@@ -40,8 +43,10 @@ class Sidecar:
         content = read_json(path)
         try:
             lineages = {name: Lineage.from_json(lineage) for name, lineage in content["lineages"].items()}
-            return cls(lineages, [Origin(**origin) for origin in content["origins"]], content["patches"])
-        except (KeyError, TypeError, AttributeError) as error:
+            origins = [Origin(**origin) for origin in content["origins"]]
+            audits = [Audit.model_validate(audit) for audit in content.get("audits", [])]
+            return cls(lineages, origins, content["patches"], audits)
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(
                 f"{path}: is not a lineage file from `wsi-ipf export`. Restore it, or rename it."
             ) from error

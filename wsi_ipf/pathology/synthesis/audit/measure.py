@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 from classify.backbones import Encoder
 from classify.fitting import outputs
 from gan import memorisation
-from gan.quality import MIN_SET, likeness
+from gan.quality import MIN_SET, Likeness, likeness
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.store.audit_record import CAVEATS, Distances, Figures, Reference, Searched, Similarities
 from wsi_ipf.pathology.store.batches import batched
 from wsi_ipf.workflow.devices import Compute
 
@@ -58,27 +59,39 @@ class Auditor:
         self.cases = torch.from_numpy(np.unique(self.everyone.per_patch(lambda e: e.case), return_inverse=True)[1])
         self._real: dict[str, tuple[Tensor, np.ndarray, Tensor | None]] = {}
 
-    def audit(self, label: str, synthetic: View) -> tuple[dict[str, Any], list[Pair]]:
+    def audit(self, label: str, synthetic: View, searched: Searched) -> tuple[Figures, list[Pair]]:
         matches = memorisation.nearest(self._structures(synthetic), self.structures)
         unseen = self._unseen(label)
         threshold = memorisation.copy_threshold(unseen)
-        figures = self._likeness(label, synthetic) | {
-            "copied": float((matches.similarity >= threshold).double().mean()),
-            "copies": int((matches.similarity >= threshold).sum()),
-            "copy_threshold": threshold,
-            "nearest": {"median": float(matches.similarity.median()), "highest": float(matches.similarity.max())},
-            "nearest_unseen": {"median": float(unseen.median()), "highest": float(unseen.max())},
-            "patches": len(synthetic),
-            "compared_at_px": self.side,
-        }
+        copies = int((matches.similarity >= threshold).sum())
+        distances, real = self._likeness(label, synthetic)
+        failures = _copy_failures(copies, matches.similarity) + _likeness_failures(distances, real)
+        training = self.training[label]
+        figures = Figures(
+            **distances.model_dump(),
+            real=real,
+            copied=copies / len(synthetic),
+            copies=copies,
+            copy_threshold=threshold,
+            nearest=_summary(matches.similarity),
+            nearest_unseen=_summary(unseen),
+            patches=len(synthetic),
+            compared_at_px=self.side,
+            passed=None if searched == "other images" and not failures else not failures,
+            failures=failures,
+            searched=searched,
+            caveat=CAVEATS.get(searched),
+            against=Reference(
+                cases=len(training.by_case()), patches=len(training), held_out_patches=len(self.held_out.get(label, ()))
+            ),
+        )
         pairs = []
         for index in matches.similarity.argsort(descending=True, stable=True)[:PAIRS].tolist():
             drawn = torch.from_numpy(synthetic.take([index]).load(self.side)[0]).permute(2, 0, 1)
             lined_up = memorisation.turned(drawn, int(matches.symmetry[index])).permute(1, 2, 0).contiguous().numpy()
             real = self.everyone.take([int(matches.nearest[index])]).load(self.side)[0]
             pairs.append(Pair(float(matches.similarity[index]), lined_up, real))
-        failures = _failures(figures)
-        return figures | {"passed": not failures, "failures": failures}, pairs
+        return figures, pairs
 
     def _unseen(self, label: str) -> Tensor:
         """How near the training patches come to other cases' patches, and held-out patches to any."""
@@ -93,8 +106,8 @@ class Auditor:
             )
         return torch.cat([matches.similarity for matches in found])
 
-    def _likeness(self, label: str, synthetic: View) -> dict[str, Any]:
-        """Means over rounds. In each, a synthetic and a real set of one size meet the same reference."""
+    def _likeness(self, label: str, synthetic: View) -> tuple[Distances, Distances | None]:
+        """Of the synthetic and of real patches. In each round, sets of one size meet the same reference."""
         if label not in self._real:
             view, held = self.training[label].balanced(MAX_ENCODED), self.held_out.get(label)
             cases = np.array(view.per_patch(lambda entry: entry.case))
@@ -111,17 +124,17 @@ class Auditor:
             if min(half.sum(), (~half).sum()) >= MIN_SET:
                 rounds.append((real[half], real[~half]))
         if not rounds:
-            return likeness(real, drawn)._asdict() | {"real": None}
+            return Distances(**likeness(real, drawn)._asdict()), None
 
-        def mean(choose: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        def mean(choose: Callable[[Tensor], Tensor]) -> Distances:
             measured = []
             for reference, other in rounds:
                 chosen = choose(other)
                 count = min(len(other), len(drawn))
                 measured.append(likeness(reference, chosen[random.permutation(len(chosen))[:count]]))
-            return dict(zip(measured[0]._fields, np.mean(measured, 0).tolist(), strict=True))
+            return Distances(**Likeness(*np.mean(measured, 0).tolist())._asdict())
 
-        return mean(lambda other: drawn) | {"real": mean(lambda other: other)}
+        return mean(lambda other: drawn), mean(lambda other: other)
 
     def _structures(self, view: View) -> Tensor:
         batches = batched(view.patches(self.side), self.compute)
@@ -132,14 +145,21 @@ class Auditor:
         return torch.cat([outputs(self.encoder, batch) for batch in batched(patches, self.compute)])
 
 
-def _failures(figures: Mapping[str, Any]) -> list[str]:
-    failures, real = [], figures["real"]
-    if figures["copied"] > MAX_COPIED or figures["nearest"]["highest"] >= EXACT_COPY:
-        failures.append("{copies} of the {patches} patches copy a training patch".format(**figures))
+def _summary(similarities: Tensor) -> Similarities:
+    return Similarities(median=float(similarities.median()), highest=float(similarities.max()))
+
+
+def _copy_failures(copies: int, similarities: Tensor) -> list[str]:
+    if copies / len(similarities) > MAX_COPIED or similarities.max() >= EXACT_COPY:
+        return [f"{copies} of the {len(similarities)} patches copy a training patch"]
+    return []
+
+
+def _likeness_failures(synthetic: Distances, real: Distances | None) -> list[str]:
     if not real:
-        return [*failures, "there are too few real cases to compare with"]
-    return failures + [
-        f"{name} is {figures[name]:.2f}, against {real[name]:.2f} for real patches: {meaning}"
+        return ["there are too few real cases to compare with"]
+    return [
+        f"{name} is {getattr(synthetic, name):.2f}, against {getattr(real, name):.2f} for real patches: {meaning}"
         for name, (share, floor, meaning) in LEAST.items()
-        if figures[name] <= max(share * real[name], floor)
+        if getattr(synthetic, name) <= max(share * getattr(real, name), floor)
     ]

@@ -1,6 +1,5 @@
 """Auditing a synthetic store: on its own, or as a task of a study."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from PIL import Image
 
 from gan.quality import MIN_SET
 from wsi_ipf.core.digests import folded
-from wsi_ipf.core.errors import LeakError, refuse
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import SILENT, Reporter, Update
 from wsi_ipf.core.settings import Settings
@@ -18,18 +17,25 @@ from wsi_ipf.experiment.pages import embedded, render
 from wsi_ipf.experiment.publishing import publishing
 from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.store import Store, View
+from wsi_ipf.pathology.store.audit_record import Audit
 from wsi_ipf.pathology.store.selection import digests_of, view_of
-from wsi_ipf.pathology.store.views import same_scale
+from wsi_ipf.pathology.store.verdicts import record_audit, verdict_of
 from wsi_ipf.pathology.synthesis.audit.measure import Auditor, find_encoder
 from wsi_ipf.pathology.synthesis.audit.pictures import write_pairs, write_sheet
-from wsi_ipf.pathology.synthesis.generators import UNLABELLED
+from wsi_ipf.pathology.synthesis.audit.sets import (
+    RealPatches,
+    SyntheticSet,
+    by_label,
+    family_of,
+    require_comparable,
+    searched_in,
+    spelt_as,
+)
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import default_device
-from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
 
 FIGURES, SHEET, PAIRS, PAGE = "audit.json", "sheet.png", "pairs.png", "report.html"
-ByLabel = Mapping[str, View]
 
 
 def audit_synthetic(
@@ -39,117 +45,140 @@ def audit_synthetic(
     *,
     held_out: Path | str | None = None,
     compare: Paths = (),
+    received: bool = False,
     reporter: Reporter = SILENT,
 ) -> dict[str, Any]:
-    """Measure a synthetic store against the store that trained its generators. Returns what audit.json holds.
+    """Measure a synthetic store against real patches, and record the verdict with it. Returns what audit.json holds.
 
-    `compare` names more synthetic stores to show beside it.
+    `compare` names more synthetic stores to show beside it. `received` says that the generators of a set
+    without a lineage learned from other images than `train`.
     """
-    output, real = Path(output), Store.open(train).view()
-    training = _by_label(real, {})
-    unseen = _by_label(Store.open(held_out).view(), training) if held_out else {}
-    sets: dict[str, ByLabel] = {}
-    for path in [Path(store), *as_paths(compare)]:
-        opened = Store.open(path)
-        labelled = _by_label(opened.view(), training)
-        _require_comparable(opened.view(), labelled, real, training, unseen)
-        model = opened.facts(opened.view().entries[0]).get("model", path.resolve().name)
-        sets[f"{model} ({path})" if model in (*sets, "real") else model] = labelled
+    stores = [_with_patches(path) for path in [Path(store), *as_paths(compare)]]
+    everyone = _with_patches(train).view()
+    training = by_label(everyone, spelt_as({}))
+    unseen = by_label(Store.open(held_out).view(), spelt_as(training)) if held_out else {}
+    sets: list[SyntheticSet] = []
+    for opened in stores:
+        labels = by_label(opened.view(), spelt_as(training))
+        require_comparable(opened.view(), labels, RealPatches(training, unseen))
+        name = family_of(opened) or opened.path.resolve().name
+        if name in ("real", *(other.name for other in sets)):
+            name = f"{name} ({opened.path})"
+        sets.append(SyntheticSet(name, labels, searched_in(everyone, opened.view(), received)))
+    real = RealPatches(training, {label: view for label, view in unseen.items() if len(view) >= MIN_SET})
     encoder = find_encoder()
-    unseen = {label: view for label, view in unseen.items() if len(view) >= MIN_SET}
-    with publishing(output, "audit", (FIGURES, SHEET, PAIRS, PAGE), reporter) as publisher:
+    with publishing(Path(output), "audit", (FIGURES, SHEET, PAIRS, PAGE), reporter) as publisher:
         stage = publisher.stage
         with publisher.reporter.working("Auditing") as update:
-            figures = _audit(stage, sets, training, unseen, encoder, default_device(), update)
-        render("audit.html", stage / PAGE, name=next(iter(sets)), audit=figures, held_out=unseen, **pictures(stage))
-        publisher.publish(lineage=real.lineage)
-    return figures
+            audit = _audit(stage, sets, real, encoder, default_device(), update)
+        notes = _record(stores[0], audit)
+        for line in [*_summary(audit), *notes]:
+            publisher.reporter.say(line)
+        shown = {"name": sets[0].name, "audit": audit.labels, "held_out": real.held_out, "notes": notes}
+        render("audit.html", stage / PAGE, **shown, **pictures(stage))
+        publisher.publish(lineage=everyone.lineage)
+    return audit.model_dump(mode="json")
 
 
 def pictures(folder: Path) -> dict[str, str]:
     return {Path(name).stem: embedded(Image.open(folder / name), "jpeg") for name in (SHEET, PAIRS)}
 
 
-def _by_label(view: View, spelling: ByLabel) -> dict[str, View]:
-    known, entries = {folded(label): label for label in spelling}, defaultdict(set)
-    for entry in view.entries:
-        label = entry.label or UNLABELLED
-        entries[known.get(folded(label), label)].add(entry.label)
-    return {label: view.where(lambda e, found=found: e.label in found) for label, found in sorted(entries.items())}  # type: ignore[misc]
+def _with_patches(path: Path | str) -> Store:
+    store = Store.open(path)
+    if not len(store):
+        raise InputError(f"{path}: has no patches. See its quality.html.")
+    return store
 
 
-def _require_comparable(drawn: View, labelled: ByLabel, real: View, training: ByLabel, unseen: ByLabel) -> None:
-    problems = [] if labelled else ["it has no patches"]
-    for label, view in labelled.items():
-        if label not in training:
-            problems.append(f"{real.path} has no label {label}, only {', '.join(training)}; give the training store")
-        elif min(len(view), len(training[label])) < MIN_SET:
-            problems.append(f"{label} needs at least {MIN_SET} synthetic and {MIN_SET} training patches")
-        elif len(real.by_case()) < 2 and len(unseen.get(label, ())) < MIN_SET:
-            problems.append(f"with one training case, nothing shows how near unseen {label} comes; give --held-out")
-    shaped_by = drawn.where(lambda entry: entry.synthetic).inherited
-    if not shaped_by.sources <= real.lineage.sources:
-        problems.append(
-            f"its generators saw images that {real.path} lacks, whose copies would be missed; give --train all"
+def _record(store: Store, audit: Audit) -> list[str]:
+    """Returns what the user should know besides the figures."""
+    notes = [audit.caveat] if audit.caveat else []
+    earlier = verdict_of(store)
+    if earlier.failed and not audit.verdict.failed:
+        notes.append(f"An earlier failure stays on record, and remains the verdict. {earlier.sentence}")
+    try:
+        record_audit(store, audit)
+    except OSError as error:
+        notes.append(
+            f"{store.path}: cannot be written ({error.strerror}), so this verdict is not recorded with the set, and "
+            "will not show in its exports. Make the store writable, or copy it, and audit it again."
         )
-    if any(entry.synthetic for view in (real, *unseen.values()) for entry in view.entries):
-        problems.append("--train and --held-out must hold real patches only")
-    widths = [view.patch_um for view in (drawn, real, *unseen.values()) if view.patch_um]
-    if widths and not same_scale(min(widths), max(widths)):
-        problems.append(f"the stores' patches are from {min(widths)} to {max(widths)} µm wide; use one scale")
-    refuse(problems, drawn.path)
-    for view in unseen.values():
-        if Lineage.union([real.lineage, shaped_by]).match(view.lineage):
-            raise LeakError(
-                f"{view.path}: shares cases or images with {real.path}. Hold cases out with `cohort split`."
-            )
+    return notes
+
+
+def _summary(audit: Audit) -> list[str]:
+    lines = []
+    for label, figures in audit.labels.items():
+        if figures.failures:
+            outcome = f"Failed: {'; '.join(figures.failures)}."
+        else:
+            outcome = "Passed." if figures.passed else "Likeness is within the limits."
+        whose = " from your own patches" if figures.searched == "other images" else ""
+        lines.append(
+            f"{label}: kernel distance {figures.kernel_distance:.2f}, precision {figures.precision:.2f}, "
+            f"recall {figures.recall:.2f}, copied {figures.copied:.1%}{whose}. {outcome}"
+        )
+    return lines
 
 
 def _audit(
-    folder: Path,
-    sets: Mapping[str, ByLabel],
-    training: ByLabel,
-    held_out: ByLabel,
-    encoder: Backbone,
-    device: str,
-    update: Update,
-) -> dict[str, Any]:
+    folder: Path, sets: Sequence[SyntheticSet], real: RealPatches, encoder: Backbone, device: str, update: Update
+) -> Audit:
     """The first set is the one audited; the others' figures go under `compared`."""
-    (_, audited), *others = sets.items()
-    side = min(view.size for views in (training, held_out, *sets.values()) for view in views.values())
-    auditor = Auditor(training, held_out, side, encoder, device)
-    figures, pairs, rows = {}, {}, {}
-    for done, (label, view) in enumerate(audited.items()):
-        update(done, len(audited))
-        figures[label], pairs[label] = auditor.audit(label, view)
-        figures[label]["compared"] = {name: auditor.audit(label, of[label])[0] for name, of in others if label in of}
-        rows[label] = {"real": training[label]} | {name: of[label] for name, of in sets.items() if label in of}
-    write_json(folder / FIGURES, figures)
+    audited, *others = sets
+    side = min(view.size for views in (*real, *(one.labels for one in sets)) for view in views.values())
+    auditor = Auditor(real.training, real.held_out, side, encoder, device)
+    labels, pairs, rows = {}, {}, {}
+    for done, (label, view) in enumerate(audited.labels.items()):
+        update(done, len(audited.labels))
+        figures, pairs[label] = auditor.audit(label, view, audited.searched)
+        alike = [other for other in others if label in other.labels]
+        compared = {other.name: auditor.audit(label, other.labels[label], other.searched)[0] for other in alike}
+        labels[label] = figures.model_copy(update={"compared": compared})
+        rows[label] = {"real": real.training[label]} | {one.name: one.labels[label] for one in (audited, *alike)}
+    audit = Audit(labels)
+    write_json(folder / FIGURES, audit.model_dump(mode="json"))
     write_sheet(folder / SHEET, rows, side)
     write_pairs(folder / PAIRS, pairs)
-    return figures
+    return audit
 
 
 class AuditJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
     encoder: BackboneSettings
+    labels: Mapping[str, str] | None = None  # the class of each label of a received set
 
 
 def audit_task(
-    name: str, synthetic: Task, store: Artifact, cases: Mapping[str, Sequence[str]], encoder: Backbone
+    name: str,
+    synthetic: Task | Artifact,
+    store: Artifact,
+    cases: Mapping[str, Sequence[str]],
+    encoder: Backbone,
+    labels: Mapping[str, str] | None = None,
 ) -> Task:
-    """A study's audit reads training cases only."""
-    job = AuditJob(cases={label: digests_of(found) for label, found in cases.items()}, encoder=encoder.settings)
+    """A study's audit reads training cases only. `Audit.of` reads its artifact.
+
+    `labels` places a received set's labels among the classes of `cases`; those that it omits are left out.
+    """
+    digests = {label: digests_of(found) for label, found in cases.items()}
+    job = AuditJob(cases=digests, encoder=encoder.settings, labels=labels)
     return Task(name, AUDIT, job, {"synthetic": synthetic, "store": store}, 0, encoder.files)
 
 
 def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     training = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
     synthetic = Store.of(context.inputs["synthetic"])
-    sets = {synthetic.facts(synthetic.entries[0])["model"]: _by_label(synthetic.view(), training)}
+    placed = {folded(label): name for label, name in (job.labels or {name: name for name in training}).items()}
+    labels = by_label(synthetic.view(), lambda label: placed.get(folded(label)))
+    if scarce := [name for name in training if len(labels.get(name, ())) < MIN_SET]:
+        raise InputError(f"{synthetic.path}: needs at least {MIN_SET} patches of {', '.join(scarce)} to be audited.")
+    searched = searched_in(View.joined(list(training.values())), synthetic.view(), received=True)
+    sets = [SyntheticSet(family_of(synthetic) or "received", labels, searched)]
     encoder = Backbone(job.encoder, context.files.get("weights"))
-    figures = _audit(context.folder, sets, training, {}, encoder, context.device, context.update)
-    return Outcome(synthetic.view().lineage, figures)
+    audit = _audit(context.folder, sets, RealPatches(training, {}), encoder, context.device, context.update)
+    return Outcome(synthetic.view().lineage, audit.model_dump(mode="json"))
 
 
-AUDIT = Step("audit", _audit_fold, version=1)
+AUDIT = Step("audit", _audit_fold, version=2)
