@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from made import TINY, read_rows
+from made import TINY, read_rows, write_table
+from PIL import Image
 
 import wsi_ipf
 
@@ -39,3 +40,29 @@ def test_a_ct_model_of_format_1_labels_as_it_did(released, tmp_path):
     assert [float(found[name]) for name in shares] == pytest.approx(
         [float(expected[name]) for name in shares], abs=0.02
     )
+
+
+def test_a_study_of_format_1_is_found_finished_though_its_table_was_sorted(released):
+    table, out = released / "patches/cohort.csv", released / "study"
+    before = {name: read_rows(out / name) for name in ("cases.csv", "patches.csv")}
+    write_table(table, [row.values() for row in read_rows(table)][::-1])
+    wsi_ipf.tile_study(table, out, config=released / "settings.toml")
+    assert not wsi_ipf.plan_study(table, out, config=released / "settings.toml").tasks
+    assert wsi_ipf.run_study(table, out, config=released / "settings.toml").metrics["earlier_looks"] == 0
+    assert {name: read_rows(out / name) for name in before} == before
+
+
+def test_work_of_format_1_is_not_taken_for_that_of_other_settings_or_patches(released):
+    table, out, config = released / "patches/cohort.csv", released / "study", released / "settings.toml"
+    longer = wsi_ipf.plan_study(table, out, config=config, finetune={"epochs": 2}).tasks
+    assert sorted(task.kind for task in longer) == ["model"] * 5 + ["scores"] * 4
+    Image.open(released / "patches/p0-0.png").rotate(90).save(released / "patches/p0-0.png")
+    assert wsi_ipf.plan_study(table, out, config=config).finished == 0
+
+
+def test_a_generator_and_a_model_of_format_1_are_found_finished(released):
+    config, before = released / "settings.toml", sorted(released.rglob("*"))
+    wsi_ipf.train_generator(released / "store", released / "generator", config=config)
+    wsi_ipf.sample(released / "generator", released / "synthetic", 4)
+    wsi_ipf.train(released / "store", released / "model", config=config)
+    assert sorted(released.rglob("*")) == before

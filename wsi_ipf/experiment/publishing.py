@@ -12,6 +12,7 @@ from wsi_ipf.core.digests import digest, whole_digest
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.log import logged
 from wsi_ipf.core.progress import Reporter, counted
+from wsi_ipf.experiment.results import CASES, VIEWER_INDEX
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, write_manifest
 from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.folders import claimed, set_aside, was_claimed
@@ -19,7 +20,6 @@ from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.records import Record
 
 STAGE, EARLIER, CHANGED = ".partial-results", "earlier", "changed"
-SCORES = "cases.csv"
 
 
 class Published(Record):
@@ -44,12 +44,12 @@ class Publisher:
 
         `look` is a digest of what shapes them, so that a rerun which changes no figure is no new look.
         """
-        record, shown = self.record, self.folder / SCORES
+        record, shown = self.record, self.folder / CASES
         if record.look:
             earlier = record.earlier_looks + int(record.look != look)
         else:  # the first run, one after version 0.1, or one after the manifest was lost
-            other = shown.is_file() and not filecmp.cmp(shown, self.stage / SCORES, shallow=False)
-            earlier = sum(1 for _ in self.folder.glob(f"{EARLIER}-*/{SCORES}")) + int(other)
+            other = shown.is_file() and not filecmp.cmp(shown, self.stage / CASES, shallow=False)
+            earlier = sum(1 for _ in self.folder.glob(f"{EARLIER}-*/{CASES}")) + int(other)
         self.record = record.model_copy(update={"look": look, "earlier_looks": earlier})
         return earlier
 
@@ -60,17 +60,20 @@ class Publisher:
 
     def publish(self, key: str = "", settings: Mapping[str, Any] | None = None, lineage: Lineage | None = None) -> None:
         """Without a key, the results are known by their content."""
-        fresh, present = self._digests(self.stage), self._digests(self.folder)
-        key = key or digest(fresh)
-        if key == self._before.key:
-            self._keep_changed([name for name in fresh if present.get(name, fresh[name]) != fresh[name]])
-        elif not present.items() <= fresh.items():
+        fresh, present, written = self._digests(self.stage), self._digests(self.folder), self.record.files
+        # Files that the user has added are no results. Version 0.1 did not record which are.
+        ours = [name for name in present if name in fresh or name in written or not written]
+        differing = [name for name in ours if present[name] != fresh.get(name) and name != VIEWER_INDEX]
+        if any(present[name] == written.get(name, present[name]) for name in differing):
             self._keep_earlier()
+        else:  # these are the same results, so what differs was changed after it was written
+            self._keep_changed(differing)
         for name in fresh:
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(self.stage / name, self.folder / name)
+            if present.get(name) != fresh[name] or not (self.folder / name).exists():
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(self.stage / name, self.folder / name)
         details = self.record.model_copy(update={"files": fresh}).model_dump(mode="json")
-        write_manifest(self.folder, self._before.kind, key, settings, lineage, details)
+        write_manifest(self.folder, self._before.kind, key or digest(fresh), settings, lineage, details)
 
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""

@@ -3,37 +3,39 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.tables import write_csv
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 CASES, PATCHES, METRICS, REPORT = "cases.csv", "patches.csv", "metrics.json", "report.html"
 OVERLAYS, MODEL = "overlays", "model"
+VIEWER_INDEX = f"{OVERLAYS}/viewer.json"  # it says where the slides are now, so it changes when they are moved
 SIGNIFICANT = 0.05
 
 
 @dataclass(frozen=True)
 class Results:
     path: Path
-    tables: Mapping[str, pd.DataFrame]  # each is written as NAME.csv
+    tables: Mapping[str, "pd.DataFrame"]  # each is written as NAME.csv
     metrics: dict[str, Any] | None = None  # None without labels
     failures: Sequence[str] = ()
     marks: tuple[str, ...] = ()  # caveats, as keys of MARKS
 
     @property
-    def cases(self) -> pd.DataFrame:
+    def cases(self) -> "pd.DataFrame":
         return self.tables["cases"]
 
     @property
-    def patches(self) -> pd.DataFrame:
+    def patches(self) -> "pd.DataFrame":
         """Results of slides have them."""
         return self.tables["patches"]
 
 
-def write_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+def write_tables(folder: Path, tables: Mapping[str, "pd.DataFrame"]) -> None:
     for name, table in tables.items():
         rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
         write_csv(folder / f"{name}.csv", list(table.columns), rows)

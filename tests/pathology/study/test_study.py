@@ -114,7 +114,7 @@ def test_a_changed_setting_redoes_only_what_it_touches(study, tmp_path, tiny_con
 def test_a_model_outlives_its_work_folder(study, tmp_path):
     shutil.copytree(study.out, tmp_path / "out", ignore=shutil.ignore_patterns("work"))
     wsi_ipf.run_study(study.table, tmp_path / "out", **TINY, arms=["colour"])
-    assert Artifact.open(next(tmp_path.glob("out/work/earlier-model-*"))).key == Artifact.open(study.out / "model").key
+    assert Artifact.open(tmp_path / "out/earlier-1/model").key == Artifact.open(study.out / "model").key
 
 
 def test_a_study_never_runs_on_fewer_slides_unless_told(study, tmp_path, tiny_config, run):
@@ -147,7 +147,7 @@ def test_exported_patches_of_one_slide_cannot_pose_as_two_cases(study, tmp_path)
     rows = read_rows(wsi_ipf.export(study.out / "store", tmp_path / "export"))
     rows[0]["case"] = "stranger"
     table = write_table(tmp_path / "export/cohort.csv", [(row["case"], row["label"], row["path"]) for row in rows])
-    with pytest.raises(wsi_ipf.LeakError, match="stranger and s0"):
+    with pytest.raises(wsi_ipf.LeakError, match="s0 and stranger"):
         wsi_ipf.run_study(table, tmp_path / "out", **TINY)
 
 

@@ -9,13 +9,11 @@ from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import counted
 from wsi_ipf.experiment.marks import MARKS
 from wsi_ipf.experiment.publishing import Publisher
-from wsi_ipf.experiment.results import OVERLAYS
+from wsi_ipf.experiment.results import OVERLAYS, VIEWER_INDEX
 from wsi_ipf.pathology.overlay.exports import write_geojson, write_ome_tiff
 from wsi_ipf.pathology.overlay.figures import write_figure
 from wsi_ipf.pathology.overlay.scored import CELL_COLUMNS, ScoredSlide, colour_scale
 from wsi_ipf.pathology.store.quality import OVERVIEW
-
-INDEX = "viewer.json"
 
 
 def write_overlays(publisher: Publisher, slides: Sequence[ScoredSlide], marks: Sequence[str]) -> list[Path]:
@@ -33,7 +31,7 @@ def write_overlays(publisher: Publisher, slides: Sequence[ScoredSlide], marks: S
         "colours": colour_scale().tolist(),
         "slides": [_described(publisher.folder, slide) for slide in slides],
     }
-    write_json(folder / INDEX, index, indent=None)
+    write_json(publisher.stage / VIEWER_INDEX, index, indent=None)
     return paths
 
 

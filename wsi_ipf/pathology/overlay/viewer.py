@@ -13,8 +13,7 @@ from pathlib import Path
 
 from wsi_ipf.core.errors import InputError, SlideError
 from wsi_ipf.core.files import read_json
-from wsi_ipf.experiment.results import OVERLAYS
-from wsi_ipf.pathology.overlay.folder import INDEX
+from wsi_ipf.experiment.results import VIEWER_INDEX
 from wsi_ipf.pathology.overlay.pyramid import Pyramid
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -48,13 +47,13 @@ class Viewer(ThreadingHTTPServer):
 
     def __init__(self, folder: Path | str, *, slides: Path | str | None = None, port: int = 0) -> None:
         folder, elsewhere = Artifact.open(folder).path, Path(slides) if slides else None
-        if not (folder / OVERLAYS / INDEX).is_file():
+        if not (folder / VIEWER_INDEX).is_file():
             raise InputError(
                 f"{folder}: has no overlays. Give the folder of a study, prediction or evaluation of slides."
             )
         if elsewhere and not elsewhere.is_dir():
             raise InputError(f"{elsewhere}: is not a folder. Give --slides the folder that holds the slides.")
-        self.index, self.secret = read_json(folder / OVERLAYS / INDEX), secrets.token_urlsafe(24)
+        self.index, self.secret = read_json(folder / VIEWER_INDEX), secrets.token_urlsafe(24)
         self._pyramid = lru_cache(OPEN_SLIDES)(lambda number: Pyramid(folder, self.index["slides"][number], elsewhere))
         self._opening = threading.Lock()
         try:
