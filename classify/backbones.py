@@ -1,5 +1,6 @@
 """A timm backbone, alone or under the paper's head."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from classify.settings import EncoderSettings
 from classify.stain import Stain
 
 HIDDEN_UNITS = 1024
+MAX_STRIDE = 64
 
 
 class Encoder(nn.Module):
@@ -29,7 +31,8 @@ class Encoder(nn.Module):
             raise ValueError(f"timm has no model named {settings.architecture}")
         self.stain = Stain(settings.normalisation)
         arguments: dict[str, Any] = {**settings.arguments, "num_classes": 0}
-        if config.fixed_input_size:
+        self.fixed_size = config.fixed_input_size
+        if self.fixed_size:
             arguments["img_size"] = settings.size
         self.backbone = timm.create_model(
             settings.architecture,
@@ -46,6 +49,24 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = self.backbone((self.stain(images) - self.mean) / self.deviation).float()
         return features[:, 0] if features.ndim == 3 else features  # an unpooled transformer's class token
+
+    def size_seen_whole(self, size: int) -> int:
+        """The least image size from `size` up of which the network drops no border pixel."""
+        if token := getattr(getattr(self.backbone, "patch_embed", None), "patch_size", None):
+            step = token if isinstance(token, int) else math.lcm(*token)
+            return math.ceil(size / step) * step
+        if self.fixed_size:
+            return size
+        return next(filter(self._sees_last_pixel, range(size, size + MAX_STRIDE)), size)
+
+    @torch.no_grad()
+    def _sees_last_pixel(self, size: int) -> bool:
+        """Strides drop the last rows and columns. If any value there counts, a NaN shows, whatever the weights."""
+        image, training = torch.zeros(1, 3, size, size), self.backbone.training
+        image[..., -1, -1] = torch.nan
+        seen = bool(self.backbone.eval()(image).isnan().any())
+        self.backbone.train(training)
+        return seen
 
 
 class PatchClassifier(nn.Module):

@@ -46,9 +46,10 @@ def test_a_local_file_gives_the_features_that_timm_gives(form, tmp_path):
         (tmp_path / "mine/config.json").write_text(json.dumps(stated))
         backbone = find_backbone(str(tmp_path / "mine"), 32)
     else:
+        name = f"test_vit.r160_in1k={tmp_path / 'mine/model.safetensors'}"
         with pytest.raises(wsi_ipf.InputError, match="backbone_arguments"):
-            find_backbone(f"test_vit={tmp_path / 'mine/model.safetensors'}", 32)
-        backbone = find_backbone(f"test_vit={tmp_path / 'mine/model.safetensors'}", 32, arguments={"qk_norm": True})
+            find_backbone(name, 32)
+        backbone = find_backbone(name, 32, arguments={"qk_norm": True})
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(
         Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), theirs(2 * images - 1)
@@ -72,9 +73,50 @@ def test_an_unusable_backbone_is_refused(name, cause):
 
 
 def test_a_file_that_timm_would_load_leniently_is_still_checked(tmp_path):
-    save_file({"junk": torch.zeros(1)}, tmp_path / "inception_v3.safetensors")
+    save_file({"junk": torch.zeros(1)}, tmp_path / "inception_v3.tv_in1k.safetensors")
     with pytest.raises(wsi_ipf.InputError, match="does not hold the weights"):
-        find_backbone(str(tmp_path / "inception_v3.safetensors"), 75)
+        find_backbone(str(tmp_path / "inception_v3.tv_in1k.safetensors"), 75)
+
+
+def test_a_file_of_weights_never_gets_another_models_mean_and_deviation(tmp_path):
+    theirs = timm.create_model("test_vit", num_classes=0, img_size=32).eval()
+    save_file(theirs.state_dict(), tmp_path / "test_vit.safetensors")
+    names = [f"test_vit={tmp_path / 'test_vit.safetensors'}", str(tmp_path / "test_vit.safetensors")]
+    for name in names:
+        with pytest.raises(wsi_ipf.InputError, match="mean and deviation"):
+            find_backbone(name, 32)
+    stated = {"mean": [0.7, 0.6, 0.7], "std": [0.2, 0.25, 0.2]}
+    for config, cause in (({"architecture": "resnet50"}, "mean and deviation"), ({"mean": [180] * 3}, "from 0 to 1")):
+        (tmp_path / "config.json").write_text(json.dumps(stated | config))
+        with pytest.raises(wsi_ipf.InputError, match=cause):
+            find_backbone(names[0], 32)
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    backbone, images = find_backbone(names[0], 32), torch.rand(2, 3, 32, 32)
+    mean, deviation = (torch.tensor(values).view(3, 1, 1) for values in stated.values())
+    torch.testing.assert_close(
+        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), theirs((images - mean) / deviation)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "asked", "expected"),
+    [
+        ("vit_tiny_patch16_224", {"patch_size": 14, "depth": 1}, 64, 70),
+        ("vit_tiny_patch16_224", {"patch_size": 14, "depth": 1}, 56, 56),
+        ("test_convnext", {}, 66, 68),  # its stem takes 4 x 4 pixels at a time
+        ("test_resnet", {}, 75, 75),
+    ],
+)
+def test_no_border_pixel_is_dropped(name, arguments, asked, expected):
+    settings = find_backbone(name, asked, pretrained=False, arguments=arguments).settings.encoder
+    images = torch.zeros(1, 3, settings.size, settings.size)
+    images[..., -1, -1] = torch.nan
+    assert (settings.size, bool(Encoder(settings).eval()(images).isnan().any())) == (expected, True)
+
+
+def test_a_model_is_built_at_the_size_that_it_records():
+    encoder = Encoder(EncoderSettings("vit_tiny_patch16_224", 64, {"patch_size": 14, "depth": 1}))
+    assert encoder.backbone.patch_embed.grid_size == (4, 4)
 
 
 def stained(stains, strength=1.0):

@@ -1,6 +1,5 @@
 """Finding a backbone and its pretrained weights: by timm's name, on the hub, or in a file."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,16 +15,21 @@ from classify.backbones import Encoder
 from classify.settings import EncoderSettings, Normalisation
 from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import read_json
 from wsi_ipf.core.settings import Settings
 
 # timm's default weights for a name can change between releases.
 PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
     ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
 )
+# Its unpadded convolutions pass over the last 5 px at the size that the paper gave it.
+AS_PUBLISHED = ("inception_v3.tv_in1k", 224)
 WEIGHTS_FILE, CONFIG_FILE, HUB = "model.safetensors", "config.json", "hf-hub:"
 FOLDER_VARIABLE = "WSI_IPF_WEIGHTS"
 BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
 PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+Parameters = dict[str, torch.nn.Parameter]
 
 
 class WeightsError(InputError):
@@ -55,7 +59,10 @@ def find_backbone(
     normalisation: Normalisation = "none",
     arguments: Mapping[str, Any] | None = None,
 ) -> Backbone:
-    """Check that the backbone can be built at this size and takes its weights, and download those if need be."""
+    """Check that the backbone can be built at this size and takes its weights, and download those if need be.
+
+    A network that would drop border pixels at `input_px` gets the next size that it sees whole.
+    """
     repository = file = None
     if name.startswith(HUB):
         repository = name.removeprefix(HUB)
@@ -66,7 +73,7 @@ def find_backbone(
         encoder, repository = _named(name, input_px)
     encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
     try:
-        untrained = _built(encoder, None)
+        encoder, untrained = _fitted_to_size(encoder)
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
@@ -78,7 +85,8 @@ def find_backbone(
     file = file or from_hub(str(repository), WEIGHTS_FILE)
     try:
         # timm loads some models leniently, and would leave random weights in place.
-        for key, loaded in (built := _built(encoder, file)).items():
+        built = dict(_seeded(encoder, file).backbone.named_parameters())
+        for key, loaded in built.items():
             if loaded.ndim > 1 and loaded.std() > 0 and torch.equal(loaded, untrained[key]):
                 raise KeyError(f"it lacks {key}")
         # It also drops the weights of layers that it did not build. Those of the classifier are not needed.
@@ -96,10 +104,21 @@ def find_backbone(
     return Backbone(BackboneSettings(name=name, encoder=encoder, weights=whole_digest(file)), file)
 
 
-def _built(encoder: EncoderSettings, weights: Path | None) -> dict[str, torch.nn.Parameter]:
+def _fitted_to_size(encoder: EncoderSettings) -> tuple[EncoderSettings, Parameters]:
+    """At a size that it sees whole, with its random weights."""
+    network = _seeded(encoder, None)
+    if (encoder.architecture, encoder.size) != AS_PUBLISHED:
+        size = network.size_seen_whole(encoder.size)
+        if size != encoder.size:
+            encoder = replace(encoder, size=size)
+            network = _seeded(encoder, None)
+    return encoder, dict(network.backbone.named_parameters())
+
+
+def _seeded(encoder: EncoderSettings, weights: Path | None) -> Encoder:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return dict(Encoder(encoder, weights).backbone.named_parameters())
+        return Encoder(encoder, weights)
 
 
 def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
@@ -126,17 +145,46 @@ def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
         return name, _described(file.parent / CONFIG_FILE, input_px), file
     if not architecture and not timm.is_model(file.stem):
         raise InputError(f"{file}: has no {CONFIG_FILE} beside it. Name its architecture, as in resnet50={file}.")
-    return name, _named(architecture or file.stem, input_px)[0], file
+    return name, _of_architecture(architecture or file.stem, file, input_px), file
 
 
-def _described(path: Path, input_px: int) -> EncoderSettings:
+def _of_architecture(architecture: str, file: Path, input_px: int) -> EncoderSettings:
+    """Weights do not say by what mean and deviation their pixels are scaled, and models of one architecture differ."""
+    encoder, repository = _named(architecture, input_px)
+    untagged, _, tag = architecture.partition(".")
+    if (beside := file.parent / CONFIG_FILE).is_file():
+        config = _config(beside)
+        if config.get("architecture", untagged) == untagged and "mean" in config.get("pretrained_cfg", config):
+            return _described(beside, input_px, encoder.architecture)
+    published = on_this_machine(repository, WEIGHTS_FILE) if repository else None
+    if tag or (published and whole_digest(published) == whole_digest(file)):
+        return encoder
+    default = timm.get_pretrained_cfg(encoder.architecture)
+    assert default
+    raise InputError(
+        f"{file}: nothing says by what mean and deviation these weights scale their pixels. Take both from the "
+        f'model\'s page, and put {{"mean": [R, G, B], "std": [R, G, B]}} in {beside}. If they are {default.mean} and '
+        f"{default.std}, as for timm's own weights, name those instead: {encoder.architecture}={file}."
+    )
+
+
+def _config(path: Path) -> dict[str, Any]:
+    if not isinstance(config := read_json(path), dict):
+        raise InputError(f"{path}: does not describe a timm model. Only those can be backbones.")
+    return config
+
+
+def _described(path: Path, input_px: int, architecture: str | None = None) -> EncoderSettings:
     """From the config.json that timm publishes with a model."""
+    config = _config(path)
     try:
-        config = json.loads(path.read_bytes())
         pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
         stated = config.get("pretrained_cfg", config)
         arguments = pooling | config.get("model_args", {})
-        return EncoderSettings(config["architecture"], input_px, arguments, tuple(stated["mean"]), tuple(stated["std"]))
+        mean, deviation = tuple(stated["mean"]), tuple(stated["std"])
+        if {len(mean), len(deviation)} != {3} or min(deviation) <= 0 or not all(0 <= x <= 1 for x in mean + deviation):
+            raise InputError(f"{path}: `mean` and `std` must each be three numbers, for pixels from 0 to 1.")
+        return EncoderSettings(architecture or config["architecture"], input_px, arguments, mean, deviation)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
 
