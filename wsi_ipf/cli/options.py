@@ -36,11 +36,15 @@ Size = Annotated[int | None, Option(help="Stored patch width in pixels. Default 
 MinTissue = Annotated[float | None, Option(help="Least share of tissue in a patch. Default 0.1.")]
 MinFocus = Annotated[float | None, Option(help="Drop patches with a lower focus score.")]
 Overlap = Annotated[float | None, Option(help="Share of its width by which a patch overlaps the next. Default 0.")]
-Mpp = Annotated[float | None, Option(help="Microns per pixel, in place of what the slides record.")]
+Mpp = Annotated[float | None, Option(help="Microns per pixel, for slides that record none. A table's `mpp` overrides.")]
 Roi = Annotated[Path | None, Option(help="A file of regions to stay inside, for one slide.")]
 RoiInclude = Annotated[str | None, Option(metavar="A,B", help="Use only regions of these classes.")]
 RoiExclude = Annotated[str | None, Option(metavar="A,B", help="Cut out regions of these classes.")]
-Scene = Annotated[int | None, Option(help="Use only this scene of a CZI file.")]
+Scene = Annotated[int | None, Option(help="Use only this scene of a file that has several.")]
+ClassFolders = Annotated[
+    bool | None,
+    Option(help="Take the subfolders of a folder of pictures as labels. Default: if they look like classes."),
+]
 WorkerCount = Annotated[int | None, Option("--workers", min=1, max=1024, help="Threads. Default: all cores, up to 32.")]
 
 

@@ -43,6 +43,7 @@ def tile(
     roi_include: options.RoiInclude = None,
     roi_exclude: options.RoiExclude = None,
     scene: options.Scene = None,
+    class_folders: options.ClassFolders = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
 ) -> None:
@@ -61,9 +62,11 @@ def tile(
         roi_include=listed(roi_include),
         roi_exclude=listed(roi_exclude),
         scene=scene,
+        class_folders=class_folders,
         workers=workers,
         scheduler=scheduler,
         reporter=Terminal(),
     )
     summary = f"{output} holds {counted(len(tiled.store), 'patch')} of {counted(len(tiled.store.entries), 'image')}."
-    conclude(output, [*tiled.empty, f"{summary} See {output / 'quality.html'}"], tiled.failures)
+    failures = tiled.failures if len(tiled.store) else [*tiled.failures, f"{output}: has no patches."]
+    conclude(output, [*tiled.empty, f"{summary} See {output / 'quality.html'}"], failures)

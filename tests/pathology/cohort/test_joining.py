@@ -1,5 +1,6 @@
 """cohort init."""
 
+import pytest
 from made import write_table
 
 import wsi_ipf
@@ -41,3 +42,21 @@ def test_init_never_takes_a_block_number_or_part_of_an_id_for_a_patient(tmp_path
         "2_1.svs": "2",
         "2024_007.svs": "007",
     }
+
+
+def test_init_finds_ids_whose_zeros_a_spreadsheet_has_changed(tmp_path):
+    names = {"007_HE.svs": "7", "P-009.svs": "P9", "1013.svs": "1013.0", "P2-01.svs": "P2-1", "P2.svs": "P2"}
+    (tmp_path / "slides").mkdir()
+    for name in (*names, "17_007.svs"):
+        (tmp_path / "slides" / name).touch()
+    sheet = write_table(tmp_path / "s.csv", [(case, "IPF") for case in names.values()], ("case", "label"))
+    joined = wsi_ipf.init_cohort(tmp_path / "slides", sheet, tmp_path / "c.csv")
+    assert {row.path.name: row.case for row in joined.rows} == names
+
+
+def test_init_refuses_a_patient_at_two_sites(tmp_path):
+    rows = [("P1", "IPF", site) for site in ("Leeds", "LEEDS", "York")]
+    with pytest.raises(wsi_ipf.InputError, match=r"a problem:\n.*two values of `site` \(row 2, row 4\)"):
+        wsi_ipf.init_cohort(
+            tmp_path, write_table(tmp_path / "s.csv", rows, ("case", "label", "site")), tmp_path / "c.csv"
+        )

@@ -110,3 +110,22 @@ def test_every_problem_is_reported_at_once_before_any_work(tmp_path, run):
 def test_regions_on_only_some_slides_are_refused(folder):
     rows = [("1", "IPF", "s/a.svs", "s/c.svs"), ("2", "NSIP", "s/c.svs", "")]
     assert "not row 3" in read_cohort(write_table(folder / "cohort.csv", rows, ("case", "label", "path", "roi")))[1][0]
+
+
+@pytest.mark.parametrize(("first", "second"), [("007", "7"), ("P-9", "P9"), ("1", "1.0"), ("p 9", "P9")])
+def test_two_spellings_of_an_id_are_refused(first, second, folder):
+    rows = [(first, "IPF", "s/a.svs"), (second, "IPF", "s/c.svs")]
+    (problem,) = read_cohort(write_table(folder / "cohort.csv", rows))[1]
+    assert "may be one patient" in problem
+
+
+def test_labels_sites_and_folds_take_one_spelling(folder):
+    cells = [
+        ("non-IPF", "Leeds", "1"),
+        ("non-IPF", "Leeds", "1.0"),
+        ("Non IPF", "LEEDS", "01"),
+        ("non-IPF?", "York", "2"),
+    ]
+    rows = [(case, "s/a.svs", *rest) for case, rest in zip(("1-12", "11-2", "3", "4"), cells, strict=True)]
+    read, problems = read_cohort(write_table(folder / "cohort.csv", rows, ("case", "path", "label", "site", "fold")))
+    assert ([(row.label, row.site, row.fold) for row in read], problems) == ([cells[0]] * 3 + [cells[3]], [])

@@ -12,7 +12,6 @@ from made import (
     on_glass,
     patch_cohort,
     read_rows,
-    slide_cohort,
     small_slide,
     texture,
     write_czi,
@@ -26,7 +25,7 @@ from wsi_ipf.pathology.demo.drawing import write_svs
 from wsi_ipf.pathology.slides.grid import Grid
 from wsi_ipf.pathology.store import cutting
 from wsi_ipf.workflow.artifacts import write_manifest
-from wsi_ipf.workflow.folders import locked
+from wsi_ipf.workflow.folders import LOCK, locked
 
 TISSUE_CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}
 
@@ -78,7 +77,7 @@ def test_an_empty_or_tiny_slide_gives_no_patches(tmp_path, run):
     write_svs(tmp_path / "glass.svs", np.full((400, 400, 3), 240, np.uint8), 7.7)
     write_svs(tmp_path / "tiny.svs", texture(400, 400), 0.25)
     status, text = run("tile", tmp_path, "-o", tmp_path / "store")
-    assert (status, text.count("gave no patches"), cells(tmp_path / "store")) == (0, 2, set())
+    assert (status, text.count("gave no patches"), cells(tmp_path / "store")) == (1, 2, set()), text
 
 
 def test_overlap_halves_the_stride(tmp_path):
@@ -151,14 +150,16 @@ def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
 def test_only_new_or_changed_slides_are_tiled(tmp_path, monkeypatch):
     first, second = small_slide(tmp_path / "x/a.svs"), small_slide(tmp_path / "y/a.svs", 1)
     opened, open_slide = [], cutting.open_slide
-    monkeypatch.setattr(cutting, "open_slide", lambda path, scene: opened.append(path) or open_slide(path, scene))
+    monkeypatch.setattr(cutting, "open_slide", lambda path, *rest: opened.append(path) or open_slide(path, *rest))
     wsi_ipf.tile(first, tmp_path / "store", size=16)
     wsi_ipf.tile(second, tmp_path / "store", size=16)
     store = wsi_ipf.tile([second, first], tmp_path / "store", size=16).store
     assert opened == [first, second]
     assert [(entry.name, entry.case, entry.count) for entry in store.entries] == [("a", "a", 12), ("a-2", "a-2", 12)]
+    key = store.key
+    del store  # parts stay while someone may read them
     small_slide(first, 2)
-    assert wsi_ipf.tile(first, tmp_path / "store", size=16).store.key != store.key
+    assert wsi_ipf.tile(first, tmp_path / "store", size=16).store.key != key
     assert len(list((tmp_path / "store/parts").iterdir())) == 2
 
 
@@ -176,11 +177,12 @@ def test_changed_settings_never_reuse_or_lose_patches(tmp_path):
     assert wsi_ipf.tile(slides, tmp_path / "store", size=32).store.view().load().shape == (24, 32, 32, 3)
 
 
-def test_slides_patches_and_stores_merge(tmp_path):
-    first = wsi_ipf.tile(patch_cohort(tmp_path / "patches", 2), tmp_path / "first", size=32).store
-    merged = wsi_ipf.tile([first.path, slide_cohort(tmp_path / "slides", 2)], tmp_path / "merged", size=32).store
+def test_patches_and_stores_merge(tmp_path):
+    first = wsi_ipf.tile(patch_cohort(tmp_path / "patches", 2), tmp_path / "first", size=32, min_tissue=0.9).store
+    more = patch_cohort(tmp_path / "more", 3, prefix="q", seed=1)
+    merged = wsi_ipf.tile([first.path, more], tmp_path / "merged", size=32).store
     shutil.rmtree(first.path)
-    assert len(merged) == 8 + 24
+    assert len(merged) == 8 + 12
     np.testing.assert_array_equal(merged.view(["p1"]).load()[0], Image.open(tmp_path / "patches/p1-0.png"))
     assert {row["x"] for row in read_rows(merged.path / "patches.csv") if row["case"] == "p1"} == {""}
 
@@ -204,7 +206,7 @@ def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
     with pytest.raises(wsi_ipf.InputError, match="would be overwritten"):
         wsi_ipf.tile(slide, tmp_path)
     assert (tmp_path / "patches.csv").read_text() == "mine"
-    with locked(tmp_path / "store"), pytest.raises(wsi_ipf.InputError, match="another run"):
+    with locked(tmp_path / "store" / LOCK, tmp_path / "store"), pytest.raises(wsi_ipf.InputError, match="another run"):
         wsi_ipf.tile(slide, tmp_path / "store")
 
 
@@ -250,7 +252,9 @@ def test_regions_are_never_ignored_in_silence(tmp_path, run):
     )
     arguments = ("tile", slide, "-o", tmp_path / "store", "--roi-exclude", "Vesel")
     assert run(*arguments)[0] == 2
-    assert "No region file has the class Vesel" in run(*arguments, "--roi", tmp_path / "r.geojson")[1]
+    status, text = run(*arguments, "--roi", tmp_path / "r.geojson")
+    assert (status, "no region file has the class Vesel" in text) == (2, True), text
+    wsi_ipf.tile(slide, tmp_path / "store", roi=tmp_path / "r.geojson")
     with pytest.raises(wsi_ipf.InputError, match="inside regions"):
         wsi_ipf.tile(slide, tmp_path / "store")
 

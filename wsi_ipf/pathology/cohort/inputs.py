@@ -7,6 +7,7 @@ from pathlib import Path
 from wsi_ipf.core.errors import InputError, SlideError, refuse
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.core.tables import TABLE_SUFFIXES
+from wsi_ipf.pathology.cohort.image_folders import labelled_pictures
 from wsi_ipf.pathology.cohort.table import Row, read_cohort
 from wsi_ipf.pathology.slides.base import MPP_RANGE
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES, open_slide
@@ -15,6 +16,8 @@ from wsi_ipf.workflow.artifacts import kind_of
 # Results that can share their folder with the user's slides, and what is ours in them.
 SHARED_KINDS, OWN_FOLDERS = ("study", "prediction", "evaluation", "audit"), ("overlays", "work")
 UNREADABLE_SUFFIXES = frozenset({".vsi", ".isyntax", ".kfb", ".sdpc", ".lif", ".nd2"})  # slides, so they fail by name
+
+EXPORTED_TABLE = "cohort.csv"
 
 Paths = Path | str | Sequence[Path | str]
 
@@ -31,43 +34,47 @@ def require_plausible_mpp(mpp: float | None) -> None:
 def gather(
     inputs: Paths,
     reporter: Reporter,
-    mpp: float | None = None,
+    *,
     roi: Path | str | None = None,
     scene: int | None = None,
     labelled: bool = False,
+    scored: bool = False,
+    class_folders: bool | None = None,
 ) -> tuple[list[Row], list[Path]]:
-    """The images named, and the stores. `mpp`, `roi` and `scene` fill in what a table leaves empty."""
-    require_plausible_mpp(mpp)
+    """The images named, and the stores. `roi` and `scene` fill in what a table leaves empty.
+
+    Pictures that are to be `scored` without labels are each a case, whatever their folder says of them.
+    """
     paths = as_paths(inputs)
     refuse([f"{path} does not exist" for path in [*paths, *as_paths(roi or [])] if not path.exists()], "The input")
     rows, stores = [], []
     for path in paths:
-        kind = kind_of(path)
-        if kind == "store":
+        if kind_of(path) == "store":
             stores.append(path)
-        elif kind == "export" or (path.is_file() and path.suffix.lower() in TABLE_SUFFIXES):
-            table = path / "cohort.csv" if kind else path
+        elif table := _table_of(path):
             listed, problems = read_cohort(table, labelled)
             refuse(problems, table)
             rows += listed
-        elif labelled:
-            raise InputError(f"{path}: has no labels. Give a cohort table, or a store that was tiled from one.")
         else:
-            rows += [Row(found) for found in (images_in(path, reporter) if _is_folder(path) else [path])]
-    rows = [
-        replace(
-            row,
-            mpp=row.mpp or mpp,
-            roi=row.roi or (Path(roi) if roi else None),
-            scene=scene if row.scene is None else row.scene,
-        )
+            images = images_in(path, reporter) if _is_folder(path) else [path]
+            found = [Row(image) for image in images]
+            if _is_folder(path) and found[0].ready_made and (labelled or not scored):
+                found = labelled_pictures(path, images, class_folders, reporter)
+            if labelled and not any(row.label for row in found):
+                raise InputError(f"{path}: has no labels. Give a cohort table, or a store that was tiled from one.")
+            rows += found
+    if roi and len(rows) != 1:
+        raise InputError("--roi is for one slide. For several, use a table's `roi` column.")
+    return [
+        replace(row, roi=row.roi or (Path(roi) if roi else None), scene=scene if row.scene is None else row.scene)
         for row in rows
-    ]
-    if roi and (len(rows) != 1 or rows[0].ready_made):
-        raise InputError(
-            "--roi is for one slide (a PNG or JPEG also needs --mpp). For several, use a table's `roi` column."
-        )
-    return rows, stores
+    ], stores
+
+
+def _table_of(path: Path) -> Path | None:
+    if kind_of(path) == "export" and (path / EXPORTED_TABLE).is_file():
+        return path / EXPORTED_TABLE
+    return path if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES else None
 
 
 def _is_folder(path: Path) -> bool:

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.names import canonical
 from wsi_ipf.core.progress import SILENT, Reporter
-from wsi_ipf.core.tables import composed, read_table
+from wsi_ipf.core.tables import ColumnError, composed, read_table
 from wsi_ipf.experiment.cases import case_problems
 from wsi_ipf.pathology.cohort.inputs import files_in, images_in
 from wsi_ipf.pathology.cohort.table import Row, require_new, write_cohort
@@ -70,17 +71,21 @@ def init_cohort(
     return Joined(rows, unmatched)
 
 
-def _words(name: str) -> Words:
-    """Runs of letters and of digits, so that P1 is found in P1_HE and P1a, but not in P10."""
+def _runs(name: str) -> Words:
+    """Of letters and of digits, so that P1 is found in P1_HE and P1a, but not in P10."""
     return tuple(re.findall(r"\d+|[^\W\d_]+", folded(name)))
+
+
+def _words(name: str) -> Words:
+    """Its runs as they are compared, so that P1 is also found in P001, and 7.0 from a spreadsheet in 007."""
+    return (whole,) if (whole := canonical(name)).isdigit() else tuple(map(canonical, _runs(name)))
 
 
 def _patients(sheet: Path, case_column: str, label_column: str) -> tuple[dict[Words, Row], list[str]]:
     try:
         records = read_table(sheet, (case_column, label_column), ("site", "fold"))
-    except InputError as error:
-        remedy = " Or name its columns with --case-column and --label-column." if "no column" in str(error) else ""
-        raise InputError(f"{error}{remedy}") from error
+    except ColumnError as error:
+        raise InputError(f"{error} Or name its columns with --case-column and --label-column.") from error
     rows = [
         Row(
             sheet,
@@ -97,8 +102,16 @@ def _patients(sheet: Path, case_column: str, label_column: str) -> tuple[dict[Wo
     for row in rows:
         if not (_words(row.case) and row.label):
             unmatched.append(f"{sheet}, {row.place}: lacks a case or a label")
-        elif folded((first := patients.setdefault(_words(row.case), row)).case) != folded(row.case):
+            continue
+        first = patients.setdefault(_words(row.case), row)
+        if canonical(first.case) != canonical(row.case):
             problems.append(f"cases {first.case} and {row.case} differ only in punctuation; rename one")
+        problems += [
+            f"case {row.case} has two values of `{column}` ({first.place}, {row.place}); give it one"
+            for column, earlier, later in (("site", first.site, row.site), ("fold", first.fold, row.fold))
+            if earlier and later and canonical(earlier) != canonical(later)
+        ]
+        patients[_words(row.case)] = replace(first, site=first.site or row.site, fold=first.fold or row.fold)
     refuse(problems, sheet)
     # Unlabelled patients still claim their slides, or P2-1's would go to P2.
     return {_words(row.case): row for row in rows if _words(row.case)} | patients, unmatched
@@ -111,6 +124,8 @@ def _ids_of(slide: Path, known: dict[Words, Row]) -> set[Words]:
 
     def convincing(found: Words, name: Words) -> bool:
         if len(found) > 1 or len(found[0]) > 2 or not found[0].isdigit() or name == found:
+            return True
+        if len(known[found].case) > 2 and known[found].case in _runs(str(slide)):  # 007, spelled as in the sheet
             return True
         return found[0] == next(word for word in (*numbers, *name) if word.isdigit())
 

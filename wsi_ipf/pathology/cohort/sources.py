@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import shapely
 
 from wsi_ipf.core.digests import digest, file_digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import MAX_LISTED, SlideError
+from wsi_ipf.core.progress import counted
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.table import Row
 from wsi_ipf.pathology.slides.annotations import Frame, embedded_regions, read_regions
 from wsi_ipf.pathology.slides.base import Box, Slide, reading
-from wsi_ipf.pathology.slides.formats import open_slide
+from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import require_brightfield
 
 MIN_CELL_PX, MAX_SIDE_PX = 4, 2_000_000
+MAX_READY_MADE_PX = 2560  # a little over the paper's patches; a larger picture is taken for a slide
+SQUARE_WITHIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -29,21 +32,22 @@ class Source:
     recorded_mpp: float | None = None
     cell_px: int = 0
     regions: shapely.Geometry | None = None
+    squeezed: bool = False  # a ready-made patch that is not square
+    exported_um: float | None = None  # the width that a ready-made patch's export records
 
 
 @dataclass
 class Inspection:
+    rows: Sequence[Row] = ()  # all, whether they can be read or not
     sources: list[Source] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # of single images
     classes: set[str] = field(default_factory=set)  # of all regions, in lower case
-
-    def unused_classes(self, settings: TileSettings) -> list[str]:
-        named = (*settings.roi_include, *settings.roi_exclude)
-        return [name for name in named if self.classes and name.strip().casefold() not in self.classes]
+    notices: list[str] = field(default_factory=list)  # what the user is to be told before cutting
 
 
-def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers) -> Inspection:
-    inspection = Inspection()
+def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers, mpp: float | None = None) -> Inspection:
+    """`mpp` is for the slides whose pixel size neither their row nor their file gives."""
+    inspection = Inspection(rows)
     for row in rows:
         try:
             if (shown := str(row.path.resolve()).encode(errors="replace").decode()) != str(row.path.resolve()):
@@ -51,22 +55,45 @@ def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers) -> In
             with reading(row.path):
                 modified = row.path.stat().st_mtime_ns
                 plain = Source(row, (file_digest(row.path),), modified)
-            inspection.sources.append(
-                plain if row.ready_made else _inspect_slide(plain, settings, workers, inspection.classes)
-            )
+            if row.ready_made:
+                inspection.sources.append(_inspect_patch(plain))
+            else:
+                inspection.sources.append(_inspect_slide(plain, settings, workers, inspection.classes, mpp))
         except SlideError as error:
             inspection.failures.append(str(error))
+    if squeezed := [source.row.path for source in inspection.sources if source.squeezed]:
+        inspection.notices.append(
+            f"Squeezing {counted(len(squeezed), 'picture')} to a square patch each, such as {squeezed[0]}. "
+            "To cut them as slides, give their pixel size with --mpp."
+        )
     return inspection
 
 
-def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers, classes: set[str]) -> Source:
+def _inspect_patch(plain: Source) -> Source:
+    path = plain.row.path
+    if plain.row.roi:
+        raise SlideError(f"{path}: a ready-made patch takes no regions. Give it --mpp, or an `mpp` in the table.")
+    with open_slide(path) as picture:
+        short, long = sorted((picture.width, picture.height))
+    if long > MAX_READY_MADE_PX:
+        raise SlideError(
+            f"{path}: is {long:,} px across and has no pixel size, so all of it would shrink to one patch. "
+            "Give microns per pixel with --mpp, or in the table's `mpp` column. "
+            f"If it is one patch, resize it to at most {MAX_READY_MADE_PX:,} px."
+        )
+    return replace(plain, squeezed=long > SQUARE_WITHIN * short)
+
+
+def _inspect_slide(
+    plain: Source, settings: TileSettings, workers: Workers, classes: set[str], default_mpp: float | None
+) -> Source:
     row = plain.row
     with open_slide(row.path, row.scene, settings.czi_colour) as slide:
         if slide.unusable:
             raise SlideError(f"{row.path}: {slide.unusable}.")
         if max(slide.width, slide.height) > MAX_SIDE_PX:
             raise SlideError(f"{row.path}: is over the limit of {MAX_SIDE_PX:,} pixels a side. Check the file.")
-        mpp = row.mpp or slide.mpp
+        mpp = row.mpp or slide.mpp or default_mpp
         cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
         if cell_px is None:
             require_brightfield(slide, workers)  # so as not to send the user after a pixel size in vain
@@ -76,6 +103,11 @@ def _inspect_slide(plain: Source, settings: TileSettings, workers: Workers, clas
             )
         if cell_px < MIN_CELL_PX:
             raise SlideError(f"{row.path}: at {mpp} µm per pixel, a patch would be {cell_px} px. Raise --patch-um.")
+        if row.path.suffix.lower() in IMAGE_SUFFIXES and min(slide.width, slide.height) < cell_px:
+            raise SlideError(
+                f"{row.path}: at {mpp} µm per pixel it is narrower than one patch of {cell_px} px. "
+                "If it is a ready-made patch, give it no --mpp and no `mpp`."
+            )
         digests = content_digests(slide, plain.digests[0])
         regions = _regions(slide, row.roi, settings, classes) if row.roi else None
         return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
@@ -105,10 +137,19 @@ def _regions(slide: Slide, path: Path, settings: TileSettings, classes: set[str]
     return read_regions(path, frame, settings.roi_include, settings.roi_exclude)
 
 
-def class_problems(rows: Sequence[Row], settings: TileSettings) -> list[str]:
-    if (settings.roi_include or settings.roi_exclude) and rows and not any(row.roi for row in rows):
+def class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[str]:
+    """Region classes that choose nothing. Those `in_use` chose on other slides, so these need not have them."""
+    known = inspection.classes | {name.strip().casefold() for name in in_use}
+    unknown = [name for name in (*settings.roi_include, *settings.roi_exclude) if name.strip().casefold() not in known]
+    if unknown and inspection.rows and not any(row.roi for row in inspection.rows):
         return ["it has no regions for --roi-include or --roi-exclude to choose from; give --roi or a `roi` column"]
-    return []
+    if not inspection.classes:  # no region file could be read, and each is named as a failure
+        return []
+    found = ", ".join(sorted(inspection.classes)[:MAX_LISTED])
+    return [
+        f"no region file has the class {name} (the classes are {found}); check --roi-include and --roi-exclude"
+        for name in unknown
+    ]
 
 
 def duplicate_problems(sources: Sequence[Source]) -> list[str]:

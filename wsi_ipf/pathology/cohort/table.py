@@ -3,18 +3,23 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os.path import exists
 from pathlib import Path
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import locate
+from wsi_ipf.core.names import usual_spellings
 from wsi_ipf.core.tables import Record, composed, read_table, write_csv
-from wsi_ipf.experiment.cases import case_problems, usual_spellings
+from wsi_ipf.experiment.cases import Labelled, case_problems
 from wsi_ipf.pathology.slides.base import MPP_RANGE
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES
 
 OPTIONAL_COLUMNS = ("roi", "mpp", "scene", "site", "fold")
 NO_PATH = "(row {})"
+NO_CASE = "(no case)"  # begins the case of labelled images whose patients are unknown
+
+Place = tuple[str, int | None]  # an image's file, resolved, and its scene
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class Row:
     site: str = ""
     fold: str = ""
     line: int | None = None
+    table: Path | None = None  # that lists it, resolved
+
+    @cached_property
+    def image(self) -> Place:
+        return str(self.path.resolve()), self.scene
 
     @property
     def ready_made(self) -> bool:
@@ -47,10 +57,27 @@ def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> 
     if not records:
         raise InputError(f"{path}: has no rows under its header. Add a row for each slide.")
     problems: list[str] = []
-    rows = [_parse(record, path.parent, required, problems) for record in records]
-    spelling = usual_spellings(row.label for row in rows)
-    rows = [replace(row, label=spelling[row.label]) for row in rows]
+    resolved = path.resolve()
+    rows = in_usual_spellings([replace(_parse(r, path.parent, required, problems), table=resolved) for r in records])
     return rows, problems + missing_files(rows if check_files else []) + case_problems(rows) + region_problems(rows)
+
+
+def in_usual_spellings(rows: Sequence[Row]) -> list[Row]:
+    """With one spelling for each label, site and fold."""
+    labels = usual_spellings(row.label for row in rows)
+    sites = usual_spellings(row.site for row in rows)
+    folds = usual_spellings(row.fold for row in rows)
+    return [replace(row, label=labels[row.label], site=sites[row.site], fold=folds[row.fold]) for row in rows]
+
+
+def caseless_problems(images: Iterable[Labelled]) -> list[str]:
+    """For what is to be scored by case."""
+    if labels := sorted({image.label for image in images if image.case.startswith(NO_CASE)}):
+        return [
+            f"the images labelled {', '.join(labels)} name no patient, and scores are by patient; "
+            "list them in a cohort table with a `case` for each"
+        ]
+    return []
 
 
 def _parse(record: Record, folder: Path, required: Sequence[str], problems: list[str]) -> Row:
@@ -91,16 +118,11 @@ def missing_files(rows: Iterable[Row]) -> list[str]:
 
 
 def region_problems(rows: Sequence[Row]) -> list[str]:
-    problems = [
-        f"{row.place}: a ready-made patch takes no regions; give it an `mpp`"
-        for row in rows
-        if row.ready_made and row.roi
-    ]
-    slides = [row for row in rows if not row.ready_made]
+    slides = [row for row in rows if row.roi or not row.ready_made]
     without = [row.place for row in slides if not row.roi]
     if 0 < len(without) < len(slides):
-        problems.append(f"only some slides have regions (not {', '.join(without)}); give `roi` for all or for none")
-    return problems
+        return [f"only some slides have regions (not {', '.join(without)}); give `roi` for all or for none"]
+    return []
 
 
 def require_new(*paths: Path) -> None:
@@ -111,7 +133,6 @@ def require_new(*paths: Path) -> None:
 
 def write_cohort(path: Path, rows: Sequence[Row]) -> None:
     optional = [name for name in OPTIONAL_COLUMNS if any(getattr(row, name) not in (None, "") for row in rows)]
-    spelling = usual_spellings(row.label for row in rows)
 
     def cell(value: object) -> object:
         if not isinstance(value, Path):
@@ -119,6 +140,7 @@ def write_cohort(path: Path, rows: Sequence[Row]) -> None:
         return Path(os.path.relpath(value.parent.resolve() / value.name, path.parent.resolve())).as_posix()
 
     table = (
-        [row.case, spelling[row.label], *(cell(getattr(row, name)) for name in ("path", *optional))] for row in rows
+        [row.case, row.label, *(cell(getattr(row, name)) for name in ("path", *optional))]
+        for row in in_usual_spellings(rows)
     )
     write_csv(path, ("case", "label", "path", *optional), table)

@@ -1,61 +1,101 @@
 """Cutting new input as a model's training slides were cut."""
 
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.threads import Workers
+from wsi_ipf.experiment.cases import Labelled, case_problems
 from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.cohort.inputs import Paths, gather
-from wsi_ipf.pathology.cohort.sources import duplicate_problems, inspect
+from wsi_ipf.pathology.cohort.inputs import Paths, gather, require_plausible_mpp
+from wsi_ipf.pathology.cohort.sources import class_problems, duplicate_problems
+from wsi_ipf.pathology.cohort.table import caseless_problems
+from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
+from wsi_ipf.pathology.store.intake import Reading, take_in
 from wsi_ipf.pathology.store.tiling import Order, Tiled, tile_settings, update_store
+from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
 from wsi_ipf.pathology.store.views import same_scale
-from wsi_ipf.workflow.machines import Scheduler
+
+SCALE_SETTINGS = ("patch_um", "patch_px")
 
 
-def tile_for(
-    model: Model,
-    inputs: Paths,
-    store_path: Path,
-    labelled: bool,
-    reporter: Reporter,
-    mpp: float | None = None,
-    roi: Path | str | None = None,
-    scene: int | None = None,
-    workers: int | None = None,
-    scheduler: Scheduler = None,
-    **given: Any,
-) -> Tiled:
-    """Cut the input as the model's training slides were cut. A lone store is used as it is."""
-    patch_um = model.training.patch_um
-    settings = tile_settings(
-        model.training.tiling.model_dump() | ({"patch_um": patch_um, "patch_px": None} if patch_um else {}), given
-    )
-    rows, stores = gather(inputs, reporter, mpp, roi, scene, labelled)
-    slides = any(not row.ready_made for row in rows) or any(
-        e.kind == "slide" for s in stores for e in Store.open(s).entries
-    )
-    if slides and not (patch_um or given.get("patch_um") or given.get("patch_px")):
+def tile_for(model: Model, inputs: Paths, store_path: Path, labelled: bool, reporter: Reporter, **given: Any) -> Tiled:
+    """Cut the input as the model's training slides were cut. A lone store is used as it is.
+
+    `given` are fields of `Reading`, and the fields of `TileSettings` that are to differ from the model's.
+    """
+    reading = Reading(**{field.name: given.pop(field.name, None) for field in fields(Reading)})
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = _settings(model, given)
+    require_plausible_mpp(reading.mpp)
+    rows, paths = gather(inputs, reporter, roi=reading.roi, scene=reading.scene, labelled=labelled, scored=True)
+    stores = [Store.open(path) for path in paths]
+    entries = [entry for store in stores for entry in store.entries]
+    with Workers(reading.workers) as pool:
+        inspection = take_in(rows, settings, reading.mpp, pool)
+
+    slides = any(not row.ready_made for row in inspection.rows) or any(entry.kind == "slide" for entry in entries)
+    if slides and not (model.training.patch_um or given.keys() & SCALE_SETTINGS):
         raise InputError(
             f"{model.path}: was trained on patches of no known scale. Give their width in microns with --patch-um."
         )
+    if labelled:
+        _require_patients([*rows, *entries])
     if len(stores) == 1 and not rows:
-        options = given | {"mpp": mpp, "roi": roi, "scene": scene, "patch_um": None, "patch_px": None}
-        if ignored := [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]:
-            raise InputError(f"{stores[0]}: is cut already, so {', '.join(ignored)} cannot apply. Give its slides.")
-        store = Store.open(stores[0])
-        tiled = Tiled(store, [], [f"{entry.path}: gave no patches." for entry in store.entries if not entry.count])
+        stores[0].require_patches()
+        _require_no_cutting_options(stores[0], settings, reading, given)
+        _require_cut_alike(model, stores[0], settings)
+        tiled = Tiled(stores[0], [], stores[0].why_empty(stores[0].entries))
     else:
-        with Workers(workers) as pool:
-            inspection = inspect(rows, settings, pool)
-        refuse(duplicate_problems(inspection.sources), "The input")
-        order = Order(inspection, settings, stores, workers=workers, scheduler=scheduler)
+        trained = model.training.tiling
+        classes = class_problems(inspection, settings, [*trained.roi_include, *trained.roi_exclude])
+        refuse(duplicate_problems(inspection.sources) + classes, "The input")
+        # With labels, a mix is left to `require_like_training`, so that a leak is named first.
+        may_mix = labelled or "patch_um" in given
+        order = Order(
+            inspection, settings, paths, workers=reading.workers, scheduler=reading.scheduler, may_mix_scales=may_mix
+        )
         tiled = update_store(store_path, order, reporter)
     if not len(tiled.store):
         raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
     return tiled
+
+
+def _settings(model: Model, given: dict[str, Any]) -> TileSettings:
+    patch_um = model.training.patch_um
+    scale = {"patch_um": patch_um, "patch_px": None} if patch_um else {}
+    return tile_settings(model.training.tiling.model_dump() | scale, given)
+
+
+def _require_patients(images: Iterable[Labelled]) -> None:
+    listed = list(images)
+    refuse(caseless_problems(listed) + case_problems(listed), "The input")
+
+
+def _require_no_cutting_options(store: Store, settings: TileSettings, reading: Reading, given: dict[str, Any]) -> None:
+    """An option may confirm how the store was cut, and cannot change that."""
+    differing = differing_settings(store.tiling, settings, store.entries)
+    names = [name for name in ("mpp", "roi", "scene") if getattr(reading, name) is not None]
+    names += [name for name in differing if name in given and name not in SCALE_SETTINGS]
+    if names:
+        options = ", ".join(f"--{name.replace('_', '-')}" for name in names)
+        raise InputError(f"{store.path}: is cut already, so {options} cannot apply. Give its slides.")
+
+
+def _require_cut_alike(model: Model, store: Store, settings: TileSettings) -> None:
+    """Scale and size have their tolerances, in `require_like_training`."""
+    if not (model.training.patch_um or model.training.tiling.patch_px):
+        return  # it learned from ready-made patches, which no setting chose
+    differing = differing_settings(store.tiling, settings, store.entries)
+    if names := [name for name in differing if name not in (*SCALE_SETTINGS, "size")]:
+        raise InputError(
+            f"{store.path}: was cut with {described(store.tiling, names)}, and the model's slides with "
+            f"{described(settings, names)}, which would change the scores. Give its slides, or tile them alike."
+        )
 
 
 def require_like_training(model: Model, view: View, whole_slide: bool, stated_um: float | None) -> None:
@@ -73,6 +113,8 @@ def require_like_training(model: Model, view: View, whole_slide: bool, stated_um
             )
     elif stated_um and any(width and not same_scale(width, stated_um) for width in widths):
         problems.append(f"its patches are not {stated_um} µm wide; tile again with that --patch-um")
+    if not problems and not stated_um:
+        problems += mixed_scales(view.entries)
     backbone = model.job.backbone
     if view.size < (needed := min(model.training.tiling.size, backbone.encoder.size if backbone else 0)):
         problems.append(f"its patches are stored at {view.size} px and the model saw {needed}; tile with that --size")

@@ -1,14 +1,17 @@
 """A store's index: which images it holds, whose they are, and where their patches lie."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.names import usual_spellings
 from wsi_ipf.core.tables import write_csv
+from wsi_ipf.pathology.cohort.table import NO_CASE, Place
 from wsi_ipf.pathology.slides.settings import SMALLEST_PATCH_PX, TileSettings
 from wsi_ipf.pathology.store import readers
 from wsi_ipf.pathology.store.parts import read_records
@@ -21,8 +24,15 @@ if TYPE_CHECKING:
     from wsi_ipf.pathology.store.views import View
 
 KIND = "store"
-PARTS, TABLE = "parts", "patches.csv"
+PARTS, TABLE, QUALITY_PAGE = "parts", "patches.csv", "quality.html"
 TABLE_COLUMNS = ("case", "label", "slide", "x", "y", "size", "tissue", "focus")
+DROPPED = {
+    "little_tissue": "had too little tissue for --min-tissue",
+    "outside_regions": "lay outside the regions",
+    "ink": "held ink or dirt",
+    "out_of_focus": "were out of focus by --min-focus",
+}
+MAX_NAMED = 20
 
 _HELD: WeakValueDictionary[int, Artifact] = WeakValueDictionary()  # by id
 
@@ -46,6 +56,23 @@ class Entry:
     path: str | None = None
     scene: int | None = None
     site: str = ""
+    table: str | None = None  # the path of the table that lists it; empty for none, and None where that is unknown
+
+    @property
+    def image(self) -> Place:
+        """What tells it from the other entries of any store."""
+        return self.path or self.part, self.scene
+
+    @property
+    def is_czi(self) -> bool:
+        return (self.path or "").lower().endswith(".czi")
+
+    @property
+    def from_table(self) -> bool:
+        if self.table is not None or self.kind == "generated":
+            return bool(self.table)
+        # Version 0.1 did not record it, but there only a table gave labels and cases.
+        return not self.case.startswith(NO_CASE) and (bool(self.label) or self.case != self.name)
 
 
 class Index(Record):
@@ -68,7 +95,7 @@ class Store:
     ) -> None:
         self.path, self.size, self.entries, self.inherited, self.key = path, size, entries, inherited, key
         self.tiling = tiling or TileSettings(size=max(size, SMALLEST_PATCH_PX))
-        if not any((entry.path or "").lower().endswith(".czi") for entry in entries):
+        if not any(entry.is_czi for entry in entries):
             self.tiling = self.tiling.model_copy(update={"czi_colour": "displayed"})  # no other policy was applied
         self.artifact: Artifact | None = None  # that it was opened from
         self._parts: dict[str, dict[str, Any]] = {}
@@ -95,17 +122,46 @@ class Store:
         inherited = {name: Lineage.from_json(content) for name, content in index.inherited.items()}
         # The settings of a sampled store are those of its sampling.
         tiling = TileSettings.recorded(artifact.settings) if "patch_um" in artifact.settings else None
-        return cls(artifact.path, index.size, index.entries, inherited, artifact.key, tiling)
+        sites = usual_spellings(entry.site for entry in index.entries)
+        entries = [e if e.site == sites[e.site] else replace(e, site=sites[e.site]) for e in index.entries]
+        return cls(artifact.path, index.size, entries, inherited, artifact.key, tiling)
 
     def __len__(self) -> int:
         return sum(entry.count for entry in self.entries)
 
     def view(self, cases: Collection[str] | None = None) -> "View":
-        """The patches of these cases, or of all."""
+        """The patches of these cases, or of all. A store that has none is refused, with the cause."""
+        if isinstance(cases, str):
+            raise InputError(f"Store.view takes a list of cases, as in view([{cases!r}]).")
+        self.require_patches()
+        held = {entry.case for entry in self.entries}
+        wanted = held if cases is None else set(cases)
+        if unknown := sorted(map(repr, wanted - held)):
+            raise InputError(
+                f"{self.path}: has no case {', '.join(unknown[:MAX_NAMED])}. "
+                f"Ids are text, spelled as in its {TABLE}, such as {min(held)!r}."
+            )
+        return self._view_of(wanted)
+
+    def _view_of(self, cases: Collection[str]) -> "View":
         from wsi_ipf.pathology.store.views import View
 
-        wanted = None if cases is None else set(cases)
-        return View(self, [entry for entry in self.entries if entry.count and (wanted is None or entry.case in wanted)])
+        return View(self, [entry for entry in self.entries if entry.count and entry.case in cases])
+
+    def require_patches(self) -> None:
+        if not len(self):
+            raise InputError("\n".join([f"{self.path}: has no patches.", *self.why_empty(self.entries[:MAX_NAMED])]))
+
+    def why_empty(self, entries: Sequence[Entry]) -> list[str]:
+        """A message for each of these that gave no patch."""
+        messages = []
+        for entry in entries:
+            if not entry.count:
+                cells = Counter(self.facts(entry)["cells"])
+                causes = ", ".join(f"{cells[name]} {cause}" for name, cause in DROPPED.items() if cells[name])
+                cause = f"Of its cells, {causes}" if causes else "It is narrower than one patch; check its pixel size"
+                messages.append(f"{entry.path}: gave no patches. {cause}. See {self.path / QUALITY_PAGE}.")
+        return messages
 
     def folder(self, entry: Entry) -> Path:
         return self.path / PARTS / entry.part
@@ -146,7 +202,7 @@ class Store:
             "entries": [asdict(entry) for entry in self.entries],
             "inherited": {name: self.inherited[name].to_json() for name in used},
         }
-        return Outcome(self.view().lineage, details)
+        return Outcome(self._view_of({entry.case for entry in self.entries}).lineage, details)
 
 
 def lineage_name(lineage: Lineage) -> str:

@@ -12,9 +12,9 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.slides.tiler import Survey, Verdict
-from wsi_ipf.pathology.store.index import PARTS, Store
+from wsi_ipf.pathology.store.index import PARTS, QUALITY_PAGE, Store
 
-QUALITY_PAGE, OVERVIEW, CELLS = "quality.html", "overview.jpg", "cells.jpg"
+OVERVIEW, CELLS = "overview.jpg", "cells.jpg"
 MAX_PICTURE_PX = 1600
 # Okabe and Ito's colours, which differ under every common kind of colour blindness.
 LEGEND = {

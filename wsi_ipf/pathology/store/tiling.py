@@ -1,33 +1,30 @@
 """Bringing a store up to date with a list of images."""
 
-import shutil
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.log import logged
-from wsi_ipf.core.progress import SILENT, Reporter, counted
+from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.core.threads import Workers
-from wsi_ipf.experiment.cases import case_problems, usual_spellings
-from wsi_ipf.pathology.cohort.inputs import Paths, gather
-from wsi_ipf.pathology.cohort.sources import Inspection, Source, class_problems, duplicate_problems, inspect
+from wsi_ipf.experiment.cases import case_problems
+from wsi_ipf.pathology.cohort.inputs import Paths, gather, require_plausible_mpp
+from wsi_ipf.pathology.cohort.sources import Inspection, class_problems, duplicate_problems
 from wsi_ipf.pathology.slides.settings import TileSettings
-from wsi_ipf.pathology.store import readers
-from wsi_ipf.pathology.store.cutting import Cutter, cut_slide
-from wsi_ipf.pathology.store.index import KIND, PARTS, TABLE, Entry, Store
-from wsi_ipf.pathology.store.quality import QUALITY_PAGE, write_page
-from wsi_ipf.pathology.store.views import same_scale
+from wsi_ipf.pathology.store.combining import Succession, shared_images
+from wsi_ipf.pathology.store.cutting import Cutter
+from wsi_ipf.pathology.store.filling import clear_unused_parts, copy_parts, cut_all, cut_on_cluster
+from wsi_ipf.pathology.store.index import KIND, PARTS, QUALITY_PAGE, TABLE, Entry, Store
+from wsi_ipf.pathology.store.intake import take_in
+from wsi_ipf.pathology.store.quality import write_page
+from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
-from wsi_ipf.workflow.folders import building, claimed
-from wsi_ipf.workflow.machines import Machines, Scheduler
-
-IMAGES_PER_PART = 1024
+from wsi_ipf.workflow.folders import claimed
+from wsi_ipf.workflow.machines import Scheduler
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,7 @@ class Order:
     keep_others: bool = False  # the images that it holds and that are not named now
     workers: int | None = None
     scheduler: Scheduler = None
+    may_mix_scales: bool = False  # ready-made patches of no known scale beside other images
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,16 @@ class Tiled:
     empty: list[str]  # a message for each slide that gave no patch
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A store whose parts are cut, and whose index is not yet written."""
+
+    tiled: Tiled
+    artifact: Artifact  # as it will be, so that work on it can be planned
+    is_first: bool  # the store has no index yet
+    replaces_other: bool  # it has one, of other patches, cases or labels
+
+
 def tile(
     inputs: Paths,
     output: Path | str,
@@ -56,20 +64,25 @@ def tile(
     mpp: float | None = None,
     roi: Path | str | None = None,
     scene: int | None = None,
+    class_folders: bool | None = None,
     workers: int | None = None,
     scheduler: Scheduler = None,
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> Tiled:
     """Cut slides into patches, and add them to a store. `settings` are the fields of `TileSettings`."""
-    resolved = tile_settings({}, settings)
-    rows, stores = gather(inputs, reporter, mpp, roi, scene)
+    output, resolved = Path(output), tile_settings({}, settings)
+    require_plausible_mpp(mpp)
+    rows, stores = gather(inputs, reporter, roi=roi, scene=scene, class_folders=class_folders)
     with Workers(workers) as pool:
-        inspection = inspect(rows, resolved, pool)
-    refuse(duplicate_problems(inspection.sources) + class_problems(rows, resolved), "The input")
+        inspection = take_in(rows, resolved, mpp, pool)
+    if mpp and stores:
+        inspection.notices.append(f"--mpp {mpp} is ignored for {stores[0]}, which is cut already.")
+    in_use = _classes_in_use([output, *stores], inspection)
+    refuse(duplicate_problems(inspection.sources) + class_problems(inspection, resolved, in_use), "The input")
     order = Order(inspection, resolved, stores, keep_others=True, workers=workers, scheduler=scheduler)
-    with claimed_store(Path(output), order), logged(reporter, Path(output)) as log:
-        return commit(draft(Path(output), order, log))
+    with claimed_store(output, order), logged(reporter, output) as log:
+        return commit(draft(output, order, log))
 
 
 def tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
@@ -78,6 +91,17 @@ def tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
             raise InputError("Give --patch-um or --patch-px, not both.")
         base = base | {"patch_px": None}
     return TileSettings.resolve(base, given)
+
+
+def _classes_in_use(stores: Sequence[Path], inspection: Inspection) -> list[str]:
+    """The region classes by which other slides were cut. A slide that joins them need not have each one."""
+    names: list[str] = []
+    for path in stores:
+        with suppress(InputError):  # the output need not be a store yet
+            store = Store.described_by(Artifact.open(path, KIND))
+            if any(entry.in_regions for entry in Succession(store.entries, inspection).carried):
+                names += [*store.tiling.roi_include, *store.tiling.roi_exclude]
+    return names
 
 
 def update_store(path: Path, order: Order, reporter: Reporter) -> Tiled:
@@ -95,72 +119,68 @@ def claimed_store(path: Path, order: Order) -> AbstractContextManager[None]:
     return claimed(path, KIND, (PARTS, TABLE, QUALITY_PAGE))
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A store whose parts are cut, and whose index is not yet written."""
-
-    tiled: Tiled
-    artifact: Artifact  # as it will be, so that work on it can be planned
-    is_first: bool  # the store has no index yet
-    replaces_other: bool  # it has one, of other patches, cases or labels
-
-
 def draft(path: Path, order: Order, reporter: Reporter) -> Draft:
     """It only adds parts, so the store stays as it was for its readers."""
-    inspection, settings, artifact = order.inspection, order.settings, Artifact.open(path)
+    settings, artifact = order.settings, Artifact.open(path)
     before = Store.described_by(artifact) if artifact.details else Store(path, settings.size, [], {})
-    keep_others = order.keep_others or any(other.samefile(path) for other in order.stores)
-    old = before if keep_others else Store(path, settings.size, [], {})
-    merged = [_mergeable(other, settings) for other in order.stores if not other.samefile(path)]
-    named = {(str(source.row.path.resolve()), source.row.scene) for source in inspection.sources}
-    contents = {content for source in inspection.sources for content in source.digests}
-    named |= {(e.path or "", e.scene) for e in old.entries if _gone(e) and contents.intersection(e.sources)}
-    changed = before.tiling != Store(path, settings.size, before.entries, {}, tiling=settings).tiling
-    if changed and any((entry.path, entry.scene) not in named for entry in old.entries):
-        raise InputError(f"{path}: holds other images, cut with other settings. Name them too, or choose another -o.")
+    merged = [Store.open(other) for other in order.stores if not other.samefile(path)]
+    keeps_old = order.keep_others or len(merged) < len(order.stores)
+    succession = Succession(before.entries if keeps_old else [], order.inspection)
+    _require_alike(order, before, succession.carried, merged)
 
-    if unused := inspection.unused_classes(settings):
-        reporter.say(f"No region file has the class {' or '.join(unused)}. Check its spelling.")
-    if order.scheduler:
-        _cut_on_cluster(order.scheduler, path / PARTS, settings, inspection.sources, reporter)
-    with Workers(order.workers) as workers:
-        cutter = Cutter(path / PARTS, settings, workers)
-        fresh = _cut(cutter, inspection.sources, reporter)
-    failures = inspection.failures + cutter.failures
-    if changed and old.entries and cutter.failures:
+    arrived, failures = _arrivals(path, order, merged, reporter)
+    entries, notices = succession.combined(arrived.entries)
+    cut_now = {entry.image for entry in arrived.entries}
+    if differing_settings(before.tiling, settings, [entry for entry in entries if entry.image not in cut_now]):
         raise InputError("\n".join([*failures, f"{path} is left as it was."]))
-    inherited = {**old.inherited, **cutter.inherited}
-    for other in merged:
-        fresh += _copied(other, path)
-        inherited |= other.inherited
-    if not fresh and not order.stores:
-        raise InputError("\n".join(failures))
-    entries = _combined(old.entries, fresh)
-    refuse(case_problems(entries) + _shared_images(entries), f"{path}, with the new input,")
+    refuse(case_problems(entries) + shared_images(entries), f"{path}, with the new input,")
+    for notice in notices:
+        reporter.say(notice)
 
+    inherited = {**before.inherited, **arrived.inherited}
     store = _keyed(Store(path, settings.size, entries, inherited, tiling=settings), before)
-    empty = [
-        f"{entry.path}: gave no patches. See why in {path / QUALITY_PAGE}; a slide must be at least one patch wide."
-        for entry in fresh
-        if not entry.count
-    ]
+    tiled = Tiled(store, failures, store.why_empty(arrived.entries))
     manifest = new_manifest(KIND, store.key, store.tiling.model_dump(mode="json"), *store.index())
     replaces_other = bool(before.entries) and before.key != store.key
-    return Draft(Tiled(store, failures, empty), Artifact(path, manifest), not before.entries, replaces_other)
+    return Draft(tiled, Artifact(path, manifest), not before.entries, replaces_other)
 
 
-def commit(drafted: Draft) -> Tiled:
-    """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
-    store = drafted.tiled.store
-    write_page(store)
-    store.describe()
-    write_json(store.path / MANIFEST, drafted.artifact.manifest)
-    if readers.is_unread(store.path / PARTS):
-        used = {entry.part for entry in store.entries}
-        for part in (store.path / PARTS).iterdir():
-            if part.name not in used and _is_part(part):
-                shutil.rmtree(part)
-    return replace(drafted.tiled, store=Store.open(store.path))
+def _require_alike(order: Order, before: Store, carried: Sequence[Entry], merged: Sequence[Store]) -> None:
+    """Before any cutting: all that the store will hold must be cut by the same settings, and be scaled or not."""
+    inspection = order.inspection
+    if names := differing_settings(before.tiling, order.settings, carried):
+        cause = f"{before.path}: holds other images, cut with other settings ({described(before.tiling, names)})."
+        raise InputError("\n".join([*inspection.failures, f"{cause} Name them too, or choose another -o."]))
+    for other in merged:
+        if names := differing_settings(other.tiling, order.settings, other.entries):
+            raise InputError(
+                f"{other.path}: was cut with {described(other.tiling, names)}, not "
+                f"{described(order.settings, names)}, so it cannot be merged. Give its slides."
+            )
+    if not order.may_mix_scales:
+        held = [*carried, *(entry for other in merged for entry in other.entries)]
+        subject = f"{before.path}, with the new input," if carried else "The input"
+        refuse(mixed_scales([*held, *inspection.sources], only_ready_made=True), subject)
+
+
+def _arrivals(path: Path, order: Order, merged: Sequence[Store], reporter: Reporter) -> tuple[Store, list[str]]:
+    """What is cut or copied now, and the failures."""
+    inspection, settings = order.inspection, order.settings
+    for notice in inspection.notices:
+        reporter.say(notice)
+    if order.scheduler:
+        cut_on_cluster(order.scheduler, path / PARTS, settings, inspection.sources, reporter)
+    with Workers(order.workers) as workers:
+        cutter = Cutter(path / PARTS, settings, workers)
+        entries = cut_all(cutter, inspection.sources, reporter)
+    failures, inherited = inspection.failures + cutter.failures, dict(cutter.inherited)
+    for other in merged:
+        copy_parts(other, path)
+        entries += other.entries
+        inherited |= other.inherited
+    if not entries and not order.stores:
+        raise InputError("\n".join(failures))
+    return Store(path, settings.size, entries, inherited), failures
 
 
 def _keyed(store: Store, before: Store) -> Store:
@@ -175,107 +195,11 @@ def _keyed(store: Store, before: Store) -> Store:
     return store
 
 
-def _gone(entry: Entry) -> bool:
-    return not Path(entry.path or "").exists()
-
-
-def _is_part(path: Path) -> bool:
-    key = path.name.partition(".partial-")[0]
-    return path.is_dir() and len(key) == 32 and set(key) <= set("0123456789abcdef")
-
-
-def _cut(cutter: Cutter, sources: Sequence[Source], reporter: Reporter) -> list[Entry]:
-    by_case = defaultdict(list)
-    for source in sources:
-        if source.row.ready_made:
-            by_case[source.row.case].append(source)
-        elif source.mpp and source.recorded_mpp and not same_scale(source.mpp, source.recorded_mpp):
-            reporter.say(
-                f"{source.row.path}: using {source.mpp} µm per pixel as told; it records {source.recorded_mpp}."
-            )
-    entries: list[Entry] = []
-    with reporter.working(f"Tiling {counted(len(sources), 'image')}") as update:
-        for source in sources:
-            if not source.row.ready_made:
-                update(len(entries), len(sources))
-                entries += cutter.slide(source)
-        for images in by_case.values():
-            for start in range(0, len(images), IMAGES_PER_PART):
-                update(len(entries), len(sources))
-                entries += cutter.patches(images[start : start + IMAGES_PER_PART])
-    return entries
-
-
-def _cut_on_cluster(
-    scheduler: Scheduler, parts: Path, settings: TileSettings, sources: Sequence[Source], reporter: Reporter
-) -> None:
-    """Afterwards the parts are there to reuse. A slide that failed is tried here again, which gives its message."""
-    from wsi_ipf.workflow.cluster import spread
-
-    slides = [replace(s, row=replace(s.row, path=s.row.path.absolute())) for s in sources if not s.row.ready_made]
-    with reporter.working(f"Tiling {counted(len(slides), 'slide')} on the cluster") as update:
-        spread(
-            Machines(scheduler=scheduler), cut_slide, [(parts.absolute(), settings, slide) for slide in slides], update
-        )
-
-
-def _mergeable(path: Path, settings: TileSettings) -> Store:
-    other = Store.open(path)
-    ours = Store(path, settings.size, other.entries, {}, tiling=settings).tiling
-    if differing := [name for name, value in ours if getattr(other.tiling, name) != value]:
-        raise InputError(
-            f"{path}: was cut with another {', '.join(differing)}, so it cannot be merged. Give its slides."
-        )
-    return other
-
-
-def _copied(other: Store, path: Path) -> Sequence[Entry]:
-    for part in {entry.part for entry in other.entries}:
-        if not (path / PARTS / part).exists():
-            with building(path / PARTS / part, part) as folder:
-                shutil.copytree(other.path / PARTS / part, folder, dirs_exist_ok=True)
-    return other.entries
-
-
-def _combined(old: Sequence[Entry], fresh: Sequence[Entry]) -> list[Entry]:
-    """Old entries keep their place and name. A new one takes its file's stem, with a number where that is taken."""
-    entries = {(entry.path, entry.scene): entry for entry in old}
-    arriving = {(entry.path, entry.scene) for entry in fresh}
-    by_content = {tuple(entry.sources): place for place, entry in entries.items() if place not in arriving}
-    names = {folded(entry.name) for entry in old}
-    cases = {folded(entry.case) for entry in (*old, *fresh)}
-    clashes: Counter[str] = Counter()
-    for entry in fresh:
-        place = (entry.path, entry.scene)
-        earlier = None if place in entries else by_content.get(tuple(entry.sources))
-        if earlier and (_gone(entries[earlier]) or entries[earlier].case == entry.case):
-            place = by_content.pop(tuple(entry.sources))  # the file was moved, renamed or copied
-        if known := entries.get(place):
-            if known.in_regions and not entry.in_regions and not entry.case:
-                raise InputError(
-                    f"{entry.path}: is in the store inside regions. Give them again, or choose another -o."
-                )
-            whose = entry if entry.case else known
-            entries[place] = replace(entry, name=known.name, case=whose.case, label=whose.label, site=whose.site)
-            continue
-        name = entry.name
-        while folded(name) in names or (not entry.case and folded(name) in cases):
-            clashes[entry.name] += 1
-            name = f"{entry.name}-{clashes[entry.name] + 1}"
-        names.add(folded(name))
-        entries[place] = replace(entry, name=name, case=entry.case or name)
-    spelling = usual_spellings(entry.label for entry in entries.values())
-    return [replace(entry, label=spelling[entry.label]) for entry in entries.values()]
-
-
-def _shared_images(entries: Sequence[Entry]) -> list[str]:
-    owners: dict[str, Entry] = {}
-    return list(
-        dict.fromkeys(
-            f"{first.path} and {entry.path} are the same image, under cases {first.case} and {entry.case}; keep one"
-            for entry in entries
-            if entry.label
-            for content in entry.sources
-            if (first := owners.setdefault(content, entry)).case != entry.case
-        )
-    )
+def commit(drafted: Draft) -> Tiled:
+    """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
+    store = drafted.tiled.store
+    write_page(store)
+    store.describe()
+    write_json(store.path / MANIFEST, drafted.artifact.manifest)
+    clear_unused_parts(store)
+    return replace(drafted.tiled, store=Store.open(store.path))

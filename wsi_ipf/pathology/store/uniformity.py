@@ -1,13 +1,100 @@
-"""Checking that patches which are learned together were cut alike."""
+"""Checking that patches which are learned or scored together were cut alike."""
 
-from wsi_ipf.pathology.store import View
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import Enum
+
+from wsi_ipf.core.progress import counted
+from wsi_ipf.pathology.cohort.sources import Source
+from wsi_ipf.pathology.slides.settings import TileSettings
+from wsi_ipf.pathology.store import Entry, View
+from wsi_ipf.pathology.store.views import same_scale
+
+MAX_NAMED = 5
+
+
+class Scale(Enum):
+    KNOWN = "of known scale"
+    UNSCALED_SLIDE = "cut by pixels, with no pixel size"
+    UNSCALED_PATCH = "ready-made, of no known scale"
 
 
 def training_problems(view: View) -> list[str]:
     """Differences in how slides were cut, which a network could learn in place of the disease."""
-    problems = []
+    problems = mixed_scales(view.entries)
     if {True, False} <= {entry.in_regions for entry in view.entries}:
         problems.append("only some slides were cut inside regions; give regions for all or for none")
     if view.patch_um is None and (widths := [entry.patch_um for entry in view.entries if entry.patch_um]):
         problems.append(f"its patches are from {min(widths)} to {max(widths)} µm wide; tile with --patch-um")
     return problems
+
+
+def pretraining_problems(view: View, real_um: float | None) -> list[str]:
+    """For a store that is learned before real patches of this width."""
+    problems = training_problems(view)
+    alike = same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
+    if not problems and not alike:
+        own, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
+        problems.append(f"its patches are {own} and the real ones {real}; use one scale")
+    return problems
+
+
+def mixed_scales(images: Sequence[Entry | Source], only_ready_made: bool = False) -> list[str]:
+    """A problem if only some have a scale. `only_ready_made` lets slides that are cut by pixels differ."""
+    names = defaultdict(list)
+    for image in images:
+        scale, name = _scale_and_name(image)
+        names[scale].append(name)
+    if len(names) < 2 or (only_ready_made and Scale.UNSCALED_PATCH not in names):
+        return []
+    kinds = " and ".join(
+        f"{counted(len(found), 'image')} {scale.value} ({', '.join(found[:MAX_NAMED])})"
+        for scale, found in names.items()
+    )
+    return [
+        f"it mixes {kinds}, which a network would tell apart by their scale; "
+        "give the missing pixel sizes with --mpp or a table's `mpp` column, or keep these images apart"
+    ]
+
+
+def _scale_and_name(image: Entry | Source) -> tuple[Scale, str]:
+    if isinstance(image, Entry):
+        known, ready_made, name = image.patch_um, image.kind != "slide", image.name
+    else:
+        row = image.row
+        known, ready_made = image.mpp or image.exported_um, row.ready_made
+        name = f"{row.place}: {row.path.name}" if row.line else row.path.name
+    if known:
+        return Scale.KNOWN, name
+    return Scale.UNSCALED_PATCH if ready_made else Scale.UNSCALED_SLIDE, name
+
+
+def differing_settings(cut_by: TileSettings, wanted: TileSettings, entries: Sequence[Entry]) -> list[str]:
+    """The names of the settings that differ, among those that shaped these entries."""
+    slides = [entry for entry in entries if entry.kind == "slide"]
+    unused = set[str]()
+    if not entries:
+        unused.add("size")
+    if not slides:
+        unused |= TileSettings.model_fields.keys() - {"size"}
+    if not any(entry.in_regions for entry in slides):
+        unused |= {"roi_include", "roi_exclude"}
+    if not any(entry.is_czi for entry in slides):
+        unused.add("czi_colour")
+    if cut_by.patch_px and wanted.patch_px:
+        unused.add("patch_um")
+    return [
+        name for name, value in wanted if name not in unused and _compared(value) != _compared(getattr(cut_by, name))
+    ]
+
+
+def _compared(setting: object) -> object:
+    """Region classes count in any order and letter case."""
+    return {name.strip().casefold() for name in setting} if isinstance(setting, tuple) else setting
+
+
+def described(settings: TileSettings, names: Sequence[str]) -> str:
+    """As in `min_tissue 0.1, roi_exclude Vessel`."""
+    values = {name: getattr(settings, name) for name in names}
+    shown = {name: "+".join(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    return ", ".join(f"{name} {'none' if value in ('', None) else value}" for name, value in shown.items())

@@ -1,7 +1,7 @@
 """Everything about a study's cohort that can be checked before training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from wsi_ipf.core.errors import InputError, refuse
@@ -9,9 +9,11 @@ from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.experiment.folds import choose_folds, site_folds
 from wsi_ipf.experiment.labels import Classes, place_labels
-from wsi_ipf.pathology.cohort.sources import Inspection, class_problems, duplicate_problems, inspect
-from wsi_ipf.pathology.cohort.table import Row, missing_files, read_cohort
+from wsi_ipf.pathology.cohort.sources import Inspection, class_problems, duplicate_problems
+from wsi_ipf.pathology.cohort.table import Row, caseless_problems, missing_files, read_cohort
 from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.store.intake import take_in
+from wsi_ipf.pathology.store.uniformity import mixed_scales
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Cohort:
         classes = {row.case: self.classes.name_of(row.label) for row in placed}
         if recipe.site_folds:
             folds, problems = site_folds(classes, [(row.case, row.site) for row in placed], recipe.folds)
-            return folds, problems + ["it has a `fold` column; remove it, or drop --site-folds"] * any(
-                r.fold for r in rows
-            )
+            if any(row.fold for row in rows):
+                problems.append("it has a `fold` column; remove it, or drop --site-folds")
+            return folds, problems
         return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
 
 
@@ -36,6 +38,7 @@ def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bo
     if table.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"{table}: is not a cohort table (.csv, .tsv or .xlsx). `wsi-ipf cohort init` can make one.")
     rows, problems = read_cohort(table, check_files=False)
+    refuse(caseless_problems(rows), table)
     classes, label_problems = place_labels(
         (row.label for row in rows), recipe.positive, recipe.negative, recipe.exclude
     )
@@ -43,11 +46,11 @@ def check_cohort(table: Path, recipe: Recipe, mpp: float | None, skip_failed: bo
         found = sorted({row.label for row in rows} - {""})
         others = tuple(label for label in found if not classes.is_positive(label))
         classes = Classes(positive=classes.positive, negative=others)
-    rows = [replace(row, mpp=row.mpp or mpp) for row in rows if classes.includes(row.label) or not row.label]
+    rows = [row for row in rows if classes.includes(row.label) or not row.label]
     present = [row for row in rows if row.path.exists() and (not row.roi or row.roi.exists())]
-    cohort = Cohort(rows, classes, inspect(present, recipe.tiling, workers))
+    cohort = Cohort(rows, classes, take_in(present, recipe.tiling, mpp, workers))
     problems += label_problems + duplicate_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
-    problems += class_problems(rows, recipe.tiling)
+    problems += class_problems(cohort.inspection, recipe.tiling) + mixed_scales(cohort.inspection.sources)
     cohort.inspection.failures += missing_files(rows)
     if cohort.inspection.failures and not skip_failed:
         problems += [f"{failure} (--skip-failed would leave it out.)" for failure in cohort.inspection.failures]
