@@ -1,10 +1,25 @@
 """CT files with known contents."""
 
+from dataclasses import replace
+
 import numpy as np
 import pydicom
 from pydicom.dataset import Dataset, FileMetaDataset
 
+from wsi_ipf.ct.demo.phantoms import Phantom
+
 SERIES, PATIENT = "1.2.826.0.1.3680043.8.498.77", "Secret^Patient"
+
+
+def small_scan(slices):
+    scan = Phantom(1).scanned("smooth")
+    return replace(scan, hu=scan.hu[8 : 8 + slices, ::3, ::3].copy(), spacing=scan.spacing * (1, 3, 3))
+
+
+def assert_same(found, scan):
+    np.testing.assert_array_equal(found.hu, scan.hu)
+    for name in ("spacing", "origin", "direction"):
+        np.testing.assert_allclose(getattr(found, name), getattr(scan, name), atol=1e-4)
 
 
 def write_dicom(folder, scan, change=lambda number, image: None, signs=(1, 1)):

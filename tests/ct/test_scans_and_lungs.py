@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 import SimpleITK as sitk
 from made import read_rows, write_table
-from made_ct import write_dicom
+from made_ct import assert_same, write_dicom
 
 from wsi_ipf import InputError, ct
 from wsi_ipf.ct.demo.phantoms import Phantom
@@ -32,12 +32,6 @@ def small(phantom):
 
 def dice(first, second):
     return 2 * np.count_nonzero(first & second) / (np.count_nonzero(first) + np.count_nonzero(second))
-
-
-def assert_same(found, scan):
-    np.testing.assert_array_equal(found.hu, scan.hu)
-    for name in ("spacing", "origin", "direction"):
-        np.testing.assert_allclose(getattr(found, name), getattr(scan, name), atol=1e-4)
 
 
 @pytest.mark.parametrize("signs", [(1, 1), (-1, 1), (-1, -1)], ids=["supine", "feet first", "prone"])
@@ -84,7 +78,7 @@ def moved(axis, by):
         (moved(2, lambda n: -12 * (n > 5)), "two acquisitions"),
         (moved(1, lambda n: 0.5 * n), "gantry tilt of 14.0"),
         (lambda n, image: setattr(image, "SeriesInstanceUID", f"1.2.{1 + n % 2}"), "several series"),
-        (lambda n, image: setattr(image, "RescaleType", "US"), "Hounsfield"),
+        (lambda n, image: setattr(image, "RescaleType", "MGML"), "Hounsfield"),
         (lambda n, image: setattr(image, "RescaleIntercept", 0), "Hounsfield"),
         (lambda n, image: setattr(image, "Modality", "MR"), "no CT series"),
         (lambda n, image: delattr(image, "PixelSpacing"), "pixel spacing"),
@@ -190,7 +184,7 @@ def test_density_within_a_users_mask_agrees_with_scipy(phantom, tmp_path, run):
     status, printed = run(
         "ct", "density", write_table(tmp_path / "t.csv", rows, ("Case", "Path", "Mask")), "-o", tmp_path / "d.csv"
     )
-    assert status == 1
+    assert status == 1, printed
     assert "broken.nii" in printed
     (row,), hu = read_rows(tmp_path / "d.csv"), scan.hu[drawn.lungs > 0].astype(float)
     expected = {
@@ -230,6 +224,7 @@ def test_real_lungs_agree_with_the_chest_imaging_platform(shared_data):
 
 def test_info_of_a_real_series_names_no_identifier(shared_data, run):
     status, printed = run("ct", "info", shared_data / "ct/lidc/LIDC-IDRI-0002-slab", "--json")
+    assert status == 0, printed
     facts = json.loads(printed)
-    assert (status, facts["size"], facts["spacing_mm"][2], facts["hu"][0]) == (0, [512, 512, 80], 1.25, -1024)
+    assert (facts["size"], facts["spacing_mm"][2], facts["hu"][0]) == ([512, 512, 80], 1.25, -1024)
     assert "1.3.6" not in printed

@@ -16,8 +16,9 @@ from wsi_ipf.core.documents import DocumentError, content_of, parse_json, parse_
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.tables import Record, composed, number_in, read_any
 from wsi_ipf.ct.morphology import depth
-from wsi_ipf.ct.scans.reading import is_volume, read_label_map, without_uids
+from wsi_ipf.ct.scans.reading import read_label_map, without_uids
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.table import plain
 
 MAX_POINTS = 100_000

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.nodules.truth import lidc_root, lidc_series
-from wsi_ipf.ct.scans.dicom import header
 from wsi_ipf.ct.scans.reading import blaming, stem, without_uids
+from wsi_ipf.ct.scans.series import header
 from wsi_ipf.ct.table import ScanRow, named
 
 UNREAD = "unread"  # a cell that marks a series which has no XML

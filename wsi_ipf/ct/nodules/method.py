@@ -25,8 +25,8 @@ from wsi_ipf.ct.nodules.downloads import UNREAD, rows_in
 from wsi_ipf.ct.nodules.networks import detector, regions
 from wsi_ipf.ct.nodules.truth import KINDS, Nodule, lidc_root, read_listed, read_nodules
 from wsi_ipf.ct.points import require_in_lungs
-from wsi_ipf.ct.scans.reading import is_volume
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.study.method import Arrays, CtRecipe, Method, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared, Stack

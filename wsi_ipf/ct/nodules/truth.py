@@ -16,8 +16,9 @@ from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.documents import content_of, parse_xml
 from wsi_ipf.core.tables import Record, number_in, read_any
 from wsi_ipf.ct.points import Vocabulary, of_case, read_regions, reading
-from wsi_ipf.ct.scans.reading import UID, is_volume, stem
+from wsi_ipf.ct.scans.reading import UID, stem
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.table import ScanRow, plain
 
 PLAIN, LUNA16 = ("x", "y", "z", "diameter_mm"), ("coordx", "coordy", "coordz", "diameter_mm", "seriesuid")

@@ -1,140 +1,140 @@
 """A folder of DICOM slices as one evenly spaced volume, or a refusal that names what is in the way."""
 
+import re
 import warnings
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pydicom
 import SimpleITK as sitk
-from pydicom.errors import InvalidDicomError
+from pydicom import uid
 from pydicom.pixels.utils import get_expected_length
 
 from wsi_ipf.core.arrays import Floats, Hounsfield
 from wsi_ipf.core.errors import ScanError
+from wsi_ipf.ct.scans.grids import MAX_TILT_DEGREES, require_one_volume
+from wsi_ipf.ct.scans.interleaving import alternating_tag
+from wsi_ipf.ct.scans.itk import memory_errors
 from wsi_ipf.ct.scans.scan import AIR, Acquisition
+from wsi_ipf.ct.scans.series import (
+    CONVERT,
+    NO_GEOMETRY,
+    ONE_SERIES,
+    Image,
+    normal_of,
+    numbers_in,
+    plane_of,
+    position_of,
+    series_of,
+    slices_in,
+)
 
-MAX_FILES = 20_000
 READING_THREADS = 4
-GAP_TOLERANCE, MAX_TILT_DEGREES = 0.05, 0.2
-SLICE_CLASSES = {pydicom.uid.CTImageStorage}
-CONVERT = "Convert it to NIfTI with dcm2niix"
-ONE_SERIES = "Put the files of the wanted one in a folder of their own."
+GAP_TOLERANCE, JITTER_MM = 0.05, 0.051
+TENTH_MM, WHOLE_MM = 0.101, 1.001  # to which positions may be rounded
+# Without spaces or dots. US is "unspecified", which ITK writes; the values themselves are checked later.
+HOUNSFIELD_TYPES = re.compile(r"|HU|HOUNSFIELD.*|US|UNSPECIFIED|UNKNOWN|NONE")
+DECODED = {
+    *uid.UncompressedTransferSyntaxes,
+    *uid.JPEGTransferSyntaxes,
+    *uid.JPEGLSTransferSyntaxes,
+    *(uid.JPEG2000Lossless, uid.JPEG2000, uid.RLELossless),
+}
 
-Slices = list[pydicom.FileDataset]
 
-
-def read_series(folder: Path, max_voxels: int) -> tuple[sitk.Image, Acquisition]:
-    slices = _one_series(_headers(folder))
-    try:
-        slices, geometry = _stacked(slices)
+def read_series(folder: Path) -> tuple[sitk.Image, Acquisition]:
+    with warnings.catch_warnings(action="ignore"):  # pydicom's quote identifiers
+        slices, origin, spacing, direction = _stacked(slices_in(folder))
         first = slices[0]
-        if len(slices) * first.Rows * first.Columns > max_voxels:
-            raise ScanError(f"is over the limit of {max_voxels:,} voxels. Keep only the chest.")
-        thickness = sorted({round(float(s.SliceThickness), 2) for s in slices if s.get("SliceThickness")})
-    except (AttributeError, TypeError, ValueError) as error:
-        raise ScanError("lacks a slice's position, orientation or pixel spacing. Export it again.") from error
-    if any("RescaleIntercept" not in s or s.get("RescaleType") not in (None, "", "HU") for s in slices):
-        raise ScanError("is not in Hounsfield units, by its rescale tags. Give the conventional CT series.")
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(READING_THREADS) as pool:
-        image = sitk.GetImageFromArray(np.stack(list(pool.map(_pixels, slices))))
-    image.SetOrigin(geometry[0].tolist())
-    image.SetSpacing(geometry[1].tolist())
-    image.SetDirection(geometry[2].ravel().tolist())
-    kernel = first.get("ConvolutionKernel") or ""
-    return image, Acquisition(tuple(thickness), kernel if isinstance(kernel, str) else kernel[0], _series(first))
+        require_one_volume((len(slices), first.Rows, first.Columns))
+        _require_hounsfield(slices)
+        with ThreadPoolExecutor(READING_THREADS) as pool:
+            image = sitk.GetImageFromArray(np.stack(list(pool.map(_pixels, slices))))
+        thickness = {round(mm, 2) for mm in _stated(slices, "SliceThickness")}
+        kernel = first.get("ConvolutionKernel") or ""
+    image.SetOrigin(origin.tolist())
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection(direction.ravel().tolist())
+    kernel = kernel if isinstance(kernel, str) else kernel[0]
+    return image, Acquisition(tuple(sorted(thickness)), kernel, series_of(first))
 
 
-def header(path: Path) -> pydicom.FileDataset | None:
-    """None for a file of another kind."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they quote identifiers
-            return pydicom.dcmread(path, stop_before_pixels=True)
-    except InvalidDicomError:
-        return None
-    except Exception as error:  # a damaged header fails in many ways
-        raise ScanError("holds a damaged DICOM file. Copy the series again.") from error
+def _stated(slices: list[Image], tag: str) -> list[float]:
+    """Each length that the tag gives."""
+    lengths = np.abs([numbers_in(image, tag)[0] for image in slices])
+    return np.unique(lengths[lengths > 0]).tolist()
 
 
-def _series(image: pydicom.FileDataset) -> str:
-    return str(image.get("SeriesInstanceUID", ""))
-
-
-def _headers(folder: Path) -> Slices:
-    found = []
-    for count, path in enumerate(folder.rglob("*"), 1):
-        if count > MAX_FILES:
-            raise ScanError(f"holds over {MAX_FILES:,} files. Give the folder of one series.")
-        if not path.is_file() or path.name.startswith("."):
-            continue
-        image = header(path)
-        is_slice = image is not None and image.file_meta.get("MediaStorageSOPClassUID") in SLICE_CLASSES
-        if (is_slice and "Rows" not in image) or (image is None and path.suffix.lower() == ".dcm"):  # type: ignore[operator]
-            raise ScanError("holds a damaged DICOM file. Copy the series again.")
-        if image is not None and "Rows" in image:
-            found.append(image)
-    if not found:
-        raise ScanError("holds no DICOM images. Give a folder of slices, or a NIfTI, NRRD or MetaImage file.")
-    return found
-
-
-def _one_series(images: Slices) -> Slices:
-    """Localizers, dose reports and other single pictures are set aside."""
-    series = defaultdict(list)
-    for image in images:
-        if image.get("Modality") == "CT" and int(image.get("NumberOfFrames") or 1) > 1:
-            raise ScanError(f"is multi-frame DICOM, which is not read. {CONVERT}.")
-        placed = "ImagePositionPatient" in image or image.get("SOPClassUID") in SLICE_CLASSES
-        if image.get("Modality") == "CT" and placed and "LOCALIZER" not in image.get("ImageType", ()):
-            series[_series(image)].append(image)
-    stacks = [slices for slices in series.values() if len(slices) > 1]
-    if not stacks:
-        kinds = ", ".join(sorted({str(image.get("Modality")) for image in images}))
-        raise ScanError(f"holds no CT series of two or more slices (its images are {kinds}). Give the axial series.")
-    if len(stacks) > 1:
-        listed = "; ".join(f"number {s[0].get('SeriesNumber')} with {len(s)} slices" for s in stacks[:10])
-        raise ScanError(f"holds several series ({listed}). {ONE_SERIES}")
-    return stacks[0]
-
-
-def _stacked(slices: Slices) -> tuple[Slices, tuple[Floats, Floats, Floats]]:
+def _stacked(slices: list[Image]) -> tuple[list[Image], Floats, Floats, Floats]:
     """In order of position, with the origin, spacing and direction."""
-    planes = np.array([[*s.ImageOrientationPatient, *s.PixelSpacing, s.Rows, s.Columns] for s in slices], float)
-    if np.ptp(planes, axis=0).max() > 1e-3:
-        raise ScanError(f"mixes slices of different orientation, size or pixel spacing in one series. {ONE_SERIES}")
-    across, down, pixel = planes[0, :3], planes[0, 3:6], planes[0, 6:8]
-    normal = np.cross(across, down)
+    plane = plane_of(slices[0])
+    across, down, pixel, normal = plane[:3], plane[3:6], plane[6:8], normal_of(plane)
     if not (pixel > 0).all() or not abs(np.linalg.norm(normal) - 1) < 0.01:
-        raise ValueError("no usable geometry")
-    positions = np.array([s.ImagePositionPatient for s in slices], float)
-    order = np.argsort(positions @ normal)
-    positions = positions[order]
-    gaps = np.diff(positions @ normal)
+        raise ScanError(NO_GEOMETRY)
+    slices = sorted(slices, key=lambda image: float(position_of(image) @ normal))
+    positions = np.array([position_of(image) for image in slices])
+    stated = _stated(slices, "SpacingBetweenSlices") + _stated(slices, "SliceThickness")
+    interval = _interval(positions @ normal, stated, float(np.abs(normal).sum()))
+    if tag := alternating_tag(slices):
+        raise ScanError(f"interleaves two acquisitions or more in one series: their {tag} alternates. {ONE_SERIES}")
+    _require_upright(positions, normal, float(pixel.max()))
+    return slices, positions[0], np.array([pixel[1], pixel[0], interval]), np.column_stack([across, down, normal])
+
+
+def _interval(heights: Floats, stated: list[float], obliquity: float) -> float:
+    """Of slices that are evenly spaced but for rounding, which weighs `obliquity` times as much along their normal."""
+    gaps, steps = np.diff(heights), np.arange(len(heights))
     if gaps.min() < 0.01:
         raise ScanError(f"has two slices at one position: copies, or two acquisitions in one series. {ONE_SERIES}")
-    usual = float(np.median(gaps))
-    if (np.abs(gaps - usual) > max(GAP_TOLERANCE * usual, 0.051)).any():  # positions may be rounded to 0.05 mm
-        missing = np.allclose(gaps / gaps.min(), np.round(gaps / gaps.min()), atol=GAP_TOLERANCE)
-        cause = "has missing slices" if missing else "has uneven gaps between its slices"
-        raise ScanError(f"{cause} (from {gaps.min():.2f} to {gaps.max():.2f} mm). Export the whole series, evenly.")
-    travel = positions[-1] - positions[0]
-    tilt = np.degrees(np.arctan2(np.linalg.norm(np.cross(travel, normal)), travel @ normal))
-    if tilt > MAX_TILT_DEGREES:
+    if np.ptp(gaps) <= JITTER_MM:
+        return float(gaps.mean())
+    # Whole millimetres can hide a missing slice, unless the tags give the interval.
+    rounding = WHOLE_MM if np.allclose(heights, heights.round(), rtol=0) else TENTH_MM * obliquity
+    for interval in stated:
+        if interval > rounding and np.ptp(heights - steps * interval) <= rounding:
+            return interval
+    usual, rounding = float(np.median(gaps)), TENTH_MM * obliquity
+    drift = np.abs(heights - heights[0] - steps * gaps.mean()).max()
+    rounded = max(drift, np.ptp(gaps) / obliquity) <= rounding < gaps.min() / 2
+    if rounded or (np.abs(gaps - usual) <= max(GAP_TOLERANCE * usual, JITTER_MM)).all():
+        return float(gaps.mean())
+    multiples = np.round(gaps / usual)
+    missing = multiples.max() > 1 and np.allclose(gaps, multiples * usual, GAP_TOLERANCE, 2 * rounding)
+    cause = "has missing slices" if missing else "has uneven gaps between its slices"
+    raise ScanError(f"{cause} (from {gaps.min():.2f} to {gaps.max():.2f} mm). Export the whole series, evenly.")
+
+
+def _require_upright(positions: Floats, normal: Floats, pixel_mm: float) -> None:
+    travel = positions - positions[0]
+    sideways = np.linalg.norm(np.cross(travel, normal), axis=1)
+    tilt = np.degrees(np.arctan2(sideways[-1], travel[-1] @ normal))
+    if tilt > MAX_TILT_DEGREES and sideways[-1] > 2 * TENTH_MM:
         raise ScanError(f"has a gantry tilt of {tilt:.1f} degrees. {CONVERT}, and use its corrected _Tilt file.")
-    geometry = positions[0], np.array([pixel[1], pixel[0], gaps.mean()]), np.column_stack([across, down, normal])
-    return [slices[number] for number in order], geometry
+    if sideways.max() > sideways[-1] + max(pixel_mm, WHOLE_MM):
+        raise ScanError(f"has slices shifted {sideways.max():.1f} mm sideways, as two acquisitions give. {ONE_SERIES}")
 
 
-def _pixels(image: pydicom.FileDataset) -> Hounsfield:
+def _require_hounsfield(slices: list[Image]) -> None:
+    for name in {str(image.get("RescaleType") or "").upper() for image in slices}:
+        if not HOUNSFIELD_TYPES.fullmatch(re.sub(r"[\s.]", "", name)):
+            raise ScanError(f"is not in Hounsfield units: its RescaleType is {name}. Give the conventional CT series.")
+    if len({"RescaleIntercept" in image for image in slices}) > 1:
+        raise ScanError("lacks the rescale tags that give Hounsfield units in some slices. Export it again.")
+
+
+def _pixels(image: Image) -> Hounsfield:
     """One file at a time, as series readers apply the first slice's number type to all."""
+    syntax = image.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
     try:
-        whole = pydicom.dcmread(str(image.filename))  # GDCM fills in a slice that is cut short
-        packed = whole.file_meta.TransferSyntaxUID.is_compressed
-        if len(whole.get("PixelData") or b"") < (1 if packed else get_expected_length(whole)):
+        whole = pydicom.dcmread(str(image.filename), force=True)  # GDCM fills in a slice that is cut short
+        least = get_expected_length(whole) if syntax in uid.UncompressedTransferSyntaxes else 1
+        if len(whole.get("PixelData") or b"") < least:
             raise EOFError
-        values = sitk.GetArrayFromImage(sitk.ReadImage(str(image.filename), sitk.sitkFloat32, "GDCMImageIO"))
+        with memory_errors():
+            values = sitk.GetArrayFromImage(sitk.ReadImage(str(image.filename), sitk.sitkFloat32, "GDCMImageIO"))
         return values.reshape(image.Rows, image.Columns).round().clip(AIR, 2**15 - 1).astype(np.int16)
     except (RuntimeError, ValueError, EOFError, AttributeError) as error:
+        if syntax not in DECODED:
+            raise ScanError(f"is compressed as {syntax.name}, which is not read. Export it uncompressed.") from error
         raise ScanError("holds a slice whose pixels cannot be decoded. Copy the series again.") from error

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from wsi_ipf.core.arrays import Floats, Hounsfield
 from wsi_ipf.core.files import replacing
+from wsi_ipf.ct.scans.itk import memory_errors
+from wsi_ipf.ct.scans.nifti import NOTES
 
 AIR = -1024
 ORIENTATION = "LPS"
@@ -76,6 +78,7 @@ class Scan:
         image.SetDirection(self.direction.ravel().tolist())
         return image
 
+    @memory_errors()
     def resampled(self, first: ArrayLike, shape: ArrayLike, spacing: ArrayLike) -> "Scan":
         """On a grid that starts at the index `first`. Beyond the scan, its outermost voxels go on."""
         grid = replace(self, spacing=np.asarray(spacing, float), origin=self.positions(first))
@@ -86,14 +89,16 @@ class Scan:
         )
         return replace(grid, hu=sitk.GetArrayFromImage(image))
 
+    @memory_errors()
     def write(self, values: NDArray[Any], path: Path, note: str = "") -> None:
         """In the voxel order of the user's file, as ITK-SNAP pairs images by index."""
         image = sitk.DICOMOrient(self.image(values), self.stored_as)
         if note:
-            image.SetMetaData("ITK_FileNotes", note[:79])  # NIfTI's `descrip`
+            image.SetMetaData(NOTES, note[:79])
         with replacing(path) as temporary:
             try:
-                sitk.WriteImage(image, temporary, True, 1)
+                with memory_errors():
+                    sitk.WriteImage(image, temporary, True, 1)
             except RuntimeError as error:
                 raise OSError(f"{path} could not be written") from error
 

@@ -14,8 +14,8 @@ from wsi_ipf.core.arrays import Floats, Ints, Labels
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.pictures import PATTERN_COLOURS, pattern_slices
 from wsi_ipf.ct.points import Vocabulary, read_marked, read_points
-from wsi_ipf.ct.scans.reading import is_volume
 from wsi_ipf.ct.scans.scan import Scan
+from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.study.method import ALL_GROUPS, CtRecipe, Method, Model, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared

@@ -1,0 +1,159 @@
+"""Which files of a folder are the slices of its one CT series."""
+
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from pydicom.uid import CTImageStorage
+
+from wsi_ipf.core.arrays import Floats
+from wsi_ipf.core.errors import ScanError
+
+MAX_FILES = 20_000
+MAX_STRAYS = 3  # reference pictures of one kind that a series may hold
+PLANE_TOLERANCE = 1e-3
+PARALLEL = 0.99  # the cosine between two normals
+# A file without the preamble starts with a tag of group 2 or 8, the last here in big-endian order.
+FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
+CONVERT = "Convert it to NIfTI with dcm2niix"
+ONE_SERIES = "Put the files of the wanted one in a folder of their own."
+DAMAGED = "holds a damaged DICOM file. Copy the series again."
+NO_GEOMETRY = "lacks a slice's position, orientation or pixel spacing. Export it again."
+
+Image = pydicom.FileDataset
+
+
+def header(path: Path) -> Image | None:
+    """None for a file of another kind."""
+    with path.open("rb") as file:
+        start = file.read(132)
+    has_preamble = start[128:] == b"DICM"
+    if not has_preamble and start[:2] not in FIRST_GROUPS:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they quote identifiers
+            image = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+            return image if has_preamble or _sop_class(image) or "Modality" in image else None
+    except Exception as error:  # a damaged header fails in many ways
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the system's fault, not the file's
+            raise
+        if has_preamble:
+            raise ScanError(DAMAGED) from error
+        return None
+
+
+def series_of(image: Image) -> str:
+    return str(image.get("SeriesInstanceUID", ""))
+
+
+def slices_in(folder: Path) -> list[Image]:
+    """All of one orientation, size and pixel spacing. Localizers, dose reports and the like are set aside."""
+    images, by_series = _headers(folder), defaultdict(list)
+    of_ct = [image for image in images if image.get("Modality") == "CT"]
+    for image in filter(_may_be_slice, of_ct):
+        by_series[series_of(image)].append(image)
+    stacks = [slices for slices in map(_without_strays, by_series.values()) if len(slices) > 1]
+    multi_frame = [image for image in of_ct if _frames(image) > 1]
+    if multi_frame and (not stacks or any("PerFrameFunctionalGroupsSequence" in image for image in multi_frame)):
+        raise ScanError(f"is multi-frame DICOM, which is not read. {CONVERT}.")
+    if not stacks:
+        kinds = ", ".join(sorted({str(image.get("Modality")) for image in images}))
+        raise ScanError(f"holds no CT series of two or more slices (its images are {kinds}). Give the axial series.")
+    if len(stacks) > 1:
+        listed = "; ".join(f"number {s[0].get('SeriesNumber')} with {len(s)} slices" for s in stacks[:10])
+        raise ScanError(f"holds several series ({listed}). {ONE_SERIES}")
+    planes = np.array([plane_of(image) for image in stacks[0]])
+    if not np.isfinite(planes).all() or not np.isfinite([position_of(image) for image in stacks[0]]).all():
+        raise ScanError(NO_GEOMETRY)
+    if np.ptp(planes, axis=0).max() > PLANE_TOLERANCE:
+        raise ScanError(f"mixes slices of different orientation, size or pixel spacing in one series. {ONE_SERIES}")
+    return stacks[0]
+
+
+def plane_of(image: Image) -> Floats:
+    """The directions across and down, the pixel spacing, and the size."""
+    counts = {"ImageOrientationPatient": 6, "PixelSpacing": 2, "Rows": 1, "Columns": 1}
+    return np.concatenate([numbers_in(image, tag, count) for tag, count in counts.items()])
+
+
+def position_of(image: Image) -> Floats:
+    return numbers_in(image, "ImagePositionPatient", 3)
+
+
+def normal_of(plane: Floats) -> Floats:
+    return np.cross(plane[:3], plane[3:6])
+
+
+def numbers_in(image: Image, tag: str, count: int = 1) -> Floats:
+    """NaN where the tag is absent or malformed."""
+    try:
+        return np.array(image.get(tag), float).reshape(count)
+    except (TypeError, ValueError):
+        return np.full(count, np.nan)
+
+
+def _headers(folder: Path) -> list[Image]:
+    found = []
+    for count, path in enumerate(folder.rglob("*"), 1):
+        if count > MAX_FILES:
+            raise ScanError(f"holds over {MAX_FILES:,} files. Give the folder of one series.")
+        if not path.is_file() or path.name.startswith("."):
+            continue
+        image = header(path)
+        if image is None:
+            if path.suffix.lower() == ".dcm":
+                raise ScanError("holds a .dcm file that is empty, or is not DICOM. Copy the series again.")
+        elif "Rows" in image:
+            found.append(image)
+        elif _sop_class(image) == CTImageStorage:
+            raise ScanError(DAMAGED)
+    if not found:
+        raise ScanError("holds no DICOM images. Give a folder of slices, or a NIfTI, NRRD or MetaImage file.")
+    return found
+
+
+def _sop_class(image: Image) -> str:
+    return str(image.get("SOPClassUID") or image.file_meta.get("MediaStorageSOPClassUID") or "")
+
+
+def _frames(image: Image) -> float:
+    return float(np.nan_to_num(numbers_in(image, "NumberOfFrames")[0], nan=1))
+
+
+def _image_type(image: Image) -> tuple[str, ...]:
+    values = image.get("ImageType") or ()
+    return tuple(value.strip().upper() for value in ([values] if isinstance(values, str) else values))
+
+
+def _may_be_slice(image: Image) -> bool:
+    placed = "ImagePositionPatient" in image or _sop_class(image) == CTImageStorage
+    named_a_picture = {"LOCALIZER", "SCREEN SAVE"} & set(_image_type(image))
+    return placed and not named_a_picture and _frames(image) <= 1 and image.get("SamplesPerPixel", 1) == 1
+
+
+def _without_strays(images: list[Image]) -> list[Image]:
+    """A stray is one of a few that differ from the rest in kind or direction, and that fill no gap between them."""
+    normals = np.nan_to_num([normal_of(plane_of(image)) for image in images])
+    usual_normal = np.array(Counter(map(tuple, normals.round(2))).most_common(1)[0][0])
+    askew = normals.any(1) & (np.abs(normals @ usual_normal) < PARALLEL * usual_normal @ usual_normal)
+    kinds = [(_sop_class(image), _image_type(image)[:3], bool(own)) for image, own in zip(images, askew, strict=True)]
+    counts = Counter(kinds)
+    usual = counts.most_common(1)[0][0]
+    rare = [kind != usual and (counts[kind] <= MAX_STRAYS or kind[0] != usual[0]) for kind in kinds]
+    slices = [image for image, is_rare in zip(images, rare, strict=True) if not is_rare]
+    return slices + [image for image, is_rare in zip(images, rare, strict=True) if is_rare and _fills(image, slices)]
+
+
+def _fills(image: Image, slices: list[Image]) -> bool:
+    """Whether it lies where one of the slices is missing, or where the next would be."""
+    plane = plane_of(slices[0])
+    if len(slices) < 2 or not np.allclose(plane_of(image), plane, atol=PLANE_TOLERANCE):
+        return False
+    heights = np.sort([position_of(other) @ normal_of(plane) for other in slices])
+    height = position_of(image) @ normal_of(plane)
+    intervals_away = np.abs(heights - height).min() / max(float(np.median(np.diff(heights))), PLANE_TOLERANCE)
+    alike = _sop_class(image) == _sop_class(slices[0]) and _image_type(image)[2:3] == _image_type(slices[0])[2:3]
+    in_a_gap = heights[0] < height < heights[-1] and intervals_away > 0.75
+    return bool(in_a_gap or (alike and 0.75 < intervals_away < MAX_STRAYS + 0.25))
