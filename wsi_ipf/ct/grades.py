@@ -8,15 +8,16 @@ from numpy.typing import ArrayLike
 
 from classify.evidence import Evidence
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.ct.table import GRADE_CODES, plain
+from wsi_ipf.core.names import canonical
+from wsi_ipf.ct.table import GRADE_CODES
 
 GRADES = ("no ILA", "indeterminate", "ILA")
 NO_ILA, INDETERMINATE, ILA = range(3)
-SPELLINGS = {plain(name): grade for grade, name in enumerate(GRADES)}
+SPELLINGS = {canonical(name): grade for grade, name in enumerate(GRADES)}
 
 
 def grade_of(text: str) -> int:
-    if (name := GRADE_CODES.get(plain(text), plain(text))) not in SPELLINGS:
+    if (name := GRADE_CODES.get(canonical(text), canonical(text))) not in SPELLINGS:
         raise InputError(f"{text!r} is not a grade; write no ILA, indeterminate or ILA (or 0, 1 or 2)")
     return SPELLINGS[name]
 

@@ -40,7 +40,9 @@ def find_lungs(scan: Scan, mask: Path | None = None) -> Labels:
             box = np.s_[max(0, top - margin) : top + height + margin, max(0, left - margin) : left + width + margin]
             if width:
                 middle = midline * step - box[1].start
-                out[box][_outline(plane[box], owner[box], side, pixel, step, middle, below[box])] = side
+                lung = _aerated_and_scarred(plane[box], owner[box], side, pixel, step)
+                unclaimed = ((owner[box] == side) | (owner[box] == 0)) & ~grown(owner[box] == AIRWAY, step)
+                out[box][lung | (_filled(lung, pixel, middle, below[box]) & unclaimed)] = side
         below |= out > 0
     if np.count_nonzero(lungs, axis=(1, 2)).max() * scan.voxel_ml / scan.spacing[0] < LEAST_ML_A_MM:
         raise ScanError("no lungs were found in it. Check that it is a chest CT, or give a `mask`.")
@@ -126,8 +128,8 @@ def _trachea(plane: Hounsfield, air: Mask, body: Mask, offset: NDArray[np.float6
     return (np.append(False, central) & pure & (sizes[:, cv2.CC_STAT_AREA] * pixel**2 < TRACHEA_MM2))[parts] & air
 
 
-def _outline(plane: Hounsfield, owner: Labels, side: int, pixel: float, step: int, midline: float, below: Mask) -> Mask:
-    """One lung in one slice. `below` is where lower slices hold lung."""
+def _aerated_and_scarred(plane: Hounsfield, owner: Labels, side: int, pixel: float, step: int) -> Mask:
+    """One lung in one slice."""
     free, air = (owner == side) | (owner == 0), plane < AERATED_HU
     aerated = grown(owner == side, step) & air & free
     # The opening drops the blurred edge of healthy lung, which is as dense as fibrosis but thin.
@@ -135,8 +137,11 @@ def _outline(plane: Hounsfield, owner: Labels, side: int, pixel: float, step: in
     scarred = ((grown(dense, 1) & (plane < FIBROTIC_HU)) | air) & free & grown(aerated, FIBROSIS_MM / pixel)
     allowed = ~grown(owner == AIRWAY, step)
     count, parts = components(aerated | (scarred & allowed))
-    lung = (np.bincount(parts[aerated], minlength=count) > 0)[parts]
+    return (np.bincount(parts[aerated], minlength=count) > 0)[parts]
 
+
+def _filled(lung: Mask, pixel: float, midline: float, below: Mask) -> Mask:
+    """With its vessels, and the lesions at its edge. `below` is where lower slices hold lung."""
     margin = round(CLOSING_MM / pixel) + 2
     closed = ~opened(~np.pad(lung, margin), CLOSING_MM / pixel, pad=False)[margin:-margin, margin:-margin]
     closed |= _pockets(lung, pixel, midline) | _pockets(closed, pixel, midline)
@@ -144,7 +149,7 @@ def _outline(plane: Hounsfield, owner: Labels, side: int, pixel: float, step: in
     count, holes = components(np.pad(~closed, 1, constant_values=True))
     outside, holes = holes[0, 0], holes[1:-1, 1:-1]
     floored = np.bincount(holes[below], minlength=count) > 0.9 * np.bincount(holes.ravel(), minlength=count)
-    return lung | ((closed | (floored[holes] & (holes != outside))) & allowed & free)
+    return closed | (floored[holes] & (holes != outside))
 
 
 def _pockets(lung: Mask, pixel: float, midline: float) -> Mask:

@@ -2,24 +2,24 @@
 
 import io
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, Labels
-from wsi_ipf.core.digests import folded
-from wsi_ipf.core.documents import DocumentError, content_of, parse_json, parse_xml
+from wsi_ipf.core.documents import content_of, parse_json, parse_xml
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.tables import Record, composed, number_in, read_any
+from wsi_ipf.core.names import canonical
+from wsi_ipf.core.tables import number_in
+from wsi_ipf.ct.annotation_tables import read_annotation_table, reading
 from wsi_ipf.ct.morphology import depth
-from wsi_ipf.ct.scans.reading import read_label_map, without_uids
+from wsi_ipf.ct.scans.reading import read_label_map
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.scans.volumes import is_volume
-from wsi_ipf.ct.table import plain
 
 MAX_POINTS = 100_000
 POINTS_A_REGION, NEAR_LUNG_MM = 25, 4
@@ -52,7 +52,7 @@ TABLES = {
 }
 
 
-class Marked(NamedTuple):
+class Point(NamedTuple):
     system: str
     coordinates: Sequence[float]
     label: str
@@ -67,38 +67,21 @@ class Vocabulary:
 
     def number(self, label: str, exclude: Collection[str]) -> int:
         """From 0; -1 for a label that is left out."""
-        name = SYNONYMS.get(plain(label), label)
-        known = {plain(own): own for own in self.names} | {plain(old): new for old, new in self.merged.items()}
-        if {*map(plain, (label, name, known.get(plain(name), name)))} & {
-            plain(SYNONYMS.get(plain(x), x)) for x in exclude
-        }:
+        known = {canonical(own): own for own in self.names} | {canonical(old): new for old, new in self.merged.items()}
+        pattern = known.get(_usual_name(label))
+        if {_usual_name(label), _usual_name(pattern or label)} & set(map(_usual_name, exclude)):
             return -1
-        if plain(name) not in known:
+        if pattern is None:
             raise ValueError(f"{label!r} is none of {', '.join(self.names)}; rename it, or give it to --exclude")
-        return self.names.index(known[plain(name)])
+        return self.names.index(pattern)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Names the file in whatever its content causes."""
-    try:
-        yield
-    except (DocumentError, ValueError) as error:
-        raise InputError(f"{path}: {str(error).rstrip('.')}.") from error
-    except (KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
-        raise InputError(f"{path}: lacks a part that such a file has ({error}). Export it again.") from error
+@lru_cache(1024)
+def _usual_name(label: str) -> str:
+    return canonical(SYNONYMS.get(canonical(label), label))
 
 
-def of_case(records: Sequence[Record], case: str) -> list[Record]:
-    """A table with a `case` column can serve many scans."""
-    if not any(record.cells["case"] for record in records):
-        return list(records)
-    if nameless := [record.line for record in records if not record.cells["case"]]:
-        raise ValueError(f"row {nameless[0]}: `case` is empty; fill it in")
-    return [record for record in records if folded(without_uids(composed(record.cells["case"]))) == folded(case)]
-
-
-def read_marked(path: Path, case: str, vocabulary: Vocabulary, exclude: Collection[str]) -> list[tuple[Marked, int]]:
+def read_marked(path: Path, case: str, vocabulary: Vocabulary, exclude: Collection[str]) -> list[tuple[Point, int]]:
     """The points of a file that is not a label map, each with its pattern's number."""
     with reading(path):
         if path.suffix.lower() == ".fcsv":
@@ -138,7 +121,7 @@ def require_in_lungs(path: Path, positions: Floats, scan: Scan, lungs: Labels, r
     remedy = "Check that the file belongs to this scan, and that its coordinates are LPS millimetres."
     if outside := int(np.count_nonzero(~scan.contains(positions))):
         raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the scan. {remedy}")
-    centres, reaches = scan.indices(positions).round(), np.add.outer(radii, [NEAR_LUNG_MM] * 3) / scan.spacing
+    centres, reaches = scan.indices(positions).round(), np.add.outer(radii, np.full(3, NEAR_LUNG_MM)) / scan.spacing
     boxes = zip(np.ceil(centres - reaches).clip(0).astype(int), (centres + reaches + 1).astype(int), strict=True)
     if (outside := sum(not lungs[tuple(map(slice, *box))].any() for box in boxes)) > len(positions) / 2:
         raise InputError(f"{path}: {outside} of its {len(positions)} points lie outside the lungs. {remedy}")
@@ -159,17 +142,17 @@ def read_regions(path: Path, scan: Scan, vocabulary: Vocabulary, exclude: Collec
 
 
 def _from_regions(regions: Labels) -> tuple[Ints, Ints]:
-    random, indices, numbers = np.random.default_rng(0), [np.zeros((0, 3), np.int64)], []
+    random, indices = np.random.default_rng(0), [np.zeros((0, 3), np.int64)]
     for value in np.flatnonzero(np.bincount(regions[regions > 0])):
         planes = np.flatnonzero((regions == value).any((1, 2)))
         inside = np.stack([depth(regions[plane] == value) for plane in planes])
         chosen = random.permutation(np.argwhere(inside >= min(10, inside.max() / 2)))[:POINTS_A_REGION]
         indices.append(np.column_stack([planes[chosen[:, 0]], chosen[:, 1:]]))
-        numbers += [value - 1] * len(chosen)
-    return np.concatenate(indices), np.array(numbers, np.int64)
+    voxels = np.concatenate(indices)
+    return voxels, regions[tuple(voxels.T)].astype(np.int64) - 1
 
 
-def _position(point: Marked, scan: Scan) -> Floats:
+def _position(point: Point, scan: Scan) -> Floats:
     coordinates = np.multiply(point.coordinates, SIGNS[point.system], dtype=float)
     return scan.positions(scan.from_stored(coordinates)) if point.system == "IJK" else coordinates
 
@@ -183,30 +166,30 @@ def _unnumbered(label: str) -> str:
     return re.sub(r"(?<=[^\d\s_-])([-_]\d+)+$", "", label[:200])
 
 
-def _table(path: Path, case: str) -> list[Marked]:
+def _table(path: Path, case: str) -> list[Point]:
     return [
-        Marked(system, [number_in(record, axis) for axis in columns[:3]], _unnumbered(record.cells[columns[3]]))
-        for record in of_case(read_any(path, list(TABLES), ["case"]), case)
+        Point(system, [number_in(record, axis) for axis in columns[:3]], _unnumbered(record.cells[columns[3]]))
+        for record in read_annotation_table(path, tuple(TABLES)).rows_of(case)
         for columns, system in TABLES.items()
         if columns[0] in record.cells
     ]
 
 
-def _slicer(path: Path) -> list[Marked]:
+def _slicer(path: Path) -> list[Point]:
     return [
-        Marked(str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"]))
+        Point(str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"]))
         for markup in parse_json(content_of(path))["markups"]
         for point in markup["controlPoints"]
         if point.get("positionStatus", "defined") == "defined"
     ]
 
 
-def _cip(path: Path) -> list[Marked]:
+def _cip(path: Path) -> list[Point]:
     root = parse_xml(io.BytesIO(content_of(path)))
     if root.tag != "GeometryTopologyData":
         raise ValueError(f"XML that starts with <{root.tag}> is not from the Chest Imaging Platform")
     return [
-        Marked(
+        Point(
             root.findtext("CoordinateSystem", "").strip(),
             [float(value.text or "") for value in point.iterfind("Coordinate/value")],
             _cip_name(int(point.findtext("ChestType", "0"))),

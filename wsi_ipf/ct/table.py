@@ -1,6 +1,5 @@
 """The user's table of scans, validated."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +10,14 @@ from typing import NamedTuple
 from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import locate
+from wsi_ipf.core.names import canonical, usual_spellings
 from wsi_ipf.core.tables import composed, read_table
+from wsi_ipf.ct.annotation_tables import goes_by_series
 from wsi_ipf.ct.scans.reading import stem, without_uids
-from wsi_ipf.experiment.cases import case_problems, usual_spellings
+from wsi_ipf.experiment.cases import case_problems
 
-GRADE_CODES = {"none": "noila"} | {
-    f"{code}{decimals}": name for code, name in enumerate(("noila", "indeterminate", "ila")) for decimals in ("", ".0")
-}
+GRADE_CODES = {"none": "noila", "0": "noila", "1": "indeterminate", "2": "ila"}
+GROUPING_COLUMNS = ("scanner", "kernel", "fold")
 
 
 class Columns(NamedTuple):
@@ -38,13 +38,8 @@ class ScanRow:
 
     @property
     def label(self) -> str:
-        label = plain(self.cells.get("label", ""))
+        label = canonical(self.cells.get("label", ""))
         return GRADE_CODES.get(label, label)
-
-
-def plain(text: str) -> str:
-    """The form in which the names of patterns and grades are compared."""
-    return re.sub(r"[\s_-]", "", folded(text))
 
 
 def read_scan_table(path: Path, columns: Columns) -> tuple[list[ScanRow], list[str]]:
@@ -54,11 +49,15 @@ def read_scan_table(path: Path, columns: Columns) -> tuple[list[ScanRow], list[s
     if not records:
         raise InputError(f"{path}: has no rows under its header. Add a row for each scan.")
     rows, problems = [], []
-    spelling = usual_spellings(composed(r.cells.get(name, "")) for r in records for name in ("scanner", "kernel"))
+    spellings = {
+        name: usual_spellings(composed(record.cells[name]) for record in records)
+        for name in GROUPING_COLUMNS
+        if name in records[0].cells
+    }
     for line, cells in records:
         files = {name: locate(path.parent, cells[name]) for name in paths if cells[name]}
         texts = {name: composed(text) for name, text in cells.items() if name not in ("case", *paths)}
-        texts |= {name: spelling[texts[name]] for name in ("scanner", "kernel") if name in texts}
+        texts |= {name: usual[texts[name]] for name, usual in spellings.items()}
         problems += [
             f"row {line}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]
         ]
@@ -71,7 +70,7 @@ def read_scan_table(path: Path, columns: Columns) -> tuple[list[ScanRow], list[s
             rows.append(ScanRow(without_uids(composed(cells["case"])), files, texts, line=line))
     listed = Counter(row.files["path"].resolve() for row in rows)
     problems += [f"{scan} is listed {count} times; keep one row" for scan, count in listed.items() if count > 1]
-    return named(rows), problems + case_problems(rows) + _shared_marks(rows, columns.files)
+    return named(rows), problems + case_problems(rows) + _shared_annotations(rows, columns.files)
 
 
 def rows_of(scans: Iterable[Path], mask: Path | None = None) -> list[ScanRow]:
@@ -98,15 +97,14 @@ def named(rows: Sequence[ScanRow]) -> list[ScanRow]:
             path: "-".join([*own[max(1, len(own) - depth) :], stem(path)])
             for path, own in zip(paths, folders, strict=True)
         }
-    counts = Counter(map(folded, names.values()))  # what still clashes differs in its suffix alone
-    return [
-        replace(row, name=without_uids(name + path.name.removeprefix(stem(path)) * (counts[folded(name)] > 1)))
-        for row in rows
-        for path, name in [(row.files["path"], names[row.files["path"]])]
-    ]
+    counts = Counter(map(folded, names.values()))
+    for path, name in names.items():
+        if counts[folded(name)] > 1:  # what still clashes differs in its suffix alone
+            names[path] = name + path.name.removeprefix(stem(path))
+    return [replace(row, name=without_uids(names[row.files["path"]])) for row in rows]
 
 
-def _shared_marks(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[str]:
+def _shared_annotations(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[str]:
     """Two reconstructions of one scan have the same coordinates, and LUNA16's table goes by series."""
     uses = Counter(
         (row.case, row.cells.get("kernel"), row.files[name]) for row in rows for name in columns if name in row.files
@@ -114,5 +112,5 @@ def _shared_marks(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[str]:
     return [
         f"{count} scans of case {case} share {path}, whose positions fit only one; give each a file of its own"
         for (case, _, path), count in uses.items()
-        if count > 1 and exists(path) and not path.name.startswith("annotations")
+        if count > 1 and exists(path) and not goes_by_series(path)
     ]

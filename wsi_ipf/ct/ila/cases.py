@@ -19,7 +19,7 @@ from classify.sampling import BalancedSampler
 from classify.settings import FitSettings
 from wsi_ipf.core.arrays import Floats, Ints
 from wsi_ipf.ct.grades import ILA
-from wsi_ipf.ct.study.estimators import Plain, answers, plain
+from wsi_ipf.ct.study.estimators import Estimator, answers, as_arrays
 
 KINDS = ("svm", "forest", "cnn")
 TARGETS = {2: np.array([0, 0, 1.0]), 3: np.array([0, 0.5, 1])}  # for each grade, under two labels and under three
@@ -51,7 +51,7 @@ class ProfileNetwork(nn.Module):
         return self.layers(4 * profiles[:, None].float() - 2)[:, 0]
 
 
-def case_probabilities(model: Plain, profiles: Floats) -> Floats:
+def case_probabilities(model: Estimator, profiles: Floats) -> Floats:
     if "kind" in model:  # otherwise it is a CNN's weights
         return answers(model, profiles).clip(0, 1)
     network = ProfileNetwork(len(model["layers.0.weight"]))
@@ -70,13 +70,13 @@ def fit_case_model(
         scores = np.zeros(len(profiles))
         for fold in np.unique(folds):
             rest = folds != fold
-            model = _fitted(kind, options, profiles[rest], targets[rest], weights[rest], effort)
+            model = _fit_one(kind, options, profiles[rest], targets[rest], weights[rest], effort)
             scores[~rest] = case_probabilities(model, profiles[~rest])
         return scores
 
     tried = [(options, validated(options)) for options in _grid(kind)]
     options, scores = min(tried, key=lambda trial: weights @ (trial[1] - targets) ** 2)
-    return _fitted(kind, options, profiles, targets, weights, effort), youden_threshold(ill, scores)
+    return _fit_one(kind, options, profiles, targets, weights, effort), youden_threshold(ill, scores)
 
 
 def _grid(kind: str) -> Iterator[dict[str, Any]]:
@@ -88,12 +88,12 @@ def _grid(kind: str) -> Iterator[dict[str, Any]]:
     return (dict(zip(grids[kind], values, strict=True)) for values in product(*grids[kind].values()))
 
 
-def _fitted(kind: str, options: dict[str, Any], x: Floats, targets: Floats, weights: Floats, effort: Effort) -> Any:
+def _fit_one(kind: str, options: dict[str, Any], x: Floats, targets: Floats, weights: Floats, effort: Effort) -> Any:
     if kind == "svm":
-        return plain(SVR(epsilon=0.05, **options).fit(x, targets, weights))
+        return as_arrays(SVR(epsilon=0.05, **options).fit(x, targets, weights))
     if kind == "forest":
         forest = RandomForestRegressor(effort.trees, max_features="sqrt", random_state=effort.seed, **options)
-        return plain(forest.fit(x, targets, weights))
+        return as_arrays(forest.fit(x, targets, weights))
     torch.manual_seed(effort.seed)
     network, sampler = ProfileNetwork(**options), BalancedSampler(targets == 1, np.arange(len(x)), effort.seed)
 

@@ -33,9 +33,9 @@ from wsi_ipf.ct.study.estimators import load_estimators, save_estimators
 from wsi_ipf.ct.study.method import Arrays, CtRecipe, IneligibleError, Method, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared, Stack
-from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
+from wsi_ipf.ct.study.scorer import Examples, Images, Scorer, balanced_trainer
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import fitted, loaded
+from wsi_ipf.ct.study.weights import load_network, train_network
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.folds import stratified_folds
@@ -65,7 +65,7 @@ class Stages(NamedTuple):
     thresholds: Mapping[str, float]
 
 
-class Fitted(Record):
+class IlaFacts(Record):
     """This method's part of a model's details."""
 
     encoder: EncoderSettings
@@ -131,10 +131,12 @@ class Ila(Method[IlaRecipe, Stages]):
         return {"thresholds": thresholds, "encoder": asdict(encoder), "slice_networks": sorted(set(folds.tolist()))}
 
     def load(self, model: Artifact, device: str) -> Stages:
-        facts = model.details_as(Fitted)
+        facts = model.details_as(IlaFacts)
         encoder, folds = facts.encoder, facts.slice_networks
         slices = {
-            labels: [loaded(Scorer.of_timm(encoder), model.path, f"slices-{labels}-{fold}", device) for fold in folds]
+            labels: [
+                load_network(Scorer.of_timm(encoder), model.path, f"slices-{labels}-{fold}", device) for fold in folds
+            ]
             for labels in TARGETS
         }
         return Stages(slices, load_estimators(model.path), facts.thresholds)
@@ -179,10 +181,10 @@ class Ila(Method[IlaRecipe, Stages]):
                 "Give `slices` for at least four cases with ILA, and as many cases without."
             )
         known, fit = np.flatnonzero(grades != UNLABELLED), self.recipe.fit
-        examples = lambda rows: images.take(known[rows]), TARGETS[labels][grades[known]], images.cases[known]
-        trainer = balanced_trainer(*examples, fit, len(known), _mirrored, context.seed)
+        examples = Examples(lambda rows: images.take(known[rows]), TARGETS[labels][grades[known]], images.cases[known])
+        trainer = balanced_trainer(examples, fit, len(known), _mirrored, context.seed)
         build = partial(Scorer.of_timm, encoder, context.files["weights"] if self.recipe.pretrained else None)
-        return fitted(name, build, trainer, context)
+        return train_network(name, build, trainer, context)
 
     def _scored(self, model: Stages, images: Images, z: Floats, names: Sequence[str]) -> Tables:
         """A case model answers for each slice network's profile, and the answers are averaged."""

@@ -13,7 +13,7 @@ from wsi_ipf.ct.grades import GRADES, by_case, evidence_of, grade_of
 from wsi_ipf.ct.pictures import roc_plot, show_slice
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.method import Tables
-from wsi_ipf.ct.study.summary import Summary, in_words
+from wsi_ipf.ct.study.summary import Summary, in_words, noting_primary
 from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
 from wsi_ipf.experiment.results import SIGNIFICANT
 
@@ -26,9 +26,9 @@ def summarise(tables: Tables, primary: str) -> Summary:
     results, summary = {}, Summary()
     for name, rows in tables["models"].groupby("model", sort=False):
         cases = by_case(rows, "probability", "threshold")
-        plain = evidence_of(cases, cases["probability"]).estimates
+        at_half = evidence_of(cases, cases["probability"]).estimates
         youden = evidence_of(cases, cases["probability"] >= cases["threshold"]).estimates
-        results[name] = {key: plain[key] for key in ("auc", "auc_pooled", "sensitivity", "specificity")}
+        results[name] = {key: at_half[key] for key in ("auc", "auc_pooled", "sensitivity", "specificity")}
         results[name] |= {f"youden_{key}": youden[key] for key in ("sensitivity", "specificity")}
         results[name]["youden_threshold"] = float(cases["threshold"].mean())  # type: ignore[assignment]
     cases, own = by_case(tables["cases"], "probability"), results[primary]
@@ -54,7 +54,7 @@ def summarise(tables: Tables, primary: str) -> Summary:
     summary.table(
         "The twelve models (as the paper's Table 2)",
         ["Slice labels, case labels, model", "AUC", "Pooled AUC", *at_thresholds, "Youden threshold"],
-        ([name + " (primary)" * (name == primary), *row.values()] for name, row in results.items()),
+        ([noting_primary(name, primary), *row.values()] for name, row in results.items()),
     )
     summary.note(
         "Indeterminate cases count as negative. The primary model was fixed beforehand; the rest are exploratory. "
@@ -95,7 +95,7 @@ def most_suspicious(z: Floats, probabilities: Floats) -> list[int]:
 
 def profile_picture(scan: Scan, lungs: Labels, planes: Ints, z: Floats, probabilities: Floats) -> Figure:
     figure, chosen = new_figure(11, 3.4), most_suspicious(z, probabilities)
-    curve, *panels = figure.subplots(1, len(chosen) + 1, width_ratios=[1] + [2] * len(chosen))
+    curve, *panels = figure.subplots(1, len(chosen) + 1, width_ratios=[1, *(2 for _ in chosen)])
     curve.plot(probabilities, z, "-o", color=LINE_COLOURS[0], markevery=chosen, markersize=4)
     curve.set(xlabel="Slice probability", ylabel="z (mm), from base up to apex", xlim=(-0.05, 1.05))
     for axes, number in zip(panels, chosen, strict=True):

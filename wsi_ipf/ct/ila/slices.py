@@ -8,10 +8,11 @@ import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, Labels
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.tables import number_in, read_table
+from wsi_ipf.core.names import canonical
+from wsi_ipf.core.tables import number_in
+from wsi_ipf.ct.annotation_tables import read_annotation_table, reading
 from wsi_ipf.ct.grades import grade_of
 from wsi_ipf.ct.lungs import wall_distance
-from wsi_ipf.ct.points import of_case, reading
 from wsi_ipf.ct.scans.scan import Scan, extent
 from wsi_ipf.ct.study.scorer import Images, windowed
 
@@ -33,7 +34,7 @@ def ineligibility(scan: Scan, kernel: str) -> list[str]:
         "its slices differ in thickness": len(thickness) > 1,
         f"its slices are {interval:g} mm apart, more than they are thick": interval > max(thickness) + 0.01,
         "its slices are not axial": not scan.axial,
-        f"its kernel, {kernel}, is a sharp one": bool(SHARP_KERNEL.fullmatch(kernel)),
+        f"its kernel, {kernel}, is a sharp one": bool(SHARP_KERNEL.fullmatch(canonical(kernel))),
     }
     return [reason for reason, applies in broken.items() if applies]
 
@@ -69,7 +70,7 @@ def read_ranges(path: Path, case: str) -> list[tuple[float, float, int]]:
     """Each row's lowest and highest z, and its grade."""
     ranges = []
     with reading(path):
-        for record in of_case(read_table(path, ("z", "label"), ("to_z", "case")), case):
+        for record in read_annotation_table(path, (("z", "label"),), ("to_z",)).rows_of(case):
             ends = number_in(record, "z"), number_in(record, "to_z" if record.cells["to_z"] else "z")
             try:
                 ranges.append((min(ends), max(ends), grade_of(record.cells["label"])))

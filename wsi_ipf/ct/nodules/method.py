@@ -30,9 +30,9 @@ from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.study.method import Arrays, CtRecipe, Method, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared, Stack
-from wsi_ipf.ct.study.scorer import Images, Scorer, balanced_trainer
+from wsi_ipf.ct.study.scorer import Examples, Images, Scorer, balanced_trainer
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import fitted, loaded
+from wsi_ipf.ct.study.weights import load_network, train_network
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.workflow.artifacts import Artifact
@@ -61,7 +61,7 @@ class Judges(NamedTuple):
     ground_glass: Scorer | None
 
 
-class Fitted(Record):
+class NodulesFacts(Record):
     """This method's part of a model's details."""
 
     ground_glass: EncoderSettings | None
@@ -87,29 +87,33 @@ class Nodules(Method[NodulesRecipe, Judges]):
 
     def rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
         rows, problems = (rows_in(table), []) if table.is_dir() else super().rows(table)
-        unmarked = rows and not problems and not any("nodules" in row.files for row in rows)
-        return rows, problems + ["no row names a file of marked nodules; add the column `nodules`"] * bool(unmarked)
+        if rows and not problems and not any("nodules" in row.files for row in rows):
+            problems.append("no row names a file of marked nodules; add the column `nodules`")
+        return rows, problems
 
     def weights(self) -> dict[str, Path]:
         return find_backbone(self.recipe.backbone, self.recipe.input_px, self.recipe.pretrained).files
 
     def check(self, row: ScanRow) -> None:
         path = row.files.get("nodules")
-        if path and row.line and not is_volume(path):
-            series = "not read yet" * row.files["path"].is_dir()
-            lidc_root(path) if path.suffix.lower() == ".xml" else read_listed(path, row, series)
+        if not path or not row.line or is_volume(path):
+            return
+        if path.suffix.lower() == ".xml":
+            lidc_root(path)
+        else:
+            read_listed(path, row)
 
     def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
         if UNREAD in row.cells:
             raise InputError("no XML file describes this series. Add the LIDC-IDRI annotations to the folder.")
-        marks = np.reshape(read_nodules(row, scan, self.recipe.min_readers), (-1, len(Nodule._fields)))
-        nodules, ignored = marks[marks[:, -1] == 1], marks[marks[:, -1] == 0]
+        annotated = np.reshape(read_nodules(row, scan, self.recipe.min_readers), (-1, len(Nodule._fields)))
+        nodules, ignored = annotated[annotated[:, -1] == 1], annotated[annotated[:, -1] == 0]
         if len(nodules):
             require_in_lungs(row.files["nodules"], nodules[:, :3], scan, lungs, nodules[:, 3] / 2)
         candidates = find_candidates(scan, lungs, self.recipe.candidates)[PLACE].to_numpy(float)
         hits = _within(candidates, nodules)
-        # Candidates at a mark's edge are neither sure positives nor sure negatives.
-        near = _within(candidates, marks + np.eye(marks.shape[1])[3] * 6).any(1)
+        # Candidates at an annotation's edge are neither sure positives nor sure negatives.
+        near = _within(candidates, annotated + np.eye(annotated.shape[1])[3] * 6).any(1)
         beside = nodules[nodules[:, 3] >= 2 * scan.spacing[0] + SHIFTED_FROM_MM]
         examples = [(nodules, 0), (beside, 1), (beside, -1)]
         return {
@@ -145,10 +149,9 @@ class Nodules(Method[NodulesRecipe, Judges]):
                 ]
             )
 
-        trainer = balanced_trainer(
-            take, targets[known], cases[known], recipe.fit, 2 * len(marked), _augmented, context.seed
-        )
-        fitted("detector", partial(detector, recipe.detector, recipe.input_px), trainer, context)
+        examples = Examples(take, targets[known], cases[known])
+        trainer = balanced_trainer(examples, recipe.fit, 2 * len(marked), _augmented, context.seed)
+        train_network("detector", partial(detector, recipe.detector, recipe.input_px), trainer, context)
         kinds = Stack(scans, "ground_glass").whole
         if not {0, 1} <= set(kinds):
             return {"ground_glass": None}
@@ -156,17 +159,17 @@ class Nodules(Method[NodulesRecipe, Judges]):
             np.flatnonzero(~np.isnan(kinds)),
             find_backbone(recipe.backbone, recipe.input_px, False).settings.encoder,
         )
-        examples = lambda rows: marked.take(typed[rows]), kinds[typed], marked.cases[typed]
-        trainer = balanced_trainer(*examples, recipe.ground_glass_fit, len(typed), _augmented, context.seed)
+        examples = Examples(lambda rows: marked.take(typed[rows]), kinds[typed], marked.cases[typed])
+        trainer = balanced_trainer(examples, recipe.ground_glass_fit, len(typed), _augmented, context.seed)
         weights = context.files["weights"] if recipe.pretrained else None
-        fitted("ground-glass", partial(Scorer.of_timm, encoder, weights), trainer, context)
+        train_network("ground-glass", partial(Scorer.of_timm, encoder, weights), trainer, context)
         return {"ground_glass": asdict(encoder)}
 
     def load(self, model: Artifact, device: str) -> Judges:
-        encoder = model.details_as(Fitted).ground_glass
+        encoder = model.details_as(NodulesFacts).ground_glass
         return Judges(
-            loaded(detector(self.recipe.detector, self.recipe.input_px), model.path, "detector", device),
-            loaded(Scorer.of_timm(encoder), model.path, "ground-glass", device) if encoder else None,
+            load_network(detector(self.recipe.detector, self.recipe.input_px), model.path, "detector", device),
+            load_network(Scorer.of_timm(encoder), model.path, "ground-glass", device) if encoder else None,
         )
 
     def score(self, model: Judges, scan: Prepared, files: ScanFiles | None) -> Tables:
@@ -203,9 +206,9 @@ class Nodules(Method[NodulesRecipe, Judges]):
         return {"cases": pd.DataFrame([{"findings": len(findings)}]), "findings": findings}
 
 
-def _within(points: Floats, marks: Floats) -> Mask:
-    """LUNA16's rule, points x marks: within the mark's radius."""
-    return cdist(points[:, :3], marks[:, :3]) <= marks[:, 3] / 2
+def _within(points: Floats, nodules: Floats) -> Mask:
+    """LUNA16's rule, points x nodules: within the nodule's radius."""
+    return cdist(points[:, :3], nodules[:, :3]) <= nodules[:, 3] / 2
 
 
 def _findings(model: Judges, candidates: Floats, images: Images) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Marked nodules: LIDC-IDRI XML, LUNA16 and plain tables, and label maps."""
+"""Marked nodules: LIDC-IDRI XML, tables in LUNA16's form or our own, and label maps."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -14,18 +14,18 @@ from scipy.spatial.distance import cdist
 
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.documents import content_of, parse_xml
-from wsi_ipf.core.tables import Record, number_in, read_any
-from wsi_ipf.ct.points import Vocabulary, of_case, read_regions, reading
+from wsi_ipf.core.tables import Record, number_in
+from wsi_ipf.ct.annotation_tables import LUNA16_COLUMNS, NODULE_COLUMNS, SERIES, read_nodule_table, reading
+from wsi_ipf.ct.points import Vocabulary, read_regions
 from wsi_ipf.ct.scans.reading import UID, stem
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.scans.volumes import is_volume
-from wsi_ipf.ct.table import ScanRow, plain
+from wsi_ipf.ct.table import ScanRow
 
-PLAIN, LUNA16 = ("x", "y", "z", "diameter_mm"), ("coordx", "coordy", "coordz", "diameter_mm", "seriesuid")
 KINDS = Vocabulary(("solid", "ground glass"), {"part solid": "solid", "non-solid": "ground glass"})
 UNSIZED_MM = 10.0  # the diameter that LUNA16 gives to marks without one
 GROUND_GLASS_TEXTURE = 2  # LIDC's scale runs from 1, non-solid, to 5, solid
-MAX_MARKS, MAX_DIAMETER_MM = 5000, 300
+MAX_ANNOTATIONS, MAX_DIAMETER_MM = 5000, 300
 
 
 class Nodule(NamedTuple):
@@ -38,7 +38,9 @@ class Nodule(NamedTuple):
     counts: bool = True  # if not, a finding on it is neither right nor wrong
 
 
-class Mark(NamedTuple):
+class Annotation(NamedTuple):
+    """What one reader of LIDC-IDRI drew."""
+
     reader: int
     centre: Floats
     diameter_mm: float | None  # None for a point
@@ -58,16 +60,16 @@ def read_nodules(row: ScanRow, scan: Scan, min_readers: int) -> list[Nodule]:
 
 
 def read_listed(path: Path, row: ScanRow, series: str = "") -> list[Nodule]:
+    """`series` is the UID of a scan that is DICOM."""
     with reading(path):
-        records = read_any(path, (PLAIN, LUNA16), ("label", "case"))
-        if records and "seriesuid" in records[0].cells:
-            if not series and not UID.fullmatch(stem(row.files["path"])):
+        table, name = read_nodule_table(path), stem(row.files["path"])
+        if table.goes_by == SERIES:
+            if not series and not row.files["path"].is_dir() and not UID.fullmatch(name):
                 raise ValueError("its rows go by series UID, so a scan must be DICOM, or keep that UID as its name")
-            own = [record for record in records if record.cells["seriesuid"] in (series, stem(row.files["path"]))]
-            return [_listed(record, LUNA16) for record in own]
-        if not (own := of_case(records, row.case)) and records:
+            return [_listed(record, LUNA16_COLUMNS) for record in table.rows_of(series, name)]
+        if not (own := table.rows_of(row.case)) and table.records:
             raise ValueError(f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty")
-        return [_listed(record, PLAIN) for record in own]
+        return [_listed(record, NODULE_COLUMNS) for record in own]
 
 
 def _listed(record: Record, columns: Sequence[str]) -> Nodule:
@@ -76,7 +78,7 @@ def _listed(record: Record, columns: Sequence[str]) -> Nodule:
     if not 0 < diameter <= MAX_DIAMETER_MM:
         raise ValueError(f"row {record.line}: `diameter_mm` must be above 0 and at most {MAX_DIAMETER_MM}")
     label = record.cells["label"]
-    return Nodule(x, y, z, diameter, KINDS.number(label, ()) if plain(label) else np.nan)
+    return Nodule(x, y, z, diameter, KINDS.number(label, ()) if label.strip("-") else np.nan)
 
 
 def lidc_root(path: Path) -> Element:
@@ -99,30 +101,38 @@ def read_lidc(path: Path, scan: Scan, min_readers: int) -> list[Nodule]:
             raise ValueError("its outlines are in DICOM pixels, which a conversion can flip. Give the DICOM series")
         if scan.acquisition.series != lidc_series(root):
             raise ValueError("it describes another series. Check the `nodules` column")
-        marks = [
-            mark
+        annotations = [
+            drawn
             for reader, session in enumerate(root.iterfind("{*}readingSession"))
-            for mark in _marks(session, reader, scan)
+            for drawn in _annotations(session, reader, scan)
         ]
-        if len(marks) > MAX_MARKS:
-            raise ValueError(f"it is over the limit of {MAX_MARKS:,} marks")
-    marks = [mark for mark in marks if scan.contains(mark.centre)]  # a slab holds only some
-    outlined = [mark for mark in marks if mark.diameter_mm]
-    nodules = [Nodule(*mark.centre, UNSIZED_MM, counts=False) for mark in marks if not mark.diameter_mm]  # type: ignore[misc,call-arg]
-    centres, radii = np.reshape([m.centre for m in outlined], (-1, 3)), np.array([m.diameter_mm for m in outlined]) / 2
+        if len(annotations) > MAX_ANNOTATIONS:
+            raise ValueError(f"it is over the limit of {MAX_ANNOTATIONS:,} annotations")
+    annotations = [drawn for drawn in annotations if scan.contains(drawn.centre)]  # a slab holds only some
+    outlined = [drawn for drawn in annotations if drawn.diameter_mm]
+    pointed_at = [drawn.centre for drawn in annotations if not drawn.diameter_mm]
+    ignored = [Nodule(x, y, z, UNSIZED_MM, counts=False) for x, y, z in pointed_at]
+    return ignored + [_agreed(group, min_readers) for group in _overlapping(outlined)]
+
+
+def _overlapping(outlined: Sequence[Annotation]) -> Iterator[list[Annotation]]:
+    centres = np.reshape([drawn.centre for drawn in outlined], (-1, 3))
+    radii = np.array([drawn.diameter_mm for drawn in outlined]) / 2
     count, groups = connected_components(cdist(centres, centres) < radii + radii[:, None]) if outlined else (0, [])
     for group in range(count):
-        own = [mark for mark, number in zip(outlined, groups, strict=True) if number == group]
-        textures, readers = [m.texture for m in own if not np.isnan(m.texture)], len({m.reader for m in own})
-        ground_glass = float(np.median(textures) <= GROUND_GLASS_TEXTURE) if textures else np.nan
-        x, y, z = centres[groups == group].mean(0)
-        nodules.append(
-            Nodule(x, y, z, 2 * radii[groups == group].mean(), ground_glass, readers, readers >= min_readers)
-        )
-    return nodules
+        yield [drawn for drawn, number in zip(outlined, groups, strict=True) if number == group]
 
 
-def _marks(session: Element, reader: int, scan: Scan) -> Iterator[Mark]:
+def _agreed(group: Sequence[Annotation], min_readers: int) -> Nodule:
+    x, y, z = np.mean([drawn.centre for drawn in group], 0)
+    diameter = np.array([drawn.diameter_mm for drawn in group]).mean()
+    textures = [drawn.texture for drawn in group if not np.isnan(drawn.texture)]
+    ground_glass = float(np.median(textures) <= GROUND_GLASS_TEXTURE) if textures else np.nan
+    readers = len({drawn.reader for drawn in group})
+    return Nodule(x, y, z, diameter, ground_glass, readers, readers >= min_readers)
+
+
+def _annotations(session: Element, reader: int, scan: Scan) -> Iterator[Annotation]:
     def positions(element: Element, points: Floats) -> Floats:
         placed = scan.positions(scan.from_stored(np.column_stack([points, np.zeros(len(points))])))
         return np.column_stack([placed[:, :2], np.full(len(points), float(element.findtext("{*}imageZposition", "")))])
@@ -134,18 +144,18 @@ def _marks(session: Element, reader: int, scan: Scan) -> Iterator[Mark]:
         return np.array(found)
 
     for other in session.iterfind("{*}nonNodule"):
-        yield Mark(reader, positions(other, pixels(other, "{*}locus"))[0], None)
+        yield Annotation(reader, positions(other, pixels(other, "{*}locus"))[0], None)
     for nodule in session.iterfind("{*}unblindedReadNodule"):
         outlines = [(roi, pixels(roi, "{*}edgeMap")) for roi in nodule.iterfind("{*}roi")]
         inside = [positions(roi, _enclosed(points)) for roi, points in outlines]
         signs = [-1 if roi.findtext("{*}inclusion", "").strip().upper() == "FALSE" else 1 for roi, _ in outlines]
         voxels = sum(sign * len(points) for sign, points in zip(signs, inside, strict=True))
         if voxels <= 0:
-            yield Mark(reader, positions(*outlines[0]).mean(0), None)
+            yield Annotation(reader, positions(*outlines[0]).mean(0), None)
             continue
         centre = sum(sign * points.sum(0) for sign, points in zip(signs, inside, strict=True)) / voxels
         texture = float(nodule.findtext("{*}characteristics/{*}texture") or "nan")
-        yield Mark(reader, np.asarray(centre), _sphere_mm(voxels * scan.voxel_ml), texture)
+        yield Annotation(reader, np.asarray(centre), _sphere_mm(voxels * scan.voxel_ml), texture)
 
 
 def _enclosed(outline: Floats) -> Floats:

@@ -12,7 +12,7 @@ from torchvision.models import GoogLeNet, vgg
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.ct.patterns.networks import DROPOUT, Standardised
 from wsi_ipf.ct.patterns.views import CHANNELS
-from wsi_ipf.ct.study.estimators import Plain
+from wsi_ipf.ct.study.estimators import Estimator
 
 PRETRAINED = ("vgg16-pretrained", "vgg16-early", "vgg16-late")
 FUSIONS = PRETRAINED[1:]
@@ -32,14 +32,14 @@ def local_histograms(views: Hounsfield, wall_mm: Floats) -> Floats:
     return np.column_stack([shares, WALL_WEIGHT * np.minimum(wall_mm / WALL_MM, 1)])
 
 
-def histogram_examples(histograms: Floats, classes: Ints, seed: int) -> Plain:
+def histogram_examples(histograms: Floats, classes: Ints, seed: int) -> Estimator:
     """At most 600 points a class, as the paper trains on."""
     random = np.random.default_rng(seed)
     kept = np.concatenate([random.permutation(np.flatnonzero(classes == value))[:600] for value in np.unique(classes)])
     return {"histograms": histograms[kept], "classes": classes[kept]}
 
 
-def histogram_calls(examples: Plain, histograms: Floats) -> Ints:
+def histogram_calls(examples: Estimator, histograms: Floats) -> Ints:
     neighbours = KNeighborsClassifier(min(NEIGHBOURS, len(examples["classes"])), metric="manhattan", algorithm="brute")
     return neighbours.fit(examples["histograms"], examples["classes"]).predict(histograms)
 

@@ -28,7 +28,8 @@ def dense_probabilities(
 
 
 def _hidden(network: PatternNetwork, view: str, grid: Hounsfield, points: Ints, step: int, compute: Compute) -> Tensor:
-    axis, scale, reach = NORMALS.get(view, 0), 2 if view == "wide" else 1, SLAB // 2 * (view == "slab")
+    axis, scale = NORMALS.get(view, 0), 2 if view == "wide" else 1
+    reach = SLAB // 2 if view == "slab" else 0
     planes, within, half = np.moveaxis(grid, axis, 0), np.delete(points, axis, 1), SIDE // 2 * scale
     parts, order = [], []
     for number in np.unique(points[:, axis]):

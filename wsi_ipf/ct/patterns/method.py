@@ -31,7 +31,7 @@ from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.point_method import PointMethod
 from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.summary import Summary
-from wsi_ipf.ct.study.weights import in_batches, loaded
+from wsi_ipf.ct.study.weights import in_batches, load_network
 from wsi_ipf.ct.table import Columns, ScanRow
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.plots import new_figure
@@ -55,7 +55,7 @@ class Ensemble(NamedTuple):
     compute: Compute
 
 
-class Fitted(Record):
+class PatternsFacts(Record):
     """This method's part of a model's details."""
 
     weights: dict[str, dict[str, float]]  # of the ensemble's networks, by search
@@ -103,10 +103,10 @@ class Patterns(PointMethod[PatternsRecipe, Ensemble]):
     def load(self, model: Artifact, device: str) -> Ensemble:
         recipe, count = self.recipe, len(PATTERNS)
         return Ensemble(
-            {n: loaded(PatternNetwork(n, recipe.width, count), model.path, n, device) for n in recipe.networks},
-            {name: loaded(Baseline(name, count), model.path, name, device) for name in recipe.deep_baselines},
+            {n: load_network(PatternNetwork(n, recipe.width, count), model.path, n, device) for n in recipe.networks},
+            {name: load_network(Baseline(name, count), model.path, name, device) for name in recipe.deep_baselines},
             load_estimators(model.path)["histogram"] if "histogram" in recipe.baselines else None,
-            model.details_as(Fitted).weights,
+            model.details_as(PatternsFacts).weights,
             Compute.on(device, SIDE),
         )
 
@@ -135,7 +135,7 @@ class Patterns(PointMethod[PatternsRecipe, Ensemble]):
     def summarise(self, tables: Tables, fits: Sequence[Artifact]) -> Summary:
         control = "histogram" if "histogram" in self.recipe.baselines else "majority-vote"
         summary = self.summarise_points(tables["points"], self._classifiers, control, "sn")
-        found = [fit.details_as(Fitted).weights for fit in fits]
+        found = [fit.details_as(PatternsFacts).weights for fit in fits]
         weights = {s: pd.DataFrame(each[s] for each in found).mean().to_dict() for s in self.recipe.searches}
         rows = ([name, *(own[name] for own in weights.values())] for name in self.recipe.networks)
         summary.table("Mean weight of each network", ["", *weights], rows)

@@ -106,5 +106,5 @@ def grad_cam(network: PatternNetwork, views: Tensor) -> tuple[Tensor, Tensor]:
     (slopes,) = torch.autograd.grad(best.values.sum(), kept)
     support = (slopes.mean((2, 3), keepdim=True) * kept[0].detach()).sum(1, keepdim=True).relu()
     # The last convolution's 18 x 18 outputs are centred on the middle 36 pixels.
-    support = functional.pad(functional.interpolate(support, scale_factor=2, mode="bilinear"), [6] * 4)[:, 0]
+    support = functional.pad(functional.interpolate(support, scale_factor=2, mode="bilinear"), (6, 6, 6, 6))[:, 0]
     return best.indices.cpu(), (support / support.amax((1, 2), keepdim=True).clamp(1e-12)).cpu()

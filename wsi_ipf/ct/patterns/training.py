@@ -23,7 +23,7 @@ from wsi_ipf.ct.patterns.settings import PatternsRecipe
 from wsi_ipf.ct.patterns.views import SIDE, augmented, centred
 from wsi_ipf.ct.study.estimators import save_estimators
 from wsi_ipf.ct.study.prepared import Prepared, Stack
-from wsi_ipf.ct.study.weights import fitted, in_batches
+from wsi_ipf.ct.study.weights import in_batches, train_network
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import Context
 
@@ -79,11 +79,11 @@ def fit_ensemble(scans: Sequence[Prepared], recipe: PatternsRecipe, count: int, 
     probabilities = {}
     for number, name in enumerate(recipe.networks):
         build = partial(PatternNetwork, name, recipe.width, count, moments)
-        network = fitted(name, build, trainer, replace(context, seed=context.seed + number))
+        network = train_network(name, build, trainer, replace(context, seed=context.seed + number))
         probabilities[name] = in_batches(network, checked, compute).softmax(1)
     for name in recipe.deep_baselines:
         weights = context.files["vgg16"] if name in PRETRAINED else None
-        fitted(name, partial(Baseline, name, count, moments, weights), trainer, context)
+        train_network(name, partial(Baseline, name, count, moments, weights), trainer, context)
     if "histogram" in recipe.baselines:
         save_estimators(
             {"histogram": histogram_examples(Stack(scans, "histograms").whole, classes, seed)}, context.folder

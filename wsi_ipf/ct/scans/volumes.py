@@ -56,8 +56,8 @@ def _read_with_itk(path: Path) -> sitk.Image:
             image = reader.Execute()
     except RuntimeError as error:
         raise ScanError("is damaged, cut short, or not what its name says. Copy it again.") from error
-    if image.GetDimension() > 3:
-        image = image[(slice(None),) * 3 + (0,) * (image.GetDimension() - 3)]
+    while image.GetDimension() > 3:
+        image = image[..., 0]
     to_mm = _millimetres_a_unit(header)
     image.SetSpacing([step * to_mm for step in image.GetSpacing()])
     image.SetOrigin([place * to_mm for place in image.GetOrigin()])

@@ -1,4 +1,4 @@
-"""Fitted scikit-learn estimators as plain arrays. Its own objects do not load from one of its versions to the next."""
+"""Fitted scikit-learn estimators as arrays. Its own objects do not load from one of its versions to the next."""
 
 from itertools import combinations
 from pathlib import Path
@@ -18,12 +18,12 @@ from sklearn.svm import SVC, SVR
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.workflow.training import load_state, save_state
 
-Plain = dict[str, Any]
+Estimator = dict[str, Any]  # as `as_arrays` gives it
 ESTIMATORS = "estimators.safetensors"
 ROWS = 4096
 
 
-def plain(estimator: Any) -> Plain:
+def as_arrays(estimator: Any) -> Estimator:
     """SVMs must have a radial kernel, and a number as gamma."""
     labels = {"classes": estimator.classes_} if hasattr(estimator, "classes_") else {}
     match estimator:
@@ -50,7 +50,10 @@ def plain(estimator: Any) -> Plain:
     return labels | terms | {"kind": "softmax"}
 
 
-def answers(model: Plain, x: Floats, count: int = 0) -> Floats:
+plain = as_arrays
+
+
+def answers(model: Estimator, x: Floats, count: int = 0) -> Floats:
     """A regression's values; or the probabilities of classes numbered below `count`, an SVM's being 0 or 1."""
     if model["kind"] == "forest":
         nodes = tuple(model[name] for name in ("roots", "children_left", "children_right", "feature", "threshold"))
@@ -67,11 +70,11 @@ def answers(model: Plain, x: Floats, count: int = 0) -> Floats:
     return found @ np.eye(count)[model["classes"]] if "classes" in model else found[:, 0]
 
 
-def save_estimators(models: Plain, folder: Path) -> None:
+def save_estimators(models: Estimator, folder: Path) -> None:
     save_state(_converted(models, np.ndarray, lambda array: torch.from_numpy(array.copy())), folder / ESTIMATORS)
 
 
-def load_estimators(folder: Path) -> Plain:
+def load_estimators(folder: Path) -> Estimator:
     return _converted(load_state(folder / ESTIMATORS), torch.Tensor, torch.Tensor.numpy)
 
 

@@ -19,7 +19,7 @@ from wsi_ipf.ct.scans.volumes import is_volume
 from wsi_ipf.ct.study.method import ALL_GROUPS, CtRecipe, Method, Model, Tables
 from wsi_ipf.ct.study.outputs import ScanFiles
 from wsi_ipf.ct.study.prepared import Prepared
-from wsi_ipf.ct.study.summary import Summary, in_words
+from wsi_ipf.ct.study.summary import Summary, in_words, noting_primary
 from wsi_ipf.ct.table import ScanRow
 from wsi_ipf.experiment.results import SIGNIFICANT
 
@@ -47,7 +47,7 @@ class PointMethod(Method[Recipe, Model]):
         return read_points(row.files["points"], row.case, scan, lungs, self.vocabulary, self.recipe.exclude)
 
     def strata(self, scans: Sequence[Prepared]) -> dict[str, str]:
-        """A case's rarest pattern, so that each pattern is spread over the folds."""
+        """A case's rarest pattern, so that each pattern is dealt out among the folds."""
         held: dict[str, set[int]] = defaultdict(set)
         for scan in scans:
             held[scan.case] |= set(scan["classes"].tolist())
@@ -99,9 +99,10 @@ class PointMethod(Method[Recipe, Model]):
             f"{HEADLINES[measure]} of {in_words(estimate)}; always naming one pattern gives {chance:.2f}."
         )
         for difference, p in list(differences.values())[:1]:
-            verdict = "did better than" if difference.value > 0 else "did worse than"
-            verdict = f"It {verdict}" if _tells(difference.low, difference.high, p) else "The data cannot tell it from"
-            summary.finding.append(f"{verdict} {control}: the difference is {in_words(difference, 3)}.")
+            comparison = "It did better than" if difference.value > 0 else "It did worse than"
+            if not _tells(difference.low, difference.high, p):
+                comparison = "The data cannot tell it from"
+            summary.finding.append(f"{comparison} {control}: the difference is {in_words(difference, 3)}.")
         summary.metrics = {
             "primary": primary,
             "classes": names,
@@ -116,7 +117,7 @@ class PointMethod(Method[Recipe, Model]):
         summary.table(
             next(iter(results)).capitalize(),
             ["", "Accuracy", *map(str.upper, MEASURES)],
-            ([name + " (primary)" * (name == primary), *map(a.estimates.get, measures)] for name, a in main.items()),
+            ([noting_primary(name, primary), *map(a.estimates.get, measures)] for name, a in main.items()),
         )
         summary.note(
             "SN and SP are sensitivity and specificity, GM and BA their geometric and plain mean; each is averaged "

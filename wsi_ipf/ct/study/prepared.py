@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Labels
-from wsi_ipf.core.digests import case_digest, pixel_digest
+from wsi_ipf.core.digests import case_digests, pixel_digest
 from wsi_ipf.ct.scans.reading import read_label_map, read_scan
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.record import ScanFacts
@@ -45,7 +45,7 @@ class Prepared:
 def lineage_of(case: str, scan: Scan, lungs: Labels) -> Lineage:
     """By slice, so that the same scan is known in another format, and so is a slab of it."""
     slices = frozenset(pixel_digest(scan.hu[number]) for number in np.flatnonzero(lungs.any((1, 2))))
-    return Lineage(frozenset([case_digest(case)]), patches=slices)
+    return Lineage(case_digests(case), patches=slices)
 
 
 class Stack:

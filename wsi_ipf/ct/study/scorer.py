@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,27 +48,27 @@ class Scorer(nn.Module):
         return in_batches(self, images, compute).sigmoid().numpy() if len(images) else np.zeros(0)
 
 
+class Examples(NamedTuple):
+    take: Callable[[NDArray[np.intp]], Images]  # the images of some rows
+    targets: Floats
+    cases: NDArray[np.str_]
+
+
 def balanced_trainer(
-    take: Callable[[NDArray[np.intp]], Images],
-    targets: Floats,
-    cases: NDArray[np.str_],
-    fit: FitSettings,
-    examples: int,
-    augment: Augmentation,
-    seed: int,
+    examples: Examples, fit: FitSettings, epoch: int, augment: Augmentation, seed: int
 ) -> Callable[[Scorer], Fitter]:
-    """Draws a target, then a case, then an image. Targets may lie between 0 and 1."""
-    sampler = BalancedSampler(targets, cases, seed)
+    """Draws a target, then a case, then an image. Targets may lie between 0 and 1. `epoch` counts images."""
+    sampler = BalancedSampler(examples.targets, examples.cases, seed)
 
     def batch(step: int) -> tuple[Tensor, Tensor]:
         rows = sampler.draw(step, fit.batch)
-        return torch.from_numpy(take(rows)), torch.from_numpy(targets[rows]).float()
+        return torch.from_numpy(examples.take(rows)), torch.from_numpy(examples.targets[rows]).float()
 
     def trainer(network: Scorer) -> Fitter:
         compute, loss = (
             Compute.on(str(network.head.weight.device), network.side),
             functional.binary_cross_entropy_with_logits,
         )
-        return Fitter(compute.placed(network), batch, loss, fit, fit.steps(examples), seed, augment, compute.autocast)
+        return Fitter(compute.placed(network), batch, loss, fit, fit.steps(epoch), seed, augment, compute.autocast)
 
     return trainer

@@ -37,6 +37,10 @@ def in_words(estimate: Estimate, digits: int = 2) -> str:
     return "{} (95% interval {} to {})".format(*(f"{value:.{digits}f}" for value in estimate))
 
 
+def noting_primary(name: str, primary: str) -> str:
+    return f"{name} (primary)" if name == primary else name
+
+
 def as_json(content: Any) -> Any:
     if isinstance(content, Estimate):
         return content._asdict()

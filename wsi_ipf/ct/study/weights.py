@@ -18,18 +18,20 @@ Network = TypeVar("Network", bound=nn.Module)
 BATCH = 128
 
 
-def fitted(name: str, build: Callable[[], Network], trainer: Callable[[Network], Trainer], context: Context) -> Network:
+def train_network(
+    name: str, build: Callable[[], Network], trainer: Callable[[Network], Trainer], context: Context
+) -> Network:
     """Train and save one of a model's networks. One that a stopped run finished is loaded."""
     torch.manual_seed(context.seed)
     network, path = build().to(context.device), context.folder / f"{name}.safetensors"
     if path.exists():
-        return loaded(network, context.folder, name, context.device)
+        return load_network(network, context.folder, name, context.device)
     train_to_end(trainer(network), context.folder / f"{name}-{CHECKPOINT}", context.update)
     save_state(network.state_dict(), path)
     return network.eval()
 
 
-def loaded(network: Network, folder: Path, name: str, device: str) -> Network:
+def load_network(network: Network, folder: Path, name: str, device: str) -> Network:
     network.load_state_dict(load_state(folder / f"{name}.safetensors"))
     return network.to(device).eval()
 

@@ -1,7 +1,7 @@
 """The paper's six classifiers. Scaling, feature selection and grid search all see training cases only."""
 
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from wsi_ipf.core.arrays import Floats, Ints
-from wsi_ipf.ct.study.estimators import answers, plain
+from wsi_ipf.ct.study.estimators import answers, as_arrays
 
 CLASSIFIERS = ("stacking", "voting", "bagging", "forest", "svm", "bayes")
 BASES = ("svm", "forest", "bayes")
@@ -25,48 +25,54 @@ SELECTION_PATIENCE = 2  # additions in a row that may fail to help
 Splits = list[tuple[Ints, Ints]]
 
 
+class Options(NamedTuple):
+    trees: int
+    select_features: bool
+    seed: int
+
+
 def fit_classifiers(
-    features: Floats, classes: Ints, cases: NDArray[np.str_], count: int, trees: int, select: bool, seed: int
+    features: Floats, classes: Ints, cases: NDArray[np.str_], count: int, options: Options
 ) -> dict[str, Any]:
     """`count` is the number of classes in the vocabulary. The result holds only arrays and numbers."""
     scaler = StandardScaler().fit(features)
     scaled = scaler.transform(features)
     splits = list(GroupKFold(min(INNER_FOLDS, len(set(cases)))).split(scaled, classes, cases))
-    chosen = forward_selection(scaled, classes, splits) if select else list(range(scaled.shape[1]))
+    chosen = forward_selection(scaled, classes, splits) if options.select_features else list(range(scaled.shape[1]))
     x = scaled[:, chosen]
     svm = max(
         (SVC(C=c, gamma=g) for c, g in product(COSTS, GAMMAS)), key=lambda svm: _accuracy(svm, x, classes, splits)
     )
     bases = {
         "svm": svm,
-        "forest": RandomForestClassifier(trees, random_state=seed),
+        "forest": RandomForestClassifier(options.trees, random_state=options.seed),
         "bayes": GaussianNB(var_smoothing=1e-6),
     }
     unseen = np.hstack([_unseen_votes(bases[name], x, classes, splits, count) for name in BASES])
     # Each bag is a resampling within the classes, so that none goes missing from it.
-    random, members = np.random.default_rng(seed), [np.flatnonzero(classes == value) for value in set(classes)]
+    random, members = np.random.default_rng(options.seed), [np.flatnonzero(classes == value) for value in set(classes)]
     bags = [np.concatenate([random.choice(rows, len(rows)) for rows in members]) for _ in range(BAGS)]
-    return {name: plain(base.fit(x, classes)) for name, base in bases.items()} | {
+    return {name: as_arrays(base.fit(x, classes)) for name, base in bases.items()} | {
         "mean": scaler.mean_,
         "scale": scaler.scale_,
         "chosen": chosen,
-        "bags": {number: plain(clone(svm).fit(x[bag], classes[bag])) for number, bag in enumerate(bags)},
-        "stacker": plain(LogisticRegression(C=10, max_iter=1000).fit(unseen, classes)),
+        "bags": {number: as_arrays(clone(svm).fit(x[bag], classes[bag])) for number, bag in enumerate(bags)},
+        "stacker": as_arrays(LogisticRegression(C=10, max_iter=1000).fit(unseen, classes)),
     }
 
 
-def calls(fitted: dict[str, Any], features: Floats, count: int, wanted: tuple[str, ...]) -> dict[str, Ints]:
+def calls(model: dict[str, Any], features: Floats, count: int, wanted: tuple[str, ...]) -> dict[str, Ints]:
     """The wanted classifiers' class for each row."""
     if not len(features):
         return dict.fromkeys(wanted, np.zeros(0, np.int64))
-    x = ((features - fitted["mean"]) / fitted["scale"])[:, fitted["chosen"]]
-    votes = {name: answers(fitted[name], x, count) for name in BASES}
+    x = ((features - model["mean"]) / model["scale"])[:, model["chosen"]]
+    votes = {name: answers(model[name], x, count) for name in BASES}
     found = {name: vote.argmax(1) for name, vote in votes.items()}
     # Where all three disagree, the SVM decides.
     found["voting"] = np.where(found["forest"] == found["bayes"], found["forest"], found["svm"])
-    found["stacking"] = answers(fitted["stacker"], np.hstack(list(votes.values())), count).argmax(1)
+    found["stacking"] = answers(model["stacker"], np.hstack(list(votes.values())), count).argmax(1)
     if "bagging" in wanted:
-        found["bagging"] = np.sum([answers(bag, x, count) for bag in fitted["bags"].values()], 0).argmax(1)
+        found["bagging"] = np.sum([answers(bag, x, count) for bag in model["bags"].values()], 0).argmax(1)
     return {name: found[name] for name in wanted}
 
 
@@ -90,7 +96,7 @@ def _unseen_votes(estimator: Any, x: Floats, classes: Ints, splits: Splits, coun
     votes = np.zeros((len(x), count))
     for train, test in splits:
         if len(set(classes[train])) > 1:
-            votes[test] = answers(plain(estimator.fit(x[train], classes[train])), x[test], count)
+            votes[test] = answers(as_arrays(estimator.fit(x[train], classes[train])), x[test], count)
     return votes
 
 

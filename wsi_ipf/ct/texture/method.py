@@ -22,7 +22,7 @@ from wsi_ipf.ct.study.point_method import PointMethod, PointRecipe
 from wsi_ipf.ct.study.prepared import Prepared, Stack
 from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.table import Columns, ScanRow
-from wsi_ipf.ct.texture.classifiers import CLASSIFIERS, calls, fit_classifiers
+from wsi_ipf.ct.texture.classifiers import CLASSIFIERS, Options, calls, fit_classifiers
 from wsi_ipf.ct.texture.features import NAMES, WINDOW, window_features
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.records import Record
@@ -45,7 +45,7 @@ class TextureRecipe(PointRecipe):
     stride_px: int = Field(default=4, ge=1, le=WINDOW)
 
 
-class Fitted(Record):
+class TextureFacts(Record):
     """This method's part of a model's details."""
 
     features: list[str]  # those that were selected
@@ -90,10 +90,10 @@ class Texture(PointMethod[TextureRecipe, dict[str, Any]]):
     def fit(self, scans: Sequence[Prepared], context: Context) -> dict[str, Any]:
         features, classes, recipe = Stack(scans, "features"), Stack(scans, "classes").whole, self.recipe
         self.require_learnable(classes, features.cases.tolist())
-        options = recipe.trees, recipe.select_features, context.seed % 2**32
-        fitted = fit_classifiers(features.whole, classes, features.cases, len(PATTERNS), *options)
-        save_estimators(fitted, context.folder)
-        return {"features": [NAMES[number] for number in fitted["chosen"]]}
+        options = Options(recipe.trees, recipe.select_features, context.seed % 2**32)
+        model = fit_classifiers(features.whole, classes, features.cases, len(PATTERNS), options)
+        save_estimators(model, context.folder)
+        return {"features": [NAMES[number] for number in model["chosen"]]}
 
     def load(self, model: Artifact, device: str) -> dict[str, Any]:
         return load_estimators(model.path)
@@ -117,7 +117,7 @@ class Texture(PointMethod[TextureRecipe, dict[str, Any]]):
         primary = self.recipe.classifier
         ordered = sorted(CLASSIFIERS, key=lambda name: name != primary)
         summary = self.summarise_points(tables["points"], ordered, "bayes" if primary == "svm" else "svm", "accuracy")
-        chosen = Counter(name for fit in fits for name in fit.details_as(Fitted).features)
+        chosen = Counter(name for fit in fits for name in fit.details_as(TextureFacts).features)
         summary.table(f"Features that the {len(fits)} models chose most", ["Feature", "Models"], chosen.most_common(10))
         if "agreement" in tables:
             by_case = tables["agreement"].groupby(["classifier", "case"])[list(AGREEMENTS)].mean()
