@@ -56,6 +56,11 @@ def test_a_slightly_skewed_nifti_is_read_and_so_is_its_mask(scan, tmp_path, slop
     assert ct.segment_lungs(path, tmp_path / "again.nii.gz", mask=tmp_path / "lungs.nii.gz") == volumes
 
 
+def test_rounding_does_not_make_slices_of_5_mm_gapped(scan, tmp_path):
+    thick = replace(scan, spacing=np.array([5.0000005, *scan.spacing[1:]]))
+    assert not ct.read_scan(write_nifti(tmp_path / "a.nii", thick, sform=affine_of(thick))).gapped
+
+
 @pytest.mark.parametrize("change", [(-1, 1, 1, 1), (1, 1, 2, 1)], ids=["mirrored", "stretched"])
 @pytest.mark.parametrize("code", [1, 2])
 def test_forms_that_disagree_on_sides_or_size_are_refused(scan, tmp_path, change, code):

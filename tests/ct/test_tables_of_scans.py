@@ -1,5 +1,6 @@
 """Scan tables, and the annotation tables that many scans share."""
 
+import json
 import os
 
 import numpy as np
@@ -58,6 +59,23 @@ def test_a_shared_table_knows_a_case_by_any_spelling(tmp_path):
     for case, x, kind in (("007", 1, 0), ("P-09", 3, 1)):
         assert [(n.x, n.ground_glass) for n in read_listed(path, ScanRow(case, {"path": path}))] == [(x, kind)]
         assert [(point.coordinates[0], number) for point, number in read_marked(path, case, KINDS, ())] == [(x, kind)]
+
+
+def test_only_the_points_that_3d_slicer_never_placed_are_left_out(tmp_path):
+    def markups(*statuses, unit="mm"):
+        points = [{"label": "solid-1", "position": [n, 0, 0], "positionStatus": s} for n, s in enumerate(statuses)]
+        markup = {"coordinateSystem": "LPS", "coordinateUnits": unit, "controlPoints": points}
+        (path := tmp_path / "a.mrk.json").write_text(json.dumps({"markups": [markup]}))
+        return path
+
+    rows = [("solid-1", x, 0, 0, defined) for x, defined in enumerate((1, 0, 1))]
+    table = write_table(tmp_path / "a.csv", rows, ("label", "l", "p", "s", "defined"))
+    for path in (table, markups("defined", "undefined", " Defined")):
+        assert [point.coordinates[0] for point, _ in read_marked(path, "a", KINDS, ())] == [0, 2]
+    with pytest.raises(InputError, match=r"positionStatus is 'defined\.'"):
+        read_marked(markups("defined", "defined."), "a", KINDS, ())
+    with pytest.raises(InputError, match="in um, not in mm"):
+        read_marked(markups("defined", unit="um"), "a", KINDS, ())
 
 
 def test_the_guard_knows_a_respelled_case_and_those_of_released_models():

@@ -43,6 +43,7 @@ SYNONYMS = {
     "paraseptal": "paraseptal emphysema",
     "centrilobular": "centrilobular emphysema",
 }
+POSITION_STATUSES = ("defined", "undefined", "preview", "missing")
 SIGNS = {"LPS": (1, 1, 1), "RAS": (-1, -1, 1), "IJK": (1, 1, 1)}
 TABLES = {
     ("x", "y", "z", "label"): "LPS",
@@ -169,19 +170,31 @@ def _unnumbered(label: str) -> str:
 def _table(path: Path, case: str) -> list[Point]:
     return [
         Point(system, [number_in(record, axis) for axis in columns[:3]], _unnumbered(record.cells[columns[3]]))
-        for record in read_annotation_table(path, tuple(TABLES)).rows_of(case)
+        for record in read_annotation_table(path, tuple(TABLES), ("defined",)).rows_of(case)
+        if canonical(record.cells["defined"]) != "0"  # 3D Slicer also exports the points that were never placed
         for columns, system in TABLES.items()
         if columns[0] in record.cells
     ]
 
 
 def _slicer(path: Path) -> list[Point]:
-    return [
-        Point(str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"]))
-        for markup in parse_json(content_of(path))["markups"]
-        for point in markup["controlPoints"]
-        if point.get("positionStatus", "defined") == "defined"
-    ]
+    points = []
+    for markup in parse_json(content_of(path))["markups"]:
+        unit = markup.get("coordinateUnits", "mm")
+        if (unit[0] if isinstance(unit, list) else unit) != "mm":  # a list is a code, its scheme and its meaning
+            raise ValueError(f"its coordinates are in {unit}, not in mm. Save the points again in millimetres")
+        points += [
+            Point(str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"]))
+            for point in markup["controlPoints"]
+            if _is_placed(point.get("positionStatus", "defined"))
+        ]
+    return points
+
+
+def _is_placed(status: str) -> bool:
+    if canonical(status) not in POSITION_STATUSES:
+        raise ValueError(f"a point's positionStatus is {status!r}, not one of {', '.join(POSITION_STATUSES)}")
+    return canonical(status) == "defined"
 
 
 def _cip(path: Path) -> list[Point]:

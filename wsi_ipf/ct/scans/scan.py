@@ -46,7 +46,7 @@ class Scan:
 
     @property
     def gapped(self) -> bool:
-        return bool(self.spacing[0] > MAX_3D_INTERVAL_MM)
+        return bool(self.spacing[0] > MAX_3D_INTERVAL_MM + 0.01)  # headers round 5 to 5.0000005
 
     @property
     def axial(self) -> bool:
