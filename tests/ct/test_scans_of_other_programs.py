@@ -255,6 +255,13 @@ def test_slices_shifted_sideways_are_refused(scan, tmp_path):
         ct.read_scan(write_dicom(tmp_path, scan, shifted))
 
 
+def test_a_damaged_tag_is_called_damaged(scan, tmp_path):
+    path, spacing = write_dicom(tmp_path, scan) / "3.dcm", b"\x28\x00\x30\x00"
+    path.write_bytes(path.read_bytes().replace(spacing + b"DS", spacing + b"D\xff"))
+    with pytest.raises(InputError, match="damaged DICOM file"):
+        ct.read_scan(tmp_path)
+
+
 def test_an_unknown_compression_is_named(scan, tmp_path):
     def packed(number, image):
         image.PixelData = pydicom.encaps.encapsulate([b"\0\1"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.ct.nodules.truth import lidc_root, lidc_series
 from wsi_ipf.ct.scans.reading import blaming, stem, without_uids
-from wsi_ipf.ct.scans.series import header
+from wsi_ipf.ct.scans.series import header, reading_tags, series_of
 from wsi_ipf.ct.table import ScanRow, named
 
 UNREAD = "unread"  # a cell that marks a series which has no XML
@@ -28,13 +28,14 @@ def rows_in(folder: Path) -> list[ScanRow]:
 
     readings, rows = dict(_readings(files)), []
     for series, first in {path.parent: path for path in files if path.suffix.lower() == ".dcm"}.items():
-        with blaming(series):
+        with blaming(series), reading_tags():
             image = header(first)
-        if image is None or image.get("Modality") != "CT":
-            continue
+            if image is None or image.get("Modality") != "CT":
+                continue
+            reading = readings.get(series_of(image))
         patient = re.search(r"LIDC-IDRI-\d{4}", str(series.relative_to(folder.parent)))
         case = patient[0] if patient else without_uids(series.name)
-        if reading := readings.get(str(image.get("SeriesInstanceUID"))):
+        if reading:
             rows.append(ScanRow(case, {"path": series, "nodules": reading}))
         else:
             rows.append(ScanRow(case, {"path": series}, {UNREAD: ""}))

@@ -1,7 +1,6 @@
 """A folder of DICOM slices as one evenly spaced volume, or a refusal that names what is in the way."""
 
 import re
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,11 +25,12 @@ from wsi_ipf.ct.scans.series import (
     numbers_in,
     plane_of,
     position_of,
+    reading_tags,
     series_of,
     slices_in,
 )
 
-READING_THREADS = 4
+READING_THREADS, DECODER_BYTES = 4, 2**27
 GAP_TOLERANCE, JITTER_MM = 0.05, 0.051
 TENTH_MM, WHOLE_MM = 0.101, 1.001  # to which positions may be rounded
 # Without spaces or dots. US is "unspecified", which ITK writes; the values themselves are checked later.
@@ -44,7 +44,7 @@ DECODED = {
 
 
 def read_series(folder: Path) -> tuple[sitk.Image, Acquisition]:
-    with warnings.catch_warnings(action="ignore"):  # pydicom's quote identifiers
+    with reading_tags():
         slices, origin, spacing, direction = _stacked(slices_in(folder))
         first = slices[0]
         require_one_volume((len(slices), first.Rows, first.Columns))
@@ -135,6 +135,7 @@ def _pixels(image: Image) -> Hounsfield:
             values = sitk.GetArrayFromImage(sitk.ReadImage(str(image.filename), sitk.sitkFloat32, "GDCMImageIO"))
         return values.reshape(image.Rows, image.Columns).round().clip(AIR, 2**15 - 1).astype(np.int16)
     except (RuntimeError, ValueError, EOFError, AttributeError) as error:
+        np.empty(DECODER_BYTES, np.uint8)  # a decoder out of memory fails as on a bad file, so see if there is any
         if syntax not in DECODED:
             raise ScanError(f"is compressed as {syntax.name}, which is not read. Export it uncompressed.") from error
         raise ScanError("holds a slice whose pixels cannot be decoded. Copy the series again.") from error

@@ -2,10 +2,13 @@
 
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pydicom
+from pydicom.errors import BytesLengthException
 from pydicom.uid import CTImageStorage
 
 from wsi_ipf.core.arrays import Floats
@@ -42,6 +45,16 @@ def header(path: Path) -> Image | None:
         if has_preamble:
             raise ScanError(DAMAGED) from error
         return None
+
+
+@contextmanager
+def reading_tags() -> Iterator[None]:
+    """pydicom parses a tag when it is first used, so that is when damage shows."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they quote identifiers
+            yield
+    except (NotImplementedError, BytesLengthException) as error:
+        raise ScanError(DAMAGED) from error
 
 
 def series_of(image: Image) -> str:
