@@ -1,23 +1,97 @@
-"""Finding the training image that a generated one is nearest to, by the layout of its fine structure."""
+"""Finding the training image that a generated one is nearest to, by the layout of its fine structure.
 
+There are two searches. One compares whole images under the square's eight symmetries. The other finds copies that
+were also moved: shifted, cropped, rescaled or turned by any angle. It tries far more poses, so unrelated images come
+nearer in it, and each search has its own threshold.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gan import alignment, landmarks
+
 SIDE = 32
 FLAT = 2.0  # grey levels; structure fainter than this is noise
-BLOCK = 512
+BLOCK, MOVED_BLOCK = 512, 64
 UNSEEN_QUANTILE = 0.99
 MARGIN = 1 / 3  # of the way from the nearest unseen images to a perfect match
 HIGHEST_THRESHOLD = 0.9
+PROPOSALS = 6
+LEAST_OVERLAP = 0.4  # of the image; a match over less counts in proportion
+WIDTHS = (0.4, 1.7)  # of a copy's field of view, in widths of the training image
+
+Groups = tuple[Tensor, Tensor]  # of the queries and of the training images; those of one group do not match
 
 
 class Matches(NamedTuple):
     similarity: Tensor  # 0 to 1
     nearest: Tensor  # which training image
-    symmetry: Tensor  # what `turned` must do to the image to line it up with that one
+    pose: Tensor  # from the image's coordinates to that one's; see `alignment`
+
+    @classmethod
+    def joined(cls, parts: Iterable["Matches"]) -> "Matches":
+        return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+
+
+class Images(NamedTuple):
+    """What the searches need of some images."""
+
+    structures: Tensor
+    grey: Tensor  # in half precision, to save memory
+
+    @classmethod
+    def of(cls, batches: Iterable[Tensor]) -> "Images":
+        """From uint8 N x 3 x H x W."""
+        parts = [(structure(batch), alignment.grey_of(batch).half()) for batch in batches]
+        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    def take(self, indices: Tensor) -> "Images":
+        return Images(self.structures[indices], self.grey[indices])
+
+
+class TrainingSet:
+    def __init__(self, images: Images) -> None:
+        self.images = images
+        found = [landmarks.of_training(grey.float()) for grey in images.grey.split(BLOCK)]
+        self.landmarks = landmarks.Landmarks.joined(found, 0)
+
+    def nearest_whole(self, queries: Images, groups: Groups | None = None) -> Matches:
+        training, found = self.images.structures.flatten(1), []
+        for start in range(0, len(queries.structures), BLOCK):
+            block = queries.structures[start : start + BLOCK]
+            best, symmetries = block.new_zeros(len(block), len(training)), block.new_zeros(len(block), len(training))
+            for symmetry in range(8):
+                correlation = (turned(block, symmetry).flatten(1) @ training.T).abs()
+                symmetries.masked_fill_(correlation > best, symmetry)
+                best = torch.maximum(best, correlation)
+            similarity, index = best.masked_fill_(self._barred(groups, start, len(block)), 0).max(1)
+            poses = _symmetry_poses()[symmetries.gather(1, index[:, None])[:, 0].long().cpu()]
+            found.append(Matches(similarity.clamp(max=1), index, poses))
+        return Matches.joined(found)
+
+    def nearest_moved(self, queries: Images, groups: Groups | None = None) -> Matches:
+        return Matches.joined(
+            self._moved(grey.float(), self._barred(groups, number * MOVED_BLOCK, len(grey)))
+            for number, grey in enumerate(queries.grey.split(MOVED_BLOCK))
+        )
+
+    def _moved(self, grey: Tensor, barred: Tensor) -> Matches:
+        proposed = landmarks.proposals(grey, self.landmarks, barred, PROPOSALS)
+        images, poses, starts = (column.flatten(0, 1) for column in proposed)
+        own, others = grey.repeat_interleave(PROPOSALS, 0), self.images.grey[images].float()
+        poses = alignment.refined(own, others, poses, starts)
+        similarity, best = _similarity_in_overlap(own, others, poses).view(-1, PROPOSALS).max(1)
+        chosen = best + PROPOSALS * torch.arange(len(grey), device=grey.device)
+        return Matches(similarity, images[chosen], poses[chosen])
+
+    def _barred(self, groups: Groups | None, start: int, count: int) -> Tensor:
+        if groups:
+            return groups[0][start : start + count, None] == groups[1]
+        return self.images.grey.new_zeros(count, len(self.images.grey), dtype=torch.bool)
 
 
 def turned(images: Tensor, symmetry: int) -> Tensor:
@@ -26,37 +100,44 @@ def turned(images: Tensor, symmetry: int) -> Tensor:
 
 
 def structure(images: Tensor) -> Tensor:
-    """From uint8 N x 3 x H x W: grey images of unit length with local brightness and contrast divided out."""
+    """From N x C x H x W of 0 to 255: grey images of unit length with local brightness and contrast divided out."""
+    side = min(SIDE, images.shape[-1])
+    places = torch.arange(side, device=images.device)
+    window = functional.normalize(((places[:, None] - places).abs() <= 2).float(), p=1)
 
     def local_mean(x: Tensor) -> Tensor:
-        return functional.avg_pool2d(x, 5, 1, 2, count_include_pad=False)
+        return window @ x @ window.T
 
-    grey = functional.adaptive_avg_pool2d(images.float().mean(1, keepdim=True), min(SIDE, images.shape[-1]))
+    grey = functional.adaptive_avg_pool2d(images.float().mean(1), side)
     detail = grey - local_mean(grey)
     energy = local_mean(detail.square())
     # Without the floor, noise on glass would weigh as much as tissue.
-    detail = detail / (energy + 0.1 * energy.mean((2, 3), keepdim=True) + FLAT**2).sqrt()
-    return (detail / torch.linalg.vector_norm(detail, dim=(2, 3), keepdim=True).clamp(min=0.1 * detail.shape[-1]))[:, 0]
-
-
-def nearest(queries: Tensor, training: Tensor, groups: tuple[Tensor, Tensor] | None = None) -> Matches:
-    """Both come from `structure`. With `groups` for each, images of one group do not match each other."""
-    found = []
-    for start in range(0, len(queries), BLOCK):
-        block = queries[start : start + BLOCK]
-        best, symmetries = block.new_zeros(len(block), len(training)), block.new_zeros(len(block), len(training))
-        for symmetry in range(8):
-            correlation = (turned(block, symmetry).flatten(1) @ training.flatten(1).T).abs()
-            symmetries.masked_fill_(correlation > best, symmetry)
-            best = torch.maximum(best, correlation)
-        if groups:
-            best.masked_fill_(groups[0][start : start + BLOCK, None] == groups[1], 0)
-        similarity, index = best.max(1)
-        found.append((similarity.clamp(max=1), index, symmetries.gather(1, index[:, None])[:, 0].long()))
-    return Matches(*(torch.cat(column).cpu() for column in zip(*found, strict=True)))
+    return _unit_length(detail / (energy + 0.1 * energy.mean((1, 2), keepdim=True) + FLAT**2).sqrt(), 0.1 * side)
 
 
 def copy_threshold(unseen: Tensor) -> float:
     """The similarity from which an image counts as copied, given how near unseen cases come."""
     nearest_unseen = float(unseen.quantile(UNSEEN_QUANTILE))
     return min(HIGHEST_THRESHOLD, nearest_unseen + MARGIN * (1 - nearest_unseen))
+
+
+def _unit_length(images: Tensor, least: float) -> Tensor:
+    """Those shorter than `least` are nearly blank, and stay short."""
+    return images / torch.linalg.vector_norm(images, dim=(1, 2), keepdim=True).clamp(min=least)
+
+
+def _similarity_in_overlap(grey: Tensor, others: Tensor, poses: Tensor) -> Tensor:
+    redrawn, inside = alignment.seen_through(others[:, None], poses, alignment.SIDE)
+    inside = functional.avg_pool2d(inside.float(), alignment.SIDE // SIDE) == 1
+    first, second = (
+        _unit_length(structure(images) * inside, LEAST_OVERLAP**0.5) for images in (grey[:, None], redrawn)
+    )
+    widths = torch.linalg.svdvals(poses[:, :2, :2])
+    plausible = (widths[:, 1] >= WIDTHS[0]) & (widths[:, 0] <= WIDTHS[1])
+    return (first * second).sum((1, 2)).abs().clamp(max=1) * plausible
+
+
+def _symmetry_poses() -> Tensor:
+    """For each symmetry, the pose from an image to what `turned` makes of it."""
+    flip, quarter = torch.diag(torch.tensor([-1.0, 1, 1])), torch.tensor([[0.0, 1, 0], [-1, 0, 0], [0, 0, 1]])
+    return torch.stack([quarter.matrix_power(n % 4) @ flip.matrix_power(n // 4) for n in range(8)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageFilter
 from scipy.linalg import sqrtm
 from sklearn.metrics.pairwise import polynomial_kernel
 
@@ -51,8 +51,7 @@ def recoloured(image):
     ).convert("RGB")
 
 
-@pytest.mark.parametrize("size", [64, 224])
-def test_planted_copies_are_caught_and_unseen_patches_are_not(size, shared_data, small_audit_encoder, tmp_path, run):
+def test_planted_copies_are_caught_and_unseen_patches_are_not(shared_data, small_audit_encoder, tmp_path, run):
     rows = [
         (r["case"], r["label"], shared_data / "colon" / r["path"]) for r in read_rows(shared_data / "colon/cohort.csv")
     ]
@@ -60,16 +59,17 @@ def test_planted_copies_are_caught_and_unseen_patches_are_not(size, shared_data,
     seen, unseen = ([row for row in rows if row[0] in cases[start::2]] for start in (0, 1))
     planted = []
     for number, (_, label, path) in enumerate(seen[::4]):
-        image = Image.open(path).resize((size, size), Image.Resampling.BOX)
+        image = Image.open(path).resize((64, 64), Image.Resampling.BOX)
         image = image.transpose(number % 7)
         (recompressed, recoloured, lambda x: recompressed(recoloured(x)))[number % 3](image).save(
             tmp_path / f"{number}.png"
         )
         planted.append((label, label, f"{number}.png"))
     for name, listed in (("seen", seen), ("unseen", unseen), ("planted", planted)):
-        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=size)
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=64)
     arguments = (tmp_path / "planted", "--train", tmp_path / "seen", "--compare", tmp_path / "unseen")
-    assert run("gan", "audit", *arguments, "-o", tmp_path / "out")[0] == 1
+    status, output = run("gan", "audit", *arguments, "-o", tmp_path / "out")
+    assert status == 1, output
     audit = json.loads((tmp_path / "out/audit.json").read_text())
     assert set(audit) == {"adenocarcinoma", "benign"}
     for figures in audit.values():
@@ -86,20 +86,30 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
     assert not figures["IPF"]["passed"]
 
 
-def test_dinov2_puts_unseen_tissue_nearer_than_blurred_tissue(shared_data, downloadable, tmp_path, monkeypatch):
+def test_dinov2_passes_unseen_patches_and_fails_blurred_and_repeated_ones(shared_data, downloadable, tmp_path):
     downloadable(measure.ENCODER)
-    monkeypatch.setattr(measure, "MAX_ENCODED", 60)
     rows = [row for row in read_rows(shared_data / "colon/cohort.csv") if row["label"] == "benign"]
     cases = sorted({row["case"] for row in rows})
-    for name, start, size in (("seen", 0, 32), ("unseen", 1, 32), ("small", 1, 8)):
-        listed = [
-            (r["case"], r["label"], shared_data / "colon" / r["path"]) for r in rows if r["case"] in cases[start::2]
-        ]
-        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=size)
-    wsi_ipf.tile(wsi_ipf.export(tmp_path / "small", tmp_path / "export"), tmp_path / "blurred", size=32)
-    found = wsi_ipf.audit_synthetic(
-        tmp_path / "unseen", tmp_path / "seen", tmp_path / "out", compare=tmp_path / "blurred"
+    seen, unseen = ([row for row in rows if row["case"] in cases[start::2]] for start in (0, 1))
+    seen_table = write_table(
+        tmp_path / "seen.csv", [(r["case"], "benign", shared_data / "colon" / r["path"]) for r in seen]
     )
-    unseen, blurred = found["benign"], found["benign"]["compared"]["blurred"]
-    assert (unseen["passed"], blurred["passed"]) == (True, False)
-    assert blurred["kernel_distance"] > 5 * unseen["kernel_distance"]
+    wsi_ipf.tile(seen_table, tmp_path / "seen", size=64)
+    images = [Image.open(shared_data / "colon" / r["path"]).resize((64, 64), Image.Resampling.BOX) for r in unseen[::2]]
+    sets = {
+        "unseen": images,
+        "blurred": [image.filter(ImageFilter.GaussianBlur(1.5)) for image in images],
+        "repeated": images[::6][:10] * 8,
+    }
+    for name, patches in sets.items():
+        for number, patch in enumerate(patches):
+            patch.save(tmp_path / f"{name}-{number}.png")
+        listed = [(name, "benign", f"{name}-{number}.png") for number in range(len(patches))]
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=64)
+    others = [tmp_path / "blurred", tmp_path / "repeated"]
+    found = wsi_ipf.audit_synthetic(tmp_path / "unseen", tmp_path / "seen", tmp_path / "out", compare=others)["benign"]
+    blurred, repeated = found["compared"].values()
+    assert (found["passed"], found["copies"]) == (True, 0), found["failures"]
+    assert blurred["failures"][0].startswith("precision"), blurred["failures"]
+    assert blurred["kernel_distance"] > 3 * found["kernel_distance"]
+    assert [failure.split()[0] for failure in repeated["failures"]] == ["recall"]

@@ -33,6 +33,14 @@ class Similarities(Record):
     highest: float
 
 
+class Nearness(Record):
+    """How near synthetic patches, and real ones of other cases, come to a training patch in one search for copies."""
+
+    nearest: Similarities
+    nearest_unseen: Similarities
+    copy_threshold: float
+
+
 class Reference(Record):
     """The real patches that one label was judged against."""
 
@@ -41,15 +49,13 @@ class Reference(Record):
     held_out_patches: int
 
 
-class Figures(Distances):
-    """Of one label. They name no case and no path."""
+class Figures(Nearness, Distances):
+    """Of one label, with the nearness of whole patches. They name no case and no path."""
 
     real: Distances | None
     copied: float
     copies: int
-    copy_threshold: float
-    nearest: Similarities
-    nearest_unseen: Similarities
+    moved: Nearness | None = None  # version 0.1 looked for whole copies only
     patches: int
     compared_at_px: int
     passed: bool | None  # None where nothing failed, but the generators' own images could not be searched

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,29 +9,29 @@ from torch import Tensor
 
 from classify.backbones import Encoder
 from classify.fitting import outputs
-from gan import memorisation
 from gan.quality import MIN_SET, Likeness, likeness
-from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.audit_record import CAVEATS, Distances, Figures, Reference, Searched, Similarities
+from wsi_ipf.pathology.store.audit_record import (
+    CAVEATS,
+    Distances,
+    Figures,
+    Nearness,
+    Reference,
+    Searched,
+    Similarities,
+)
 from wsi_ipf.pathology.store.batches import batched
+from wsi_ipf.pathology.synthesis.audit.copies import Copies, CopyFinder, Pair, Search
 from wsi_ipf.workflow.devices import Compute
 
 ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
 MAX_ENCODED = 500  # of each set; every patch is checked for copying
 ROUNDS = 10
-PAIRS = 8
 # What passes: conventions, fixed beforehand. Precision and recall must pass a share of the real figure, and a floor.
 MAX_COPIED, EXACT_COPY = 0.01, 0.95
 LEAST = {"precision": (0.5, 0.2, "too few look like tissue"), "recall": (0.25, 0.1, "they lack its variety")}
-
-
-class Pair(NamedTuple):
-    similarity: float
-    synthetic: Pixels  # turned to line up
-    real: Pixels
 
 
 def find_encoder() -> Backbone:
@@ -50,31 +49,26 @@ class Auditor:
     def __init__(
         self, training: Mapping[str, View], held_out: Mapping[str, View], side: int, encoder: Backbone, device: str
     ) -> None:
-        self.training, self.held_out, self.side, self.device = training, held_out, side, device
+        self.training, self.held_out, self.side = training, held_out, side
         self.input_px = input_px(side)
         self.encoder = Encoder(replace(encoder.settings.encoder, size=self.input_px), encoder.weights).to(device)
         self.compute = Compute.on(device)
-        self.everyone = View.joined(list(training.values()))
-        self.structures = self._structures(self.everyone)
-        self.cases = torch.from_numpy(np.unique(self.everyone.per_patch(lambda e: e.case), return_inverse=True)[1])
+        self.finder = CopyFinder(training, held_out, side, device)
         self._real: dict[str, tuple[Tensor, np.ndarray, Tensor | None]] = {}
 
     def audit(self, label: str, synthetic: View, searched: Searched) -> tuple[Figures, list[Pair]]:
-        matches = memorisation.nearest(self._structures(synthetic), self.structures)
-        unseen = self._unseen(label)
-        threshold = memorisation.copy_threshold(unseen)
-        copies = int((matches.similarity >= threshold).sum())
+        copies = self.finder.find(label, synthetic)
+        whole, moved = (_nearness(search) for search in copies)
         distances, real = self._likeness(label, synthetic)
-        failures = _copy_failures(copies, matches.similarity) + _likeness_failures(distances, real)
+        failures = _copy_failures(copies) + _likeness_failures(distances, real)
         training = self.training[label]
         figures = Figures(
             **distances.model_dump(),
             real=real,
-            copied=copies / len(synthetic),
-            copies=copies,
-            copy_threshold=threshold,
-            nearest=_summary(matches.similarity),
-            nearest_unseen=_summary(unseen),
+            **whole.model_dump(),
+            moved=moved,
+            copied=float(copies.copied.double().mean()),
+            copies=int(copies.copied.sum()),
             patches=len(synthetic),
             compared_at_px=self.side,
             passed=None if searched == "other images" and not failures else not failures,
@@ -85,26 +79,7 @@ class Auditor:
                 cases=len(training.by_case()), patches=len(training), held_out_patches=len(self.held_out.get(label, ()))
             ),
         )
-        pairs = []
-        for index in matches.similarity.argsort(descending=True, stable=True)[:PAIRS].tolist():
-            drawn = torch.from_numpy(synthetic.take([index]).load(self.side)[0]).permute(2, 0, 1)
-            lined_up = memorisation.turned(drawn, int(matches.symmetry[index])).permute(1, 2, 0).contiguous().numpy()
-            real = self.everyone.take([int(matches.nearest[index])]).load(self.side)[0]
-            pairs.append(Pair(float(matches.similarity[index]), lined_up, real))
-        return figures, pairs
-
-    def _unseen(self, label: str) -> Tensor:
-        """How near the training patches come to other cases' patches, and held-out patches to any."""
-        cases = set(self.training[label].by_case())
-        own = torch.tensor(self.everyone.per_patch(lambda entry: entry.case in cases)).nonzero()[:, 0]
-        own = own[:: -(-len(own) // MAX_ENCODED)]
-        groups = self.cases[own].to(self.device), self.cases.to(self.device)
-        found = [memorisation.nearest(self.structures[own], self.structures, groups)] if self.cases.max() else []
-        if label in self.held_out:
-            found.append(
-                memorisation.nearest(self._structures(self.held_out[label].balanced(MAX_ENCODED)), self.structures)
-            )
-        return torch.cat([matches.similarity for matches in found])
+        return figures, self.finder.closest_pairs(synthetic, copies)
 
     def _likeness(self, label: str, synthetic: View) -> tuple[Distances, Distances | None]:
         """Of the synthetic and of real patches. In each round, sets of one size meet the same reference."""
@@ -136,22 +111,23 @@ class Auditor:
 
         return mean(lambda other: drawn), mean(lambda other: other)
 
-    def _structures(self, view: View) -> Tensor:
-        batches = batched(view.patches(self.side), self.compute)
-        return torch.cat([memorisation.structure(batch.to(self.device)) for batch in batches])
-
     def _features(self, view: View) -> Tensor:
         patches = (resized(patch, self.input_px, self.input_px) for patch in view.patches(self.side))
         return torch.cat([outputs(self.encoder, batch) for batch in batched(patches, self.compute)])
 
 
-def _summary(similarities: Tensor) -> Similarities:
-    return Similarities(median=float(similarities.median()), highest=float(similarities.max()))
+def _nearness(search: Search) -> Nearness:
+    nearest, unseen = (
+        Similarities(median=float(found.median()), highest=float(found.max()))
+        for found in (search.matches.similarity, search.unseen)
+    )
+    return Nearness(nearest=nearest, nearest_unseen=unseen, copy_threshold=search.threshold)
 
 
-def _copy_failures(copies: int, similarities: Tensor) -> list[str]:
-    if copies / len(similarities) > MAX_COPIED or similarities.max() >= EXACT_COPY:
-        return [f"{copies} of the {len(similarities)} patches copy a training patch"]
+def _copy_failures(copies: Copies) -> list[str]:
+    copied = copies.copied
+    if copied.double().mean() > MAX_COPIED or copies.best.similarity.max() >= EXACT_COPY:
+        return [f"{int(copied.sum())} of the {len(copied)} patches copy a training patch"]
     return []
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from wsi_ipf.core.files import replacing
 from wsi_ipf.experiment.plots import new_figure
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.synthesis.audit.measure import Pair
+from wsi_ipf.pathology.synthesis.audit.copies import Pair
 
 ACROSS = 8
 CELL_INCHES = 1.15

@@ -66,7 +66,7 @@ def require_comparable(synthetic: View, labels: ByLabel, real: RealPatches) -> N
     everyone = View.joined(list(real.training.values()))
     problems = _label_problems(labels, real, everyone)
     seen, given = shaped_by(synthetic), everyone.lineage
-    if seen.match(given) == "content" and not seen.sources <= given.sources:
+    if seen.anonymous().match(given) and not seen.sources <= given.sources:
         problems.append(
             f"{everyone.path} holds only some of the images that its generators saw, so copies would be missed; "
             "give --train the whole training store"

@@ -1,0 +1,87 @@
+"""Copies that were shifted, cropped or turned."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from made import read_rows, write_table
+from PIL import Image, ImageEnhance
+
+import wsi_ipf
+from gan.memorisation import Images, TrainingSet
+from wsi_ipf.pathology.synthesis.audit.copies import OUTSIDE_GREY, CopyFinder
+
+
+def cropped(image, share, random):
+    width = image.width * share
+    x, y = random.uniform(0, image.width - width, 2)
+    return image.resize(image.size, Image.Resampling.BILINEAR, box=(x, y, x + width, y + width))
+
+
+def shifted(image, share):
+    step = round(share * image.width)
+    return Image.fromarray(np.pad(np.asarray(image), ((step, 0), (step, 0), (0, 0)), "reflect")[:-step, :-step])
+
+
+CHANGES = {
+    "shifted a little": lambda image, random: shifted(image, 0.05),
+    "shifted far": lambda image, random: shifted(image, 0.2),
+    "cropped a little": lambda image, random: cropped(image, 0.9, random),
+    "cropped and recoloured": lambda image, random: ImageEnhance.Color(cropped(image, 0.6, random)).enhance(0.3),
+    "turned": lambda image, random: cropped(image.rotate(30, Image.Resampling.BILINEAR), 0.8, random),
+}
+
+
+def store_of(images, folder):
+    folder.mkdir()
+    for number, image in enumerate(images):
+        image.save(folder / f"{number}.png", compress_level=0)
+    table = write_table(folder / "cohort.csv", [("set", "benign", f"{n}.png") for n in range(len(images))])
+    return wsi_ipf.tile(table, folder / "store", size=images[0].width).store.view()
+
+
+@pytest.fixture(scope="module", params=[32, 224])
+def colon(request, shared_data, tmp_path_factory):
+    root, side = tmp_path_factory.mktemp("colon"), request.param
+    rows = [
+        (r["case"], "benign", shared_data / "colon" / r["path"]) for r in read_rows(shared_data / "colon/cohort.csv")
+    ]
+    cases = sorted({row[0] for row in rows})
+    seen, unseen = ([row for row in rows if row[0] in cases[start::3]] for start in (0, 1))
+    training = wsi_ipf.tile(write_table(root / "seen.csv", seen), root / "seen", size=side).store.view()
+    return SimpleNamespace(
+        finder=CopyFinder({"benign": training}, {}, side, "cpu"),
+        seen=[Image.fromarray(patch) for patch in training.spread(30)],
+        unseen=[Image.open(path).resize((side, side), Image.Resampling.BOX) for *_, path in unseen[::2]],
+    )
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_moved_copies_are_caught(change, colon, tmp_path):
+    random = np.random.default_rng(0)
+    planted = [CHANGES[change](image, random).transpose(number % 7) for number, image in enumerate(colon.seen)]
+    assert colon.finder.find("benign", store_of(planted, tmp_path / "set")).copied.double().mean() >= 0.9
+
+
+def test_unseen_patches_are_no_copies_even_when_cropped(colon, tmp_path):
+    patches = colon.unseen + [cropped(image, 0.6, np.random.default_rng(0)) for image in colon.unseen[:30]]
+    assert not colon.finder.find("benign", store_of(patches, tmp_path / "set")).copied.any()
+
+
+def test_the_closest_pairs_are_lined_up(colon, tmp_path):
+    whole = [image.transpose(number) for number, image in enumerate(colon.seen[:7])]
+    for name, planted in (("whole", whole), ("shifted", [shifted(image, 0.125) for image in whole])):
+        view = store_of(planted, tmp_path / name)
+        for pair in colon.finder.closest_pairs(view, colon.finder.find("benign", view))[:6]:
+            inside = (pair.real != OUTSIDE_GREY).any(-1)
+            assert inside.mean() > 0.7
+            assert np.corrcoef(pair.real[inside, 1], pair.synthetic[inside, 1])[0, 1] > 0.95
+
+
+def test_blank_patches_match_nothing():
+    noise = torch.randint(0, 256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
+    blank = torch.full((2, 3, 32, 32), 240).byte()
+    training = TrainingSet(Images.of([noise, blank]))
+    for search in (training.nearest_whole, training.nearest_moved):
+        assert search(Images.of([blank])).similarity.max() < 0.05
