@@ -11,9 +11,9 @@ from .pathology.demo.run import run_demo as run_demo
 from .pathology.overlay.viewer import Viewer as Viewer
 from .pathology.prediction.run import evaluate as evaluate
 from .pathology.prediction.run import predict as predict
+from .pathology.sharing.export import export as export
 from .pathology.slides.formats import slide_info as slide_info
 from .pathology.store import Store as Store
-from .pathology.store.export import export as export
 from .pathology.store.tiling import tile as tile
 from .pathology.store.verdicts import verdict_of as verdict_of
 from .pathology.study.doctor import diagnose as diagnose

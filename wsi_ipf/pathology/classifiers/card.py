@@ -3,15 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
+from wsi_ipf.core.files import read_json, write_json
 from wsi_ipf.experiment.pages import render
+from wsi_ipf.experiment.results import METRICS, MODEL
 from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.workflow.artifacts import kind_of
 
-CARD = "model_card.html"
+CARD, EVIDENCE = "model_card.html", "evidence.json"
+EVIDENCE_KEYS = ("finding", "warnings", "marks")
 
 
 def write_card(model: Model, metrics: Mapping[str, Any] | None = None) -> None:
-    """`metrics` are those of the study that made the model."""
-    render("card.html", model.path / CARD, metrics=metrics, versions=model.artifact.versions, **shown_of(model))
+    """`metrics` are those of the study that made the model. What the card shows of them is kept for its exports."""
+    evidence = {key: metrics[key] for key in EVIDENCE_KEYS} if metrics else None
+    if evidence:
+        write_json(model.path / EVIDENCE, evidence)
+    render("card.html", model.path / CARD, metrics=evidence, versions=model.artifact.versions, **shown_of(model))
+
+
+def evidence_of(model: Model) -> Mapping[str, Any] | None:
+    """The metrics behind its card. Version 0.1 kept them only in the study's folder."""
+    if (model.path / EVIDENCE).is_file():
+        return read_json(model.path / EVIDENCE)
+    folder = model.path.resolve()
+    in_study = folder.name == MODEL and kind_of(folder.parent) == "study" and (folder.parent / METRICS).is_file()
+    return read_json(folder.parent / METRICS) if in_study else None
 
 
 def shown_of(model: Model) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class FeatureJob(Settings):
 
 class ModelJob(FeatureJob):
     classes: Classes
-    cases: tuple[str, ...] | None  # digests; None for every case in the store
+    cases: tuple[str, ...] | None  # digests; None for every case in the store, and empty in an export
     marks: tuple[str, ...]
     for_use: bool  # on new input, so it needs what tells that a case is unfamiliar
     tiling: TileSettings | None  # a store's key does not cover its settings, and new input is cut by them
@@ -80,6 +80,7 @@ class Training(Record):
     steps: int | None = None
     pretraining: Pretraining | None = None
     width: int = COLOUR_WIDTH  # of the features that a pooling model takes
+    exported: bool = False  # a copy without the training cases' ids and features
 
     @classmethod
     def on(cls, view: View, store: Artifact, classes: Classes, **facts: Any) -> "Training":

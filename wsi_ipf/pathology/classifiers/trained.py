@@ -34,7 +34,7 @@ class Scores(NamedTuple):
 
     patches: Floats  # a row for each of the view's
     cases: dict[str, Floats]
-    distances: dict[str, float]  # from the training patches; above 1 is far
+    distances: dict[str, float]  # from the training patches; above 1 is far. An exported model gives none.
 
 
 def save_familiar(folder: Path, encoder: Encoder | None, side: int, view: View, compute: Compute) -> None:
@@ -75,7 +75,7 @@ class Trained:
         if bags is None:
             features, colours = describe(self.encoder, job.side, view, self.compute, update)
             bags = by_case(view, features)
-            if job.for_use:
+            if job.for_use and not self.model.training.exported:
                 distances = self._distances(bags, by_case(view, colours))
         owners = np.array(view.per_patch(lambda entry: entry.case))
         patches, cases = np.zeros((len(view), len(job.classes.names))), {}

@@ -1,0 +1,1 @@
+"""What leaves the lab: exports of patches, models and generators."""

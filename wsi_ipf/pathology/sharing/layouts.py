@@ -1,0 +1,110 @@
+"""Where exported patches go: in a folder for each image, in a folder for each class, or in shards."""
+
+import io
+import json
+import os
+import re
+import tarfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_ipf.core.digests import folded
+from wsi_ipf.core.tables import write_csv
+
+UNLABELLED = "unlabelled"
+METADATA = "metadata.csv"
+SHARD_PATCHES = 1000
+NAME_CHARACTERS = 60  # of at most 4 bytes each, where a name may have 255
+# Besides what a file system forbids: what would hide a folder, or make its path a formula or a home folder in a table.
+UNFIT = re.compile(r"[\x00-\x1f/\\]|^[.~=@+-]" + (r'|[<>:"|?*]|\.$' if os.name == "nt" else ""))
+OWN_FILES = re.compile(r"(?i)\.(?=(csv|json|html|log)$)")
+
+
+class Listed(NamedTuple):
+    """A patch as an export shows it."""
+
+    number: int  # in the store's view
+    case: str
+    label: str
+    image: str  # the name of its slide, file or synthetic set
+    stem: str  # its path in the png format, without the suffix
+
+
+class Placed(NamedTuple):
+    patch: Listed
+    path: str
+
+
+class Layout(NamedTuple):
+    paths: Callable[[Sequence[Listed]], list[str]]
+    write: Callable[[Path, Sequence[Placed], Iterator[bytes]], None]  # given the content of each PNG file
+    shuffled: bool = False
+
+
+def class_names(patches: Iterable[Listed]) -> list[str]:
+    """A class's number is its place here."""
+    return sorted({patch.label or UNLABELLED for patch in patches})
+
+
+def class_folders(names: Iterable[str]) -> dict[str, str]:
+    """Each class's own name, with what a folder's cannot hold written as in a URL: `a/b` becomes `a%2Fb`."""
+    folders: dict[str, str] = {}
+    for name in names:
+        wanted = name
+        for pattern in (UNFIT, OWN_FILES):
+            wanted = pattern.sub(lambda found: f"%{ord(found[0]):02X}", wanted)
+        taken = set(map(folded, folders.values()))
+        spellings = (wanted[:NAME_CHARACTERS] + (f" ({number})" if number > 1 else "") for number in count(1))
+        folders[name] = next(spelling for spelling in spellings if folded(spelling) not in taken)
+    return folders
+
+
+def _by_image(patches: Sequence[Listed]) -> list[str]:
+    return [f"{patch.stem}.png" for patch in patches]
+
+
+def _by_class(patches: Sequence[Listed]) -> list[str]:
+    folders = class_folders(class_names(patches))
+    return [f"{folders[patch.label or UNLABELLED]}/{patch.number:07d}.png" for patch in patches]
+
+
+def _in_shards(patches: Sequence[Listed]) -> list[str]:
+    return [f"{patch.number:07d}.png" for patch in patches]
+
+
+def _write_files(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
+    for (_, path), content in zip(placed, contents, strict=True):
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(content)
+
+
+def _write_image_folder(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
+    _write_files(folder, placed, contents)
+    write_csv(folder / METADATA, ("file_name", "label"), ((path, patch.label) for patch, path in placed))
+
+
+def _write_shards(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
+    classes = {name: number for number, name in enumerate(class_names(patch for patch, _ in placed))}
+    samples = enumerate(zip(placed, contents, strict=True))
+    for shard, members in groupby(samples, lambda sample: sample[0] // SHARD_PATCHES):
+        with tarfile.open(folder / f"shard-{shard:06d}.tar", "w") as archive:
+            for _, ((patch, path), content) in members:
+                key, facts = path.removesuffix(".png"), {"label": patch.label, "case": patch.case}
+                _add(archive, path, content)
+                _add(archive, f"{key}.cls", str(classes[patch.label or UNLABELLED]).encode())
+                _add(archive, f"{key}.json", json.dumps(facts).encode())
+
+
+def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    member = tarfile.TarInfo(name)  # with no owner and no time
+    member.size = len(content)
+    archive.addfile(member, io.BytesIO(content))
+
+
+LAYOUTS = {
+    "png": Layout(_by_image, _write_files),
+    "imagefolder": Layout(_by_class, _write_image_folder),
+    "webdataset": Layout(_in_shards, _write_shards, shuffled=True),  # shards are read as a stream
+}

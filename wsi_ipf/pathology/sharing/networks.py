@@ -1,0 +1,127 @@
+"""Copies of models and generators that work as the originals do, and hold nothing of one patient's."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import write_json
+from wsi_ipf.core.progress import Reporter, counted
+from wsi_ipf.experiment.pages import render
+from wsi_ipf.pathology.classifiers.card import evidence_of, write_card
+from wsi_ipf.pathology.classifiers.features import ENCODER
+from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.classifiers.trained import WEIGHTS
+from wsi_ipf.pathology.sharing.datasheet import PAGE
+from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
+from wsi_ipf.workflow.training import load_state
+
+# Of CT models: their SVMs, forests and nearest-neighbour baselines.
+CT_ESTIMATORS, CT_BASELINE = "estimators.safetensors", "histogram"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """All that is taken from the original. Its log, its curves and its key stay behind."""
+
+    source: Artifact
+    weights: Sequence[Path]
+    settings: Mapping[str, Any]
+    details: Mapping[str, Any]
+    pictures: Sequence[Path] = ()
+    describe: Callable[[Artifact], None] | None = None  # writes a page into the copy
+    notice: str = ""
+
+
+def export_copy(copy: Copy, output: Path, reporter: Reporter) -> None:
+    source, lineage = copy.source, copy.source.lineage.anonymous()
+    files = _whole_weights(copy)
+    key = digest("export", source.kind, files, copy.settings, copy.details, lineage.to_json())
+    if is_exported(output, key, reporter):
+        return
+    with exporting(output, key, reporter) as (folder, log):
+        with log.working(f"Copying {counted(len(copy.weights) + len(copy.pictures), 'file')}"):
+            for path in (*copy.weights, *copy.pictures):
+                target = folder / path.relative_to(source.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+        manifest = new_manifest(source.kind, key, copy.settings, lineage, copy.details)
+        manifest["versions"] = source.versions  # those that trained it
+        if copy.describe:
+            copy.describe(Artifact(folder, manifest))
+        details = {**copy.details, **Exported(exported_files=count_files(folder)).model_dump()}
+        write_json(folder / MANIFEST, manifest | {"details": details})
+        log.say(f"The copy holds no case id and no real patch's features. {copy.notice}".strip())
+
+
+def _whole_weights(copy: Copy) -> dict[str, str]:
+    """Their digests. A damaged file would only be noticed by the receiver."""
+    if not copy.weights:
+        raise InputError(f"{copy.source.path}: its weights are gone. Restore them, or train it again.")
+    recorded, digests = copy.source.provenance.files if copy.source.provenance else {}, {}
+    for path in copy.weights:
+        load_state(path)
+        digests[path.name] = whole_digest(path)
+        if path.name in recorded and recorded[path.name].digest != digests[path.name]:
+            raise InputError(f"{path}: has changed since it was written. Restore it, or train it again.")
+    return digests
+
+
+def _weights_in(source: Artifact, pattern: str) -> list[Path]:
+    """With those that it should have, but has lost."""
+    written = [source.path / name for name in (source.provenance.files if source.provenance else ())]
+    return sorted({path for path in (*written, *source.path.glob(pattern)) if path.match(pattern)})
+
+
+def _model(source: Artifact) -> Copy:
+    model = Model.of(source)
+    keeps_encoder = model.job.pooling and model.job.backbone and model.job.for_use
+    return Copy(
+        source,
+        [source.path / name for name in ((WEIGHTS, ENCODER) if keeps_encoder else (WEIGHTS,))],
+        {**source.settings, "cases": []},
+        {**source.details, "exported": True},
+        describe=lambda copied: write_card(Model.of(copied), evidence_of(model)),
+        notice="It cannot tell whether a case lies far from its training patches.",
+    )
+
+
+def _generator(source: Artifact) -> Copy:
+    settings = {**source.settings, "cases": {label: [] for label in source.settings["cases"]}}
+
+    def describe(copied: Artifact) -> None:
+        shown = {name: value for name, value in settings.items() if name != "cases"}
+        render("generator_datasheet.html", copied.path / PAGE, classes=source.details["classes"], settings=shown)
+
+    return Copy(
+        source,
+        _weights_in(source, "generator-*.safetensors"),
+        settings,
+        source.details,
+        pictures=sorted(source.path.glob("samples/[0-9]*-[0-9]*.png")),
+        describe=describe,
+        notice="A generator can repeat its training patches, so audit a sample of it before you send it.",
+    )
+
+
+def _ct_model(source: Artifact) -> Copy:
+    method, recipe, notice = source.settings["method"], dict(source.settings["recipe"]), ""
+    if method not in ("patterns", "nodules"):
+        raise InputError(
+            f"{source.path}: a model of `ct {method}` cannot be exported, as its support vectors and trees are "
+            "real patients' features, and it does not work without them. Share its folder only where their data may go."
+        )
+    if CT_BASELINE in recipe.get("baselines", ()):
+        recipe["baselines"] = [name for name in recipe["baselines"] if name != CT_BASELINE]
+        notice = f"The {CT_BASELINE} baseline is left out, as it consists of real examples."
+    if "backbone" in recipe:
+        recipe["backbone"] = recipe["backbone"].partition("=")[0]  # ARCH=FILE names a path
+    weights = [path for path in _weights_in(source, "*.safetensors") if path.name != CT_ESTIMATORS]
+    return Copy(source, weights, {"method": method, "recipe": recipe}, source.details, notice=notice)
+
+
+COPIES: dict[str, Callable[[Artifact], Copy]] = {"model": _model, "generator": _generator, "ct model": _ct_model}
