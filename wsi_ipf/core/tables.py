@@ -20,6 +20,7 @@ MAX_ROWS = 1_000_000
 HEADER_WITHIN = 50  # rows; titles and notes may stand above it
 # What a spreadsheet would run as a formula. A lone sign and a plain number are harmless.
 FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
+FAILED_FORMULAS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"})
 
 
 class ColumnError(InputError):
@@ -129,6 +130,11 @@ def _records(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]
             problems.append(
                 f"row {line} has a line break or control character inside a cell; check its quotation marks"
             )
+        problems += [
+            f"row {line}: `{name}` is {cells[name]}, which a failed formula leaves; give its value"
+            for name in wanted
+            if cells.get(name) in FAILED_FORMULAS
+        ]
         records.append(Record(line, {name: cells.get(name, "") for name in wanted}))
     refuse(problems, path)
     return records

@@ -1,5 +1,6 @@
 """Checking that a table names each patient and label in one way."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Protocol
@@ -7,6 +8,8 @@ from typing import Protocol
 from wsi_ipf.core.names import canonical, respelled, usual_spellings
 
 __all__ = ["case_problems", "usual_spellings"]
+
+ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)  # how a spreadsheet saves a long id
 
 
 class Labelled(Protocol):
@@ -21,12 +24,19 @@ def case_problems(rows: Iterable[Labelled]) -> list[str]:
     for row in rows:
         if row.case:
             labels[row.case].add(row.label)
-    return [
+    problems = [
         f"case {case} has the labels {' and '.join(sorted(found - {''}))}; a case is a patient, and has one label"
         for case, found in labels.items()
         if len(set(map(canonical, found - {""}))) > 1
-    ] + [
+    ]
+    problems += [
         f"cases {' and '.join(found)} differ only in letter case, punctuation or zeros, so they may be one patient; "
         "spell one patient one way, or rename one"
         for found in respelled(labels)
     ]
+    problems += [
+        f"case {case} is a number that a spreadsheet has rounded, so patients may have merged; format ids as text"
+        for case in labels
+        if ROUNDED_NUMBER.fullmatch(case)
+    ]
+    return problems

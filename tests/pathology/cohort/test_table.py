@@ -66,6 +66,7 @@ def test_a_workbook_reads_as_excel_shows_it(folder):
         (CLEAN.encode("utf-16"), "UTF-8"),
         (b"case,diagnosis,path\n1,IPF,a.svs", "no column named label"),
         (b"case,label,path\n", "no rows"),
+        (b"case,label,path\n1,IPF,a.svs\n2,#N/A,b.svs", "row 3: `label` is #N/A"),
         (b"case,label,path,Label\n1,IPF,a.svs,NSIP", "two columns"),
         (b"case,label,path,mpp\n1,IPF,a.svs,0,25", "more cells"),
         (b'case,label,path,note\n1,IPF,a.svs,"open\n2,IPF,b.svs,\n', "quotation"),
@@ -117,6 +118,11 @@ def test_two_spellings_of_an_id_are_refused(first, second, folder):
     rows = [(first, "IPF", "s/a.svs"), (second, "IPF", "s/c.svs")]
     (problem,) = read_cohort(write_table(folder / "cohort.csv", rows))[1]
     assert "may be one patient" in problem
+
+
+def test_an_id_that_a_spreadsheet_has_rounded_is_refused(folder):
+    (problem,) = read_cohort(write_table(folder / "cohort.csv", [("1.23457E+11", "IPF", "s/a.svs")]))[1]
+    assert "has rounded" in problem
 
 
 def test_labels_sites_and_folds_take_one_spelling(folder):
