@@ -37,6 +37,10 @@ def split(
     output: options.Output,
     test_share: Annotated[float, Option(help="Share of each label's cases to hold out.")] = 0.2,
     seed: Annotated[int, Option(min=0)] = 0,
+    different_patients: options.DifferentPatients = False,
 ) -> None:
     """Hold cases out: write train.csv and test.csv."""
-    print("Wrote {} and {}".format(*wsi_ipf.split_cohort(cohort, output, test_share=test_share, seed=seed)))
+    written = wsi_ipf.split_cohort(
+        cohort, output, test_share=test_share, seed=seed, different_patients=different_patients, reporter=Terminal()
+    )
+    print("Wrote {} and {}".format(*written))

@@ -1,51 +1,93 @@
-"""The leak guard: no case is scored against its label by a model that it shaped."""
+"""The leak guard: no case is scored against its label by a model that it shaped.
+
+Shared content always refuses. A near copy or a shared id can be chance, so `different_patients` waives those.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from wsi_ipf.core.errors import LeakError
+from wsi_ipf.workflow.likeness.search import Catalogue
 from wsi_ipf.workflow.lineage import Lineage
 
-MAX_NAMED = 20
+MAX_NAMED, MAX_LINES = 20, 50
 
+SAME_CONTENT = (
+    "Images of these cases shaped the model, in training or through a generator, under this id or another: {}. "
+    "Remove them from the input."
+)
+NEAR_COPY = (
+    "Near copies of these cases' images, such as another scan or a turned or recoloured patch, shaped the model, "
+    "in training or through a generator: {}. Remove them, or give --different-patients if they are other people."
+)
+SAME_ID = (
+    "Cases with these ids shaped the model, in training or through a generator: {}. "
+    "Remove them, or give --different-patients if they are other people with the same ids."
+)
+SHARE_CONTENT = "hold the same image, patch or slices; keep them under one"
+SHARE_NEAR_COPY = (
+    "hold near copies of an image, such as two scans of a slide, or a turned or recoloured patch; "
+    "keep them under one, or give --different-patients"
+)
+SHARE_ID = "were exported under one id; merge them, or give --different-patients"
 
 Cases = Iterable[tuple[str, Lineage]]  # a case may come in several parts
+Sharers = set[tuple[str, ...]]  # each a group of cases that have something in common
 
 
 def require_held_out(shaped_by: Lineage, cases: Cases, different_patients: bool = False) -> None:
-    """Every score against labels passes here. A match on content always refuses; one on id alone can be waived."""
-    matches = {case: shaped_by.match(lineage) for case, lineage in _joined(cases).items()}
-
-    def named(kind: str) -> str:
-        found = [case for case, match in matches.items() if match == kind]
-        return ", ".join(found[:MAX_NAMED]) + (f" and {len(found) - MAX_NAMED} more" if len(found) > MAX_NAMED else "")
-
-    reasons = []
-    if by_content := named("content"):
-        reasons.append(
-            f"Images of these cases shaped the model, in training or through a generator, under this id or another: "
-            f"{by_content}. Remove them from the input."
-        )
-    if (by_id := named("id")) and not different_patients:
-        reasons.append(
-            f"Cases with these ids shaped the model, in training or through a generator: {by_id}. "
-            "Remove them, or give --different-patients if they are other people with the same ids."
-        )
+    """Every score against labels passes here."""
+    checks = {SAME_CONTENT: shaped_by.shares_content}
+    if not different_patients:
+        checks |= {NEAR_COPY: shaped_by.shares_near_copy, SAME_ID: shaped_by.shares_id}
+    unrefused, reasons = _joined(cases), []
+    for reason, applies in checks.items():
+        if refused := [case for case, lineage in unrefused.items() if applies(lineage)]:
+            reasons.append(reason.format(_named(refused)))
+            for case in refused:
+                del unrefused[case]
     if reasons:
         raise LeakError("\n".join(["Scoring would leak.", *reasons]))
 
 
-def require_separate(cases: Cases, different_patients: bool = False) -> None:
-    """Before cross-validation. `require_held_out` would refuse these cases too, but only after the training."""
-    owners: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for case, lineage in _joined(cases).items():
-        for content in lineage.sources | lineage.patches:
-            owners["hold the same image, patch or slices; keep them under one", content].append(case)
-        for patient in () if different_patients else lineage.cases:
-            owners["were exported under one id; merge them, or give --different-patients", patient].append(case)
-    shared = sorted({f"Cases {' and '.join(cases)} {what}." for (what, _), cases in owners.items() if len(cases) > 1})
-    if shared:
-        raise LeakError("\n".join(["Cross-validation would leak.", *shared[:50]]))
+def require_separate(cases: Cases, different_patients: bool = False, purpose: str = "Cross-validation") -> None:
+    """Before cases are parted. `require_held_out` would refuse them too, but only after the training."""
+    lineages = _joined(cases)
+    exact = _sharing(lineages, lambda lineage: lineage.sources | lineage.patches)
+    found = {SHARE_CONTENT: exact}
+    if not different_patients:
+        found[SHARE_NEAR_COPY] = _sharing_near_copies(lineages) - exact
+        found[SHARE_ID] = _sharing(lineages, lambda lineage: lineage.cases)
+    lines = [f"Cases {' and '.join(group)} {what}." for what, groups in found.items() for group in sorted(groups)]
+    if lines:
+        raise LeakError("\n".join([f"{purpose} would leak.", *lines[:MAX_LINES]]))
+
+
+def _sharing(lineages: Mapping[str, Lineage], marks: Callable[[Lineage], Iterable[str]]) -> Sharers:
+    owners = defaultdict(list)
+    for case, lineage in lineages.items():
+        for mark in marks(lineage):
+            owners[mark].append(case)
+    return {tuple(sorted(cases)) for cases in owners.values() if len(cases) > 1}
+
+
+def _sharing_near_copies(lineages: Mapping[str, Lineage]) -> Sharers:
+    found = _sharing(lineages, lambda lineage: lineage.fingerprints)
+    owner = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.fingerprints}
+    catalogue = Catalogue(owner)
+    groups = np.unique([owner[fingerprint] for fingerprint in catalogue.fingerprints], return_inverse=True)[1]
+    for lead in catalogue.leads_for(catalogue, groups):
+        pair = tuple(sorted((owner[lead.sought], owner[lead.listed])))
+        if pair not in found and lead.agreement().is_copy:
+            found.add(pair)
+    return found
+
+
+def _named(cases: list[str]) -> str:
+    named = ", ".join(cases[:MAX_NAMED])
+    return f"{named} and {len(cases) - MAX_NAMED} more" if len(cases) > MAX_NAMED else named
 
 
 def _joined(cases: Cases) -> dict[str, Lineage]:

@@ -1,6 +1,12 @@
 """cohort split."""
 
-from made import slide_cohort
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+from made import patch_cohort, slide_cohort
+from PIL import Image
 
 from wsi_ipf.pathology.cohort.table import read_cohort
 
@@ -10,3 +16,34 @@ def test_split_holds_out_whole_cases_of_each_label(tmp_path, run):
     (train, problems), (test, _) = (read_cohort(tmp_path / "split" / name) for name in ("train.csv", "test.csv"))
     assert (len(train), problems, sorted(row.label for row in test)) == (8, [], ["IPF", "NSIP"])
     assert not {row.case for row in train} & {row.case for row in test}
+
+
+@pytest.mark.parametrize(
+    ("cohort", "original", "copy"), [(slide_cohort, "s0.svs", "s2.svs"), (patch_cohort, "s0-1.png", "s2-3.png")]
+)
+def test_a_byte_copy_under_two_ids_cannot_be_waived(cohort, original, copy, tmp_path, run):
+    table = cohort(tmp_path, prefix="s")
+    shutil.copy(tmp_path / original, tmp_path / copy)
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split", "--different-patients")
+    assert (status, "s0 and s2" in text, (tmp_path / "split").exists()) == (2, True, False), text
+
+
+@pytest.mark.parametrize("cohort", [slide_cohort, patch_cohort])
+def test_a_near_copy_under_two_ids_is_refused_unless_waived(cohort, tmp_path, run):
+    table = cohort(tmp_path, prefix="s")
+    if cohort is slide_cohort:  # as a TIFF without a pixel size
+        tifffile.imwrite(tmp_path / "s2.svs", np.rot90(tifffile.imread(tmp_path / "s0.svs")), tile=(128, 128))
+    else:
+        Image.open(tmp_path / "s0-1.png").rotate(90).save(tmp_path / "s2-3.png")
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split")
+    assert (status, "s0 and s2 hold near copies" in text, (tmp_path / "split").exists()) == (2, True, False), text
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split", "--different-patients")
+    assert status == 0, text
+
+
+def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
+    table = slide_cohort(tmp_path)
+    (tmp_path / "s1.svs").write_bytes(b"cut short")
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split")
+    assert (status, "s1.svs" in text) == (0, True), text
+    assert sum(len(read_cohort(path)[0]) for path in (tmp_path / "split").glob("*.csv")) == 6

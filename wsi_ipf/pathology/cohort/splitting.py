@@ -7,13 +7,25 @@ from pathlib import Path
 import numpy as np
 
 from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.experiment.guard import require_separate
+from wsi_ipf.pathology.cohort.recognition import lineages_of
 from wsi_ipf.pathology.cohort.table import Row, read_cohort, require_new, write_cohort
 
 
 def split_cohort(
-    cohort: Path | str, output: Path | str, *, test_share: float = 0.2, seed: int = 0
+    cohort: Path | str,
+    output: Path | str,
+    *,
+    test_share: float = 0.2,
+    seed: int = 0,
+    different_patients: bool = False,
+    reporter: Reporter = SILENT,
 ) -> tuple[Path, Path]:
-    """Write train.csv and test.csv, holding out a share of each label's cases."""
+    """Write train.csv and test.csv, holding out a share of each label's cases.
+
+    Raises `LeakError` if two cases hold copies of an image.
+    """
     train, test = Path(output, "train.csv"), Path(output, "test.csv")
     require_new(train, test)
     if not 0 < test_share < 1:
@@ -26,6 +38,7 @@ def split_cohort(
         held_out.update(random.permutation(cases)[: min(len(cases) - 1, max(1, round(test_share * len(cases))))])
     if not held_out:
         raise InputError(f"{cohort}: no label has two cases, so none can be held out. Add cases.")
+    require_separate(lineages_of(rows, reporter), different_patients, purpose="Splitting")
     write_cohort(train, [row for row in rows if row.case not in held_out])
     write_cohort(test, [row for row in rows if row.case in held_out])
     return train, test

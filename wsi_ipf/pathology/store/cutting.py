@@ -18,11 +18,13 @@ from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import Patch, Tiler, Verdict
 from wsi_ipf.pathology.slides.tissue import focus_score, stained_share
+from wsi_ipf.pathology.store.fingerprints import overview_fingerprint
 from wsi_ipf.pathology.store.index import Entry
 from wsi_ipf.pathology.store.parts import read_records, write_pixels, write_records
 from wsi_ipf.pathology.store.quality import write_pictures
 from wsi_ipf.pathology.store.sidecar import SIDECAR, SYNTHETIC_MARK, Sidecar, sidecar_of
 from wsi_ipf.workflow.folders import building
+from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.machines import require_shared
 
@@ -106,30 +108,32 @@ class Cutter:
             threshold=survey.threshold,
             cells={verdict.name.lower(): int(counts[verdict]) for verdict in Verdict},
             overview_downsample=write_pictures(folder, survey),
+            fingerprints=[overview_fingerprint(survey.overview, len(survey.verdicts))],
         )
 
     def _write_patches(self, folder: Path, sources: Sequence[Source]) -> None:
         size = self.settings.size
         images: list[dict[str, Any]] = []
+        fingerprints: list[str | None] = []
 
-        def read(source: Source) -> tuple[Patch | None, dict[str, Any]]:
+        def read(source: Source) -> tuple[Patch | None, str | None, dict[str, Any]]:
             try:
                 original, text = read_image(source.row.path)
             except SlideError as error:
-                return None, {"failure": str(error).removeprefix(str(source.row.path))}
+                return None, None, {"failure": str(error).removeprefix(str(source.row.path))}
             pixels = resized(original, size, size)
             patch = Patch(pixels, pixel_digest(pixels), stained_share(pixels), focus_score(pixels))
-            return patch, _identity(original, text)
+            return patch, patch_fingerprint(original), _identity(original, text)
 
         def readable() -> Iterator[Patch]:
-            index = 0
-            for patch, image in self.workers.stream(read, sources):
-                images.append(image | {"index": index})
+            for patch, fingerprint, image in self.workers.stream(read, sources):
+                images.append(image | {"index": len(fingerprints)})
                 if patch:
-                    index += 1
+                    fingerprints.append(fingerprint)
                     yield patch
 
-        write_records(folder, write_pixels(folder, readable(), len(sources), size), images=images)
+        columns = write_pixels(folder, readable(), len(sources), size)
+        write_records(folder, columns, images=images, fingerprints=fingerprints)
 
     def _origin(self, path: Path, image: dict[str, Any]) -> dict[str, Any]:
         if found := sidecar_of(path):

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.digests import case_digest
+from wsi_ipf.core.digests import case_digests
 from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.store.fingerprints import fingerprints_of
 from wsi_ipf.pathology.store.index import Entry, Store
 from wsi_ipf.pathology.store.parts import read_patch
 from wsi_ipf.workflow.lineage import Lineage
@@ -65,9 +66,10 @@ class View:
     def lineage(self) -> Lineage:
         store, real = self._store, [entry for entry in self.entries if not entry.synthetic]
         own = Lineage(
-            frozenset(case_digest(entry.case) for entry in real),
-            frozenset(source for entry in self.entries for source in entry.sources),
-            frozenset(
+            cases=frozenset(digest for case in {entry.case for entry in real} for digest in case_digests(case)),
+            sources=frozenset(source for entry in self.entries for source in entry.sources),
+            fingerprints=frozenset(fingerprint for entry in real for fingerprint in fingerprints_of(store, entry)),
+            patches=frozenset(
                 digest
                 for entry in real
                 for digest, blank in zip(store.column(entry, "digest"), store.column(entry, "blank"), strict=True)
@@ -126,7 +128,9 @@ class View:
             turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
         return self.take(sorted(np.argsort(turn, kind="stable")[:at_most].tolist()))
 
-    def spread(self, count: int, size: int | None = None) -> Pixels:
+    def evenly_spaced(self, count: int, size: int | None = None) -> Pixels:
         """Up to `count` patches, evenly spaced through the view."""
         count = min(count, len(self))
         return self.take([int((n + 0.5) * len(self) / count) for n in range(count)]).load(size)
+
+    spread = evenly_spaced

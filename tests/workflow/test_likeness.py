@@ -1,0 +1,109 @@
+"""Which pictures are near copies of each other."""
+
+import cv2
+import numpy as np
+import pytest
+from made import GLASS, PINK, area_average, on_glass, read_rows, texture
+from PIL import Image
+
+from wsi_ipf.experiment.guard import require_separate
+from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint, slide_fingerprint
+from wsi_ipf.workflow.lineage import Lineage
+
+
+def known_by(fingerprint, *pictures):
+    return Lineage(fingerprints=frozenset(fingerprint(np.ascontiguousarray(one)) for one in pictures) - {None})
+
+
+def require_distinct(fingerprint, pictures):
+    require_separate((str(case), known_by(fingerprint, picture)) for case, picture in enumerate(pictures))
+
+
+def turned(pixels, degrees):
+    height, width = pixels.shape[:2]
+    matrix = cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1)
+    return cv2.warpAffine(pixels, matrix, (width, height), borderValue=(GLASS,) * 3)
+
+
+def section(seed):
+    return on_glass(640, 640, (120, 170, 400, 300), seed)
+
+
+CHANGES = {
+    "flipped": np.fliplr,
+    "quarter turn": np.rot90,
+    "flipped and turned": lambda pixels: pixels.transpose(1, 0, 2),
+    "a few degrees": lambda pixels: turned(pixels, 4),
+    "recompressed": lambda pixels: cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 40])[1], 1),
+    "resized": lambda pixels: area_average(pixels, len(pixels) * 3 // 7, len(pixels) * 3 // 7),
+    "gamma": lambda pixels: (255 * (pixels / 255) ** 2.2).astype(np.uint8),
+    "restained": lambda pixels: (255 * (pixels / 255) ** np.array([1.4, 0.6, 1.1])).astype(np.uint8),
+    "shifted": lambda pixels: np.roll(pixels, (11, 19), (0, 1)),
+    "cropped": lambda pixels: pixels[14:-4, 9:-9],
+}
+SLIDE_CHANGES = CHANGES | {
+    "any angle": lambda pixels: turned(pixels, 131),
+    "a part": lambda pixels: pixels[:, :340],
+    "marked in pen": lambda pixels: cv2.circle(pixels.copy(), (320, 320), 290, (20, 40, 120), 12),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_patch_is_known_and_no_other(change):
+    seen = known_by(patch_fingerprint, *(texture(224, 224, seed) for seed in range(20)))
+    copies = [known_by(patch_fingerprint, CHANGES[change](texture(224, 224, seed))) for seed in range(17, 23)]
+    assert [seen.match(copy) for copy in copies] == ["content"] * 3 + [None] * 3
+
+
+@pytest.mark.parametrize("change", SLIDE_CHANGES)
+def test_a_changed_slide_is_known_and_no_other_of_its_shape(change):
+    seen = known_by(slide_fingerprint, section(0), section(1))
+    copies = [known_by(slide_fingerprint, SLIDE_CHANGES[change](section(seed))) for seed in (1, 2)]
+    assert [seen.match(copy) for copy in copies] == ["content", None]
+
+
+def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
+    def slide(radii):
+        inside = cv2.ellipse(np.zeros((600, 600), np.uint8), (300, 300), radii, 0, 0, 360, 1, -1)
+        return np.where(inside[..., None], np.tile(texture(30, 60), (10, 20, 1)), GLASS).astype(np.uint8)
+
+    slides = [slide((across, down)) for across in (190, 200, 210) for down in (240, 255)]
+    require_distinct(slide_fingerprint, slides)
+    assert known_by(slide_fingerprint, *slides).match(known_by(slide_fingerprint, turned(slides[2], 5))) == "content"
+
+
+@pytest.mark.parametrize("noise", [0, 3, 20])
+def test_an_outline_alone_makes_no_copy(noise):
+    def slide(seed):
+        pixels = np.full((900, 1200, 3), GLASS, np.float32)
+        pixels[101:803, 150:1001] = (
+            np.array(PINK) - 9 * seed + np.random.default_rng(seed).normal(0, noise, (702, 851, 1))
+        )
+        return pixels.clip(0, 255).astype(np.uint8)
+
+    require_distinct(slide_fingerprint, map(slide, range(4)))
+
+
+def test_blank_patches_and_bare_edges_are_not_copies():
+    random, patches = np.random.default_rng(0), []
+    y, x = np.mgrid[-1:1:128j, -1:1:128j]
+    for seed in range(12):
+        glass = 245 - 30 * (x * x + y * y)[..., None] + random.normal(0, 2, (128, 128, 3))  # one lens shades them all
+        edged = np.where((x < seed / 6 - 0.9)[..., None], texture(128, 128, seed), glass)
+        patches += [np.full((128, 128, 3), 255 - seed), glass, edged]
+    require_distinct(patch_fingerprint, [patch.clip(0, 255).astype(np.uint8) for patch in patches])
+    assert slide_fingerprint(np.full((300, 300, 3), GLASS, np.uint8)) is None
+    assert slide_fingerprint(np.full((1, 1, 3), 255, np.uint8)) is None
+
+
+def test_real_cases_are_separate_and_their_copies_are_known(shared_data):
+    cases, sample = [], []
+    for name in ("colon", "lung"):
+        for number, row in enumerate(read_rows(shared_data / name / "cohort.csv")):
+            pixels = np.asarray(Image.open(shared_data / name / row["path"]))
+            cases.append((row["case"], known_by(patch_fingerprint, pixels)))
+            if number % 100 == 0:
+                sample.append(CHANGES["recompressed"](CHANGES["restained"](np.rot90(pixels))))
+    require_separate(cases)
+    seen = Lineage.union(lineage for _, lineage in cases)
+    assert {seen.match(known_by(patch_fingerprint, copy)) for copy in sample} == {"content"}

@@ -1,0 +1,120 @@
+"""A fingerprint: a tiny grey picture of a patch or a slide, as text. Manifests hold them, so keep old ones readable."""
+
+import base64
+import math
+import struct
+import zlib
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_ipf.core.arrays import Mask, Pixels
+
+Picture = NDArray[np.float32]
+
+HEADER = struct.Struct("<?HH")  # whether it is of a slide, rows, columns
+SURROUND_PX = 3.0  # texture is what differs from the mean of this surround
+ALIAS_PX = 0.4  # smoothing, without which a shift of half a pixel would give another picture
+OWN_BLUR = 0.55  # that and the averaging together
+
+PATCH_PX, SMALLEST_PATCH_PX = 36, 32
+PATCH_NOISE = 2.0  # grey levels; what is fainter counts as flat
+PATCH_STEP, PATCH_STEPS = 0.8, 2  # texture is kept in this many steps to either side of zero
+PATCH_GRAIN, LEAST_GRAINY_PX = 1.0, 150  # a lens shades bare glass, but gives it no grain of this many grey levels
+
+SLIDE_TISSUE_PX = 16_000  # a slide is shrunk to this much tissue, so that its pixel size does not matter
+SLIDE_MAX_PX, SLIDE_MARGIN_PX, SAMPLE_PX = 768, 8, 512
+UNSCANNED, LEAST_STAIN = 253, 10  # grey levels
+# A slide's levels count its darkness below the glass.
+SLIDE_NOISE, FAINT_LEVEL, CLEAR_LEVEL, MEDIAN_LEVEL, TOP_LEVEL = 0.3, 4, 10, 16, 63
+
+
+class Sketch(NamedTuple):
+    """What a fingerprint holds: a slide's darkness, or a patch's texture."""
+
+    of_slide: bool
+    levels: Picture
+
+    @classmethod
+    def read(cls, fingerprint: str) -> "Sketch":
+        packed = base64.b64decode(fingerprint)
+        of_slide, rows, columns = HEADER.unpack_from(packed)
+        levels = np.frombuffer(zlib.decompress(packed[HEADER.size :], -zlib.MAX_WBITS), np.int8)
+        return cls(of_slide, levels.reshape(rows, columns).astype(np.float32))
+
+    def fingerprint(self) -> str:
+        packer = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=6, strategy=zlib.Z_RLE)
+        packed = packer.compress(self.levels.astype(np.int8).tobytes()) + packer.flush()
+        return base64.b64encode(HEADER.pack(self.of_slide, *self.levels.shape) + packed).decode()
+
+    def tissue(self) -> Mask:
+        """Of a slide, with its air spaces."""
+        stained = (self.levels >= FAINT_LEVEL).view(np.uint8)
+        return np.asarray(cv2.morphologyEx(stained, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))) > 0
+
+    def texture(self) -> Picture:
+        """Zero where there is none. A slide's outline is left out, as different biopsies can have one shape."""
+        if not self.of_slide:
+            return self.levels
+        inside = cv2.erode(self.tissue().view(np.uint8), np.ones((7, 7), np.uint8)).astype(np.float32)
+        weight = blurred(inside, SURROUND_PX) + 1e-6
+        detail = (self.levels - blurred(self.levels * inside, SURROUND_PX) / weight) * inside
+        return detail / np.sqrt(blurred(detail * detail, SURROUND_PX) / weight + SLIDE_NOISE**2)
+
+
+def is_of_slide(fingerprint: str) -> bool:
+    """Without unpacking it."""
+    return HEADER.unpack_from(base64.b64decode(fingerprint[:8]))[0]
+
+
+def patch_fingerprint(pixels: Pixels) -> str | None:
+    """None for a patch that is too small or too blank to be told from others."""
+    if min(pixels.shape[:2]) < SMALLEST_PATCH_PX:
+        return None
+    small = _shrunk(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), PATCH_PX, PATCH_PX)
+    if _is_plain(small, PATCH_GRAIN):
+        return None
+    detail = small - blurred(small, SURROUND_PX)
+    texture = detail / np.sqrt(blurred(detail * detail, SURROUND_PX) + PATCH_NOISE**2)
+    levels = np.rint(texture / PATCH_STEP).clip(-PATCH_STEPS, PATCH_STEPS)
+    return Sketch(False, levels).fingerprint()
+
+
+def slide_fingerprint(overview: Pixels) -> str | None:
+    """None for a slide without tissue, or with nothing but an outline."""
+    grey = np.asarray(cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY))
+    step = math.ceil(max(grey.shape) / SAMPLE_PX)
+    sample = cv2.blur(grey, (step, step))[::step, ::step]
+    scanned = sample[sample < UNSCANNED]
+    glass = float(np.percentile(scanned, 98)) if scanned.size else 0
+    stained = cv2.medianBlur((sample < glass - LEAST_STAIN).view(np.uint8), 3)  # without specks of dust
+    if not stained.any():
+        return None
+    left, top, width, height = (step * side for side in cv2.boundingRect(stained))
+    shrink = max(1, step * math.sqrt(np.count_nonzero(stained) / SLIDE_TISSUE_PX), max(width, height) / SLIDE_MAX_PX)
+    margin = round(SLIDE_MARGIN_PX * shrink)
+    framed = grey[max(0, top - margin) : top + height + margin, max(0, left - margin) : left + width + margin]
+    darkness = glass - _shrunk(framed, math.ceil(framed.shape[1] / shrink), math.ceil(framed.shape[0] / shrink))
+    levels = darkness * (MEDIAN_LEVEL / (glass - float(np.median(sample[stained > 0]))))
+    sketch = Sketch(True, np.where(levels < FAINT_LEVEL / 2, 0, np.rint(levels).clip(0, TOP_LEVEL)))
+    return None if _is_plain(sketch.texture(), SLIDE_NOISE) else sketch.fingerprint()
+
+
+def blurred(picture: Picture, sigma: float) -> Picture:
+    side = 2 * math.ceil(2.5 * sigma) + 1
+    return np.asarray(cv2.GaussianBlur(picture, (side, side), sigma))
+
+
+def _is_plain(picture: Picture, faintest: float) -> bool:
+    grain = np.abs(picture - blurred(picture, 1.0))[2:-2, 2:-2]
+    return np.count_nonzero(grain > faintest) < LEAST_GRAINY_PX
+
+
+def _shrunk(grey: np.ndarray, width: int, height: int) -> Picture:
+    """By way of a whole multiple of the size, from which averaging is several times faster."""
+    multiple = 2 * max(1, min(grey.shape[1] // (2 * width), grey.shape[0] // (2 * height)))
+    near = cv2.resize(grey, (multiple * width, multiple * height))
+    doubled = cv2.resize(near, (2 * width, 2 * height), interpolation=cv2.INTER_AREA).astype(np.float32)
+    return np.asarray(cv2.resize(blurred(doubled, 2 * ALIAS_PX), (width, height), interpolation=cv2.INTER_AREA))
