@@ -1,11 +1,10 @@
 """What every reader provides: levels made of tiles that can be decoded from any thread."""
 
 import math
-import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -13,12 +12,18 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.pathology.slides.refusals import reading as reading
+from wsi_ipf.pathology.slides.settings import CziColour
 
 MPP_RANGE = (0.02, 50.0)
 WHITE = 255
-# What the decoders raise between them when a file is damaged.
-DECODER_ERRORS = (OSError, ValueError, RuntimeError, LookupError, SyntaxError, EOFError, struct.error)
+MICRONS_PER_UNIT = {
+    **dict.fromkeys(("nm", "nanometer"), 1e-3),
+    **dict.fromkeys(("µm", "μm", "um", "micron", "microns", "micrometer", "micrometre"), 1.0),
+    **dict.fromkeys(("mm", "millimeter"), 1e3),
+    **dict.fromkeys(("cm", "centimeter"), 1e4),
+    **dict.fromkeys(("m", "meter"), 1e6),
+}
 
 
 class Box(NamedTuple):
@@ -44,12 +49,19 @@ class Level(ABC):
         """The tiles that touch the box, in the order of painting."""
 
     @abstractmethod
-    def decode(self, tile: Tile, shrink: int) -> Pixels:
-        """The whole tile. A decoder may return it up to `shrink` times smaller, where that saves time."""
+    def decode(self, tile: Tile, shrink: int) -> Pixels | None:
+        """The whole tile, or None if the file leaves it to the finer levels.
+
+        A decoder may return it up to `shrink` times smaller, where that saves time.
+        """
 
     def scanned(self, tile: Tile) -> Sequence[Box] | None:
         """The parts of the tile that hold scanned pixels, or None for all of it."""
         return None
+
+    def for_small_reads(self) -> "Level":
+        """The same pixels, in whatever tiles make a small window cheapest."""
+        return self
 
 
 class GridLevel(Level):
@@ -87,9 +99,13 @@ class WindowLevel(GridLevel):
         downsample: float,
         read: Callable[[int, int, int, int], Pixels],
         corner: tuple[float, float] = (0, 0),
+        window_px: int = 1024,
     ) -> None:
-        super().__init__(width, height, downsample, (1024, 1024), corner)
+        super().__init__(width, height, downsample, (window_px, window_px), corner)
         self.read = read
+
+    def for_small_reads(self) -> Level:
+        return WindowLevel(self.width, self.height, self.downsample, self.read, self.corner, window_px=256)
 
     def decode(self, tile: Tile, shrink: int) -> Pixels:
         row, column = divmod(tile.number, self.columns)
@@ -113,6 +129,7 @@ class Slide:
     identity: str | None = None  # of a slide that is spread over several files
     scenes: dict[int, Box] = field(default_factory=dict)
     scene: int | None = None  # the only scene that the levels show
+    separate_scenes: bool = False  # each is an image of its own, and their places here are only a layout
     origin: tuple[int, int] = (0, 0)  # the image's corner in the file's own coordinates
     centre_offset_nm: tuple[float, float] | None = None
     graphics_xml: str | None = None
@@ -121,11 +138,28 @@ class Slide:
     def scenes_shown(self) -> list[int]:
         return sorted(self.scenes) if self.scene is None else [self.scene]
 
+    @property
+    def images(self) -> list[Box]:
+        """The areas that each get a grid of their own."""
+        if self.separate_scenes:
+            return [self.scenes[number] for number in self.scenes_shown]
+        return [Box(0, 0, self.width, self.height)]
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.resources.close()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader is asked to open. It puts whatever must be closed on `resources`."""
+
+    path: Path
+    scene: int | None
+    czi_colour: CziColour
+    resources: ExitStack
 
 
 class SharedFile:
@@ -144,22 +178,6 @@ class SharedFile:
             return self.file.read(length)
 
 
-def damaged(path: Path, cause: BaseException) -> SlideError:
-    return SlideError(f"{path}: cannot be read ({cause}). If it is truncated or corrupt, copy or export it again.")
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DECODER_ERRORS as error:
-        raise damaged(path, error) from error
-
-
-def not_brightfield(what: str) -> str:
-    return f"it holds {what}. Only brightfield RGB images can be tiled, not fluorescence or other multichannel ones"
-
-
 def plausible_mpp(across: float | str | None, down: float | str | None) -> float | None:
     """The pixel size, unless it is missing, absurd or not square."""
     if not across:
@@ -168,18 +186,24 @@ def plausible_mpp(across: float | str | None, down: float | str | None) -> float
     return x if MPP_RANGE[0] <= x <= MPP_RANGE[1] and math.isclose(x, y, rel_tol=0.02) else None
 
 
-def true_downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
-    """The whole factor that a level's size was rounded from. The bare ratio would drift towards the far corner."""
+def whole_downsample(full: tuple[int, int], level: tuple[int, int]) -> float | None:
+    """The whole factor that a level's size was rounded from, if there is one."""
     ratio = max(full) / max(level)
     for factor in (2.0 ** round(math.log2(ratio)), float(max(1, round(ratio)))):
         if all(abs(whole / factor - part) <= 1 for whole, part in zip(full, level, strict=True)):
             return factor
-    return ratio
+    return None
+
+
+def true_downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
+    """Whole where it can be: the bare ratio of rounded sizes would drift towards the far corner."""
+    return whole_downsample(full, level) or max(full) / max(level)
 
 
 def padded(pixels: Pixels, width: int, height: int) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
+    pixels = pixels[:height, :width]
     return np.pad(pixels, ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)), mode="edge")
 
 

@@ -4,13 +4,15 @@ import math
 import threading
 from collections import OrderedDict
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Mask, Pixels
-from wsi_ipf.pathology.slides.base import DECODER_ERRORS, WHITE, Box, Slide, Tile, damaged
+from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, Tile
+from wsi_ipf.pathology.slides.refusals import reading
 
 CACHE_BYTES = 256 * 2**20
 BLOCK_PX = 1024
@@ -115,11 +117,16 @@ class Canvas:
         finally:
             decoding.release()
 
+    def _from_finer_levels(self, box: Box) -> Pixels:
+        levels = [level for level in self.slide.levels if level.downsample < self.level.downsample]
+        finer = Canvas(replace(self.slide, levels=levels), self.downsample)
+        return finer.read(*(round(value / finer.downsample) for value in box))
+
     def _place(self, tile: Tile) -> Placed:
-        try:
+        with reading(self.slide.path):
             pixels = self.level.decode(tile, self.shrink)
-        except DECODER_ERRORS as error:
-            raise damaged(self.slide.path, error) from error
+        if pixels is None:
+            pixels = self._from_finer_levels(tile.box)
         scale = self.downsample
         x, y, width, height = tile.box.x / scale, tile.box.y / scale, tile.box.width / scale, tile.box.height / scale
         left, top = round(x), round(y)

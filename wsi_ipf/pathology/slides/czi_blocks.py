@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_ipf.pathology.slides.base import Box, SharedFile
+from wsi_ipf.pathology.slides.refusals import UnsupportedError
 
 SEGMENT_HEADER = 32
 ENTRY = struct.Struct("<2siqii6xi")
 DIMENSION = struct.Struct("<4sii4xi")
 BGR_TYPES = {3: "<u1", 4: "<u2"}
 UNCOMPRESSED, JPEG, JPEG_XR, ZSTD, ZSTD_WITH_HEADER = 0, 1, 4, 5, 6
+SIGNATURES = {JPEG: b"\xff\xd8\xff", JPEG_XR: b"II\xbc"}
 
 
 class SubBlock(NamedTuple):
@@ -37,8 +39,10 @@ def read_directory(file: SharedFile) -> list[SubBlock]:
     blocks, cursor = [], 128
     for _ in range(count):
         schema, pixel_type, offset, part, compression, dimension_count = ENTRY.unpack_from(data, cursor)
-        if schema != b"DV" or part or dimension_count < 2:
-            raise ValueError("its directory is damaged, or it is split over several files")
+        if schema != b"DV" or dimension_count < 2:
+            raise ValueError("its directory is damaged")
+        if part:
+            raise UnsupportedError("a CZI that is split over several files")
         entry_size = ENTRY.size + dimension_count * DIMENSION.size
         fields = DIMENSION.iter_unpack(data[cursor + ENTRY.size : cursor + entry_size])
         dimensions = {name[:1]: values for name, *values in fields}
@@ -58,11 +62,13 @@ def decode(file: SharedFile, block: SubBlock) -> NDArray[Any]:
     if kind.rstrip(b"\0") != b"ZISRAWSUBBLOCK":
         raise ValueError("a sub-block is missing")
     data = file.read(block.offset + SEGMENT_HEADER + max(256, 16 + block.entry_size) + metadata_size, size)
-    if block.compression == JPEG_XR:
-        return imagecodecs.jpegxr_decode(data)
-    if block.compression == JPEG:
-        return imagecodecs.jpeg8_decode(data)
-    if block.compression == ZSTD:
+    columns, rows = block.stored
+    sample_type = np.dtype(BGR_TYPES[block.pixel_type])
+    if block.compression in SIGNATURES:
+        # ZEN now and then stores a block raw, and still flags it as compressed.
+        if size != rows * columns * 3 * sample_type.itemsize or data.startswith(SIGNATURES[block.compression]):
+            return imagecodecs.jpegxr_decode(data) if block.compression == JPEG_XR else imagecodecs.jpeg8_decode(data)
+    elif block.compression == ZSTD:
         data = bytes(imagecodecs.zstd_decode(data))
     elif block.compression == ZSTD_WITH_HEADER:
         low_bytes_first = data[0] == 3 and data[2] & 1
@@ -70,7 +76,6 @@ def decode(file: SharedFile, block: SubBlock) -> NDArray[Any]:
         if low_bytes_first:
             data = np.frombuffer(data, np.uint8).reshape(2, -1).T.tobytes()
     elif block.compression != UNCOMPRESSED:
-        raise ValueError(f"compression {block.compression} is not supported")
-    columns, rows = block.stored
-    bgr = np.frombuffer(data, BGR_TYPES[block.pixel_type], rows * columns * 3).reshape(rows, columns, 3)
+        raise UnsupportedError(f"CZI compression {block.compression}")
+    bgr = np.frombuffer(data, sample_type, rows * columns * 3).reshape(rows, columns, 3)
     return np.ascontiguousarray(bgr[..., ::-1])

@@ -1,59 +1,78 @@
-"""Which reader opens a file."""
+"""Which reader opens a file.
+
+A reader is a module of this folder with `load(request: Request) -> Slide`, and a line in `READER_OF_SUFFIX`.
+"""
 
 import logging
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Slide, reading
+from wsi_ipf.pathology.slides.base import Request, Slide
+from wsi_ipf.pathology.slides.level_check import misplaced_level
+from wsi_ipf.pathology.slides.refusals import CONVERT, damaged, reading
 from wsi_ipf.pathology.slides.settings import CziColour
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg"})
-TIFF_SUFFIXES = frozenset({".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
-SLIDE_SUFFIXES = TIFF_SUFFIXES | {".czi", ".zarr", ".ndpi", ".vms", ".vmu", ".mrxs", ".scn", ".bif", ".svslide", ".dcm"}
+TIFF_SUFFIXES = frozenset({".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".scn", ".bif", ".ndpi"})
+# Each is imported on demand, as together they take a second to load.
+READER_OF_SUFFIX = {
+    ".czi": "czi_reader",
+    ".dcm": "dicom_reader",
+    ".zarr": "zarr_reader",
+    **dict.fromkeys(IMAGE_SUFFIXES, "image_reader"),
+    **dict.fromkeys(TIFF_SUFFIXES, "tiff_reader"),
+    **dict.fromkeys((".vms", ".vmu", ".mrxs", ".svslide"), "openslide_reader"),
+}
+READER_OF_VENDOR = {
+    "dicom": "dicom_reader",
+    "zeiss": "czi_reader",
+    "aperio": "tiff_reader",
+    "generic-tiff": "tiff_reader",
+}
+SLIDE_SUFFIXES = frozenset(READER_OF_SUFFIX) - IMAGE_SUFFIXES
+FORMATS_WITH_SCENES = ("czi", "ome-tiff", "ome-zarr")
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # what matters comes back as an error
 
 
 def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "displayed") -> Slide:
-    """Open a slide of any supported format, or one scene of a CZI file."""
+    """Open a slide of any supported format, or one of its scenes."""
     if not path.exists():
         raise SlideError(f"{path}: no such file. Check the path.")
     with ExitStack() as resources, reading(path):
-        slide = _open(path, resources, scene)
+        reader = import_module(f"{__package__}.{_reader_of(path)}")
+        slide: Slide = reader.load(Request(path, scene, czi_colour, resources))
+        if scene is not None and slide.format not in FORMATS_WITH_SCENES:
+            raise SlideError(f"{path}: only CZI, OME-TIFF and OME-Zarr files have scenes. Leave `scene` empty.")
+        if not slide.unusable and (level := misplaced_level(slide)):
+            raise SlideError(
+                f"{path}: its pyramid level at downsample {level.downsample:.4g} does not match the finer one "
+                f"in place, scale or colour. {CONVERT}."
+            )
         slide.resources = resources.pop_all()
     return slide
 
 
-def _open(path: Path, resources: ExitStack, scene: int | None) -> Slide:
-    # Each reader is imported on demand, as together they take a second to load.
+def _reader_of(path: Path) -> str:
     suffix = path.suffix.lower()
-    if suffix == ".czi":
-        from wsi_ipf.pathology.slides import czi_reader
-
-        return czi_reader.open_slide(path, resources, scene)
-    if scene is not None:
-        raise SlideError(f"{path}: only CZI files have scenes. Leave `scene` empty.")
     if path.is_dir():
-        if suffix != ".zarr":
-            raise SlideError(f"{path}: is a folder. Name a slide file.")
-        from wsi_ipf.pathology.slides import zarr_reader
+        return "zarr_reader" if suffix == ".zarr" else "dicom_reader"
+    reader = READER_OF_SUFFIX.get(suffix)
+    if reader in (None, "openslide_reader", "tiff_reader"):
+        from wsi_ipf.pathology.slides.openslide_reader import vendor
 
-        return zarr_reader.open_slide(path)
-    if suffix in IMAGE_SUFFIXES:
-        from wsi_ipf.pathology.slides import image_reader
-
-        return image_reader.open_slide(path)
-    from wsi_ipf.pathology.slides import openslide_reader, tiff_reader
-
-    vendor = openslide_reader.detect(path)
-    if vendor in ("aperio", "generic-tiff") or (vendor is None and suffix in TIFF_SUFFIXES):
-        return tiff_reader.open_slide(path, resources)
-    if vendor is None:
-        known = " ".join(sorted(SLIDE_SUFFIXES | IMAGE_SUFFIXES))
-        raise SlideError(f"{path}: is corrupt, or not a slide in a supported format ({known}).")
-    return openslide_reader.open_slide(path, resources)
+        if (found := vendor(path)) in READER_OF_VENDOR:
+            return READER_OF_VENDOR[found]
+        if found:
+            return reader or "openslide_reader"
+    if reader == "openslide_reader":
+        raise damaged(path, f"it is not a {suffix} slide, or the files that belong beside it are missing")
+    if reader is None:
+        raise SlideError(f"{path}: is not a slide in a supported format ({' '.join(sorted(READER_OF_SUFFIX))}).")
+    return reader
 
 
 def slide_info(path: Path | str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The grid of cells over a slide. Arithmetic only."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -7,6 +8,7 @@ import numpy as np
 import shapely
 
 from wsi_ipf.core.arrays import Floats, Ints, Mask
+from wsi_ipf.pathology.slides.base import Box
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,14 @@ class Grid:
         """Starts at the image's corner and leaves out cells that run past its edge."""
         x, y = np.meshgrid(np.arange(0, width - size + 1, stride), np.arange(0, height - size + 1, stride))
         return cls(x.ravel(), y.ravel(), size)
+
+    @classmethod
+    def over_each(cls, images: Sequence[Box], size: int, stride: int) -> "Grid":
+        """A grid from each image's own corner, so that no cell lies across two."""
+        grids = [(box, cls.over(int(box.width), int(box.height), size, stride)) for box in images]
+        x = np.concatenate([grid.x + int(box.x) for box, grid in grids])
+        y = np.concatenate([grid.y + int(box.y) for box, grid in grids])
+        return cls(x, y, size)
 
     def share_of(self, mask: Mask, downsample: float) -> Floats:
         """How much of each cell a mask of the whole image covers."""

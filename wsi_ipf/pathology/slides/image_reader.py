@@ -10,7 +10,8 @@ from PIL import Image
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Slide, WindowLevel, not_brightfield, on_white, reading
+from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white
+from wsi_ipf.pathology.slides.refusals import not_brightfield, reading
 
 # Large images are expected here. Pillow still refuses those past twice the size it warns at.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -32,7 +33,8 @@ def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
         return on_white(pixels), dict(getattr(image, "text", {}))
 
 
-def open_slide(path: Path) -> Slide:
+def load(request: Request) -> Slide:
+    path = request.path
     with _open(path) as image:
         size, kind = image.size, str(image.format).lower()
     pixels, lock = cache(lambda: read_image(path)[0]), threading.Lock()

@@ -1,27 +1,36 @@
-"""NDPI, MIRAX, DICOM and the rest of OpenSlide's formats."""
+"""NDPI, MIRAX and the rest of OpenSlide's formats."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import openslide
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.pathology.slides.base import Slide, WindowLevel, damaged, on_white, plausible_mpp, true_downsample
+from wsi_ipf.core.errors import SlideError
+from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white, plausible_mpp, true_downsample
+from wsi_ipf.pathology.slides.refusals import UnsupportedError, damaged, not_brightfield
 
 MANY_FILE_FORMATS = ("dicom", "mirax")
+OLDEST_LIBRARY = (4, 0, 1)  # older ones give wrong colours and swapped pixel sizes for some DICOM
 
 
-def detect(path: Path) -> str | None:
+class Correction(NamedTuple):
+    """What is known of a level that OpenSlide gets wrong."""
+
+    downsample: float | None = None
+    recolour: Callable[[Pixels], Pixels] = np.asarray
+
+
+def vendor(path: Path) -> str | None:
     return openslide.OpenSlide.detect_format(path)
 
 
-def open_slide(path: Path, resources: ExitStack) -> Slide:
-    try:
-        handle = resources.enter_context(openslide.OpenSlide(path))
-    except openslide.OpenSlideError as error:
-        raise damaged(path, error) from error
+def load(request: Request, corrections: Mapping[tuple[int, int], Correction] | None = None) -> Slide:
+    """`corrections` are by a level's width and height."""
+    path, handle = request.path, _open(request)
     properties = handle.properties
     left, top, width, height = (
         int(properties.get(f"openslide.bounds-{name}", whole))
@@ -29,31 +38,48 @@ def open_slide(path: Path, resources: ExitStack) -> Slide:
     )
 
     def level(index: int) -> WindowLevel:
-        reported = handle.level_downsamples[index]
-        factor = true_downsample(handle.dimensions, handle.level_dimensions[index])
+        reported, whole = handle.level_downsamples[index], handle.level_dimensions[index]
+        correction = (corrections or {}).get(whole, Correction())
+        factor = correction.downsample or true_downsample(handle.dimensions, whole)
         first_x, first_y = math.floor(left / factor), math.floor(top / factor)
 
         def read(x: int, y: int, columns: int, rows: int) -> Pixels:
             # OpenSlide divides the position by its own downsample, so multiply by the same.
             position = round((first_x + x) * reported), round((first_y + y) * reported)
             try:
-                return on_white(np.asarray(handle.read_region(position, index, (columns, rows))))
+                return on_white(correction.recolour(np.asarray(handle.read_region(position, index, (columns, rows)))))
             except openslide.OpenSlideError as error:
                 raise damaged(path, error) from error
 
         size = (max(1, int((left + width) / factor) - first_x), max(1, int((top + height) / factor) - first_y))
         return WindowLevel(*size, factor, read, (first_x * factor - left, first_y * factor - top))
 
-    vendor = properties["openslide.vendor"]
+    kind = properties["openslide.vendor"]
     centre_x, centre_y = (properties.get(f"hamamatsu.{axis}OffsetFromSlideCentre") for axis in "XY")
+    fluorescent = "FLUORESC" in properties.get("mirax.GENERAL.SLIDE_TYPE", "").upper()
     return Slide(
         path,
-        vendor,
+        kind,
         width,
         height,
         plausible_mpp(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")),
         [level(index) for index in range(handle.level_count)],
-        identity=properties.get("openslide.quickhash-1") if vendor in MANY_FILE_FORMATS else None,
+        unusable=not_brightfield("a fluorescence channel") if fluorescent else None,
+        identity=properties.get("openslide.quickhash-1") if kind in MANY_FILE_FORMATS else None,
         origin=(left, top),
         centre_offset_nm=(float(centre_x), float(centre_y)) if centre_x and centre_y else None,
     )
+
+
+def _open(request: Request) -> openslide.OpenSlide:
+    version = openslide.__library_version__
+    if tuple(int(part) for part in version.partition("+")[0].split(".")[:3]) < OLDEST_LIBRARY:
+        oldest = ".".join(map(str, OLDEST_LIBRARY))
+        raise SlideError(
+            f"{request.path}: needs OpenSlide {oldest} or later, and {version} is loaded. "
+            "Run: pip install --upgrade openslide-bin"
+        )
+    try:
+        return request.resources.enter_context(openslide.OpenSlide(request.path))
+    except openslide.OpenSlideError as error:
+        raise UnsupportedError(f"OpenSlide says: {error}") from error

@@ -1,143 +1,128 @@
-"""SVS, OME-TIFF and plain TIFF. tifffile finds the pyramid; tiles are decoded straight from the file."""
+"""TIFF files of every dialect: SVS, OME-TIFF, QPTIFF, ImageJ and plain ones here, the rest through libraries."""
 
-import re
-from contextlib import ExitStack
-from pathlib import Path
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import simplejpeg
 import tifffile
-from defusedxml import ElementTree
 
-from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.pathology.slides import openslide_reader
-from wsi_ipf.pathology.slides.base import (
-    WHITE,
-    GridLevel,
-    Level,
-    SharedFile,
-    Slide,
-    Tile,
-    not_brightfield,
-    on_white,
-    padded,
-    plausible_mpp,
-    true_downsample,
-)
+from wsi_ipf.core.errors import SlideError
+from wsi_ipf.pathology.slides import containers, ome, openslide_reader, tiff_metadata
+from wsi_ipf.pathology.slides.base import Level, Request, SharedFile, Slide, true_downsample, whole_downsample
+from wsi_ipf.pathology.slides.channels import Channel, why_unusable
+from wsi_ipf.pathology.slides.containers import Member
+from wsi_ipf.pathology.slides.refusals import UnsupportedError, not_brightfield, unsupported
+from wsi_ipf.pathology.slides.tiff_levels import TiffLevel, require_tested_layout
 
-# An Adobe marker that tells the JPEG decoder "these are RGB already"; Aperio says so only in the TIFF tags.
-RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-MICRONS_PER_OME_UNIT = {"µm": 1.0, "μm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-MICRONS_PER_TIFF_UNIT = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
-FINEST_PRINT_MPP = 10.0  # 2,400 dpi: anything coarser in the resolution tags was written for a printer
+UNSTITCHED_VENDORS = ("aperio", "generic-tiff", None)  # as OpenSlide names them; each level is one plain grid
 
 
-class PageLevel(GridLevel):
-    """A TIFF page of interleaved tiles or strips."""
-
-    def __init__(self, file: SharedFile, page: Any, downsample: float) -> None:
-        super().__init__(page.imagewidth, page.imagelength, downsample, (page.chunks[1], page.chunks[0]))
-        self.file, self.page, self.decode_chunk = file, page, page.decode
-        if (np.array(page.dataoffsets) + np.array(page.databytecounts)).max() > file.size:
-            raise EOFError("the file ends before its pixels do")
-        self.jpeg_start = None
-        if page.compression == tifffile.COMPRESSION.JPEG and page.is_tiled and page.samplesperpixel == 3:
-            marker = RGB_MARKER if page.photometric == tifffile.PHOTOMETRIC.RGB else b""
-            self.jpeg_start = b"\xff\xd8" + marker + (page.jpegtables or b"")[2:-2]
-
-    def decode(self, tile: Tile, shrink: int) -> Pixels:
-        data = self.file.read(self.page.dataoffsets[tile.number], self.page.databytecounts[tile.number])
-        if not data:
-            return np.full((self.tile_height, self.tile_width, 3), WHITE, np.uint8)
-        if self.jpeg_start:
-            scale = min(shrink, 8)
-            return simplejpeg.decode_jpeg(
-                self.jpeg_start + data[2:], min_width=self.tile_width // scale, min_height=self.tile_height // scale
-            )
-        pixels = self.decode_chunk(data, tile.number, jpegtables=self.page.jpegtables)[0]
-        return padded(on_white(pixels[0]), self.tile_width, self.tile_height)
-
-
-class PlanarLevel(GridLevel):
-    """Each colour in tiles or strips of its own, in one page or in three."""
-
-    def __init__(self, file: SharedFile, level: Any, downsample: float) -> None:
-        self.file, self.page = file, level.keyframe
-        tile = self.page.tilewidth or self.page.imagewidth, self.page.tilelength or self.page.rowsperstrip
-        super().__init__(self.page.imagewidth, self.page.imagelength, downsample, tile)
-        pages = list(level.pages[:3])
-        if any(page is None or page.parent is not self.page.parent for page in pages):
-            raise ValueError("its channels lie in other files")
-        self.chunks = [chunk for page in pages for chunk in zip(page.dataoffsets, page.databytecounts, strict=True)]
-
-    def decode(self, tile: Tile, shrink: int) -> Pixels:
-        planes = []
-        for offset, size in self.chunks[tile.number :: self.columns * self.rows]:
-            if not size:
-                return np.full((self.tile_height, self.tile_width, 3), WHITE, np.uint8)
-            planes.append(
-                self.page.decode(self.file.read(offset, size), tile.number, jpegtables=self.page.jpegtables)[0][0]
-            )
-        return padded(on_white(np.concatenate(planes, 2)), self.tile_width, self.tile_height)
-
-
-def open_slide(path: Path, resources: ExitStack) -> Slide:
-    tiff = resources.enter_context(tifffile.TiffFile(path))
+def load(request: Request) -> Slide:
+    tiff = request.resources.enter_context(tifffile.TiffFile(request.path))
+    if not tiff.pages:
+        raise EOFError("the file ends before its first image")
+    channels = tiff_metadata.declared_channels(tiff)
+    if tiff.is_scn or tiff.is_ndpi or tiff.is_bif or openslide_reader.vendor(request.path) not in UNSTITCHED_VENDORS:
+        if any(channel.fluorescent for channel in channels):
+            raise SlideError(f"{request.path}: {not_brightfield('a fluorescence channel')}.")
+        return _through_libraries(request, tiff)
+    file = SharedFile(request.path, request.resources)
+    if tiff.is_ome and tiff.series[0].kind == "ome":
+        return containers.slide_of(list(_ome_members(request, tiff, file)), request)
     # The label and the overview are series too, and can come first.
-    number, series = max(enumerate(tiff.series), key=lambda found: found[1].keyframe.size)
-    first = series.keyframe
-    if first.compression == tifffile.COMPRESSION.APERIO_JP2000_YCBC:
-        return openslide_reader.open_slide(path, resources)  # tifffile leaves these in YCbCr
-    file = SharedFile(path, resources)
-    full = (first.imagewidth, first.imagelength)
-    ome = ElementTree.fromstring(tiff.ome_metadata).findall(".//{*}Pixels")[number] if series.kind == "ome" else None
-
-    def level(index: int) -> Level:
-        page = series.levels[index].keyframe
-        downsample = true_downsample(full, (page.imagewidth, page.imagelength))
-        if series.axes == "YXS":
-            return PageLevel(file, page, downsample)
-        return PlanarLevel(file, series.levels[index], downsample)
-
-    return Slide(
-        path,
-        "aperio" if tiff.is_svs else "ome-tiff" if tiff.is_ome else "tiff",
-        *full,
-        _ome_mpp(ome) if ome is not None else _aperio_mpp(first) if tiff.is_svs else _tag_mpp(first),
-        [level(index) for index in range(len(series.levels))],
-        unusable=_why_unusable(series, ome),
-    )
+    series = max(tiff.series, key=lambda series: series.keyframe.size)
+    mpp = tiff_metadata.recorded_mpp(tiff, series.keyframe)
+    return _image(request, file, series, mpp, channels)
 
 
-def _why_unusable(series: Any, ome: Any) -> str | None:
-    if ome is not None and any(
-        channel.get("Fluor") or channel.get("EmissionWavelength") for channel in ome.iterfind("{*}Channel")
-    ):
-        return not_brightfield("channels with dyes or emission wavelengths")
-    colour = series.keyframe.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
-    rgb = (colour and series.axes in ("YXS", "SYX")) or (series.axes == "CYX" and series.shape[0] == 3)
-    if not rgb or series.dtype != np.uint8:
-        return not_brightfield(f"{series.dtype} pixels of shape {series.shape} in place of 8-bit RGB")
-    return None
+def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Member]:
+    described = enumerate(ome.described_images(tiff.ome_metadata))
+    for series in tiff.series:
+        # tifffile leaves out images that have no pixels, and takes in those of neighbouring files.
+        for number, image in described:
+            if image.size == _size(series.keyframe) and series.name in (image.name, ""):
+                if series.keyframe.parent is tiff:
+                    yield Member(number, image.name, _image(request, file, series, image.mpp, image.channels))
+                break
+        else:
+            raise UnsupportedError("OME-XML that does not describe the file's images")
 
 
-def _aperio_mpp(page: Any) -> float | None:
-    found = re.search(r"\|\s*MPP\s*=\s*(\d+[.,]?\d*(?:[eE][-+]?\d+)?)", page.description)
-    return plausible_mpp(found[1].replace(",", ".") if found else None, None)
+def _image(request: Request, file: SharedFile, series: Any, mpp: float | None, channels: Sequence[Channel]) -> Slide:
+    page, sizes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
+    tiff, dtype = page.parent, series.dtype
+    if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
+        sizes["S"] = 3
+    elif page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel > 1:
+        sizes["C"] = sizes.get("C", 1) * sizes.pop("S", 1)
+    unusable = why_unusable(sizes, dtype, channels)
+    own = _own_levels(file, series, sizes.get("C", 1))
+    levels: Sequence[Level] = own
+    if not unusable:
+        try:
+            require_tested_layout(series)
+            if page.compression == tifffile.COMPRESSION.JPEG_2000_LOSSY and own[0].holds_ycbcr:
+                levels = own[:1]  # libvips makes each coarser level from YCbCr that it takes for RGB
+        except UnsupportedError as layout:
+            try:
+                levels = _library_levels(request, series)
+            except UnsupportedError:
+                unusable = unsupported(layout)
+    kind = "aperio" if tiff.is_svs else "ome-tiff" if tiff.is_ome else "tiff"
+    return Slide(request.path, kind, *_size(page), mpp, levels, unusable=unusable)
 
 
-def _ome_mpp(pixels: Any) -> float | None:
-    return plausible_mpp(
-        *(
-            float(pixels.get(f"PhysicalSize{axis}", 0))
-            * MICRONS_PER_OME_UNIT.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
-            for axis in "XY"
-        )
-    )
+def _own_levels(file: SharedFile, series: Any, channels: int) -> list[TiffLevel]:
+    levels: list[TiffLevel] = []
+    for level in sorted(series.levels, key=lambda level: -level.keyframe.size):
+        finer, page = levels[-1] if levels else None, level.keyframe
+        planes = [level.pages[number] for number in range(min(len(level.pages), channels))]
+        here = [plane for plane in planes if plane is not None and plane.parent is page.parent]
+        downsample = _downsample(_size(series.keyframe), page, finer.downsample) if finer else 1.0
+        levels.append(TiffLevel(file, here or [page], downsample, finer))
+    return levels
 
 
-def _tag_mpp(page: Any) -> float | None:
-    microns = MICRONS_PER_TIFF_UNIT.get(page.resolutionunit, 0)
-    mpp = plausible_mpp(*(microns / per_unit if per_unit else None for per_unit in page.resolution))
-    return mpp if mpp and mpp < FINEST_PRINT_MPP else None
+def _downsample(full: tuple[int, int], page: Any, finer: float) -> float:
+    """Some programs pad each level to whole tiles, and its size then misleads."""
+    if page.is_tiled and not whole_downsample(full, _size(page)):
+        tile = page.tilewidth, page.tilelength
+        for factor in (2 * finer, 4 * finer, 8 * finer):
+            filled = tuple(math.ceil(side // factor / step) * step for side, step in zip(full, tile, strict=True))
+            if filled == _size(page):
+                return factor
+    return true_downsample(full, _size(page))
+
+
+def _library_levels(request: Request, series: Any) -> Sequence[Level]:
+    """The libraries see only a file's first image, and only in 8 bits and one page."""
+    page = series.keyframe
+    if page.offset != page.parent.pages.first.offset or series.dtype != np.uint8 or len(series.pages) > 1:
+        raise UnsupportedError
+    if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:  # inks mean little without their colour profile
+        raise UnsupportedError
+    return _through_libraries(request, page.parent).levels
+
+
+def _through_libraries(request: Request, tiff: Any) -> Slide:
+    try:
+        return openslide_reader.load(request)
+    except UnsupportedError as refusal:
+        from wsi_ipf.pathology.slides import tiffslide_reader
+
+        if not tiff.is_ndpi:  # whose offsets wrap round at 4 GB
+            _require_whole(tiff)
+        if not tiffslide_reader.reads_rightly(tiff):
+            raise refusal from None
+        return tiffslide_reader.load(request)
+
+
+def _require_whole(tiff: Any) -> None:
+    ends = (np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in tiff.pages)
+    if max(ends) > tiff.filehandle.size:
+        raise EOFError("the file ends before its pixels do")
+
+
+def _size(page: Any) -> tuple[int, int]:
+    return page.imagewidth, page.imagelength

@@ -14,9 +14,10 @@ from wsi_ipf.core.arrays import Floats, Ints, Pixels
 from wsi_ipf.core.digests import pixel_digest
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.core.threads import Workers
-from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, not_brightfield
+from wsi_ipf.pathology.slides.base import WHITE, Box, Slide
 from wsi_ipf.pathology.slides.canvas import BLOCK_PX, Canvas, resampled
 from wsi_ipf.pathology.slides.grid import Grid
+from wsi_ipf.pathology.slides.refusals import not_brightfield
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score
 
@@ -28,12 +29,15 @@ MAX_CELLS = 5_000_000
 MARGIN_PX = 2  # the reach of the resampling kernel
 
 
-class Verdict(IntEnum):
+class CellStatus(IntEnum):
     KEPT = 0
     LITTLE_TISSUE = 1
     OUTSIDE_REGIONS = 2
     INK = 3
     OUT_OF_FOCUS = 4
+
+
+Verdict = CellStatus
 
 
 class Patch(NamedTuple):
@@ -79,7 +83,7 @@ class Tiler:
         stride = max(1, round(cell_px * (1 - settings.overlap)))
         if (slide.width // stride) * (slide.height // stride) > MAX_CELLS:
             raise SlideError(f"{slide.path}: would have over {MAX_CELLS:,} cells. Use larger patches or less overlap.")
-        grid = Grid.over(slide.width, slide.height, cell_px, stride)
+        grid = Grid.over_each(slide.images, cell_px, stride)
         self.canvas = Canvas(slide, cell_px / settings.size)
 
         fitting = math.sqrt(slide.width * slide.height / OVERVIEW_MAX_PIXELS)
@@ -89,17 +93,17 @@ class Tiler:
             coarse = self.canvas  # one decoding then serves the overview and the patches
         factor = max(1, round(wanted / coarse.downsample), math.ceil(fitting / coarse.downsample))
         overview, downsample = coarse.overview(factor * coarse.downsample, workers)
-        _require_light_background(slide, overview)
+        _require_light_background(slide, overview, downsample)
 
         masks = find_tissue(overview, mpp * downsample if mpp else None)
         tissue = grid.share_of(masks.tissue, downsample)
-        verdicts = np.full(len(tissue), Verdict.KEPT, np.int64)
-        verdicts[tissue < settings.min_tissue] = Verdict.LITTLE_TISSUE
-        verdicts[grid.share_of(masks.ink, downsample) > MAX_INK] = Verdict.INK
+        verdicts = np.full(len(tissue), CellStatus.KEPT, np.int64)
+        verdicts[tissue < settings.min_tissue] = CellStatus.LITTLE_TISSUE
+        verdicts[grid.share_of(masks.ink, downsample) > MAX_INK] = CellStatus.INK
         if regions is not None:
-            candidates = np.flatnonzero(verdicts == Verdict.KEPT)
+            candidates = np.flatnonzero(verdicts == CellStatus.KEPT)
             inside = Grid(grid.x[candidates], grid.y[candidates], cell_px).share_inside(regions)
-            verdicts[candidates[inside < 0.5]] = Verdict.OUTSIDE_REGIONS
+            verdicts[candidates[inside < 0.5]] = CellStatus.OUTSIDE_REGIONS
         if max(overview.shape) < LEAST_PICTURE_PX:  # enough to find tissue on, but too coarse for a figure
             factor = max(1, int(max(slide.width, slide.height) / self.canvas.downsample / LEAST_PICTURE_PX))
             overview, downsample = self.canvas.overview(factor * self.canvas.downsample, workers)
@@ -107,7 +111,7 @@ class Tiler:
 
     def patches(self) -> Iterator[Patch]:
         """Block by block, in an order that does not depend on the number of workers."""
-        grid, kept = self.survey.grid, np.flatnonzero(self.survey.verdicts == Verdict.KEPT)
+        grid, kept = self.survey.grid, np.flatnonzero(self.survey.verdicts == CellStatus.KEPT)
         if not len(kept):
             return
         span = max(1, BLOCK_PX // self.settings.size) * grid.size
@@ -117,7 +121,7 @@ class Tiler:
         for cells, patches in zip(blocks, self.workers.stream(self._read_block, blocks), strict=True):
             for cell, patch in zip(cells, patches, strict=True):
                 if (patch.focus or 0) < self.settings.min_focus:
-                    self.survey.verdicts[cell] = Verdict.OUT_OF_FOCUS
+                    self.survey.verdicts[cell] = CellStatus.OUT_OF_FOCUS
                 else:
                     yield patch
 
@@ -144,18 +148,24 @@ def require_brightfield(slide: Slide, workers: Executor) -> None:
     """Refuse a small slide that looks like fluorescence. Larger ones are judged when they are surveyed."""
     if any(level.width * level.height <= OVERVIEW_MAX_PIXELS for level in slide.levels):
         downsample = max(slide.width, slide.height) / 512
-        _require_light_background(slide, Canvas(slide, downsample).overview(downsample, workers)[0])
+        _require_light_background(slide, *Canvas(slide, downsample).overview(downsample, workers))
 
 
-def _require_light_background(slide: Slide, overview: Pixels) -> None:
+def _require_light_background(slide: Slide, overview: Pixels, downsample: float) -> None:
+    for box in slide.images:
+        x, y, width, height = (int(value / downsample) for value in box)
+        if _glows_in_the_dark(overview[y : y + height + 1, x : x + width + 1]):
+            raise SlideError(f"{slide.path}: {not_brightfield('signal on a dark background')}.")
+
+
+def _glows_in_the_dark(overview: Pixels) -> bool:
     """RGB does not mean brightfield: fluorescence is mostly dark, and what shines in it is far from white."""
     red, green, blue = overview[::4, ::4].reshape(-1, 3).T
     darkest, brightest = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
     scanned = darkest < WHITE
     lit = darkest[scanned & (brightest > 20)]
-    if (
+    return bool(
         2 * (darkest[scanned] < 50).sum() > scanned.sum()
         and (lit > 120).sum() <= 0.1 * len(lit)
-        and scanned.mean() > 0.5
-    ):
-        raise SlideError(f"{slide.path}: {not_brightfield('signal on a dark background')}.")
+        and 2 * scanned.sum() > scanned.size
+    )

@@ -1,6 +1,8 @@
-"""OME-Zarr, versions 0.4 and 0.5."""
+"""OME-Zarr, versions 0.4 and 0.5: one image, or several as bioformats2raw lays them out."""
 
 import math
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +11,125 @@ import zarr
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Slide, WindowLevel, not_brightfield, plausible_mpp, true_downsample
+from wsi_ipf.pathology.slides import colour, containers, ome
+from wsi_ipf.pathology.slides.base import (
+    MICRONS_PER_UNIT,
+    WHITE,
+    Request,
+    Slide,
+    WindowLevel,
+    plausible_mpp,
+    true_downsample,
+    whole_downsample,
+)
+from wsi_ipf.pathology.slides.channels import Channel, why_unusable
+from wsi_ipf.pathology.slides.colour import Samples
+from wsi_ipf.pathology.slides.containers import Member
 
-MICRONS_PER_UNIT = {"nanometer": 1e-3, "micrometer": 1.0, "millimeter": 1e3, "centimeter": 1e4, "meter": 1e6}
+SAMPLE_PX = 256
 
 
-def open_slide(path: Path) -> Slide:
-    group: Any = zarr.open_group(path, mode="r")
-    if "bioformats2raw.layout" in group.attrs.get("ome", group.attrs):
-        group = group["0"]  # the later series are the label and the macro image
-    described = group.attrs.get("ome", group.attrs).get("multiscales")
-    if not described or not all(isinstance(axis, dict) for axis in described[0].get("axes", [""])):
-        raise SlideError(f"{path}: is not an OME-Zarr image of version 0.4 or later. Convert it to one.")
-    pyramid = described[0]
-    names = [axis["name"].lower() for axis in pyramid["axes"]]
-    arrays = [group[dataset["path"]] for dataset in pyramid["datasets"]]
-    extents = dict(zip(names, arrays[0].shape, strict=True))
-    full = (extents["x"], extents["y"])
+class Multiscale:
+    """One entry of a group's `multiscales`."""
 
-    def mpp(name: str) -> float:
-        axis = names.index(name)
-        transforms = pyramid["datasets"][0]["coordinateTransformations"] + pyramid.get("coordinateTransformations", [])
-        scale = math.prod(transform["scale"][axis] for transform in transforms if "scale" in transform)
-        return scale * MICRONS_PER_UNIT.get(pyramid["axes"][axis].get("unit"), 0)
+    def __init__(self, group: Any, described: dict[str, Any]) -> None:
+        self.described = described
+        self.axes = [axis["name"].upper() for axis in described["axes"]]
+        self.arrays = [group[dataset["path"]] for dataset in described["datasets"]]
 
-    def level(array: Any) -> WindowLevel:
-        def read(x: int, y: int, width: int, height: int) -> Pixels:
-            window = {"c": slice(None), "y": slice(y, y + height), "x": slice(x, x + width)}
-            kept = [name for name in names if name in window]
-            pixels = array[tuple(window.get(name, 0) for name in names)]
-            return np.ascontiguousarray(pixels.transpose([kept.index(name) for name in "yxc"]))
+    def size(self, level: int) -> tuple[int, int]:
+        shape = self.arrays[level].shape
+        return shape[self.axes.index("X")], shape[self.axes.index("Y")]
 
-        size = (array.shape[names.index("x")], array.shape[names.index("y")])
-        return WindowLevel(*size, true_downsample(full, size), read)
+    def scale(self, level: int, axis: str) -> float:
+        owners = self.described["datasets"][level], self.described
+        transforms = [transform for owner in owners for transform in owner.get("coordinateTransformations", [])]
+        return math.prod(transform["scale"][self.axes.index(axis)] for transform in transforms if "scale" in transform)
 
-    rgb = arrays[0].dtype == np.uint8 and extents.get("c") == 3 and arrays[0].size == 3 * math.prod(full)
+    def microns(self, axis: str) -> float:
+        return self.scale(0, axis) * MICRONS_PER_UNIT.get(self.described["axes"][self.axes.index(axis)].get("unit"), 0)
+
+    def downsample(self, level: int) -> float:
+        """A padded level's size misleads, and then only its scale tells."""
+        declared = self.scale(level, "X") / self.scale(0, "X")
+        if whole_downsample(self.size(0), self.size(level)) or declared <= 1:
+            return true_downsample(self.size(0), self.size(level))
+        return declared
+
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> Samples:
+        window = {"C": slice(None), "Y": slice(y, y + height), "X": slice(x, x + width)}
+        kept = [axis for axis in self.axes if axis in window]
+        samples = self.arrays[level][tuple(window.get(axis, 0) for axis in self.axes)]
+        native = samples.dtype.newbyteorder("=")
+        return np.ascontiguousarray(samples.transpose([kept.index(axis) for axis in "YXC"]), native)
+
+    def white(self) -> int:
+        if self.arrays[0].dtype == np.uint8:
+            return WHITE
+        width, height = self.size(-1)
+        diagonal = zip(colour.spread(range(width)), colour.spread(range(height)), strict=False)
+        corners = ((max(0, x - SAMPLE_PX), max(0, y - SAMPLE_PX)) for x, y in diagonal)
+        return colour.full_scale(self.read(-1, x, y, SAMPLE_PX, SAMPLE_PX) for x, y in corners)
+
+
+def load(request: Request) -> Slide:
+    path = request.path
+    try:
+        root = zarr.open_group(path, mode="r")
+    except (FileNotFoundError, zarr.errors.ContainsArrayError):
+        raise _not_ome_zarr(path) from None
+    members = list(_members(path, root))
+    if not members:
+        raise _not_ome_zarr(path)
+    return containers.slide_of(members, request)
+
+
+def _members(path: Path, root: Any) -> Iterator[Member]:
+    xml = path / "OME" / "METADATA.ome.xml"
+    declared = dict(enumerate(ome.described_images(xml.read_bytes()))) if xml.is_file() else {}
+    pyramids = [
+        (group, described) for group in _image_groups(root) for described in _attributes(group).get("multiscales", [])
+    ]
+    for position, (group, described) in enumerate(pyramids):
+        if not all(isinstance(axis, dict) for axis in described.get("axes", [""])):
+            raise _not_ome_zarr(path)
+        number = int(group.basename) if group.basename.isdecimal() else position
+        name = described.get("name") or group.basename
+        shown = _attributes(group).get("omero", {}).get("channels", [])
+        channels = [Channel(name=channel.get("label") or "") for channel in shown]
+        if number in declared:
+            name, channels = declared[number].name or name, declared[number].channels + channels
+        yield Member(number, name, _image(path, Multiscale(group, described), channels))
+
+
+def _image_groups(root: Any) -> list[Any]:
+    if "multiscales" in _attributes(root):
+        return [root]
+    if "OME" in root and (listed := _attributes(root["OME"]).get("series")):
+        return [root[name] for name in listed]
+    return [root[name] for name in sorted(root.group_keys(), key=lambda name: (len(name), name))]
+
+
+def _image(path: Path, pyramid: Multiscale, channels: list[Channel]) -> Slide:
+    white = cache(pyramid.white)
+
+    def reader(level: int) -> Callable[[int, int, int, int], Pixels]:
+        return lambda *window: colour.scaled(pyramid.read(level, *window), white())
+
+    finest = pyramid.arrays[0]
     return Slide(
         path,
         "ome-zarr",
-        *full,
-        plausible_mpp(mpp("x"), mpp("y")),
-        [level(array) for array in arrays],
-        unusable=None if rgb else not_brightfield(f"{arrays[0].dtype} pixels of shape {arrays[0].shape}"),
+        *pyramid.size(0),
+        plausible_mpp(pyramid.microns("X"), pyramid.microns("Y")),
+        [WindowLevel(*pyramid.size(n), pyramid.downsample(n), reader(n)) for n in range(len(pyramid.arrays))],
+        unusable=why_unusable(dict(zip(pyramid.axes, finest.shape, strict=True)), finest.dtype, channels),
     )
+
+
+def _attributes(group: Any) -> Any:
+    return group.attrs.get("ome", group.attrs)
+
+
+def _not_ome_zarr(path: Path) -> SlideError:
+    return SlideError(f"{path}: is not an OME-Zarr image of version 0.4 or later. Convert it to one.")

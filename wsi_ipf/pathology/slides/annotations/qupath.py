@@ -5,7 +5,7 @@ from typing import Any
 
 import shapely
 
-from wsi_ipf.pathology.slides.annotations.regions import Box, Frame, Region, RegionError, class_names
+from wsi_ipf.pathology.slides.annotations.regions import Frame, Rectangle, Region, RegionError, class_names
 from wsi_ipf.pathology.slides.annotations.shapes import EXPORT_AGAIN, outline, points, unknown_shape
 
 Feature = dict[str, Any]
@@ -14,7 +14,7 @@ NOT_GEOJSON = 'it is not valid GeoJSON. In QuPath, use "Export objects as GeoJSO
 OLD_OTHER_OBJECTS = ("PathDetectionObject", "PathCellObject", "PathTileObject", "TMACoreObject")
 
 
-def shown_image(frame: Frame) -> Box:
+def shown_image(frame: Frame) -> Rectangle:
     """What QuPath opens: it makes an image of each scene."""
     if frame.scene is None and len(frame.scenes) > 1:
         raise RegionError(

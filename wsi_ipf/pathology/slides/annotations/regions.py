@@ -7,7 +7,7 @@ import shapely
 
 from wsi_ipf.core.errors import MAX_LISTED
 
-Box = tuple[int, int, int, int]  # x, y, width, height
+Rectangle = tuple[int, int, int, int]  # x, y, width, height
 
 IGNORED_CLASS = "ignore*"
 NO_CLASS = "Unclassified"
@@ -21,12 +21,12 @@ class RegionError(Exception):
 class Frame:
     """Where the image lies in the coordinate systems of region files. All in full-resolution pixels."""
 
-    width: int  # of the image: its bounds where it has them; all scenes together for CZI
+    width: int  # of the image: its bounds where it has them; all scenes together
     height: int
     mpp: float | None = None  # the scanner's own pixel size
     bounds_origin: tuple[int, int] = (0, 0)  # the image's corner within OpenSlide's level 0
-    scenes: tuple[Box, ...] = ()  # CZI: every scene, in image coordinates
-    scene: Box | None = None  # the one the user chose
+    scenes: tuple[Rectangle, ...] = ()  # every scene, in image coordinates
+    scene: Rectangle | None = None  # the one the user chose
     centre_offset_nm: tuple[float, float] | None = None  # NDPI: from the glass slide's centre to the image's
     classes_met: set[str] = field(default_factory=set)  # filled in by reading, in lower case
 
@@ -45,7 +45,11 @@ def class_names(*candidates: str | None) -> tuple[str, ...]:
 
 
 def combine(
-    regions: Iterable[Region], frame: Frame, drawn_on: Sequence[Box], include: Sequence[str], exclude: Sequence[str]
+    regions: Iterable[Region],
+    frame: Frame,
+    drawn_on: Sequence[Rectangle],
+    include: Sequence[str],
+    exclude: Sequence[str],
 ) -> shapely.Geometry:
     """The included area less the excluded. `drawn_on` is what the viewer showed, if not the whole image."""
     image = (0, 0, frame.width, frame.height)
@@ -88,7 +92,7 @@ def _refuse_strays(regions: Iterable[Region], slide: shapely.Geometry) -> None:
             )
 
 
-def _area_of(boxes: Iterable[Box]) -> shapely.Geometry:
+def _area_of(boxes: Iterable[Rectangle]) -> shapely.Geometry:
     return shapely.union_all([shapely.box(x, y, x + width, y + height) for x, y, width, height in boxes])
 
 

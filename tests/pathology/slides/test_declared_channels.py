@@ -1,0 +1,86 @@
+"""Fluorescence and focus stacks are known by each format's metadata, however bright the pixels are."""
+
+import numpy as np
+import pytest
+import tifffile
+from made import write_scn
+from made_slides import RGB_TILES, section, seen, write_ome_tiff, write_raw_czi
+
+import wsi_ipf
+
+PIXELS = section(320, 256)
+BRIGHTFIELD = [
+    {},
+    {"Fluor": "TL Brightfield"},
+    {"Fluor": "H&amp;E", "IlluminationType": "Transmitted"},
+    {"ContrastMethod": "Brightfield", "EmissionWavelength": "550"},
+]
+FLUORESCENT = [
+    {"Fluor": "DAPI"},
+    {"IlluminationType": "Epifluorescence"},
+    {"ContrastMethod": "Fluorescence"},
+    {"AcquisitionMode": "LaserScanningConfocalMicroscopy"},
+    {"ExcitationWavelength": "488"},
+    {"Name": "FITC"},
+]
+
+
+def ome_tiff(folder, fields):
+    return write_ome_tiff(folder / "a.ome.tif", [("scan", PIXELS, 4, fields)])
+
+
+def czi(folder, fields):
+    return write_raw_czi(folder / "a.czi", PIXELS, channel="".join(f"<{k}>{v}</{k}>" for k, v in fields.items()))
+
+
+def assert_refused(path, cause):
+    with pytest.raises(wsi_ipf.InputError, match=rf"{path.name}: .*{cause}"):
+        wsi_ipf.tile(path, path.with_name("store"), mpp=4)
+
+
+@pytest.mark.parametrize("write", [ome_tiff, czi])
+def test_channel_fields(write, tmp_path):
+    for fields in BRIGHTFIELD:
+        np.testing.assert_array_equal(seen(write(tmp_path, fields)), PIXELS, str(fields))
+    for fields in FLUORESCENT:
+        assert_refused(write(tmp_path, fields), "a fluorescence channel")
+
+
+def test_aperio(tmp_path):
+    tifffile.imwrite(tmp_path / "a.svs", PIXELS, description="Aperio Image\r\n|MPP = 4|Dye = DAPI", **RGB_TILES)
+    assert_refused(tmp_path / "a.svs", "a fluorescence channel")
+
+
+def test_qptiff(tmp_path):
+    def write(mode):
+        xml = f"<PerkinElmer-QPI-ImageDescription><Mode>im_{mode}</Mode></PerkinElmer-QPI-ImageDescription>"
+        tifffile.imwrite(tmp_path / "a.qptiff", PIXELS, description=xml, software="PerkinElmer-QPI", **RGB_TILES)
+        return tmp_path / "a.qptiff"
+
+    np.testing.assert_array_equal(seen(write("Brightfield")), PIXELS)
+    assert_refused(write("Fluorescence"), "a fluorescence channel")
+
+
+def test_leica(tmp_path):
+    path = write_scn(tmp_path / "a.scn", PIXELS, 4, (10, 10))
+    path.write_bytes(
+        path.read_bytes().replace(b">brightfield<", b">fluorescence<").replace(b"2020-01-01", b"2020-1-01")
+    )
+    assert_refused(path, "a fluorescence channel")
+
+
+def test_hamamatsu(tmp_path):
+    tags = [(65420, "I", 1, 1, False), (271, "s", 0, "Hamamatsu", False), (65434, "s", 0, "FITC", False)]
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, extratags=tags, metadata=None)
+    assert_refused(tmp_path / "a.tif", "a fluorescence channel")
+
+
+def test_focus_stacks(tmp_path):
+    stack = np.stack([PIXELS] * 3)
+    tifffile.imwrite(tmp_path / "a.ome.tif", stack, photometric="rgb", metadata={"axes": "ZYXS"})
+    tifffile.imwrite(tmp_path / "imagej.tif", stack, imagej=True, metadata={"axes": "ZYXS"})
+    with tifffile.TiffWriter(tmp_path / "a.svs") as file:
+        for pixels in (PIXELS, PIXELS[::4, ::4], PIXELS, PIXELS):
+            file.write(pixels, description="Aperio Image\r\n|MPP = 4", **RGB_TILES)
+    for name in ("a.ome.tif", "imagej.tif", "a.svs"):
+        assert_refused(tmp_path / name, "focus stack of 3 planes")

@@ -1,0 +1,73 @@
+"""A pyramid whose levels disagree is refused, and no sound one is."""
+
+import cv2
+import numpy as np
+import pytest
+from made import GLASS, on_glass
+from made_slides import reduced, section, write_pyramid
+from PIL import Image
+
+import wsi_ipf
+
+PIXELS = section(1280, 1024)
+FAULTS = {
+    "shifted": lambda level: np.roll(level, 6, 1),
+    "shifted far": lambda level: np.roll(level, 40, 0),
+    "scaled": lambda level: cv2.resize(level, None, fx=1.04, fy=1.04)[: level.shape[0], : level.shape[1]],
+    "flipped": lambda level: level[::-1],
+    "blank": lambda level: np.full_like(level, GLASS),
+    "recoloured": lambda level: level[..., [1, 0, 2]],
+    "another slide's": lambda level: cv2.resize(section(1280, 1024, seed=1), level.shape[1::-1], interpolation=3),
+}
+
+
+def level_count(path, levels, **options):
+    return len(wsi_ipf.slide_info(write_pyramid(path, levels, **options))["levels"])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("spoilt", [1, 2])
+def test_a_level_that_disagrees_is_refused_by_name(fault, spoilt, tmp_path):
+    levels = [reduced(PIXELS, factor) for factor in (1, 2, 4)]
+    levels[spoilt] = FAULTS[fault](levels[spoilt])
+    with pytest.raises(wsi_ipf.InputError, match=r"a\.tif: its pyramid level at downsample [24] does not match"):
+        level_count(tmp_path / "a.tif", levels)
+
+
+def sound_slides():
+    noise = np.random.default_rng(0)
+    thin = np.full_like(PIXELS, GLASS)
+    for _ in range(12):
+        cv2.line(thin, *noise.integers(0, 1200, (2, 2)).tolist(), (190, 110, 170), 2)
+    return {
+        "tissue": PIXELS,
+        "blank": np.full_like(PIXELS, GLASS),
+        "grainy glass": noise.integers(230, 250, PIXELS.shape, np.uint8),
+        "noise": noise.integers(0, 255, PIXELS.shape, np.uint8),
+        "speck": on_glass(1280, 1024, (700, 300, 20, 20)),
+        "thin walls": thin,
+        "repeating": np.tile(PIXELS[100:132, 100:132], (32, 40, 1)),
+    }
+
+
+REDUCERS = {
+    "average": reduced,
+    "nearest": lambda pixels, factor: pixels[::factor, ::factor],
+    "stretched": lambda pixels, factor: cv2.resize(pixels[:-3, :-3], (1280 // factor, 1024 // factor), interpolation=3),
+}
+
+
+@pytest.mark.parametrize("reducer", REDUCERS)
+def test_sound_slides_open_however_their_levels_were_made(reducer, tmp_path):
+    for name, pixels in sound_slides().items():
+        levels = [pixels, *(REDUCERS[reducer](pixels, factor) for factor in (2, 4, 8))]
+        assert level_count(tmp_path / f"{name}.tif", levels, compression="jpeg") == 4
+
+
+@pytest.mark.parametrize("reducer", ["average", "nearest"])
+def test_real_sections_open(reducer, shared_data, tmp_path):
+    for path in [shared_data / "slides/lung-overview.jpg", *sorted(shared_data.glob("pen/*.jpg"))]:
+        pixels = np.asarray(Image.open(path).convert("RGB"))
+        levels = [pixels, *(REDUCERS[reducer](pixels, factor) for factor in (4, 16))]
+        options = {"compression": "jpeg", "compressionargs": {"level": 30}}
+        assert level_count(tmp_path / f"{path.stem}.tif", levels, **options) == 3

@@ -1,0 +1,58 @@
+"""The last resort, for a TIFF that neither the fast path nor OpenSlide takes."""
+
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import tiffslide
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
+
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.pathology.slides import tiff_metadata
+from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white, plausible_mpp, true_downsample
+
+
+def reads_rightly(tiff: Any) -> bool:
+    """tiffslide returns samples as they are stored: it converts no colours, stitches nothing and leaves gaps black."""
+    series = tiff.series[0]
+    overlaps = re.findall(r'Overlap[XY]="([^"]*)"', _ventana_xml(tiff))
+    if tiff.is_scn or tiff.is_philips or any(map(float, overlaps)) or series.axes != "YXS" or series.dtype != np.uint8:
+        return False
+    return all(
+        (
+            page.photometric == PHOTOMETRIC.RGB
+            or (page.photometric, page.compression) == (PHOTOMETRIC.YCBCR, COMPRESSION.JPEG)
+        )
+        and page.compression in TIFF.DECOMPRESSORS
+        and all(page.databytecounts)
+        for page in (level.keyframe for level in series.levels)
+    )
+
+
+def load(request: Request) -> Slide:
+    handle = request.resources.enter_context(tiffslide.TiffSlide(request.path))
+    with warnings.catch_warnings(action="ignore"):  # about vendors' metadata, which is not taken from it
+        full, sizes = handle.dimensions, handle.level_dimensions
+
+    def level(index: int) -> WindowLevel:
+        def read(x: int, y: int, width: int, height: int) -> Pixels:
+            # tiffslide divides the position by its own downsample and rounds down.
+            position = [
+                int(np.ceil(value * handle.level_downsamples[index] + 1e-6)) if index else value for value in (x, y)
+            ]
+            return on_white(handle.read_region(position, index, (width, height), as_array=True))
+
+        return WindowLevel(*sizes[index], true_downsample(full, sizes[index]), read)
+
+    tiff = handle.ts_tifffile
+    if scan := re.search(r'ScanRes="([^"]*)"', _ventana_xml(tiff)):
+        mpp = plausible_mpp(scan[1], None)
+    else:
+        mpp = tiff_metadata.recorded_mpp(tiff, tiff.series[0].keyframe)
+    kind = "ventana" if tiff.is_bif else "hamamatsu" if tiff.is_ndpi else "tiff"
+    return Slide(request.path, kind, *full, mpp, [level(index) for index in range(len(sizes))])
+
+
+def _ventana_xml(tiff: Any) -> str:
+    return "".join(str(page.tags.valueof("XMP", "")) for page in tiff.pages)
