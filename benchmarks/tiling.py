@@ -5,6 +5,7 @@ Each contender runs in a process of its own, on two threads, and is timed after 
 
 import argparse
 import csv
+import importlib
 import json
 import resource
 import statistics
@@ -59,7 +60,8 @@ def ours(slide: Path, store: Path) -> tuple[float, int]:
     import wsi_ipf
 
     tile = wsi_ipf.tile
-    wsi_ipf.slide_info(slide)  # loads the format's reader
+    for reader in ("czi_reader", "tiff_reader"):
+        importlib.import_module(f"wsi_ipf.pathology.slides.{reader}")
     started = time.perf_counter()
     count = len(tile(slide, store, workers=THREADS).store)
     return time.perf_counter() - started, count

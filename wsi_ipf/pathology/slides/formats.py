@@ -35,6 +35,8 @@ READER_OF_VENDOR = {
 SLIDE_SUFFIXES = frozenset(READER_OF_SUFFIX) - IMAGE_SUFFIXES
 FORMATS_WITH_SCENES = ("czi", "ome-tiff", "ome-zarr")
 
+_matching: set[tuple[int | None, ...]] = set()  # files whose levels were checked: tiling opens each slide twice
+
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # what matters comes back as an error
 
 
@@ -47,13 +49,24 @@ def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "di
         slide: Slide = reader.load(Request(path, scene, czi_colour, resources))
         if scene is not None and slide.format not in FORMATS_WITH_SCENES:
             raise SlideError(f"{path}: only CZI, OME-TIFF and OME-Zarr files have scenes. Leave `scene` empty.")
-        if not slide.unusable and (level := misplaced_level(slide)):
-            raise SlideError(
-                f"{path}: its pyramid level at downsample {level.downsample:.4g} does not match the finer one "
-                f"in place, scale or colour. {CONVERT}."
-            )
+        if not slide.unusable:
+            _require_matching_levels(slide)
         slide.resources = resources.pop_all()
     return slide
+
+
+def _require_matching_levels(slide: Slide) -> None:
+    status = slide.path.stat()
+    version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, slide.scene)
+    if version in _matching:
+        return
+    if level := misplaced_level(slide):
+        raise SlideError(
+            f"{slide.path}: its pyramid level at downsample {level.downsample:.4g} does not match the finer one "
+            f"in place, scale or colour. {CONVERT}."
+        )
+    if slide.path.is_file() and not slide.identity:  # of a slide in many files, any could change
+        _matching.add(version)
 
 
 def _reader_of(path: Path) -> str:

@@ -74,11 +74,12 @@ def _windows(canvas: Canvas, image: Box) -> Iterator[Box]:
 
 def _follow(window: Box, canvases: list[Canvas]) -> Iterator[tuple[Level, bool]]:
     """Whether each level agrees with the next, where there is enough to tell."""
-    for coarse, fine in pairwise(canvases):
+    for number, (coarse, fine) in enumerate(pairwise(canvases)):
         found, detailed = _read(coarse, window), _read(fine, window)
         if (agrees := _agree(found, resized(detailed, *found.shape[1::-1]))) is not None:
             yield coarse.level, agrees
-        window = _busiest_part(window, detailed)
+        if still_finer := canvases[number + 2 :]:
+            window = _telling_part(window, detailed, still_finer)
 
 
 def _read(canvas: Canvas, window: Box) -> Pixels:
@@ -87,12 +88,17 @@ def _read(canvas: Canvas, window: Box) -> Pixels:
     return resampled(block, Box(x % 1, y % 1, side, side), round(side), round(side))
 
 
-def _busiest_part(window: Box, pixels: Pixels) -> Box:
-    side = min(WINDOW_PX, len(pixels))
-    grey, starts = _grey(pixels), np.linspace(0, len(pixels) - side, 4).astype(int)
-    _, x, y = max((grey[y : y + side, x : x + side].std(), x, y) for x in starts for y in starts)
-    scale = window.width / len(pixels)
-    return Box(window.x + x * scale, window.y + y * scale, side * scale, side * scale)
+def _telling_part(window: Box, pixels: Pixels, still_finer: list[Canvas]) -> Box:
+    """Of the parts with much detail, the one that takes the fewest tiles to follow."""
+    side, scale = min(WINDOW_PX, len(pixels)), window.width / len(pixels)
+    grey, starts = _grey(pixels), np.linspace(0, len(pixels) - side, 3).astype(int)
+    detail = {
+        Box(window.x + x * scale, window.y + y * scale, side * scale, side * scale): grey[y:, x:][:side, :side].std()
+        for x in starts
+        for y in starts
+    }
+    rich = [part for part in detail if detail[part] >= max(detail.values()) / 2]
+    return min(rich, key=lambda part: (sum(len(canvas.level.tiles(part)) for canvas in still_finer), -detail[part]))
 
 
 def _grey(pixels: Pixels) -> Floats:

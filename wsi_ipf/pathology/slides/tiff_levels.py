@@ -39,7 +39,7 @@ def require_tested_layout(series: Any) -> None:
 
 def _require_tested_page(page: Any) -> None:
     """Of a page of colour samples, or of one of three grey channels."""
-    colours = {PHOTOMETRIC.RGB} if page.samplesperpixel > 1 else {PHOTOMETRIC.MINISBLACK}
+    colours = {PHOTOMETRIC.RGB} if page.samplesperpixel > 1 else {PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK}
     depths = {8} if page.compression == COMPRESSION.JPEG else {8, 16}
     if page.compression in JPEG_2000 | {COMPRESSION.JPEG}:
         colours.add(PHOTOMETRIC.YCBCR)

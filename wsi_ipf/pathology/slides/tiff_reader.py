@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tifffile
+from tifffile import COMPRESSION, PHOTOMETRIC
 
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides import containers, ome, openslide_reader, tiff_metadata
@@ -16,6 +17,8 @@ from wsi_ipf.pathology.slides.refusals import UnsupportedError, not_brightfield,
 from wsi_ipf.pathology.slides.tiff_levels import TiffLevel, require_tested_layout
 
 UNSTITCHED_VENDORS = ("aperio", "generic-tiff", None)  # as OpenSlide names them; each level is one plain grid
+TIFFSLIDE_VENDORS = (*UNSTITCHED_VENDORS, "ventana", "hamamatsu")
+COLOURS_FOR_LIBRARIES = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.PALETTE)  # CMYK would need its profile
 
 
 def load(request: Request) -> Slide:
@@ -52,17 +55,15 @@ def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Memb
 def _image(request: Request, file: SharedFile, series: Any, mpp: float | None, channels: Sequence[Channel]) -> Slide:
     page, sizes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
     tiff, dtype = page.parent, series.dtype
-    if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
+    if page.photometric == PHOTOMETRIC.PALETTE and "C" not in sizes:
         sizes["S"] = 3
-    elif page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel > 1:
-        sizes["C"] = sizes.get("C", 1) * sizes.pop("S", 1)
     unusable = why_unusable(sizes, dtype, channels)
     own = _own_levels(file, series, sizes.get("C", 1))
     levels: Sequence[Level] = own
     if not unusable:
         try:
             require_tested_layout(series)
-            if page.compression == tifffile.COMPRESSION.JPEG_2000_LOSSY and own[0].holds_ycbcr:
+            if page.compression == COMPRESSION.JPEG_2000_LOSSY and own[0].holds_ycbcr:
                 levels = own[:1]  # libvips makes each coarser level from YCbCr that it takes for RGB
         except UnsupportedError as layout:
             try:
@@ -100,7 +101,7 @@ def _library_levels(request: Request, series: Any) -> Sequence[Level]:
     page = series.keyframe
     if page.offset != page.parent.pages.first.offset or series.dtype != np.uint8 or len(series.pages) > 1:
         raise UnsupportedError
-    if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:  # inks mean little without their colour profile
+    if page.photometric not in COLOURS_FOR_LIBRARIES:
         raise UnsupportedError
     return _through_libraries(request, page.parent).levels
 
@@ -113,7 +114,7 @@ def _through_libraries(request: Request, tiff: Any) -> Slide:
 
         if not tiff.is_ndpi:  # whose offsets wrap round at 4 GB
             _require_whole(tiff)
-        if not tiffslide_reader.reads_rightly(tiff):
+        if openslide_reader.vendor(request.path) not in TIFFSLIDE_VENDORS or not tiffslide_reader.reads_rightly(tiff):
             raise refusal from None
         return tiffslide_reader.load(request)
 

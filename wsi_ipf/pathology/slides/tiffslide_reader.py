@@ -17,7 +17,7 @@ def reads_rightly(tiff: Any) -> bool:
     """tiffslide returns samples as they are stored: it converts no colours, stitches nothing and leaves gaps black."""
     series = tiff.series[0]
     overlaps = re.findall(r'Overlap[XY]="([^"]*)"', _ventana_xml(tiff))
-    if tiff.is_scn or tiff.is_philips or any(map(float, overlaps)) or series.axes != "YXS" or series.dtype != np.uint8:
+    if any(map(float, overlaps)) or series.axes != "YXS" or series.dtype != np.uint8:
         return False
     return all(
         (

@@ -1,7 +1,7 @@
 """Choosing a slide's cells, and reading them as patches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntEnum
@@ -19,7 +19,7 @@ from wsi_ipf.pathology.slides.canvas import BLOCK_PX, Canvas, resampled
 from wsi_ipf.pathology.slides.grid import Grid
 from wsi_ipf.pathology.slides.refusals import not_brightfield
 from wsi_ipf.pathology.slides.settings import TileSettings
-from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score
+from wsi_ipf.pathology.slides.tissue import Masks, find_tissue, focus_score
 
 OVERVIEW_PX_PER_CELL = 32
 OVERVIEW_MAX_PIXELS = 10e6
@@ -95,7 +95,7 @@ class Tiler:
         overview, downsample = coarse.overview(factor * coarse.downsample, workers)
         _require_light_background(slide, overview, downsample)
 
-        masks = find_tissue(overview, mpp * downsample if mpp else None)
+        masks = _find_tissue_in_each(slide.images, overview, downsample, mpp)
         tissue = grid.share_of(masks.tissue, downsample)
         verdicts = np.full(len(tissue), CellStatus.KEPT, np.int64)
         verdicts[tissue < settings.min_tissue] = CellStatus.LITTLE_TISSUE
@@ -151,10 +151,29 @@ def require_brightfield(slide: Slide, workers: Executor) -> None:
         _require_light_background(slide, *Canvas(slide, downsample).overview(downsample, workers))
 
 
+def _part_of_overview(image: Box, downsample: float) -> tuple[slice, slice]:
+    def span(start: float, length: float) -> slice:
+        first = math.ceil(start / downsample)
+        return slice(first, max(first + 1, int((start + length) / downsample)))
+
+    return span(image.y, image.height), span(image.x, image.width)
+
+
+def _find_tissue_in_each(images: Sequence[Box], overview: Pixels, downsample: float, mpp: float | None) -> Masks:
+    """Each image has glass of its own, and its border is no coverslip edge."""
+    tissue, ink = np.zeros((2, *overview.shape[:2]), bool)
+    thresholds = []
+    for part in (_part_of_overview(image, downsample) for image in images):
+        if overview[part].size:
+            masks = find_tissue(np.ascontiguousarray(overview[part]), mpp * downsample if mpp else None)
+            tissue[part], ink[part] = masks.tissue, masks.ink
+            thresholds.append(masks.threshold)
+    return Masks(tissue, ink, max(thresholds, default=0))
+
+
 def _require_light_background(slide: Slide, overview: Pixels, downsample: float) -> None:
-    for box in slide.images:
-        x, y, width, height = (int(value / downsample) for value in box)
-        if _glows_in_the_dark(overview[y : y + height + 1, x : x + width + 1]):
+    for image in slide.images:
+        if _glows_in_the_dark(overview[_part_of_overview(image, downsample)]):
             raise SlideError(f"{slide.path}: {not_brightfield('signal on a dark background')}.")
 
 
