@@ -3,7 +3,7 @@ from .core.errors import InputError as InputError
 from .core.errors import LeakError as LeakError
 from .core.errors import SlideError as SlideError
 from .core.progress import Terminal as Terminal
-from .pathology.classifiers.fitting import train as train
+from .pathology.classifiers.train import train as train
 from .pathology.cohort.joining import init_cohort as init_cohort
 from .pathology.cohort.splitting import split_cohort as split_cohort
 from .pathology.demo.run import draw_cohort as draw_cohort

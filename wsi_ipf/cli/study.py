@@ -42,6 +42,9 @@ def study(
     site_folds: Annotated[bool, Option("--site-folds", help="Keep each site within one fold.")] = False,
     repeats: Annotated[int | None, Option(help="Fit every classifier this many times.")] = None,
     gan_model: Family = None,
+    synthetic: Annotated[
+        Path | None, Option(metavar="STORE", help="Pretrain on this set, and train no generators.")
+    ] = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
     roi_include: options.RoiInclude = None,
@@ -83,7 +86,7 @@ def study(
         summary = f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
         conclude(output, [summary], tiled.failures + tiled.empty, "Left out")
         return
-    arguments |= {"different_patients": different_patients, "devices": listed(devices)}
+    arguments |= {"synthetic": synthetic, "different_patients": different_patients, "devices": listed(devices)}
     if dry_run:
         wsi_ipf.plan_study(cohort, output, **arguments)
     else:

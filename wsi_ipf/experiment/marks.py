@@ -25,6 +25,9 @@ MARKS = {
     "leaking": Mark(
         "Leaking", "The pooled-gan arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
     ),
+    "failed-audit": Mark(
+        "Pretrained on a failed set", "Its synthetic patches failed their audit: they are unlike tissue, or copy it."
+    ),
     "primary-changed": Mark(
         "Primary changed",
         "This folder earlier held results with another primary arm, backbone or comparison. "

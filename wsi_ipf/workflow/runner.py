@@ -19,10 +19,13 @@ class Runner:
     def __init__(self, shelf: Shelf, machines: Machines) -> None:
         self.shelf, self.machines, self.reporter = shelf, machines, shelf.reporter
 
-    def run(self, goals: Iterable[Task], seconds: Mapping[str, float] | None = None) -> None:
-        """`seconds` is the forecast, by the task's name."""
-        tasks = in_order(goals)
-        if pending := self.shelf.pending(tasks):
+    def run(
+        self, goals: Iterable[Task], seconds: Mapping[str, float] | None = None, later: Sequence[Task] = ()
+    ) -> None:
+        """`seconds` is the forecast, by the task's name. `status` also counts the tasks that are to come `later`."""
+        goals = list(goals)
+        tasks = in_order([*goals, *later])
+        if pending := self.shelf.pending(goals):
             self._post(tasks, seconds or {})
             self._run(pending)
         self._post(tasks, {})

@@ -1,10 +1,7 @@
 """Fitting a patch classifier: on synthetic patches first, if there are any, then on real ones."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +11,15 @@ from classify.augment import flips_and_turns
 from classify.backbones import Encoder, PatchClassifier
 from classify.fitting import Batches, Fitter
 from classify.settings import FitSettings
-from wsi_ipf.core.errors import refuse
-from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
-from wsi_ipf.experiment.labels import Classes, place_labels
-from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.record import Model, ModelJob, Pretraining, Purpose, Training
 from wsi_ipf.pathology.classifiers.trained import WEIGHTS, load_classifier, save_familiar
 from wsi_ipf.pathology.recipe.settings import Recipe
-from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.batches import PatchBatches
 from wsi_ipf.pathology.store.selection import view_of
-from wsi_ipf.pathology.store.uniformity import training_problems
-from wsi_ipf.pathology.store.views import same_scale
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.devices import Compute, default_device
+from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.runner import holds_result, run_alone
 from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
 from wsi_ipf.workflow.training import save_state, train_to_end
 
@@ -47,6 +36,7 @@ class Learner:
 
     backbone: Backbone
     recipe: Recipe
+    marks: tuple[str, ...] = ()  # besides the recipe's
 
     def pretraining(self, name: str, store: Task | Artifact, purpose: Purpose, examples: int | None = None) -> Task:
         return self._task(name, {"store": store}, purpose, self.recipe.pretrain, examples)
@@ -61,7 +51,7 @@ class Learner:
         job = FitJob(
             **purpose.job_fields(inputs["store"]),
             backbone=self.backbone.settings,
-            marks=self.recipe.marks,
+            marks=(*self.recipe.marks, *self.marks),
             fit=fit,
             stain_jitter=self.recipe.stain_jitter,
             examples=examples,
@@ -112,57 +102,3 @@ def _fit(context: Context, job: FitJob) -> Outcome:
 
 
 FIT = Step("model", _fit, version=1)
-
-
-def train(
-    store: Path | str,
-    output: Path | str,
-    *,
-    pretrain_on: Path | str | None = None,
-    backbone: str | None = None,
-    preset: str | None = None,
-    config: Path | str | None = None,
-    reporter: Reporter = SILENT,
-    **settings: Any,
-) -> Artifact:
-    """Train a classifier on a store, after pretraining on another if one is given.
-
-    `settings` are keys of the settings file.
-    """
-    recipe, output = Recipe.load(preset, config, **settings), Path(output)
-    real = Artifact.open(store, "store")
-    whole = Store.of(real).view()
-    classes, problems = place_labels((e.label for e in whole.entries), recipe.positive, recipe.negative, recipe.exclude)
-    if unlabelled := sorted({entry.case for entry in whole.entries if not entry.label}):
-        problems = [f"these cases have no label: {', '.join(unlabelled[:20])}; tile them from a cohort table"]
-    view = whole.where(lambda entry: classes.includes(entry.label))
-    refuse(problems + training_problems(view), store)
-    synthetic = Artifact.open(pretrain_on, "store") if pretrain_on else None
-    synthetic_cases = _pretraining_cases(synthetic, classes, recipe, view.patch_um) if synthetic else []
-    learner = Learner(backbone_for(backbone or recipe.backbones[0], recipe), recipe)
-
-    def finetuning(start: Task | Artifact | None) -> Task:
-        return learner.finetuning("fine-tune", real, Purpose(classes, view.by_case(), for_use=True), start)
-
-    device = default_device()
-    pretraining = synthetic and learner.pretraining("pretrain", synthetic, Purpose(classes, synthetic_cases))
-    if not pretraining or holds_result(output, finetuning(pretraining)):
-        model = run_alone(finetuning(pretraining), output, device, reporter)
-    else:
-        interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
-        model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
-        shutil.rmtree(interim)
-    write_card(Model.of(model))
-    return model
-
-
-def _pretraining_cases(synthetic: Artifact, classes: Classes, recipe: Recipe, patch_um: float | None) -> list[str]:
-    view = Store.of(synthetic).view()
-    labels = {entry.label for entry in view.entries}
-    placed, problems = place_labels(labels, classes.positive, classes.negative, recipe.exclude, strict=False)
-    if not placed.negative or not any(map(placed.is_positive, labels)):
-        problems.append(f"pretraining needs both classes, and its labels are {', '.join(sorted(labels))}; sample both")
-    if view.patch_um and patch_um and not same_scale(view.patch_um, patch_um):
-        problems.append(f"its patches are {view.patch_um} µm wide and the real ones {patch_um}; use one scale")
-    refuse(problems, synthetic.path)
-    return [entry.case for entry in view.entries if placed.includes(entry.label)]

@@ -10,8 +10,8 @@ from wsi_ipf.core.digests import case_digest, digest
 from wsi_ipf.pathology.classifiers.fitting import FitJob, patch_fitter
 from wsi_ipf.pathology.classifiers.record import FeatureJob
 from wsi_ipf.pathology.classifiers.scoring import ScoreJob
-from wsi_ipf.pathology.recipe.settings import Recipe
-from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.study.shared_tasks import SharedTasks
 from wsi_ipf.pathology.synthesis.audit.measure import MAX_ENCODED, input_px
 from wsi_ipf.pathology.synthesis.audit.run import AuditJob
 from wsi_ipf.pathology.synthesis.cost import GeneratorCost
@@ -27,23 +27,28 @@ USUAL_BATCH = 32
 
 
 class Estimator:
-    def __init__(self, view: View, recipe: Recipe, device: str) -> None:
-        self.patches = {case_digest(case): len(part) for case, part in view.by_case().items()}
-        self.synthetic_patches, self.compute = 2 * recipe.synthetic_per_class, Compute.on(device, recipe.input_px)
-        self.generator_px = min(view.size, recipe.generator.resolution)
-        self._fit_steps: dict[str, float] = {}
+    def __init__(self, shared: SharedTasks, device: str) -> None:
+        recipe, view, received = shared.recipe, Store.of(shared.store).view(), shared.received
+        parts = view.by_case() if not received else received.view.by_case() | view.by_case()
+        self.patches = {case_digest(case): len(part) for case, part in parts.items()}
+        self.real_patches, self.synthetic_patches = len(view), shared.synthetic_patches
+        self.compute = Compute.on(device, recipe.input_px)
+        self.generator_px = min(view.size, received.view.size if received else recipe.generator.resolution)
         self.generators = GeneratorCost(device)
 
     def seconds(self, task: Task) -> float:
         job, work = task.settings, 0.0
-        source = next(iter(task.inputs.values()))
+        source = next(iter(task.inputs.values()), None)
         trained = source.settings if isinstance(source, Task) else None
         if isinstance(job, GeneratorJob):
             work = self.generators.training(job, sum(self._count(cases) for cases in job.cases.values()))
         elif isinstance(job, SampleJob) and isinstance(trained, GeneratorJob):
             work = self.generators.sampling(trained, self.synthetic_patches)
         elif isinstance(job, AuditJob):
-            sets = [*map(self._count, job.cases.values()), *[self.synthetic_patches // 2] * 2]
+            sets = [
+                *map(self._count, job.cases.values()),
+                *(self.synthetic_patches // len(job.cases) for _ in job.cases),
+            ]
             encoded = sum(min(MAX_ENCODED, patches) for patches in sets)
             work = encoded * self._forward(replace(job.encoder.encoder, size=input_px(self.generator_px)))
         elif isinstance(job, FitJob) and job.backbone:
@@ -52,7 +57,7 @@ class Estimator:
         elif isinstance(job, ScoreJob) and isinstance(trained, FitJob) and trained.backbone:
             work = self._count(job.cases) * self._forward(trained.backbone.encoder)
         elif type(job) is FeatureJob and job.backbone:
-            work = sum(self.patches.values()) * self._forward(job.backbone.encoder)
+            work = self.real_patches * self._forward(job.backbone.encoder)
         return SETUP_SECONDS + work
 
     def disk_bytes(self, task: Task) -> int:

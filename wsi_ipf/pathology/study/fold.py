@@ -7,6 +7,7 @@ from wsi_ipf.pathology.classifiers.fitting import Learner
 from wsi_ipf.pathology.classifiers.pooled import pool_task
 from wsi_ipf.pathology.classifiers.record import Pooling, Purpose
 from wsi_ipf.pathology.study.shared_tasks import ALL_CASES, SharedTasks, slug
+from wsi_ipf.pathology.synthesis.received import ReceivedSet
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
 
@@ -35,16 +36,19 @@ class Fold:
         task = self._learner.finetuning(self.name, self.shared.store, self.purpose, start)
         return replace(task, seed_name=self._seed_name)
 
-    def pretrained_on(self, synthetic: Task | Artifact) -> Task:
+    def pretrained_on(self, synthetic: Task | ReceivedSet) -> Task:
+        if isinstance(synthetic, ReceivedSet):
+            return self._pretraining(synthetic.artifact, Purpose(self.shared.classes, synthetic.view.by_case()))
         return self._pretraining(synthetic, Purpose(self.shared.classes, None))
 
     def pretrained_on_real(self) -> Task:
         """For as many steps as on a synthetic set."""
-        examples = len(self.shared.classes.names) * self.shared.recipe.synthetic_per_class
-        return self._pretraining(self.shared.store, Purpose(self.shared.classes, self.cases), examples)
+        purpose = Purpose(self.shared.classes, self.cases)
+        return self._pretraining(self.shared.store, purpose, self.shared.synthetic_patches)
 
-    def synthetic(self) -> Task:
-        return self.shared.synthetic(self.split, self.cases)
+    def synthetic(self) -> Task | ReceivedSet:
+        """The set that the study was given, or else one from generators of the training cases."""
+        return self.shared.received or self.shared.synthetic(self.split, self.cases)
 
     def synthetic_of_all_cases(self) -> Task:
         """The guard refuses to score what is built on it, unless the arm declares that it leaks."""

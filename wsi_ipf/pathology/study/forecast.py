@@ -40,15 +40,16 @@ class Forecast(NamedTuple):
 
 
 def forecast(plan: Plan, shelf: Shelf, machines: Machines) -> Forecast:
-    pending = shelf.pending(plan.goals)
-    estimator = Estimator(Store.of(plan.shared.store).view(), plan.recipe, machines.devices[0])
+    goals = plan.goals(shelf)
+    pending = shelf.pending(goals)
+    estimator = Estimator(plan.shared, machines.devices[0])
     tasks = [
         Pending(task.name, task.step.kind, estimator.seconds(task), estimator.disk_bytes(task), reasons)
         for task, reasons in reasons_for(pending, shelf).items()
     ]
     torch.cuda.empty_cache()  # a worker may need this GPU next
     disk = shutil.disk_usage(shelf.folder if shelf.folder.exists() else shelf.folder.parent)
-    return Forecast(tasks, len(in_order(plan.goals)) - len(tasks), disk.free)
+    return Forecast(tasks, len(in_order(goals)) - len(tasks), disk.free)
 
 
 def announce(plan: Plan, ahead: Forecast, machines: Machines, reporter: Reporter, each_task: bool = False) -> None:
@@ -56,6 +57,8 @@ def announce(plan: Plan, ahead: Forecast, machines: Machines, reporter: Reporter
     sizes = " and ".join(f"{count} {name}" for name, count in Counter(plan.shared.class_of.values()).items())
     say(f"Cohort: {sizes} cases, {counted(patches, 'patch')}, {len({s.fold for s in plan.scorings})} folds.")
     say(f"Plan: preset {recipe.preset}; arms {', '.join(recipe.arms)}; {', '.join(plan.backbones)}; on {machines}.")
+    if received := plan.shared.received:
+        say(f"Synthetic patches: {len(received.view):,}, from {received.artifact.path}. {received.verdict.sentence}")
     if recipe.primary_comparison:
         say("Primary comparison: case AUC of {} minus {}.".format(*recipe.primary_comparison))
     if ahead.finished:

@@ -1,6 +1,6 @@
 """The study's tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gan.quality import MIN_SET
@@ -11,11 +11,13 @@ from wsi_ipf.experiment.folds import fold_names
 from wsi_ipf.pathology.classifiers.pooled import PermutationJob, permutation_task
 from wsi_ipf.pathology.classifiers.scoring import score_task
 from wsi_ipf.pathology.store import Store
-from wsi_ipf.pathology.study.arms import ARMS
+from wsi_ipf.pathology.store.audit_record import Audit, AuditVerdict
+from wsi_ipf.pathology.study.arms import ARMS, PLAINEST
 from wsi_ipf.pathology.study.arms.arm import Arm
 from wsi_ipf.pathology.study.fold import Fold
 from wsi_ipf.pathology.study.shared_tasks import ALL_CASES, NO_BACKBONE, SharedTasks
 from wsi_ipf.pathology.synthesis.audit.run import audit_task
+from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
 
@@ -42,7 +44,7 @@ class Plan:
     ) -> None:
         self.shared, self.recipe, self.audit_encoder = shared, shared.recipe, audit_encoder
         self.scorings: list[Scoring] = []
-        self.audits: dict[str, Task] = {}  # by fold
+        self.audits: dict[str, Task] = {}  # by fold, and ALL_CASES for the set of the final model
         for number, fold in enumerate(fold_names(folds), 1):
             split, training = f"fold-{number}", [case for case in folds if folds[case] != fold]
             held_out = [case for case in folds if folds[case] == fold]
@@ -56,8 +58,8 @@ class Plan:
         by_digest = {case_digest(case): fold for case, fold in folds.items()}
         job = PermutationJob(classes=shared.classes, folds=by_digest, different_patients=different_patients)
         self.permutation = permutation_task(f"{ALL_CASES}/permutations", features, job, self.recipe.seed)
-        backbone, arm = self.primary
-        self.final = arm.build(Fold(shared, ALL_CASES, list(folds), backbone, arm.name))
+        self._finals = {run: self._final(run, list(folds)) for run in (self.primary, self.stand_in)}
+        self._add_audit(ALL_CASES, ALL_CASES, list(folds))
 
     @property
     def backbones(self) -> list[str]:
@@ -82,16 +84,50 @@ class Plan:
         return sorted(runs, key=lambda run: run.backbone == NO_BACKBONE)
 
     @property
-    def goals(self) -> list[Task]:
-        """Audits come early, so that failed generators can be seen before days of fitting."""
-        return [self.permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings), self.final]
+    def stand_in(self) -> Run:
+        """The primary arm's control, whose model is shipped if the primary arm's synthetic patches fail."""
+        if not self.primary.arm.synthetic:
+            return self.primary
+        controls = [name for name in self.primary.arm.compared_with if not ARMS[name].synthetic]
+        return self.run_of(next((name for name in controls if name in self.recipe.arms), PLAINEST.name))
 
-    def _add_audit(self, fold: str, split: str, training: Sequence[str]) -> None:
+    @property
+    def validation(self) -> list[Task]:
+        """All but the final model. Audits come early, so that failed generators show before days of fitting."""
+        return [self.permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings)]
+
+    def verdict(self, shelf: Shelf, folds: Iterable[str]) -> AuditVerdict:
+        """Of these folds' sets, by the audits that are finished. A received set serves all folds."""
+        received = self.shared.received
+        tasks = [self.audits[fold] for fold in ([ALL_CASES] if received else folds) if fold in self.audits]
+        audits = [Audit.of(shelf.result(task)) for task in tasks if shelf.path(task).exists()]
+        return AuditVerdict(audits=[*received.verdict.audits, *audits] if received else audits)
+
+    def shipped(self, shelf: Shelf) -> Run:
+        """Whose model goes into model/. No held-out score takes part in the choice."""
+        return self.stand_in if self.verdict(shelf, [ALL_CASES]).failed else self.primary
+
+    def final(self, shelf: Shelf) -> Task:
+        """Until its set is audited, it is taken to be the primary arm's."""
+        return self._finals[self.shipped(shelf)]
+
+    def goals(self, shelf: Shelf) -> list[Task]:
+        shelf.pending(self.audits.values())  # a damaged audit is set aside before it is read
+        return [*self.validation, self.final(shelf)]
+
+    def _final(self, run: Run, cases: Sequence[str]) -> Task:
+        return run.arm.build(Fold(self.shared, ALL_CASES, cases, run.backbone, run.arm.name))
+
+    def _add_audit(self, fold: str, split: str, cases: Sequence[str]) -> None:
+        """A received set is audited once, against all cases, so that a copy of any of them is found."""
         shared = self.shared
-        if not self.audit_encoder or split not in shared.synthetic_sets:
+        received = shared.received if split == ALL_CASES else None
+        synthetic = received.artifact if received else shared.synthetic_sets.get(split)
+        if not (self.audit_encoder and synthetic):
             return
-        by_class, store = shared.by_class(training), Store.of(shared.store)
-        if min(self.recipe.synthetic_per_class, *(len(store.view(cases)) for cases in by_class.values())) < MIN_SET:
+        by_class, store = shared.by_class(cases), Store.of(shared.store)
+        sizes = [len(store.view(members)) for members in by_class.values()]
+        if min(shared.synthetic_patches // len(by_class), *sizes) < MIN_SET:
             raise InputError(f"The audit needs {MIN_SET} real and synthetic patches a class. Set audit = false.")
-        synthetic = shared.synthetic_sets[split]
-        self.audits[fold] = audit_task(f"{split}/audit", synthetic, shared.store, by_class, self.audit_encoder)
+        labels = received.class_of_label if received else None
+        self.audits[fold] = audit_task(f"{split}/audit", synthetic, shared.store, by_class, self.audit_encoder, labels)

@@ -3,7 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -13,26 +13,18 @@ from wsi_ipf.experiment.results import MODEL, Results, write_metrics, write_tabl
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.scoring import read_scores
-from wsi_ipf.pathology.overlay.figures import maps_side_by_side
-from wsi_ipf.pathology.overlay.folder import write_overlays
-from wsi_ipf.pathology.overlay.scored import scored_slides
 from wsi_ipf.pathology.report.measures import Measured, case_table, patch_table, site_check
-from wsi_ipf.pathology.report.page import Scored, patch_strip, write_report
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.comparisons import compare, described
+from wsi_ipf.pathology.study.pages import Tables, write_pages
 from wsi_ipf.pathology.study.plan import Plan, Run
-from wsi_ipf.pathology.study.wording import study_findings
-from wsi_ipf.pathology.synthesis.audit.run import pictures
+from wsi_ipf.pathology.study.prepared import Study
+from wsi_ipf.pathology.study.wording import card_findings, study_findings
 from wsi_ipf.workflow.artifacts import versions
 from wsi_ipf.workflow.shelf import Shelf
 
-if TYPE_CHECKING:
-    from wsi_ipf.pathology.study.run import Study
 
-Tables = dict[Run, pd.DataFrame]
-
-
-def publish(study: "Study") -> Results:
+def publish(study: Study) -> Results:
     plan, publisher, store = study.plan, study.publisher, Store.of(study.plan.shared.store)
     cases, patches = _tables(plan, store, study.shelf)
     tables = {"cases": _joined(cases, plan), "patches": _joined(patches, plan)}
@@ -53,17 +45,17 @@ def publish(study: "Study") -> Results:
 
     settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
     images = [(entry.name, entry.path, entry.part) for entry in store.entries]
-    key = digest([task.key for task in plan.goals], images, metrics, settings, versions())
+    key = digest([task.key for task in plan.goals(study.shelf)], images, metrics, settings, versions())
     if not publisher.is_current(key):
-        final = study.shelf.result(plan.final)
+        final = study.shelf.result(plan.final(study.shelf))
         write_metrics(publisher.stage, metrics)
-        write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics)
-        _write_pages(study, cases, patches, metrics, settings)
+        write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics | card_findings(metrics))
+        write_pages(study, cases, patches, metrics, settings)
         publisher.publish(key, settings, final.lineage)
     return Results(publisher.folder, tables, metrics, study.left_out, tuple(marks))
 
 
-def _primary_changed(study: "Study") -> bool:
+def _primary_changed(study: Study) -> bool:
     """Since the folder's first results under this preset, which are noted if these are they."""
     plan, publisher = study.plan, study.publisher
     primary = [plan.primary.backbone, plan.primary.arm.name, *(plan.recipe.primary_comparison or ())]
@@ -98,9 +90,12 @@ def _measure(plan: Plan, store: Store, shelf: Shelf, cases: Tables, patches: Tab
     classes = plan.shared.classes
     by_case = {run: Measured(table, classes) for run, table in cases.items()}
     audit = {fold: shelf.result(task).details for fold, task in plan.audits.items()}
-    passed = bool(audit) and all(figures["passed"] for fold in audit.values() for figures in fold.values())
+    verdict = plan.verdict(shelf, {scoring.fold for scoring in plan.scorings})
+    # Only its sender can search a received set for copies of their patients, which says nothing about its use here.
+    passed = verdict.standing in ("passed", "likeness only")
     return {
         "primary": {"backbone": plan.primary.backbone, "arm": plan.primary.arm.name},
+        "model": described(plan.shipped(shelf), plan),
         "results": [
             {
                 **described(run, plan),
@@ -114,46 +109,12 @@ def _measure(plan: Plan, store: Store, shelf: Shelf, cases: Tables, patches: Tab
         "permutation_test": shelf.result(plan.permutation).details or None,
         "site": site_check(store.view(), classes),
         "audit": audit or None,
+        "synthetic": {
+            "received": bool(plan.shared.received),
+            "patches": plan.shared.synthetic_patches,
+            "standing": verdict.standing,
+            "verdict": verdict.sentence,
+        }
+        if any(arm.synthetic for arm in plan.recipe.chosen_arms)
+        else None,
     }
-
-
-def _write_pages(
-    study: "Study", cases: Tables, patches: Tables, metrics: Mapping[str, Any], settings: Mapping[str, Any]
-) -> None:
-    plan, store = study.plan, Store.of(study.plan.shared.store)
-    # The paper sets the primary arm beside the plainest that it is meant to improve on.
-    runs = [*map(plan.run_of, plan.primary.arm.compared_with[-1:]), plan.primary]
-    shown = {plan.name_of(run): run for run in runs if run in patches}
-    first_repeat = {name: patches[run].query("repeat == 1") for name, run in shown.items()}
-    slides = {
-        name: scored_slides(store, plan.shared.classes, cases[run].query("repeat == 1"), first_repeat[name])
-        for name, run in shown.items()
-    }
-    overlays = write_overlays(study.publisher, slides[plan.name_of(plan.primary)], metrics["marks"])
-    named_cases = pd.concat(table.assign(name=plan.name_of(run)) for run, table in cases.items())
-    write_report(
-        "study.html",
-        study.publisher.stage,
-        metrics,
-        Scored(store.view(), named_cases, first_repeat, overlays),
-        settings=settings,
-        arms=plan.recipe.chosen_arms,
-        maps=maps_side_by_side(slides),
-        slide_um=store.view().where(lambda entry: entry.kind == "slide").patch_um,
-        backbones=[backbone.settings for backbone in plan.shared.backbones.values()],
-        fold_count=named_cases["fold"].nunique(),
-        **_synthetic_pictures(plan, store, study.shelf),
-    )
-
-
-def _synthetic_pictures(plan: Plan, store: Store, shelf: Shelf) -> dict[str, Any]:
-    """Of the first fold's generators."""
-    if not plan.shared.synthetic_sets:
-        return {"generator_px": None, "strips": {}, "audit_pictures": None}
-    synthetic, strips = Store.of(shelf.result(next(iter(plan.shared.synthetic_sets.values())))).view(), {}
-    for entry in [] if plan.audits else synthetic.entries:
-        real = store.view([case for case, name in plan.shared.class_of.items() if name == entry.label])
-        strips[f"{entry.label}, real"] = patch_strip(real, synthetic.size)
-        strips[f"{entry.label}, synthetic"] = patch_strip(synthetic.by_case()[entry.case], synthetic.size)
-    audited = pictures(shelf.result(next(iter(plan.audits.values()))).path) if plan.audits else None
-    return {"generator_px": synthetic.size, "strips": strips, "audit_pictures": audited}

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.core.threads import Workers
-from wsi_ipf.experiment.guard import require_separate
+from wsi_ipf.experiment.guard import require_held_out, require_separate
+from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.publishing import Publisher, publishing
 from wsi_ipf.experiment.results import CASES, METRICS, MODEL, OVERLAYS, PATCHES, REPORT, Results
 from wsi_ipf.pathology.cohort.inputs import require_plausible_mpp
@@ -18,7 +19,9 @@ from wsi_ipf.pathology.store.patients import patients_in
 from wsi_ipf.pathology.store.tiling import Draft, Order, Tiled, claimed_store, commit, draft
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.study.checks import Cohort, check_cohort
+from wsi_ipf.pathology.study.prepared import Study
 from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.synthesis.received import ReceivedSet
 from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 from wsi_ipf.workflow.runner import open_runner
@@ -26,7 +29,6 @@ from wsi_ipf.workflow.shelf import Shelf
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.study.forecast import Forecast
-    from wsi_ipf.pathology.study.plan import Plan
 
 STORE = "store"
 RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS, MODEL)
@@ -40,6 +42,7 @@ class Request:
     table: Path
     output: Path
     recipe: StudyRecipe
+    synthetic: Path | str | None = None  # a store to pretrain on, in place of each fold's generators
     mpp: float | None = None
     skip_failed: bool = False
     different_patients: bool = False
@@ -52,18 +55,6 @@ class Request:
         settings = {name: value for name, value in arguments.items() if name not in options}
         recipe = StudyRecipe.load(settings.pop("preset", None), settings.pop("config", None), **settings)
         return cls(Path(cohort), Path(output), recipe, **options)
-
-
-class Study(NamedTuple):
-    """A study that is tiled and planned, with its folder claimed."""
-
-    plan: "Plan"
-    machines: Machines
-    shelf: Shelf
-    publisher: Publisher
-    left_out: list[str]
-    marks: list[str]
-    folds: str  # how they were made: "stratified", "site" or "given"
 
 
 def tile_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Tiled:
@@ -82,15 +73,18 @@ def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SI
     with _planned(Request.of(cohort, output, arguments), reporter) as study:
         from wsi_ipf.pathology.study.forecast import announce, forecast
         from wsi_ipf.pathology.study.publish import publish
+        from wsi_ipf.pathology.study.shared_tasks import ALL_CASES
 
-        study.shelf.check(study.plan.final, every_byte=True)  # model/ is copied from it
-        seconds = {}
+        plan, shelf, seconds = study.plan, study.shelf, {}
         if reporter is not SILENT:  # a forecast takes some seconds
-            ahead = forecast(study.plan, study.shelf, study.machines)
-            announce(study.plan, ahead, study.machines, study.publisher.reporter)
+            ahead = forecast(plan, shelf, study.machines)
+            announce(plan, ahead, study.machines, study.publisher.reporter)
             seconds = {task.name: task.seconds for task in ahead.tasks}
-        with open_runner(study.shelf, study.machines) as runner:
-            runner.run(study.plan.goals, seconds)
+        with open_runner(shelf, study.machines) as runner:
+            if ALL_CASES in plan.audits:  # it decides which final model is fitted
+                runner.run(plan.validation, seconds, later=plan.goals(shelf))
+            shelf.check(plan.final(shelf), every_byte=True)  # model/ is copied from it
+            runner.run(plan.goals(shelf), seconds)
         return publish(study)
 
 
@@ -118,8 +112,8 @@ def _planned(request: Request, reporter: Reporter, dry: bool = False) -> Iterato
     found = [backbone_for(name, recipe) for name in dict.fromkeys(recipe.backbones)]
     if len(backbones := {backbone.settings.name: backbone for backbone in found}) < len(found):
         raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
-    audited = recipe.audit and any(arm.synthetic and not arm.leaks for arm in recipe.chosen_arms)
-    audit_encoder = find_encoder() if audited else None
+    audit_encoder = find_encoder() if recipe.audit and any(arm.synthetic for arm in recipe.chosen_arms) else None
+    received = _received(request, checked.classes)
     with _claimed(request, reporter) as publisher:
         shelf = Shelf(request.output / WORK, publisher.reporter)
         drafted = _tiled(request, checked, publisher, dry)
@@ -131,12 +125,25 @@ def _planned(request: Request, reporter: Reporter, dry: bool = False) -> Iterato
             problems.append("only one class is left once the failed images are left out")
         refuse(problems + training_problems(view), request.table)
 
-        shared = SharedTasks(recipe, drafted.artifact, checked.classes, class_of, backbones)
+        if received:
+            received.require_like(view)
+            require_held_out(received.view.lineage, patients_in(view), request.different_patients)
+
+        shared = SharedTasks(recipe, drafted.artifact, checked.classes, class_of, backbones, received)
         plan = Plan(shared, folds, audit_encoder, request.different_patients)
         applies = {"different-patients": request.different_patients, "leaking": recipe.primary_arm.leaks}
         marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
         made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
         yield Study(plan, machines, shelf, publisher, drafted.tiled.failures + drafted.tiled.empty, marks, made)
+
+
+def _received(request: Request, classes: Classes) -> ReceivedSet | None:
+    if not request.synthetic:
+        return None
+    arms = request.recipe.chosen_arms
+    if not any(arm.synthetic for arm in arms) or any(arm.leaks for arm in arms):
+        raise InputError("--synthetic needs an arm that is pretrained on it, such as gan, and none that leaks.")
+    return ReceivedSet.open(request.synthetic, classes, request.recipe.exclude)
 
 
 def _claimed(request: Request, reporter: Reporter) -> AbstractContextManager[Publisher]:

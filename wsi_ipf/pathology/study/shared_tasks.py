@@ -9,6 +9,7 @@ from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.features import feature_task
 from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.synthesis.generators import generator_tasks
+from wsi_ipf.pathology.synthesis.received import ReceivedSet
 from wsi_ipf.pathology.synthesis.sampling import sample_task
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
@@ -23,8 +24,14 @@ class SharedTasks:
     classes: Classes
     class_of: Mapping[str, str]  # by case
     backbones: Mapping[str, Backbone]
+    received: ReceivedSet | None = None  # takes the place of each fold's generators
     synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
     feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
+
+    @property
+    def synthetic_patches(self) -> int:
+        """In one set."""
+        return len(self.received.view) if self.received else len(self.classes.names) * self.recipe.synthetic_per_class
 
     def by_class(self, cases: Sequence[str]) -> dict[str, list[str]]:
         return {name: [case for case in cases if self.class_of[case] == name] for name in self.classes.roles}

@@ -18,17 +18,48 @@ def study_findings(metrics: Metrics) -> dict[str, list[str]]:
     finding = [f"The {primary['name']} arm {performance(primary['case'])}; {chance}.", _comparison(metrics)]
     return {
         "finding": finding,
-        "warnings": _unpaired(primary["case"]) + _controls(metrics, primary) + site_warnings(metrics),
+        "warnings": _stand_in(metrics)
+        + _unpaired(primary["case"])
+        + _controls(metrics, primary)
+        + site_warnings(metrics),
     }
+
+
+def card_findings(metrics: Metrics) -> dict[str, list[str]]:
+    """A stand-in's card gives its own figures, not those of the primary arm."""
+    if not _stand_in(metrics):
+        return {}
+    own = _shipped_performance(metrics)
+    return {"finding": [own], "warnings": [warning.removesuffix(f" {own}") for warning in metrics["warnings"]]}
+
+
+def _stand_in(metrics: Metrics) -> list[str]:
+    shipped, primary = metrics["model"]["arm"], metrics["primary"]["arm"]
+    if shipped == primary:
+        return []
+    return [
+        f"The final model is that of the {shipped} arm, not {primary}: the synthetic patches that it would have been "
+        f"pretrained on failed the audit. {_shipped_performance(metrics)}"
+    ]
+
+
+def _shipped_performance(metrics: Metrics) -> str:
+    name = metrics["model"]["name"]
+    run = next((run for run in metrics["results"] if run["name"] == name), None)
+    if not run:
+        return f"The {name} arm was not cross-validated; add it to --arms to measure it."
+    return f"The {name} arm {performance(run['case'])}."
 
 
 def _comparison(metrics: Metrics) -> str:
     row = next((row for row in metrics["comparisons"] if row["primary"]), None)
     if not row:
         return "Whether the GAN helps was not tested, which takes the arms gan and real-long."
+    received = metrics["synthetic"] and metrics["synthetic"]["received"]
+    subject = "the received set" if received else "the GAN"
     if row["barred_by_audit"]:
-        cause = "failed the audit" if metrics["audit"] else "were not audited"
-        return f"No conclusion is drawn about the GAN, as its generators {cause}."
+        cause = "failed the audit" if metrics["synthetic"]["standing"] == "failed" else "were not audited"
+        return f"No conclusion is drawn about {subject}, as its {'patches' if received else 'generators'} {cause}."
     first, second = row["first"]["arm"], row["second"]["arm"]
     if not row["auc"]:
         return f"The data cannot tell {first} from {second}, as no fold holds both classes."
@@ -36,12 +67,13 @@ def _comparison(metrics: Metrics) -> str:
         first, second, **row["auc"]
     )
     if ARMS[first].synthetic and second in ARMS[first].compared_with:
-        verdicts = "The GAN helped", "The GAN did harm", "The data cannot tell whether the GAN helped"
+        opening = subject[0].upper() + subject[1:]
+        readings = f"{opening} helped", f"{opening} did harm", f"The data cannot tell whether {subject} helped"
         if second != ARMS[first].compared_with[0]:
             figures += f", and the {first} arm also trained for longer"
     else:
-        verdicts = f"The {first} arm did better", f"The {first} arm did worse", "The data cannot tell the arms apart"
-    return f"{verdicts[('higher', 'lower', 'cannot tell').index(row['reading'])]}: {figures}."
+        readings = f"The {first} arm did better", f"The {first} arm did worse", "The data cannot tell the arms apart"
+    return f"{readings[('higher', 'lower', 'cannot tell').index(row['reading'])]}: {figures}."
 
 
 def _unpaired(case: Metrics) -> list[str]:

@@ -16,3 +16,4 @@ ARMS: dict[str, Arm] = {
         finetuned.POOLED_GAN,
     )
 }
+PLAINEST = finetuned.REAL  # stands in for an arm whose synthetic patches failed, if the study has no control for it

@@ -11,7 +11,7 @@ REAL = Arm(
 )
 GAN = Arm(
     "gan",
-    "pretrained on synthetic patches from generators of the fold's training cases, then fine-tuned",
+    "pretrained on synthetic patches that no held-out case shaped, then fine-tuned",
     lambda fold: fold.finetuned(fold.pretrained_on(fold.synthetic())),
     precedence=10,
     presets=("quick", "standard", "paper"),

@@ -1,0 +1,105 @@
+"""What an audit's verdict does to a study, and studies of a received set."""
+
+import json
+import shutil
+
+import pytest
+from made import TINY, patch_cohort, read_rows, write_table
+
+import wsi_ipf
+from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.synthesis.audit import measure
+
+BRIEF = TINY | {"folds": 2, "finetune": TINY["finetune"] | {"min_steps": 10}, "tiling": {"size": 32}}
+
+
+@pytest.fixture(scope="module")
+def labs(tmp_path_factory):
+    """Our cohort, and a set from generators of another laboratory's patients."""
+    root = tmp_path_factory.mktemp("labs")
+    patch_cohort(root / "ours", 8, patches=6)
+    wsi_ipf.tile(patch_cohort(root / "theirs", 4, prefix="t", seed=1), root / "their-store", size=32)
+    wsi_ipf.train_generator(root / "their-store", root / "generator", **TINY)
+    wsi_ipf.sample(root / "generator", root / "received", 40)
+    return root
+
+
+@pytest.fixture
+def passing_audit(small_audit_encoder, monkeypatch):
+    """Stands in for good generators: none that trains in a second passes."""
+    monkeypatch.setattr(measure, "_failures", lambda *arguments: [])
+
+
+def final_models(results):
+    return sorted(path.parent.name[:-13] for path in results.path.glob("work/all-cases/*/model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("arms", "shipped", "said"),
+    [(["real", "gan", "real-long"], "real-long", "The real-long arm called"), (["gan"], "real", "not cross-validated")],
+)
+def test_a_model_pretrained_on_a_failed_set_is_not_shipped(arms, shipped, said, labs, small_audit_encoder, tmp_path):
+    results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=True)
+    assert list(results.metrics["audit"]) == ["1", "2", "all-cases"]
+    assert (results.metrics["primary"]["arm"], results.metrics["model"]["arm"]) == ("gan", shipped)
+    (original,) = tmp_path.glob(f"work/all-cases/test_resnet-{shipped}-{'?' * 12}/model.safetensors")
+    assert (tmp_path / "model/model.safetensors").read_bytes() == original.read_bytes()
+    assert not any("gan" in name for name in final_models(results))
+    top = (tmp_path / "report.html").read_text().partition("<h2>")[0]
+    assert f"The final model is that of the {shipped} arm" in top
+    card = (tmp_path / "model/model_card.html").read_text()
+    assert (said in card, "The gan arm called" in card) == (True, False), card
+    assert not wsi_ipf.plan_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=True).tasks
+    assert wsi_ipf.status(tmp_path).finished
+
+
+def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_path):
+    results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, audit=True)
+    assert final_models(results) == ["test_resnet-gan", "test_resnet-gan-pretrain"]
+    assert Model.open(tmp_path / "model").training.pretraining
+    assert "whether the GAN helped" in results.metrics["finding"][1]
+
+
+def test_a_received_set_is_cross_validated_against_as_many_real_steps(labs, passing_audit, tmp_path):
+    settings = BRIEF | {"arms": ["gan", "real-long"], "audit": True, "synthetic": labs / "received"}
+    results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, reporter=wsi_ipf.Terminal(), **settings)
+    assert not list(tmp_path.glob("work/*/generator*"))
+    pretrained = [Model.open(path).training for path in tmp_path.glob("work/fold-1/*-pretrain-*")]
+    assert [training.steps for training in pretrained] == [5, 5]  # 80 patches in batches of 16
+    assert "whether the received set helped" in results.metrics["finding"][1]
+    assert results.metrics["synthetic"]["standing"] == "likeness only"
+    assert "could not be checked" in (tmp_path / "report.html").read_text()
+    with pytest.raises(wsi_ipf.LeakError):
+        wsi_ipf.evaluate(tmp_path / "model", labs / "theirs/cohort.csv", tmp_path / "evaluated")
+
+
+def test_a_received_set_of_the_cohorts_own_patients_is_refused_before_training(labs, tmp_path, tiny_config, run):
+    rows = [(f"renamed-{row['case']}", row["label"], row["path"]) for row in read_rows(labs / "theirs/cohort.csv")]
+    table = write_table(labs / "theirs/renamed.csv", rows)
+    options = "--synthetic", labs / "received", "--config", tiny_config, "--folds", 2, "--different-patients"
+    status, printed = run("study", table, "-o", tmp_path, *options)
+    assert (status, "would leak" in printed) == (2, True), printed
+    assert not list(tmp_path.glob("work/*/*"))
+
+
+def test_a_failed_verdict_follows_the_set_into_train_and_study(labs, small_audit_encoder, tmp_path):
+    received = shutil.copytree(labs / "received", tmp_path / "received")
+    wsi_ipf.audit_synthetic(received, labs / "their-store", tmp_path / "audit")
+    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY)
+    assert "Pretrained on a failed set" in (tmp_path / "model/model_card.html").read_text()
+    wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path / "out", **BRIEF, synthetic=received)
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert (metrics["model"]["arm"], "failed the audit" in metrics["finding"][1]) == ("real", True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"arms": ["real"]}, "needs an arm"), ({"arms": ["gan", "pooled-gan"]}, "none that leaks"), ({}, "labelled NSIP")],
+)
+def test_a_received_set_that_cannot_serve_is_refused(settings, cause, labs, tmp_path):
+    rows = [
+        (row["case"], row["label"].replace("NSIP", "COP"), row["path"]) for row in read_rows(labs / "ours/cohort.csv")
+    ]
+    table = write_table(labs / "ours/other-labels.csv", rows)
+    with pytest.raises(wsi_ipf.InputError, match=cause):
+        wsi_ipf.run_study(table, tmp_path / "out", **BRIEF | settings, synthetic=labs / "received")

@@ -1,0 +1,67 @@
+"""Training one classifier on a store, outside a study."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from wsi_ipf.core.errors import refuse
+from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.experiment.labels import place_labels
+from wsi_ipf.pathology.classifiers.card import write_card
+from wsi_ipf.pathology.classifiers.fitting import Learner, backbone_for
+from wsi_ipf.pathology.classifiers.record import Model, Purpose
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store.uniformity import training_problems
+from wsi_ipf.pathology.synthesis.received import ReceivedSet
+from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.devices import default_device
+from wsi_ipf.workflow.runner import holds_result, run_alone
+from wsi_ipf.workflow.tasks import Task
+
+
+def train(
+    store: Path | str,
+    output: Path | str,
+    *,
+    pretrain_on: Path | str | None = None,
+    backbone: str | None = None,
+    preset: str | None = None,
+    config: Path | str | None = None,
+    reporter: Reporter = SILENT,
+    **settings: Any,
+) -> Artifact:
+    """Train a classifier on a store, after pretraining on another if one is given.
+
+    `settings` are keys of the settings file.
+    """
+    recipe, output = Recipe.load(preset, config, **settings), Path(output)
+    real = Artifact.open(store, "store")
+    whole = Store.of(real).view()
+    classes, problems = place_labels((e.label for e in whole.entries), recipe.positive, recipe.negative, recipe.exclude)
+    if unlabelled := sorted({entry.case for entry in whole.entries if not entry.label}):
+        problems = [f"these cases have no label: {', '.join(unlabelled[:20])}; tile them from a cohort table"]
+    view = whole.where(lambda entry: classes.includes(entry.label))
+    refuse(problems + training_problems(view), store)
+    synthetic = ReceivedSet.open(pretrain_on, classes, recipe.exclude) if pretrain_on else None
+    if synthetic:
+        synthetic.require_like(view)
+        reporter.say(synthetic.verdict.sentence)
+    marks = ("failed-audit",) if synthetic and synthetic.verdict.failed else ()
+    learner = Learner(backbone_for(backbone or recipe.backbones[0], recipe), recipe, marks)
+
+    def finetuning(start: Task | Artifact | None) -> Task:
+        return learner.finetuning("fine-tune", real, Purpose(classes, view.by_case(), for_use=True), start)
+
+    device = default_device()
+    pretraining = synthetic and learner.pretraining(
+        "pretrain", synthetic.artifact, Purpose(classes, synthetic.view.by_case())
+    )
+    if not pretraining or holds_result(output, finetuning(pretraining)):
+        model = run_alone(finetuning(pretraining), output, device, reporter)
+    else:
+        interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
+        model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
+        shutil.rmtree(interim)
+    write_card(Model.of(model))
+    return model

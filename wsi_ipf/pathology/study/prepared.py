@@ -1,0 +1,22 @@
+"""A study that is ready to run."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from wsi_ipf.experiment.publishing import Publisher
+from wsi_ipf.workflow.machines import Machines
+from wsi_ipf.workflow.shelf import Shelf
+
+if TYPE_CHECKING:  # it loads torch
+    from wsi_ipf.pathology.study.plan import Plan
+
+
+class Study(NamedTuple):
+    """A study that is tiled and planned, with its folder claimed."""
+
+    plan: "Plan"
+    machines: Machines
+    shelf: Shelf
+    publisher: Publisher
+    left_out: list[str]
+    marks: list[str]
+    folds: str  # how they were made: "stratified", "site" or "given"
