@@ -21,6 +21,7 @@ from sklearn.svm import SVC, SVR
 from classify.multiclass import Agreement, by_class
 from classify.stopping import EarlyStopping
 from wsi_ipf import InputError, LeakError, ct
+from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.demo.run import draw_cohorts
 from wsi_ipf.ct.lungs import find_lungs
 from wsi_ipf.ct.patterns import baselines, views
@@ -29,7 +30,7 @@ from wsi_ipf.ct.patterns.ensemble import majority_vote, search_weights
 from wsi_ipf.ct.patterns.method import Patterns
 from wsi_ipf.ct.patterns.networks import NETWORKS, PatternNetwork, SliceConv
 from wsi_ipf.ct.points import read_marked, read_points
-from wsi_ipf.ct.study import estimators
+from wsi_ipf.ct.study import estimators, tasks
 from wsi_ipf.ct.texture import features
 from wsi_ipf.ct.texture.method import agreement
 from wsi_ipf.workflow.artifacts import Artifact
@@ -284,6 +285,29 @@ def test_a_moved_study_trains_nothing_again(texture, tmp_path, run):
     assert ct.run_study("texture", texture[1], moved, **TEXTURE).metrics == texture[0].metrics
     assert sorted(path.name for path in moved.rglob("*")) == before
     assert "not of `ct ila`" in run("ct", "ila", "predict", moved / "model", "x.nii", "-o", tmp_path / "out")[1]
+
+
+def test_a_sorted_table_and_a_renamed_scan_fit_nothing_again(texture, tmp_path):
+    moved, rows = shutil.copytree(texture[0].path, tmp_path / "moved"), read_rows(texture[1])[::-1]
+    renamed = shutil.copyfile(texture[1].with_name(rows[0]["path"]), tmp_path / "renamed.nii.gz")
+    rows[0]["path"] = renamed
+    table = write_table(texture[1].with_name("sorted.csv"), [row.values() for row in rows], list(rows[0]))
+    fitted = sorted(moved.glob("work/*/*/estimators.safetensors"))
+    assert ct.run_study("texture", table, moved, **TEXTURE).metrics["earlier_looks"] == 0
+    assert sorted(moved.glob("work/*/*/estimators.safetensors")) == fitted
+
+
+def test_a_failure_that_passes_is_not_kept(texture, tmp_path, monkeypatch):
+    def exhausted(row):
+        raise ScanError("could not be read, for lack of memory.")
+
+    moved = shutil.copytree(texture[0].path, tmp_path / "moved")
+    shutil.rmtree(min(moved.glob("work/scans/*")))
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks, "open_scan", exhausted)
+        with pytest.raises(InputError, match="lack of memory"):
+            ct.run_study("texture", texture[1], moved, **TEXTURE)
+    assert ct.run_study("texture", texture[1], moved, **TEXTURE).metrics == texture[0].metrics
 
 
 def test_a_users_files_are_never_taken_for_results_and_other_results_are_kept(texture, opened, tmp_path):

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.log import logged
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.experiment.results import CASES, VIEWER_INDEX
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, write_manifest
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, kind_of, write_manifest
 from wsi_ipf.workflow.board import WORK
-from wsi_ipf.workflow.folders import claimed, set_aside, was_claimed
+from wsi_ipf.workflow.folders import claimed, is_free, set_aside, was_claimed
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.records import Record
 
@@ -68,20 +69,38 @@ class Publisher:
             self._keep_earlier()
         else:  # these are the same results, so what differs was changed after it was written
             self._keep_changed(differing)
+        self._record_files(fresh)  # first, so that a run which is stopped here still knows them for its own
         for name in fresh:
             if present.get(name) != fresh[name] or not (self.folder / name).exists():
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(self.stage / name, self.folder / name)
-        details = self.record.model_copy(update={"files": fresh}).model_dump(mode="json")
+        details = self.record.model_dump(mode="json")
         write_manifest(self.folder, self._before.kind, key or digest(fresh), settings, lineage, details)
 
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""
         if self._digests(self.folder):
             self._keep_earlier()
-            self.record = self.record.model_copy(update={"files": {}})
-            write_manifest(self.folder, self._before.kind, details=self.record.model_dump(mode="json"))
-            self._before = Artifact.open(self.folder)
+            self._record_files({})
+
+    def adopt(self) -> None:
+        """After the manifest was lost, take what lies under the results' names for results."""
+        self._record_files(self._digests(self.folder))
+
+    def require_names_free(self) -> None:
+        if self._before.details and "files" not in self._before.details:  # version 0.1 did not list them
+            return
+        ours = {name.partition("/")[0] for name in self.record.files}
+        if taken := [name for name in self.names if name not in ours and not is_free(self.folder / name)]:
+            raise InputError(
+                f"{self.folder}: already has {', '.join(taken)}, which would be overwritten. Move that elsewhere."
+            )
+
+    def _record_files(self, files: Mapping[str, str]) -> None:
+        """The manifest is left without a key, so that it vouches for no results."""
+        self.record = self.record.model_copy(update={"files": files})
+        write_manifest(self.folder, self._before.kind, details=self.record.model_dump(mode="json"))
+        self._before = Artifact.open(self.folder)
 
     def _keep_earlier(self) -> None:
         # Its manifest comes last, so that a move which was stopped half-way goes on into the same folder.
@@ -124,10 +143,14 @@ def publishing(
     ]
     for path in damaged:
         set_aside(path / MANIFEST, "damaged")
+    manifest_lost = not kind_of(folder) and was_claimed(folder)
     with claimed(folder, kind, (*names, *scratch)), logged(reporter, folder) as log:
         for path in damaged:
             log.say(f"{path / MANIFEST} was damaged, and is written again. Finished work is kept.")
         publisher = Publisher(folder, names, log)
+        if manifest_lost:
+            publisher.adopt()
+        publisher.require_names_free()
         shutil.rmtree(publisher.stage, ignore_errors=True)
         try:
             yield publisher

@@ -60,7 +60,7 @@ def is_finished(path: Path, key: str) -> bool:
             f"{path}: holds another {kind}, made from other input or settings. Delete it, or choose another -o."
         )
     _require_readable_manifest(path, "Restore it, or delete its folder and run the same command again.")
-    if not _is_free(path):
+    if not is_free(path):
         raise InputError(f"{path}: exists and is not an empty folder. Choose another -o.")
     return False
 
@@ -91,7 +91,7 @@ def claimed(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
     if not found:
         if was_claimed(folder):
             _require_readable_manifest(folder, "Restore it, or delete it and run again: finished work is kept.")
-        taken = [name for name in (MANIFEST, *names) if not _is_free(folder / name)]
+        taken = [name for name in (MANIFEST, *names) if not is_free(folder / name)]
         if MANIFEST in taken or (taken and not was_claimed(folder)):
             raise InputError(
                 f"{folder}: already has {', '.join(taken)}, which would be overwritten. Choose another -o."
@@ -120,5 +120,5 @@ def _require_readable_manifest(folder: Path, remedy: str) -> None:
         raise InputError(f"{folder / MANIFEST}: is damaged. {remedy}")
 
 
-def _is_free(path: Path) -> bool:
+def is_free(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))

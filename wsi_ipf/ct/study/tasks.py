@@ -42,12 +42,12 @@ class Job(Settings):
         return super().shaping() | {"recipe": recipe, "rows": sorted(map(digest, self.rows.values()))}
 
     def scans(self, context: Context) -> list[Prepared]:
-        """In an order of their own, so that the table's does not shape the results."""
+        """By case, so that the table's order does not shape the results. A model's own rows hold only digests."""
         scans = [
             Prepared(context.inputs[name], ScanRow(**row, files={"path": context.files.get(name, Path())}))
             for name, row in self.rows.items()
         ]
-        return sorted(scans, key=lambda scan: (scan.case, scan.artifact.key))
+        return sorted(scans, key=lambda scan: (scan.artifact.settings_as(Job).rows["scan"]["case"], scan.artifact.key))
 
 
 class Weights(NamedTuple):

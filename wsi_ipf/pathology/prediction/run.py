@@ -34,7 +34,8 @@ from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 
 STORE, OVERLAP_STORE = "store", "overlap-store"
-RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS)
+PREDICTED = (CASES, PATCHES, OVERLAYS)
+EVALUATED = (*PREDICTED, METRICS, REPORT)
 
 
 def predict(
@@ -58,7 +59,7 @@ def predict(
         raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
     trained, output = Model.open(model), Path(output)
     machines, tiling["scheduler"] = Machines.chosen(devices, scheduler), scheduler
-    with publishing(output, "prediction", RESULT_NAMES, reporter, scratch=(STORE, OVERLAP_STORE)) as publisher:
+    with publishing(output, "prediction", PREDICTED, reporter, scratch=(STORE, OVERLAP_STORE)) as publisher:
         reporter = publisher.reporter
         tiled = tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
         view = tiled.store.view()
@@ -95,7 +96,7 @@ def evaluate(
     """Measure a model on labelled cases. Raises `LeakError` if any of them shaped it."""
     trained, output = Model.open(model), Path(output)
     known = trained.job.classes
-    with publishing(output, "evaluation", RESULT_NAMES, reporter, scratch=[STORE]) as publisher:
+    with publishing(output, "evaluation", EVALUATED, reporter, scratch=[STORE]) as publisher:
         reporter = publisher.reporter
         tiled = tile_for(trained, inputs, output / STORE, True, reporter, **tiling)
         whole, left_out = tiled.store.view(), Classes(positive="", negative=exclude or ())

@@ -34,6 +34,7 @@ class Estimator:
         self.real_patches, self.synthetic_patches = len(view), shared.synthetic_patches
         self.compute = Compute.on(device, recipe.input_px)
         self.generator_px = min(view.size, received.view.size if received else recipe.generator.resolution)
+        self._fit_steps: dict[str, float] = {}
         self.generators = GeneratorCost(device)
 
     def seconds(self, task: Task) -> float:
