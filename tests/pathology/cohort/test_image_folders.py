@@ -61,3 +61,14 @@ def test_pictures_of_no_known_patient_are_never_scored_as_patients(lab, tmp_path
     with pytest.raises(wsi_ipf.InputError, match="name no patient"):
         wsi_ipf.tile_study(exported, tmp_path / "study")
     assert len(wsi_ipf.predict(lab.model, root, tmp_path / "scored", patch_um=492.8).cases) == 6
+
+
+def test_an_exported_folder_is_read_with_or_without_its_records(lab, tmp_path):
+    root = tmp_path / "set"
+    wsi_ipf.export(lab.root / "g-store", root, format="imagefolder")
+    for lost in ((), ("manifest.json", "cohort.csv", "lineage.json"), ("metadata.csv",)):
+        for name in lost:
+            (root / name).unlink()
+        view = wsi_ipf.tile(root, tmp_path / f"store-{len(lost)}", size=32).store.view()
+        assert sorted(view.per_patch(lambda entry: entry.label)) == ["IPF"] * 12 + ["NSIP"] * 12
+        assert view.patch_um == (None if lost else 492.8)
