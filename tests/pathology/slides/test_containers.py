@@ -116,6 +116,13 @@ def test_each_scene_gets_geojson_from_its_own_corner(released, tmp_path):
         assert (len(corners), min(corners)) == (count, [0, 0])
 
 
+def test_a_file_that_lost_its_last_bytes_is_not_taken_for_a_plain_tiff(tmp_path):
+    path = write_ome_tiff(tmp_path / "a.ome.tif", [("one", FIRST, MPP), ("two", SECOND, MPP)])
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(wsi_ipf.InputError, match="truncated"):
+        scenes(path)
+
+
 def test_deep_brightfield_samples(write):
     path = write(("scan", FIRST.astype("u2") * 16, MPP, {"IlluminationType": "Transmitted"}))
     assert psnr(seen(path), FIRST) > 45

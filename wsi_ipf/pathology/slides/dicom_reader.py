@@ -94,7 +94,9 @@ def _instance(path: Path) -> Instance:
 
 def _slide_series(instance: Instance) -> str | None:
     is_slide = instance.header.file_meta.get("MediaStorageSOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage
-    return instance.header.get("SeriesInstanceUID") if is_slide else None
+    if is_slide and "Rows" not in instance.header:
+        raise EOFError("the file ends within its header")
+    return str(instance.header.get("SeriesInstanceUID")) if is_slide else None
 
 
 def _why_unusable(finest: Instance, levels: list[Instance]) -> str | None:

@@ -8,7 +8,17 @@ from pathlib import Path
 from wsi_ipf.core.errors import SlideError
 
 # What the decoders raise between them when a file is damaged.
-DECODER_ERRORS = (OSError, ValueError, RuntimeError, LookupError, SyntaxError, EOFError, struct.error)
+DECODER_ERRORS = (
+    OSError,
+    ValueError,
+    RuntimeError,
+    LookupError,
+    SyntaxError,
+    EOFError,
+    TypeError,
+    ArithmeticError,
+    struct.error,
+)
 CONVERT = "Export it again from the scanner's software, or as a tiled RGB OME-TIFF from QuPath"
 
 

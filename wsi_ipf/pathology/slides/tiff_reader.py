@@ -1,6 +1,7 @@
 """TIFF files of every dialect: SVS, OME-TIFF, QPTIFF, ImageJ and plain ones here, the rest through libraries."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ def load(request: Request) -> Slide:
     tiff = request.resources.enter_context(tifffile.TiffFile(request.path))
     if not tiff.pages:
         raise EOFError("the file ends before its first image")
+    if ".ome." in request.path.name.lower() and _lost_its_description(tiff):
+        raise EOFError("the file ends before its OME-XML does")
     channels = tiff_metadata.declared_channels(tiff)
     if tiff.is_scn or tiff.is_ndpi or tiff.is_bif or openslide_reader.vendor(request.path) not in UNSTITCHED_VENDORS:
         if any(channel.fluorescent for channel in channels):
@@ -37,6 +40,14 @@ def load(request: Request) -> Slide:
     series = max(tiff.series, key=lambda series: series.keyframe.size)
     mpp = tiff_metadata.recorded_mpp(tiff, series.keyframe)
     return _image(request, file, series, mpp, channels)
+
+
+def _lost_its_description(tiff: Any) -> bool:
+    """OME-XML is written last, and tifffile passes over a tag that points beyond the end of the file."""
+    page = tiff.pages.first
+    tiff.filehandle.seek(page.offset)
+    (listed,) = struct.unpack(tiff.tiff.tagnoformat, tiff.filehandle.read(tiff.tiff.tagnosize))
+    return not page.description and len(page.tags) < listed
 
 
 def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Member]:

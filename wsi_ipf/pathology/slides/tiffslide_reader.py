@@ -17,7 +17,7 @@ def reads_rightly(tiff: Any) -> bool:
     """tiffslide returns samples as they are stored: it converts no colours, stitches nothing and leaves gaps black."""
     series = tiff.series[0]
     overlaps = re.findall(r'Overlap[XY]="([^"]*)"', _ventana_xml(tiff))
-    if any(map(float, overlaps)) or series.axes != "YXS" or series.dtype != np.uint8:
+    if tiff.is_scn or tiff.is_philips or any(map(float, overlaps)) or series.axes != "YXS" or series.dtype != np.uint8:
         return False
     return all(
         (
@@ -38,10 +38,9 @@ def load(request: Request) -> Slide:
     def level(index: int) -> WindowLevel:
         def read(x: int, y: int, width: int, height: int) -> Pixels:
             # tiffslide divides the position by its own downsample and rounds down.
-            position = [
-                int(np.ceil(value * handle.level_downsamples[index] + 1e-6)) if index else value for value in (x, y)
-            ]
-            return on_white(handle.read_region(position, index, (width, height), as_array=True))
+            left, top = (int((value + 0.999) * handle.level_downsamples[index]) for value in (x, y))
+            window = handle.read_region((left, top), index, (width, height), as_array=True)
+            return on_white(np.asarray(window, np.uint8))
 
         return WindowLevel(*sizes[index], true_downsample(full, sizes[index]), read)
 
