@@ -84,6 +84,12 @@ def test_an_outline_alone_makes_no_copy(noise):
     require_distinct(slide_fingerprint, map(slide, range(4)))
 
 
+def test_patches_that_each_show_a_whole_piece_of_one_shape_are_not_copies():
+    pieces = [on_glass(400, 330, (64, 64, 256, 192), seed, grain=3) for seed in range(10)]
+    require_distinct(patch_fingerprint, pieces)
+    assert known_by(patch_fingerprint, *pieces).match(known_by(patch_fingerprint, np.fliplr(pieces[3]))) == "content"
+
+
 def test_blank_patches_and_bare_edges_are_not_copies():
     random, patches = np.random.default_rng(0), []
     y, x = np.mgrid[-1:1:128j, -1:1:128j]

@@ -6,7 +6,7 @@ from wsi_ipf.core.digests import file_digest, pixel_digest
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.core.threads import Workers
-from wsi_ipf.pathology.cohort.sources import content_digests
+from wsi_ipf.pathology.cohort.sources import MAX_READY_MADE_PX, content_digests
 from wsi_ipf.pathology.cohort.table import Row
 from wsi_ipf.pathology.slides.base import reading
 from wsi_ipf.pathology.slides.canvas import Canvas
@@ -38,7 +38,8 @@ def _lineage(row: Row, of_file: str, workers: Workers) -> Lineage:
     if row.path.suffix.lower() in IMAGE_SUFFIXES:
         pixels = read_image(row.path)[0]
         sources: Sequence[str] = (of_file, pixel_digest(pixels))
-        fingerprint = patch_fingerprint(pixels) if row.ready_made else slide_fingerprint(pixels)
+        is_patch = row.ready_made and max(pixels.shape) <= MAX_READY_MADE_PX
+        fingerprint = patch_fingerprint(pixels) if is_patch else slide_fingerprint(pixels)
     else:
         with open_slide(row.path, row.scene) as slide:
             downsample = max(1, max(slide.width, slide.height) / OVERVIEW_PX)

@@ -18,6 +18,7 @@ HOPELESS = 0.1  # a correlation that no refinement brings up to a copy's
 SMOOTHING_PX = 0.4  # of detail that resampling does not keep
 DIRECTIONS = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(8) * math.pi / 8], np.float32)
 DETAIL_PX = 1.2
+EDGE_COHERENCE = 0.6
 REFINEMENT = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
 
 
@@ -56,16 +57,24 @@ def _likeness(fixed: Picture, moving: Picture, placing: Floats) -> float:
     smaller = min(np.count_nonzero(_textured(fixed)), moving_area / max(1e-6, abs(np.linalg.det(placing[:, :2]))))
     if area <= LEAST_OVERLAP * smaller:
         return 0.0
-    # Any two edges agree across their length, so the worst direction counts.
-    ours, theirs = (DIRECTIONS @ _slopes(picture, shared) for picture in (fixed, moved))
+    slopes = _slopes(fixed), _slopes(moved)
+    # Any two edges agree across their length. So plain edges are left out, and the worst direction counts.
+    shared &= ~(_on_edge(*slopes[0]) & _on_edge(*slopes[1]))
+    ours, theirs = (DIRECTIONS @ np.stack([across[shared], down[shared]]) for across, down in slopes)
     scale = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
     correlation = float(((ours * theirs).sum(axis=1) / (scale + 1e-6)).min())
-    return math.tanh(math.atanh(0.999 * correlation) * math.sqrt(min(1, area / AMPLE_PX)))
+    return math.tanh(math.atanh(0.999 * correlation) * math.sqrt(min(1, np.count_nonzero(shared) / AMPLE_PX)))
 
 
-def _slopes(picture: Picture, where: Mask) -> Picture:
+def _slopes(picture: Picture) -> tuple[Picture, Picture]:
     detail = picture - blurred(picture, DETAIL_PX)  # round glands look alike, but their cells do not
-    return np.stack([cv2.Sobel(detail, -1, *axis)[where] for axis in ((1, 0), (0, 1))])
+    return np.asarray(cv2.Sobel(detail, -1, 1, 0)), np.asarray(cv2.Sobel(detail, -1, 0, 1))
+
+
+def _on_edge(across: Picture, down: Picture) -> Mask:
+    """Where the slopes nearby all run one way."""
+    xx, yy, xy = (blurred(product, DETAIL_PX) for product in (across * across, down * down, across * down))
+    return np.hypot(xx - yy, 2 * xy) > EDGE_COHERENCE * (xx + yy)
 
 
 def _conflict(first: Sketch, second: Sketch, placing: Floats, zoom: float) -> float:
