@@ -1,6 +1,7 @@
 """GAN training speed, against a plain float32 eager loop over the same network: python -m benchmarks.generators
 
-Needs only `gan` and torch. It runs at 256 px on a GPU, and at 64 px with narrower layers on a CPU.
+Needs only `gan`, torch and timm. It runs at 256 px on a GPU, and at 64 px with narrower layers on a CPU,
+where it counts CPU time.
 """
 
 import argparse
@@ -13,8 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from gan import dcgan, layers, pggan, stylegan
-from gan.models import TRAINERS
+from gan.families import FAMILIES
+from gan.patches import PatchesInMemory
+from gan.projected import features, generator
 from gan.settings import GanSettings
+from gan.training import Setup
 
 WARM_UP = 3
 
@@ -25,10 +29,11 @@ def textbook(x: Tensor, weight: Tensor, bias: Tensor | None, resample: str | Non
 
 
 def plainly() -> ExitStack:
-    """Separate resampling, torch's own derivatives, and its default memory layout."""
+    """Separate resampling and batch norms, torch's own derivatives, and its default memory layout."""
     stack = ExitStack()
-    for module in (dcgan, layers, pggan, stylegan):
-        stack.enter_context(mock.patch.object(module, "channels_last", Tensor.contiguous))
+    stack.enter_context(mock.patch.object(features, "_streamline"))
+    stack.enter_context(mock.patch.object(torch, "channels_last", torch.contiguous_format))
+    for module in (dcgan, layers, pggan, stylegan, generator):
         stack.enter_context(mock.patch.object(module, "convolve", textbook, create=True))
     return stack
 
@@ -36,19 +41,19 @@ def plainly() -> ExitStack:
 def images_per_second(settings: GanSettings, device: torch.device, autocast: torch.dtype | None, plain: bool) -> float:
     """The plain loop keeps its images on the host and reads the loss at each step."""
     side, steps = settings.resolution, stylegan.R1_EVERY * (1 if device.type == "cpu" else 8)
-    images = torch.randint(256, (settings.batch, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
-    data = images.contiguous() if plain else images.to(device), torch.zeros(settings.batch, dtype=torch.long)
-    trainer = TRAINERS[settings.model](settings, lambda step, count: data, 1, 0, device, None if plain else autocast)
-    trainer.steps_done = trainer.total_steps - steps - WARM_UP
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    patches = PatchesInMemory.of_noise(settings.batch, side, "cpu" if plain else device)
     with plainly() if plain else ExitStack():
+        trainer = FAMILIES[settings.model].trainer(settings, patches, Setup(0, device, None if plain else autocast))
+        trainer.steps_done = trainer.total_steps - steps - WARM_UP
         for _ in range(WARM_UP):
             trainer.step().item()
-        started = time.perf_counter()
+        started = clock()
         for step in range(steps):
             loss = trainer.step()
             if plain or step == steps - 1:
                 loss.item()
-        return steps * settings.batch / (time.perf_counter() - started)
+        return steps * settings.batch / (clock() - started)
 
 
 def main() -> None:
@@ -63,11 +68,11 @@ def main() -> None:
         f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {'bf16' if bf16 else 'no bf16'}, {options.resolution} px"
     )
     widths = {} if on_gpu else {"max_channels": 64, "channel_base": 1024}
-    for model in TRAINERS:
-        settings = GanSettings(model, options.resolution, batch=options.batch, **widths)
+    for model, family in FAMILIES.items():
+        settings = family.settings(model, options.resolution, batch=options.batch, **widths)
         ours, plain = (images_per_second(settings, device, torch.bfloat16 if bf16 else None, x) for x in (False, True))
         print(
-            f"{model:8} {ours:6.1f} images/s ({1000 / ours:.1f} s a thousand), plain {plain:6.1f}: {ours / plain:.2f}x"
+            f"{model:9} {ours:6.1f} images/s ({1000 / ours:.1f} s a thousand), plain {plain:6.1f}: {ours / plain:.2f}x"
         )
 
 

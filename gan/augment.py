@@ -8,6 +8,12 @@ BRIGHTNESS, SATURATION, CONTRAST = 0.2, 0.3, 0.3
 SHIFT, CUTOUT = 1 / 8, 1 / 2  # of the side
 
 
+def recoloured(images: Tensor, brightness: Tensor, saturation: Tensor, contrast: Tensor) -> Tensor:
+    """Each change is N x 1 x 1 x 1, and 0 leaves the image as it is."""
+    images = images + saturation * (images - images.mean(1, keepdim=True))
+    return images + contrast * (images - images.mean((1, 2, 3), keepdim=True)) + brightness
+
+
 def augmented(images: Tensor, chance: float, random: torch.Generator) -> Tensor:
     """Each image gets a colour change, a shift and a cutout, each with the given chance."""
     if not chance:
@@ -17,8 +23,7 @@ def augmented(images: Tensor, chance: float, random: torch.Generator) -> Tensor:
     (recolour, shift, cut), amounts = draws[:3] < chance, 2 * draws[3:] - 1
 
     brightness, saturation, contrast = amounts[:3] * recolour
-    images = images + SATURATION * saturation * (images - images.mean(1, keepdim=True))
-    images = images + CONTRAST * contrast * (images - images.mean((1, 2, 3), keepdim=True)) + BRIGHTNESS * brightness
+    images = recoloured(images, BRIGHTNESS * brightness, SATURATION * saturation, CONTRAST * contrast)
 
     places = torch.arange(side, device=images.device)
     down, across = (amounts[3:5] * shift * SHIFT * side).round().long()

@@ -5,11 +5,13 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gan.adversarial import AdversarialTrainer
 from gan.convolution import convolve
+from gan.families import DcganSettings
 from gan.layers import channels_last, leaky
 from gan.schedule import Stage
 from gan.settings import GanSettings
-from gan.training import Generator, Trainer
+from gan.training import Generator
 
 SCALINGS = 4
 WEIGHT_DEVIATION = 0.02
@@ -66,7 +68,7 @@ class DcganCritic(nn.Module):
         return self.layers(channels_last(images))
 
 
-class Dcgan(Trainer):
+class Dcgan(AdversarialTrainer[DcganSettings]):
     generator_type, critic_type = DcganGenerator, DcganCritic
 
     def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:

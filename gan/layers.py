@@ -1,6 +1,7 @@
 """Layers from Karras et al. (2018), "Progressive Growing of GANs"."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class PixelNorm(nn.Module):
         return x * torch.rsqrt((x * x).mean(1, keepdim=True) + 1e-8).to(x.dtype)
 
 
-class Verdict(nn.Module):
+class ScoringLayers(nn.Module):
     """A critic's last layers, from 4 x 4 features to scores.
 
     The batch's variety is added as a channel, so that the critic notices a generator that repeats itself.
@@ -82,3 +83,14 @@ def double(x: Tensor) -> Tensor:
 
 def halve(x: Tensor) -> Tensor:
     return functional.avg_pool2d(x, 2)
+
+
+def rates(network: nn.Module, rate: float, equalised: bool) -> list[dict[str, Any]]:
+    """Adam's groups. It ignores a gradient's scale, so dividing a weight's rate by its layer's undoes equalisation."""
+    if equalised:
+        return [{"params": list(network.parameters()), "lr": rate}]
+    return [
+        {"params": [parameter], "lr": rate / (getattr(layer, "scale", 1) if name == "weight" else 1)}
+        for layer in network.modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+    ]

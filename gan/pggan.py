@@ -1,26 +1,30 @@
 """The progressive GAN of Karras et al. (2018), with the WGAN-GP loss. Level 0 is 4 px and each level doubles it."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gan.adversarial import AdversarialTrainer
 from gan.convolution import Resample
+from gan.families import PgganSettings
 from gan.layers import (
     LEAKY_GAIN,
     EqualisedConv,
     EqualisedLinear,
     PixelNorm,
-    Verdict,
+    ScoringLayers,
     channels_last,
     double,
     halve,
     leaky,
+    rates,
 )
 from gan.losses import gradient_penalty
 from gan.schedule import Stage
 from gan.settings import GanSettings
-from gan.training import Generator, Trainer
+from gan.training import Generator
 
 
 class ProgressiveGenerator(Generator):
@@ -66,7 +70,7 @@ class ProgressiveCritic(nn.Module):
             )
             for coarse, fine in pairwise(widths)
         )
-        self.verdict = Verdict(widths[0])
+        self.verdict = ScoringLayers(widths[0])
 
     def forward(self, images: Tensor, stage: Stage, groups: int = 1) -> Tensor:
         images = channels_last(images)
@@ -78,8 +82,11 @@ class ProgressiveCritic(nn.Module):
         return self.verdict(features, groups).squeeze(1)
 
 
-class Pggan(Trainer):
+class Pggan(AdversarialTrainer[PgganSettings]):
     generator_type, critic_type = ProgressiveGenerator, ProgressiveCritic
+
+    def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
+        return rates(network, rate, self.settings.equalised)
 
     def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
         real_scores, fake_scores = self.judge(torch.cat([real, fake]), stage, 2).chunk(2)

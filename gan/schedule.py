@@ -20,15 +20,16 @@ class Span(NamedTuple):
 
 
 class Schedule:
-    """PGGAN's levels share the images equally, and each fades in over half of its share. The others have one level."""
+    """Levels share the images equally, and each after the first fades in over half of its share."""
 
-    def __init__(self, settings: GanSettings, patches: int, classes: int = 1) -> None:
-        top = settings.levels - 1
-        levels = range(0 if settings.model == "pggan" else top, top + 1)
-        images = settings.total_images(patches, classes) / len(levels)
-        batches = [max(settings.batch, min(settings.max_batch, settings.batch << (top - level))) for level in levels]
-        self.spans = [Span(level, n, math.ceil(images / n)) for level, n in zip(levels, batches, strict=True)]
-        self.total_steps = sum(span.steps for span in self.spans)
+    def __init__(self, spans: list[Span]) -> None:
+        self.spans, self.total_steps = spans, sum(span.steps for span in spans)
+
+    @classmethod
+    def of(cls, settings: GanSettings, patches: int, classes: int = 1) -> "Schedule":
+        batches = settings.batch_by_level
+        images = settings.total_images(patches, classes) / len(batches)
+        return cls([Span(level, batch, math.ceil(images / batch)) for level, batch in batches.items()])
 
     def at(self, step: int) -> Stage:
         for span in self.spans:

@@ -2,18 +2,31 @@
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gan.adversarial import AdversarialTrainer
 from gan.augment import augmented
 from gan.convolution import Resample, convolve
-from gan.layers import LEAKY_GAIN, EqualisedConv, EqualisedLinear, PixelNorm, Verdict, channels_last, halve, leaky
+from gan.families import StyleganSettings
+from gan.layers import (
+    LEAKY_GAIN,
+    EqualisedConv,
+    EqualisedLinear,
+    PixelNorm,
+    ScoringLayers,
+    channels_last,
+    halve,
+    leaky,
+    rates,
+)
 from gan.losses import r1_penalty
 from gan.schedule import Stage
 from gan.settings import RESOLUTIONS, GanSettings
-from gan.training import Generator, Trainer
+from gan.training import Generator
 
 MAPPING_PACE = 0.01
 R1_EVERY = 16  # steps; its weight is raised to match
@@ -104,15 +117,18 @@ class StyleCritic(nn.Module):
         widths = settings.widths[::-1]
         blocks = (ResidualBlock(fine, coarse) for fine, coarse in pairwise(widths))
         self.layers = nn.Sequential(EqualisedConv(3, widths[0], 1), leaky(), *blocks)
-        self.verdict = Verdict(widths[-1], 1 + classes)
+        self.verdict = ScoringLayers(widths[-1], 1 + classes)
 
     def forward(self, images: Tensor, classes: Tensor, groups: int = 1) -> Tensor:
         scores = self.verdict(self.layers(channels_last(images)), groups)
         return scores[:, 0] + scores.gather(1, 1 + classes.repeat(groups)[:, None])[:, 0]
 
 
-class Stylegan(Trainer):
+class Stylegan(AdversarialTrainer[StyleganSettings]):
     generator_type, critic_type = StyleGenerator, StyleCritic
+
+    def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
+        return rates(network, rate, self.settings.equalised)
 
     def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
         seen = augmented(torch.cat([real, fake]), self.settings.augment, self.random)

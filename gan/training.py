@@ -1,21 +1,26 @@
-"""What all GANs share: training one step at a time. The caller owns the loop, checkpoints and progress."""
+"""What all families share: training one step at a time. The caller owns the loop, checkpoints and progress."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from gan.layers import double, halve
+from gan.patches import Batch, Patches
 from gan.schedule import Schedule, Stage
-from gan.settings import RESOLUTIONS, GanSettings
+from gan.settings import GanSettings
 
-# (step, batch size) -> uint8 images, N x 3 x H x W, and their classes. The same step must give the same batch.
-RealImages = Callable[[int, int], tuple[Tensor, Tensor]]
+FamilySettings = TypeVar("FamilySettings", bound=GanSettings)
+AVERAGE_SPAN = 40  # early on, the running average remembers about the last 1/40 of the steps
+
+
+class Setup(NamedTuple):
+    seed: int = 0
+    device: torch.device = torch.device("cpu")
+    autocast: torch.dtype | None = None
+    weights: Path | None = None  # of the pretrained network that the family needs; without them it is random
 
 
 class Generator(nn.Module):
@@ -29,103 +34,78 @@ class Generator(nn.Module):
         raise NotImplementedError
 
 
-def as_seen_at(images: Tensor, stage: Stage) -> Tensor:
-    """Real uint8 images at a stage's resolution, faded as the generator's are."""
-    scaled = functional.adaptive_avg_pool2d(images.float(), RESOLUTIONS[stage.level]) / 127.5 - 1
-    return scaled if stage.alpha == 1 else torch.lerp(double(halve(scaled)), scaled, stage.alpha)
+class Trainer(ABC, Generic[FamilySettings]):
+    """All randomness follows from the seed and the step, so a restored state continues exactly.
 
-
-class Trainer(ABC):
-    """All randomness follows from the seed and the step, so a restored state continues exactly."""
+    A family names its `generator_type` and writes `learn`.
+    """
 
     generator_type: type[Generator]
-    critic_type: Callable[[GanSettings, int], nn.Module]
 
-    def __init__(
-        self,
-        settings: GanSettings,
-        real_images: RealImages,
-        patches: int,
-        seed: int,
-        device: torch.device,
-        autocast: torch.dtype | None = None,
-        classes: int = 1,
-    ) -> None:
-        self.settings, self.real_images, self.seed = settings, real_images, seed
-        self.device, self.autocast, self.classes = device, autocast, classes
-        self.schedule = Schedule(settings, patches, classes)
+    def __init__(self, settings: FamilySettings, patches: Patches, setup: Setup) -> None:
+        self.settings, self.patches, self.setup = settings, patches, setup
+        self.classes = int(patches.classes.max()) + 1
+        self.schedule = Schedule.of(settings, len(patches.classes), self.classes)
         self.total_steps, self.steps_done = self.schedule.total_steps, 0
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.generator = self.generator_type(settings, classes).to(device)
-            self.critic = self.critic_type(settings, classes).to(device)
+            torch.default_generator.manual_seed(setup.seed)
+            self.build()
         self.average = copy.deepcopy(self.generator).requires_grad_(False).eval()
-        self.random = torch.Generator(device)
+        self.random = torch.Generator(setup.device)
         self.losses: dict[str, Tensor] = {}  # of the last step, still on the device
-        self._reset_optimisers()
+        self.reset_optimisers()
+
+    def build(self) -> None:
+        """Make the networks. Torch's global random numbers are seeded meanwhile."""
+        self.generator = self.generator_type(self.settings, self.classes).to(self.setup.device)
+
+    def reset_optimisers(self) -> None:
+        self.generator_optimiser = self.adam(self.generator, self.settings.learning_rate)
 
     @abstractmethod
-    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor: ...
-
-    @abstractmethod
-    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor: ...
+    def learn(self, real: Batch, latents: Tensor, stage: Stage) -> dict[str, Tensor]:
+        """Update the networks from one batch, and return the losses by name."""
 
     def step(self) -> Tensor:
-        """Update the critic, then the generator. Returns the sum of their losses, still on the device."""
-        stage = self.schedule.at(self.steps_done)
+        """Returns the sum of the losses, still on the device."""
+        stage, device = self.schedule.at(self.steps_done), self.setup.device
         if stage.first:
-            self._reset_optimisers()
-        self.random.manual_seed(self.seed + 1 + self.steps_done)
-        images, classes = (part.to(self.device) for part in self.real_images(self.steps_done, stage.batch))
-        latents = torch.randn(stage.batch, self.generator.inputs, device=self.device, generator=self.random)
-        with self._precision():
-            fake = self.generator(latents, classes, stage)
-
-        self.critic.requires_grad_(True)
-        critic_loss = self.critic_loss(as_seen_at(images, stage), fake.detach(), classes, stage)
-        _descend(self.critic_optimiser, self.critic, critic_loss)
-        self.critic.requires_grad_(False)
-        generator_loss = self.generator_loss(fake, classes, stage)
-        _descend(self.generator_optimiser, self.generator, generator_loss)
-
+            self.reset_optimisers()
+        self.random.manual_seed(self.setup.seed + 1 + self.steps_done)
+        real = Batch(*(part.to(device, non_blocking=True) for part in self.patches.draw(self.steps_done, stage.batch)))
+        losses = self.learn(real, self.normal(stage.batch, self.generator.inputs), stage)
+        self.losses = {name: loss.detach() for name, loss in losses.items()}
         self.steps_done += 1
         self._update_average()
-        self.losses = {"critic": critic_loss.detach(), "generator": generator_loss.detach()}
-        return self.losses["critic"] + self.losses["generator"]
+        return torch.stack(list(self.losses.values())).sum()
 
-    def judge(self, images: Tensor, *arguments: object) -> Tensor:
-        with self._precision():
-            return self.critic(images, *arguments).float()
+    def result(self) -> Generator:
+        """The network to sample from, as training stands."""
+        return self.average
 
-    def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.setup.device, generator=self.random)
 
-    def _reset_optimisers(self) -> None:
-        rate, adam = self.settings.learning_rate, partial(torch.optim.Adam, betas=self.settings.betas, fused=True)
-        self.generator_optimiser = adam(self._groups(self.generator, rate))
-        self.critic_optimiser = adam(self._groups(self.critic, rate * self.settings.critic_pace))
+    def precision(self) -> torch.autocast:
+        return torch.autocast(self.setup.device.type, self.setup.autocast, enabled=self.setup.autocast is not None)
 
-    def _groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
-        """Adam ignores a gradient's scale, so dividing a weight's rate by its layer's undoes the equalisation."""
-        if self.settings.equalised:
-            return [{"params": list(network.parameters()), "lr": rate}]
-        return [
-            {"params": [parameter], "lr": rate / (getattr(layer, "scale", 1) if name == "weight" else 1)}
-            for layer in network.modules()
-            for name, parameter in layer.named_parameters(recurse=False)
-        ]
+    def adam(self, network: nn.Module, rate: float) -> torch.optim.Adam:
+        return torch.optim.Adam(self.parameter_groups(network, rate), betas=self.settings.betas, fused=True)
+
+    def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
+        return [{"params": list(network.parameters()), "lr": rate}]
 
     @torch.no_grad()
     def _update_average(self) -> None:
         # The memory grows with the run; otherwise a short run's average is mostly its random start.
-        decay = min(self.settings.ema, self.steps_done / (self.steps_done + 40))
+        decay = min(self.settings.ema, self.steps_done / (self.steps_done + AVERAGE_SPAN))
         torch._foreach_lerp_(list(self.average.parameters()), list(self.generator.parameters()), 1 - decay)
         for copied, buffer in zip(self.average.buffers(), self.generator.buffers(), strict=True):
             copied.copy_(buffer)
 
     def _parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
-        names = ("generator", "critic", "average", "generator_optimiser", "critic_optimiser")
-        return {name: getattr(self, name) for name in names}
+        """A checkpoint holds every network and optimiser that is an attribute."""
+        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | torch.optim.Optimizer)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done} | {name: part.state_dict() for name, part in self._parts().items()}
@@ -136,7 +116,11 @@ class Trainer(ABC):
             part.load_state_dict(state[name])
 
 
-def _descend(optimiser: torch.optim.Optimizer, network: nn.Module, loss: Tensor) -> None:
-    optimiser.zero_grad()
-    loss.backward(inputs=list(network.parameters()))
-    optimiser.step()
+def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
+    """One step. No slope is worked out for the parameters of other optimisers."""
+    for optimiser in optimisers:
+        optimiser.zero_grad()
+    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+    loss.backward(inputs=[parameter for group in groups for parameter in group["params"]])
+    for optimiser in optimisers:
+        optimiser.step()

@@ -1,31 +1,34 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from gan.adversarial import as_seen_at
 from gan.augment import augmented
 from gan.convolution import convolve
+from gan.families import FAMILIES
 from gan.layers import double, halve
 from gan.losses import gradient_penalty, r1_penalty
-from gan.models import TRAINERS
+from gan.patches import PatchesInMemory
 from gan.pggan import Pggan, ProgressiveCritic, ProgressiveGenerator
 from gan.sampling import sample
 from gan.schedule import Schedule, Stage
-from gan.settings import GanSettings
 from gan.stylegan import StyledConv
-from gan.training import as_seen_at
+from gan.training import Setup
 from wsi_ipf.workflow.training import load_state, save_state
 
-CPU = torch.device("cpu")
-SMALL = GanSettings(resolution=16, max_channels=8, images=192, max_batch=8)
-every_model = pytest.mark.parametrize("model", TRAINERS)
+SMALL = {"resolution": 16, "max_channels": 8, "images": 192, "max_batch": 8, "critic_channels": 8}
+ANY_FAMILYS = {"resolution": 32, "images": 64, "batch": 4, "max_batch": 4}
+every_model = pytest.mark.parametrize("model", FAMILIES)
 
 
-def noise(step, count):
-    images = torch.randint(256, (count, 3, 16, 16), generator=torch.Generator().manual_seed(step))
-    return images.byte(), torch.zeros(count, dtype=torch.long)
+def settings_of(model, **values):
+    return FAMILIES[model].settings(model, **{key: values[key] for key in values.keys() & FAMILIES[model].keys})
+
+
+def on_noise(model, setup=None, **changes):
+    settings = settings_of(model, **SMALL | changes)
+    return FAMILIES[model].trainer(settings, PatchesInMemory.of_noise(20, settings.resolution), setup or Setup())
 
 
 def finished(trainer):
@@ -62,7 +65,7 @@ def test_the_penalty_of_a_linear_critic_has_its_closed_form():
 
 def test_the_losses_have_their_closed_forms():
     trainer, real, fake = (
-        Pggan(replace(SMALL, drift=0.5), noise, 1, 0, CPU),
+        on_noise("pggan", drift=0.5),
         torch.ones(2, 1, 2, 2),
         torch.zeros(2, 1, 2, 2),
     )
@@ -77,7 +80,7 @@ def test_the_gradient_penalty_reaches_the_critics_weights(model, autocast):
     """Two training steps that differ only in the penalty must give every layer in use another gradient."""
     gradients = []
     for penalty in (0.0, 10.0):
-        trainer = TRAINERS[model](replace(SMALL, model=model, penalty=penalty), noise, 100, 0, CPU, autocast)
+        trainer = on_noise(model, Setup(autocast=autocast), penalty=penalty)
         trainer.steps_done = 16  # PGGAN is fading in 16 px
         trainer.step()
         gradients.append(
@@ -89,7 +92,7 @@ def test_the_gradient_penalty_reaches_the_critics_weights(model, autocast):
 
 
 def test_without_equalisation_a_step_moves_the_weights_in_use_by_the_learning_rate():
-    trainer = Pggan(replace(SMALL, equalised=False, learning_rate=1e-3), noise, 1, 0, CPU)
+    trainer = on_noise("pggan", equalised=False, learning_rate=1e-3)
     layer = trainer.generator.to_rgb[0]
     before = layer.weight.detach() * layer.scale
     trainer.step()
@@ -100,7 +103,7 @@ def test_every_level_from_4_to_256_px_fades_in():
     def at(level, alpha=1.0):
         return Stage(level, alpha, 2, False)
 
-    settings = GanSettings(max_channels=4)
+    settings = settings_of("pggan", max_channels=4)
     generator, critic, latents = ProgressiveGenerator(settings), ProgressiveCritic(settings), torch.randn(2, 128)
     assert generator(latents, None, at(0)).shape == (2, 3, 4, 4)
     for level in range(1, 7):
@@ -111,12 +114,16 @@ def test_every_level_from_4_to_256_px_fades_in():
 
 
 def test_real_and_generated_images_are_judged_together_as_they_are_apart():
-    critic, stage, images = ProgressiveCritic(SMALL), Stage(2, 1.0, 4, False), torch.randn(8, 3, 16, 16)
+    critic, stage, images = (
+        ProgressiveCritic(settings_of("pggan", **SMALL)),
+        Stage(2, 1.0, 4, False),
+        torch.randn(8, 3, 16, 16),
+    )
     torch.testing.assert_close(critic(images, stage, 2), torch.cat([critic(half, stage) for half in images.chunk(2)]))
 
 
 def test_the_dcgan_has_the_papers_layers():
-    trainer = TRAINERS["dcgan"](GanSettings("dcgan", max_channels=4), noise, 1, 0, CPU)
+    trainer = on_noise("dcgan", resolution=256, max_channels=4)
 
     def count(network, kind):
         return sum(isinstance(layer, kind) for layer in network.modules())
@@ -151,20 +158,20 @@ def test_real_images_fade_as_generated_ones_do():
 
 
 def test_the_schedule_is_in_images_shown():
-    schedule = Schedule(GanSettings(images=7 * 2560), patches=1)
+    schedule = Schedule.of(settings_of("pggan", images=7 * 2560), patches=1)
     stages = [schedule.at(step) for step in range(schedule.total_steps)]
     assert [stage.batch for stage in stages if stage.first] == [128, 128, 128, 64, 32, 16, 8]
     assert sum(stage.batch for stage in stages) == schedule.images_after(len(stages)) == 7 * 2560
     assert [stage.alpha for stage in stages if stage.level == 1] == [n / 10 for n in range(1, 11)] + [1] * 10
-    assert Schedule(GanSettings("dcgan", epochs=2000), patches=400).total_steps == 2000 * 400 / 8
+    assert Schedule.of(settings_of("dcgan", epochs=2000), patches=400).total_steps == 2000 * 400 / 8
 
 
-def halves(step, count, classes=1):
+def halves(count=4096, classes=1):
     """Red on one side and blue on the other, by class, with a green level drawn evenly from 60 to 200."""
     images, kinds = torch.full((count, 3, 8, 8), 40, dtype=torch.uint8), torch.arange(count) % classes
     images[:, 0, :, :4] = images[:, 2, :, 4:] = 220
-    images[:, 1] = torch.randint(60, 201, (count, 1, 1), generator=torch.Generator().manual_seed(step))
-    return torch.where(kinds.view(-1, 1, 1, 1) == 1, images.flip(3), images), kinds
+    images[:, 1] = torch.randint(60, 201, (count, 1, 1), generator=torch.Generator().manual_seed(0))
+    return PatchesInMemory(torch.where(kinds.view(-1, 1, 1, 1) == 1, images.flip(3), images), kinds)
 
 
 def drawn(trainer, label=0):
@@ -172,10 +179,10 @@ def drawn(trainer, label=0):
 
 
 def test_the_pggan_learns_a_simple_distribution():
-    settings = GanSettings(
-        resolution=8, max_channels=16, images=24_000, batch=32, max_batch=32, learning_rate=4e-3, critic_pace=2
+    settings = settings_of(
+        "pggan", resolution=8, max_channels=16, images=24_000, batch=32, max_batch=32, learning_rate=4e-3, critic_pace=2
     )
-    trainer, target = Pggan(settings, halves, 1, 0, CPU), halves(0, 4096)[0].float().mean(0)
+    trainer, target = Pggan(settings, halves(), Setup()), halves().images.float().mean(0)
     assert (drawn(trainer).mean(0) - target).abs().mean() > 60
     images = drawn(finished(trainer))
     assert (images.mean(0) - target).abs().mean() < 12
@@ -184,27 +191,38 @@ def test_the_pggan_learns_a_simple_distribution():
 
 
 def test_one_stylegan_learns_two_classes():
-    settings = GanSettings("stylegan", 8, 16, 16, images=2400, batch=16, learning_rate=8e-3, penalty=1, augment=0.1)
-    trainer = finished(TRAINERS["stylegan"](settings, lambda *a: halves(*a, classes=2), 1, 0, CPU, classes=2))
-    target = halves(0, 4096)[0].float().mean(0)
+    settings = settings_of(
+        "stylegan",
+        resolution=8,
+        latent=16,
+        max_channels=16,
+        images=2400,
+        batch=16,
+        learning_rate=8e-3,
+        penalty=1,
+        augment=0.1,
+    )
+    trainer = finished(FAMILIES["stylegan"].trainer(settings, halves(classes=2), Setup()))
+    target = halves().images.float().mean(0)
     assert (drawn(trainer, 0).mean(0) - target).abs().mean() < 25
     assert (drawn(trainer, 1).mean(0) - target.flip(2)).abs().mean() < 25
 
 
 @every_model
 def test_training_resumes_mid_fade_to_the_same_weights(model, tmp_path):
-    unbroken, resumed = (TRAINERS[model](replace(SMALL, model=model), noise, 100, 3, CPU) for _ in range(2))
-    for _ in range(10):
+    unbroken, resumed = (on_noise(model, Setup(seed=3), **ANY_FAMILYS) for _ in range(2))
+    for _ in range(4):
         unbroken.step()
-    assert (0 < unbroken.schedule.at(10).alpha < 1) == (model == "pggan")
+    unbroken.result()  # as the sample grids do
+    assert (0 < unbroken.schedule.at(4).alpha < 1) == (model == "pggan")
     save_state(unbroken.state_dict(), tmp_path / "state")
     resumed.load_state_dict(load_state(tmp_path / "state"))
-    torch.testing.assert_close(*(finished(one).average.state_dict() for one in (resumed, unbroken)), rtol=0, atol=0)
+    torch.testing.assert_close(*(finished(one).result().state_dict() for one in (resumed, unbroken)), rtol=0, atol=0)
 
 
 @every_model
 def test_samples_follow_the_seed_whatever_the_batch(model):
-    generator = finished(TRAINERS[model](replace(SMALL, model=model, learning_rate=0.01), noise, 100, 3, CPU)).average
+    generator = finished(on_noise(model, Setup(seed=3), **ANY_FAMILYS, learning_rate=0.01)).result()
     first, second, other = (torch.cat(list(sample(generator, 10, *case))).int() for case in ((1, 3), (1, 10), (2, 10)))
     assert (first - second).abs().max() <= 1
     assert (first - other).abs().max() > 10
@@ -213,5 +231,5 @@ def test_samples_follow_the_seed_whatever_the_batch(model):
 @every_model
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_each_model_trains_on_the_gpu(model):
-    trainer = TRAINERS[model](replace(SMALL, model=model), noise, 100, 0, torch.device("cuda:0"), torch.bfloat16)
+    trainer = on_noise(model, Setup(0, torch.device("cuda:0"), torch.bfloat16), **ANY_FAMILYS)
     assert all(trainer.step().isfinite() for _ in range(trainer.total_steps))

@@ -24,6 +24,8 @@ def train(
     seed: options.Seed = None,
 ) -> None:
     """Train a generator for each label in a store."""
+    from wsi_ipf.pathology.synthesis.record import TrainedGenerator  # it imports torch
+
     trained = wsi_ipf.train_generator(
         store,
         output,
@@ -34,7 +36,7 @@ def train(
         model=model,
         reporter=Terminal(),
     )
-    print(f"{output} generates {', '.join(described['label'] for described in trained.details['classes'])}.")
+    print(f"{output} generates {', '.join(learned.label for learned in TrainedGenerator.of(trained).classes)}.")
 
 
 @app.command()

@@ -4,4 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-Family = Annotated[str | None, Option(help="pggan (the default), dcgan or stylegan.")]
+from gan.families import FAMILIES
+
+_CHOICES = [
+    f"{name} (the default of {' and '.join(family.default_of)})" if family.default_of else name
+    for name, family in FAMILIES.items()
+]
+Family = Annotated[str | None, Option(help=f"One of {', '.join(_CHOICES)}.")]

@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
+from wsi_ipf.cli.generator_options import Family
 from wsi_ipf.cli.options import finish, listed
 from wsi_ipf.core.progress import Terminal, counted
 
@@ -20,7 +21,9 @@ def doctor(folder: Annotated[Path, Argument(metavar="[DIR]", help="Where results
     for topic, own in groupby(checks, lambda check: check.topic):
         print(topic)
         for check in own:
-            print(f"  {check.state:6} {check.text}" + f"\n         {check.remedy}" * bool(check.remedy))
+            print(f"  {check.state:6} {check.text}")
+            if check.remedy:
+                print(f"         {check.remedy}")
     finish([check.text for check in checks if check.state == "broken"], "Broken")
 
 
@@ -30,10 +33,16 @@ def fetch(
     preset: options.Preset = None,
     config: options.Config = None,
     backbones: Annotated[str | None, Option(metavar="A,B", help="In place of the preset's.")] = None,
+    gan_model: Family = None,
 ) -> None:
     """Download the weights that a study needs into a folder."""
     fetched = wsi_ipf.fetch_weights(
-        output, preset=preset, config=config, backbones=listed(backbones), reporter=Terminal()
+        output,
+        preset=preset,
+        config=config,
+        backbones=listed(backbones),
+        generator={"model": gan_model},
+        reporter=Terminal(),
     )
     print(f"{output} holds {counted(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it.")
     finish(fetched.failures)

@@ -2,14 +2,19 @@
 
 import pytest
 import torch
-from made import TINY, slide_cohort
+from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wsi_ipf
+from gan.families import FAMILIES
 from gan.pggan import Pggan
-from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.core.digests import whole_digest
+from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 from wsi_ipf.workflow import training
+
+BRIEF = {"preset": "quick", "model": "projected", "generator": {"max_channels": 4, "images": 4, "batch": 4}}
+FEW_STEPS = "pretrained = false\ngenerator = { max_channels = 4, images = 3, max_batch = 2, batch = 2 }"
 
 
 @pytest.fixture(scope="module")
@@ -18,20 +23,22 @@ def store(tmp_path_factory):
     return wsi_ipf.tile(slide_cohort(root, 4), root / "store").store
 
 
-@pytest.mark.parametrize("model", ["pggan", "dcgan", "stylegan"])
+@pytest.mark.parametrize("model", FAMILIES)
 def test_each_model_trains_and_samples_at_256_px(model, store, tmp_path, run):
-    (tmp_path / "c.toml").write_text("[generator]\nmax_channels = 4\nimages = 14\nmax_batch = 2\nbatch = 2")
-    assert (
-        run("gan", "train", store.path, "-o", tmp_path / "g", "--model", model, "--config", tmp_path / "c.toml")[0] == 0
+    (tmp_path / "c.toml").write_text(FEW_STEPS)
+    status, output = run(
+        "gan", "train", store.path, "-o", tmp_path / "g", "--model", model, "--config", tmp_path / "c.toml"
     )
-    assert run("gan", "sample", tmp_path / "g", "-n", 3, "-o", tmp_path / "synthetic")[0] == 0
+    assert status == 0, output
+    status, output = run("gan", "sample", tmp_path / "g", "-n", 3, "-o", tmp_path / "synthetic")
+    assert status == 0, output
     view = wsi_ipf.Store.open(tmp_path / "synthetic").view()
     assert (view.load().shape, [entry.label for entry in view.entries]) == ((6, 256, 256, 3), ["IPF", "NSIP"])
     assert view.lineage == store.view().lineage
-    assert len(list(tmp_path.glob("g/*.safetensors"))) == (1 if model == "stylegan" else 2)
+    assert len(list(tmp_path.glob("g/*.safetensors"))) == (1 if FAMILIES[model].conditional else 2)
     assert Image.open(max(tmp_path.glob("g/samples/1-*.png"))).size == (1024, 1024)
     curve = EventAccumulator(str(tmp_path / "g/curves/0")).Reload().Scalars("loss/critic")
-    assert [point.step for point in curve][:7] == list(range(2, 15, 2))
+    assert [point.step for point in curve][:2] == [2, 4]
 
 
 def test_one_labels_generator_knows_only_its_cases(store, tmp_path):
@@ -56,11 +63,39 @@ def test_divergence_keeps_the_last_good_checkpoint(store, tmp_path, monkeypatch)
     assert not (tmp_path / "g").exists()
 
 
-def test_presets_give_each_model_its_published_settings():
-    def of(preset, **generator):
-        return Recipe.load(preset, None, generator=generator).generator
+def test_a_generator_is_the_same_whatever_the_other_cases_hold(tmp_path):
+    """Codes, their statistics and the mixture come from the training cases alone."""
+    found = []
+    for seed in (1, 2):
+        ours, theirs = (
+            read_rows(patch_cohort(tmp_path / p, 2, 20, p, n)) for p, n in (("ours", 0), (f"t{seed}", seed))
+        )
+        rows = [(row["case"], row["label"], f"ours/{row['path']}") for row in ours if row["label"] == "IPF"]
+        rows += [(row["case"], "other", f"t{seed}/{row['path']}") for row in theirs]
+        store = wsi_ipf.tile(write_table(tmp_path / f"{seed}.csv", rows), tmp_path / f"store-{seed}", size=32).store
+        generator = wsi_ipf.train_generator(store.path, tmp_path / f"g{seed}", label="IPF", pretrained=False, **BRIEF)
+        found.append(training.load_state(generator.path / "generator-0.safetensors"))
+    assert found[0]["mixture.means"].abs().max() > 0
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
-    assert (of("paper").learning_rate, of("paper").betas, of("paper").epochs) == (1e-5, (0.9, 0.999), 50 * 7)
-    assert (of("standard").learning_rate, of("standard").betas, of("standard").model) == (1e-3, (0, 0.99), "pggan")
-    assert (of("paper", model="dcgan").learning_rate, of("paper", model="dcgan").epochs) == (2e-5, 2000)
-    assert of("paper", images=5).total_images(patches=100, classes=2) == 10
+
+def test_missing_weights_stop_training_before_it_starts(store, offline, tmp_path):
+    with pytest.raises(wsi_ipf.InputError, match=r"efficientnet_b0.*weights fetch"):
+        wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloadable, tmp_path, request):
+    file = downloadable(FAMILIES["projected"].weights, 64).weights
+    trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
+    untaught = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **BRIEF)
+    assert [TrainedGenerator.of(one).job.weights for one in (trained, untaught)] == [whole_digest(file), None]
+    assert trained.key != untaught.key
+    request.getfixturevalue("offline")
+    assert len(wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 2)) == 4
+
+
+def test_patches_too_small_for_the_model_are_refused(tmp_path):
+    store = wsi_ipf.tile(patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
+    with pytest.raises(wsi_ipf.InputError, match=r"too small.*from 32 to 256"):
+        wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)

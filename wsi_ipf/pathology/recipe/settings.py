@@ -1,19 +1,20 @@
 """Settings for training, and the presets."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from classify.settings import FitSettings, Normalisation
-from gan.settings import GanSettings
+from wsi_ipf.core.errors import refuse
 from wsi_ipf.core.settings import Settings, chosen_settings
 from wsi_ipf.experiment.labels import DEFAULT_POSITIVE
+from wsi_ipf.pathology.recipe.generator import GeneratorSettings, preset_values
 from wsi_ipf.pathology.slides.settings import TileSettings
 
 PAPER_BACKBONES = ["densenet121", "vgg16", "vgg19", "inception_v3", "resnet50", "densenet169", "densenet201"]
-PAPER_ADAM = {"learning_rate": 1e-5, "betas": (0.9, 0.999)}
-PAPER_FIT = PAPER_ADAM | {"epochs": 50, "cosine_decay": False}
+PAPER_FIT = {"learning_rate": 1e-5, "betas": (0.9, 0.999), "epochs": 50, "cosine_decay": False}
 MIL = {"epochs": 40, "min_steps": 200, "batch": 8, "learning_rate": 5e-4}
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
@@ -22,7 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "input_px": 64,
         "synthetic_per_class": 256,
         "audit": False,
-        "generator": {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000, "max_batch": 8},
         "pretrain": {"epochs": 2, "learning_rate": 5e-4},
         "finetune": {"epochs": 3, "min_steps": 40, "learning_rate": 5e-4},
     },
@@ -35,64 +35,63 @@ PRESETS: dict[str, dict[str, Any]] = {
         "finetune": PAPER_FIT,
     },
 }
-# Each model's own generator settings: under every preset, and under one.
-GENERATORS: dict[str, dict[str, dict[str, Any]]] = {
-    "pggan": {
-        "all": {},
-        "quick": {"learning_rate": 4e-3, "critic_pace": 4},
-        "paper": PAPER_ADAM | {"epochs": 50 * 7, "equalised": False},
-    },
-    "dcgan": {
-        "all": {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
-        "quick": {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
-        "paper": {"epochs": 2000},
-    },
-    "stylegan": {
-        "all": {"learning_rate": 2.5e-3, "penalty": 1.0, "batch": 16},
-        "quick": {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 2000},
-    },
-}
+
+
+def _described(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
 
 
 class Recipe(Settings):
     """Everything that a settings file can hold. Each command uses the parts that concern it."""
 
-    preset: str = "standard"
-    seed: int = Field(default=0, ge=0)
-    positive: str = DEFAULT_POSITIVE
-    negative: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    folds: int = Field(default=5, ge=2)
-    site_folds: bool = False
-    repeats: int = Field(default=1, ge=1, le=100)
-    arms: tuple[str, ...] = ()  # only a study reads and checks these two
-    comparison: tuple[str, str] | None = None
-    backbones: tuple[str, ...] = Field(default=("densenet121",), min_length=1)
-    backbone_arguments: dict[str, bool | int | float | str] = Field(default={})
-    pretrained: bool = True
-    input_px: int = Field(default=224, ge=16, le=1024)
-    normalisation: Normalisation = "none"
-    stain_jitter: float = Field(default=0.15, ge=0, le=0.9)
-    synthetic_per_class: int = Field(default=10_000, ge=1)
-    audit: bool = True
-    drawn: bool = False  # marks every result as coming from drawn slides
-    tiling: TileSettings = TileSettings()
-    generator: GanSettings = GanSettings()
-    pretrain: FitSettings = FitSettings()
-    finetune: FitSettings = FitSettings()
-    mil: FitSettings = FitSettings()
+    preset: str = _described("standard", "quick, standard or paper. It supplies whatever this file leaves out.")
+    seed: int = _described(0, "Decides the folds and all training.", ge=0)
+    positive: str = _described(DEFAULT_POSITIVE, "The label whose probability is given.")
+    negative: tuple[str, ...] = _described((), "With more than two labels, place each here or under exclude.")
+    exclude: tuple[str, ...] = _described((), "Labels to leave out.")
+    folds: int = _described(5, "Stratified by case, unless the table has a fold column.", ge=2)
+    site_folds: bool = _described(False, "Keep each site within one fold.")
+    repeats: int = _described(
+        1, "Fit every classifier this many times, on the same folds and synthetic patches.", ge=1, le=100
+    )
+    arms: tuple[str, ...] = ()  # only a study reads and checks this and the next
+    comparison: tuple[str, str] | None = _described(
+        None, "The primary comparison: case AUC of the first arm minus the second. Fix it before the study."
+    )
+    backbones: tuple[str, ...] = _described(
+        ("densenet121",), "timm names, hf-hub: names or files of weights. The first is primary.", min_length=1
+    )
+    backbone_arguments: dict[str, bool | int | float | str] = _described(
+        {}, "For timm.create_model, where a model's page asks for them: { init_values = 1e-5 }"
+    )
+    pretrained: bool = _described(True, "If false, backbones and a generator's critic start from random weights.")
+    input_px: int = _described(224, "Patches are resized to this for the backbone.", ge=16, le=1024)
+    normalisation: Normalisation = _described("none", "none, macenko or reinhard. It becomes part of the model.")
+    stain_jitter: float = _described(
+        0.15, "In training, each stain's strength varies by up to this share.", ge=0, le=0.9
+    )
+    synthetic_per_class: int = _described(10_000, "Patches drawn for pretraining.", ge=1)
+    audit: bool = _described(True, "Check the generators. Without it, the report draws no conclusion about the GAN.")
+    drawn: bool = _described(False, "Mark every result as coming from drawn slides.")
+    tiling: TileSettings = _described(TileSettings(), "How slides are cut.")
+    generator: GeneratorSettings = _described(
+        preset_values("standard", {}), "What makes the synthetic patches.", validate_default=True
+    )
+    pretrain: FitSettings = _described(FitSettings(), "Fitting a classifier to synthetic patches.")
+    finetune: FitSettings = _described(FitSettings(), "Fitting it to real patches.")
+    mil: FitSettings = _described(FitSettings(), "Fitting attention pooling, whose examples are cases.")
 
     @classmethod
     def load(cls, preset: str | None, config: Path | str | None, **overrides: Any) -> Self:
         """Overrides beat the settings file, which beats the preset."""
         name, written, source = chosen_settings(preset, config, PRESETS)
-        asked = cls.resolve(PRESETS[name], written, overrides, {"preset": name}, source=source).generator
-        own = GENERATORS[asked.model]
-        # A length in images replaces the preset's length in epochs.
-        in_images = any("images" in layer.get("generator", {}) for layer in (written, overrides))
-        chosen = {key: value for key, value in own.get(name, {}).items() if not (in_images and key == "epochs")}
-        layers = {"generator": own["all"], "mil": MIL}, PRESETS[name], {"generator": chosen}, written, overrides
-        return cls.resolve(*layers, {"preset": name}, source=source)
+        tables = [layer["generator"] for layer in (written, overrides) if isinstance(layer.get("generator"), Mapping)]
+        asked = {key: value for table in tables for key, value in table.items() if value is not None}
+        try:
+            beneath = {"generator": preset_values(name, asked), "mil": MIL}
+        except ValueError as error:
+            refuse([str(error)], source)
+        return cls.resolve(beneath, PRESETS[name], written, overrides, {"preset": name}, source=source)
 
     @property
     def marks(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gan.families import FAMILIES
 from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import replacing
@@ -19,7 +20,11 @@ class Fetched(NamedTuple):
 
 
 def needed_files(recipe: Recipe) -> list[tuple[str, str]]:
-    names = [*recipe.backbones, *[ENCODER] * recipe.audit]
+    names = list(recipe.backbones)
+    if for_generator := FAMILIES[recipe.generator.model].weights:
+        names.append(for_generator)
+    if recipe.audit:
+        names.append(ENCODER)
     return list(dict.fromkeys(file for name in names for file in hub_files(name)))
 
 

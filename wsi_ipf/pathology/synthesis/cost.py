@@ -1,18 +1,17 @@
 """How long generators take to train and to sample, for the forecast."""
 
-from dataclasses import replace
 from functools import cache
 
-import torch
-
-from gan.models import TRAINERS
-from gan.schedule import Schedule
+from gan.families import FAMILIES
+from gan.patches import PatchesInMemory
+from gan.schedule import Schedule, Span
 from gan.settings import RESOLUTIONS, GanSettings
-from wsi_ipf.pathology.synthesis.generators import GeneratorJob
+from gan.training import Setup
+from wsi_ipf.pathology.synthesis.record import GeneratorJob
 from wsi_ipf.workflow.devices import Compute
-from wsi_ipf.workflow.timing import Stepper, noise_images, seconds_per_step
+from wsi_ipf.workflow.timing import Stepper, seconds_per_step
 
-FORWARD_SHARE_OF_STEP = 1 / 12
+ENDLESS = 10**9  # steps
 
 
 class GeneratorCost:
@@ -22,23 +21,25 @@ class GeneratorCost:
         self.device, self._step = device, cache(self._time_step)
 
     def training(self, job: GeneratorJob, patches: int) -> float:
-        schedule = Schedule(job.gan, patches, len(job.cases))
-        return sum(span.steps * self._step(job.gan, span.level, span.batch) for span in schedule.spans)
+        schedule = Schedule.of(job.gan, patches, len(job.cases))
+        steps = sum(span.steps * self._step(job.gan, span.level, span.batch) for span in schedule.spans)
+        return steps + patches * self._per_image(job.gan) * job.family.preparation_cost
 
     def sampling(self, job: GeneratorJob, patches: int) -> float:
-        per_image = self._step(job.gan, job.gan.levels - 1, job.gan.batch) / job.gan.batch
-        return patches * per_image * FORWARD_SHARE_OF_STEP
+        return patches * self._per_image(job.gan) * job.family.sampling_cost
+
+    def _per_image(self, settings: GanSettings) -> float:
+        return self._step(settings, settings.levels - 1, settings.batch) / settings.batch
 
     def _time_step(self, settings: GanSettings, level: int, batch: int) -> float:
-        compute = Compute.on(self.device, settings.resolution)
+        compute = Compute.on(self.device, settings.critic_px)
+        setup = Setup(0, compute.device, compute.gan_autocast)  # random weights take as long as pretrained ones
 
         def stepper(count: int) -> Stepper:
-            data = noise_images(count, RESOLUTIONS[level], compute.device), torch.zeros(count, dtype=torch.long)
-            probe = replace(settings, batch=count, max_batch=count, images=10**7, epochs=None)
-            trainer = TRAINERS[settings.model](
-                probe, lambda step, count: data, count, 0, compute.device, compute.gan_autocast
-            )
-            trainer.steps_done = sum(span.steps for span in trainer.schedule.spans if span.level < level)
+            patches = PatchesInMemory.of_noise(count, RESOLUTIONS[level], compute.device)
+            trainer = FAMILIES[settings.model].trainer(settings, patches, setup)
+            trainer.schedule = Schedule([Span(level, count, ENDLESS)])
+            trainer.total_steps = ENDLESS
             return trainer.step
 
         return seconds_per_step(stepper, batch)

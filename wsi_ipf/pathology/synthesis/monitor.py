@@ -1,6 +1,7 @@
 """What a generator's training leaves for the user to watch: sample grids and TensorBoard curves."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ GRIDS, CURVE_POINTS = 10, 200
 class Monitor:
     """Call `after_step` after each step. Grids are named by the class's number and the real images shown so far."""
 
-    def __init__(self, trainer: Trainer, folder: Path, numbers: list[int]) -> None:
+    def __init__(self, trainer: Trainer[Any], folder: Path, numbers: list[int]) -> None:
         self.trainer, self.folder, self.numbers = trainer, folder, numbers
         self.writer: SummaryWriter | None = None
 
@@ -39,10 +40,10 @@ class Monitor:
             self.writer.add_scalar(f"loss/{name}", float(loss), shown)
         self.writer.add_scalar("level", stage.level + stage.alpha - 1, shown)
         if due(GRIDS):
-            side = trainer.settings.resolution
+            side, generator = trainer.settings.resolution, trainer.result()
             across = 8 if side <= 64 else 4
             for label, number in enumerate(self.numbers):
-                images = torch.cat(list(sample(trainer.average, across**2, 0, label=label, stage=stage))).numpy()
+                images = torch.cat(list(sample(generator, across**2, 0, label=label, stage=stage))).numpy()
                 grid = Image.fromarray(np.vstack([np.hstack(list(row)) for row in np.split(images, across)]))
                 with replacing(self.folder / "samples" / f"{number}-{shown:09d}.png") as temporary:
                     grid.resize((across * side,) * 2, Image.Resampling.NEAREST).save(temporary, compress_level=1)

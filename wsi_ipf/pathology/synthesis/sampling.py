@@ -14,7 +14,7 @@ from wsi_ipf.pathology.slides.tiler import Patch
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.index import PARTS, lineage_name
 from wsi_ipf.pathology.store.parts import write_pixels, write_records
-from wsi_ipf.pathology.synthesis.generators import load_generator
+from wsi_ipf.pathology.synthesis.record import LearnedClass, TrainedGenerator
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.folders import building
@@ -33,35 +33,32 @@ def sample_task(name: str, generators: Sequence[Task | Artifact], per_class: int
 
 
 def _sample(context: Context, job: SampleJob) -> Outcome:
-    sources = [
-        (artifact, number, described)
-        for artifact in context.inputs.values()
-        for number, described in enumerate(artifact.details["classes"])
-    ]
-    size = sources[0][0].manifest["settings"]["gan"]["resolution"]
+    generators = [TrainedGenerator.of(artifact) for artifact in context.inputs.values()]
+    sources = [(generator, learned) for generator in generators for learned in generator.classes]
+    size = generators[0].settings.resolution
     entries: list[Entry] = []
     inherited = {}
 
-    def patches(artifact: Artifact, number: int, seed: int) -> Iterator[Patch]:
-        generator, label = load_generator(artifact, number, context.device)
+    def patches(generator: TrainedGenerator, learned: LearnedClass) -> Iterator[Patch]:
+        network, number = generator.network_of(learned, context.device)
+        seed = int(digest(context.seed, learned.label)[:12], 16)
         done = len(entries) * job.per_class
-        for batch in sampling.sample(generator, job.per_class, seed, label=label):
+        for batch in sampling.sample(network, job.per_class, seed, label=number):
             yield from (Patch(pixels, pixel_digest(pixels)) for pixels in batch.numpy())
             done += len(batch)
             context.update(done, len(sources) * job.per_class)
 
-    for artifact, number, described in sources:
-        label = described["label"]
+    for generator, learned in sources:
+        artifact, label = generator.artifact, learned.label
         part = digest(artifact.key, label, context.seed, job.per_class)
         if not (context.folder / PARTS / part).exists():
             with building(context.folder / PARTS / part, part) as folder:
-                drawn = patches(artifact, number, int(digest(context.seed, label)[:12], 16))
-                model = artifact.manifest["settings"]["gan"]["model"]
-                write_records(folder, write_pixels(folder, drawn, job.per_class, size), model=model)
+                written = write_pixels(folder, patches(generator, learned), job.per_class, size)
+                write_records(folder, written, model=generator.settings.model)
         lineage = lineage_name(artifact.lineage)
         inherited[lineage] = artifact.lineage
         name = re.sub(r"[^\w-]", "_", f"synthetic-{len(entries) + 1}-{label[:80]}")
-        facts = {"inherited": lineage, "synthetic": True, "patch_um": described["patch_um"]}
+        facts = {"inherited": lineage, "synthetic": True, "patch_um": learned.patch_um}
         entries.append(Entry(name, name, label, "generated", part, 0, job.per_class, **facts))
     return Store(context.folder, size, entries, inherited).describe()
 
@@ -73,12 +70,11 @@ def sample(generators: Paths, output: Path | str, count: int, *, seed: int = 0, 
     """Write a store of `count` synthetic patches for each label."""
     if not 1 <= count <= MAX_SAMPLES:
         raise InputError(f"-n is {count}. Give a number of patches from 1 to {MAX_SAMPLES:,}.")
-    artifacts = [Artifact.open(path, "generator") for path in as_paths(generators)]
-    labels = [described["label"] for artifact in artifacts for described in artifact.details["classes"]]
+    opened = [TrainedGenerator.open(path) for path in as_paths(generators)]
+    labels = [learned.label for generator in opened for learned in generator.classes]
     if len(set(map(folded, labels))) < len(labels):
         raise InputError(f"Two generators share a label (they have {', '.join(labels)}). Give one for each label.")
-    if len({artifact.manifest["settings"]["gan"]["resolution"] for artifact in artifacts}) != 1:
+    if len({generator.settings.resolution for generator in opened}) != 1:
         raise InputError("The generators differ in resolution, which would give the label away. Train them alike.")
-    return Store.of(
-        run_alone(sample_task("synthetic", artifacts, count, seed), Path(output), default_device(), reporter)
-    )
+    task = sample_task("synthetic", [generator.artifact for generator in opened], count, seed)
+    return Store.of(run_alone(task, Path(output), default_device(), reporter))

@@ -1,0 +1,184 @@
+"""The generator families: each one's settings, and the record through which everything else knows it.
+
+Free of torch. To add a family, write its trainer in a file of its own and `register` a record here.
+"""
+
+import math
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from gan.settings import RESOLUTIONS, AdversarialSettings, GanSettings, setting
+
+if TYPE_CHECKING:
+    from gan.training import Trainer
+
+EVERY_PRESET = "all"
+PROJECTED_THROUGH = "efficientnet_b0.ra_in1k"  # never the audit's encoder, which a generator would learn to fool
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    settings: type[GanSettings]
+    trainer_path: str  # "module:Class", imported on first use; its `generator_type` is what samples
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # its values under each, or EVERY_PRESET
+    default_of: tuple[str, ...] = ()  # the presets that choose it
+    conditional: bool = False  # one network serves all classes
+    weights: str | None = None  # timm's name of a pretrained network that training needs
+    # For the forecast, as shares of the time that a training step takes for one image:
+    sampling_cost: float = 1 / 12  # drawing one patch
+    preparation_cost: float = 0.0  # the work on each real patch before the first step
+
+    @property
+    def trainer(self) -> "type[Trainer[Any]]":
+        return pkgutil.resolve_name(self.trainer_path)
+
+    @property
+    def keys(self) -> set[str]:
+        return {declared.name for declared in fields(self.settings)}
+
+    def values_under(self, preset: str) -> dict[str, Any]:
+        return {"model": self.name, **self.presets.get(EVERY_PRESET, {}), **self.presets.get(preset, {})}
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def register(family: Family) -> None:
+    FAMILIES[family.name] = family
+
+
+def default_family(preset: str) -> Family:
+    return next(family for family in FAMILIES.values() if preset in family.default_of)
+
+
+@dataclass(frozen=True)
+class ProjectedSettings(AdversarialSettings):
+    resolutions = (32, 64, 128, 256)
+
+    magnification: float = setting(1.5, "The critic sees patches enlarged by this, though at 64 to 256 px.")
+    critic_channels: int = setting(128, "Of the critic's widest trained layers.")
+    code_length: int = setting(32, "Numbers that describe a real patch to the generator and the critic.")
+    code_noise: float = setting(0.3, "Deviation of the noise on a code, whose own deviation is 1.")
+    colour_jitter: float = setting(0.1, "The critic sees brightness, saturation and contrast vary by up to this.")
+    decay: float = setting(0.6, "The last share of training, over which the learning rate falls to zero.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(1, 8, "magnification")
+        self.require_between(8, 1024, "critic_channels")
+        self.require_between(1, 128, "code_length")
+        self.require_between(0.01, 1, "code_noise")
+        self.require_between(0, 1, "colour_jitter", "decay")
+
+    @property
+    def critic_px(self) -> int:
+        """A multiple of 32, so that the critic's maps halve evenly."""
+        return min(256, max(64, 32 * round(self.resolution * self.magnification / 32)))
+
+
+@dataclass(frozen=True)
+class PenalisedSettings(AdversarialSettings):
+    equalised: bool = setting(True, "Equalised learning rate. If false, learning_rate is that of ordinary weights.")
+    penalty: float = setting(10.0, "Weight of the penalty on the critic's slope.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(0, math.inf, "penalty")
+
+
+@dataclass(frozen=True)
+class PgganSettings(PenalisedSettings):
+    """The defaults follow Karras et al. (2018)."""
+
+    max_batch: int = setting(128, "The batch doubles at each coarser level, up to this.")
+    drift: float = setting(0.001, "Weight that keeps the critic's scores near zero.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(0, math.inf, "drift")
+
+    @property
+    def batch_by_level(self) -> dict[int, int]:
+        doubled = [self.batch << (self.levels - 1 - level) for level in range(self.levels)]
+        return {level: max(self.batch, min(self.max_batch, batch)) for level, batch in enumerate(doubled)}
+
+
+@dataclass(frozen=True)
+class DcganSettings(AdversarialSettings):
+    resolutions = RESOLUTIONS[2:]  # it scales up four times
+
+
+@dataclass(frozen=True)
+class StyleganSettings(PenalisedSettings):
+    augment: float = setting(0.5, "Chance of each differentiable augmentation.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(0, 1, "augment")
+
+
+SMALL = {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000}
+
+register(
+    Family(
+        "projected",
+        ProjectedSettings,
+        "gan.projected.trainer:Projected",
+        presets={
+            EVERY_PRESET: {"latent": 32, "learning_rate": 1e-3, "images": 400_000, "batch": 16},
+            "quick": SMALL
+            | {
+                "max_channels": 64,
+                "channel_base": 1024,
+                "critic_channels": 64,
+                "images": 1400,
+                "batch": 8,
+                "learning_rate": 4e-3,
+            },
+        },
+        default_of=("quick", "standard"),
+        conditional=True,
+        weights=PROJECTED_THROUGH,
+        sampling_cost=1 / 6,
+        preparation_cost=1 / 8,
+    )
+)
+register(
+    Family(
+        "pggan",
+        PgganSettings,
+        "gan.pggan:Pggan",
+        presets={
+            "quick": SMALL | {"max_batch": 8, "learning_rate": 4e-3, "critic_pace": 4},
+            "paper": {"learning_rate": 1e-5, "betas": (0.9, 0.999), "epochs": 50 * 7, "equalised": False},
+        },
+        default_of=("paper",),
+    )
+)
+register(
+    Family(
+        "dcgan",
+        DcganSettings,
+        "gan.dcgan:Dcgan",
+        presets={
+            EVERY_PRESET: {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
+            "quick": SMALL | {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
+            "paper": {"epochs": 2000},
+        },
+    )
+)
+register(
+    Family(
+        "stylegan",
+        StyleganSettings,
+        "gan.stylegan:Stylegan",
+        presets={
+            EVERY_PRESET: {"learning_rate": 2.5e-3, "penalty": 1.0, "batch": 16},
+            "quick": SMALL | {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 2000},
+        },
+        conditional=True,
+    )
+)

@@ -1,0 +1,133 @@
+"""Training the projected GAN, with the hinge loss."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gan.augment import recoloured
+from gan.families import ProjectedSettings
+from gan.muon import Muon, is_kernel
+from gan.patches import Batch
+from gan.projected.codes import principal_codes
+from gan.projected.critic import ProjectedCritic
+from gan.projected.features import TAPS
+from gan.projected.generator import ProjectedGenerator
+from gan.projected.moves import shifted
+from gan.schedule import Stage
+from gan.training import Generator, Trainer, descend
+
+SHIFT = 1 / 16  # of the side
+GENERATOR_KERNEL_PACE, CRITIC_KERNEL_PACE = 0.7, 0.4  # Muon's rate, as a multiple of Adam's
+CALIBRATION_BATCHES, CALIBRATION_BATCH = 8, 32
+
+
+class Projected(Trainer[ProjectedSettings]):
+    generator_type = ProjectedGenerator
+    generator: ProjectedGenerator
+
+    def build(self) -> None:
+        super().build()
+        self.critic = ProjectedCritic(self.settings, self.classes, self.setup.weights).to(self.setup.device)
+        codes = self._study_patches()
+        self.generator.mixture.fit(codes, self.patches.classes, self.patches.chances, self.settings.code_noise)
+        self.codes = codes.to(self.setup.device)
+
+    @torch.no_grad()
+    def _study_patches(self) -> Tensor:
+        """One pass over the patches scales the critic's channels, and gives each patch its code."""
+        means, squares, colours = [], [], []
+        for batch in self.patches.in_order():
+            images = _scaled(batch.to(self.setup.device))
+            with self.precision():
+                maps = self.critic.features(images)
+            means.append(torch.cat([x.float().mean((2, 3)) for x in maps], 1))
+            squares.append(torch.cat([x.float().square().mean((2, 3)) for x in maps], 1))
+            colours.append(images.mean((2, 3)))
+        pooled, widths = torch.cat(means), list(TAPS.values())
+        mean = pooled.mean(0)
+        spreads = (torch.cat(squares).mean(0) - mean.square()).clamp(min=1e-12).sqrt().split(widths)
+        # The floor keeps a channel that hardly responds to tissue from being amplified into noise.
+        deviations = [spread + 0.1 * spread.mean() for spread in spreads]
+        self.critic.projection.standardise(mean, torch.cat(deviations))
+        self.generator.tint.bias.copy_(torch.cat(colours).mean(0).clamp(-0.9, 0.9).atanh())
+        each_map_alike = torch.cat([deviation * len(deviation) ** 0.5 for deviation in deviations])
+        return principal_codes((pooled / each_map_alike).cpu(), self.patches.chances, self.settings.code_length)
+
+    def reset_optimisers(self) -> None:
+        self.generator_optimiser, self.generator_muon = self._optimisers(self.generator)
+        self.critic_optimiser, self.critic_muon = self._optimisers(self.critic.heads)
+
+    def _optimisers(self, network: nn.Module) -> tuple[torch.optim.Adam, Muon]:
+        """Each step sets their rates."""
+        kernels = [parameter for parameter in network.parameters() if is_kernel(parameter)]
+        others = [parameter for parameter in network.parameters() if not is_kernel(parameter)]
+        adam = torch.optim.Adam(others, betas=self.settings.betas, fused=True)
+        return adam, Muon(kernels, self.setup.autocast or torch.float32)
+
+    def learn(self, real: Batch, latents: Tensor, stage: Stage) -> dict[str, Tensor]:
+        self._set_rates()
+        classes, heads = real.classes, self.critic.heads
+        codes = self.codes[real.numbers] + self.settings.code_noise * self.normal(len(classes), self.codes.shape[1])
+        heads.requires_grad_(True)
+        with self.precision():
+            # The frozen network looks at the generated images once, for both updates.
+            real_maps = self._look(_scaled(real.images))
+            fake_maps = self._look(self.generator.from_codes(latents, classes, codes))
+            both = [torch.cat([seen, made.detach()]) for seen, made in zip(real_maps, fake_maps, strict=True)]
+            scores = self.critic(both, classes.repeat(2), codes.repeat(2, 1))
+        critic_loss = torch.stack([_hinge(*score.chunk(2)) for score in scores]).sum()
+        descend(critic_loss, self.critic_optimiser, self.critic_muon)
+
+        heads.requires_grad_(False)
+        with self.precision():
+            generator_loss = -torch.stack([score.mean() for score in self.critic(fake_maps, classes, codes)]).sum()
+        descend(generator_loss, self.generator_optimiser, self.generator_muon)
+        return {"critic": critic_loss, "generator": generator_loss}
+
+    def _look(self, images: Tensor) -> list[Tensor]:
+        if self.settings.colour_jitter:
+            draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, generator=self.random)
+            images = recoloured(images, *(self.settings.colour_jitter * (2 * draws - 1)))
+        return self.critic.look(shifted(images, round(SHIFT * self.settings.resolution), self.random))
+
+    def _set_rates(self) -> None:
+        left, decay = 1 - self.steps_done / self.total_steps, self.settings.decay
+        rate = self.settings.learning_rate * (left / decay if left < decay else 1)
+        self.generator_optimiser.param_groups[0]["lr"] = rate
+        self.generator_muon.param_groups[0]["lr"] = rate * GENERATOR_KERNEL_PACE
+        self.critic_optimiser.param_groups[0]["lr"] = rate * self.settings.critic_pace
+        self.critic_muon.param_groups[0]["lr"] = rate * self.settings.critic_pace * CRITIC_KERNEL_PACE
+
+    @torch.no_grad()
+    def result(self) -> Generator:
+        """The averaged weights need batch statistics of their own, under codes from the mixture."""
+        generator = copy.deepcopy(self.average).train()
+        for layer in generator.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.reset_running_stats()
+                layer.momentum = None
+        self.random.manual_seed(self.setup.seed)
+        batches = CALIBRATION_BATCHES if self.steps_done == self.total_steps else 1  # one will do for a sample grid
+        classes = torch.arange(batches * CALIBRATION_BATCH, device=self.setup.device) % self.classes
+        with self.precision():
+            for part in classes.split(CALIBRATION_BATCH):
+                generator(self.normal(len(part), generator.inputs), part)
+        return generator.eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"codes": self.codes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.codes = state["codes"].to(self.setup.device)
+
+
+def _scaled(images: Tensor) -> Tensor:
+    return images / 127.5 - 1
+
+
+def _hinge(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
+    return functional.relu(1 - real_scores).mean() + functional.relu(1 + fake_scores).mean()

@@ -1,0 +1,26 @@
+"""Muon."""
+
+import pytest
+import torch
+from torch import nn
+
+from gan.muon import Muon, orthogonalised
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_a_slope_keeps_its_directions_and_loses_their_sizes(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    sizes = left.T @ orthogonalised(left * torch.logspace(3, 1.5, 8) @ right, torch.float32) @ right.T
+    torch.testing.assert_close(sizes, torch.eye(8), rtol=0.35, atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_weights_move_downhill_by_about_the_rate(layout):
+    torch.manual_seed(0)
+    kernel = nn.Parameter(torch.zeros(8, 6, 3, 3).contiguous(memory_format=layout))
+    kernel.grad, optimiser = 1e4 * torch.randn_like(kernel), Muon([kernel], torch.float32)
+    optimiser.param_groups[0]["lr"] = 0.01
+    optimiser.step()
+    assert kernel.square().mean().sqrt().item() == pytest.approx(0.01, rel=0.3)
+    assert torch.cosine_similarity(kernel.flatten(), kernel.grad.flatten(), 0) < -0.9

@@ -1,0 +1,27 @@
+"""A new family takes one file and one registration."""
+
+import numpy as np
+import pytest
+from made import PINK, PURPLE, TINY, patch_cohort
+from toy_family import TOY
+
+import wsi_ipf
+from gan.families import FAMILIES, register
+
+
+@pytest.fixture
+def toy():
+    register(TOY)
+    yield TINY | {"generator": {"model": "toy", "resolution": 8, "images": 240}, "arms": ["gan"], "folds": 2}
+    del FAMILIES[TOY.name]
+
+
+def test_a_study_runs_with_a_family_that_has_no_critic(toy, tmp_path):
+    arguments = patch_cohort(tmp_path), tmp_path / "out"
+    assert "# Deviation of the noise on the colour.\n# grain = 0.05" in wsi_ipf.settings_file(**toy)
+    assert wsi_ipf.plan_study(*arguments, **toy).tasks
+    assert len(wsi_ipf.run_study(*arguments, **toy).cases) == 6
+    drawn = wsi_ipf.Store.open(next(tmp_path.glob("out/work/fold-1/synthetic-*"))).view()
+    colours = [part.load().mean((0, 1, 2)) for part in drawn.by_case().values()]
+    np.testing.assert_allclose(colours, [PURPLE, PINK], atol=12)
+    assert not wsi_ipf.plan_study(*arguments, **toy).tasks

@@ -1,0 +1,43 @@
+"""A whole generator family, and one without a critic: it learns each class's mean colour."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from gan.families import Family
+from gan.settings import GanSettings, setting
+from gan.training import Generator, Trainer, descend
+
+
+@dataclass(frozen=True)
+class ToySettings(GanSettings):
+    grain: float = setting(0.1, "Deviation of the noise on the colour.")
+
+
+class ToyGenerator(Generator):
+    def __init__(self, settings, classes):
+        super().__init__(settings, classes)
+        self.side, self.grain, self.inputs = settings.resolution, settings.grain, settings.resolution**2
+        self.colours = nn.Parameter(torch.zeros(classes, 3, 1, 1))
+
+    def forward(self, latents, classes, stage=None):
+        return self.colours[classes] + self.grain * latents.view(-1, 1, self.side, self.side)
+
+
+class Toy(Trainer):
+    generator_type = ToyGenerator
+
+    def learn(self, real, latents, stage):
+        loss = (self.generator(latents, real.classes) - (real.images / 127.5 - 1)).square().mean()
+        descend(loss, self.generator_optimiser)
+        return {"error": loss}
+
+
+TOY = Family(
+    "toy",
+    ToySettings,
+    "toy_family:Toy",
+    presets={"quick": {"learning_rate": 0.05, "grain": 0.05}},
+    conditional=True,
+)

@@ -1,0 +1,68 @@
+"""The `generator` table, whose keys depend on the family that it names."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter
+
+from gan.families import FAMILIES, Family, default_family
+from gan.settings import GanSettings
+
+PAPER_PRESET = "paper"
+
+
+@cache
+def _adapter(settings: type[GanSettings]) -> TypeAdapter[GanSettings]:
+    return TypeAdapter(settings)
+
+
+def _validated(table: object) -> GanSettings:
+    """Another family's keys are dropped, so that one file can serve several. A key of no family is an error."""
+    if isinstance(table, GanSettings):
+        return table
+    if not isinstance(table, Mapping):
+        raise ValueError("must be a table of settings")
+    if not (family := _named_in(table)):
+        raise ValueError(f"there is no model named {table.get('model')}; choose from {', '.join(FAMILIES)}")
+    foreign = _keys_of_others(family)
+    return _adapter(family.settings).validate_python({key: table[key] for key in table if key not in foreign})
+
+
+def _dumped(settings: GanSettings, info: SerializationInfo) -> Any:
+    return _adapter(type(settings)).dump_python(settings, mode="json", exclude_defaults=info.exclude_defaults)
+
+
+GeneratorSettings = Annotated[GanSettings, PlainValidator(_validated), PlainSerializer(_dumped)]
+
+
+def preset_values(preset: str, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """What the preset puts under the values that were `asked` for, with the name of the family."""
+    family = _named_in(asked) or _implied_by(asked, preset)
+    values = family.values_under(preset)
+    if "images" in asked:  # a length in images replaces the preset's length in epochs
+        values.pop("epochs", None)
+    return values
+
+
+def _named_in(table: Mapping[str, Any]) -> Family | None:
+    return FAMILIES.get(str(table.get("model")))
+
+
+def _implied_by(asked: Mapping[str, Any], preset: str) -> Family:
+    """The preset's family, unless the keys or the resolution suit only the paper's."""
+    usual, papers = default_family(preset), default_family(PAPER_PRESET)
+    family = next((family for family in (usual, papers) if _suits(family, asked)), usual)
+    if "model" not in asked and (lost := sorted(asked.keys() & _keys_of_others(family))):
+        owners = " or ".join(other.name for other in FAMILIES.values() if lost[0] in other.keys)
+        raise ValueError(f"generator.{lost[0]}: is a setting of {owners}, not of {family.name}; set generator.model")
+    return family
+
+
+def _suits(family: Family, asked: Mapping[str, Any]) -> bool:
+    sizes = family.settings.resolutions
+    return asked.get("resolution", sizes[0]) in sizes and not asked.keys() & _keys_of_others(family)
+
+
+def _keys_of_others(family: Family) -> set[str]:
+    return {key for other in FAMILIES.values() for key in other.keys} - family.keys
