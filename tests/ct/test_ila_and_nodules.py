@@ -149,7 +149,7 @@ def test_no_false_positive_in_few_scans_still_has_an_interval():
 def test_marks_that_fit_no_scan_or_no_lung_are_refused(outsider, tmp_path):
     path = write_table(tmp_path / "n.csv", [(7, 0, -40, -200, 6)], ("case", "x", "y", "z", "diameter_mm"))
     scan, files = ct.read_scan(outsider[0] / "new.nrrd"), {"path": outsider[0] / "new.nrrd", "nodules": path}
-    for case, cause in (("007", "no rows for case 007"), ("7", "outside the lungs")):
+    for case, cause in (("8", "no rows for case 8"), ("007", "outside the lungs")):
         with pytest.raises(InputError, match=cause):
             Nodules({}).extract(scan, find_lungs(scan), ScanRow(case, files))
 

@@ -21,6 +21,7 @@ from sklearn.svm import SVC, SVR
 from classify.multiclass import Agreement, by_class
 from classify.stopping import EarlyStopping
 from wsi_ipf import InputError, LeakError, ct
+from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.demo.run import draw_cohorts
 from wsi_ipf.ct.lungs import find_lungs
@@ -134,7 +135,7 @@ def test_saved_estimators_answer_as_scikit_learn_does(classes, tmp_path):
     x, new = random.normal(truth[:, None] / 3, 1, (200, 4)), random.normal(1, 2, (300, 4))
     svms, forests = [SVC(gamma=0.3), SVR(gamma=0.3)], [RandomForestClassifier(7), RandomForestRegressor(7)]
     for estimator in [*svms, *forests, GaussianNB(), LogisticRegression()]:
-        estimators.save_estimators(estimators.plain(estimator.fit(x, truth)), tmp_path)
+        estimators.save_estimators(estimators.as_arrays(estimator.fit(x, truth)), tmp_path)
         found = estimators.answers(estimators.load_estimators(tmp_path), new, 6)
         if isinstance(estimator, SVC):
             assert found.argmax(1).tolist() == estimator.predict(new).tolist()
@@ -251,7 +252,8 @@ def test_texture_learns_unseen_phantoms_in_every_design(texture):
     assert (texture[0].tables["points"].groupby("case")["fold"].nunique() == 1).all()
     for scores in texture[0].path.glob("work/fold-*/*-scores-*"):
         held_out = {row["case"] for row in Artifact.open(scores).manifest["settings"]["rows"].values()}
-        assert len(Artifact.open(scores).lineage.cases) <= 8 - len(held_out)
+        assert held_out
+        assert Artifact.open(scores).lineage.cases.isdisjoint(map(case_digest, held_out))
 
 
 def test_texture_stays_at_chance_on_shuffled_labels_even_with_feature_selection(tables, tmp_path):

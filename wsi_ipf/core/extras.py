@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from wsi_ipf.core.errors import InputError
 
-EXTRAS = {"ct": ("SimpleITK", "pydicom", "skimage", "optuna", "numba"), "slurm": ("dask_jobqueue",)}
+EXTRAS = {"ct": ("SimpleITK", "nibabel", "skimage", "optuna", "numba"), "slurm": ("dask_jobqueue",)}
 
 
 def missing_from(extra: str) -> str | None:

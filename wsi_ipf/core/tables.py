@@ -32,12 +32,39 @@ class Record(NamedTuple):
     cells: dict[str, str]  # by lower-case column name
 
 
+class Miss(NamedTuple):
+    """How near a table came to a set of columns."""
+
+    required: Sequence[str]
+    named: set[str]
+    malformed: csv.Error | None
+
+
 def read_table(path: Path, required: Sequence[str], optional: Collection[str] = ()) -> list[Record]:
     """The rows under the first line that names all the required columns. Every cell is text."""
+    return read_any(path, [required], optional)
+
+
+def read_any(path: Path, layouts: Sequence[Sequence[str]], optional: Collection[str] = ()) -> list[Record]:
+    """As `read_table`, under the first of several sets of columns that the table has."""
     if not path.is_file():
         raise InputError(f"{path}: no such table. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_BYTES // 2**20} MB for a table.")
+    misses = []
+    for required in layouts:
+        found = _under_header(path, required, optional)
+        if not isinstance(found, Miss):
+            return found
+        misses.append(found)
+    required, named, malformed = max(misses, key=lambda miss: len(miss.named) / len(miss.required))
+    if malformed and len(named) in (0, len(required)):
+        raise InputError(f"{path}: is not valid CSV ({malformed}). Check its quotation marks and its header row.")
+    missing = ", ".join(name for name in required if name not in named)
+    raise ColumnError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
+
+
+def _under_header(path: Path, required: Sequence[str], optional: Collection[str]) -> list[Record] | Miss:
     nearest: set[str] = set()
     malformed = None
     spelled = {name.replace("_", gap): name for name in (*required, *optional) for gap in (" ", "-", "")}
@@ -46,27 +73,12 @@ def read_table(path: Path, required: Sequence[str], optional: Collection[str] = 
         try:
             for _, row in islice(rows, HEADER_WITHIN):
                 header = [spelled.get(cell.lower(), cell.lower()) for cell in row]
-                if set(required) <= set(header):
-                    nearest = set(required)
-                    return _records(path, header, rows, [*required, *optional])
                 nearest = max(nearest, set(required) & set(header), key=len)
+                if set(required) <= set(header):
+                    return _records(path, header, rows, [*required, *optional])
         except csv.Error as error:  # also what quoted cells give under the wrong separator
             malformed = malformed or error
-    if malformed and len(nearest) in (0, len(required)):
-        raise InputError(f"{path}: is not valid CSV ({malformed}). Check its quotation marks and its header row.")
-    missing = ", ".join(name for name in required if name not in nearest)
-    raise ColumnError(f"{path}: has no column named {missing}. Its header row must name {', '.join(required)}.")
-
-
-def read_any(path: Path, layouts: Sequence[Sequence[str]], optional: Collection[str] = ()) -> list[Record]:
-    """As `read_table`, under the first of several sets of columns that the table has."""
-    errors = []
-    for required in layouts:
-        try:
-            return read_table(path, required, optional)
-        except ColumnError as error:
-            errors.append(error)
-    raise errors[0]
+    return Miss(required, nearest, malformed)
 
 
 def number_in(record: Record, column: str) -> float:

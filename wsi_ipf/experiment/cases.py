@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Protocol
 
-from wsi_ipf.core.names import canonical, respelled, usual_spellings
-
-__all__ = ["case_problems", "usual_spellings"]
+from wsi_ipf.core.names import canonical, respelled
 
 ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)  # how a spreadsheet saves a long id
 

@@ -7,6 +7,10 @@ import numpy as np
 
 from wsi_ipf.core.names import canonical, usual_spellings
 
+MISSING = frozenset(
+    {"", "na", "nan", "none", "null", "-", "?"}
+)  # canonical forms of how programs and people mark no value
+
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
     """Case to fold, named from "1". Each class is shuffled and dealt out, going on where the last one ended."""
@@ -34,7 +38,7 @@ def site_folds(
     problems = [
         f"case {case} needs one `site` in all its rows"
         for case, sites in named.items()
-        if len(sites) > 1 or "" in sites
+        if len(sites) > 1 or sites & MISSING
     ]
     site_of = {case: max(sites) for case, sites in sorted(named.items())}
     held: list[Counter[str]] = [Counter() for _ in range(count)]
@@ -72,9 +76,9 @@ def choose_folds(
             if cases < count
         ]
     problems = [
-        f"case {case} needs the same `fold` in all its rows"
+        f"case {case} needs a `fold`, and the same `fold` in all its rows"
         for case, folds in named.items()
-        if len(folds) > 1 or "" in folds
+        if len(folds) > 1 or canonical(max(folds)) in MISSING
     ]
     chosen = {case: max(folds) for case, folds in named.items()}
     return chosen, problems + _untrainable(classes, chosen, "fold")

@@ -50,9 +50,6 @@ def as_arrays(estimator: Any) -> Estimator:
     return labels | terms | {"kind": "softmax"}
 
 
-plain = as_arrays
-
-
 def answers(model: Estimator, x: Floats, count: int = 0) -> Floats:
     """A regression's values; or the probabilities of classes numbered below `count`, an SVM's being 0 or 1."""
     if model["kind"] == "forest":

@@ -1,0 +1,29 @@
+"""Tables that may have one of several sets of columns."""
+
+import pytest
+
+from wsi_ipf import InputError
+from wsi_ipf.core.tables import read_any
+from wsi_ipf.experiment.folds import choose_folds
+
+LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
+
+
+def test_a_fully_quoted_table_is_read_under_a_later_layout(tmp_path):
+    (path := tmp_path / "points.csv").write_text('"Region","Type","X point"\n"lung","normal","1.5"\n')
+    assert [record.cells for record in read_any(path, LAYOUTS)] == [
+        {"region": "lung", "type": "normal", "x_point": "1.5"}
+    ]
+
+
+def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
+    (path := tmp_path / "points.csv").write_text("region,x point\nlung,1.5\n")
+    with pytest.raises(InputError, match=r"no column named type\."):
+        read_any(path, LAYOUTS)
+
+
+@pytest.mark.parametrize("cell", ["", "NaN", "n/a", "N.A", "None"])
+def test_a_missing_value_is_no_fold(cell):
+    given = list(zip("abcde", ["1", "2", "1", "2", cell], strict=True))
+    _, problems = choose_folds(dict.fromkeys("abcde", "IPF"), given, 2, 0)
+    assert [problem[:21] for problem in problems] == ["case e needs a `fold`"]
