@@ -1,0 +1,20 @@
+"""Pooling models of more than two classes."""
+
+import numpy as np
+import pytest
+import torch
+
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling
+
+
+@pytest.mark.parametrize("pooling", [MeanPooling, CountPooling, AttentionPooling])
+def test_each_gives_a_logit_for_every_class(pooling):
+    assert pooling(5, 4)(torch.randn(2, 7, 5)).shape == (2, 4)
+
+
+def test_the_mean_tells_three_classes_apart():
+    torch.manual_seed(0)
+    classes = np.arange(30) % 3
+    bags = torch.randn(30, 8, 3) + 2 * torch.eye(3)[classes][:, None]
+    (model := MeanPooling(3, 3)).fit(list(bags[:21]), classes[:21])
+    assert model(bags[21:]).argmax(1).tolist() == classes[21:].tolist()
