@@ -118,8 +118,6 @@ def _ct_model(source: Artifact) -> Copy:
     if CT_BASELINE in recipe.get("baselines", ()):
         recipe["baselines"] = [name for name in recipe["baselines"] if name != CT_BASELINE]
         notice = f"The {CT_BASELINE} baseline is left out, as it consists of real examples."
-    if "backbone" in recipe:
-        recipe["backbone"] = recipe["backbone"].partition("=")[0]  # ARCH=FILE names a path
     weights = [path for path in _weights_in(source, "*.safetensors") if path.name != CT_ESTIMATORS]
     return Copy(source, weights, {"method": method, "recipe": recipe}, source.details, notice=notice)
 

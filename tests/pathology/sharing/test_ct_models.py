@@ -1,0 +1,31 @@
+"""CT models that are networks alone can leave the lab."""
+
+import pytest
+from made import read_rows
+
+import wsi_ipf
+from wsi_ipf import ct
+from wsi_ipf.core.digests import case_digest
+from wsi_ipf.ct.demo.run import draw_cohorts
+
+BRIEF = {"epochs": 1, "min_steps": 2}
+SETTINGS = {
+    "patterns": {"networks": ["bcnn-2d"], "trials": 2, "fit": BRIEF, "examples_a_class": 16},
+    "nodules": {"candidates": 30, "fit": BRIEF, "ground_glass_fit": BRIEF},
+}
+
+
+@pytest.mark.parametrize(("method", "diffuse", "graded"), [("patterns", 4, 0), ("nodules", 0, 4)])
+def test_a_copy_predicts_alike_and_names_no_case(method, diffuse, graded, tmp_path):
+    table = draw_cohorts(tmp_path / "phantoms", diffuse, graded)[method]
+    model = ct.run_study(method, table, tmp_path / "study", preset="quick", folds=2, **SETTINGS[method]).path / "model"
+    copy, rows = wsi_ipf.export(model, tmp_path / "copy"), read_rows(table)
+    content = b"".join(path.read_bytes() for path in copy.iterdir())
+    secrets = [text for row in rows for text in (row["case"], case_digest(row["case"]))]
+    assert [text for text in secrets if text.encode() in content] == []
+    assert not (copy / "estimators.safetensors").exists()
+    scan = table.parent / rows[0]["path"]
+    found, expected = (ct.predict(path, scan, tmp_path / f"by-{path.name}").tables for path in (copy, model))
+    assert [name for name in expected if not found[name].equals(expected[name])] == []
+    with pytest.raises(wsi_ipf.LeakError):
+        ct.evaluate(copy, table, tmp_path / "evaluation")
