@@ -52,7 +52,7 @@ def colon(request, shared_data, tmp_path_factory):
     training = wsi_ipf.tile(write_table(root / "seen.csv", seen), root / "seen", size=side).store.view()
     return SimpleNamespace(
         finder=CopyFinder({"benign": training}, {}, side, "cpu"),
-        seen=[Image.fromarray(patch) for patch in training.spread(30)],
+        seen=[Image.fromarray(patch) for patch in training.evenly_spaced(30)],
         unseen=[Image.open(path).resize((side, side), Image.Resampling.BOX) for *_, path in unseen[::2]],
     )
 

@@ -19,7 +19,7 @@ def write_sheet(path: Path, rows: Mapping[str, Mapping[str, View]], side: int) -
     strips = [(label, source, view) for label, sources in rows.items() for source, view in sources.items()]
     figure = new_figure(ACROSS * CELL_INCHES + 1.6, len(strips) * CELL_INCHES + 0.1)
     for axes, (label, source, view) in zip(figure.subplots(len(strips), squeeze=False)[:, 0], strips, strict=True):
-        axes.imshow(np.hstack([_framed(patch) for patch in view.spread(ACROSS, side)]), interpolation="lanczos")
+        axes.imshow(np.hstack([_framed(patch) for patch in view.evenly_spaced(ACROSS, side)]), interpolation="lanczos")
         axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
         axes.set_ylabel(f"{label}\n{source}", rotation=0, ha="right", va="center")
     with replacing(path) as temporary:
