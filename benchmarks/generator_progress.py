@@ -17,7 +17,7 @@ from gan.quality import kernel_distance
 from wsi_ipf import Store
 from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.synthesis.audit.measure import find_encoder, input_px
-from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 
 REAL_PATCHES = 150
 
@@ -27,24 +27,24 @@ def main() -> None:
     parser.add_argument("store", type=Path)
     parser.add_argument("generators", type=Path, nargs="+")
     options, backbone = parser.parse_args(), find_encoder()
-    view, generators = Store.open(options.store).view(), [Artifact.open(path) for path in options.generators]
-    side = generators[0].manifest["settings"]["gan"]["resolution"]
+    view, generators = Store.open(options.store).view(), [TrainedGenerator.open(path) for path in options.generators]
+    side = generators[0].settings.resolution
     encoder = Encoder(replace(backbone.settings.encoder, size=input_px(side)), backbone.weights)
 
     def features(patches: np.ndarray) -> torch.Tensor:
         images = np.stack([resized(patch, input_px(side), input_px(side)) for patch in patches])
         return outputs(encoder, torch.from_numpy(images).permute(0, 3, 1, 2)).double()
 
-    for number, described in enumerate(generators[0].details["classes"]):
-        own = view.where(lambda entry, label=described["label"]: entry.label == label)
+    for number, learned in enumerate(generators[0].classes):
+        own = view.where(lambda entry, label=learned.label: entry.label == label)
         real = features(own.balanced(REAL_PATCHES).load(side))
-        for generator in generators:
+        for folder in options.generators:
             distances = []
-            for path in sorted(generator.path.glob(f"samples/{number}-*.png"))[1::2]:
+            for path in sorted(folder.glob(f"samples/{number}-*.png"))[1::2]:
                 grid = np.asarray(Image.open(path))
                 patches = grid.reshape(len(grid) // side, side, -1, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
                 distances.append(round(kernel_distance(real, features(patches)), 1))
-            print(f"{described['label']}, {generator.path.name}, after each fifth: {distances}", flush=True)
+            print(f"{learned.label}, {folder.name}, after each fifth: {distances}", flush=True)
 
 
 if __name__ == "__main__":

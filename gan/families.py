@@ -129,12 +129,13 @@ register(
         "gan.projected.trainer:Projected",
         presets={
             EVERY_PRESET: {"latent": 32, "learning_rate": 1e-3, "images": 400_000, "batch": 16},
-            "quick": SMALL
-            | {
+            "quick": {
+                "resolution": 64,
+                "magnification": 1,
                 "max_channels": 64,
                 "channel_base": 1024,
                 "critic_channels": 64,
-                "images": 1400,
+                "images": 1600,
                 "batch": 8,
                 "learning_rate": 4e-3,
             },

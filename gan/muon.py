@@ -1,7 +1,5 @@
 """Muon (Jordan et al. 2024) for convolutions. torch's own takes only matrices."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -36,7 +34,7 @@ class Muon(torch.optim.Optimizer):
         self.precision = precision
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for kernel in group["params"]:
             state = self.state[kernel]

@@ -70,7 +70,9 @@ class Mixture(nn.Module):
             shares = torch.stack([weights[rows].sum() for rows in groups]) / weights.sum()
             self.cumulative[number, : len(groups) - 1] = shares.cumsum(0)[:-1]
             for component, rows in enumerate(groups):
-                mean, covariance = _moments(own[rows], weights[rows])
+                # A case's only patch is drawn often, and would otherwise be most of its component.
+                ceiling = weights[rows].topk(LEAST_PATCHES).values[-1]
+                mean, covariance = _moments(own[rows], weights[rows].minimum(ceiling))
                 self.means[number, component] = mean
                 self.roots[number, component] = torch.linalg.cholesky(covariance + noise**2 * torch.eye(len(mean)))
 

@@ -46,7 +46,7 @@ class ProjectedCritic(nn.Module):
             Head(width, side, settings.critic_channels, 1 + classes + settings.code_length)
             for width, side in [*maps, (3, COLOUR_SIDE)]
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def look(self, images: Tensor) -> list[Tensor]:
         """The frozen half. ImageNet networks care little for tint, so the last map is the image itself, reduced."""

@@ -77,7 +77,7 @@ class ProjectedGenerator(Generator):
         noises = [NOISE_WIDTH * side**2 for side in RESOLUTIONS[1 : settings.levels]]
         self.sizes = [1 + settings.code_length, 3, settings.latent, LAYOUT_WIDTH * 16, *noises]
         self.inputs = sum(self.sizes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
         return self.from_codes(latents, classes, self.mixture(latents[:, : self.sizes[0]], classes))

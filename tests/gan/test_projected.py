@@ -73,6 +73,14 @@ def test_the_mixture_draws_modes_by_their_chances_and_says_nothing_of_a_small_cl
     torch.testing.assert_close(mixture(normal, torch.ones(20_000, dtype=torch.long)), normal[:, 1:])
 
 
+def test_a_patch_that_is_drawn_very_often_is_still_a_small_part_of_its_component():
+    rows, chances = torch.zeros(20, 2), torch.ones(20)
+    rows[0], chances[0] = 1, 1000
+    mixture = codes.Mixture(1, 2)
+    mixture.fit(rows, torch.zeros(20), chances, noise=0.3)
+    assert 0 < mixture.means.max() <= 1 / codes.LEAST_PATCHES
+
+
 def test_a_shift_is_a_window_on_the_mirrored_image():
     images = torch.rand(200, 3, 8, 8)
     windows = functional.pad(images, (1, 1, 1, 1), "reflect").unfold(2, 8, 1).unfold(3, 8, 1)

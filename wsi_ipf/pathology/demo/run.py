@@ -17,6 +17,7 @@ from wsi_ipf.experiment.results import Results
 from wsi_ipf.pathology.demo.drawing import MPP, draw_lung, write_svs
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.study.run import NAMES, run_study
+from wsi_ipf.pathology.synthesis.generators import pretrained_network
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.folders import building, claimed, is_finished
 
@@ -24,9 +25,9 @@ CASES_PER_LABEL = 8
 SLIDES = "slides"
 TRUTH_DOWNSAMPLE = 16
 DRAWING_VERSION = 1
-# Lighter than the quick preset, to keep to a few minutes.
+# To keep to a few minutes, it has fewer folds and lighter classifiers than the quick preset.
 SETTINGS: dict[str, Any] = {
-    "generator": {"images": 960},
+    "folds": 3,
     "synthetic_per_class": 128,
     "pretrain": {"epochs": 1},
     "finetune": {"epochs": 0.5, "batch": 16},
@@ -41,6 +42,7 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
         table = draw_cohort(output / SLIDES, CASES_PER_LABEL, reporter)
     try:
         find_backbone(recipe.backbones[0], recipe.input_px)
+        pretrained_network(recipe)
     except WeightsError:
         reporter.say(
             "ImageNet weights could not be had, so the demo goes on from random weights. A study would stop here."

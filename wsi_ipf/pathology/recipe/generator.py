@@ -13,7 +13,7 @@ PAPER_PRESET = "paper"
 
 
 @cache
-def _adapter(settings: type[GanSettings]) -> TypeAdapter[GanSettings]:
+def _adapter(settings: type) -> TypeAdapter[GanSettings]:
     return TypeAdapter(settings)
 
 

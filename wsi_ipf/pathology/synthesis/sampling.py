@@ -58,8 +58,20 @@ def _sample(context: Context, job: SampleJob) -> Outcome:
         lineage = lineage_name(artifact.lineage)
         inherited[lineage] = artifact.lineage
         name = re.sub(r"[^\w-]", "_", f"synthetic-{len(entries) + 1}-{label[:80]}")
-        facts = {"inherited": lineage, "synthetic": True, "patch_um": learned.patch_um}
-        entries.append(Entry(name, name, label, "generated", part, 0, job.per_class, **facts))
+        entries.append(
+            Entry(
+                name,
+                name,
+                label,
+                "generated",
+                part,
+                0,
+                job.per_class,
+                inherited=lineage,
+                synthetic=True,
+                patch_um=learned.patch_um,
+            )
+        )
     return Store(context.folder, size, entries, inherited).describe()
 
 
