@@ -19,7 +19,7 @@ def colour_features(images: Tensor) -> Tensor:
 
 
 class MeanPooling(nn.Module):
-    """Logistic regression on the bag's mean: of each later class against the first, whose logit is 0."""
+    """Logistic regression on the bag's mean. The first class's logit is 0."""
 
     def __init__(self, width: int, classes: int = 2) -> None:
         super().__init__()
@@ -27,12 +27,11 @@ class MeanPooling(nn.Module):
 
     @torch.no_grad()
     def fit(self, bags: Sequence[Tensor], classes: NDArray[np.intp]) -> None:
-        features = torch.cat([self.pooled(bag[None]) for bag in bags]).numpy()
-        for number in range(1, self.linear.out_features + 1):
-            chosen = np.isin(classes, (0, number))
-            weights, intercept = fit_logistic(features[chosen], (classes[chosen] == number)[None])
-            self.linear.weight[number - 1] = torch.from_numpy(weights[0])
-            self.linear.bias[number - 1] = intercept[0]
+        """Each class against the rest. With two, the second's logit is that of the usual regression."""
+        features, count = torch.cat([self.pooled(bag[None]) for bag in bags]).numpy(), self.linear.out_features + 1
+        weights, intercepts = fit_logistic(features, classes == np.arange(count)[:, None])
+        for parameter, values in ((self.linear.weight, weights), (self.linear.bias, intercepts)):
+            parameter.copy_(torch.from_numpy((values[1:] - values[0]) * (count - 1) / count))
 
     def pooled(self, bags: Tensor) -> Tensor:
         return bags.double().mean(1)

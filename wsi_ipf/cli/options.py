@@ -20,7 +20,8 @@ Positive = Annotated[str | None, Option(metavar="LABEL", help="The positive labe
 Negative = Annotated[str | None, Option(metavar="A,B", help="The negative labels, if there are more than two labels.")]
 Exclude = Annotated[str | None, Option(metavar="A,B", help="Labels to leave out.")]
 DifferentPatients = Annotated[
-    bool, Option("--different-patients", help="Cases that share only an id are different people.")
+    bool,
+    Option("--different-patients", help="Cases that share only an id, or look like near copies, are different people."),
 ]
 WholeSlide = Annotated[
     bool, Option("--whole-slide", help="Score all tissue, though the model was trained inside regions.")

@@ -34,6 +34,7 @@ MARKS = {
         "A choice made after seeing results is exploratory.",
     ),
     "different-patients": Mark(
-        "Ids not checked", "Cases that share an id with a training case were declared to be different patients."
+        "Ids and near copies not checked",
+        "Cases that share an id with a training case, or look like a copy of one, were declared to be different patients.",
     ),
 }

@@ -18,11 +18,11 @@ def noise_images(count: int, side: int, device: torch.device) -> Tensor:
 
 
 def seconds_per_step(stepper: Callable[[int], Stepper], batch: int) -> float:
-    scaled = _timed(stepper(SMALL_BATCH)) * batch / SMALL_BATCH
-    return scaled if scaled > SLOW_SECONDS else _timed(stepper(batch))
+    scaled = seconds_of(stepper(SMALL_BATCH)) * batch / SMALL_BATCH
+    return scaled if scaled > SLOW_SECONDS else seconds_of(stepper(batch))
 
 
-def _timed(step: Stepper) -> float:
+def seconds_of(step: Stepper) -> float:
     step().item()  # the first step chooses its kernels
     started, count = time.perf_counter(), 0
     while not count or time.perf_counter() - started < TIMING_SECONDS:

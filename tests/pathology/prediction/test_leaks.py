@@ -66,6 +66,6 @@ def test_a_model_names_no_case_and_no_path(lab):
         "model.safetensors",
         "model_card.html",
     ]
-    text = (lab.model / "manifest.json").read_text() + (lab.model / "model_card.html").read_text()
+    text = "".join((lab.model / name).read_text() for name in ("manifest.json", "model_card.html", "run.log"))
     assert '"s0"' not in text
     assert str(lab.root) not in text

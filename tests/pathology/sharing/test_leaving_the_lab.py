@@ -88,6 +88,7 @@ def assert_model_is_shared(model, clinic, tmp_path):
             command(path, clinic.new, tmp_path / f"{command.__name__}-{path.name}") for path in (copy, model)
         )
         assert probabilities(found) == probabilities(expected)
+        assert set(found.cases["far_from_training"]) == {"unknown"}
     renamed = [(f"x{row['case']}", row["label"], clinic.table.parent / row["path"]) for row in read_rows(clinic.table)]
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.evaluate(copy, write_table(tmp_path / "renamed.csv", renamed), tmp_path / "refused")
@@ -100,7 +101,7 @@ def test_a_fine_tuned_model_scores_alike_and_still_refuses_its_images(clinic, tm
     assert scores.distances == {}
 
 
-@pytest.mark.parametrize("arm", ["frozen", "mil", "colour"])
+@pytest.mark.parametrize("arm", ["frozen", "mil", "count"])
 def test_a_studys_model_keeps_its_evidence(arm, clinic, tmp_path):
     results = wsi_ipf.run_study(clinic.table, tmp_path / "study", **TINY, arms=[arm], folds=2, mil={"epochs": 1})
     with pytest.raises(wsi_ipf.InputError, match="Its model is"):

@@ -57,8 +57,7 @@ def test_every_command_says_why_a_store_has_no_patches(lab, tmp_path, run):
         ("evaluate", lab.model, empty),
     ):
         status, output = run(*command, "-o", tmp_path / command[0])
-        cause = "has no patches" if "audit" in command else "12 were out of focus by --min-focus"
-        assert (status, cause in output) == (2, True), (command, output)
+        assert (status, "12 were out of focus by --min-focus" in output) == (2, True), (command, output)
 
 
 @pytest.mark.parametrize(("cases", "cause"), [("007", "takes a list"), (["7"], "no case '7'"), ([7], "no case 7")])

@@ -8,10 +8,10 @@ from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.sources import MAX_READY_MADE_PX, content_digests
 from wsi_ipf.pathology.cohort.table import Row
-from wsi_ipf.pathology.slides.base import reading
 from wsi_ipf.pathology.slides.canvas import Canvas
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.image_reader import read_image
+from wsi_ipf.pathology.slides.refusals import reading
 from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint, slide_fingerprint
 from wsi_ipf.workflow.lineage import Lineage
 

@@ -13,8 +13,9 @@ from wsi_ipf.core.progress import counted
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.table import Row
 from wsi_ipf.pathology.slides.annotations import Frame, embedded_regions, read_regions
-from wsi_ipf.pathology.slides.base import Box, Slide, reading
+from wsi_ipf.pathology.slides.base import Box, Slide
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
+from wsi_ipf.pathology.slides.refusals import reading
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import require_brightfield
 

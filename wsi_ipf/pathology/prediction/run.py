@@ -164,5 +164,5 @@ def _cases(model: Model, view: View, scores: Scores) -> pd.DataFrame:
     return cases.assign(
         call=called.map({True: classes.positive, False: classes.negative_name}),
         distance=distance.round(3),
-        far_from_training=(distance > 1).map({True: "yes", False: "no"}),
+        far_from_training=(distance > 1).map({True: "yes", False: "no"}).where(distance.notna(), "unknown"),
     )

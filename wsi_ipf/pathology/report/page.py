@@ -99,6 +99,6 @@ def _shrunk(path: Path) -> str:
 
 def patch_strip(view: View, seen_at: int) -> str:
     """A row of patches from across a view, at the resolution that the networks work at."""
-    patches = view.spread(STRIP_PATCHES, seen_at)
+    patches = view.evenly_spaced(STRIP_PATCHES, seen_at)
     strip = Image.fromarray(np.hstack(list(patches)))
     return embedded(strip.resize((len(patches) * STRIP_PX, STRIP_PX), Image.Resampling.BICUBIC), "jpeg")

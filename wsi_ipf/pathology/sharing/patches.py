@@ -11,7 +11,6 @@ from random import Random
 from PIL import Image, PngImagePlugin
 
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.progress import Reporter, Update, counted
 from wsi_ipf.core.tables import write_csv
 from wsi_ipf.core.threads import Workers
@@ -31,8 +30,6 @@ TABLE = "cohort.csv"
 def export_patches(store: Store, output: Path, format: str, reporter: Reporter) -> Path:
     """Returns the table."""
     view, layout, verdict = store.view(), LAYOUTS[format], verdict_of(store)
-    if not len(view):
-        raise InputError(f"{store.path}: has no patches. See its quality.html.")
     patches = list(_listed(store))
     placed = list(map(Placed, patches, layout.paths(patches)))
     sidecar, datasheet = _sidecar(store, placed), Datasheet.of(store, patches, format, verdict)

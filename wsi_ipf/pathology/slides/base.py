@@ -12,7 +12,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.pathology.slides.refusals import reading as reading
 from wsi_ipf.pathology.slides.settings import CziColour
 
 MPP_RANGE = (0.02, 50.0)

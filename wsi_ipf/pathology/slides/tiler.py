@@ -37,9 +37,6 @@ class CellStatus(IntEnum):
     OUT_OF_FOCUS = 4
 
 
-Verdict = CellStatus
-
-
 class Patch(NamedTuple):
     pixels: Pixels
     digest: str
@@ -59,7 +56,7 @@ class Survey:
     threshold: float
     grid: Grid
     tissue: Floats
-    verdicts: Ints
+    statuses: Ints
     regions: shapely.Geometry | None
 
     def outlines(self) -> list[Floats]:
@@ -97,21 +94,21 @@ class Tiler:
 
         masks = _find_tissue_in_each(slide.images, overview, downsample, mpp)
         tissue = grid.share_of(masks.tissue, downsample)
-        verdicts = np.full(len(tissue), CellStatus.KEPT, np.int64)
-        verdicts[tissue < settings.min_tissue] = CellStatus.LITTLE_TISSUE
-        verdicts[grid.share_of(masks.ink, downsample) > MAX_INK] = CellStatus.INK
+        statuses = np.full(len(tissue), CellStatus.KEPT, np.int64)
+        statuses[tissue < settings.min_tissue] = CellStatus.LITTLE_TISSUE
+        statuses[grid.share_of(masks.ink, downsample) > MAX_INK] = CellStatus.INK
         if regions is not None:
-            candidates = np.flatnonzero(verdicts == CellStatus.KEPT)
+            candidates = np.flatnonzero(statuses == CellStatus.KEPT)
             inside = Grid(grid.x[candidates], grid.y[candidates], cell_px).share_inside(regions)
-            verdicts[candidates[inside < 0.5]] = CellStatus.OUTSIDE_REGIONS
+            statuses[candidates[inside < 0.5]] = CellStatus.OUTSIDE_REGIONS
         if max(overview.shape) < LEAST_PICTURE_PX:  # enough to find tissue on, but too coarse for a figure
             factor = max(1, int(max(slide.width, slide.height) / self.canvas.downsample / LEAST_PICTURE_PX))
             overview, downsample = self.canvas.overview(factor * self.canvas.downsample, workers)
-        self.survey = Survey(overview, downsample, masks.threshold, grid, tissue, verdicts, regions)
+        self.survey = Survey(overview, downsample, masks.threshold, grid, tissue, statuses, regions)
 
     def patches(self) -> Iterator[Patch]:
         """Block by block, in an order that does not depend on the number of workers."""
-        grid, kept = self.survey.grid, np.flatnonzero(self.survey.verdicts == CellStatus.KEPT)
+        grid, kept = self.survey.grid, np.flatnonzero(self.survey.statuses == CellStatus.KEPT)
         if not len(kept):
             return
         span = max(1, BLOCK_PX // self.settings.size) * grid.size
@@ -121,7 +118,7 @@ class Tiler:
         for cells, patches in zip(blocks, self.workers.stream(self._read_block, blocks), strict=True):
             for cell, patch in zip(cells, patches, strict=True):
                 if (patch.focus or 0) < self.settings.min_focus:
-                    self.survey.verdicts[cell] = CellStatus.OUT_OF_FOCUS
+                    self.survey.statuses[cell] = CellStatus.OUT_OF_FOCUS
                 else:
                     yield patch
 

@@ -16,7 +16,7 @@ from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.settings import TileSettings
-from wsi_ipf.pathology.slides.tiler import Patch, Tiler, Verdict
+from wsi_ipf.pathology.slides.tiler import CellStatus, Patch, Tiler
 from wsi_ipf.pathology.slides.tissue import focus_score, stained_share
 from wsi_ipf.pathology.store.fingerprints import overview_fingerprint
 from wsi_ipf.pathology.store.index import Entry
@@ -28,7 +28,7 @@ from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.machines import require_shared
 
-VERSION = 1  # raise it when the same input would give other patches
+VERSION = 2  # raise it when the same input would give other patches
 
 
 def cut_slide(parts: Path, settings: TileSettings, source: Source) -> None:
@@ -93,9 +93,9 @@ class Cutter:
             tiler = Tiler(slide, source.cell_px, source.mpp, source.regions, self.settings, self.workers)
             survey = tiler.survey
             columns = write_pixels(
-                folder, tiler.patches(), int((survey.verdicts == Verdict.KEPT).sum()), self.settings.size
+                folder, tiler.patches(), int((survey.statuses == CellStatus.KEPT).sum()), self.settings.size
             )
-        counts = np.bincount(survey.verdicts, minlength=len(Verdict))
+        counts = np.bincount(survey.statuses, minlength=len(CellStatus))
         write_records(
             folder,
             columns,
@@ -106,9 +106,9 @@ class Cutter:
             regions=[ring.round().tolist() for ring in survey.outlines()],
             image=_identity(*read_image(slide.path)) if slide.path.suffix.lower() in IMAGE_SUFFIXES else None,
             threshold=survey.threshold,
-            cells={verdict.name.lower(): int(counts[verdict]) for verdict in Verdict},
+            cells={status.name.lower(): int(counts[status]) for status in CellStatus},
             overview_downsample=write_pictures(folder, survey),
-            fingerprints=[overview_fingerprint(survey.overview, len(survey.verdicts))],
+            fingerprints=[overview_fingerprint(survey.overview, len(survey.statuses))],
         )
 
     def _write_patches(self, folder: Path, sources: Sequence[Source]) -> None:

@@ -11,18 +11,18 @@ from PIL import Image
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.pathology.slides.canvas import resized
-from wsi_ipf.pathology.slides.tiler import Survey, Verdict
+from wsi_ipf.pathology.slides.tiler import CellStatus, Survey
 from wsi_ipf.pathology.store.index import PARTS, QUALITY_PAGE, Store
 
 OVERVIEW, CELLS = "overview.jpg", "cells.jpg"
 MAX_PICTURE_PX = 1600
 # Okabe and Ito's colours, which differ under every common kind of colour blindness.
 LEGEND = {
-    Verdict.KEPT: ("kept", (0, 158, 115)),
-    Verdict.LITTLE_TISSUE: ("too little tissue", (170, 170, 170)),
-    Verdict.OUTSIDE_REGIONS: ("outside the regions", (86, 180, 233)),
-    Verdict.INK: ("ink or dirt", (213, 94, 0)),
-    Verdict.OUT_OF_FOCUS: ("out of focus", (230, 200, 0)),
+    CellStatus.KEPT: ("kept", (0, 158, 115)),
+    CellStatus.LITTLE_TISSUE: ("too little tissue", (170, 170, 170)),
+    CellStatus.OUTSIDE_REGIONS: ("outside the regions", (86, 180, 233)),
+    CellStatus.INK: ("ink or dirt", (213, 94, 0)),
+    CellStatus.OUT_OF_FOCUS: ("out of focus", (230, 200, 0)),
 }
 REGION_COLOUR = (0, 0, 0)
 
@@ -44,19 +44,19 @@ def _with_cells(picture: Pixels, survey: Survey, downsample: float) -> Pixels:
     marked, grid = picture.copy(), survey.grid
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * grid.size
     corners = np.rint((np.column_stack([grid.x, grid.y])[:, None] + square) / downsample).astype(np.int32)
-    for verdict in sorted(Verdict, key=lambda verdict: verdict == Verdict.KEPT):
-        chosen = survey.verdicts == verdict
-        if verdict == Verdict.LITTLE_TISSUE:
+    for status in sorted(CellStatus, key=lambda status: status == CellStatus.KEPT):
+        chosen = survey.statuses == status
+        if status == CellStatus.LITTLE_TISSUE:
             chosen &= survey.tissue > 0  # bare glass needs no explaining
-        elif verdict != Verdict.KEPT:
+        elif status != CellStatus.KEPT:
             diagonals = np.ascontiguousarray(corners[chosen][:, [0, 2, 1, 3]]).reshape(-1, 2, 2)
-            cv2.polylines(marked, list(diagonals), False, LEGEND[verdict][1])
+            cv2.polylines(marked, list(diagonals), False, LEGEND[status][1])
         cv2.polylines(
             marked,
             list(corners[chosen]),
             True,
-            LEGEND[verdict][1],
-            1 + (verdict == Verdict.KEPT and grid.size > 24 * downsample),
+            LEGEND[status][1],
+            1 + (status == CellStatus.KEPT and grid.size > 24 * downsample),
         )
     outlines = [np.rint(ring / downsample).astype(np.int32) for ring in survey.outlines()]
     cv2.polylines(marked, outlines, True, REGION_COLOUR, 2, cv2.LINE_AA)
@@ -75,5 +75,5 @@ def write_page(store: Store) -> None:
         slides=slides,
         patches=len(store),
         ready_made=Counter((entry.case, entry.label) for entry in store.entries if entry.kind == "patch"),
-        legend=[(verdict.name.lower(), text, colour) for verdict, (text, colour) in LEGEND.items()],
+        legend=[(status.name.lower(), text, colour) for status, (text, colour) in LEGEND.items()],
     )

@@ -22,6 +22,7 @@ from wsi_ipf.pathology.store.index import KIND, PARTS, QUALITY_PAGE, TABLE, Entr
 from wsi_ipf.pathology.store.intake import take_in
 from wsi_ipf.pathology.store.quality import write_page
 from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
+from wsi_ipf.pathology.store.verdicts import keep_arrived_audits
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
 from wsi_ipf.workflow.folders import claimed
 from wsi_ipf.workflow.machines import Scheduler
@@ -198,6 +199,7 @@ def _keyed(store: Store, before: Store) -> Store:
 def commit(drafted: Draft) -> Tiled:
     """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
     store = drafted.tiled.store
+    keep_arrived_audits(store)
     write_page(store)
     store.describe()
     write_json(store.path / MANIFEST, drafted.artifact.manifest)

@@ -132,5 +132,3 @@ class View:
         """Up to `count` patches, evenly spaced through the view."""
         count = min(count, len(self))
         return self.take([int((n + 0.5) * len(self) / count) for n in range(count)]).load(size)
-
-    spread = evenly_spaced

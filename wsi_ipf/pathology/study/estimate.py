@@ -1,6 +1,7 @@
 """How long tasks will take, from a few timed steps on the device that will run them."""
 
 from dataclasses import asdict, replace
+from functools import cached_property
 
 import torch
 
@@ -19,11 +20,13 @@ from wsi_ipf.pathology.synthesis.generators import GeneratorJob
 from wsi_ipf.pathology.synthesis.sampling import SampleJob
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.tasks import Task
-from wsi_ipf.workflow.timing import Stepper, noise_images, seconds_per_step
+from wsi_ipf.workflow.timing import Stepper, noise_images, seconds_of, seconds_per_step
 
 SETUP_SECONDS = 0.3
 FORWARD_SHARE_OF_FIT_STEP = 1 / 3
 USUAL_BATCH = 32
+OPERATIONS_A_PAIR = 290_000  # of a synthetic and a real patch, in the audit's search for copies
+MATRIX_SIDE = 1024
 
 
 class Estimator:
@@ -52,6 +55,9 @@ class Estimator:
             ]
             encoded = sum(min(MAX_ENCODED, patches) for patches in sets)
             work = encoded * self._forward(replace(job.encoder.encoder, size=input_px(self.generator_px)))
+            searched = self.synthetic_patches + MAX_ENCODED * len(job.cases)
+            pairs = searched * sum(map(self._count, job.cases.values()))
+            work += pairs * OPERATIONS_A_PAIR * self._seconds_an_operation
         elif isinstance(job, FitJob) and job.backbone:
             steps = job.fit.steps(job.examples or self._count(job.cases))
             work = steps * self._fit_step(job.backbone.encoder, job.fit.batch)
@@ -67,6 +73,11 @@ class Estimator:
             return self.synthetic_patches * self.generator_px**2 * 3
         weights = task.files.get("weights")
         return weights.stat().st_size if weights and task.step.kind in ("model", "features") else 0
+
+    @cached_property
+    def _seconds_an_operation(self) -> float:
+        matrix = torch.ones(MATRIX_SIDE, MATRIX_SIDE, device=self.compute.device)
+        return seconds_of(lambda: (matrix @ matrix)[0, 0]) / (2 * MATRIX_SIDE**3)
 
     def _forward(self, encoder: EncoderSettings) -> float:
         return self._fit_step(encoder, USUAL_BATCH) / USUAL_BATCH * FORWARD_SHARE_OF_FIT_STEP

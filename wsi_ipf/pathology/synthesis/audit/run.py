@@ -7,9 +7,9 @@ from typing import Any
 from PIL import Image
 
 from gan.quality import MIN_SET
-from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import write_json
+from wsi_ipf.core.names import canonical
 from wsi_ipf.core.progress import SILENT, Reporter, Update
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
@@ -86,8 +86,7 @@ def pictures(folder: Path) -> dict[str, str]:
 
 def _with_patches(path: Path | str) -> Store:
     store = Store.open(path)
-    if not len(store):
-        raise InputError(f"{path}: has no patches. See its quality.html.")
+    store.require_patches()
     return store
 
 
@@ -170,8 +169,8 @@ def audit_task(
 def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     training = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
     synthetic = Store.of(context.inputs["synthetic"])
-    placed = {folded(label): name for label, name in (job.labels or {name: name for name in training}).items()}
-    labels = by_label(synthetic.view(), lambda label: placed.get(folded(label)))
+    placed = {canonical(label): name for label, name in (job.labels or {name: name for name in training}).items()}
+    labels = by_label(synthetic.view(), lambda label: placed.get(canonical(label)))
     if scarce := [name for name in training if len(labels.get(name, ())) < MIN_SET]:
         raise InputError(f"{synthetic.path}: needs at least {MIN_SET} patches of {', '.join(scarce)} to be audited.")
     searched = searched_in(View.joined(list(training.values())), synthetic.view(), received=True)

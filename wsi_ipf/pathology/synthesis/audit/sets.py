@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gan.quality import MIN_SET
-from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import LeakError, refuse
+from wsi_ipf.core.names import canonical
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.audit_record import Searched
 from wsi_ipf.pathology.store.views import same_scale
@@ -41,8 +41,8 @@ def by_label(view: View, name_of: Callable[[str], str | None]) -> dict[str, View
 
 
 def spelt_as(training: ByLabel) -> Callable[[str], str]:
-    known = {folded(label): label for label in training}
-    return lambda label: known.get(folded(label), label)
+    known = {canonical(label): label for label in training}
+    return lambda label: known.get(canonical(label), label)
 
 
 def family_of(store: Store) -> str | None:
