@@ -35,6 +35,6 @@ MARKS = {
     ),
     "different-patients": Mark(
         "Ids and near copies not checked",
-        "Cases that share an id with a training case, or look like a copy of one, were declared to be different patients.",
+        "Cases that share an id with a training case, or look like its copy, were declared to be different patients.",
     ),
 }

@@ -73,7 +73,7 @@ def result_of(future: "Future[Any]") -> Any:
         ) from error
 
 
-def spread(
+def map_on_workers(
     machines: Machines, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]], update: Update
 ) -> list[Result]:
     """The result of each call, in order."""

@@ -16,12 +16,12 @@ def score_on(machines: Machines, model: Model, view: View, update: Update) -> Sc
     parts = view.by_case()
     if not machines.scheduler and min(len(parts), len(machines.devices)) == 1:
         return Trained(model, machines.devices[0]).score(view, update)
-    from wsi_ipf.workflow.cluster import spread
+    from wsi_ipf.workflow.cluster import map_on_workers
 
     calls = [(model.path.absolute(), view.path.absolute(), part.entries) for part in parts.values()]
     owners = np.array(view.per_patch(lambda entry: entry.case))
     whole = Scores(np.zeros((len(view), len(model.job.classes.names))), {}, {})
-    for case, scores in zip(parts, spread(machines, score_case, calls, update), strict=True):
+    for case, scores in zip(parts, map_on_workers(machines, score_case, calls, update), strict=True):
         whole.patches[owners == case] = scores.patches
         whole.cases.update(scores.cases)
         whole.distances.update(scores.distances)

@@ -54,9 +54,9 @@ def train(
         return learner.finetuning("fine-tune", real, Purpose(classes, view.by_case(), for_use=True), start)
 
     device = default_device()
-    pretraining = synthetic and learner.pretraining(
-        "pretrain", synthetic.artifact, Purpose(classes, synthetic.view.by_case())
-    )
+    pretraining = None
+    if synthetic:
+        pretraining = learner.pretraining("pretrain", synthetic.artifact, Purpose(classes, synthetic.view.by_case()))
     if not pretraining or holds_result(output, finetuning(pretraining)):
         model = run_alone(finetuning(pretraining), output, device, reporter)
     else:

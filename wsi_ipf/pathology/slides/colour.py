@@ -23,7 +23,7 @@ NEUTRAL_CHROMA = 128
 LEAST_CONTRAST = 3.0
 
 
-def spread(items: Sequence[Item]) -> Sequence[Item]:
+def a_few_of(items: Sequence[Item]) -> Sequence[Item]:
     """A few, from first to last."""
     return [items[n] for n in np.unique(np.linspace(0, len(items) - 1, SAMPLED_TILES).astype(int))] if items else []
 

@@ -151,6 +151,6 @@ class TiffLevel(GridLevel):
     def _some_samples(self) -> Iterator[Samples]:
         """Chunks from the smallest, which is glass, to the largest, which is tissue."""
         by_size = [int(chunk) for chunk in np.argsort(self.sizes.min(0), kind="stable") if self.sizes[:, chunk].all()]
-        for chunk in colour.spread(by_size):
+        for chunk in colour.a_few_of(by_size):
             row, column = divmod(chunk, self.columns)
             yield self._samples(chunk)[: self.height - row * self.chunk_rows, : self.width - column * self.tile_width]

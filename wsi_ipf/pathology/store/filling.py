@@ -40,11 +40,11 @@ def cut_on_cluster(
     scheduler: Scheduler, parts: Path, settings: TileSettings, sources: Sequence[Source], reporter: Reporter
 ) -> None:
     """Afterwards the parts are there to reuse. A slide that failed is tried here again, which gives its message."""
-    from wsi_ipf.workflow.cluster import spread
+    from wsi_ipf.workflow.cluster import map_on_workers
 
     slides = [replace(s, row=replace(s.row, path=s.row.path.absolute())) for s in sources if not s.row.ready_made]
     with reporter.working(f"Tiling {counted(len(slides), 'slide')} on the cluster") as update:
-        spread(
+        map_on_workers(
             Machines(scheduler=scheduler), cut_slide, [(parts.absolute(), settings, slide) for slide in slides], update
         )
 

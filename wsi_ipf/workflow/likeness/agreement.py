@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -40,7 +40,8 @@ def agreement(first: Sketch, second: Sketch, placing: Floats) -> Agreement:
         return Agreement(False, rough)
     with suppress(cv2.error):  # it did not converge, so the rough placing stands
         start = placing.astype(np.float32)
-        placing = np.asarray(cv2.findTransformECC(fixed, moving, start, cv2.MOTION_AFFINE, REFINEMENT, None, 1)[1])
+        no_mask: Any = None  # OpenCV's stubs allow None only without the last argument
+        placing = np.asarray(cv2.findTransformECC(fixed, moving, start, cv2.MOTION_AFFINE, REFINEMENT, no_mask, 1)[1])
     likeness = _likeness(fixed, moving, placing)
     if not first.of_slide:
         return Agreement(likeness >= PATCH_LIKENESS, likeness)

@@ -37,7 +37,7 @@ class Landmarks(NamedTuple):
     code: NDArray[np.uint64]
 
     def take(self, chosen: Ints) -> "Landmarks":
-        return Landmarks(*(column[chosen] for column in self))
+        return Landmarks._make(column[chosen] for column in self)
 
 
 def landmarks_of(fingerprints: Sequence[str]) -> Landmarks:
@@ -52,7 +52,7 @@ def landmarks_of(fingerprints: Sequence[str]) -> Landmarks:
         if patches:
             found += _find(patches, PATCH_SCALES, PATCH_SPOTS)
     kinds = (np.int64, np.complex64, np.complex64, np.bool_, np.uint64)
-    nothing = Landmarks(*(np.empty(0, kind) for kind in kinds))
+    nothing = Landmarks._make(np.empty(0, kind) for kind in kinds)
     return Landmarks(*map(np.concatenate, zip(nothing, *found, strict=True)))
 
 
