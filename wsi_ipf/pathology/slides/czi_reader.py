@@ -13,7 +13,7 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.pathology.slides import czi_blocks, czi_display
 from wsi_ipf.pathology.slides.base import Box, Level, Request, SharedFile, Slide, Tile, plausible_mpp
 from wsi_ipf.pathology.slides.channels import Channel
-from wsi_ipf.pathology.slides.colour import ToPixels, spread
+from wsi_ipf.pathology.slides.colour import ToPixels, a_few_of
 from wsi_ipf.pathology.slides.czi_blocks import SubBlock
 from wsi_ipf.pathology.slides.refusals import no_such_scene, not_brightfield, several_planes
 
@@ -80,7 +80,7 @@ def load(request: Request) -> Slide:
     if unusable or request.czi_colour == "stored":
         to_pixels = czi_display.as_stored(metadata)
     else:
-        samples = (czi_blocks.decode(file, block) for block in spread(cameras))
+        samples = (czi_blocks.decode(file, block) for block in a_few_of(cameras))
         to_pixels = czi_display.as_displayed(metadata, samples if "Bgr48" in pixel_types.values() else None)
     metres = (metadata.findtext(f".//Scaling/Items/Distance[@Id='{axis}']/Value") or 0 for axis in "XY")
     downsamples = sorted({downsample for pyramid in pyramids.values() for downsample in pyramid})

@@ -67,7 +67,7 @@ class Multiscale:
         if self.arrays[0].dtype == np.uint8:
             return WHITE
         width, height = self.size(-1)
-        diagonal = zip(colour.a_few_of(range(width)), colour.evenly_spaced(range(height)), strict=False)
+        diagonal = zip(colour.a_few_of(range(width)), colour.a_few_of(range(height)), strict=False)
         corners = ((max(0, x - SAMPLE_PX), max(0, y - SAMPLE_PX)) for x, y in diagonal)
         return colour.full_scale(self.read(-1, x, y, SAMPLE_PX, SAMPLE_PX) for x, y in corners)
 
