@@ -4,12 +4,12 @@ Shared content always refuses. A near copy or a shared id can be chance, so `dif
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from wsi_ipf.core.errors import LeakError
-from wsi_ipf.workflow.likeness.search import Catalogue
+from wsi_ipf.workflow.likeness.search import Catalogue, Lead
 from wsi_ipf.workflow.lineage import Lineage
 
 MAX_NAMED, MAX_LINES = 20, 50
@@ -75,14 +75,25 @@ def _sharing(lineages: Mapping[str, Lineage], marks: Callable[[Lineage], Iterabl
 
 def _sharing_near_copies(lineages: Mapping[str, Lineage]) -> Sharers:
     found = _sharing(lineages, lambda lineage: lineage.fingerprints)
+    for first, second, lead in _leads(lineages):
+        pair = tuple(sorted((first, second)))
+        if first != second and pair not in found and lead.agreement().is_copy:
+            found.add(pair)
+    return found
+
+
+def _leads(lineages: Mapping[str, Lineage]) -> Iterator[tuple[str, str, Lead]]:
+    """Each with the cases of its two fingerprints."""
     owner = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.fingerprints}
     catalogue = Catalogue(owner)
     groups = np.unique([owner[fingerprint] for fingerprint in catalogue.fingerprints], return_inverse=True)[1]
     for lead in catalogue.leads_for(catalogue, groups):
-        pair = tuple(sorted((owner[lead.sought], owner[lead.listed])))
-        if pair not in found and lead.agreement().is_copy:
-            found.add(pair)
-    return found
+        yield owner[lead.sought], owner[lead.listed], lead
+    cut_from = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.cuttings}
+    ready_made = [fingerprint for lineage in lineages.values() for fingerprint in lineage.ready_made]
+    if cut_from and ready_made:
+        for lead in Catalogue(cut_from).leads_for(Catalogue(ready_made)):
+            yield owner[lead.sought], cut_from[lead.listed], lead
 
 
 def _named(cases: list[str]) -> str:

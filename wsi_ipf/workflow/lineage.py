@@ -1,10 +1,11 @@
 """Which cases shaped something, and whether another case is among them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Literal
 
+from wsi_ipf.workflow.likeness.fingerprints import is_of_slide
 from wsi_ipf.workflow.likeness.search import Catalogue
 
 
@@ -16,6 +17,7 @@ class Lineage:
     sources: frozenset[str] = frozenset()
     patches: frozenset[str] = frozenset()
     fingerprints: frozenset[str] = frozenset()
+    cuttings: frozenset[str] = frozenset()  # fingerprints of the patches that were cut from slides
 
     @classmethod
     def union(cls, lineages: Iterable["Lineage"]) -> "Lineage":
@@ -24,13 +26,23 @@ class Lineage:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Iterable[str]]) -> "Lineage":
-        written = {"fingerprints": (), **content}
+        written = {"fingerprints": (), "cuttings": (), **content}
         return cls(*(frozenset(written[field]) for field in cls.__dataclass_fields__))
 
     def to_json(self) -> dict[str, list[str]]:
         """Without fingerprints it is as version 0.1 wrote it, and so keeps its name."""
         digests = {"cases": sorted(self.cases), "sources": sorted(self.sources), "patches": sorted(self.patches)}
-        return digests | {"fingerprints": sorted(self.fingerprints)} if self.fingerprints else digests
+        pictures = {"fingerprints": self.fingerprints, "cuttings": self.cuttings}
+        return digests | {field: sorted(held) for field, held in pictures.items() if held}
+
+    @cached_property
+    def ready_made(self) -> frozenset[str]:
+        """The fingerprints of the source images that are patches."""
+        return frozenset(fingerprint for fingerprint in self.fingerprints if not is_of_slide(fingerprint))
+
+    def without_cuttings(self) -> "Lineage":
+        """They are most of its size, and only what may one day meet new patches needs them."""
+        return replace(self, cuttings=frozenset())
 
     def anonymous(self) -> "Lineage":
         """What may leave the lab: digests of content. Those of ids can be guessed, and fingerprints show tissue."""
@@ -52,16 +64,22 @@ class Lineage:
 
     def shares_near_copy(self, other: "Lineage") -> bool:
         """Quick when one lineage is asked about many others, not the other way round."""
-        if not self.fingerprints or not other.fingerprints:
-            return False
-        return not self.fingerprints.isdisjoint(other.fingerprints) or _is_among(other.fingerprints, self.fingerprints)
+        # Slides are compared as wholes, so cuttings are searched only for and among ready-made patches.
+        pairs = (
+            (other.fingerprints, self.fingerprints),
+            (other.ready_made, self.cuttings),
+            (other.cuttings, self.ready_made),
+        )
+        return any(_is_among(sought, listed) for sought, listed in pairs if sought and listed)
 
 
 @lru_cache(maxsize=1024)  # every model of a fold asks the same
 def _is_among(sought: frozenset[str], listed: frozenset[str]) -> bool:
+    if not sought.isdisjoint(listed):
+        return True
     return any(lead.agreement().is_copy for lead in _catalogue(listed).leads_for(Catalogue(sought)))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=3)  # those of one lineage
 def _catalogue(fingerprints: frozenset[str]) -> Catalogue:
     return Catalogue(fingerprints)

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from made import patch_cohort, slide_cohort
+from made import patch_cohort, read_rows, slide_cohort, write_table
 from PIL import Image
 
 from wsi_ipf.pathology.cohort.table import read_cohort
@@ -47,3 +47,29 @@ def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
     status, text = run("cohort", "split", table, "-o", tmp_path / "split")
     assert (status, "s1.svs" in text) == (0, True), text
     assert sum(len(read_cohort(path)[0]) for path in (tmp_path / "split").glob("*.csv")) == 6
+
+
+@pytest.mark.parametrize("name", ["copy.png", "copy.jpg"])
+def test_a_picture_of_a_slide_needs_no_pixel_size_to_be_known(name, tmp_path, run):
+    rows = [list(row.values()) for row in read_rows(slide_cohort(tmp_path))]
+    Image.fromarray(tifffile.imread(tmp_path / "s0.svs")[30:, :350]).save(tmp_path / name)
+    table = write_table(tmp_path / "mixed.csv", [*rows, ("again", "IPF", name)])
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split")
+    assert (status, "again and s0 hold near copies" in text, text.count("Cases")) == (2, True, 1), text
+
+
+def test_a_patch_is_known_with_and_without_a_pixel_size(tmp_path, run):
+    rows = [[*row.values(), ""] for row in read_rows(patch_cohort(tmp_path))]
+    Image.open(tmp_path / "p0-1.png").rotate(90).save(tmp_path / "copy.png")
+    header = ("case", "label", "path", "mpp")
+    table = write_table(tmp_path / "mixed.csv", [*rows, ("again", "IPF", "copy.png", 15.4)], header)
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split")
+    assert (status, "again and p0 hold near copies" in text, text.count("Cases")) == (2, True, 1), text
+
+
+@pytest.mark.parametrize("kind", [np.uint8, bool])
+def test_a_sound_image_that_is_not_in_colour_is_not_called_corrupt(kind, tmp_path, run):
+    table = slide_cohort(tmp_path)
+    tifffile.imwrite(tmp_path / "s1.svs", np.eye(256, dtype=kind), tile=(128, 128))
+    status, text = run("cohort", "split", table, "-o", tmp_path / "split")
+    assert (status, "brightfield" in text, "corrupt" in text) == (0, True, False), text

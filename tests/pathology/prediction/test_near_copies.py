@@ -5,12 +5,27 @@ import json
 import cv2
 import numpy as np
 import pytest
-from made import GLASS, PURPLE, TINY, on_glass, patch_cohort, read_rows, slide_cohort, write_czi, write_table
+import tifffile
+from made import (
+    GLASS,
+    PURPLE,
+    TINY,
+    on_glass,
+    patch_cohort,
+    read_rows,
+    slide_cohort,
+    small_slide,
+    write_czi,
+    write_table,
+)
 from PIL import Image
 
 import wsi_ipf
-from wsi_ipf.experiment.guard import require_held_out
+from wsi_ipf.experiment.guard import require_held_out, require_separate
+from wsi_ipf.pathology.cohort.splitting import split_cohort
 from wsi_ipf.pathology.store.patients import patients_in
+from wsi_ipf.workflow.likeness.pieces import MOST_PIECES
+from wsi_ipf.workflow.lineage import Lineage
 
 
 def rescan(path, seed):
@@ -56,12 +71,18 @@ def test_one_flipped_and_recompressed_patch_is_enough(mpp, tmp_path):
         require_held_out(seen, patients_in(new))
 
 
+def forget_fingerprints(store):
+    """As version 0.1 wrote its parts."""
+    for path in store.path.glob("parts/*/part.json"):
+        records = json.loads(path.read_text())
+        path.write_text(json.dumps({name: records[name] for name in records.keys() - {"fingerprints", "cuttings"}}))
+
+
 @pytest.mark.parametrize("cohort", [slide_cohort, patch_cohort])
 def test_parts_without_fingerprints_get_them_from_their_pixels(cohort, tmp_path):
     store = wsi_ipf.tile(cohort(tmp_path / "images", 2), tmp_path / "store", size=32).store
     recorded = next(iter(store.view().by_case().values())).lineage
-    for path in store.path.glob("parts/*/part.json"):
-        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "fingerprints"}))
+    forget_fingerprints(store)
     again = wsi_ipf.tile(tmp_path / "images/cohort.csv", store.path, size=32).store
     assert again.key == store.key
     first, second = (view.lineage for view in again.view().by_case().values())
@@ -75,3 +96,74 @@ def test_an_id_is_known_in_another_spelling(lab, tmp_path):
 
     padded, plain = view("007", "new0").lineage, view("7", "new1").lineage
     assert (padded.match(plain), plain.match(padded), view("70", "new2").lineage.match(plain)) == ("id", "id", None)
+
+
+def tiled(folder, name, rows, **options):
+    return wsi_ipf.tile(write_table(folder / f"{name}.csv", rows), folder / name, **options).store.view()
+
+
+def flipped_patches(folder, case, view):
+    """Table rows of the view's patches, without any record of where they came from."""
+    for number, patch in enumerate(view.patches()):
+        Image.fromarray(np.fliplr(patch)).save(folder / f"{case}-{number}.jpg", quality=80)
+        yield case, view.entries[0].label, f"{case}-{number}.jpg"
+
+
+def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
+    seen = tiled(tmp_path, "seen", [("a", "IPF", small_slide(tmp_path / "a.svs", [0, 0], PURPLE))], size=32)
+    new = tiled(tmp_path, "new", [("b", "NSIP", lab.root / "new/new1.svs")], size=32)
+    rows = [*flipped_patches(tmp_path, "stranger", seen), *flipped_patches(tmp_path, "innocent", new)]
+    table = write_table(tmp_path / "cohort.csv", rows)
+    status, text = run("evaluate", lab.model, table, "--patch-um", "492.8", "-o", tmp_path / "out")
+    assert (status, "Near copies" in text, "stranger" in text, "innocent" in text) == (2, True, True, False), text
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from the pixels"])
+def test_one_edited_patch_and_its_slide_know_each_other(recorded, tmp_path):
+    slides = wsi_ipf.tile(slide_cohort(tmp_path / "slides"), tmp_path / "store", size=64).store
+    if not recorded:
+        forget_fingerprints(slides)
+    slides = wsi_ipf.Store.open(slides.path).view()
+    rows = flipped_patches(tmp_path, "again", slides.by_case()["s3"].take([5]))
+    patches = tiled(tmp_path, "patches", rows, size=32)
+    assert slides.lineage.match(patches.lineage) == "content"
+    with pytest.raises(wsi_ipf.LeakError, match=r"generator: s3\. Remove"):
+        require_held_out(patches.lineage, patients_in(slides))
+    with pytest.raises(wsi_ipf.LeakError, match=r"leak\.\nCases again and s3 hold near copies[^\n]*$"):
+        require_separate(patients_in(slides) + patients_in(patches))
+
+
+def test_no_patch_is_searched_where_all_cases_are_slides():
+    unreadable = [Lineage(cuttings=frozenset({f"no fingerprint {case}"})) for case in "ab"]
+    require_separate(zip("ab", unreadable, strict=True))
+    assert unreadable[0].match(unreadable[1]) is None
+
+
+def scattered(path, seeds, gap):
+    """Fragments of 0.9 mm, each in a scene of its own, `gap` mm apart."""
+    scenes = [on_glass(300, 300, (40, 40, 220, 200), seed, grain=3) for seed in seeds]
+    return write_czi(path, {n: (n * gap * 250, n % 2 * gap * 80, scene) for n, scene in enumerate(scenes)}, 4.0)
+
+
+@pytest.mark.parametrize("layout", ["nearer", "one alone", "a picture each"])
+def test_fragments_far_apart_are_known_in_any_layout(layout, tmp_path):
+    scenes = [np.rot90(on_glass(280, 260, (23, 31, 220, 200), seed, grain=3)) for seed in (1, 2)]
+    copy = tmp_path / "copy.ome.tif"
+    if layout == "nearer":
+        copy = scattered(tmp_path / "copy.czi", (2, 1), 12)
+    else:
+        with tifffile.TiffWriter(copy, ome=True) as file:
+            for scene in scenes[:1] if layout == "one alone" else scenes:
+                file.write(scene, tile=(128, 128), metadata={"PhysicalSizeX": 4.0, "PhysicalSizeY": 4.0})
+    slides = {"a": scattered(tmp_path / "a.czi", (1, 2), 25), "b": copy, "c": scattered(tmp_path / "c.czi", (3, 4), 25)}
+    view = tiled(tmp_path, "store", [(case, "IPF", path) for case, path in slides.items()], size=32)
+    only_these = r"leak\.\nCases a and b hold near copies[^\n]*$"
+    with pytest.raises(wsi_ipf.LeakError, match=only_these):
+        require_separate(patients_in(view))
+    with pytest.raises(wsi_ipf.LeakError, match=only_these):
+        split_cohort(tmp_path / "store.csv", tmp_path / "split")
+
+
+def test_a_slide_of_many_fragments_keeps_few_fingerprints(tmp_path):
+    view = tiled(tmp_path, "store", [("a", "IPF", scattered(tmp_path / "a.czi", range(10), 3))], size=32)
+    assert len(view.lineage.fingerprints) == 1 + MOST_PIECES

@@ -1,25 +1,56 @@
-"""What the leak guard knows a table's images by, without tiling them."""
+"""What the leak guard knows images by, without tiling them."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import file_digest, pixel_digest
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.sources import MAX_READY_MADE_PX, content_digests
 from wsi_ipf.pathology.cohort.table import Row
+from wsi_ipf.pathology.slides.base import Slide
 from wsi_ipf.pathology.slides.canvas import Canvas
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.refusals import reading
 from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint, slide_fingerprint
+from wsi_ipf.workflow.likeness.pieces import Piece, pieces_in, worth_a_closer_look
 from wsi_ipf.workflow.lineage import Lineage
 
 OVERVIEW_PX = 2048  # along the longer side
 
 
+class Kinds(NamedTuple):
+    """What a table lists. Where it has both, one picture may be there as each, with and without a pixel size."""
+
+    slides: bool
+    patches: bool
+
+
+def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> list[str | None]:
+    """Of all its tissue, and of each large piece that this shows too coarsely."""
+    pieces = []
+    for image in slide.images:
+        left, top = math.ceil(image.x / downsample), math.ceil(image.y / downsample)
+        right, bottom = int((image.x + image.width) / downsample), int((image.y + image.height) / downsample)
+        if (part := overview[top:bottom, left:right]).size:
+            pieces += [piece.placed(left * downsample, top * downsample, downsample) for piece in pieces_in(part)]
+    close_ups = (_close_up(slide, piece) for piece in worth_a_closer_look(pieces, downsample))
+    return [slide_fingerprint(overview), *map(slide_fingerprint, close_ups)]
+
+
+def _close_up(slide: Slide, piece: Piece) -> Pixels:
+    canvas = Canvas(slide, piece.shrink)
+    left, top, right, bottom = (round(edge / canvas.downsample) for edge in piece[:4])
+    return canvas.read(left, top, right - left, bottom - top)
+
+
 def lineages_of(rows: Sequence[Row], reporter: Reporter) -> list[tuple[str, Lineage]]:
     """Each row's case and lineage. An image that cannot be read is known by its bytes alone."""
+    kinds = Kinds(slides=not all(row.ready_made for row in rows), patches=any(row.ready_made for row in rows))
     lineages: list[tuple[str, Lineage]] = []
     with Workers() as workers, reporter.working(f"Comparing {counted(len(rows), 'image')}") as update:
         for row in rows:
@@ -27,22 +58,27 @@ def lineages_of(rows: Sequence[Row], reporter: Reporter) -> list[tuple[str, Line
             with reading(row.path):
                 of_file = file_digest(row.path)
             try:
-                lineages.append((row.case, _lineage(row, of_file, workers)))
+                lineages.append((row.case, _lineage(row, of_file, kinds, workers)))
             except SlideError as error:
                 reporter.say(f"{error} Near copies of it cannot be found.")
                 lineages.append((row.case, Lineage(sources=frozenset({of_file}))))
     return lineages
 
 
-def _lineage(row: Row, of_file: str, workers: Workers) -> Lineage:
-    if row.path.suffix.lower() in IMAGE_SUFFIXES:
-        pixels = read_image(row.path)[0]
-        sources: Sequence[str] = (of_file, pixel_digest(pixels))
-        is_patch = row.ready_made and max(pixels.shape) <= MAX_READY_MADE_PX
-        fingerprint = patch_fingerprint(pixels) if is_patch else slide_fingerprint(pixels)
-    else:
-        with open_slide(row.path, row.scene) as slide:
-            downsample = max(1, max(slide.width, slide.height) / OVERVIEW_PX)
-            sources = content_digests(slide, of_file)
-            fingerprint = slide_fingerprint(Canvas(slide, downsample).overview(downsample, workers)[0])
-    return Lineage(sources=frozenset(sources), fingerprints=frozenset([fingerprint] if fingerprint else []))
+def _lineage(row: Row, of_file: str, kinds: Kinds, workers: Workers) -> Lineage:
+    with open_slide(row.path, row.scene) as slide:
+        if slide.unusable:
+            raise SlideError(f"{row.path}: {slide.unusable}.")
+        side, sources = max(slide.width, slide.height), set(content_digests(slide, of_file))
+        if row.path.suffix.lower() in IMAGE_SUFFIXES:
+            overview, downsample = read_image(row.path)[0], 1.0
+            sources.add(pixel_digest(overview))
+        else:
+            wanted = max(1, side / OVERVIEW_PX)
+            overview, downsample = Canvas(slide, wanted).overview(wanted, workers)
+        is_small, fingerprints = side <= MAX_READY_MADE_PX, []
+        if kinds.slides or not is_small:
+            fingerprints += slide_fingerprints(slide, overview, downsample)
+        if row.ready_made or (kinds.patches and is_small):
+            fingerprints.append(patch_fingerprint(overview))
+    return Lineage(sources=frozenset(sources), fingerprints=frozenset(filter(None, fingerprints)))

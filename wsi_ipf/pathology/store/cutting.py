@@ -18,7 +18,7 @@ from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import CellStatus, Patch, Tiler
 from wsi_ipf.pathology.slides.tissue import focus_score, stained_share
-from wsi_ipf.pathology.store.fingerprints import overview_fingerprint
+from wsi_ipf.pathology.store.fingerprints import overview_fingerprints
 from wsi_ipf.pathology.store.index import Entry
 from wsi_ipf.pathology.store.parts import read_records, write_pixels, write_records
 from wsi_ipf.pathology.store.quality import write_pictures
@@ -89,12 +89,18 @@ class Cutter:
         return read_records(self.parts / key)
 
     def _write_slide(self, folder: Path, source: Source) -> None:
+        cuttings: list[str | None] = []
+
+        def fingerprinted(patch: Patch) -> Patch:
+            cuttings.append(patch_fingerprint(patch.pixels))
+            return patch
+
         with open_slide(source.row.path, source.row.scene, self.settings.czi_colour) as slide:
             tiler = Tiler(slide, source.cell_px, source.mpp, source.regions, self.settings, self.workers)
             survey = tiler.survey
-            columns = write_pixels(
-                folder, tiler.patches(), int((survey.statuses == CellStatus.KEPT).sum()), self.settings.size
-            )
+            kept = int((survey.statuses == CellStatus.KEPT).sum())
+            columns = write_pixels(folder, map(fingerprinted, tiler.patches()), kept, self.settings.size)
+            fingerprints = overview_fingerprints(slide, survey.overview, survey.downsample, len(survey.statuses))
         counts = np.bincount(survey.statuses, minlength=len(CellStatus))
         write_records(
             folder,
@@ -108,7 +114,8 @@ class Cutter:
             threshold=survey.threshold,
             cells={status.name.lower(): int(counts[status]) for status in CellStatus},
             overview_downsample=write_pictures(folder, survey),
-            fingerprints=[overview_fingerprint(survey.overview, len(survey.statuses))],
+            fingerprints=fingerprints,
+            cuttings=cuttings,
         )
 
     def _write_patches(self, folder: Path, sources: Sequence[Source]) -> None:

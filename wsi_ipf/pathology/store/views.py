@@ -14,7 +14,7 @@ import numpy as np
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import case_digests
 from wsi_ipf.pathology.slides.canvas import resized
-from wsi_ipf.pathology.store.fingerprints import fingerprints_of
+from wsi_ipf.pathology.store.fingerprints import cuttings_of, fingerprints_of
 from wsi_ipf.pathology.store.index import Entry, Store
 from wsi_ipf.pathology.store.parts import read_patch
 from wsi_ipf.workflow.lineage import Lineage
@@ -69,6 +69,7 @@ class View:
             cases=frozenset(digest for case in {entry.case for entry in real} for digest in case_digests(case)),
             sources=frozenset(source for entry in self.entries for source in entry.sources),
             fingerprints=frozenset(fingerprint for entry in real for fingerprint in fingerprints_of(store, entry)),
+            cuttings=frozenset(fingerprint for entry in real for fingerprint in cuttings_of(store, entry)),
             patches=frozenset(
                 digest
                 for entry in real
@@ -76,7 +77,8 @@ class View:
                 if not blank
             ),
         )
-        return Lineage.union([own, self.inherited])
+        whole = Lineage.union([own, self.inherited])
+        return replace(whole, cuttings=whole.cuttings - whole.fingerprints)  # an exported patch would be in both
 
     @property
     def inherited(self) -> Lineage:

@@ -64,6 +64,15 @@ class Sketch(NamedTuple):
         return detail / np.sqrt(blurred(detail * detail, SURROUND_PX) / weight + SLIDE_NOISE**2)
 
 
+class Stain(NamedTuple):
+    """Where a grey overview is darker than its glass, judged on a sample of one pixel in each `step`."""
+
+    step: int
+    sample: NDArray[np.uint8]
+    glass: float
+    mask: Mask
+
+
 def is_of_slide(fingerprint: str) -> bool:
     """Without unpacking it."""
     return HEADER.unpack_from(base64.b64decode(fingerprint[:8]))[0]
@@ -85,21 +94,31 @@ def patch_fingerprint(pixels: Pixels) -> str | None:
 def slide_fingerprint(overview: Pixels) -> str | None:
     """None for a slide without tissue, or with nothing but an outline."""
     grey = np.asarray(cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY))
-    step = math.ceil(max(grey.shape) / SAMPLE_PX)
-    sample = cv2.blur(grey, (step, step))[::step, ::step]
-    scanned = sample[sample < UNSCANNED]
-    glass = float(np.percentile(scanned, 98)) if scanned.size else 0
-    stained = cv2.medianBlur((sample < glass - LEAST_STAIN).view(np.uint8), 3)  # without specks of dust
-    if not stained.any():
+    stain = find_stain(grey, SAMPLE_PX)
+    if not stain.mask.any():
         return None
-    left, top, width, height = (step * side for side in cv2.boundingRect(stained))
-    shrink = max(1, step * math.sqrt(np.count_nonzero(stained) / SLIDE_TISSUE_PX), max(width, height) / SLIDE_MAX_PX)
+    left, top, width, height = (stain.step * side for side in cv2.boundingRect(stain.mask.view(np.uint8)))
+    shrink = slide_shrink(stain.step**2 * np.count_nonzero(stain.mask), max(width, height))
     margin = round(SLIDE_MARGIN_PX * shrink)
     framed = grey[max(0, top - margin) : top + height + margin, max(0, left - margin) : left + width + margin]
-    darkness = glass - _shrunk(framed, math.ceil(framed.shape[1] / shrink), math.ceil(framed.shape[0] / shrink))
-    levels = darkness * (MEDIAN_LEVEL / (glass - float(np.median(sample[stained > 0]))))
+    small = _shrunk(framed, math.ceil(framed.shape[1] / shrink), math.ceil(framed.shape[0] / shrink))
+    levels = (stain.glass - small) * (MEDIAN_LEVEL / (stain.glass - float(np.median(stain.sample[stain.mask]))))
     sketch = Sketch(True, np.where(levels < FAINT_LEVEL / 2, 0, np.rint(levels).clip(0, TOP_LEVEL)))
     return None if _is_plain(sketch.texture(), SLIDE_NOISE) else sketch.fingerprint()
+
+
+def find_stain(grey: NDArray[np.uint8], sample_px: int) -> Stain:
+    step = math.ceil(max(grey.shape) / sample_px)
+    sample = np.asarray(cv2.blur(grey, (step, step)))[::step, ::step]
+    scanned = sample[sample < UNSCANNED]
+    glass = float(np.percentile(scanned, 98)) if scanned.size else 0
+    without_dust = cv2.medianBlur((sample < glass - LEAST_STAIN).view(np.uint8), 3)
+    return Stain(step, sample, glass, np.asarray(without_dust) > 0)
+
+
+def slide_shrink(area: float, extent: float) -> float:
+    """How many times a picture is reduced for its fingerprint, given its tissue's area and longer side."""
+    return max(1, math.sqrt(area / SLIDE_TISSUE_PX), extent / SLIDE_MAX_PX)
 
 
 def blurred(picture: Picture, sigma: float) -> Picture:
