@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for convolutions. torch's own takes only matrices."""
+"""Keller Jordan's Muon, for convolutions. torch's own takes only matrices."""
 
 import torch
 from torch import Tensor, nn
