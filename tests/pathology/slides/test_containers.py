@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 from made import psnr, texture
-from made_slides import reduced, section, seen, write_bioformats2raw, write_ome_tiff
+from made_slides import RGB_TILES, reduced, section, seen, write_bioformats2raw, write_ome_tiff
 
 import wsi_ipf
 
@@ -57,6 +58,80 @@ def test_a_label_or_macro_image_is_no_scene(photo, position, write):
     images = [("label_study.czi #1", FIRST, MPP), ("label_study.czi #2", SECOND, MPP)]
     images.insert(position, photo)
     assert list(scenes(write(*images))) == [number for number in range(3) if number != position]
+
+
+LABEL_NAMES = [
+    *("Macro_Image_01", "Label (RGB)", "label image (RGB)", "Label - slide 12", "SlideLabel", "LABELIMAGE"),
+    *("S12 barcode, rotated", "label.jpg", "lung_macro.vsi - macro", "SlidePreview", "Overview scan 2x", "mask image"),
+]
+SCAN_NAMES = [
+    ("lung_macro",),
+    ("lung_macro.svs",),
+    ("S1", "tumour map"),
+    ("S1", "macrophages"),
+    ("lung_macro 1", "lung_macro 2"),
+    ("label_study.czi", "label_study.czi #2"),
+]
+
+
+def test_a_label_is_known_by_a_word_anywhere_in_its_name(tmp_path):
+    for name in LABEL_NAMES:
+        for file in ("a.ome.tif", "label.ome.tif", "lung_macro.ome.tif"):
+            path = write_ome_tiff(tmp_path / file, [(name, PHOTO, MPP), ("S1", FIRST, MPP)])
+            assert (scenes(path), wsi_ipf.slide_info(path)["width"]) == ({}, 400), (name, file)
+
+
+@pytest.mark.parametrize("label", [[], [("label image", PHOTO, MPP)]], ids=["alone", "beside a label"])
+@pytest.mark.parametrize("names", SCAN_NAMES, ids=str)
+def test_a_scan_may_have_such_a_word_in_its_name(names, label, tmp_path):
+    scans = [(name, pixels, MPP) for name, pixels in zip(names, (FIRST, SECOND), strict=False)]
+    path = write_ome_tiff(tmp_path / "a.ome.tif", scans + label)
+    assert list(scenes(path)) == ([0, 1] if len(names) == 2 else [])
+    np.testing.assert_array_equal(seen(path, scene=0), FIRST)
+
+
+def test_a_tiny_scene_with_the_scans_pixel_size_is_kept(write):
+    assert list(scenes(write(("one", np.tile(FIRST, (3, 3, 1)), MPP), ("two", SECOND[:90, :100], MPP)))) == [0, 1]
+
+
+def test_images_without_names_or_pixel_sizes_must_be_chosen(write):
+    path = write(("Image0", FIRST, None), ("Image1", PHOTO, None))
+    with pytest.raises(wsi_ipf.InputError, match=r"tissue or a label.*scene 0: 400 x 300 px.*--scene"):
+        tiled(path, mpp=MPP)
+    assert len(tiled(path, mpp=MPP, scene=0)) == 6
+
+
+def write_pages(path, pages, ome=False):
+    """`pages` are pixels and tifffile's options. Each has the scan's resolution tags."""
+    with tifffile.TiffWriter(path, ome=ome) as file:
+        for pixels, options in pages:
+            tags = {"resolution": (1e4 / MPP,) * 2, "resolutionunit": "CENTIMETER", "metadata": {} if ome else None}
+            file.write(pixels, **RGB_TILES | tags | options)
+    return path
+
+
+@pytest.mark.parametrize("ome", [False, True])
+def test_pages_that_only_their_tags_describe_must_be_chosen(ome, tmp_path):
+    path = write_pages(tmp_path / "a.tif", [(FIRST, {}), (SECOND, {})], ome)
+    with pytest.raises(wsi_ipf.InputError, match=r"tissue or a label.*--scene"):
+        tiled(path)
+    assert len(tiled(path, scene=0)) == 6
+    np.testing.assert_array_equal(seen(path, scene=1), SECOND)
+
+
+def test_a_plain_tiffs_label_and_thumbnail_are_no_scenes(tmp_path):
+    others = [(PHOTO, {"description": "label 300x200"}), (PHOTO[:99], {"subfiletype": 1}), (reduced(FIRST, 7), {})]
+    path = write_pages(tmp_path / "a.tif", [(FIRST, {}), *others])
+    assert scenes(path) == {}
+    np.testing.assert_array_equal(seen(path), FIRST)
+
+
+def test_resolution_tags_serve_only_where_the_ome_xml_has_no_pixel_size(tmp_path):
+    for stated, expected in (({}, pytest.approx(MPP)), ({"PhysicalSizeX": 2}, 2), ({"PhysicalSizeX": 352.8}, None)):
+        path = write_pages(tmp_path / "a.ome.tif", [(FIRST, {"metadata": stated})], ome=True)
+        assert wsi_ipf.slide_info(path)["mpp"] == expected
+    path = write_pages(tmp_path / "a.ome.tif", [(FIRST, {"resolution": (300, 300), "resolutionunit": 2})], ome=True)
+    assert wsi_ipf.slide_info(path)["mpp"] is None
 
 
 def test_one_scan_beside_its_label_is_a_plain_slide(write):

@@ -45,6 +45,15 @@ def test_the_bits_in_use_set_the_brightness_whatever_is_declared(used, declared,
     assert_shown(write_raw_czi(tmp_path / "a.czi", linear(white=2**used - 1), declared, "<Gamma>0.45</Gamma>"))
 
 
+@pytest.mark.parametrize("declared", [None, 12, 16])
+def test_an_unscanned_border_of_65535_is_white_and_darkens_nothing(declared, tmp_path):
+    samples = linear(white=4095)
+    samples[:20] = 65535
+    pixels = seen(write_raw_czi(tmp_path / "a.czi", samples, declared, "<Gamma>0.45</Gamma>"))
+    assert pixels[:20].min() == 255
+    assert np.abs(pixels[20:].astype(int) - SHOWN[20:]).max() <= 3
+
+
 @pytest.mark.parametrize("high", [0.8, 0.8 * 4095 / 65535])
 def test_a_white_point_may_count_from_the_cameras_range_or_the_sample_types(high, tmp_path):
     display = f"<High>{high}</High><Gamma>0.45</Gamma>"

@@ -1,5 +1,7 @@
 """Fluorescence and focus stacks are known by each format's metadata, however bright the pixels are."""
 
+from html import escape
+
 import numpy as np
 import pytest
 import tifffile
@@ -12,8 +14,12 @@ PIXELS = section(320, 256)
 BRIGHTFIELD = [
     {},
     {"Fluor": "TL Brightfield"},
-    {"Fluor": "H&amp;E", "IlluminationType": "Transmitted"},
+    {"Fluor": "H&E", "IlluminationType": "Transmitted"},
     {"ContrastMethod": "Brightfield", "EmissionWavelength": "550"},
+    {"Name": "Brightfield", "EmissionWavelength": "550"},
+    {"Name": "Brightfield", "Fluor": "None"},
+    {"Fluor": "H&E"},
+    {"Fluor": "Masson trichrome"},
 ]
 FLUORESCENT = [
     {"Fluor": "DAPI"},
@@ -22,6 +28,9 @@ FLUORESCENT = [
     {"AcquisitionMode": "LaserScanningConfocalMicroscopy"},
     {"ExcitationWavelength": "488"},
     {"Name": "FITC"},
+    {"Name": "DAPI", "Fluor": "None"},
+    {"Name": "Red", "EmissionWavelength": "610"},
+    {"Fluor": "Eosin", "ContrastMethod": "Fluorescence"},
 ]
 
 
@@ -30,7 +39,9 @@ def ome_tiff(folder, fields):
 
 
 def czi(folder, fields):
-    return write_raw_czi(folder / "a.czi", PIXELS, channel="".join(f"<{k}>{v}</{k}>" for k, v in fields.items()))
+    return write_raw_czi(
+        folder / "a.czi", PIXELS, channel="".join(f"<{k}>{escape(v)}</{k}>" for k, v in fields.items())
+    )
 
 
 def assert_refused(path, cause):
@@ -44,6 +55,18 @@ def test_channel_fields(write, tmp_path):
         np.testing.assert_array_equal(seen(write(tmp_path, fields)), PIXELS, str(fields))
     for fields in FLUORESCENT:
         assert_refused(write(tmp_path, fields), "a fluorescence channel")
+
+
+@pytest.mark.parametrize("one_directory", [False, True], ids=["small", "as past 4 GB"])
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)], ids=["8 bits", "16 bits"])
+def test_imagej_composites(scale, one_directory, tmp_path):
+    def write(*labels):
+        planes, metadata = np.moveaxis(PIXELS * scale, 2, 0), {"axes": "CYX", "mode": "composite", "Labels": labels}
+        tifffile.imwrite(tmp_path / "a.tif", planes, imagej=True, truncate=one_directory, metadata=metadata)
+        return tmp_path / "a.tif"
+
+    np.testing.assert_array_equal(seen(write("Red", "Green", "Blue")), PIXELS)
+    assert_refused(write("DAPI", "FITC", "Cy5"), "a fluorescence channel")
 
 
 def test_aperio(tmp_path):

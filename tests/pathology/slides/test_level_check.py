@@ -1,9 +1,10 @@
 """A pyramid whose levels disagree is refused, and no sound one is."""
 
 import cv2
+import made
 import numpy as np
 import pytest
-from made import GLASS, on_glass
+from made import GLASS, on_glass, write_czi
 from made_slides import reduced, section, write_pyramid
 from PIL import Image
 
@@ -17,6 +18,10 @@ FAULTS = {
     "flipped": lambda level: level[::-1],
     "blank": lambda level: np.full_like(level, GLASS),
     "recoloured": lambda level: level[..., [1, 0, 2]],
+    "red for blue": lambda level: level[..., ::-1],
+    "two thirds shifted": lambda level: np.where(
+        np.arange(len(level))[:, None, None] < len(level) // 3, level, np.roll(level, 20, 1)
+    ),
     "another slide's": lambda level: cv2.resize(section(1280, 1024, seed=1), level.shape[1::-1], interpolation=3),
 }
 
@@ -32,6 +37,31 @@ def test_a_level_that_disagrees_is_refused_by_name(fault, spoilt, tmp_path):
     levels[spoilt] = FAULTS[fault](levels[spoilt])
     with pytest.raises(wsi_ipf.InputError, match=r"a\.tif: its pyramid level at downsample [24] does not match"):
         level_count(tmp_path / "a.tif", levels)
+
+
+@pytest.mark.parametrize("fault", ["shifted far", "blank"])
+@pytest.mark.parametrize("corner", [(330, 340), (2700, 900), (1100, 1700)])
+def test_a_little_tissue_is_found_wherever_it_lies(corner, fault, tmp_path):
+    pixels = on_glass(3072, 2048, (*corner, 200, 160), grain=12)
+    coarse = reduced(pixels, 2)
+    assert level_count(tmp_path / "sound.tif", [pixels, coarse], compression="jpeg") == 2
+    with pytest.raises(wsi_ipf.InputError, match="downsample 2 does not match"):
+        level_count(tmp_path / "a.tif", [pixels, FAULTS[fault](coarse)], compression="jpeg")
+
+
+@pytest.mark.parametrize("fault", ["shifted far", "red for blue"])
+def test_a_czi_is_refused_when_tiled_and_when_described(fault, tmp_path, monkeypatch):
+    average = made.area_average
+
+    def spoilt(pixels, width, height):
+        return pixels if width == pixels.shape[1] else FAULTS[fault](average(pixels, width, height))
+
+    monkeypatch.setattr(made, "area_average", spoilt)
+    path = write_czi(tmp_path / "a.czi", {0: (0, 0, section())}, 1.76)
+    with pytest.raises(wsi_ipf.InputError, match="downsample 4 does not match"):
+        wsi_ipf.tile(path, tmp_path / "store", size=32)
+    with pytest.raises(wsi_ipf.InputError, match="does not match"):
+        wsi_ipf.slide_info(path)
 
 
 def sound_slides():

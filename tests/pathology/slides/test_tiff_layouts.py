@@ -52,6 +52,22 @@ def test_strips_of_one_row_are_averaged(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [12, 16])
+def test_an_unscanned_border_of_65535_is_white_and_darkens_nothing(bits, tmp_path):
+    samples, expected = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2"), PIXELS.copy()
+    samples[:150], expected[:150] = 65535, 255
+    tifffile.imwrite(tmp_path / "a.tif", samples, **RGB_TILES)
+    np.testing.assert_array_equal(seen(tmp_path / "a.tif"), expected)
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "lzw"])
+def test_a_white_hole_in_a_coarse_level_is_made_from_the_finer_one(codec, tmp_path):
+    holed = LEVELS[1].copy()
+    holed[:128, 128:256] = 255
+    path = write_pyramid(tmp_path / "a.tif", [PIXELS, holed], compression=codec)
+    assert psnr(seen(path, 2), LEVELS[1]) > 33
+
+
+@pytest.mark.parametrize("bits", [12, 16])
 @pytest.mark.parametrize("byteorder", "<>")
 def test_deep_samples_are_scaled_by_the_bits_in_use(bits, byteorder, tmp_path):
     samples = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2")

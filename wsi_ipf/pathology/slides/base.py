@@ -129,6 +129,7 @@ class Slide:
     scenes: dict[int, Box] = field(default_factory=dict)
     scene: int | None = None  # the only scene that the levels show
     separate_scenes: bool = False  # each is an image of its own, and their places here are only a layout
+    large_tiles: bool = False  # too slow to decode twice, so its levels are checked as it is tiled
     origin: tuple[int, int] = (0, 0)  # the image's corner in the file's own coordinates
     centre_offset_nm: tuple[float, float] | None = None
     graphics_xml: str | None = None

@@ -9,7 +9,13 @@ import numpy as np
 
 from wsi_ipf.pathology.slides.refusals import not_brightfield, several_planes
 
-BRIGHTFIELD = re.compile(r"bright|transmi|^(tl|bf|rgb)\b|^(red|green|blue|r|g|b)$", re.IGNORECASE)
+BRIGHTFIELD = re.compile(
+    r"bright|transmi|^(tl|bf|rgb|he)\b|\bh ?(&|and|\+|/) ?e\b|ha?ematox|eosin|trichrome|masson|gieson|giemsa|movat"
+    r"|sirius|\b(dab|pas|evg|ihc)\b",
+    re.IGNORECASE,
+)
+PRIMARY_COLOUR = re.compile(r"^(red|green|blue|r|g|b)$", re.IGNORECASE)
+NO_DYE = re.compile(r"(none|no ?dye|n/?a|null|unknown|undefined|empty|\W*)$", re.IGNORECASE)
 FLUORESCENCE = re.compile(r"fluoresc|confocal|multiphoton|tirf", re.IGNORECASE)
 COMMON_DYES = re.compile(
     r"\b(dapi|hoechst|fitc|tritc|cy ?[2357]|e?[gyrc]fp|mcherry|alexa|af ?\d{3}|opal|texas ?red|rhodamine)(?![a-z])",
@@ -40,13 +46,19 @@ class Channel:
         for field in (self.contrast, self.illumination, self.acquisition, self.dye):
             if FLUORESCENCE.search(field):
                 return True
-            if BRIGHTFIELD.search(field):
+            if _means_brightfield(field):
                 return False
-        return bool(self.dye or self.has_wavelength or COMMON_DYES.search(self.name))
+        if not NO_DYE.match(self.dye) or COMMON_DYES.search(self.name):
+            return True
+        return self.has_wavelength and not BRIGHTFIELD.search(self.name)
 
     @property
     def declared_brightfield(self) -> bool:
-        return any(BRIGHTFIELD.search(field) for field in (self.contrast, self.illumination, self.dye, self.name))
+        return any(map(_means_brightfield, (self.contrast, self.illumination, self.acquisition, self.dye, self.name)))
+
+
+def _means_brightfield(field: str) -> bool:
+    return bool(BRIGHTFIELD.search(field) or PRIMARY_COLOUR.search(field))
 
 
 def why_unusable(sizes: Mapping[str, int], dtype: np.dtype[Any], channels: Sequence[Channel]) -> str | None:

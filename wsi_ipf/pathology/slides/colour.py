@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 SAMPLED_TILES = 5
 CAMERA_BITS = (8, 10, 12, 14, 16)
 OVERSHOOT = 1.1  # of lossy compression, past the brightest value that a camera gives
+LEAST_PADDING = 64_000  # unscanned areas are filled with 65,535, whatever the camera gives
 NEUTRAL_CHROMA = 128
 LEAST_CONTRAST = 3.0
 
@@ -33,10 +34,19 @@ def full_scale(tiles: Iterable[Samples], declared_bits: int | None = None) -> in
 
     Glass is nearly white, so the brightest samples of a brightfield image lie in the top two bits that are in use.
     """
-    brightest = max((np.quantile(tile[::4, ::4, :3].max(2), 0.999) for tile in tiles), default=0) / OVERSHOOT
+    brightest = max(map(_brightest_scanned, tiles), default=0) / OVERSHOOT
+    if not brightest:
+        return 2 ** (declared_bits or 16) - 1
     if declared_bits and 2**declared_bits / 4 < brightest < 2**declared_bits:
         return 2**declared_bits - 1
     return next(2**bits - 1 for bits in CAMERA_BITS if brightest < 2**bits)
+
+
+def _brightest_scanned(tile: Samples) -> float:
+    sample = tile[::4, ::4, :3]
+    padding = (sample.min(2) >= LEAST_PADDING).astype(np.uint8)
+    scanned = sample.max(2)[cv2.dilate(padding, np.ones((5, 5), np.uint8)) == 0]  # compression blurs its edge
+    return float(np.quantile(scanned, 0.999)) if scanned.size else 0
 
 
 def scaled(samples: Samples, white: int) -> Pixels:

@@ -1,7 +1,6 @@
 """Files that hold several images: which of them are scenes, and one frame for all of those."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,13 +8,10 @@ from typing import NamedTuple
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.base import Box, Level, Request, Slide, Tile, true_downsample, whole_downsample
+from wsi_ipf.pathology.slides.image_names import Named, meanings
 from wsi_ipf.pathology.slides.level_check import misplaced_level
 from wsi_ipf.pathology.slides.refusals import no_such_scene
 
-# At the end of a name, since Bio-Formats begins each with the file's own.
-_NAMED = r"(?<![a-z])(slide.?)?({})(.?(image|img))?[\W_]*\d?\W*$"
-LABEL_NAME = re.compile(_NAMED.format("label|macro|barcode"), re.IGNORECASE)
-OVERVIEW_NAME = re.compile(_NAMED.format("overview|thumbnail|preview|mask|map"), re.IGNORECASE)
 LARGEST_PHOTO_PX = 4096
 FINEST_PHOTO_MPP = 5.0
 GAP_PX = 256  # scenes begin at multiples of this, so that their levels fall on whole pixels
@@ -27,6 +23,7 @@ class Member(NamedTuple):
     number: int
     name: str
     image: Slide
+    scaled_by_tags: bool = False  # programs give every page of a TIFF the same resolution, the label too
 
 
 class ScenesLevel(Level):
@@ -72,7 +69,9 @@ class LentLevel(Level):
 
 def slide_of(members: Sequence[Member], request: Request) -> Slide:
     """All scenes side by side, or the one that was asked for in its place among them."""
-    scenes = _without_photos(_without_reductions(_not_named_as_photos(members)))
+    meant = meanings([member.name for member in members], request.path)
+    named = {member.number: meaning for member, meaning in zip(members, meant, strict=True)}
+    scenes = _without_photos(_without_reductions(_not_named_as_photos(members, named)))
     if not scenes:
         raise SlideError(f"{request.path}: holds only a label or macro image. Export the scanned tissue.")
     if request.scene is not None and request.scene not in scenes:
@@ -86,6 +85,7 @@ def slide_of(members: Sequence[Member], request: Request) -> Slide:
     placed = [(boxes[number], image.levels) for number, image in shown.items()]
     downsamples = sorted({level.downsample for image in shown.values() for level in image.levels})
     first = next(iter(shown.values()))
+    doubtful = [member.number for member in members if _may_be_label(member, named[member.number], shown)]
     return Slide(
         request.path,
         first.format,
@@ -93,17 +93,25 @@ def slide_of(members: Sequence[Member], request: Request) -> Slide:
         height,
         first.mpp if _share_pixel_size(shown) else None,
         [ScenesLevel(placed, (width, height), downsample) for downsample in downsamples],
-        unusable=_why_unusable(shown),
+        unusable=_why_unusable(shown, doubtful),
         scenes=boxes,
         scene=request.scene,
         separate_scenes=True,
     )
 
 
-def _not_named_as_photos(members: Sequence[Member]) -> dict[int, Slide]:
-    unlabelled = [member for member in members if not LABEL_NAME.search(member.name)]
-    scans = [member for member in unlabelled if not OVERVIEW_NAME.search(member.name)]
-    return {member.number: member.image for member in scans or unlabelled}
+def _not_named_as_photos(members: Sequence[Member], named: Mapping[int, Named]) -> dict[int, Slide]:
+    scans, overviews = {}, {}
+    for member in members:
+        image, meaning = member.image, named[member.number]
+        like_a_photo = _is_small(image) and (image.mpp is None or image.mpp >= FINEST_PHOTO_MPP)
+        if meaning is Named.LABEL or (meaning is Named.LABEL_OR_SCAN and like_a_photo):
+            continue
+        if meaning is Named.OVERVIEW or (meaning is Named.MAP_OR_SCAN and image.unusable):
+            overviews[member.number] = image
+        else:
+            scans[member.number] = image
+    return scans or overviews
 
 
 def _without_reductions(images: Mapping[int, Slide]) -> dict[int, Slide]:
@@ -145,12 +153,21 @@ def _is_photo_beside(image: Slide, scan: Slide) -> bool:
     """Whether an image without a telling name is a photograph of the label or of the whole glass."""
     if image.mpp and scan.mpp and image.mpp >= max(FINEST_PHOTO_MPP, 4 * scan.mpp):
         return True
-    if max(_size(image)) > LARGEST_PHOTO_PX:
+    if not _is_small(image):
         return False
-    lacks_pyramid = len(image.levels) == 1 < len(scan.levels)
     if image.mpp is None:
+        lacks_pyramid = len(image.levels) == 1 < len(scan.levels)
         return bool(scan.mpp or lacks_pyramid) and _area(scan) > 2 * _area(image)
-    return scan.mpp is not None and scan.mpp <= image.mpp and _area(scan) > 100 * _area(image)
+    return scan.mpp is not None and image.mpp >= 4 * scan.mpp and _area(scan) > 100 * _area(image)
+
+
+def _may_be_label(member: Member, meaning: Named, shown: Mapping[int, Slide]) -> bool:
+    """Whether nothing tells a scene from a label. To drop it could lose tissue, and to tile it could leak a name."""
+    image = shown.get(member.number)
+    if image is None or len(shown) == 1 or not _is_small(image) or len(image.levels) > 1:
+        return False
+    dwarfed = any(len(scan.levels) > 1 and _area(scan) > 100 * _area(image) for scan in shown.values())
+    return member.scaled_by_tags or (meaning is Named.NOTHING and (image.mpp is None or dwarfed))
 
 
 def _layout(scenes: Mapping[int, Slide]) -> dict[int, Box]:
@@ -175,7 +192,7 @@ def _share_pixel_size(scenes: Mapping[int, Slide]) -> bool:
     return math.isclose(min(sizes), max(sizes), rel_tol=0.005)
 
 
-def _why_unusable(scenes: Mapping[int, Slide]) -> str | None:
+def _why_unusable(scenes: Mapping[int, Slide], doubtful: Sequence[int]) -> str | None:
     choose = "with --scene, or with a row for each in the table's `scene` column"
     usable = ", ".join(str(number) for number, image in scenes.items() if not image.unusable)
     for number, image in scenes.items():
@@ -185,7 +202,14 @@ def _why_unusable(scenes: Mapping[int, Slide]) -> str | None:
     if not _share_pixel_size(scenes):
         sizes = ", ".join(f"scene {number}: {image.mpp or 'none'}" for number, image in scenes.items())
         return f"its scenes differ in pixel size ({sizes}). Choose them one by one {choose}"
+    if doubtful:
+        sizes = ", ".join(f"scene {number}: {image.width} x {image.height} px" for number, image in scenes.items())
+        return f"nothing tells whether its images are tissue or a label ({sizes}). Choose the tissue {choose}"
     return None
+
+
+def _is_small(image: Slide) -> bool:
+    return max(_size(image)) <= LARGEST_PHOTO_PX
 
 
 def _size(image: Slide) -> tuple[int, int]:

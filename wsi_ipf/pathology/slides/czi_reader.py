@@ -94,6 +94,7 @@ def load(request: Request) -> Slide:
         unusable=unusable,
         scenes=scenes,
         scene=scene,
+        large_tiles=True,
         origin=(int(stage.x), int(stage.y)),
         graphics_xml=xml,
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.base import Request, Slide
-from wsi_ipf.pathology.slides.level_check import misplaced_level
-from wsi_ipf.pathology.slides.refusals import CONVERT, damaged, reading
+from wsi_ipf.pathology.slides.level_check import require_matching_levels
+from wsi_ipf.pathology.slides.refusals import damaged, reading
 from wsi_ipf.pathology.slides.settings import CziColour
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg"})
@@ -47,24 +47,20 @@ def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "di
     with ExitStack() as resources, reading(path):
         reader = import_module(f"{__package__}.{_reader_of(path)}")
         slide: Slide = reader.load(Request(path, scene, czi_colour, resources))
-        if scene is not None and slide.format not in FORMATS_WITH_SCENES:
-            raise SlideError(f"{path}: only CZI, OME-TIFF and OME-Zarr files have scenes. Leave `scene` empty.")
-        if not slide.unusable:
-            _require_matching_levels(slide)
+        if scene is not None and not slide.scenes and slide.format not in FORMATS_WITH_SCENES:
+            raise SlideError(f"{path}: has no scenes to choose from. Leave `scene` empty.")
+        if not slide.unusable and not slide.large_tiles:
+            _check_levels_once(slide)
         slide.resources = resources.pop_all()
     return slide
 
 
-def _require_matching_levels(slide: Slide) -> None:
+def _check_levels_once(slide: Slide) -> None:
     status = slide.path.stat()
     version = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, slide.scene)
     if version in _matching:
         return
-    if level := misplaced_level(slide):
-        raise SlideError(
-            f"{slide.path}: its pyramid level at downsample {level.downsample:.4g} does not match the finer one "
-            f"in place, scale or colour. {CONVERT}."
-        )
+    require_matching_levels(slide)
     if slide.path.is_file() and not slide.identity:  # of a slide in many files, any could change
         _matching.add(version)
 
@@ -91,6 +87,8 @@ def _reader_of(path: Path) -> str:
 def slide_info(path: Path | str) -> dict[str, Any]:
     """A slide's format, size in pixels, microns per pixel (None if not recorded), levels and scenes."""
     with open_slide(Path(path)) as slide:
+        if slide.large_tiles and not slide.unusable:
+            require_matching_levels(slide)
         return {
             "format": slide.format,
             "width": slide.width,

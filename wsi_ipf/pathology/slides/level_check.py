@@ -1,13 +1,15 @@
 """Whether each level of a pyramid shows what the next finer one shows, in the same place and at the same scale.
 
-One small window is followed from the coarsest level to the finest, so the check costs a tile or two a level.
+A few small windows on tissue are followed from the coarsest level to the finest, each for about a tile a level.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,61 +17,132 @@ import numpy as np
 from wsi_ipf.core.arrays import Floats, Pixels
 from wsi_ipf.pathology.slides.base import Box, Level, Slide
 from wsi_ipf.pathology.slides.canvas import Canvas, resampled, resized
+from wsi_ipf.pathology.slides.refusals import mismatched_level
 
-WINDOW_PX, SMALLEST_WINDOW_PX = 72, 32  # in pixels of the coarser level, like the next two
+WINDOW_PX, SMALLEST_WINDOW_PX = 64, 32  # in pixels of the coarser level, like the next two
 SLACK_PX = 2  # scanners round the sizes and places of their levels
 REACH_PX = 12  # how far a better fit is looked for
-CANDIDATES_PER_SIDE = 8
-WINDOWS_WHEN_IN_DOUBT = 5
+WINDOWS, WINDOWS_WHEN_IN_DOUBT = 3, 15
+MOST_SEARCHED_PIXELS = 32e6  # of one level
 CACHE_BYTES = 32 * 2**20
 
 LEAST_DETAIL = 4.0  # a deviation in grey levels; less is glass or noise, and proves nothing
 LEAST_CORRELATION = 0.35
 MOST_COLOUR_SHIFT = 30
+MOST_TINT_SHIFT = 15  # between two colours; reducing and compressing move all three together
+MOST_DISAGREEING = 0.25  # a share of the windows
+
+
+class Square(NamedTuple):
+    box: Box
+    detail: float
+    stain: float
+
+
+def require_matching_levels(slide: Slide) -> None:
+    if level := misplaced_level(slide):
+        raise mismatched_level(slide.path, level.downsample)
+
+
+def require_matching_canvases(slide: Slide, in_use: Sequence[Canvas]) -> None:
+    """Only the levels that are being read, coarsest first, and the finest: that costs one more tile."""
+    finest = Canvas(slide, 1, CACHE_BYTES)
+    reduced = {canvas.level: canvas for canvas in in_use if canvas.level is not finest.level}
+    if level := _misplaced_among(slide, [*reduced.values(), finest], windows=1):
+        raise mismatched_level(slide.path, level.downsample)
 
 
 def misplaced_level(slide: Slide) -> Level | None:
     """The first level that disagrees with the next finer one. Blank levels agree."""
-    if len(slide.levels) < 2:
-        return None
     small = replace(slide, levels=[level.for_small_reads() for level in slide.levels])
     downsamples = sorted({level.downsample for level in slide.levels}, reverse=True)
-    canvases = [Canvas(small, downsample, CACHE_BYTES) for downsample in downsamples]
+    return _misplaced_among(slide, [Canvas(small, downsample, CACHE_BYTES) for downsample in downsamples], WINDOWS)
+
+
+def _misplaced_among(slide: Slide, canvases: list[Canvas], windows: int) -> Level | None:
     for image in slide.images:
         large_enough = [c for c in canvases if min(image.width, image.height) >= SMALLEST_WINDOW_PX * c.downsample]
-        if len(large_enough) > 1 and (level := _misplaced_within(image, large_enough)):
+        if len(large_enough) > 1 and (level := _misplaced_within(image, large_enough, windows)):
             return level
     return None
 
 
-def _misplaced_within(image: Box, canvases: list[Canvas]) -> Level | None:
-    """One odd window, as over a tile that the scanner left out, does not condemn a level: most must disagree."""
-    votes: Counter[Level] = Counter()
-    doubted = False
-    for window in islice(_windows(canvases[0], image), WINDOWS_WHEN_IN_DOUBT):
-        for level, agrees in _follow(window, canvases):
-            votes[level] += -1 if agrees else 1
-            doubted |= not agrees
-        if not doubted:
-            break
-    return next((level for level, against in votes.items() if against > 0), None)
+def _misplaced_within(image: Box, canvases: list[Canvas], windows: int) -> Level | None:
+    """One odd window, as over a tile that the scanner left out, does not condemn a level, but calls for more."""
+    verdicts: dict[Level, list[bool]] = defaultdict(list)
+    telling = 0
+    for window in islice(_windows(canvases, image), WINDOWS_WHEN_IN_DOUBT):
+        compared = list(_follow(window, canvases))
+        telling += bool(compared)
+        for level, agrees in compared:
+            verdicts[level].append(agrees)
+        if telling >= windows and all(map(all, verdicts.values())):
+            return None
+    for level, agreed in verdicts.items():
+        if agreed.count(False) >= max(min(2, len(agreed)), MOST_DISAGREEING * len(agreed)):
+            return level
+    return None
 
 
-def _windows(canvas: Canvas, image: Box) -> Iterator[Box]:
-    """Those with detail, from the far corner, where a wrong scale shows most. Failing any, the middle."""
-    side = min(WINDOW_PX * canvas.downsample, image.width, image.height)
-
-    def starts(first: float, length: float) -> Floats:
-        return np.linspace(first, first + length - side, min(CANDIDATES_PER_SIDE, math.ceil(length / side)))
-
-    boxes = [Box(x, y, side, side) for x in starts(image.x, image.width) for y in starts(image.y, image.height)]
+def _windows(canvases: list[Canvas], image: Box) -> Iterator[Box]:
+    """On the coarsest level's tissue; on the next one's if that is blank; failing both, in the middle."""
+    side = min(WINDOW_PX * canvases[0].downsample, image.width, image.height)
     blank = True
-    for box in sorted(boxes, key=lambda box: (box.x - image.x + side) * (box.y - image.y + side), reverse=True):
-        if _grey(_read(canvas, box)).std() >= 2 * LEAST_DETAIL:
+    for canvas in canvases[:2]:
+        for square in _detailed_squares(canvas, image):
             blank = False
-            yield box
-    if blank:
-        yield Box(image.x + (image.width - side) / 2, image.y + (image.height - side) / 2, side, side)
+            yield _around(square.box, side, image)
+        if not blank:
+            return
+    yield _around(image, side, image)
+
+
+def _around(part: Box, side: float, image: Box) -> Box:
+    x = min(max(image.x, part.x + (part.width - side) / 2), image.x + image.width - side)
+    y = min(max(image.y, part.y + (part.height - side) / 2), image.y + image.height - side)
+    return Box(x, y, side, side)
+
+
+def _detailed_squares(canvas: Canvas, image: Box) -> Iterator[Square]:
+    """The most stained of each tile, and then the others. Shuffled, so that the first few lie all over the slide."""
+    shuffler, tiles = random.Random(0), canvas.level.tiles(image)
+    shuffler.shuffle(tiles)
+    others: list[Square] = []
+    searched = 0
+    for tile in tiles:
+        part = _overlap(tile.box, image)
+        if min(part.width, part.height) < canvas.downsample:
+            continue
+        pixels = _read(canvas, part)
+        detailed = [square for square in _squares(part, pixels) if square.detail >= 2 * LEAST_DETAIL]
+        yield from detailed[:1]
+        others += detailed[1:]
+        searched += pixels.shape[0] * pixels.shape[1]
+        if searched > MOST_SEARCHED_PIXELS:
+            break
+    shuffler.shuffle(others)
+    yield from others
+
+
+def _overlap(first: Box, second: Box) -> Box:
+    x, y = max(first.x, second.x), max(first.y, second.y)
+    right = min(first.x + first.width, second.x + second.width)
+    bottom = min(first.y + first.height, second.y + second.height)
+    return Box(x, y, right - x, bottom - y)
+
+
+def _squares(area: Box, pixels: Pixels) -> list[Square]:
+    """Windows that cover the area, the most stained first."""
+    rows, columns = pixels.shape[:2]
+    side, scale, grey = min(WINDOW_PX, rows, columns), area.width / columns, _grey(pixels)
+    squares = []
+    for y in [*range(0, rows - side, side), rows - side]:
+        for x in [*range(0, columns - side, side), columns - side]:
+            part = np.s_[y : y + side, x : x + side]
+            box = Box(area.x + x * scale, area.y + y * scale, side * scale, side * scale)
+            colour = _mean_colour(pixels[part])
+            squares.append(Square(box, cv2.meanStdDev(grey[part])[1].item(), max(colour) - min(colour)))
+    return sorted(squares, key=lambda square: -square.stain)
 
 
 def _follow(window: Box, canvases: list[Canvas]) -> Iterator[tuple[Level, bool]]:
@@ -79,26 +152,22 @@ def _follow(window: Box, canvases: list[Canvas]) -> Iterator[tuple[Level, bool]]
         if (agrees := _agree(found, resized(detailed, *found.shape[1::-1]))) is not None:
             yield coarse.level, agrees
         if still_finer := canvases[number + 2 :]:
-            window = _telling_part(window, detailed, still_finer)
+            window = _telling_part(_squares(window, detailed), still_finer)
 
 
 def _read(canvas: Canvas, window: Box) -> Pixels:
-    x, y, side, _ = (value / canvas.downsample for value in window)
-    block = canvas.read(int(x), int(y), math.ceil(x % 1 + side), math.ceil(y % 1 + side))
-    return resampled(block, Box(x % 1, y % 1, side, side), round(side), round(side))
+    x, y, width, height = (value / canvas.downsample for value in window)
+    block = canvas.read(int(x), int(y), math.ceil(x % 1 + width), math.ceil(y % 1 + height))
+    if block.shape[:2] == (height, width):
+        return block
+    return resampled(block, Box(x % 1, y % 1, width, height), round(width), round(height))
 
 
-def _telling_part(window: Box, pixels: Pixels, still_finer: list[Canvas]) -> Box:
+def _telling_part(squares: list[Square], still_finer: list[Canvas]) -> Box:
     """Of the parts with much detail, the one that takes the fewest tiles to follow."""
-    side, scale = min(WINDOW_PX, len(pixels)), window.width / len(pixels)
-    grey, starts = _grey(pixels), np.linspace(0, len(pixels) - side, 3).astype(int)
-    detail = {
-        Box(window.x + x * scale, window.y + y * scale, side * scale, side * scale): grey[y:, x:][:side, :side].std()
-        for x in starts
-        for y in starts
-    }
-    rich = [part for part in detail if detail[part] >= max(detail.values()) / 2]
-    return min(rich, key=lambda part: (sum(len(canvas.level.tiles(part)) for canvas in still_finer), -detail[part]))
+    most = max(square.detail for square in squares)
+    rich = [square.box for square in squares if square.detail >= most / 2]
+    return min(rich, key=lambda part: sum(len(canvas.level.tiles(part)) for canvas in still_finer))
 
 
 def _grey(pixels: Pixels) -> Floats:
@@ -106,8 +175,13 @@ def _grey(pixels: Pixels) -> Floats:
     return np.asarray(cv2.GaussianBlur(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float32), (0, 0), 1))
 
 
+def _mean_colour(pixels: Pixels) -> Sequence[float]:
+    return cv2.mean(pixels)[:3]
+
+
 def _agree(found: Pixels, expected: Pixels) -> bool | None:
-    if np.abs(found.mean((0, 1)) - expected.mean((0, 1))).max() > MOST_COLOUR_SHIFT:
+    shift = np.subtract(_mean_colour(found), _mean_colour(expected))
+    if np.abs(shift).max() > MOST_COLOUR_SHIFT or np.ptp(shift) > MOST_TINT_SHIFT:
         return False
     reach = min(REACH_PX, len(found) // 4)
     middle = _grey(expected)[reach:-reach, reach:-reach]

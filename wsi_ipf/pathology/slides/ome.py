@@ -13,6 +13,7 @@ class OmeImage(NamedTuple):
     name: str
     size: tuple[int, int]
     mpp: float | None
+    states_pixel_size: bool  # though perhaps an absurd one
     channels: list[Channel]
 
 
@@ -22,6 +23,7 @@ def described_images(xml: str | bytes) -> list[OmeImage]:
             image.get("Name", ""),
             (int(pixels.attrib["SizeX"]), int(pixels.attrib["SizeY"])),
             plausible_mpp(_microns(pixels, "X"), _microns(pixels, "Y")),
+            "PhysicalSizeX" in pixels.attrib,
             [Channel.of(channel.attrib) for channel in pixels.iterfind("{*}Channel")],
         )
         for image in ElementTree.fromstring(xml).iterfind("{*}Image")

@@ -1,6 +1,8 @@
 """The reasons for which a slide is refused, in the same words for every format."""
 
+import lzma
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,8 @@ DECODER_ERRORS = (
     TypeError,
     ArithmeticError,
     struct.error,
+    zlib.error,
+    lzma.LZMAError,
 )
 CONVERT = "Export it again from the scanner's software, or as a tiled RGB OME-TIFF from QuPath"
 
@@ -41,6 +45,13 @@ def reading(path: Path) -> Iterator[None]:
 
 def damaged(path: Path, cause: object) -> SlideError:
     return SlideError(f"{path}: cannot be read ({cause}). If it is truncated or corrupt, copy or export it again.")
+
+
+def mismatched_level(path: Path, downsample: float) -> SlideError:
+    return SlideError(
+        f"{path}: its pyramid level at downsample {downsample:.4g} does not match the finer one "
+        f"in place, scale or colour. {CONVERT}."
+    )
 
 
 def no_such_scene(path: Path, scene: int, scenes: Iterable[int]) -> SlideError:

@@ -84,6 +84,21 @@ class TiffLevel(GridLevel):
     def decode(self, tile: Tile, shrink: int) -> Pixels | None:
         if not self.stored[tile.number]:
             return None
+        pixels = self._decoded_tile(tile, shrink)
+        return None if self._is_hole(tile, pixels) else pixels
+
+    def _is_hole(self, tile: Tile, pixels: Pixels) -> bool:
+        """A white tile, over finer ones that take too many bytes to be white."""
+        if not self.finer or pixels[0, 0].min() < WHITE - 1 or pixels.min() < WHITE - 1:
+            return False
+        finer = [self.finer._stored_bytes(under) for under in self.finer.tiles(tile.box)]
+        return max(finer, default=0) > 2 * self._stored_bytes(tile)
+
+    def _stored_bytes(self, tile: Tile) -> int:
+        first = tile.number * self.chunks_per_tile
+        return int(self.sizes[:, first : first + self.chunks_per_tile].sum())
+
+    def _decoded_tile(self, tile: Tile, shrink: int) -> Pixels:
         if self.interleaved_jpeg and self.page.is_tiled:
             stream = self._jpeg_stream(self._bytes(0, tile.number))
             if simplejpeg.decode_jpeg_header(stream)[:2] == (self.tile_height, self.tile_width):

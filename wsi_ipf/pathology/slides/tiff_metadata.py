@@ -37,6 +37,9 @@ def declared_channels(tiff: Any) -> list[Channel]:
         return _leica_channels(page.description)
     if tiff.is_ndpi:
         return [Channel(dye=str(page.tags.valueof(NDPI_FILTER_SET, "")).strip())]
+    imagej = tiff.imagej_metadata or {}
+    if imagej.get("channels", 1) > 1:
+        return [Channel(name=label.strip()) for label in imagej.get("Labels", [])]
     return []
 
 

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,23 @@ def load(request: Request) -> Slide:
     if tiff.is_ome and tiff.series[0].kind == "ome":
         return containers.slide_of(list(_ome_members(request, tiff, file)), request)
     # The label and the overview are series too, and can come first.
-    series = max(tiff.series, key=lambda series: series.keyframe.size)
-    mpp = tiff_metadata.recorded_mpp(tiff, series.keyframe)
-    return _image(request, file, series, mpp, channels)
+    largest = max(tiff.series, key=lambda series: series.keyframe.size)
+    pages = {number: series for number, series in enumerate(tiff.series) if series is largest or _may_be_scan(series)}
+    if len(pages) > 1 and not (tiff.is_svs or tiff.is_qpi):
+        return containers.slide_of(list(_plain_members(request, file, pages, largest)), request)
+    return _image(request, file, largest, tiff_metadata.recorded_mpp(tiff, largest.keyframe), channels)
+
+
+def _may_be_scan(series: Any) -> bool:
+    return "S" in series.axes and not series.keyframe.is_reduced
+
+
+def _plain_members(request: Request, file: SharedFile, pages: Mapping[int, Any], largest: Any) -> Iterator[Member]:
+    for number, series in pages.items():
+        page = series.keyframe
+        name = "" if series is largest else f"{series.name} {page.tags.valueof('PageName', '')} {page.description}"
+        image = _image(request, file, series, tiff_metadata.recorded_mpp(page.parent, page), [])
+        yield Member(number, name, image, scaled_by_tags=True)
 
 
 def _lost_its_description(tiff: Any) -> bool:
@@ -51,13 +65,17 @@ def _lost_its_description(tiff: Any) -> bool:
 
 
 def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Member]:
-    described = enumerate(ome.described_images(tiff.ome_metadata))
+    images = ome.described_images(tiff.ome_metadata)
+    unscaled = not any(image.states_pixel_size for image in images)
+    described = enumerate(images)
     for series in tiff.series:
         # tifffile leaves out images that have no pixels, and takes in those of neighbouring files.
         for number, image in described:
             if image.size == _size(series.keyframe) and series.name in (image.name, ""):
                 if series.keyframe.parent is tiff:
-                    yield Member(number, image.name, _image(request, file, series, image.mpp, image.channels))
+                    tagged = tiff_metadata.recorded_mpp(tiff, series.keyframe) if unscaled else None
+                    slide = _image(request, file, series, image.mpp or tagged, image.channels)
+                    yield Member(number, image.name, slide, scaled_by_tags=tagged is not None)
                 break
         else:
             raise UnsupportedError("OME-XML that does not describe the file's images")
@@ -89,11 +107,21 @@ def _own_levels(file: SharedFile, series: Any, channels: int) -> list[TiffLevel]
     levels: list[TiffLevel] = []
     for level in sorted(series.levels, key=lambda level: -level.keyframe.size):
         finer, page = levels[-1] if levels else None, level.keyframe
-        planes = [level.pages[number] for number in range(min(len(level.pages), channels))]
-        here = [plane for plane in planes if plane is not None and plane.parent is page.parent]
         downsample = _downsample(_size(series.keyframe), page, finer.downsample) if finer else 1.0
-        levels.append(TiffLevel(file, here or [page], downsample, finer))
+        levels.append(TiffLevel(file, _planes(level, channels), downsample, finer))
     return levels
+
+
+def _planes(level: Any, channels: int) -> list[Any]:
+    page = level.keyframe
+    if level.is_truncated:  # past 4 GB, ImageJ describes only the first plane, and the others follow it
+        starts = (tuple(start + number * page.nbytes for start in page.dataoffsets) for number in range(channels))
+        return [
+            tifffile.TiffFrame(page.parent, number, keyframe=page, dataoffsets=at, databytecounts=page.databytecounts)
+            for number, at in enumerate(starts)
+        ]
+    planes = [level.pages[number] for number in range(min(len(level.pages), channels))]
+    return [plane for plane in planes if plane is not None and plane.parent is page.parent] or [page]
 
 
 def _downsample(full: tuple[int, int], page: Any, finer: float) -> float:

@@ -17,6 +17,7 @@ from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.slides.base import WHITE, Box, Slide
 from wsi_ipf.pathology.slides.canvas import BLOCK_PX, Canvas, resampled
 from wsi_ipf.pathology.slides.grid import Grid
+from wsi_ipf.pathology.slides.level_check import require_matching_canvases
 from wsi_ipf.pathology.slides.refusals import not_brightfield
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tissue import Masks, find_tissue, focus_score
@@ -91,6 +92,8 @@ class Tiler:
         factor = max(1, round(wanted / coarse.downsample), math.ceil(fitting / coarse.downsample))
         overview, downsample = coarse.overview(factor * coarse.downsample, workers)
         _require_light_background(slide, overview, downsample)
+        if slide.large_tiles:
+            require_matching_canvases(slide, [coarse, self.canvas])
 
         masks = _find_tissue_in_each(slide.images, overview, downsample, mpp)
         tissue = grid.share_of(masks.tissue, downsample)

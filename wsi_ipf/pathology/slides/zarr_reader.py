@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
+from numpy.typing import NDArray
 
-from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.arrays import Mask, Pixels
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides import colour, containers, ome
 from wsi_ipf.pathology.slides.base import (
@@ -26,16 +27,17 @@ from wsi_ipf.pathology.slides.channels import Channel, why_unusable
 from wsi_ipf.pathology.slides.colour import Samples
 from wsi_ipf.pathology.slides.containers import Member
 
-SAMPLE_PX = 256
+SAMPLE_PX = 1024
 
 
 class Multiscale:
     """One entry of a group's `multiscales`."""
 
-    def __init__(self, group: Any, described: dict[str, Any]) -> None:
-        self.described = described
+    def __init__(self, root: Path, group: Any, described: dict[str, Any]) -> None:
+        self.root, self.described = root, described
         self.axes = [axis["name"].upper() for axis in described["axes"]]
         self.arrays = [group[dataset["path"]] for dataset in described["datasets"]]
+        self.file_shape = dict(zip(self.axes, self.arrays[0].shards or self.arrays[0].chunks, strict=True))
 
     def size(self, level: int) -> tuple[int, int]:
         shape = self.arrays[level].shape
@@ -61,15 +63,37 @@ class Multiscale:
         kept = [axis for axis in self.axes if axis in window]
         samples = self.arrays[level][tuple(window.get(axis, 0) for axis in self.axes)]
         native = samples.dtype.newbyteorder("=")
-        return np.ascontiguousarray(samples.transpose([kept.index(axis) for axis in "YXC"]), native)
+        samples = np.ascontiguousarray(samples.transpose([kept.index(axis) for axis in "YXC"]), native)
+        if samples.min() == 0 and not self.written.all():
+            samples[self._unscanned(level, x, y, samples)] = np.iinfo(native).max
+        return samples
+
+    @cached_property
+    def written(self) -> Mask:
+        """Which of the finest level's files exist, in any channel, by row and column."""
+        finest = self.arrays[0]
+        counts = [math.ceil(size / self.file_shape[axis]) for axis, size in zip(self.axes, finest.shape, strict=True)]
+        folder = self.root / finest.path
+        exists = [(folder / finest.metadata.encode_chunk_key(place)).exists() for place in np.ndindex(*counts)]
+        by_place = np.moveaxis(np.reshape(exists, counts), [self.axes.index(axis) for axis in "YX"], [0, 1])
+        return np.asarray(by_place.reshape(*by_place.shape[:2], -1).any(2))
+
+    def _unscanned(self, level: int, x: int, y: int, samples: Samples) -> Mask:
+        """What was never written reads as black, and coarser levels were made from that black."""
+
+        def files(first: int, count: int, axis: str) -> NDArray[np.intp]:
+            centres = (np.arange(first, first + count) + 0.5) * self.downsample(level)
+            return np.minimum(centres, self.size(0)["XY".index(axis)] - 1).astype(np.intp) // int(self.file_shape[axis])
+
+        written = self.written[np.ix_(files(y, samples.shape[0], "Y"), files(x, samples.shape[1], "X"))]
+        return np.asarray(~written & ~samples.any(2))
 
     def white(self) -> int:
         if self.arrays[0].dtype == np.uint8:
             return WHITE
-        width, height = self.size(-1)
-        diagonal = zip(colour.a_few_of(range(width)), colour.a_few_of(range(height)), strict=False)
-        corners = ((max(0, x - SAMPLE_PX), max(0, y - SAMPLE_PX)) for x, y in diagonal)
-        return colour.full_scale(self.read(-1, x, y, SAMPLE_PX, SAMPLE_PX) for x, y in corners)
+        places = colour.a_few_of(np.argwhere(self.written).tolist())
+        corners = ((column * self.file_shape["X"], row * self.file_shape["Y"]) for row, column in places)
+        return colour.full_scale(self.read(0, x, y, SAMPLE_PX, SAMPLE_PX) for x, y in corners)
 
 
 def load(request: Request) -> Slide:
@@ -99,7 +123,7 @@ def _members(path: Path, root: Any) -> Iterator[Member]:
         channels = [Channel(name=channel.get("label") or "") for channel in shown]
         if number in declared:
             name, channels = declared[number].name or name, declared[number].channels + channels
-        yield Member(number, name, _image(path, Multiscale(group, described), channels))
+        yield Member(number, name, _image(path, Multiscale(path, group, described), channels))
 
 
 def _image_groups(root: Any) -> list[Any]:

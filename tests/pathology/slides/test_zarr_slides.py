@@ -1,0 +1,56 @@
+"""OME-Zarr: deep samples, chunks that were never written, and damaged ones."""
+
+import numpy as np
+import pytest
+import zarr
+from made import psnr
+from made_slides import reduced, section, seen
+
+import wsi_ipf
+
+PIXELS = section(640, 512)
+
+
+def write_zarr(path, levels, version=2, **options):
+    """Zarr writes no chunk that is all black."""
+    group = zarr.open_group(path, mode="w", zarr_format=version)
+    for number, level in enumerate(levels):
+        group.create_array(
+            str(number), data=np.moveaxis(level, 2, 0), fill_value=0, **{"chunks": (1, 128, 128)} | options
+        )
+    pyramid = {
+        "axes": [{"name": "c"}, *({"name": name, "unit": "micrometer"} for name in "yx")],
+        "datasets": [
+            {"path": str(n), "coordinateTransformations": [{"type": "scale", "scale": [1, 4 * 2**n, 4 * 2**n]}]}
+            for n in range(len(levels))
+        ],
+    }
+    attributes = {"multiscales": [pyramid], "omero": {"channels": [{"label": x} for x in ("Red", "Green", "Blue")]}}
+    group.attrs.update({"ome": attributes} if version == 3 else attributes)
+    return path
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_deep_samples_are_scaled_by_the_bits_in_use(bits, tmp_path):
+    samples = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2")
+    np.testing.assert_array_equal(seen(write_zarr(tmp_path / "a.zarr", [samples])), PIXELS)
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(16)], ids=["8 bits", "12 bits"])
+@pytest.mark.parametrize("layout", [{}, {"version": 3, "shards": (3, 128, 128), "chunks": (3, 64, 64)}], ids=str)
+def test_unwritten_chunks_are_white_at_every_level_and_ink_stays_black(layout, scale, tmp_path):
+    stored = PIXELS.copy()
+    stored[40:60, 40:60] = 0
+    expected = stored.copy()
+    stored[:, 384:], expected[:, 384:] = 0, 255
+    path = write_zarr(tmp_path / "a.zarr", [stored * scale, reduced(stored, 2) * scale], **layout)
+    for downsample in (1, 2):
+        assert psnr(seen(path, downsample), reduced(expected, downsample)) > 45, downsample
+
+
+@pytest.mark.parametrize("codec", ["zlib", "gzip", "lzma", "bz2", "zstd", "blosc"])
+def test_a_damaged_chunk_is_named_as_damage(codec, tmp_path):
+    path = write_zarr(tmp_path / "a.zarr", [PIXELS[:256, :256]], compressors={"id": codec})
+    (path / "0/1.1.1").write_bytes(b"x" * 100)
+    with pytest.raises(wsi_ipf.InputError, match=r"a\.zarr: cannot be read .*corrupt"):
+        wsi_ipf.tile(path, tmp_path / "store")
