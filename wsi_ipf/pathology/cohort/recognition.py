@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import file_digest, pixel_digest
@@ -21,13 +20,7 @@ from wsi_ipf.workflow.likeness.pieces import Piece, pieces_in, worth_a_closer_lo
 from wsi_ipf.workflow.lineage import Lineage
 
 OVERVIEW_PX = 2048  # along the longer side
-
-
-class Kinds(NamedTuple):
-    """What a table lists. Where it has both, one picture may be there as each, with and without a pixel size."""
-
-    slides: bool
-    patches: bool
+MOST_PICTURES = 500  # without a pixel size that are also compared as slides, which is slow
 
 
 def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> list[str | None]:
@@ -50,7 +43,7 @@ def _close_up(slide: Slide, piece: Piece) -> Pixels:
 
 def lineages_of(rows: Sequence[Row], reporter: Reporter) -> list[tuple[str, Lineage]]:
     """Each row's case and lineage. An image that cannot be read is known by its bytes alone."""
-    kinds = Kinds(slides=not all(row.ready_made for row in rows), patches=any(row.ready_made for row in rows))
+    as_slides, has_patches = _compared_as_slides(rows), any(row.ready_made for row in rows)
     lineages: list[tuple[str, Lineage]] = []
     with Workers() as workers, reporter.working(f"Comparing {counted(len(rows), 'image')}") as update:
         for row in rows:
@@ -58,14 +51,21 @@ def lineages_of(rows: Sequence[Row], reporter: Reporter) -> list[tuple[str, Line
             with reading(row.path):
                 of_file = file_digest(row.path)
             try:
-                lineages.append((row.case, _lineage(row, of_file, kinds, workers)))
+                lineages.append((row.case, _lineage(row, of_file, row in as_slides, has_patches, workers)))
             except SlideError as error:
                 reporter.say(f"{error} Near copies of it cannot be found.")
                 lineages.append((row.case, Lineage(sources=frozenset({of_file}))))
     return lineages
 
 
-def _lineage(row: Row, of_file: str, kinds: Kinds, workers: Workers) -> Lineage:
+def _compared_as_slides(rows: Sequence[Row]) -> set[Row]:
+    """Beside slides, a picture without a pixel size may show one of them. It is then among the largest."""
+    slides = {row for row in rows if not row.ready_made}
+    pictures = sorted((row for row in rows if row.ready_made), key=lambda row: row.path.stat().st_size)
+    return slides.union(pictures[-MOST_PICTURES:]) if slides else set()
+
+
+def _lineage(row: Row, of_file: str, as_slide: bool, among_patches: bool, workers: Workers) -> Lineage:
     with open_slide(row.path, row.scene) as slide:
         if slide.unusable:
             raise SlideError(f"{row.path}: {slide.unusable}.")
@@ -77,8 +77,8 @@ def _lineage(row: Row, of_file: str, kinds: Kinds, workers: Workers) -> Lineage:
             wanted = max(1, side / OVERVIEW_PX)
             overview, downsample = Canvas(slide, wanted).overview(wanted, workers)
         is_small, fingerprints = side <= MAX_READY_MADE_PX, []
-        if kinds.slides or not is_small:
+        if as_slide or not is_small:
             fingerprints += slide_fingerprints(slide, overview, downsample)
-        if row.ready_made or (kinds.patches and is_small):
+        if row.ready_made or (among_patches and is_small):
             fingerprints.append(patch_fingerprint(overview))
     return Lineage(sources=frozenset(sources), fingerprints=frozenset(filter(None, fingerprints)))
