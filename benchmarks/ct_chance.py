@@ -40,7 +40,8 @@ def shuffled(method: str, table: Path, folder: Path, random: np.random.Generator
             marks[["x", "y", "z"]] = random.permutation(found[["x", "y", "z"]].to_numpy())[: len(marks)]
             marks["diameter_mm"] = 4
         marks.assign(label=random.permutation(marks["label"])).to_csv(folder / name, index=False)
-    rows[["case", "path", column, *["label"] * (method == "ila")]].to_csv(folder / "table.csv", index=False)
+    kept = ["case", "path", column, "label"] if method == "ila" else ["case", "path", column]
+    rows[kept].to_csv(folder / "table.csv", index=False)
     return folder / "table.csv"
 
 

@@ -1,5 +1,7 @@
 """What released versions wrote opens whole."""
 
+import shutil
+
 import numpy as np
 import pytest
 from made import TINY, read_rows, write_table
@@ -66,3 +68,25 @@ def test_a_generator_and_a_model_of_format_1_are_found_finished(released):
     wsi_ipf.sample(released / "generator", released / "synthetic", 4)
     wsi_ipf.train(released / "store", released / "model", config=config)
     assert sorted(released.rglob("*")) == before
+
+
+def test_a_study_of_format_1_keeps_its_work_when_its_store_comes_back(released):
+    table, out, config = released / "patches/cohort.csv", released / "study", released / "settings.toml"
+    wsi_ipf.tile_study(table, out, config=config, tiling={"size": 24})
+    shutil.rmtree(out / "store")
+    assert not wsi_ipf.plan_study(table, out, config=config).tasks
+
+
+def test_a_damaged_file_of_format_1_is_not_taken_over(released):
+    (weights,) = released.glob("study/work/fold-1/generator-positive-*/generator-0.safetensors")
+    weights.write_bytes(weights.read_bytes()[:1000])
+    ahead = wsi_ipf.plan_study(released / "patches/cohort.csv", released / "study", config=released / "settings.toml")
+    assert [task.name for task in ahead.tasks] == ["fold-1/generator-positive"]
+
+
+def test_the_plan_names_a_change_of_family(released):
+    arguments = released / "patches/cohort.csv", released / "study"
+    ahead = wsi_ipf.plan_study(*arguments, config=released / "settings.toml", generator={"model": "stylegan"})
+    assert {reason for task in ahead.tasks for reason in task.reasons} == {
+        "generator.model changed from pggan to stylegan (--gan-model pggan goes back)"
+    }

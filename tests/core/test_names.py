@@ -8,8 +8,9 @@ from wsi_ipf.core.names import canonical, respelled, usual_spellings
 SAME = [
     ("007", "7", "7.0", "7,00", "\uff17", "\u0667"),
     ("P-9", "P9", "p 9", "P_009", "P\u20139", "P - 9", "\uff30\uff19", "P\u200d9", "P.9"),
+    ("P9", "P- 9", "P -9", "P--9", "P_-9", "P#9", "P:9", "P9.", "P9_"),
     ("S21-003", "s21/3", "S21.003", "S 21 3"),
-    ("Leeds", "LEEDS"),
+    ("Leeds", "LEEDS", "Leeds."),
     ("St. James's", "St James\u2019s"),
     ("Z\u00fcrich", "Zu\u0308rich"),
     ("non-IPF", "Non IPF", "non_ipf"),

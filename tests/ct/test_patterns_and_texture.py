@@ -336,7 +336,7 @@ def test_a_tables_problems_are_all_named_before_any_work(tmp_path, run):
         tmp_path / "t.csv", [("a", "a.nii", "p.csv"), ("b", "gone.nii", "p.csv")], ("case", "path", "points")
     )
     status, printed = run("ct", "texture", "study", table, "-o", tmp_path / "out")
-    assert status == 2
+    assert status == 2, printed
     assert all(cause in printed for cause in ("gone.nii", "'fibrosis' is none of", "too few cases"))
     assert not (tmp_path / "out").exists()
 

@@ -128,6 +128,14 @@ def test_a_lone_task_has_a_log_and_a_status_before_its_folder_is_whole(tmp_path)
     assert wsi_ipf.status(tmp_path / "out").finished
 
 
+def test_a_lone_task_is_not_called_finished_over_a_damaged_file(tmp_path):
+    made = task("generator", lambda context: (context.folder / "weights").write_text("good"))
+    run_alone(made, tmp_path / "out", "cpu", SILENT)
+    (tmp_path / "out/weights").write_text("evil")
+    with pytest.raises(wsi_ipf.InputError, match="weights: is missing or damaged"):
+        run_alone(made, tmp_path / "out", "cpu", SILENT)
+
+
 def test_status_refuses_other_folders(tmp_path, run):
     for folder in (tmp_path, tmp_path / "missing"):
         status, printed = run("status", folder)

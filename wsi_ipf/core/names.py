@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 ALPHANUMERIC = r"[^\W_]"
 # What may stand between the parts of a name. A hyphen that joins nothing, as in `UIP-`, is a sign and stays.
-JOINT = rf"(?<={ALPHANUMERIC})(?:-|\s+-\s+|[\s_./]+)(?={ALPHANUMERIC})"
+# So does one that only follows a word, as in `ER- PR+`.
+JOINT = rf"(?<={ALPHANUMERIC})(?!-[\s/]+[^\W\d_])[-\s_./#:]+(?={ALPHANUMERIC})|(?<={ALPHANUMERIC})[._]+$"
 DECIMAL = r"(?<![\w.])(?P<whole>\d+)[.,](?P<fraction>\d+)(?![\d.])"
 PART = re.compile(rf"{DECIMAL}|(?P<number>\d+)|{JOINT}|(?P<sign>\S)")
 

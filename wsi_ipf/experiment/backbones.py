@@ -144,7 +144,7 @@ def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
     if not architecture and (file.parent / CONFIG_FILE).is_file():
         return name, _described(file.parent / CONFIG_FILE, input_px), file
     if not architecture and not timm.is_model(file.stem):
-        raise InputError(f"{file}: has no {CONFIG_FILE} beside it. Name its architecture, as in resnet50={file}.")
+        raise InputError(f"{file}: has no {CONFIG_FILE} beside it. Name its model, as in resnet50.tv_in1k={file}.")
     return name, _of_architecture(architecture or file.stem, file, input_px), file
 
 

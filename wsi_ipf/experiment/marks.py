@@ -23,7 +23,7 @@ MARKS = {
     ),
     "random-start": Mark("No ImageNet weights", "The networks started from random weights."),
     "leaking": Mark(
-        "Leaking", "The pooled-gan arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
+        "Leaking", "The primary arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
     ),
     "failed-audit": Mark(
         "Pretrained on a failed set", "Its synthetic patches failed their audit: they are unlike tissue, or copy it."

@@ -1,6 +1,6 @@
 """The one way in which results reach their folder: staged, the earlier ones moved aside, and then renamed."""
 
-import filecmp
+import csv
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from wsi_ipf.core.log import logged
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.experiment.results import CASES, VIEWER_INDEX
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, kind_of, write_manifest
-from wsi_ipf.workflow.board import WORK
+from wsi_ipf.workflow.board import WORK, mark_published
 from wsi_ipf.workflow.folders import claimed, is_free, set_aside, was_claimed
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.records import Record
@@ -27,7 +27,7 @@ class Published(Record):
     """The details of a results folder's manifest."""
 
     files: Mapping[str, str] = {}  # the digest of each one, by its path
-    look: str = ""  # a digest of what shaped the last results; version 0.1 recorded none
+    look: str = ""  # a digest of the last scores, and of the choices behind them; version 0.1 recorded none
     earlier_looks: int = 0
     first_primaries: Mapping[str, Sequence[str]] = {}  # by preset: what a slide study first named as primary
 
@@ -39,25 +39,31 @@ class Publisher:
         self.folder, self.names, self.reporter, self.stage = folder, names, reporter, folder / STAGE
         self._before = Artifact.open(folder)
         self.record = self._before.details_as(Published)
+        self.is_up_to_date = False  # with this run's work
 
-    def count_look(self, look: str) -> int:
+    def count_look(self, *choices: object) -> int:
         """How many times the folder showed other results before these. Stage the tables first.
 
-        `look` is a digest of what shapes them, so that a rerun which changes no figure is no new look.
+        A rerun is a new look if it changes a case's score, or one of the `choices`.
         """
-        record, shown = self.record, self.folder / CASES
+        record, scores = self.record, _scores_in(self.stage)
+        look = digest(scores, choices)
         if record.look:
             earlier = record.earlier_looks + int(record.look != look)
         else:  # the first run, one after version 0.1, or one after the manifest was lost
-            other = shown.is_file() and not filecmp.cmp(shown, self.stage / CASES, shallow=False)
-            earlier = sum(1 for _ in self.folder.glob(f"{EARLIER}-*/{CASES}")) + int(other)
+            shown = [
+                folder for folder in (self.folder, *self.folder.glob(f"{EARLIER}-*")) if (folder / CASES).is_file()
+            ]
+            earlier = len(set(map(_scores_in, shown)) - {scores})
         self.record = record.model_copy(update={"look": look, "earlier_looks": earlier})
         return earlier
 
     def is_current(self, key: str) -> bool:
         """Whether these very results are there, and whole."""
         files = self.record.files
-        return self._before.key == key and bool(files) and files.items() <= self._digests(self.folder).items()
+        same = self._before.key == key and bool(files)
+        self.is_up_to_date = same and files.items() <= self._digests(self.folder).items()
+        return self.is_up_to_date
 
     def publish(self, key: str = "", settings: Mapping[str, Any] | None = None, lineage: Lineage | None = None) -> None:
         """Without a key, the results are known by their content."""
@@ -76,6 +82,7 @@ class Publisher:
                 shutil.move(self.stage / name, self.folder / name)
         details = self.record.model_dump(mode="json")
         write_manifest(self.folder, self._before.kind, key or digest(fresh), settings, lineage, details)
+        self.is_up_to_date = True
 
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""
@@ -130,6 +137,20 @@ class Publisher:
         return {path.relative_to(folder).as_posix(): whole_digest(path) for path in paths if path.is_file()}
 
 
+def _scores_in(folder: Path) -> str:
+    """A digest of its table of cases that changes with no row order, file name or rounding."""
+    with (folder / CASES).open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        rows = [[_rounded(cell) for name, cell in row.items() if name != "scan"] for row in csv.DictReader(file)]
+    return digest(sorted(rows))
+
+
+def _rounded(cell: object) -> str:
+    try:
+        return f"{float(str(cell)):.6f}"
+    except ValueError:
+        return str(cell)
+
+
 @contextmanager
 def publishing(
     folder: Path, kind: str, names: Sequence[str], reporter: Reporter, scratch: Iterable[str] = ()
@@ -154,6 +175,8 @@ def publishing(
         shutil.rmtree(publisher.stage, ignore_errors=True)
         try:
             yield publisher
+            if publisher.is_up_to_date:
+                mark_published(folder / WORK)
         finally:
             shutil.rmtree(publisher.stage, ignore_errors=True)
 

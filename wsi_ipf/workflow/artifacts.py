@@ -21,7 +21,9 @@ Typed = TypeVar("Typed", bound=BaseModel)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-FIELDS = frozenset({"wsi_ipf_format", "kind", "key", "settings", "versions", "details", "lineage"})
+FIELDS = {"wsi_ipf_format": int, "kind": str, "key": str} | dict.fromkeys(
+    ("settings", "versions", "details", "lineage"), dict
+)
 PACKAGES = (
     "wsi-ipf",
     "torch",
@@ -54,6 +56,7 @@ class Provenance(Record):
 
     version: int  # of its step
     inputs: dict[str, str]  # their keys
+    details: str  # a digest of the manifest's
     files: dict[str, FileFacts]  # what it wrote at the top of its folder
     released_key: str | None = None  # its key in version 0.1, if that made it
 
@@ -73,9 +76,9 @@ class Artifact:
         manifest = read_json(path / MANIFEST)
         if not isinstance(manifest, dict) or "wsi_ipf_format" not in manifest:
             raise InputError(f"{path}: was not written by wsi-ipf. Check the path.")
-        if manifest["wsi_ipf_format"] > FORMAT:
+        if _is_newer(manifest):
             raise InputError(f"{path}: was written by a newer wsi-ipf. Upgrade to open it.")
-        if not manifest.keys() >= FIELDS:
+        if not _is_whole(manifest):
             raise InputError(f"{path / MANIFEST}: is damaged. Restore it, or make its folder again.")
         if kind and manifest["kind"] != kind:
             hint = (
@@ -101,6 +104,11 @@ class Artifact:
     @property
     def settings(self) -> Mapping[str, Any]:
         return self.manifest["settings"]
+
+    @property
+    def run_seed(self) -> int | None:
+        """Of the run whose task made it."""
+        return self.settings.get("seed")
 
     @property
     def versions(self) -> Mapping[str, str]:
@@ -134,8 +142,16 @@ class Artifact:
 def kind_of(path: Path) -> str | None:
     """The kind of artifact in a folder, if there is one."""
     manifest = _parsed(path)
-    whole = manifest and (manifest.keys() >= FIELDS or manifest.get("wsi_ipf_format", 0) > FORMAT)
-    return manifest.get("kind") if manifest and whole else None
+    return manifest.get("kind") if manifest and (_is_newer(manifest) or _is_whole(manifest)) else None
+
+
+def _is_newer(manifest: Mapping[str, Any]) -> bool:
+    return isinstance(version := manifest.get("wsi_ipf_format"), int) and version > FORMAT
+
+
+def _is_whole(manifest: Mapping[str, Any]) -> bool:
+    typed = all(isinstance(manifest.get(name), kind) for name, kind in FIELDS.items())
+    return typed and Lineage().to_json().keys() <= manifest["lineage"].keys()
 
 
 def is_damaged(path: Path) -> bool:

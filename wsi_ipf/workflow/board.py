@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
 from wsi_ipf.core.progress import Update
 from wsi_ipf.workflow.records import Record
@@ -24,13 +27,22 @@ class Board(Record):
 
     tasks: Sequence[Listed]
     devices: int = 1
+    published: bool = False  # the results beside the work folder are those of these tasks
 
     def write(self, work: Path) -> None:
         write_json(work / BOARD, self.model_dump())
 
     @classmethod
     def read(cls, work: Path) -> "Board":
-        return cls.model_validate(read_json(work / BOARD))
+        try:
+            return cls.model_validate(read_json(work / BOARD))
+        except ValidationError as error:
+            raise InputError(f"{work / BOARD}: is damaged. The next run writes it again.") from error
+
+
+def mark_published(work: Path) -> None:
+    if (work / BOARD).is_file():
+        Board.read(work).model_copy(update={"published": True}).write(work)
 
 
 class Progress(Record):

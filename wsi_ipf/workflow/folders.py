@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -104,9 +104,11 @@ def claimed(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
 
 def was_claimed(folder: Path) -> bool:
     """Whether this program wrote the folder, judged without its manifest."""
-    inner = chain(folder.glob(f"*/{MANIFEST}"), folder.glob(f"work/*/*/{MANIFEST}"))
-    ours = any(folder.glob("parts/*/part.json")) or any(kind_of(manifest.parent) for manifest in inner)
-    return (folder / LOCK).exists() and ours
+    if any(folder.glob("parts/*/part.json")) or any(
+        kind_of(path.parent) for path in folder.glob(f"work/*/*/{MANIFEST}")
+    ):
+        return True
+    return (folder / LOCK).exists() and any(kind_of(path.parent) for path in folder.glob(f"*/{MANIFEST}"))
 
 
 def set_aside(path: Path, suffix: str) -> Path:

@@ -8,6 +8,7 @@ from wsi_ipf.core.digests import LENGTH
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.damage import damaged_file
 from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
@@ -15,14 +16,19 @@ OTHER_INPUT = "their input changed"
 OTHER_STORE = "the store's patches, cases or labels changed"
 
 
-def reasons_for(pending: Sequence[Task], shelf: Shelf) -> dict[Task, list[str]]:
+def reasons_for(
+    pending: Sequence[Task], shelf: Shelf, known: Mapping[Task, str] | None = None
+) -> dict[Task, list[str]]:
     """For tasks in order. One that was never done has none; one that waits for another has that one's."""
     reasons: dict[Task, list[str]] = {}
     for task in pending:
         inherited = [reason for need in task.needs for reason in reasons.get(need, [])]
-        changes = [_changes(task, earlier) for earlier in shelf.namesakes(task)]
-        found = [*min(changes, key=len), *inherited] or [OTHER_INPUT] if changes else []
-        reasons[task] = list(dict.fromkeys(found))
+        if known and task in known:
+            reasons[task] = [known[task]]
+        elif changes := [_changes(task, earlier) for earlier in shelf.namesakes(task)]:
+            reasons[task] = list(dict.fromkeys([*min(changes, key=len), *inherited])) or [OTHER_INPUT]
+        else:
+            reasons[task] = []
     return reasons
 
 
@@ -32,9 +38,11 @@ def say_why(reasons: Iterable[Sequence[str]], reporter: Reporter) -> None:
 
 
 def _changes(task: Task, earlier: Artifact) -> list[str]:
+    if damaged_file(earlier.path):
+        return ["their earlier result is damaged"]
     changes, provenance = [], earlier.provenance
-    if earlier.settings.get("seed") != task.run_seed:
-        return [f"seed changed from {earlier.settings.get('seed')} to {task.run_seed}"]
+    if earlier.run_seed != task.run_seed:
+        return [f"seed changed from {earlier.run_seed} to {task.run_seed}"]
     if (provenance.version if provenance else 1) != task.step.version:
         changes.append("this version of wsi-ipf computes them differently")
     if provenance and "store" in task.inputs:

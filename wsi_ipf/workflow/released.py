@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from wsi_ipf.core.digests import digest, file_digest, whole_digest
-from wsi_ipf.core.files import write_json
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
+from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
 
 RELEASED_STEP_VERSION = 1
@@ -17,7 +16,7 @@ Finder = Callable[[Task], Artifact | None]  # a task's artifact, if it is there
 
 def is_result_of(artifact: Artifact, task: Task, find: Finder) -> bool:
     """Whether version 0.1 made this artifact for what is now this task."""
-    if artifact.provenance or (artifact.kind, RELEASED_STEP_VERSION) != (task.step.kind, task.step.version):
+    if "task" in artifact.manifest or (artifact.kind, RELEASED_STEP_VERSION) != (task.step.kind, task.step.version):
         return False
     recorded = {name: value for name, value in artifact.settings.items() if name != "seed"}
     if artifact.key != _released_key(task, recorded, find):
@@ -29,10 +28,10 @@ def is_result_of(artifact: Artifact, task: Task, find: Finder) -> bool:
     return settings.shaping() == task.settings.shaping()
 
 
-def rekey(artifact: Artifact, task: Task) -> None:
+def rekeyed(artifact: Artifact, task: Task) -> Artifact:
     """It keeps its old key too, by which the artifacts that were built on it are recognised."""
-    provenance = task.provenance(artifact.path).model_copy(update={"released_key": artifact.key})
-    write_json(artifact.path / MANIFEST, {**artifact.manifest, "key": task.key, "task": provenance.model_dump()})
+    provenance = task.provenance(artifact.path, artifact.details).model_copy(update={"released_key": artifact.key})
+    return Artifact(artifact.path, {**artifact.manifest, "key": task.key, "task": provenance.model_dump()})
 
 
 def _released_key(task: Task, settings: Mapping[str, Any], find: Finder) -> str:

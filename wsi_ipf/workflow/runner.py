@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.log import logged
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.workflow import released
 from wsi_ipf.workflow.artifacts import Artifact, kind_of
 from wsi_ipf.workflow.board import Board, Listed
+from wsi_ipf.workflow.damage import damaged_file
 from wsi_ipf.workflow.folders import is_finished, partial_of
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.shelf import Shelf, in_order
@@ -60,9 +62,12 @@ def open_runner(shelf: Shelf, machines: Machines) -> Iterator[Runner]:
 
 def holds_result(path: Path, task: Task) -> bool:
     """Whether a folder of the user's choice holds this task's artifact. Anything else in it is an error."""
-    if kind_of(path) and released.is_result_of(Artifact.open(path), task, lambda need: None):
-        return True
-    return is_finished(path, task.key)
+    is_released = kind_of(path) and released.is_result_of(Artifact.open(path), task, lambda need: None)
+    if not (is_released or is_finished(path, task.key)):
+        return False
+    if damaged := damaged_file(path, every_byte=True):
+        raise InputError(f"{damaged}: is missing or damaged. Restore it, or delete its folder and run again.")
+    return True
 
 
 def run_alone(task: Task, path: Path, device: str, reporter: Reporter) -> Artifact:

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.workflow import released
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, kind_of
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, kind_of
+from wsi_ipf.workflow.damage import damaged_file
 from wsi_ipf.workflow.folders import KEY_IN_NAME, set_aside
 from wsi_ipf.workflow.tasks import Task
 
@@ -32,6 +33,8 @@ class Shelf:
         if folder.is_symlink() and not folder.exists():
             raise InputError(f"{folder}: links to {folder.readlink()}, which is not there. Mount it, or make it.")
         self.folder, self.reporter = folder, reporter
+        self._checked: set[Task] = set()
+        self._released: dict[Task, Artifact] = {}  # the damaged ones too, to recognise what was built on them
 
     def path(self, task: Task) -> Path:
         return self.folder / f"{task.name}-{task.key[:KEY_IN_NAME]}"
@@ -54,36 +57,39 @@ class Shelf:
     def check(self, task: Task, every_byte: bool = False) -> None:
         """Set the task's artifact aside if it is damaged, so that it is made again."""
         path = self.path(task)
-        if path.exists() and (damaged := _damaged_file(path, task.key, every_byte)):
-            kept = set_aside(path, "damaged")
-            self.reporter.say(f"{damaged} is missing or damaged, so that task alone runs again. It is now in {kept}")
+        if path.exists() and (every_byte or task not in self._checked):
+            self._checked.add(task)
+            if damaged := damaged_file(path, every_byte):
+                self._set_aside(path, damaged)
+            elif Artifact.open(path).key != task.key:
+                self._set_aside(path, path / MANIFEST)
 
     def namesakes(self, task: Task) -> list[Artifact]:
         """What a task of this name made from other settings or inputs, newest first."""
-        paths = self.folder.glob(f"{glob.escape(task.name)}-{'[0-9a-f]' * KEY_IN_NAME}")
-        whole = [path for path in paths if kind_of(path)]
+        whole = [path for path in self._folders_named_as(task) if kind_of(path)]
         return [Artifact.open(path) for path in sorted(whole, key=lambda path: -path.stat().st_mtime_ns)]
 
+    def _folders_named_as(self, task: Task) -> list[Path]:
+        return list(self.folder.glob(f"{glob.escape(task.name)}-{'[0-9a-f]' * KEY_IN_NAME}"))
+
     def _take_over(self, task: Task) -> None:
+        for path in filter(is_damaged, self._folders_named_as(task)):
+            self._set_aside(path, path / MANIFEST)
         for artifact in self.namesakes(task):
             if released.is_result_of(artifact, task, self._find):
-                released.rekey(artifact, task)
+                self._released[task] = artifact
+                if damaged := damaged_file(artifact.path):
+                    self._set_aside(artifact.path, damaged)
+                    return
+                write_json(artifact.path / MANIFEST, released.rekeyed(artifact, task).manifest)
             elif artifact.key != task.key:  # if it is, a run was stopped between these two steps
                 continue
             artifact.path.rename(self.path(task))
             return
 
     def _find(self, task: Task) -> Artifact | None:
-        return self.result(task) if self.path(task).exists() else None
+        return self._released.get(task) or (self.result(task) if self.path(task).exists() else None)
 
-
-def _damaged_file(path: Path, key: str, every_byte: bool) -> Path | None:
-    if not kind_of(path) or (artifact := Artifact.open(path)).key != key or not artifact.provenance:
-        return path / MANIFEST
-    for name, recorded in artifact.provenance.files.items():
-        file = path / name
-        if not file.is_file() or file.stat().st_size != recorded.size:
-            return file
-        if every_byte and whole_digest(file) != recorded.digest:
-            return file
-    return None
+    def _set_aside(self, folder: Path, damaged: Path) -> None:
+        kept = set_aside(folder, "damaged")
+        self.reporter.say(f"{damaged} is missing or damaged, so its task runs again. Its folder is now {kept}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.log import LOG
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, kind_of
 from wsi_ipf.workflow.board import BOARD, WORK, Board, Listed, Progress
 from wsi_ipf.workflow.folders import LOCK, PARTIAL, is_locked, lock_of
 
@@ -32,22 +32,26 @@ class Status:
 
 
 def status(folder: Path | str) -> Status:
-    """Of a study, or of the output of any other command, finished or not."""
+    """Of the output of a command that tiles, trains or scores, finished or not."""
     folder = Path(folder)
     if PARTIAL in folder.name:
         folder = folder.with_name(folder.name.partition(PARTIAL)[0])
     if (folder / WORK / BOARD).is_file():
-        found = _of_board(Board.read(folder / WORK), folder / WORK)
+        board = Board.read(folder / WORK)
+        found, has_results = _of_board(board, folder / WORK), board.published and bool(Artifact.open(folder).key)
     elif not (folder / MANIFEST).exists() and (begun := _begun(folder)):
         found = _of_board(Board(tasks=[Listed(name=path.name, folder=path.name) for path in begun]), folder.parent)
         found.log = _newest([partial / LOG for path in begun for partial in _partials(path)])
         return found
-    elif folder.is_dir():
+    elif (folder / MANIFEST).exists():
         found = Status(active=False, sample_grid=_newest(list(folder.glob("samples/[!.]*.png"))))
+        has_results = (
+            bool(Artifact.open(folder).key) or (folder / "report.html").exists()
+        )  # CT in version 0.1 had no key
     else:
-        raise InputError(f"{folder}: is not the output folder of a command. Check the path.")
+        raise InputError(f"{folder}: is not the output of a command that tiles, trains or scores. Check the path.")
     found.active = found.active or is_locked(folder / LOCK)
-    found.finished = bool(Artifact.open(folder).key) and not (found.active or found.left)
+    found.finished = has_results and not (found.active or found.left)
     found.log = _newest([folder / LOG])
     return found
 
@@ -69,7 +73,7 @@ def _of_board(board: Board, work: Path) -> Status:
     for task in board.tasks:
         path, partials = work / task.folder, _partials(work / task.folder)
         grids += [grid for place in (path, *partials) for grid in place.glob("samples/[!.]*.png")]
-        if (path / MANIFEST).is_file():
+        if kind_of(path):
             found.done.append(task.name)
         elif live := [partial for partial in partials if is_locked(lock_of(partial))]:
             remaining.append((task, progress := Progress.read(live[0])))

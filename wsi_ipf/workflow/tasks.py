@@ -72,12 +72,13 @@ class Task:
     def needs(self) -> list["Task"]:
         return [source for source in self.inputs.values() if isinstance(source, Task)]
 
-    def provenance(self, folder: Path) -> Provenance:
+    def provenance(self, folder: Path, details: Mapping[str, Any]) -> Provenance:
         """Of its artifact, once the files are written."""
         paths = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
         return Provenance(
             version=self.step.version,
             inputs={name: source.key for name, source in self.inputs.items()},
+            details=digest(details),
             files={
                 path.name: FileFacts(size=path.stat().st_size, digest=whole_digest(path))
                 for path in paths
@@ -95,7 +96,7 @@ def execute(task: Task, path: Path, inputs: Mapping[str, Artifact], device: str,
                 outcome = task.step.function(context, task.settings)
             settings = task.settings.model_dump(mode="json") | {"seed": task.run_seed}
             manifest = new_manifest(task.step.kind, task.key, settings, outcome.lineage, outcome.details)
-            write_json(folder / MANIFEST, manifest | {"task": task.provenance(folder).model_dump()})
+            write_json(folder / MANIFEST, manifest | {"task": task.provenance(folder, outcome.details).model_dump()})
             for checkpoint in folder.glob(f"*{CHECKPOINT}"):
                 checkpoint.unlink()
     return Artifact.open(path)

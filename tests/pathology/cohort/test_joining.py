@@ -26,7 +26,8 @@ def test_init_joins_by_whole_ids_and_lists_the_rest(tmp_path, run):
     }
     assert (status, problems, text.count("Not matched")) == (1, [], 4)
     assert all(name in text for name in ("P11.svs", "cases P1 and P2", "stray.geojson", "case P3"))
-    assert run(*arguments)[0] == 2
+    status, printed = run(*arguments)
+    assert status == 2, printed
 
 
 def test_init_never_takes_a_block_number_or_part_of_an_id_for_a_patient(tmp_path):

@@ -95,7 +95,7 @@ def test_every_problem_is_reported_at_once_before_any_work(tmp_path, run):
     rows = [("1", "IPF", "a.svs"), ("1", "NSIP", "b.svs"), ("2", "IPF", "c.svs"), ("3", "NSIP", "copy.svs")]
     rows += [("4", "IPF", "gone.svs"), ("5", "NSIP", "broken.svs"), ("6", "", "d.svs")]
     status, text = run("study", write_table(tmp_path / "cohort.csv", rows), "-o", tmp_path / "out")
-    assert status == 2
+    assert status == 2, text
     for cause in (
         "case 1 has the labels IPF and NSIP",
         "under cases 2 and 3",

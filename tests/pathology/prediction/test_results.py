@@ -13,7 +13,8 @@ import wsi_ipf
 
 
 def test_unseen_cases_are_scored_as_the_mean_of_their_patches(lab, tmp_path, run):
-    assert run("evaluate", lab.model, lab.new, "-o", tmp_path)[0] == 0
+    status, printed = run("evaluate", lab.model, lab.new, "-o", tmp_path)
+    assert status == 0, printed
     cases, patches = read_rows(tmp_path / "cases.csv"), read_rows(tmp_path / "patches.csv")
     for case in cases:
         mean = np.mean([float(row["probability"]) for row in patches if row["case"] == case["case"]])

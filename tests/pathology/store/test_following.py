@@ -98,3 +98,20 @@ def test_sameness_holds_across_tables(folder, tmp_path):
 def test_loose_slides_with_like_names_stay_separate_cases(tmp_path):
     slides = [small_slide(tmp_path / "007.svs"), small_slide(tmp_path / "7.svs", 1)]
     assert [entry.case for entry in wsi_ipf.tile(slides, tmp_path / "store", size=16).store.entries] == ["007", "7-2"]
+
+
+def test_a_table_that_was_corrected_and_saved_under_another_name_is_followed(tmp_path):
+    rows = [(f"c{n}", "IPF", small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+    wsi_ipf.tile(write_table(tmp_path / "a.csv", rows[:3]), tmp_path / "store", size=16)
+    corrected = write_table(tmp_path / "a_v2.csv", [*rows[:2], ("c2", "IPF", "3.svs")])
+    store = wsi_ipf.tile(corrected, tmp_path / "store", size=16).store
+    assert [(entry.case, entry.name) for entry in store.entries] == [("c0", "0"), ("c1", "1"), ("c2", "3")]
+
+
+@pytest.mark.parametrize(("edited", "left"), [("first", ["1", "2", "3"]), ("second", ["0", "1", "2", "3"])])
+def test_a_slide_in_two_tables_follows_the_first(edited, left, tmp_path):
+    rows = [(f"c{n}", "IPF", small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+    tables = {"first": rows[:3], "second": [rows[0], rows[3]]}
+    for name, listed in [*tables.items(), (edited, tables[edited][1:])]:
+        store = wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / "store", size=16).store
+    assert [entry.name for entry in store.entries] == left

@@ -58,7 +58,8 @@ def test_shares_match_a_count_of_pixels(width, height, size, stride):
 
 
 def test_tile_writes_the_documented_store(tmp_path, run):
-    assert run("tile", small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")[0] == 0
+    status, printed = run("tile", small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")
+    assert status == 0, printed
     rows = read_rows(tmp_path / "store/patches.csv")
     assert list(rows[0])[:7] == ["case", "label", "slide", "x", "y", "size", "tissue"]
     assert {(row["case"], row["label"], row["slide"], row["size"]) for row in rows} == {("a", "", "a", "64")}
@@ -142,7 +143,7 @@ def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
     (tmp_path / "text.ndpi").write_text("not a slide")
     (tmp_path / "nothing.tif").touch()
     status, text = run("tile", tmp_path, "-o", tmp_path / "store")
-    assert status == 1
+    assert status == 1, text
     assert all(name in text for name in ("cut.svs", "holed.svs", "cut.czi", "text.ndpi", "nothing.tif"))
     assert {row["slide"] for row in read_rows(tmp_path / "store/patches.csv")} == {"good"}
 
@@ -251,7 +252,8 @@ def test_regions_are_never_ignored_in_silence(tmp_path, run):
         '{"type": "Polygon", "coordinates": [[[0, 0], [200, 0], [200, 200], [0, 200]]]}'
     )
     arguments = ("tile", slide, "-o", tmp_path / "store", "--roi-exclude", "Vesel")
-    assert run(*arguments)[0] == 2
+    status, printed = run(*arguments)
+    assert status == 2, printed
     status, text = run(*arguments, "--roi", tmp_path / "r.geojson")
     assert (status, "no region file has the class Vesel" in text) == (2, True), text
     wsi_ipf.tile(slide, tmp_path / "store", roi=tmp_path / "r.geojson")

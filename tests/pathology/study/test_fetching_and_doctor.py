@@ -10,7 +10,8 @@ from wsi_ipf.pathology.study import doctor
 
 def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, downloadable, run, monkeypatch):
     downloadable("resnet18")
-    assert run("weights", "fetch", "--preset", "quick", "-o", tmp_path / "weights")[0] == 0
+    status, printed = run("weights", "fetch", "--preset", "quick", "-o", tmp_path / "weights")
+    assert status == 0, printed
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
     command = (
@@ -28,7 +29,8 @@ def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, d
     assert "weights fetch" in run(*command)[1]
     assert "quick: lacks timm/resnet18.a1_in1k" in run("doctor")[1]
     monkeypatch.setenv(backbones.FOLDER_VARIABLE, str(tmp_path / "weights"))
-    assert run(*command)[0] == 0
+    status, printed = run(*command)
+    assert status == 0, printed
     assert "quick: all here" in run("doctor")[1]
 
 

@@ -153,7 +153,7 @@ def test_a_damaged_original_never_replaces_a_sound_model(study):
     assert whole_digest(original) == before["model/model.safetensors"]
 
 
-@pytest.mark.parametrize("content", ["", '{"wsi_ipf_format": 1, "ki', "[]", '{"wsi_ipf_format": 1}', None])
+@pytest.mark.parametrize("content", ['{"wsi_ipf_format": 1, "ki', "[]", None])
 def test_a_damaged_manifest_is_named_and_only_its_task_is_redone(study, content):
     (manifest,) = study.out.glob("work/fold-2/synthetic-*/manifest.json")
     manifest.unlink() if content is None else manifest.write_text(content)
@@ -162,10 +162,25 @@ def test_a_damaged_manifest_is_named_and_only_its_task_is_redone(study, content)
     assert str(manifest) in said.text, said.text
 
 
+@pytest.mark.parametrize(
+    "change", [{"wsi_ipf_format": "1"}, {"lineage": {}}, {"task": {}}, {"details": {}}, {"key": "0"}]
+)
+def test_a_manifest_that_still_parses_can_be_damaged(study, change):
+    (manifest,) = study.out.glob(f"work/fold-1/test_resnet-real-{'?' * 12}/manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert list(pending(study)) == ["fold-1/test_resnet-real"]
+
+
+def test_a_rerun_that_changes_no_score_is_no_new_look(study):
+    assert wsi_ipf.run_study(study.table, study.out, **SETTINGS, different_patients=True).metrics["earlier_looks"] == 0
+    assert wsi_ipf.status(study.out).finished
+
+
 @pytest.mark.parametrize("name", ["manifest.json", "store/manifest.json"])
 def test_a_study_outlives_its_own_manifests(study, name):
     before = digests(study.out)
     (study.out / name).write_text("\0" * 100)
+    (study.out / name).with_name(".lock").unlink(missing_ok=True)  # as after a copy that skips hidden files
     wsi_ipf.run_study(study.table, study.out, reporter=(said := Listener()), **SETTINGS)
     assert str(study.out / name) in said.text, said.text
     assert "Estimated time" not in said.text, said.text  # nothing was left to do

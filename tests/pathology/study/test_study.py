@@ -124,9 +124,11 @@ def test_a_study_never_runs_on_fewer_slides_unless_told(study, tmp_path, tiny_co
     arguments = ("study", table, "-o", tmp_path / "out", "--config", tiny_config, "--arms", "real", "--folds", 2)
     status, text = run(*arguments)
     assert (status, "glass.svs" in text, "--skip-failed" in text) == (2, True, True)
-    assert run(*arguments, "--skip-failed", "--until", "tile")[0] == 1
+    status, printed = run(*arguments, "--skip-failed", "--until", "tile")
+    assert status == 1, printed
     assert not (tmp_path / "out/work").exists()
-    assert run(*arguments, "--skip-failed")[0] == 1
+    status, printed = run(*arguments, "--skip-failed")
+    assert status == 1, printed
     assert "glass.svs" in (tmp_path / "out/report.html").read_text()
 
 

@@ -51,6 +51,9 @@ def test_a_model_pretrained_on_a_failed_set_is_not_shipped(arms, shipped, said, 
     assert (said in card, "The gan arm called" in card) == (True, False), card
     assert not wsi_ipf.plan_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=True).tasks
     assert wsi_ipf.status(tmp_path).finished
+    assert wsi_ipf.verdict_of(next(tmp_path.glob("work/all-cases/synthetic-*"))).failed
+    unaudited = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=False)
+    assert unaudited.metrics["model"]["arm"] == shipped
 
 
 def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_path):
@@ -61,7 +64,8 @@ def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_
 
 
 def test_a_received_set_is_cross_validated_against_as_many_real_steps(labs, passing_audit, tmp_path):
-    settings = BRIEF | {"arms": ["gan", "real-long"], "audit": True, "synthetic": labs / "received"}
+    received = shutil.copytree(labs / "received", tmp_path / "received")
+    settings = BRIEF | {"arms": ["gan", "real-long"], "audit": True, "synthetic": received}
     results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, reporter=wsi_ipf.Terminal(), **settings)
     assert not list(tmp_path.glob("work/*/generator*"))
     pretrained = [Model.open(path).training for path in tmp_path.glob("work/fold-1/*-pretrain-*")]
@@ -84,6 +88,8 @@ def test_a_received_set_of_the_cohorts_own_patients_is_refused_before_training(l
 
 def test_a_failed_verdict_follows_the_set_into_train_and_study(labs, small_audit_encoder, tmp_path):
     received = shutil.copytree(labs / "received", tmp_path / "received")
+    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY)
+    assert "pretrain: done" in (tmp_path / "model/run.log").read_text()
     wsi_ipf.audit_synthetic(received, labs / "their-store", tmp_path / "audit")
     wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY)
     assert "Pretrained on a failed set" in (tmp_path / "model/model_card.html").read_text()

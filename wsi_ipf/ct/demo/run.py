@@ -16,7 +16,7 @@ from wsi_ipf.ct.study.method import METHODS
 from wsi_ipf.ct.study.run import run_study
 from wsi_ipf.ct.texture.method import Texture
 from wsi_ipf.experiment.results import Results
-from wsi_ipf.workflow.artifacts import write_manifest
+from wsi_ipf.workflow.artifacts import Artifact, write_manifest
 from wsi_ipf.workflow.folders import building, claimed, is_finished
 
 PHANTOMS, DRAWING_VERSION = "phantoms", 1
@@ -29,9 +29,11 @@ def run_demo(output: Path | str = "ct-demo", *, reporter: Reporter = SILENT) -> 
     output = Path(output)
     with claimed(output, "ct demo", (PHANTOMS, *METHODS)), logged(reporter, output) as reporter:
         tables = draw_cohorts(output / PHANTOMS, reporter=reporter)
-        return {
+        results = {
             name: run_study(name, tables[name], output / name, preset="quick", reporter=reporter) for name in METHODS
         }
+        write_manifest(output, "ct demo", digest([Artifact.open(output / name).key for name in METHODS]))
+    return results
 
 
 def draw_cohorts(folder: Path, diffuse: int = 12, graded: int = 18, reporter: Reporter = SILENT) -> dict[str, Path]:

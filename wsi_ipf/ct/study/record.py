@@ -1,10 +1,9 @@
 """What the manifests of a prepared CT scan and of a CT model hold."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from wsi_ipf.experiment.ct_record import CtSettings
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.records import Record
 
@@ -24,20 +23,15 @@ class ModelFacts(Record):
     cases: int
 
 
-class ModelSettings(Record):
-    method: str
-    recipe: Mapping[str, Any]
-
-
 @dataclass(frozen=True)
 class CtModel:
     artifact: Artifact
-    settings: ModelSettings
+    settings: CtSettings
     facts: ModelFacts
 
     @classmethod
     def of(cls, artifact: Artifact) -> "CtModel":
-        return cls(artifact, artifact.settings_as(ModelSettings), artifact.details_as(ModelFacts))
+        return cls(artifact, artifact.settings_as(CtSettings), artifact.details_as(ModelFacts))
 
     @classmethod
     def open(cls, path: Path | str) -> "CtModel":

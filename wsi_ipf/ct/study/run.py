@@ -6,7 +6,6 @@ from os.path import exists
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.ct.study.method import ALL_GROUPS, Tables, method_named
@@ -236,10 +235,7 @@ def _published(method: AnyMethod, publisher: Publisher, scored: Scored) -> Resul
     for folder in (score.path / SCANS for score in scored.scores if (score.path / SCANS).exists()):
         shutil.copytree(folder, stage / SCANS, dirs_exist_ok=True)
     write_marked_tables(stage, scored.tables, scored.marks)
-    shaped_by = [
-        sorted(artifact.key for artifact in some) for some in (scored.fits, (s.artifact for s in cohort.scans))
-    ]
-    earlier_looks = publisher.count_look(digest(shaped_by, method.recipe.shaping()))
+    earlier_looks = publisher.count_look(sorted(fit.key for fit in scored.fits))
     summary = method.summarise(scored.tables, scored.fits)
     cases = len({scan.case for scan in cohort.scans})
     metrics: dict[str, Any] = {

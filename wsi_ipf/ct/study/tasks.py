@@ -37,8 +37,9 @@ class Job(Settings):
     different_patients: bool = False
 
     def shaping(self) -> dict[str, Any]:
-        """Neither the order of the scans, nor a setting that is left at its default."""
+        """Not the order of the scans, a setting that is left at its default, or how many models there are."""
         recipe = self.recipe and method_named(self.method)(self.recipe).recipe.shaping()
+        recipe = {name: value for name, value in recipe.items() if name not in ("folds", "repeats")}
         return super().shaping() | {"recipe": recipe, "rows": sorted(map(digest, self.rows.values()))}
 
     def scans(self, context: Context) -> list[Prepared]:

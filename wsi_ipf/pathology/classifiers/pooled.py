@@ -42,7 +42,7 @@ def pool_task(name: str, features: Task, purpose: Purpose, pooling: Pooling, rec
         pooling=pooling,
         fit=recipe.mil if pooling == "attention" else None,
     )
-    return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed)
+    return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed, features.files)
 
 
 def _labelled_bags(context: Context, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:

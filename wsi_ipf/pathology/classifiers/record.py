@@ -20,6 +20,7 @@ from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Task
 
 KIND = "model"
+FAILED_AUDIT = "failed-audit"  # a mark
 COLOUR_PX, COLOUR_WIDTH = 64, 6
 
 Pooling = Literal["mean", "count", "attention"]
@@ -41,6 +42,10 @@ class ModelJob(FeatureJob):
     tiling: TileSettings | None  # a store's key does not cover its settings, and new input is cut by them
     fit: FitSettings | None = None  # None where the fit has a closed form
     pooling: Pooling | None = None  # None for a fine-tuned network
+
+    def shaping(self) -> dict[str, Any]:
+        """An audit after the training changes no weight."""
+        return super().shaping() | {"marks": [mark for mark in self.marks if mark != FAILED_AUDIT]}
 
 
 class Purpose(NamedTuple):

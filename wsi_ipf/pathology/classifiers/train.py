@@ -1,20 +1,23 @@
 """Training one classifier on a store, outside a study."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.errors import refuse
+from wsi_ipf.core.files import write_json, write_text
+from wsi_ipf.core.log import LOG
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.labels import place_labels
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.fitting import Learner, backbone_for
-from wsi_ipf.pathology.classifiers.record import Model, Purpose
+from wsi_ipf.pathology.classifiers.record import FAILED_AUDIT, Model, Purpose
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.synthesis.received import ReceivedSet
-from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.runner import holds_result, run_alone
 from wsi_ipf.workflow.tasks import Task
@@ -47,7 +50,7 @@ def train(
     if synthetic:
         synthetic.require_like(view)
         reporter.say(synthetic.verdict.sentence)
-    marks = ("failed-audit",) if synthetic and synthetic.verdict.failed else ()
+    marks = (FAILED_AUDIT,) if synthetic and synthetic.verdict.failed else ()
     learner = Learner(backbone_for(backbone or recipe.backbones[0], recipe), recipe, marks)
 
     def finetuning(start: Task | Artifact | None) -> Task:
@@ -62,6 +65,16 @@ def train(
     else:
         interim = output.resolve().with_name(f"{output.resolve().name}.pretrained-{pretraining.key[:12]}")
         model = run_alone(finetuning(run_alone(pretraining, interim, device, reporter)), output, device, reporter)
+        write_text(output / LOG, "".join((folder / LOG).read_text("utf-8") for folder in (interim, output)))
         shutil.rmtree(interim)
+    model = _marked(model, marks)
     write_card(Model.of(model))
     return model
+
+
+def _marked(model: Artifact, marks: Sequence[str]) -> Artifact:
+    """Its set may have failed an audit since it was trained."""
+    own = Model.of(model).job.marks
+    if added := [mark for mark in marks if mark not in own]:
+        write_json(model.path / MANIFEST, {**model.manifest, "settings": {**model.settings, "marks": [*own, *added]}})
+    return Artifact.open(model.path)

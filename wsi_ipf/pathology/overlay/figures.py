@@ -39,7 +39,9 @@ def write_figure(path: Path, slide: ScoredSlide, marks: Sequence[str]) -> None:
     figure.suptitle(
         f"{entry.name}: case {entry.case}{label}, case probability {slide.case_probability:.2f}\n{slide.caveat}".strip()
     )
-    notes = [MARKS[mark].title for mark in marks] + ["Regions are outlined"] * bool(facts["regions"])
+    notes = [MARKS[mark].title for mark in marks]
+    if facts["regions"]:
+        notes.append("Regions are outlined")
     figure.supxlabel(". ".join([*notes, "Uncoloured areas were not scored."]), fontsize=9)
     with replacing(path) as temporary:
         figure.savefig(temporary, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})

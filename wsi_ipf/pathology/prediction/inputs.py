@@ -1,7 +1,7 @@
 """Cutting new input as a model's training slides were cut."""
 
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from wsi_ipf.pathology.cohort.table import caseless_problems
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.intake import Reading, take_in
+from wsi_ipf.pathology.store.sidecar import selections_of
 from wsi_ipf.pathology.store.tiling import Order, Tiled, tile_settings, update_store
 from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
 from wsi_ipf.pathology.store.views import same_scale
@@ -48,7 +49,6 @@ def tile_for(model: Model, inputs: Paths, store_path: Path, labelled: bool, repo
     if len(stores) == 1 and not rows:
         stores[0].require_patches()
         _require_no_cutting_options(stores[0], settings, reading, given)
-        _require_cut_alike(model, stores[0], settings)
         tiled = Tiled(stores[0], [], stores[0].why_empty(stores[0].entries))
     else:
         trained = model.training.tiling
@@ -62,6 +62,7 @@ def tile_for(model: Model, inputs: Paths, store_path: Path, labelled: bool, repo
         tiled = update_store(store_path, order, reporter)
     if not len(tiled.store):
         raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
+    _require_cut_alike(model, tiled.store, settings)
     return tiled
 
 
@@ -90,12 +91,15 @@ def _require_cut_alike(model: Model, store: Store, settings: TileSettings) -> No
     """Scale and size have their tolerances, in `require_like_training`."""
     if not (model.training.patch_um or model.training.tiling.patch_px):
         return  # it learned from ready-made patches, which no setting chose
-    differing = differing_settings(store.tiling, settings, store.entries)
-    if names := [name for name in differing if name not in (*SCALE_SETTINGS, "size")]:
-        raise InputError(
-            f"{store.path}: was cut with {described(store.tiling, names)}, and the model's slides with "
-            f"{described(settings, names)}, which would change the scores. Give its slides, or tile them alike."
-        )
+    as_slides = [replace(entry, kind="slide") if entry.is_exported else entry for entry in store.entries]
+    exported = [store.tiling.model_copy(update=found.model_dump()) for found in selections_of(store.entries)]
+    for cut_by in (store.tiling, *exported):
+        differing = differing_settings(cut_by, settings, as_slides)
+        if names := [name for name in differing if name not in (*SCALE_SETTINGS, "size")]:
+            raise InputError(
+                f"{store.path}: was cut with {described(cut_by, names)}, and the model's slides with "
+                f"{described(settings, names)}, which would change the scores. Give its slides, or tile them alike."
+            )
 
 
 def require_like_training(model: Model, view: View, whole_slide: bool, stated_um: float | None) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.experiment.guard import require_held_out
@@ -131,7 +130,7 @@ def _publish_evaluation(publisher: Publisher, scored: Results, model: Model, sto
         **classes.model_dump(),
         "marks": list(scored.marks),
         "left_out": scored.failures,
-        "earlier_looks": publisher.count_look(digest(model.artifact.key, store.key, sorted(cases["case"]))),
+        "earlier_looks": publisher.count_look(),
         "results": [{"name": "model", "backbone": backbone, **measures}],
         "site": site_check(view, classes),
     }

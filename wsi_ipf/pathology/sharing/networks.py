@@ -10,6 +10,7 @@ from wsi_ipf.core.digests import digest, whole_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import Reporter, counted
+from wsi_ipf.experiment.ct_record import CtSettings
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.pathology.classifiers.card import evidence_of, write_card
 from wsi_ipf.pathology.classifiers.features import ENCODER
@@ -17,6 +18,7 @@ from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.trained import WEIGHTS
 from wsi_ipf.pathology.sharing.datasheet import PAGE
 from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
+from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
 from wsi_ipf.workflow.training import load_state
 
@@ -91,11 +93,12 @@ def _model(source: Artifact) -> Copy:
 
 
 def _generator(source: Artifact) -> Copy:
-    settings = {**source.settings, "cases": {label: [] for label in source.settings["cases"]}}
+    generator = TrainedGenerator.of(source)
+    settings = {**source.settings, "cases": {label: [] for label in generator.job.cases}}
 
     def describe(copied: Artifact) -> None:
         shown = {name: value for name, value in settings.items() if name != "cases"}
-        render("generator_datasheet.html", copied.path / PAGE, classes=source.details["classes"], settings=shown)
+        render("generator_datasheet.html", copied.path / PAGE, classes=generator.classes, settings=shown)
 
     return Copy(
         source,
@@ -109,7 +112,8 @@ def _generator(source: Artifact) -> Copy:
 
 
 def _ct_model(source: Artifact) -> Copy:
-    method, recipe, notice = source.settings["method"], dict(source.settings["recipe"]), ""
+    settings = source.settings_as(CtSettings)
+    method, recipe, notice = settings.method, dict(settings.recipe), ""
     if method not in ("patterns", "nodules"):
         raise InputError(
             f"{source.path}: a model of `ct {method}` cannot be exported, as its support vectors and trees are "

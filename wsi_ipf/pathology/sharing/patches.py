@@ -19,7 +19,7 @@ from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, i
 from wsi_ipf.pathology.sharing.layouts import LAYOUTS, Listed, Placed
 from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.pathology.store.index import TABLE_COLUMNS, lineage_name
-from wsi_ipf.pathology.store.sidecar import SYNTHETIC_MARK, Origin, Sidecar
+from wsi_ipf.pathology.store.sidecar import SYNTHETIC_MARK, Origin, Selection, Sidecar
 from wsi_ipf.pathology.store.verdicts import verdict_of
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.lineage import Lineage
@@ -94,6 +94,8 @@ def _sidecar(store: Store, placed: Sequence[Placed]) -> Sidecar:
         for pixel_digest in store.column(entry, "digest"):
             sidecar.patches |= {next(upcoming).path.removesuffix(".png"): number, pixel_digest: number}
     sidecar.origins = list(numbers)
+    if any(entry.is_exported or (entry.kind == "slide" and not entry.synthetic) for entry in store.entries):
+        sidecar.selection = Selection.model_validate(store.tiling.model_dump())
     return sidecar
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from wsi_ipf.core.digests import folded
 from wsi_ipf.core.errors import InputError
@@ -29,23 +30,25 @@ class Succession:
 
     def _followed_tables(self) -> set[str | None]:
         """The old entries' tables of which the input holds the present version."""
-        cases = {row.case for row in self.rows.values() if row.table}
-        still_listed = defaultdict(list)
+        by_table = defaultdict(list)
         for entry in self.old:
             if entry.from_table and self.tables:
-                # Version 0.1 recorded no table, so there the case counts too: its path may have been corrected.
-                by_case = entry.table is None and entry.case in cases
-                still_listed[entry.table].append(entry.image in self.rows or self._has_content(entry) or by_case)
-        return {table for table, listed in still_listed.items() if self._follows(table, sum(listed) / len(listed))}
+                by_table[entry.table].append(entry)
+        return {table for table, entries in by_table.items() if self._follows(table, entries)}
 
-    def _follows(self, table: str | None, share_listed: float) -> bool:
-        if table is None:
-            return share_listed >= 0.5
+    def _follows(self, table: str | None, entries: Sequence[Entry]) -> bool:
+        cases = {row.case for row in self.rows.values() if row.table}
+        repeated = [entry.image in self.rows or self._has_content(entry) for entry in entries]
+        # The case counts too, as its path may have been corrected.
+        share = fmean(again or entry.case in cases for again, entry in zip(repeated, entries, strict=True))
+        if table is None:  # version 0.1 recorded none
+            return share >= 0.5
         if Path(table) in self.tables:
             return True
         if not Path(table).exists():  # it was moved or renamed
-            return share_listed > 0
-        return share_listed >= 0.5 and Path(table).name in {given.name for given in self.tables}  # it was copied
+            return any(repeated)
+        copied = Path(table).name in {given.name for given in self.tables}
+        return any(repeated) and (share > 0.5 or (copied and share == 0.5))  # or it was saved under another name
 
     def _has_content(self, entry: Entry) -> bool:
         return not self._contents.isdisjoint(entry.sources)
@@ -71,6 +74,8 @@ class Succession:
         new = []
         for entry in map(self._with_table, fresh):
             if known := entries.get(entry.image) or self._moved_from(entry, left):
+                if known.table and entry.table and known.table not in self._followed:
+                    entry = replace(entry, table=known.table)  # it goes on following the table that brought it
                 entries[known.image] = _updated(known, entry)
             else:
                 new.append(entry)

@@ -68,6 +68,11 @@ class Entry:
         return (self.path or "").lower().endswith(".czi")
 
     @property
+    def is_exported(self) -> bool:
+        """A real patch that `export` took from a slide."""
+        return self.kind == "patch" and self.in_regions is not None and not self.synthetic
+
+    @property
     def from_table(self) -> bool:
         if self.table is not None or self.kind == "generated":
             return bool(self.table)
@@ -185,9 +190,6 @@ class Store:
         """A digest that changes with its patches, case or label, and with no name or path."""
         facts = (entry.case, entry.label, entry.sources, entry.inherited, entry.synthetic, entry.patch_um)
         return digest(*facts, entry.in_regions, [self.column(entry, name) for name in ("digest", "x", "y")])
-
-    def content_key(self) -> str:
-        return digest([self.content_of(entry) for entry in self.entries])
 
     def describe(self) -> Outcome:
         """Write the table of patches, and return the rest of the index for the manifest."""

@@ -20,7 +20,9 @@ from wsi_ipf.pathology.store.cutting import Cutter
 from wsi_ipf.pathology.store.filling import clear_unused_parts, copy_parts, cut_all, cut_on_cluster
 from wsi_ipf.pathology.store.index import KIND, PARTS, QUALITY_PAGE, TABLE, Entry, Store
 from wsi_ipf.pathology.store.intake import take_in
+from wsi_ipf.pathology.store.keys import assign_key
 from wsi_ipf.pathology.store.quality import write_page
+from wsi_ipf.pathology.store.sidecar import selections_of
 from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
 from wsi_ipf.pathology.store.verdicts import keep_arrived_audits
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
@@ -38,6 +40,7 @@ class Order:
     keep_others: bool = False  # the images that it holds and that are not named now
     workers: int | None = None
     scheduler: Scheduler = None
+    key_file: Path | None = None  # see `assign_key`
     may_mix_scales: bool = False  # ready-made patches of no known scale beside other images
 
 
@@ -139,7 +142,8 @@ def draft(path: Path, order: Order, reporter: Reporter) -> Draft:
         reporter.say(notice)
 
     inherited = {**before.inherited, **arrived.inherited}
-    store = _keyed(Store(path, settings.size, entries, inherited, tiling=settings), before)
+    store = Store(path, settings.size, entries, inherited, tiling=_as_cut(settings, entries))
+    assign_key(store, before, order.key_file)
     tiled = Tiled(store, failures, store.why_empty(arrived.entries))
     manifest = new_manifest(KIND, store.key, store.tiling.model_dump(mode="json"), *store.index())
     replaces_other = bool(before.entries) and before.key != store.key
@@ -184,16 +188,10 @@ def _arrivals(path: Path, order: Order, merged: Sequence[Store], reporter: Repor
     return Store(path, settings.size, entries, inherited), failures
 
 
-def _keyed(store: Store, before: Store) -> Store:
-    """The same content under other names or in another order keeps its order and its key, so nothing is redone."""
-    store.key = store.content_key()
-    with suppress(InputError):  # an old part may have been deleted
-        earlier = [before.content_of(entry) for entry in before.entries]
-        if sorted(earlier) == sorted(map(store.content_of, store.entries)):
-            place = {content: number for number, content in enumerate(earlier)}
-            store.entries = sorted(store.entries, key=lambda entry: place[store.content_of(entry)])
-            store.key = before.key
-    return store
+def _as_cut(settings: TileSettings, entries: Sequence[Entry]) -> TileSettings:
+    """A store of exported patches records how they were chosen, so that its models cut new slides alike."""
+    selections = set() if any(entry.kind == "slide" for entry in entries) else selections_of(entries)
+    return settings.model_copy(update=selections.pop().model_dump()) if len(selections) == 1 else settings
 
 
 def commit(drafted: Draft) -> Tiled:

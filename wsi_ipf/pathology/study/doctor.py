@@ -33,14 +33,19 @@ def diagnose(folder: Path | str = ".") -> list[Check]:
     checks = [*_devices(), *_readers()]
     for extra in EXTRAS:
         remedy = missing_from(extra)
-        checks.append(Check("Extras", "note" if remedy else "ok", extra + " is missing" * bool(remedy), remedy or ""))
+        checks.append(
+            Check("Extras", "note" if remedy else "ok", f"{extra} is missing" if remedy else extra, remedy or "")
+        )
     if not any(check.state == "broken" for check in checks):  # finding the weights takes most of the package
         checks += _weights()
     existing = next(path for path in (Path(folder).resolve(), *Path(folder).resolve().parents) if path.exists())
     free = shutil.disk_usage(existing).free / 1e9
     remedy = f"A standard study can take {STUDY_GB} GB. Put -o on a larger disk; `study --dry-run` gives the figure."
     little = free < STUDY_GB
-    return [*checks, Check("Disk", "note" if little else "ok", f"{free:,.0f} GB free in {existing}", remedy * little)]
+    return [
+        *checks,
+        Check("Disk", "note" if little else "ok", f"{free:,.0f} GB free in {existing}", remedy if little else ""),
+    ]
 
 
 def _devices() -> Iterator[Check]:
@@ -87,4 +92,4 @@ def _weights() -> Iterator[Check]:
             f"elsewhere, copy DIR here, and set {FOLDER_VARIABLE} to it."
         )
         text = f"{preset}: " + (f"lacks {', '.join(missing)}" if missing else "all here")
-        yield Check("Weights", "note" if missing else "ok", text, remedy * bool(missing))
+        yield Check("Weights", "note" if missing else "ok", text, remedy if missing else "")

@@ -9,7 +9,7 @@ from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings, FitSettings
 from wsi_ipf.core.digests import case_digest, digest
 from wsi_ipf.pathology.classifiers.fitting import FitJob, patch_fitter
-from wsi_ipf.pathology.classifiers.record import FeatureJob
+from wsi_ipf.pathology.classifiers.record import FeatureJob, ModelJob
 from wsi_ipf.pathology.classifiers.scoring import ScoreJob
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.shared_tasks import SharedTasks
@@ -72,7 +72,11 @@ class Estimator:
         if isinstance(task.settings, SampleJob):
             return self.synthetic_patches * self.generator_px**2 * 3
         weights = task.files.get("weights")
-        return weights.stat().st_size if weights and task.step.kind in ("model", "features") else 0
+        job = task.settings
+        holds_backbone = isinstance(job, FeatureJob) and not (
+            isinstance(job, ModelJob) and job.pooling and not job.for_use
+        )
+        return weights.stat().st_size if weights and holds_backbone else 0
 
     @cached_property
     def _seconds_an_operation(self) -> float:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,12 @@ from wsi_ipf.core.progress import Reporter, counted, duration
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.estimate import Estimator
 from wsi_ipf.pathology.study.plan import Plan
+from wsi_ipf.pathology.synthesis.record import GeneratorJob, TrainedGenerator
+from wsi_ipf.workflow.artifacts import Artifact, kind_of
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.reasons import reasons_for, say_why
 from wsi_ipf.workflow.shelf import Shelf, in_order
+from wsi_ipf.workflow.tasks import Task
 
 TASK_NOUNS = {
     "generator": "generator",
@@ -45,11 +49,26 @@ def forecast(plan: Plan, shelf: Shelf, machines: Machines) -> Forecast:
     estimator = Estimator(plan.shared, machines.devices[0])
     tasks = [
         Pending(task.name, task.step.kind, estimator.seconds(task), estimator.disk_bytes(task), reasons)
-        for task, reasons in reasons_for(pending, shelf).items()
+        for task, reasons in reasons_for(pending, shelf, _other_families(pending, shelf)).items()
     ]
     torch.cuda.empty_cache()  # a worker may need this GPU next
     disk = shutil.disk_usage(shelf.folder if shelf.folder.exists() else shelf.folder.parent)
     return Forecast(tasks, len(in_order(goals)) - len(tasks), disk.free)
+
+
+def _other_families(pending: Sequence[Task], shelf: Shelf) -> dict[Task, str]:
+    """Families name their tasks differently, so a change of family is looked for in the task's whole folder."""
+    reasons = {}
+    for task in pending:
+        if isinstance(job := task.settings, GeneratorJob):
+            beside = [
+                Artifact.open(path) for path in shelf.path(task).parent.glob("*") if kind_of(path) == task.step.kind
+            ]
+            families = sorted({TrainedGenerator.of(artifact).settings.model for artifact in beside})
+            if families and job.gan.model not in families:
+                change = f"generator.model changed from {families[0]} to {job.gan.model}"
+                reasons[task] = f"{change} (--gan-model {families[0]} goes back)"
+    return reasons
 
 
 def announce(plan: Plan, ahead: Forecast, machines: Machines, reporter: Reporter, each_task: bool = False) -> None:

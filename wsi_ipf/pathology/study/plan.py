@@ -12,6 +12,7 @@ from wsi_ipf.pathology.classifiers.pooled import PermutationJob, permutation_tas
 from wsi_ipf.pathology.classifiers.scoring import score_task
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.audit_record import Audit, AuditVerdict
+from wsi_ipf.pathology.store.verdicts import verdict_of
 from wsi_ipf.pathology.study.arms import ARMS, PLAINEST
 from wsi_ipf.pathology.study.arms.arm import Arm
 from wsi_ipf.pathology.study.fold import Fold
@@ -45,8 +46,9 @@ class Plan:
         self.shared, self.recipe, self.audit_encoder = shared, shared.recipe, audit_encoder
         self.scorings: list[Scoring] = []
         self.audits: dict[str, Task] = {}  # by fold, and ALL_CASES for the set of the final model
-        for number, fold in enumerate(fold_names(folds), 1):
-            split, training = f"fold-{number}", [case for case in folds if folds[case] != fold]
+        self._split_of = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
+        for fold, split in self._split_of.items():
+            training = [case for case in folds if folds[case] != fold]
             held_out = [case for case in folds if folds[case] == fold]
             for run in self.runs:
                 for repeat in range(1, 1 + (self.recipe.repeats if run.arm.seeded else 1)):
@@ -98,10 +100,14 @@ class Plan:
 
     def verdict(self, shelf: Shelf, folds: Iterable[str]) -> AuditVerdict:
         """Of these folds' sets, by the audits that are finished. A received set serves all folds."""
-        received = self.shared.received
-        tasks = [self.audits[fold] for fold in ([ALL_CASES] if received else folds) if fold in self.audits]
-        audits = [Audit.of(shelf.result(task)) for task in tasks if shelf.path(task).exists()]
-        return AuditVerdict(audits=[*received.verdict.audits, *audits] if received else audits)
+        received, audits = self.shared.received, list[Audit]()
+        for fold in [ALL_CASES] if received else sorted(folds):
+            audit, synthetic = self.audits.get(fold), self.shared.synthetic_sets.get(self._split_of.get(fold, fold))
+            if audit and shelf.path(audit).exists():
+                audits.append(Audit.of(shelf.result(audit)))
+            if synthetic and shelf.path(synthetic).exists():  # a failure stands, even if the audit is then switched off
+                audits += [found for found in verdict_of(shelf.path(synthetic)).audits if found.standing == "failed"]
+        return AuditVerdict(audits=[*audits, *received.verdict.audits] if received else audits)
 
     def shipped(self, shelf: Shelf) -> Run:
         """Whose model goes into model/. No held-out score takes part in the choice."""
@@ -112,7 +118,7 @@ class Plan:
         return self._finals[self.shipped(shelf)]
 
     def goals(self, shelf: Shelf) -> list[Task]:
-        shelf.pending(self.audits.values())  # a damaged audit is set aside before it is read
+        shelf.pending([*self.audits.values(), *self.shared.synthetic_sets.values()])  # sets aside what is damaged
         return [*self.validation, self.final(shelf)]
 
     def _final(self, run: Run, cases: Sequence[str]) -> Task:

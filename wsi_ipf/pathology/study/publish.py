@@ -31,13 +31,14 @@ def publish(study: Study) -> Results:
     write_tables(publisher.stage, tables)
 
     marks = [*study.marks, "primary-changed"] if _primary_changed(study) else study.marks
-    look = digest(sorted(scoring.task.key for scoring in plan.scorings), plan.backbones, plan.recipe.primary_comparison)
     metrics = {
         **plan.shared.classes.model_dump(),
         "marks": marks,
         "left_out": study.left_out,
         "folds": study.folds,
-        "earlier_looks": publisher.count_look(look),
+        "earlier_looks": publisher.count_look(
+            plan.recipe.seed, plan.name_of(plan.primary), plan.recipe.primary_comparison
+        ),
         **_measure(plan, store, study.shelf, cases, patches),
     }
     metrics |= study_findings(metrics)

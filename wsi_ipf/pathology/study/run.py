@@ -30,7 +30,7 @@ from wsi_ipf.workflow.shelf import Shelf
 if TYPE_CHECKING:
     from wsi_ipf.pathology.study.forecast import Forecast
 
-STORE = "store"
+STORE, STORE_KEYS = "store", "store-keys.json"
 RESULT_NAMES = (CASES, PATCHES, METRICS, REPORT, OVERLAYS, MODEL)
 NAMES = (STORE, WORK, *RESULT_NAMES)
 
@@ -159,7 +159,8 @@ def _checked(request: Request) -> Cohort:
 def _tiled(request: Request, cohort: Cohort, publisher: Publisher, dry: bool = False) -> Draft:
     # In an order of their own, so that neither the table's rows nor the files' names shape the results.
     sources = sorted(cohort.inspection.sources, key=lambda source: (source.row.case, source.digests))
-    order = Order(replace(cohort.inspection, sources=sources), request.recipe.tiling, scheduler=request.scheduler)
+    inspection, key_file = replace(cohort.inspection, sources=sources), request.output / WORK / STORE_KEYS
+    order = Order(inspection, request.recipe.tiling, scheduler=request.scheduler, key_file=key_file)
     with claimed_store(request.output / STORE, order):
         drafted = draft(request.output / STORE, order, publisher.reporter)
         if drafted.replaces_other and not dry:

@@ -1,6 +1,7 @@
 """Auditing a synthetic store: on its own, or as a task of a study."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -177,6 +178,8 @@ def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     sets = [SyntheticSet(family_of(synthetic) or "received", labels, searched)]
     encoder = Backbone(job.encoder, context.files.get("weights"))
     audit = _audit(context.folder, sets, RealPatches(training, {}), encoder, context.device, context.update)
+    with suppress(OSError):  # a received store may be read-only; the study still has this artifact
+        record_audit(synthetic, audit)
     return Outcome(synthetic.view().lineage, audit.model_dump(mode="json"))
 
 

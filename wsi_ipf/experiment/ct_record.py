@@ -1,0 +1,11 @@
+"""The settings of a CT model. They lie here, as `export` reads them too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from wsi_ipf.workflow.records import Record
+
+
+class CtSettings(Record):
+    method: str
+    recipe: Mapping[str, Any]
