@@ -68,7 +68,7 @@ class Stain(NamedTuple):
     """Where a grey overview is darker than its glass, judged on a sample of one pixel in each `step`."""
 
     step: int
-    sample: NDArray[np.uint8]
+    sample: np.ndarray
     glass: float
     mask: Mask
 
@@ -98,7 +98,7 @@ def slide_fingerprint(overview: Pixels) -> str | None:
     if not stain.mask.any():
         return None
     left, top, width, height = (stain.step * side for side in cv2.boundingRect(stain.mask.view(np.uint8)))
-    shrink = slide_shrink(stain.step**2 * np.count_nonzero(stain.mask), max(width, height))
+    shrink = slide_shrink(stain.step**2 * int(np.count_nonzero(stain.mask)), max(width, height))
     margin = round(SLIDE_MARGIN_PX * shrink)
     framed = grey[max(0, top - margin) : top + height + margin, max(0, left - margin) : left + width + margin]
     small = _shrunk(framed, math.ceil(framed.shape[1] / shrink), math.ceil(framed.shape[0] / shrink))
@@ -107,7 +107,7 @@ def slide_fingerprint(overview: Pixels) -> str | None:
     return None if _is_plain(sketch.texture(), SLIDE_NOISE) else sketch.fingerprint()
 
 
-def find_stain(grey: NDArray[np.uint8], sample_px: int) -> Stain:
+def find_stain(grey: np.ndarray, sample_px: int) -> Stain:
     step = math.ceil(max(grey.shape) / sample_px)
     sample = np.asarray(cv2.blur(grey, (step, step)))[::step, ::step]
     scanned = sample[sample < UNSCANNED]
@@ -128,7 +128,7 @@ def blurred(picture: Picture, sigma: float) -> Picture:
 
 def _is_plain(picture: Picture, faintest: float) -> bool:
     grain = np.abs(picture - blurred(picture, 1.0))[2:-2, 2:-2]
-    return np.count_nonzero(grain > faintest) < LEAST_GRAINY_PX
+    return int(np.count_nonzero(grain > faintest)) < LEAST_GRAINY_PX
 
 
 def _shrunk(grey: np.ndarray, width: int, height: int) -> Picture:
