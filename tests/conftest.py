@@ -1,4 +1,5 @@
 import json
+import locale
 import os
 import shutil
 from pathlib import Path
@@ -80,3 +81,11 @@ def offline(monkeypatch):
 
     monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *arguments: None)
     monkeypatch.setattr(backbones, "hf_hub_download", unreachable)
+
+
+@pytest.fixture(autouse=True)
+def same_locale():
+    """ITK's DICOM writer leaves the process in the C locale, where later tests could not read UTF-8."""
+    before = locale.setlocale(locale.LC_CTYPE)
+    yield
+    locale.setlocale(locale.LC_CTYPE, before)

@@ -26,4 +26,4 @@ def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
 def test_a_missing_value_is_no_fold(cell):
     given = list(zip("abcde", ["1", "2", "1", "2", cell], strict=True))
     _, problems = choose_folds(dict.fromkeys("abcde", "IPF"), given, 2, 0)
-    assert [problem[:21] for problem in problems] == ["case e needs a `fold`"]
+    assert [problem.partition(" in all")[0] for problem in problems] == ["case e needs the same `fold`"]

@@ -76,7 +76,7 @@ def choose_folds(
             if cases < count
         ]
     problems = [
-        f"case {case} needs a `fold`, and the same `fold` in all its rows"
+        f"case {case} needs the same `fold` in all its rows, and not a missing value"
         for case, folds in named.items()
         if len(folds) > 1 or canonical(max(folds)) in MISSING
     ]

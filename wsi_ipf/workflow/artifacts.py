@@ -24,6 +24,7 @@ MANIFEST = "manifest.json"
 FIELDS = {"wsi_ipf_format": int, "kind": str, "key": str} | dict.fromkeys(
     ("settings", "versions", "details", "lineage"), dict
 )
+MEET_NEW_INPUT = ("model", "generator")  # kinds whose lineage is compared with images that come later
 PACKAGES = (
     "wsi-ipf",
     "torch",
@@ -177,6 +178,7 @@ def new_manifest(
     lineage: Lineage | None = None,
     details: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
+    lineage = lineage or Lineage()
     return {
         "wsi_ipf_format": FORMAT,
         "kind": kind,
@@ -184,7 +186,7 @@ def new_manifest(
         "settings": settings or {},
         "versions": versions(),
         "details": details or {},
-        "lineage": (lineage or Lineage()).to_json(),
+        "lineage": (lineage if kind in MEET_NEW_INPUT else lineage.without_cuttings()).to_json(),
     }
 
 

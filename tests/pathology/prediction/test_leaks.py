@@ -34,7 +34,8 @@ def test_a_match_on_id_alone_can_be_waived(lab, tmp_path, run):
     table = write_table(tmp_path / "cohort.csv", [("G0", "IPF", lab.root / "new/new0.svs")])
     status, text = run("evaluate", lab.model, table, "-o", tmp_path / "out")
     assert (status, "--different-patients" in text) == (2, True)
-    assert run("evaluate", lab.model, table, "-o", tmp_path / "out", "--different-patients")[0] == 0
+    status, printed = run("evaluate", lab.model, table, "-o", tmp_path / "out", "--different-patients")
+    assert status == 0, printed
 
 
 def test_lineage_follows_exported_synthetic_patches(lab, tmp_path):

@@ -3,6 +3,7 @@
 import huggingface_hub
 from made import patch_cohort
 
+from wsi_ipf import ct
 from wsi_ipf.core import extras
 from wsi_ipf.experiment import backbones
 from wsi_ipf.pathology.study import doctor
@@ -37,6 +38,7 @@ def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, d
 def test_what_is_missing_comes_with_its_install_line(run, monkeypatch):
     monkeypatch.setitem(doctor.READERS, "no_such_reader", ("some-reader", ""))
     monkeypatch.setitem(extras.EXTRAS, "ct", ("no_such_package",))
+    monkeypatch.delitem(vars(ct), "scan_info", raising=False)  # an earlier test may have loaded it
     status, printed = run("doctor")
     assert (status, "--force-reinstall some-reader" in printed, "GB free" in printed) == (1, True, True)
     assert "pip install '.[ct]'" in run("ct", "info", "scan.nii")[1]

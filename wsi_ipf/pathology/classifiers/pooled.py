@@ -74,7 +74,9 @@ def _fit(context: Context, job: ModelJob) -> Outcome:
             shutil.copyfile(context.inputs["features"].path / ENCODER, context.folder / ENCODER)
             encoder.load_state_dict(load_state(context.folder / ENCODER))
         save_familiar(context.folder, encoder, job.side, view, compute)
-    return Outcome(view.lineage, Training.on(view, store, job.classes, width=width).model_dump(mode="json"))
+    # A fold's head keeps no encoder, so it never scores new input.
+    lineage = view.lineage.without_cuttings() if job.backbone and not job.for_use else view.lineage
+    return Outcome(lineage, Training.on(view, store, job.classes, width=width).model_dump(mode="json"))
 
 
 def _attention_fitter(

@@ -197,7 +197,8 @@ def _as_cut(settings: TileSettings, entries: Sequence[Entry]) -> TileSettings:
 def commit(drafted: Draft) -> Tiled:
     """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
     store = drafted.tiled.store
-    keep_arrived_audits(store)
+    if len(store):
+        keep_arrived_audits(store)
     write_page(store)
     store.describe()
     write_json(store.path / MANIFEST, drafted.artifact.manifest)
