@@ -4,10 +4,22 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 from made import TINY, read_rows, write_table
 from PIL import Image
+from safetensors.torch import save_file
 
 import wsi_ipf
+from wsi_ipf.core.digests import digest, file_digest
+from wsi_ipf.core.progress import SILENT
+from wsi_ipf.experiment.backbones import find_backbone
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.classifiers.features import feature_task
+from wsi_ipf.pathology.classifiers.pooled import pool_task
+from wsi_ipf.pathology.classifiers.record import Purpose
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.workflow.artifacts import Artifact, write_manifest
+from wsi_ipf.workflow.shelf import Shelf
 
 
 def test_a_store_and_generator_of_format_1_open(released, tmp_path):
@@ -90,3 +102,19 @@ def test_the_plan_names_a_change_of_family(released):
     assert {reason for task in ahead.tasks for reason in task.reasons} == {
         "generator.model changed from pggan to stylegan (--gan-model pggan goes back)"
     }
+
+
+def test_a_pooling_arm_knows_its_weights_by_the_digest_that_format_1_took(released, tmp_path):
+    """That digest was of a sample, so the task must be able to find the file."""
+    save_file(timm.create_model("test_resnet").state_dict(), file := tmp_path / "weights.safetensors")
+    backbone = find_backbone(f"test_resnet.r160_in1k={file}", 32)
+    features = feature_task("features", Artifact.open(released / "store"), backbone)
+    purpose = Purpose(Classes(positive="IPF", negative=["NSIP"]), ["p0", "p1"])
+    task = pool_task("frozen", features, purpose, "mean", Recipe.load("quick", None))
+    keys = {"store": features.inputs["store"].key}
+    for name, made in (("features", features), ("frozen", task)):
+        settings = made.settings.model_dump(mode="json")
+        settings["backbone"]["weights"] = file_digest(file)
+        keys[name] = digest(made.step.kind, 1, settings, made.seed, keys)
+        write_manifest(tmp_path / f"work/{name}-{keys[name][:12]}", made.step.kind, keys[name], settings)
+    assert Shelf(tmp_path / "work", SILENT).pending([task]) == []

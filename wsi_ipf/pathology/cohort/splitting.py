@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from wsi_ipf.core.errors import InputError, refuse
-from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.log import Logged
+from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.experiment.guard import require_separate
 from wsi_ipf.pathology.cohort.recognition import lineages_of
 from wsi_ipf.pathology.cohort.table import Row, read_cohort, require_new, write_cohort
@@ -41,6 +42,8 @@ def split_cohort(
     require_separate(lineages_of(rows, reporter), different_patients, purpose="Splitting")
     write_cohort(train, [row for row in rows if row.case not in held_out])
     write_cohort(test, [row for row in rows if row.case in held_out])
+    cases = len({row.case for row in rows})
+    Logged(reporter, Path(output)).say(f"Held out {len(held_out)} of {counted(cases, 'case')}, with seed {seed}.")
     return train, test
 
 
