@@ -63,6 +63,8 @@ class ProjectedSettings(AdversarialSettings):
     code_length: int = setting(32, "Numbers that describe a real patch to the generator and the critic.")
     code_noise: float = setting(0.3, "Deviation of the noise on a code, whose own deviation is 1.")
     colour_jitter: float = setting(0.1, "The critic sees brightness, saturation and contrast vary by up to this.")
+    warm_up: int = setting(0, "Steps over which the learning rate first rises.")
+    glare_penalty: float = setting(0.0, "Weight against pixels that are driven beyond white or black.")
     decay: float = setting(0.6, "The last share of training, over which the learning rate falls to zero.")
 
     def __post_init__(self) -> None:
@@ -71,6 +73,7 @@ class ProjectedSettings(AdversarialSettings):
         self.require_between(8, 1024, "critic_channels")
         self.require_between(1, 128, "code_length")
         self.require_between(0.01, 1, "code_noise")
+        self.require_between(0, math.inf, "warm_up", "glare_penalty")
         self.require_between(0, 1, "colour_jitter", "decay")
 
     @property
@@ -128,7 +131,14 @@ register(
         ProjectedSettings,
         "gan.projected.trainer:Projected",
         presets={
-            EVERY_PRESET: {"latent": 32, "learning_rate": 1e-3, "images": 400_000, "batch": 16},
+            EVERY_PRESET: {
+                "latent": 32,
+                "learning_rate": 1e-3,
+                "images": 400_000,
+                "batch": 16,
+                "warm_up": 500,
+                "glare_penalty": 1,
+            },
             "quick": {
                 "resolution": 64,
                 "magnification": 1,
@@ -141,6 +151,8 @@ register(
                 "critic_pace": 2,
                 "code_length": 8,
                 "colour_jitter": 0,
+                "warm_up": 50,
+                "glare_penalty": 10,
             },
         },
         default_of=("quick", "standard"),

@@ -80,14 +80,15 @@ class ProjectedGenerator(Generator):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
-        return self.from_codes(latents, classes, self.mixture(latents[:, : self.sizes[0]], classes))
+        return self.unbounded(latents, classes, self.mixture(latents[:, : self.sizes[0]], classes)).tanh()
 
-    def from_codes(self, latents: Tensor, classes: Tensor, codes: Tensor) -> Tensor:
+    def unbounded(self, latents: Tensor, classes: Tensor, codes: Tensor) -> Tensor:
+        """The images for these codes, before tanh brings them into range."""
         _, coins, latent, layout, *noises = latents.split(self.sizes, 1)
         style = self.mapping(torch.cat([0.5 * latent, self.embedding(classes), self.code_gain * codes], 1))
         x = layout.reshape(-1, 4, 4, LAYOUT_WIDTH).permute(0, 3, 1, 2)
         for refine, double, noise in zip(self.refining, self.doubling, noises, strict=True):
             x = double(refine(x, style), style, noise)
-        images = torch.tanh(self.to_rgb(x).float() + self.tint(style).float()[..., None, None])
+        images = self.to_rgb(x).float() + self.tint(style).float()[..., None, None]
         # Tissue has no up, so the network need learn only one of the eight orientations.
         return turned_by(images, coins > 0)

@@ -19,6 +19,7 @@ from gan.projected.moves import shifted
 from gan.schedule import Stage
 from gan.training import Generator, Trainer, descend
 
+GLARE = 2.0  # before tanh; 250 of 255
 SHIFT = 1 / 16  # of the side
 GENERATOR_KERNEL_PACE, CRITIC_KERNEL_PACE = 0.7, 0.4  # Muon's rate, as a multiple of Adam's
 CALIBRATION_BATCHES, CALIBRATION_BATCH = 8, 32
@@ -75,7 +76,8 @@ class Projected(Trainer[ProjectedSettings]):
         with self.precision():
             # The frozen network looks at the generated images once, for both updates.
             real_maps = self._look(_scaled(real.images))
-            fake_maps = self._look(self.generator.from_codes(latents, classes, codes))
+            unbounded = self.generator.unbounded(latents, classes, codes)
+            fake_maps = self._look(unbounded.tanh())
             both = [torch.cat([seen, made.detach()]) for seen, made in zip(real_maps, fake_maps, strict=True)]
             scores = self.critic(both, classes.repeat(2), codes.repeat(2, 1))
         critic_loss = torch.stack([_hinge(*score.chunk(2)) for score in scores]).sum()
@@ -84,6 +86,8 @@ class Projected(Trainer[ProjectedSettings]):
         heads.requires_grad_(False)
         with self.precision():
             generator_loss = -torch.stack([score.mean() for score in self.critic(fake_maps, classes, codes)]).sum()
+        # Far out on tanh, the critic's slope no longer reaches the generator, and glass would stay blank white.
+        generator_loss += self.settings.glare_penalty * functional.relu(unbounded.abs() - GLARE).square().mean()
         descend(generator_loss, self.generator_optimiser, self.generator_muon)
         return {"critic": critic_loss, "generator": generator_loss}
 
@@ -96,6 +100,7 @@ class Projected(Trainer[ProjectedSettings]):
     def _set_rates(self) -> None:
         left, decay = 1 - self.steps_done / self.total_steps, self.settings.decay
         rate = self.settings.learning_rate * (left / decay if left < decay else 1)
+        rate *= min(1, (self.steps_done + 1) / (self.settings.warm_up + 1))
         self.generator_optimiser.param_groups[0]["lr"] = rate
         self.generator_muon.param_groups[0]["lr"] = rate * GENERATOR_KERNEL_PACE
         self.critic_optimiser.param_groups[0]["lr"] = rate * self.settings.critic_pace

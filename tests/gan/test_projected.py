@@ -107,3 +107,15 @@ def test_one_network_learns_each_classes_colour():
     for label, colour in enumerate(colours):
         drawn = next(sample(trainer.result(), 32, seed=0, label=label)).float().mean((0, 1, 2))
         assert (drawn - colour).abs().max() < 45, drawn
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_only_the_glare_penalty_brings_back_a_generator_that_draws_blank_white(penalty):
+    settings = ProjectedSettings(
+        "projected", 32, 8, 8, batch=2, learning_rate=0.01, warm_up=9, critic_channels=8, glare_penalty=penalty
+    )
+    trainer = Projected(settings, PatchesInMemory.of_noise(4, 32), Setup())
+    trainer.generator.tint.bias.data.fill_(30)
+    trainer.step()
+    # Adam's first step is its rate, of which the warm-up allows a tenth.
+    assert (30 - trainer.generator.tint.bias).tolist() == pytest.approx([0.001 * penalty] * 3, abs=1e-5)
