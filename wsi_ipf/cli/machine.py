@@ -10,6 +10,7 @@ import wsi_ipf
 from wsi_ipf.cli import options
 from wsi_ipf.cli.generator_options import Family
 from wsi_ipf.cli.options import finish, listed
+from wsi_ipf.cli.summary import conclude
 from wsi_ipf.core.progress import Terminal, counted
 
 weights = Typer(help="Pretrained weights, for machines without internet.", no_args_is_help=True)
@@ -44,5 +45,5 @@ def fetch(
         generator={"model": gan_model},
         reporter=Terminal(),
     )
-    print(f"{output} holds {counted(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it.")
-    finish(fetched.failures)
+    summary = f"{output} holds {counted(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it."
+    conclude(output, [summary], fetched.failures)

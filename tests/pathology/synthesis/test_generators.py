@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
+from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -99,3 +99,14 @@ def test_patches_too_small_for_the_model_are_refused(tmp_path):
     store = wsi_ipf.tile(patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
     with pytest.raises(wsi_ipf.InputError, match=r"too small.*from 32 to 256"):
         wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
+
+
+def test_a_generator_learns_no_mix_of_scales(tmp_path):
+    rows = [
+        ("a", "IPF", small_slide(tmp_path / "a.svs", 1).name, ""),
+        ("b", "IPF", small_slide(tmp_path / "b.svs", 2).name, 2),
+    ]
+    table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "mpp"))
+    wsi_ipf.tile(table, tmp_path / "store", patch_px=64, size=16)
+    with pytest.raises(wsi_ipf.InputError, match="µm wide"):
+        wsi_ipf.train_generator(tmp_path / "store", tmp_path / "generator", **TINY)

@@ -16,14 +16,16 @@ from gan.families import FAMILIES
 from gan.patches import Batch
 from gan.settings import RESOLUTIONS
 from gan.training import Setup
-from wsi_ipf.core.digests import case_digest, digest, folded
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.digests import case_digest, digest
+from wsi_ipf.core.errors import InputError, refuse
+from wsi_ipf.core.names import canonical
 from wsi_ipf.core.progress import SILENT, Reporter, Update
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.batches import PatchBatches, batched
 from wsi_ipf.pathology.store.selection import digests_of, view_of
+from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.synthesis.monitor import Monitor
 from wsi_ipf.pathology.synthesis.record import KIND, GeneratorJob, Learned, LearnedClass, network_file
 from wsi_ipf.workflow.artifacts import Artifact
@@ -137,9 +139,11 @@ def train_generator(
         cases[view.entries[0].label or UNLABELLED].append(case)
     if not cases:
         raise InputError(f"{store}: has no patches. See its quality.html.")
-    chosen = {name: found for name, found in cases.items() if label is None or folded(name) == folded(label)}
+    chosen = {name: found for name, found in cases.items() if label is None or canonical(name) == canonical(label)}
     if not chosen:
         raise InputError(f"{store}: has no patches labelled {label}. Give --label one of {', '.join(sorted(cases))}.")
+    learned = Store.of(artifact).view([case for found in chosen.values() for case in found])
+    refuse(training_problems(learned), store)
     task = generator_task("generator", artifact, chosen, recipe)
     reporter.say(f"The model is {recipe.generator.model}.")
     reporter.say(f"Sample grids and TensorBoard curves grow in {output}.partial-{task.key[:12]} until it is done.")

@@ -54,7 +54,8 @@ def _sample(context: Context, job: SampleJob) -> Outcome:
         if not (context.folder / PARTS / part).exists():
             with building(context.folder / PARTS / part, part) as folder:
                 written = write_pixels(folder, patches(generator, learned), job.per_class, size)
-                write_records(folder, written, model=generator.settings.model)
+                settings = generator.job.model_dump(mode="json")["gan"]  # for the datasheet of an export
+                write_records(folder, written, model=generator.settings.model, generator=settings)
         lineage = lineage_name(artifact.lineage)
         inherited[lineage] = artifact.lineage
         name = re.sub(r"[^\w-]", "_", f"synthetic-{len(entries) + 1}-{label[:80]}")
