@@ -18,7 +18,7 @@ def principal_codes(features: Tensor, chances: Tensor, length: int) -> Tensor:
 
 def clusters(codes: Tensor, chances: Tensor) -> list[Tensor]:
     """Up to COMPONENTS groups of row numbers, by halving the most spread group while both halves are large enough."""
-    divisible, final = [torch.arange(len(codes))], []
+    divisible, final = [torch.arange(len(codes))], list[Tensor]()
     while divisible and len(divisible) + len(final) < COMPONENTS:
         divisible.sort(key=lambda rows: float(chances[rows].sum() * _moments(codes[rows], chances[rows])[1].trace()))
         rows = divisible.pop()

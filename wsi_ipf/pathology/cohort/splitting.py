@@ -42,8 +42,8 @@ def split_cohort(
     require_separate(lineages_of(rows, reporter), different_patients, purpose="Splitting")
     write_cohort(train, [row for row in rows if row.case not in held_out])
     write_cohort(test, [row for row in rows if row.case in held_out])
-    cases = len({row.case for row in rows})
-    Logged(reporter, Path(output)).say(f"Held out {len(held_out)} of {counted(cases, 'case')}, with seed {seed}.")
+    total = len({row.case for row in rows})
+    Logged(reporter, Path(output)).say(f"Held out {len(held_out)} of {counted(total, 'case')}, with seed {seed}.")
     return train, test
 
 

@@ -1,7 +1,6 @@
 """The `generator` table, whose keys depend on the family that it names."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter
@@ -12,9 +11,13 @@ from gan.settings import GanSettings
 PAPER_PRESET = "paper"
 
 
-@cache
-def _adapter(settings: type) -> TypeAdapter[GanSettings]:
-    return TypeAdapter(settings)
+_ADAPTERS: dict[type[GanSettings], TypeAdapter[GanSettings]] = {}
+
+
+def _adapter(settings: type[GanSettings]) -> TypeAdapter[GanSettings]:
+    if settings not in _ADAPTERS:
+        _ADAPTERS[settings] = TypeAdapter(settings)
+    return _ADAPTERS[settings]
 
 
 def _validated(table: object) -> GanSettings:
