@@ -72,8 +72,8 @@ def test_only_the_points_that_3d_slicer_never_placed_are_left_out(tmp_path):
     table = write_table(tmp_path / "a.csv", rows, ("label", "l", "p", "s", "defined"))
     for path in (table, markups("defined", "undefined", " Defined")):
         assert [point.coordinates[0] for point, _ in read_marked(path, "a", KINDS, ())] == [0, 2]
-    with pytest.raises(InputError, match=r"positionStatus is 'defined\.'"):
-        read_marked(markups("defined", "defined."), "a", KINDS, ())
+    with pytest.raises(InputError, match=r"positionStatus is 'definde'"):
+        read_marked(markups("defined", "definde"), "a", KINDS, ())
     with pytest.raises(InputError, match="in um, not in mm"):
         read_marked(markups("defined", unit="um"), "a", KINDS, ())
 

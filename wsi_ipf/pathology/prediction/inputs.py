@@ -62,7 +62,6 @@ def tile_for(model: Model, inputs: Paths, store_path: Path, labelled: bool, repo
         tiled = update_store(store_path, order, reporter)
     if not len(tiled.store):
         raise InputError("\n".join(["There is nothing to score.", *tiled.failures, *tiled.empty]))
-    _require_cut_alike(model, tiled.store, settings)
     return tiled
 
 
@@ -87,10 +86,11 @@ def _require_no_cutting_options(store: Store, settings: TileSettings, reading: R
         raise InputError(f"{store.path}: is cut already, so {options} cannot apply. Give its slides.")
 
 
-def _require_cut_alike(model: Model, store: Store, settings: TileSettings) -> None:
+def require_cut_alike(model: Model, store: Store, options: dict[str, Any]) -> None:
     """Scale and size have their tolerances, in `require_like_training`."""
     if not (model.training.patch_um or model.training.tiling.patch_px):
         return  # it learned from ready-made patches, which no setting chose
+    settings = _settings(model, {name: options[name] for name in options.keys() & TileSettings.model_fields.keys()})
     as_slides = [replace(entry, kind="slide") if entry.is_exported else entry for entry in store.entries]
     exported = [store.tiling.model_copy(update=found.model_dump()) for found in selections_of(store.entries)]
     for cut_by in (store.tiling, *exported):

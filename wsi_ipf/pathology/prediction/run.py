@@ -21,7 +21,7 @@ from wsi_ipf.pathology.classifiers.trained import Scores, Trained
 from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.overlay.folder import write_overlays
 from wsi_ipf.pathology.overlay.scored import scored_slides
-from wsi_ipf.pathology.prediction.inputs import require_like_training, tile_for
+from wsi_ipf.pathology.prediction.inputs import require_cut_alike, require_like_training, tile_for
 from wsi_ipf.pathology.report.measures import Measured, case_table, patch_table, site_check
 from wsi_ipf.pathology.report.page import Scored, write_report
 from wsi_ipf.pathology.report.wording import evaluation_findings
@@ -62,6 +62,7 @@ def predict(
         reporter = publisher.reporter
         tiled = tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
         view = tiled.store.view()
+        require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
         between = None
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
@@ -112,6 +113,7 @@ def evaluate(
             for case in view.where(lambda e: not e.label).by_case()
         ]
         refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
+        require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
             scores = score_held_out(Trained(trained, default_device()), view, different_patients, update)
