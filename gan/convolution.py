@@ -15,12 +15,22 @@ def laid_out(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.contiguous_format if float32_on_gpu else torch.channels_last)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, resample: Resample = None) -> Tensor:
+def circular_pad(x: Tensor) -> Tensor:
+    """Add one pixel from the opposite edge on each side. Unlike `functional.pad`, this keeps channels last."""
+    x = torch.cat([x[..., -1:], x, x[..., :1]], 3)
+    return torch.cat([x[:, :, -1:], x, x[:, :, :1]], 2)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, resample: Resample = None, padding: int | None = None
+) -> Tensor:
     """A same-size convolution: after nearest-neighbour doubling if "up", before 2 x 2 averaging if "down".
 
     Either pair equals one strided convolution whose kernel is a pixel wider, at 4/9 of the work for 3 x 3.
+    `padding` is that of the strided convolution, and by default keeps the size.
     """
-    padding = weight.shape[-1] // 2
+    if padding is None:
+        padding = weight.shape[-1] // 2
     if resample:
         weight = functional.pad(weight, (1, 1, 1, 1))
         weight = weight[:, :, 1:] + weight[:, :, :-1]

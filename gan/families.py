@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from gan.training import Trainer
 
 EVERY_PRESET = "all"
-PROJECTED_THROUGH = "efficientnet_b0.ra_in1k"  # never the audit's encoder, which a generator would learn to fool
+# The critic's frozen networks. Neither may be the audit's encoder, which a generator would learn to fool.
+PROJECTED_THROUGH = "efficientnet_b0.ra_in1k"
+CRITIC_VIT = "vit_small_patch16_224.dino"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Family:
     @property
     def trainer(self) -> "type[Trainer[Any]]":
         return pkgutil.resolve_name(self.trainer_path)
+
+    def pretrained_networks(self, settings: GanSettings) -> dict[str, str]:
+        """Return the timm names of the networks that training needs, each under its field in `Setup`."""
+        names = {"weights": self.weights, "second_weights": settings.second_network}
+        return {role: name for role, name in names.items() if name}
 
     @property
     def keys(self) -> set[str]:
@@ -68,6 +75,10 @@ class ProjectedSettings(AdversarialSettings):
     glare_penalty: float = setting(0.0, "Weight against pixels that are driven beyond white or black.")
     matching: float = setting(0.0, "Weight on matching the textures of the real patch whose code is drawn.")
     decay: float = setting(0.6, "The last share of training, over which the learning rate falls to zero.")
+    periodic: bool = setting(False, "Circular padding and a random roll, so that no place in a patch is special.")
+    softplus: bool = setting(False, "The generator's loss is the softplus of minus the critic's score.")
+    vit: bool = setting(False, "The critic also looks through a frozen DINO ViT-S/16.")
+    rotation: float = setting(0.0, "Share of images that the critic sees at a random angle and scale.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,12 +87,16 @@ class ProjectedSettings(AdversarialSettings):
         self.require_between(1, 128, "code_length")
         self.require_between(0.01, 1, "code_noise")
         self.require_between(0, math.inf, "warm_up", "glare_penalty", "matching")
-        self.require_between(0, 1, "colour_jitter", "decay")
+        self.require_between(0, 1, "colour_jitter", "decay", "rotation")
 
     @property
     def critic_px(self) -> int:
         """A multiple of 32, so that the critic's maps halve evenly."""
         return min(256, max(64, 32 * round(self.resolution * self.magnification / 32)))
+
+    @property
+    def second_network(self) -> str | None:
+        return CRITIC_VIT if self.vit else None
 
 
 @dataclass(frozen=True)
@@ -136,11 +151,15 @@ register(
             EVERY_PRESET: {
                 "latent": 32,
                 "learning_rate": 1e-3,
-                "images": 400_000,
+                "images": 40_000,
                 "batch": 16,
                 "warm_up": 500,
                 "glare_penalty": 1,
                 "matching": 10,
+                "periodic": True,
+                "softplus": True,
+                "vit": True,
+                "rotation": 0.6,
             },
             "quick": {
                 "resolution": 64,

@@ -71,6 +71,11 @@ class GanSettings:
         """The size at which images are judged."""
         return self.resolution
 
+    @property
+    def second_network(self) -> str | None:
+        """The timm name of a pretrained network that these settings need besides the family's own."""
+        return None
+
     def total_images(self, patches: int, classes: int) -> int:
         return self.images * classes if self.epochs is None else math.ceil(self.epochs * patches)
 

@@ -84,8 +84,14 @@ class StyleGenerator(Generator):
         self.inputs = sum(self.sizes)
 
     def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+        return self._draw(latents, self.embedding(classes))
+
+    def blend(self, latents: Tensor, first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+        return self._draw(latents, torch.lerp(self.embedding(first), self.embedding(second), weights[:, None]))
+
+    def _draw(self, latents: Tensor, embeddings: Tensor) -> Tensor:
         latent, *noises = latents.split(self.sizes, 1)
-        style = self.mapping(torch.cat([latent, self.embedding(classes)], 1))
+        style = self.mapping(torch.cat([latent, embeddings], 1))
         x, image = laid_out(self.constant.expand(len(latents), -1, -1, -1)), None
         for number, (conv, noise, side) in enumerate(zip(self.convs, noises, self.sides, strict=True)):
             x = conv(x, style, noise.view(-1, 1, side, side))

@@ -15,6 +15,7 @@ from gan.settings import GanSettings
 
 FamilySettings = TypeVar("FamilySettings", bound=GanSettings)
 Losses = dict[str, Tensor]  # by name
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # such as torch.compile
 AVERAGE_SPAN = 40  # early on, the running average remembers about the last 1/40 of the steps
 
 
@@ -23,6 +24,7 @@ class Setup(NamedTuple):
     device: torch.device = torch.device("cpu")
     autocast: torch.dtype | None = None
     weights: Path | None = None  # of the pretrained network that the family needs; without them it is random
+    second_weights: Path | None = None  # likewise, of the settings' `second_network`
 
 
 class Generator(nn.Module):
@@ -31,8 +33,13 @@ class Generator(nn.Module):
     def __init__(self, settings: GanSettings, classes: int) -> None:
         super().__init__()
         self.inputs = settings.latent
+        self.resolution = settings.resolution
 
     def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def blend(self, latents: Tensor, first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+        """Return images between two classes: a weight of 0 gives the class in `first`, and 1 that in `second`."""
         raise NotImplementedError
 
 
@@ -78,6 +85,13 @@ class Trainer(ABC, Generic[FamilySettings]):
     def form(self, stage: Stage) -> Hashable:
         """All that makes one step's operators differ from another's. Numbers that change must be in tensors."""
         return stage.level, stage.fading
+
+    def compile_with(self, compiler: Compiler) -> bool:
+        """Pass the heavy parts of a step through `compiler`, and return whether the family has any.
+
+        A gradient penalty needs a second derivative, which `torch.compile` lacks.
+        """
+        return False
 
     def set_rates(self) -> None:
         """Before each step, for a family whose learning rates change."""

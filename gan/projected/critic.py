@@ -1,6 +1,4 @@
-"""The critic: a small trained head on each map of the frozen network, and one on the colours."""
-
-from pathlib import Path
+"""The critic: a small trained head on each map of the frozen networks, and one on the colours."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +6,8 @@ from torch.nn import functional
 
 from gan.families import ProjectedSettings
 from gan.layers import channels_last, leaky
-from gan.projected.features import MIXED_WIDTHS, Features, Projection
+from gan.projected.features import MIXED_WIDTHS, Features, Projection, VitFeatures
+from gan.training import Setup
 
 SCORED_SIDE = 6  # a head halves its map until it is no larger than this
 LARGE_SIDE, COLOUR_SIDE = 24, 16
@@ -36,22 +35,27 @@ class Head(nn.Module):
 
 
 class ProjectedCritic(nn.Module):
-    def __init__(self, settings: ProjectedSettings, classes: int, weights: Path | None) -> None:
+    def __init__(self, settings: ProjectedSettings, classes: int, setup: Setup) -> None:
         super().__init__()
         self.classes = classes
-        self.features = Features(settings.critic_px, weights).requires_grad_(False)
+        self.features = Features(settings.critic_px, setup.weights).requires_grad_(False)
         self.projection = Projection().requires_grad_(False)
         maps = [(width, settings.critic_px >> level) for level, width in enumerate(MIXED_WIDTHS, 1)]
+        maps.append((3, COLOUR_SIDE))
+        self.vit: VitFeatures | None = None
+        if settings.vit:
+            self.vit = VitFeatures(settings.critic_px, setup.second_weights).requires_grad_(False)
+            maps += self.vit.shapes
         self.heads = nn.ModuleList(
-            Head(width, side, settings.critic_channels, 1 + classes + settings.code_length)
-            for width, side in [*maps, (3, COLOUR_SIDE)]
+            Head(width, side, settings.critic_channels, 1 + classes + settings.code_length) for width, side in maps
         )
         self.to(memory_format=torch.channels_last)
 
     def look(self, images: Tensor) -> list[Tensor]:
-        """The frozen half. ImageNet networks care little for tint, so the last map is the image itself, reduced."""
+        """The frozen half. ImageNet networks care little for tint, so one map is the image itself, reduced."""
         colours = functional.avg_pool2d(images, images.shape[-1] // COLOUR_SIDE)
-        return [*self.projection(self.features(images)), channels_last(colours)]
+        maps = [*self.projection(self.features(images)), channels_last(colours)]
+        return maps + self.vit(images) if self.vit else maps
 
     def forward(self, maps: list[Tensor], classes: Tensor, codes: Tensor) -> list[Tensor]:
         of_class = classes[:, None] == torch.arange(self.classes, device=classes.device)

@@ -1,4 +1,4 @@
-"""The frozen network that the critic looks through: the first five stages of an ImageNet EfficientNet-B0."""
+"""The frozen networks that the critic looks through: an ImageNet EfficientNet-B0, and DINO's ViT-S/16."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -10,28 +10,79 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from gan.families import PROJECTED_THROUGH
+from gan.families import CRITIC_VIT, PROJECTED_THROUGH
 from gan.layers import channels_last, double
 
 TAPS = {0: 16, 1: 24, 2: 40, 4: 112}  # the stages whose maps are used, each half the size of the last, and their widths
 MIXED_WIDTHS = (32, 48, 64, 128)
+VIT_BLOCKS = [3, 7, 11]
+VIT_PX, VIT_TOKEN_PX = 224, 16  # the first is the largest size at which it sees images
+STD_FLOOR = 0.1  # of the mean std; keeps a channel that hardly responds to tissue from being amplified into noise
+
+
+def _timm_network(name: str, weights: Path | None, **arguments: Any) -> Any:
+    overlay = {"file": str(weights)} if weights else None
+    return timm.create_model(name, weights is not None, pretrained_cfg_overlay=overlay, **arguments).eval()
+
+
+def _pixel_statistics(network: Any) -> tuple[Tensor, Tensor]:
+    """Return the mean and std by which a timm network wants images in [-1, 1] normalised."""
+    mean, std = (torch.tensor(network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    return 2 * mean - 1, 2 * std
+
+
+class VitFeatures(nn.Module):
+    """Maps images in [-1, 1] to the tokens of three blocks, as maps whose channels are standardised."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+    means: Tensor  # blocks x channels x 1 x 1
+    stds: Tensor
+
+    def __init__(self, side: int, weights: Path | None) -> None:
+        super().__init__()
+        self.side = min(side, VIT_PX)
+        self.network = _timm_network(CRITIC_VIT, weights, img_size=self.side)
+        width = self.network.embed_dim
+        self.shapes = [(width, self.side // VIT_TOKEN_PX)] * len(VIT_BLOCKS)
+        pixel_mean, pixel_std = _pixel_statistics(self.network)
+        self.register_buffer("pixel_mean", pixel_mean)
+        self.register_buffer("pixel_std", pixel_std)
+        self.register_buffer("means", torch.zeros(len(VIT_BLOCKS), width, 1, 1))
+        self.register_buffer("stds", torch.ones(len(VIT_BLOCKS), width, 1, 1))
+
+    @torch.no_grad()
+    def standardise(self, real: Tensor) -> None:
+        """Take each channel's mean and std from these images."""
+        maps = torch.cat([torch.stack(self._tokens(batch)) for batch in real.split(32)], 1)
+        stds, means = torch.std_mean(maps, (1, 3, 4))
+        self.means.copy_(means[..., None, None])
+        self.stds.copy_((stds + STD_FLOOR * stds.mean(1, keepdim=True))[..., None, None])
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = zip(self._tokens(images), self.means, self.stds, strict=True)
+        return [channels_last((x - mean) / std) for x, mean, std in maps]
+
+    def _tokens(self, images: Tensor) -> list[Tensor]:
+        images = functional.interpolate((images - self.pixel_mean) / self.pixel_std, self.side, mode="bilinear")
+        return self.network.forward_intermediates(images, indices=VIT_BLOCKS, norm=True, intermediates_only=True)
 
 
 class Features(nn.Module):
-    """From images in [-1, 1] to maps at a half, a quarter, an eighth and a sixteenth of `side`."""
+    """EfficientNet's first five stages: from images in [-1, 1] to maps at 1/2, 1/4, 1/8 and 1/16 of `side`."""
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, side: int, weights: Path | None) -> None:
         super().__init__()
-        overlay = {"file": str(weights)} if weights else None
-        network: Any = timm.create_model(PROJECTED_THROUGH, weights is not None, pretrained_cfg_overlay=overlay)
-        _streamline(network.eval())
+        network = _timm_network(PROJECTED_THROUGH, weights)
+        _streamline(network)
         self.side, self.stem = side, nn.Sequential(network.conv_stem, network.bn1)
         self.stages = network.blocks[: max(TAPS) + 1]
-        self.register_buffer("mean", 2 * torch.tensor(network.pretrained_cfg["mean"]).view(3, 1, 1) - 1)
-        self.register_buffer("deviation", 2 * torch.tensor(network.pretrained_cfg["std"]).view(3, 1, 1))
+        mean, std = _pixel_statistics(network)
+        self.register_buffer("mean", mean)
+        self.register_buffer("deviation", std)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         images = ((images - self.mean) / self.deviation).contiguous()

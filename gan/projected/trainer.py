@@ -13,17 +13,18 @@ from gan.muon import Muon, is_kernel
 from gan.patches import Batch
 from gan.projected.codes import principal_codes
 from gan.projected.critic import ProjectedCritic
-from gan.projected.features import TAPS
+from gan.projected.features import STD_FLOOR, TAPS
 from gan.projected.generator import ProjectedGenerator
-from gan.projected.moves import shifted
+from gan.projected.moves import rotated, shifted
 from gan.schedule import Stage
-from gan.training import Generator, Losses, Trainer, descend
+from gan.training import Compiler, Generator, Losses, Trainer, descend
 
 GLARE = 2.0  # before tanh; 250 of 255
 LOSS_SCALE = 1024.0  # at first, under float16
 SHIFT = 1 / 16  # of the side
 GENERATOR_KERNEL_PACE, CRITIC_KERNEL_PACE = 0.7, 0.4  # Muon's rate, as a multiple of Adam's
 CALIBRATION_BATCHES, CALIBRATION_BATCH = 8, 32
+VIT_STATISTICS_PATCHES = 128
 
 
 class Projected(Trainer[ProjectedSettings]):
@@ -32,13 +33,24 @@ class Projected(Trainer[ProjectedSettings]):
 
     def build(self) -> None:
         super().build()
-        self.critic = ProjectedCritic(self.settings, self.classes, self.setup.weights).to(self.setup.device)
+        self.critic = ProjectedCritic(self.settings, self.classes, self.setup).to(self.setup.device)
+        if self.critic.vit:
+            drawn = self.patches.draw(0, min(VIT_STATISTICS_PATCHES, len(self.patches.classes)))
+            self.critic.vit.standardise(_scaled(drawn.images.to(self.setup.device)))
         codes = self._study_patches()
         self.generator.mixture.fit(codes, self.patches.classes, self.patches.chances, self.settings.code_noise)
         self.codes = codes.to(self.setup.device)
         self.scaler = torch.amp.GradScaler(
             self.setup.device.type, LOSS_SCALE, enabled=self.setup.autocast is torch.float16
         )
+        self.compile_with(lambda function: function)
+
+    def compile_with(self, compiler: Compiler) -> bool:
+        self._generate = compiler(self.generator.unbounded)
+        self._features = compiler(self.critic.look)
+        self._score = compiler(self.critic.forward)
+        self._texture_loss = compiler(_texture_loss)
+        return True
 
     @torch.no_grad()
     def _study_patches(self) -> Tensor:
@@ -54,8 +66,7 @@ class Projected(Trainer[ProjectedSettings]):
         pooled, widths = torch.cat(means), list(TAPS.values())
         mean = pooled.mean(0)
         spreads = (torch.cat(squares).mean(0) - mean.square()).clamp(min=1e-12).sqrt().split(widths)
-        # The floor keeps a channel that hardly responds to tissue from being amplified into noise.
-        deviations = [spread + 0.1 * spread.mean() for spread in spreads]
+        deviations = [spread + STD_FLOOR * spread.mean() for spread in spreads]
         self.critic.projection.standardise(mean, torch.cat(deviations))
         self.generator.tint.bias.copy_(torch.cat(colours).mean(0).clamp(-0.9, 0.9).atanh())
         each_map_alike = torch.cat([deviation * len(deviation) ** 0.5 for deviation in deviations])
@@ -77,30 +88,35 @@ class Projected(Trainer[ProjectedSettings]):
         codes = self.codes[real.numbers] + self.settings.code_noise * self.normal(len(classes), self.codes.shape[1])
         heads.requires_grad_(True)
         with self.precision():
-            # The frozen network looks at the generated images once, for both updates.
+            # The frozen networks look at the generated images once, for both updates.
             real_maps = self._look(_scaled(real.images))
-            unbounded = self.generator.unbounded(latents, classes, codes)
+            unbounded = self._generate(latents, classes, codes)
             fake_maps = self._look(unbounded.tanh())
             both = [torch.cat([seen, made.detach()]) for seen, made in zip(real_maps, fake_maps, strict=True)]
-            scores = self.critic(both, classes.repeat(2), codes.repeat(2, 1))
+            scores = self._score(both, classes.repeat(2), codes.repeat(2, 1))
         critic_loss = torch.stack([_hinge(*score.chunk(2)) for score in scores]).sum()
         descend(critic_loss, self.critic_optimiser, self.critic_muon, scaler=self.scaler)
 
         heads.requires_grad_(False)
         with self.precision():
-            generator_loss = -torch.stack([score.mean() for score in self.critic(fake_maps, classes, codes)]).sum()
+            scores = self._score(fake_maps, classes, codes)
+        # Under softplus, the generator gains nothing from a score that is already high.
+        losses = [functional.softplus(-score) if self.settings.softplus else -score for score in scores]
+        generator_loss = torch.stack([loss.mean() for loss in losses]).sum()
         # Far out on tanh, the critic's slope no longer reaches the generator, and glass would stay blank white.
         generator_loss += self.settings.glare_penalty * functional.relu(unbounded.abs() - GLARE).square().mean()
         if self.settings.matching:
-            generator_loss += self.settings.matching * sum(map(_texture_gap, real_maps, fake_maps))
+            generator_loss += self.settings.matching * self._texture_loss(real_maps, fake_maps)
         descend(generator_loss, self.generator_optimiser, self.generator_muon, scaler=self.scaler)
         return {"critic": critic_loss, "generator": generator_loss}
 
     def _look(self, images: Tensor) -> list[Tensor]:
+        if self.settings.rotation:
+            images = rotated(images, self.settings.rotation, self.random)
         if self.settings.colour_jitter:
             draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, generator=self.random)
             images = recoloured(images, *(self.settings.colour_jitter * (2 * draws - 1)))
-        return self.critic.look(shifted(images, round(SHIFT * self.settings.resolution), self.random))
+        return self._features(shifted(images, round(SHIFT * self.settings.resolution), self.random))
 
     def set_rates(self) -> None:
         left, decay = 1 - self.steps_done / self.total_steps, self.settings.decay
@@ -142,6 +158,10 @@ class Projected(Trainer[ProjectedSettings]):
 
 def _scaled(images: Tensor) -> Tensor:
     return images / 127.5 - 1
+
+
+def _texture_loss(real_maps: list[Tensor], fake_maps: list[Tensor]) -> Tensor:
+    return torch.stack([_texture_gap(real, fake) for real, fake in zip(real_maps, fake_maps, strict=True)]).sum()
 
 
 def _texture_gap(real: Tensor, fake: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from wsi_ipf.pathology.demo.drawing import FIBROSIS, MPP, draw_lung, write_svs
 from wsi_ipf.pathology.demo.findings import OUTLINED, show_findings, write_outlines
 from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.study.run import NAMES, run_study
-from wsi_ipf.pathology.synthesis.generators import pretrained_network
+from wsi_ipf.pathology.synthesis.generators import pretrained_networks
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.folders import building, claimed, is_finished
 
@@ -45,7 +45,7 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
         table = draw_cohort(output / SLIDES, CASES_PER_LABEL, reporter)
     try:
         find_backbone(recipe.backbones[0], recipe.input_px)
-        pretrained_network(recipe)
+        pretrained_networks(recipe)
     except WeightsError:
         reporter.say(
             "ImageNet weights could not be had, so the demo goes on from random weights. A study would stop here."

@@ -23,8 +23,7 @@ class Fetched(NamedTuple):
 
 def needed_files(recipe: Recipe) -> list[tuple[str, str]]:
     names = recipe.network_names
-    if for_generator := FAMILIES[recipe.generator.model].weights:
-        names.append(for_generator)
+    names += FAMILIES[recipe.generator.model].pretrained_networks(recipe.generator).values()
     if not recipe.encoder:
         names.append(USUAL_ENCODER)  # for the `findings` commands
     if recipe.audit:

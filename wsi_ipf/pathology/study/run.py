@@ -122,14 +122,14 @@ def _planned(request: Request, checked: Cohort, reporter: Reporter, dry: bool = 
     from wsi_ipf.pathology.study.plan import Plan
     from wsi_ipf.pathology.study.shared_tasks import SharedTasks
     from wsi_ipf.pathology.synthesis.audit.measure import find_encoder
-    from wsi_ipf.pathology.synthesis.generators import pretrained_network
+    from wsi_ipf.pathology.synthesis.generators import pretrained_networks
 
     machines = Machines.chosen(request.devices, request.scheduler, request.tasks_per_gpu)
     backbones, encoder = ({}, None) if checked.is_encoded else _networks(recipe)
     audit_encoder = find_encoder() if recipe.audit and any(arm.synthetic for arm in recipe.chosen_arms) else None
     received = _received(request, checked.classes)
     if not received and any(arm.synthetic for arm in recipe.chosen_arms):
-        pretrained_network(recipe)  # missing weights must not wait until the slides are tiled
+        pretrained_networks(recipe)  # missing weights must not wait until the slides are tiled
     with _claimed(request, reporter) as publisher:
         shelf = Shelf(request.output / WORK, publisher.reporter)
         drafted = _tiled(request, checked, publisher, dry)

@@ -47,19 +47,21 @@ def generator_task(name: str, store: Artifact, cases: Mapping[str, Sequence[str]
         raise InputError(
             f"{store.path}: its patches are too small: {error}. Cut them with a larger --size, or choose another model."
         ) from error
-    pretrained = pretrained_network(recipe)
+    pretrained = pretrained_networks(recipe)
     job = GeneratorJob(
         cases={label: digests_of(found) for label, found in sorted(cases.items())},
         gan=settings,
-        weights=pretrained.settings.weights if pretrained else None,
+        **{role: network.settings.weights for role, network in pretrained.items()},
     )
-    return Task(name, TRAIN, job, {"store": store}, recipe.seed, pretrained.files if pretrained else {})
+    files = {role: network.files["weights"] for role, network in pretrained.items()}
+    return Task(name, TRAIN, job, {"store": store}, recipe.seed, files)
 
 
-def pretrained_network(recipe: Recipe) -> Backbone | None:
-    """The one that the family trains with, if any. It is downloaded if need be; not to have it is an error."""
-    name = FAMILIES[recipe.generator.model].weights
-    return find_backbone(name, recipe.generator.critic_px) if name and recipe.pretrained else None
+def pretrained_networks(recipe: Recipe) -> dict[str, Backbone]:
+    """Return the networks that the generator trains with, by role, after downloading those that are missing."""
+    settings = recipe.generator
+    names = FAMILIES[settings.model].pretrained_networks(settings) if recipe.pretrained else {}
+    return {role: find_backbone(name, settings.critic_px) for role, name in names.items()}
 
 
 def generator_tasks(
@@ -107,8 +109,7 @@ def _train_network(context: Context, job: GeneratorJob, numbers: list[int], upda
     labels, compute = [list(job.cases)[number] for number in numbers], Compute.on(context.device, job.gan.critic_px)
     class_of = {case: position for position, label in enumerate(labels) for case in job.cases[label]}
     seed = int(digest(context.seed, labels)[:12], 16)
-    weights = context.files["weights"] if job.weights else None
-    setup = Setup(seed, compute.device, compute.autocast_for(job.family.float16), weights)
+    setup = Setup(seed, compute.device, compute.autocast_for(job.family.float16), **context.files)
     patches = StorePatches(view_of(context.inputs["store"], class_of), class_of, job.gan.resolution, setup)
     trainer = job.family.trainer(job.gan, patches, setup)
     with closing(Monitor(trainer, context.folder, numbers)) as monitor:

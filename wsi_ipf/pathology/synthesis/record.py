@@ -20,6 +20,7 @@ class GeneratorJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
     gan: GeneratorSettings
     weights: str | None = None  # the digest of the pretrained network that it trains with, if any
+    second_weights: str | None = None  # likewise, of its settings' second network
 
     @property
     def family(self) -> Family:
