@@ -13,6 +13,7 @@ from classify.settings import FitSettings
 Batches = Callable[[int], tuple[Tensor, Tensor]]
 Loss = Callable[[Tensor, Tensor], Tensor]
 Augmentation = Callable[[Tensor], Tensor]
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # such as torch.compile
 
 WARM_UP_SHARE = 0.1
 
@@ -45,6 +46,12 @@ class Fitter:
         self.optimiser = torch.optim.Adam(module.parameters(), rate, settings.betas, fused=True)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=autocast is torch.float16)
         self.steps_done = 0
+        self._forward: Callable[[Tensor], Tensor] = module
+
+    def compile_with(self, compiler: Compiler) -> bool:
+        """Pass the module through `compiler` for the steps that follow. The module itself stays as it is."""
+        self._forward = compiler(self.module)
+        return True
 
     @property
     def optimisers(self) -> list[torch.optim.Optimizer]:
@@ -66,7 +73,7 @@ class Fitter:
             inputs = self.augment(inputs)
         self.module.train()
         with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
-            loss = self.loss(self.module(inputs), targets)
+            loss = self.loss(self._forward(inputs), targets)
         self.optimiser.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimiser)

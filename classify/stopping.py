@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from classify.fitting import Fitter, plainly
+from classify.fitting import Compiler, Fitter, plainly
 
 
 class EarlyStopping:
@@ -31,6 +31,9 @@ class EarlyStopping:
         if self.steps_done >= self.total_steps and self.best["weights"]:
             self.fitter.module.load_state_dict(self.best["weights"])
         return loss
+
+    def compile_with(self, compiler: Compiler) -> bool:
+        return self.fitter.compile_with(compiler)
 
     def state_dict(self) -> dict[str, Any]:
         return {"fitter": self.fitter.state_dict(), "best": self.best, "total_steps": self.total_steps}

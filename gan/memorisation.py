@@ -99,6 +99,13 @@ def turned(images: Tensor, symmetry: int) -> Tensor:
     return torch.rot90(images.flip(-1) if symmetry >= 4 else images, symmetry % 4, (-2, -1))
 
 
+def nearest_symmetry(pose: Tensor) -> tuple[int, Tensor]:
+    """Return the symmetry that turns a matched training image most nearly upright, and the pose onto the result."""
+    poses = _symmetry_poses() @ pose
+    symmetry = int((poses[:, 0, 0] + poses[:, 1, 1] + poses.det().sign()).argmax())
+    return symmetry, poses[symmetry]
+
+
 def structure(images: Tensor) -> Tensor:
     """From N x C x H x W of 0 to 255: grey images of unit length with local brightness and contrast divided out."""
     side = min(SIDE, images.shape[-1])

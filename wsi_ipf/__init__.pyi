@@ -31,5 +31,6 @@ from .pathology.study.run import tile_study as tile_study
 from .pathology.study.speed import benchmark as benchmark
 from .pathology.synthesis.audit.run import audit_synthetic as audit_synthetic
 from .pathology.synthesis.generators import train_generator as train_generator
+from .pathology.synthesis.sampling import load_generator as load_generator
 from .pathology.synthesis.sampling import sample as sample
 from .workflow.status import status as status

@@ -1,21 +1,26 @@
 """The parts of the projected GAN."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from sklearn.decomposition import PCA
 from torch.nn import functional
 
-from gan.families import PROJECTED_THROUGH, ProjectedSettings
+from gan.families import CRITIC_VIT, PROJECTED_THROUGH, ProjectedSettings
 from gan.patches import PatchesInMemory
-from gan.projected import codes
-from gan.projected.features import Features
-from gan.projected.moves import shifted, turned_by
+from gan.projected import codes, generator
+from gan.projected.features import Features, VitFeatures
+from gan.projected.generator import ProjectedGenerator
+from gan.projected.moves import rolled, rotated, shifted, turned_by
 from gan.projected.trainer import Projected, _texture_gap
 from gan.sampling import sample
 from gan.training import Setup
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.synthesis.audit.measure import ENCODER
 
 
 @pytest.fixture(autouse=True)
@@ -125,3 +130,103 @@ def test_matching_sees_a_flat_image_but_not_where_things_lie():
     maps = 3 * torch.randn(2, 4, 16, 16)
     assert _texture_gap(maps, maps.roll(5, 2).flip(3)) < 1e-5
     assert _texture_gap(maps, maps.mean((2, 3), keepdim=True).expand_as(maps)) == pytest.approx(1.5, rel=0.05)
+
+
+def periodic_generator(resolution=32):
+    network = ProjectedGenerator(ProjectedSettings("projected", resolution, 8, 8, code_length=4, periodic=True), 2)
+    network(torch.randn(16, network.inputs), torch.arange(16) % 2)  # gives the batch norms statistics
+    return network.eval().requires_grad_(False)
+
+
+def textbook_image(network, latent, label, cells):
+    """One periodic image from torch's own circular padding, upsampling and roll."""
+    choice, flips, style, layout, *noises = latent.split(network.input_sizes(cells))
+    code = network.mixture(choice[None], torch.tensor([label]))[0]
+    style = network.mapping(torch.cat([0.5 * style, network.embedding.weight[label], 3 / len(code) ** 0.25 * code]))
+
+    def convolved(x, conv):
+        return functional.conv2d(functional.pad(x, (1, 1, 1, 1), "circular"), conv.weight, conv.bias)
+
+    def styled(x, layer):
+        x = layer.norm(x)
+        if layer.modulation:
+            gain, bias = layer.modulation(style)[:, None, None].chunk(2)
+            x = x * (1 + gain) + bias
+        return functional.leaky_relu(x, 0.2)
+
+    x = layout.view(1, cells, cells, -1).permute(0, 3, 1, 2)
+    for refine, double, noise in zip(network.refining, network.doubling, noises, strict=True):
+        x = functional.interpolate(styled(convolved(x, refine.conv), refine), scale_factor=2.0)
+        x = styled(convolved(x, double.conv) + (noise.view(*x.shape[2:], -1) @ double.noise).permute(2, 0, 1), double)
+    image = (convolved(x, network.to_rgb) + network.tint(style)[:, None, None]).tanh()
+    shifts = (torch.special.ndtr(noises[-1][:2]) * image.shape[-1]).long()
+    return turned_by(image.roll((-shifts).tolist(), (2, 3)), flips[None] > 0)[0]
+
+
+@pytest.mark.parametrize("cells", [4, 5, 13])
+def test_a_periodic_image_is_the_textbook_one_in_whatever_tiles(cells, monkeypatch):
+    network = periodic_generator()
+    latents, classes = torch.randn(2, sum(network.input_sizes(cells))), torch.arange(2)
+    expected = torch.stack([textbook_image(network, latents[label], label, cells) for label in range(2)])
+    if cells == 4:
+        torch.testing.assert_close(network(latents, classes), expected)
+    for tile_px in (24, 512):
+        monkeypatch.setattr(generator, "TILE_PX", tile_px)
+        torch.testing.assert_close(network.draw_large(latents, classes, cells, torch.clone), expected)
+
+
+def test_standards_network_takes_the_weights_that_were_trained_on_an_h100(shared_data):
+    network = ProjectedGenerator(Recipe.load("standard", None).generator, 2).eval().requires_grad_(False)
+    network.load_state_dict(load_file(shared_data / "lung-generator.safetensors"))
+    latent = torch.randn(network.inputs)
+    image = network(latent[None], torch.tensor([1]))[0]
+    torch.testing.assert_close(image, textbook_image(network, latent, 1, 4), atol=1e-4, rtol=0)
+    assert image.std((1, 2)).min() > 0.05
+
+
+def test_standard_has_the_recipe_that_held_at_256_px_and_not_the_audits_encoder():
+    settings = Recipe.load("standard", None).generator
+    recipe = {"periodic": True, "softplus": True, "vit": True, "rotation": 0.6, "images": 40_000, "batch": 16}
+    assert settings == replace(settings, **recipe)
+    assert ENCODER not in (PROJECTED_THROUGH, settings.second_network)
+
+
+def test_a_roll_is_torchs():
+    images = torch.rand(1, 3, 8, 8)
+    assert torch.equal(rolled(images, torch.tensor([[0.25, 0.7]])), images.roll((-2, -5), (2, 3)))
+
+
+def test_rotation_moves_its_share_of_images_by_any_angle_and_a_little_scale():
+    line = torch.linspace(-1, 1, 16)
+    coordinates = torch.stack(torch.meshgrid(line, line, indexing="xy")).expand(2000, -1, -1, -1)
+    seen = rotated(coordinates, 0.6, torch.Generator().manual_seed(0))
+    moved = (seen - coordinates).abs().amax((1, 2, 3)) > 1e-5
+    assert moved.double().mean() == pytest.approx(0.6, abs=0.03)
+    step = torch.complex(*(seen[moved, :, 8, 8] - seen[moved, :, 8, 7]).T) / (line[1] - line[0])
+    assert [step.abs().min(), step.abs().max()] == pytest.approx([0.8, 1.1], abs=0.01)
+    assert step.angle().histc(4).min() > 0.2 * len(step)
+
+
+def test_the_vits_maps_are_timms_blocks_standardised_on_real_patches(tmp_path):
+    original = timm.create_model(CRITIC_VIT).eval()
+    save_file(original.state_dict(), tmp_path / "model.safetensors")
+    images = 2 * torch.rand(2, 3, 256, 256) - 1
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    resized = functional.interpolate(((images + 1) / 2 - mean) / std, 224, mode="bilinear")
+    features = VitFeatures(256, tmp_path / "model.safetensors")
+    features.standardise(images)
+    with torch.no_grad():
+        blocks = original.forward_intermediates(resized, indices=[3, 7, 11], norm=True, intermediates_only=True)
+        for found, block in zip(features(images), blocks, strict=True):
+            std, mean = torch.std_mean(block, (0, 2, 3), keepdim=True)
+            torch.testing.assert_close(found, (block - mean) / (std + 0.1 * std.mean()), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("softplus", "loss"), [(False, -3.0), (True, np.log1p(np.exp(-3)))])
+def test_the_generators_loss_has_its_closed_form(softplus, loss):
+    settings = ProjectedSettings("projected", 32, 8, 8, batch=2, critic_channels=8, softplus=softplus)
+    trainer = Projected(settings, PatchesInMemory.of_noise(4, 32), Setup())
+    score = trainer.critic.forward
+    trainer._score = lambda *arguments: [0 * scores + 3 for scores in score(*arguments)]
+    trainer.step()
+    assert trainer.losses["generator"].item() == pytest.approx(len(trainer.critic.heads) * loss)

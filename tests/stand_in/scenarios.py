@@ -25,6 +25,7 @@ from wsi_ipf.workflow import replay, training
 CARDS = {"sm_90": ((9, 0), torch.bfloat16), "sm_75": ((7, 5), torch.float16)}
 FEW_STEPS = {"epochs": 0.01, "min_steps": 2, "batch": 4}
 SMALL_GAN = {"resolution": 32, "max_channels": 8, "critic_channels": 8, "images": 48, "batch": 4, "max_batch": 4}
+SMALL_GAN |= {"periodic": True, "softplus": True, "vit": True, "rotation": 0.6}  # as under `standard`
 BRIEF = TINY | dict.fromkeys(("pretrain", "finetune", "mil"), FEW_STEPS) | {"synthetic_per_class": 8}
 
 
@@ -105,6 +106,20 @@ def test_each_family_trains_across_devices_and_samples(model, half, store, tmp_p
     assert wsi_ipf.sample(tmp_path / "generator", tmp_path / "set", 4).view().load().shape == (4, 32, 32, 3)
 
 
+def test_sampling_draws_its_noise_on_the_device_and_in_16_bits(half, store, tmp_path, monkeypatch):
+    with uninstalled():
+        settings = BRIEF | {"generator": small("projected") | {"images": 2}}
+        wsi_ipf.train_generator(store, tmp_path / "generator", **settings)
+    monkeypatch.delattr(np.random, "default_rng")
+    generator = wsi_ipf.load_generator(tmp_path / "generator")
+    drawn = generator.sample("IPF", 3)
+    assert set(dict(BOX.convolutions)) == {half}
+    assert torch.equal(drawn, generator.sample("IPF", 3))
+    assert not torch.equal(drawn, generator.sample("IPF", 3, seed=1))
+    assert generator.sample("IPF", 1, size=50).shape == (1, 3, 50, 50)
+    assert (generator.morph("IPF", "NSIP", 2)[0].int() - drawn[0]).abs().max() <= 2
+
+
 def test_a_classifier_trains_across_devices(half, store, tmp_path, monkeypatch):
     settings = BRIEF | {"finetune": FEW_STEPS | {"min_steps": 4}}
     across_devices(partial(wsi_ipf.train, store, tmp_path / "model", **settings), monkeypatch)
@@ -117,8 +132,8 @@ def test_steps_never_wait_for_the_device_and_stay_plain_without_graphs(
 ):
     quickest = replay.quickest_step
 
-    def try_and_stop(trainer):
-        assert quickest(trainer) == trainer.step
+    def try_and_stop(trainer, runs):
+        assert quickest(trainer, runs) == trainer.step
         assert trainer.steps_done == 0
         raise KeyboardInterrupt
 

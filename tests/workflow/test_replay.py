@@ -1,8 +1,11 @@
 """Training steps as CUDA graphs."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
@@ -14,10 +17,12 @@ from classify.stain import Stain
 from gan.families import FAMILIES
 from gan.patches import PatchesInMemory
 from gan.training import Setup
+from wsi_ipf.workflow import replay as replay_module
 from wsi_ipf.workflow.replay import PLAIN_STEPS, Replay, ReplayedSteps, quickest_step
 from wsi_ipf.workflow.training import load_state, save_state
 
 SMALL = {"resolution": 32, "max_channels": 8, "images": 160, "batch": 4, "max_batch": 4, "critic_channels": 8}
+SMALL |= {"periodic": True, "softplus": True, "rotation": 0.6}
 every_trainer = pytest.mark.parametrize("kind", [*FAMILIES, "classifier"])
 
 
@@ -109,6 +114,89 @@ def test_a_step_that_draws_on_the_host_is_not_recorded(no_room_to_record):
         replay(None, lambda: torch.randint(5, (2,)).tolist())
     with pytest.raises(RuntimeError, match="draws random numbers on the host"):
         replay(None, lambda: torch.randint(5, (2,)).tolist())
+
+
+@pytest.mark.parametrize("kind", ["projected", "classifier"])
+def test_a_second_fold_compiles_nothing_and_takes_the_plain_steps(kind):
+    counter = CompileCounter()
+    graphs = []
+    for _ in range(2):
+        plain, compiled = trainer_of(kind, "cpu"), trainer_of(kind, "cpu")
+        assert compiled.compile_with(lambda function: torch.compile(function, dynamic=False, backend=counter))
+        assert [compiled.step().item() for _ in range(2)] == pytest.approx([plain.step().item() for _ in range(2)])
+        assert compiled.state_dict().keys() == plain.state_dict().keys()
+        graphs.append(counter.frame_count)
+    torch.compiler.reset()
+    assert graphs[0] == graphs[1] > 0
+
+
+class Timed:
+    """A trainer on a pretended GPU, whose clock advances by 3 s a plain step and by 2 s a replayed one."""
+
+    device, optimisers, total_steps = torch.device("cuda:0"), (), 100
+
+    def __init__(self, clock):
+        self.clock, self.steps_done, self.forward = clock, 0, self.uncompiled
+
+    def uncompiled(self):
+        return 1.0, 2
+
+    def compile_with(self, compiler):
+        self.forward = compiler(self.uncompiled)
+        return True
+
+    def step(self, run=None):
+        loss, seconds = self.forward()
+        self.clock[0] += seconds if run else 3
+        self.steps_done += 1
+        return torch.tensor(loss)
+
+    def state_dict(self):
+        return {"steps_done": self.steps_done}
+
+    def load_state_dict(self, state):
+        self.steps_done = state["steps_done"]
+
+
+def no_compiler():
+    raise OSError("no C compiler")
+
+
+@pytest.mark.parametrize(
+    ("compiled", "runs", "variable", "used", "attempts"),
+    [
+        pytest.param(lambda: (1.0, 1), 5, "1", True, 2, id="faster"),
+        pytest.param(lambda: (1.0, 1), 1, "1", False, 0, id="too short to repay"),
+        pytest.param(lambda: (1.0, 1), 5, "0", False, 0, id="switched off"),
+        pytest.param(lambda: (1.0, 2.5), 5, "1", False, 1, id="slower"),
+        pytest.param(lambda: (1.2, 1), 5, "1", False, 1, id="other losses"),
+        pytest.param(no_compiler, 5, "1", False, 1, id="no compiler"),
+    ],
+)
+def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, variable, used, attempts, monkeypatch):
+    clock, asked = [0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(replay_module, "_COMPILED", {})
+    monkeypatch.setattr(replay_module, "compiled", lambda function: asked.append(function) or compiled)
+    monkeypatch.setenv(replay_module.COMPILE_VARIABLE, variable)
+    for runs_left in (runs, 1):  # the first fold, and the last
+        trainer = Timed(clock)
+        step = quickest_step(trainer, runs_left)
+        assert step.replay
+        assert (trainer.forward is compiled) == used
+        assert trainer.steps_done in (0, replay_module.COMPARED_STEPS + replay_module.TIMED_STEPS)
+    assert len(asked) == attempts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["projected", "classifier"])
+def test_compiled_steps_are_recorded_and_give_the_plain_steps_losses(kind):
+    plain, compiled = (trainer_of(kind, "cuda:0", torch.bfloat16, vit=True, learning_rate=1e-4) for _ in range(2))
+    expected = [plain.step().item() for _ in range(5)]
+    compiled.compile_with(replay_module.compiled)
+    replay = Replay(compiled)
+    assert [compiled.step(replay).item() for _ in range(5)] == pytest.approx(expected, rel=replay_module.TOLERANCE)
+    assert replay.recordings
 
 
 @pytest.mark.gpu

@@ -45,7 +45,11 @@ def sample(
     count: Annotated[int, Option("--count", "-n", help="Patches for each label.")],
     output: options.Output,
     seed: int = 0,
+    size: Annotated[
+        int | None,
+        Option(metavar="PX", help="Draw seamless images this wide, up to 4096, at the scale of the training patches."),
+    ] = None,
 ) -> None:
     """Write a store of synthetic patches."""
-    store = wsi_ipf.sample(generators, output, count, seed=seed, reporter=Terminal())
+    store = wsi_ipf.sample(generators, output, count, seed=seed, size=size, reporter=Terminal())
     print(f"{output} holds {counted(len(store), 'synthetic patch')}.")

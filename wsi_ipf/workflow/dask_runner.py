@@ -1,5 +1,6 @@
 """Running a plan's tasks on Dask workers. Artifacts pass between them through shared storage."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from wsi_ipf.workflow.gpus import GpuError
 from wsi_ipf.workflow.machines import Machines, require_shared
 from wsi_ipf.workflow.runner import Runner
 from wsi_ipf.workflow.shelf import Shelf
-from wsi_ipf.workflow.tasks import Task, execute
+from wsi_ipf.workflow.tasks import Task, count_similar, execute
 
 
 class DaskRunner(Runner):
@@ -54,13 +55,16 @@ class DaskRunner(Runner):
         waiting = set(pending)
         order = TopologicalSorter({task: [need for need in task.needs if need in waiting] for task in pending})
         order.prepare()
-        if not self.client.nthreads():
+        workers = len(self.client.nthreads())
+        if not workers:
             self.reporter.say("Waiting for the cluster's first worker.")
+            workers = len(pending)  # so many may yet come
         running, finishing = {}, as_completed(loop=self.client.loop)
         with self.reporter.working(counted(len(pending), "task")) as update:
             for number in range(1, len(pending) + 1):
                 for task in order.get_ready():
-                    running[future := self._submit(task)] = task
+                    similar_tasks = math.ceil(count_similar(task, pending) / workers)
+                    running[future := self._submit(task, similar_tasks)] = task
                     finishing.add(future)
                 seconds, task = result_of(future := next(finishing)), running.pop(future)
                 future.release()  # or Dask would compute it again if its worker were lost
@@ -68,7 +72,7 @@ class DaskRunner(Runner):
                 self.reporter.say(f"[{number}/{len(pending)}] {task.name}: done in {duration(seconds)}")
                 update(number, len(pending))
 
-    def _submit(self, task: Task) -> "Future[float]":
+    def _submit(self, task: Task, similar_tasks: int) -> "Future[float]":
         # Workers read the inputs' manifests themselves; the task's key needs only their keys.
         inputs = {
             name: Artifact(
@@ -77,9 +81,8 @@ class DaskRunner(Runner):
             for name, source in task.inputs.items()
         }
         light = replace(task, inputs=inputs, files={name: path.absolute() for name, path in task.files.items()})
-        return submit(
-            self.client, task.name, _execute, light, self.shelf.folder.resolve(), self.shelf.path(task).resolve()
-        )
+        folder, path = self.shelf.folder.resolve(), self.shelf.path(task).resolve()
+        return submit(self.client, task.name, _execute, light, folder, path, similar_tasks)
 
 
 def _is_from_crowding(error: Exception) -> bool:
@@ -88,10 +91,11 @@ def _is_from_crowding(error: Exception) -> bool:
     return isinstance(error, WorkerLostError | GpuError) or "out of memory" in said or "alloc" in said
 
 
-def _execute(task: Task, folder: Path, path: Path) -> float:
+def _execute(task: Task, folder: Path, path: Path, similar_tasks: int) -> float:
     require_shared(folder, *task.files.values())
     started = time.monotonic()
     inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
-    execute(task, path, inputs, worker_device() if task.step.needs_device else "cpu", lambda done, total: None)
+    device = worker_device() if task.step.needs_device else "cpu"
+    execute(task, path, inputs, device, lambda done, total: None, similar_tasks)
     torch.cuda.empty_cache()  # for the other workers on this card
     return time.monotonic() - started

@@ -44,8 +44,10 @@ class Compute:
             return network.to(self.device)
         return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def has_room_for(self, size_bytes: int) -> bool:
+        """Return whether the device is a GPU on which so much training data can stay."""
+        return self.device.type == "cuda" and size_bytes < RESIDENT_SHARE * gpus.free_bytes(self.device)
+
     def resident(self, data: Tensor) -> Tensor:
         """The data on the device if it fits there, and otherwise where it is."""
-        if self.device.type == "cuda" and data.nbytes < RESIDENT_SHARE * gpus.free_bytes(self.device):
-            return data.to(self.device)
-        return data
+        return data.to(self.device) if self.has_room_for(data.nbytes) else data

@@ -14,13 +14,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from classify.fitting import Compiler
+
 LOG = logging.getLogger(__name__)
-GRAPHS_VARIABLE = "WSI_IPF_CUDA_GRAPHS"
+GRAPHS_VARIABLE, COMPILE_VARIABLE = "WSI_IPF_CUDA_GRAPHS", "WSI_IPF_COMPILE"
 PLAIN_STEPS = 2  # of each form, before it is recorded: they choose kernels and make the optimisers' state
 COMPARED_STEPS, TIMED_STEPS = 5, 4
 LEAST_STEPS = 100  # a shorter run would not earn the trial back
 KEPT_GRAPHS = 2  # each holds a step's memory
 TOLERANCE = 0.05  # a GPU's sums are not repeatable, and a few steps of a GAN magnify that
+# On an H100, compiling a generator's step took 80 s and saved 3/8 of its time, which repays after 213 s of steps.
+LEAST_SECONDS_TO_COMPILE = 240
+
+# Whether compiled steps won their trial, for each kind of trainer that this process has compiled. torch keeps the code.
+_COMPILED: dict[Hashable, bool] = {}
 
 
 class Trainer(Protocol):
@@ -36,6 +43,9 @@ class Trainer(Protocol):
 
         Whenever `form` is the same, `work` must issue the same operators: all that changes is in tensors.
         """
+
+    def compile_with(self, compiler: Compiler) -> bool:
+        """Pass the heavy parts of a step through `compiler`, and return whether there are any."""
 
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -162,19 +172,63 @@ class Trial(NamedTuple):
         return bool(alike) and self.seconds < other.seconds
 
 
-def quickest_step(trainer: Trainer) -> Callable[[], Tensor]:
-    """Replayed steps, if a trial of a few shows the plain steps' losses in less time. The trial's steps count."""
+def quickest_step(trainer: Trainer, runs: int = 0) -> Callable[[], Tensor]:
+    """Return replayed steps if a trial of a few shows the plain steps' losses in less time, and else plain ones.
+
+    They are also compiled, if `runs` runs like this one would repay that and the trial shows a further gain.
+    The steps of the trial that wins count as training.
+    """
     allowed = trainer.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) != "0"
-    if not allowed or trainer.total_steps - trainer.steps_done < LEAST_STEPS:
+    steps_left = trainer.total_steps - trainer.steps_done
+    if not allowed or steps_left < LEAST_STEPS:
         return trainer.step
     start = copy.deepcopy(trainer.state_dict())
+
+    def restarted() -> ReplayedSteps:
+        # Loading gives the optimisers new tensors, so no earlier recording may be used after it.
+        trainer.load_state_dict(copy.deepcopy(start))
+        return ReplayedSteps(trainer)
+
     plain = Trial.of(trainer.step)
-    trainer.load_state_dict(copy.deepcopy(start))
-    replayed = ReplayedSteps(trainer)
-    improves = Trial.of(replayed).improves_on(plain)
-    if replayed.replay and improves:
+    replayed = restarted()
+    uncompiled = Trial.of(replayed)
+    if not (replayed.replay and uncompiled.improves_on(plain)):
+        if replayed.replay:
+            LOG.info("Plain training steps: CUDA graphs gave other losses, or no gain.")
+        trainer.load_state_dict(start)
+        return trainer.step
+
+    kind = _kind_of(trainer)
+    seconds_ahead = runs * steps_left * uncompiled.seconds / TIMED_STEPS
+    worth_compiling = _COMPILED.get(kind, seconds_ahead > LEAST_SECONDS_TO_COMPILE)
+    if not (runs and worth_compiling and os.environ.get(COMPILE_VARIABLE) != "0" and trainer.compile_with(compiled)):
         return replayed
-    if replayed.replay:
-        LOG.info("Plain training steps: CUDA graphs gave other losses, or no gain.")
-    trainer.load_state_dict(start)
-    return trainer.step
+    replayed = restarted()
+    _COMPILED[kind] = _wins_compiled(replayed, uncompiled)
+    if _COMPILED[kind]:
+        return replayed
+    trainer.compile_with(lambda function: function)
+    return restarted()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function under `torch.compile`, with torch's usual random numbers so that losses can be compared."""
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})
+
+
+def _wins_compiled(steps: ReplayedSteps, uncompiled: Trial) -> bool:
+    LOG.info("Compiling the training step, once for all folds. That takes a minute or two.")
+    try:
+        wins = Trial.of(steps).improves_on(uncompiled) and steps.replay is not None
+    except Exception as error:  # noqa: BLE001 (a missing Triton, C compiler or header each raises its own)
+        LOG.info("Training steps are not compiled: %s", str(error).strip().partition("\n")[0])
+        return False
+    if not wins:
+        LOG.info("Training steps are not compiled: that gave other losses, or no gain.")
+    return wins
+
+
+def _kind_of(trainer: Trainer) -> Hashable:
+    """Return what is the same for trainers that share compiled code: their type, device and parameters' shapes."""
+    groups = [group for optimiser in trainer.optimisers for group in optimiser.param_groups]
+    return type(trainer), trainer.device, *(parameter.shape for group in groups for parameter in group["params"])

@@ -14,7 +14,7 @@ from wsi_ipf.workflow.damage import damaged_file
 from wsi_ipf.workflow.folders import is_finished, partial_of
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.shelf import Shelf, in_order
-from wsi_ipf.workflow.tasks import Task, execute
+from wsi_ipf.workflow.tasks import Task, count_similar, execute
 
 
 class Runner:
@@ -37,7 +37,7 @@ class Runner:
             inputs = {name: self.shelf.result(source) for name, source in task.inputs.items()}
             device = self.machines.devices[0] if task.step.needs_device else "cpu"
             with self.reporter.working(f"[{number}/{len(pending)}] {task.name}") as update:
-                execute(task, self.shelf.path(task), inputs, device, update)
+                execute(task, self.shelf.path(task), inputs, device, update, count_similar(task, pending[number - 1 :]))
 
     def _post(self, tasks: Sequence[Task], seconds: Mapping[str, float]) -> None:
         folders = [self.shelf.path(task).relative_to(self.shelf.folder).as_posix() for task in tasks]

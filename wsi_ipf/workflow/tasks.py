@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,7 @@ class Context:
     device: str
     update: Update
     files: Mapping[str, Path]
+    similar_tasks: int = 1  # that this process is expected to run, this one included; they share compiled code
 
 
 class Outcome(NamedTuple):
@@ -51,6 +52,11 @@ class Step:
     needs_device: bool = True
 
 
+def task_seed(run_seed: int, name: str) -> int:
+    """Return the seed of the task of this name."""
+    return int(digest(run_seed, name)[:12], 16)
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     name: str
@@ -64,7 +70,7 @@ class Task:
 
     @property
     def seed(self) -> int:
-        return int(digest(self.run_seed, self.seed_name or self.name)[:12], 16)
+        return task_seed(self.run_seed, self.seed_name or self.name)
 
     @cached_property
     def key(self) -> str:
@@ -90,13 +96,20 @@ class Task:
         )
 
 
-def execute(task: Task, path: Path, inputs: Mapping[str, Artifact], device: str, update: Update) -> Artifact:
+def count_similar(task: Task, pending: Iterable[Task]) -> int:
+    """Count the pending tasks that do the same step on the same pretrained networks, as a study's folds do."""
+    return sum(other.step == task.step and other.files == task.files for other in pending)
+
+
+def execute(
+    task: Task, path: Path, inputs: Mapping[str, Artifact], device: str, update: Update, similar_tasks: int = 1
+) -> Artifact:
     """Write the task's artifact, going on from a checkpoint if a stopped run left one."""
     started = time.monotonic()
     if not is_finished(path, task.key):
         with building(path, task.key, resume=True) as folder:
             with recording_progress(folder, update) as recorded:
-                context = Context(folder, inputs, task.seed, device, recorded, task.files)
+                context = Context(folder, inputs, task.seed, device, recorded, task.files, similar_tasks)
                 outcome = task.step.function(context, task.settings)
             settings = task.settings.model_dump(mode="json") | {"seed": task.run_seed}
             manifest = new_manifest(task.step.kind, task.key, settings, outcome.lineage, outcome.details)

@@ -22,11 +22,12 @@ CHECK_EVERY_STEPS = 50  # reading the loss makes the host wait for the GPU
 
 
 def train_to_end(
-    trainer: Trainer, checkpoint: Path, update: Update, after_step: Callable[[], None] = lambda: None
+    trainer: Trainer, checkpoint: Path, update: Update, after_step: Callable[[], None] = lambda: None, runs: int = 0
 ) -> None:
+    """Train from the checkpoint, if there is one. Steps are compiled if `runs` runs like this one would repay it."""
     if checkpoint.exists():
         trainer.load_state_dict(load_state(checkpoint))
-    step, saved = quickest_step(trainer), time.monotonic()
+    step, saved = quickest_step(trainer, runs), time.monotonic()
     while trainer.steps_done < trainer.total_steps:
         loss = step()
         due = time.monotonic() - saved >= CHECKPOINT_SECONDS

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,7 @@ from PIL import Image, ImageEnhance
 
 import wsi_ipf
 from gan.memorisation import Images, TrainingSet
-from wsi_ipf.pathology.synthesis.audit.copies import OUTSIDE_GREY, CopyFinder
+from wsi_ipf.pathology.synthesis.audit.copies import CopyFinder
 
 
 def cropped(image, share, random):
@@ -69,14 +70,19 @@ def test_unseen_patches_are_no_copies_even_when_cropped(colon, tmp_path):
     assert not colon.finder.find("benign", store_of(patches, tmp_path / "set")).copied.any()
 
 
-def test_the_closest_pairs_are_lined_up(colon, tmp_path):
+def test_the_closest_pairs_show_the_whole_training_patch_and_where_it_matches(colon, tmp_path):
     whole = [image.transpose(number) for number, image in enumerate(colon.seen[:7])]
     for name, planted in (("whole", whole), ("shifted", [shifted(image, 0.125) for image in whole])):
         view = store_of(planted, tmp_path / name)
+        side = view.size
         for pair in colon.finder.closest_pairs(view, colon.finder.find("benign", view))[:6]:
-            inside = (pair.real != OUTSIDE_GREY).any(-1)
+            assert any(np.array_equal(pair.real, image) for image in whole)
+            corners = np.float32([[0, 0], [side, 0], [side, side]]) - 0.5
+            onto_synthetic = cv2.getAffineTransform((pair.outline[:3] + 1) * side / 2 - 0.5, corners)
+            lined_up = cv2.warpAffine(np.float32(pair.real[..., 1]), onto_synthetic, (side, side), borderValue=np.nan)
+            inside = np.isfinite(lined_up)
             assert inside.mean() > 0.7
-            assert np.corrcoef(pair.real[inside, 1], pair.synthetic[inside, 1])[0, 1] > 0.95
+            assert np.corrcoef(lined_up[inside], pair.synthetic[inside, 1])[0, 1] > 0.95
 
 
 def test_blank_patches_match_nothing():

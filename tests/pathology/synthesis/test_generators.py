@@ -7,7 +7,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wsi_ipf
-from gan.families import FAMILIES
+from gan.families import CRITIC_VIT, FAMILIES
 from gan.pggan import Pggan
 from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
@@ -91,6 +91,9 @@ def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloada
     untaught = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **BRIEF)
     assert [TrainedGenerator.of(one).job.weights for one in (trained, untaught)] == [whole_digest(file), None]
     assert trained.key != untaught.key
+    settings = BRIEF | {"generator": BRIEF["generator"] | {"vit": True}}
+    with_vit = wsi_ipf.train_generator(store.path, tmp_path / "vit", **settings)
+    assert TrainedGenerator.of(with_vit).job.second_weights == whole_digest(downloadable(CRITIC_VIT, 64).weights)
     request.getfixturevalue("offline")
     assert len(wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 2)) == 4
 

@@ -119,7 +119,7 @@ def fit_network(
     fitter = patch_fitter(
         network, mixed(lambda step: batches.draw(step, job.fit.batch)), job.fit, steps, context.seed, compute
     )
-    train_to_end(fitter, context.folder / CHECKPOINT, context.update)
+    train_to_end(fitter, context.folder / CHECKPOINT, context.update, runs=context.similar_tasks)
     save_state(network.state_dict(), context.folder / WEIGHTS)
     if job.for_use:
         save_familiar(context.folder, network.encoder, job.side, view, compute)

@@ -56,6 +56,7 @@ class Figures(Nearness, Distances):
     copied: float
     copies: int
     moved: Nearness | None = None  # version 0.1 looked for whole copies only
+    fixed_pattern: float | None = None  # its strength; earlier audits did not look for one
     patches: int
     compared_at_px: int
     passed: bool | None  # None where nothing failed, but the generators' own images could not be searched

@@ -1,5 +1,6 @@
 """A view's patches in balanced batches: from memory where they fit, and otherwise from the store."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -14,7 +15,7 @@ from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.store import Entry, View
-from wsi_ipf.pathology.store.feeding import batch_size
+from wsi_ipf.pathology.store.feeding import batch_size, fed
 from wsi_ipf.workflow.devices import Compute
 
 BUDGET_VARIABLE, BUDGET_GB = "WSI_IPF_PATCH_MEMORY_GB", 8.0
@@ -35,7 +36,8 @@ class PatchBatches:
         self.sampler = BalancedSampler(classes, view.per_patch(lambda entry: entry.case), seed)
         self.size, self.device, self.classes = size, compute.device, torch.tensor(classes, device=compute.device)
         fits = len(view) * size * size * 3 <= memory_budget()
-        self.pixels = compute.resident(torch.from_numpy(view.load(size))) if fits else None
+        self.pixels = _load(view, size, compute) if fits else None
+        self.view, self.compute = view, compute
         self.read, self.readers = view.reader(), Workers()
 
     def draw(self, step: int, count: int) -> tuple[Tensor, Tensor]:
@@ -48,6 +50,24 @@ class PatchBatches:
         else:
             images = self.pixels.index_select(0, chosen if self.pixels.is_cuda else torch.from_numpy(numbers))
         return images.to(self.device).permute(0, 3, 1, 2), self.classes[chosen]
+
+    def in_order(self) -> Iterator[Tensor]:
+        """Yield every patch once, in uint8 batches of N x 3 x H x W."""
+        if self.pixels is None:
+            return fed(self.view, self.size, self.compute)
+        return iter(self.pixels.permute(0, 3, 1, 2).split(batch_size(self.size, self.compute)))
+
+
+def _load(view: View, size: int, compute: Compute) -> Tensor:
+    """Return all patches, N x size x size x 3, on the device if they fit there. Threads read them."""
+    shape = len(view), size, size, 3
+    device = compute.device if compute.has_room_for(math.prod(shape)) else torch.device("cpu")
+    pixels = torch.empty(shape, dtype=torch.uint8, device=device)
+    done = 0
+    for images in fed(view, size, compute):
+        pixels[done : done + len(images)].copy_(images.permute(0, 2, 3, 1))
+        done += len(images)
+    return pixels
 
 
 def batched(patches: Iterable[Pixels], compute: Compute) -> Iterator[Tensor]:

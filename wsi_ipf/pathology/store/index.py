@@ -107,7 +107,8 @@ class Store:
     ) -> None:
         self.unread = unread  # images that were named for it and could not be read; they have no part
         self.path, self.size, self.entries, self.inherited, self.key = path, size, entries, inherited, key
-        self.tiling = tiling or TileSettings(size=max(size, SMALLEST_PATCH_PX))
+        # Not validated, as synthetic images may be larger than any patch that is cut.
+        self.tiling = tiling or TileSettings.model_construct(size=max(size, SMALLEST_PATCH_PX))
         if not any(entry.is_czi for entry in entries):
             self.tiling = self.tiling.model_copy(update={"czi_colour": "displayed"})  # no other policy was applied
         self.artifact: Artifact | None = None  # that it was opened from

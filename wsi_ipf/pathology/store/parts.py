@@ -1,9 +1,9 @@
 """A part: one zarr array of patches, and a record of each."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,49 +15,90 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import pixel_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
+from wsi_ipf.core.threads import Workers, available_cores
 from wsi_ipf.pathology.slides.tiler import Patch
 
 PIXELS, FEATURES, RECORDS = "pixels.zarr", "features.npy", "part.json"
 COLUMNS = ("x", "y", "size", "tissue", "focus", "digest", "blank")
 CHUNK_PATCHES = 16
+MAX_WRITERS = 4  # more would only hold more batches in memory
 BLANK_RANGE = 16  # a patch with less contrast than this could come from any slide
 
 
 def write_pixels(folder: Path, patches: Iterable[Patch], at_most: int, size: int) -> dict[str, list[Any]]:
     """Store patches as they come, and return their records by column."""
-    chunk = max(1, min(CHUNK_PATCHES, at_most))
-    array = zarr.create_array(
+    array = _create_array(folder, at_most, size)
+    chunk = array.chunks[0]
+    stream = iter(patches)
+    records: list[dict[str, Any]] = []
+    while batch := list(islice(stream, chunk)):
+        records += _write_patches(folder, len(records), batch, chunk)
+    if len(records) < at_most:
+        array.resize((len(records), size, size, 3))
+    return _by_column(records)
+
+
+def write_batches(folder: Path, batches: Iterable[Pixels], count: int, size: int) -> dict[str, list[Any]]:
+    """Store `count` patches that come in batches, and return their records by column.
+
+    Threads hash and write them, so the caller's thread is free to make the next batch.
+    """
+    chunk = _create_array(folder, count, size).chunks[0]
+
+    def numbered() -> Iterator[tuple[int, Pixels]]:
+        start = 0
+        for batch in batches:
+            yield start, batch
+            start += len(batch)
+
+    def write(item: tuple[int, Pixels]) -> list[dict[str, Any]]:
+        start, batch = item
+        return _write_patches(folder, start, [Patch(pixels, pixel_digest(pixels)) for pixels in batch], chunk)
+
+    with Workers(min(available_cores(), MAX_WRITERS)) as writers:
+        return _by_column([record for records in writers.stream(write, numbered()) for record in records])
+
+
+def _create_array(folder: Path, count: int, size: int) -> "zarr.Array[Any]":
+    return zarr.create_array(
         folder / PIXELS,
-        shape=(at_most, size, size, 3),
-        chunks=(chunk, size, size, 3),
+        shape=(count, size, size, 3),
+        chunks=(max(1, min(CHUNK_PATCHES, count)), size, size, 3),
         dtype="uint8",
         compressors=None,  # tissue hardly compresses
     )
-    columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
-    stream, count = iter(patches), 0
-    while batch := list(islice(stream, chunk)):
-        _write_chunk(_chunk_file(folder, count // chunk), batch, chunk)
-        count += len(batch)
-        for patch in batch:
-            green = patch.pixels[::2, ::2, 1]
-            record = patch._asdict() | {"blank": int(green.max() - green.min()) < BLANK_RANGE}
-            for name in COLUMNS:
-                columns[name].append(round(record[name], 4) if isinstance(record[name], float) else record[name])
-    if count < at_most:
-        array.resize((count, size, size, 3))
-    return columns
 
 
 def _chunk_file(folder: Path, chunk: int) -> Path:
     return folder / PIXELS / f"c/{chunk}/0/0/0"
 
 
-def _write_chunk(path: Path, patches: Sequence[Patch], length: int) -> None:
-    """It is only the pixels, filled up with zeros. Writing it through zarr would add a tenth to tiling."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.writelines(np.ascontiguousarray(patch.pixels).data for patch in patches)
-        file.write(bytes((length - len(patches)) * patches[0].pixels.nbytes))
+def _write_patches(folder: Path, start: int, patches: Sequence[Patch], chunk: int) -> list[dict[str, Any]]:
+    """Write patches into their chunks, from number `start` on, and return their records.
+
+    A chunk's file is only the pixels, filled up with zeros. Writing it through zarr would add a tenth to tiling.
+    """
+    length = patches[0].pixels.nbytes
+    for number, members in groupby(range(start, start + len(patches)), lambda index: index // chunk):
+        indices = list(members)
+        path = _chunk_file(folder, number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        with path.open("r+b") as file:  # another thread may be writing the rest of the chunk
+            file.truncate(chunk * length)
+            file.seek(indices[0] % chunk * length)
+            file.writelines(np.ascontiguousarray(patches[index - start].pixels).data for index in indices)
+    return [_record(patch) for patch in patches]
+
+
+def _record(patch: Patch) -> dict[str, Any]:
+    green = patch.pixels[::2, ::2, 1]
+    values = patch._asdict() | {"blank": int(green.max() - green.min()) < BLANK_RANGE}
+    return {name: round(values[name], 4) if isinstance(values[name], float) else values[name] for name in COLUMNS}
+
+
+def _by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [record[name] for record in records] for name in COLUMNS}
 
 
 def write_records(folder: Path, columns: Mapping[str, list[Any]], **facts: Any) -> None:

@@ -47,12 +47,24 @@ def _unlike_feature_files(view: View) -> list[str]:
 
 def pretraining_problems(view: View, real_um: float | None) -> list[str]:
     """For a store that is learned before real patches of this width."""
-    problems = training_problems(view)
+    problems = training_problems(view) + oversized_problems(view)
     alike = same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
     if not problems and not alike:
         own, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
         problems.append(f"its patches are {own} and the real ones {real}; use one scale")
     return problems
+
+
+def oversized_problems(view: View) -> list[str]:
+    """Return a problem if the view was sampled with `--size`. Where no pixel size is known, nothing else shows it."""
+    generators = [view.facts(entry).get("generator", {}) for entry in view.entries if entry.kind == "generated"]
+    resolution = min((generator.get("resolution", view.size) for generator in generators), default=view.size)
+    if resolution >= view.size:
+        return []
+    return [
+        f"its images are {view.size} px wide, and so show more tissue than the {resolution} px patches that their "
+        "generator learned; sample a set without --size for this"
+    ]
 
 
 def mixed_scales(images: Sequence[Entry | Source], only_ready_made: bool = False) -> list[str]:

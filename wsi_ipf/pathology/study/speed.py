@@ -116,7 +116,9 @@ def _generator_training(model: str, compute: Compute) -> Speed:
         return made
 
     ours, plain = trainer(compute.autocast_for(family.float16), compute.device), trainer(None, "cpu")
-    return _compared(f"train {model}, {settings.resolution} px", quickest_step(ours), plain.step, settings.batch)
+    return _compared(
+        f"train {model}, {settings.resolution} px", quickest_step(ours, runs=1), plain.step, settings.batch
+    )
 
 
 def _fine_tuning(backbone: str, view: View, compute: Compute) -> Speed:
@@ -134,7 +136,7 @@ def _fine_tuning(backbone: str, view: View, compute: Compute) -> Speed:
         optimiser.step()
         return loss.detach()
 
-    return _compared(f"fine-tune {backbone}", quickest_step(fitter), plain_step, fit.batch)
+    return _compared(f"fine-tune {backbone}", quickest_step(fitter, runs=1), plain_step, fit.batch)
 
 
 def _scoring(backbone: str, view: View, compute: Compute) -> Speed:

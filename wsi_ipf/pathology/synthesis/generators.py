@@ -23,7 +23,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, Update
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.store.batches import PatchBatches, batched
+from wsi_ipf.pathology.store.batches import PatchBatches
 from wsi_ipf.pathology.store.selection import digests_of, view_of
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.synthesis.monitor import Monitor
@@ -79,7 +79,7 @@ class StorePatches:
     def __init__(self, view: View, class_of: Mapping[str, int], size: int, setup: Setup) -> None:
         compute = Compute(setup.device, setup.autocast)
         self.batches = PatchBatches(view, size, lambda entry: class_of[case_digest(entry.case)], setup.seed, compute)
-        self.view, self.size, self.seed, self.random = view, size, setup.seed, torch.Generator(setup.device)
+        self.seed, self.random = setup.seed, torch.Generator(setup.device)
         self.classes = self.batches.classes.cpu()
         self.chances = torch.from_numpy(np.diff(self.batches.sampler.cumulative, prepend=0))
 
@@ -89,7 +89,7 @@ class StorePatches:
         return Batch(turned, classes, torch.from_numpy(self.batches.sampler.draw(step, count)))
 
     def in_order(self) -> Iterator[Tensor]:
-        return batched(self.view.patches(self.size), Compute(self.batches.device, None))
+        return self.batches.in_order()
 
 
 def _train(context: Context, job: GeneratorJob) -> Outcome:
@@ -113,7 +113,8 @@ def _train_network(context: Context, job: GeneratorJob, numbers: list[int], upda
     patches = StorePatches(view_of(context.inputs["store"], class_of), class_of, job.gan.resolution, setup)
     trainer = job.family.trainer(job.gan, patches, setup)
     with closing(Monitor(trainer, context.folder, numbers)) as monitor:
-        train_to_end(trainer, context.folder / f"{numbers[0]}-{CHECKPOINT}", update, monitor.after_step)
+        checkpoint = context.folder / f"{numbers[0]}-{CHECKPOINT}"
+        train_to_end(trainer, checkpoint, update, monitor.after_step, context.similar_tasks)
     save_state(trainer.result().state_dict(), network_file(context.folder, numbers))
 
 

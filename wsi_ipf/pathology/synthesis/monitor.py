@@ -1,5 +1,6 @@
 """What a generator's training leaves for the user to watch: sample grids and TensorBoard curves."""
 
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gan.sampling import sample
 from gan.training import Trainer
+from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.files import replacing
+from wsi_ipf.core.threads import Workers
 
 GRIDS, CURVE_POINTS = 10, 200
 
@@ -21,6 +24,8 @@ class Monitor:
     def __init__(self, trainer: Trainer[Any], folder: Path, numbers: list[int]) -> None:
         self.trainer, self.folder, self.numbers = trainer, folder, numbers
         self.writer: SummaryWriter | None = None
+        self.saver = Workers(1)  # a grid takes as long to compress as several steps do on a GPU
+        self.saved: list[Future[None]] = []
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -44,11 +49,19 @@ class Monitor:
             across = 8 if side <= 64 else 4
             for label, number in enumerate(self.numbers):
                 images = torch.cat(list(sample(generator, across**2, 0, label=label, stage=stage))).numpy()
-                grid = Image.fromarray(np.vstack([np.hstack(list(row)) for row in np.split(images, across)]))
-                with replacing(self.folder / "samples" / f"{number}-{shown:09d}.png") as temporary:
-                    grid.resize((across * side,) * 2, Image.Resampling.NEAREST).save(temporary, compress_level=1)
+                path = self.folder / "samples" / f"{number}-{shown:09d}.png"
+                self.saved.append(self.saver.submit(_save_grid, path, images, across, side))
             self.writer.flush()
 
     def close(self) -> None:
         if self.writer:
             self.writer.close()
+        self.saver.shutdown()
+        for saved in self.saved:
+            saved.result()
+
+
+def _save_grid(path: Path, images: Pixels, across: int, side: int) -> None:
+    grid = Image.fromarray(np.vstack([np.hstack(list(row)) for row in np.split(images, across)]))
+    with replacing(path) as temporary:
+        grid.resize((across * side,) * 2, Image.Resampling.NEAREST).save(temporary, compress_level=1)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gan import alignment
-from gan.memorisation import Groups, Images, Matches, TrainingSet, copy_threshold
+from gan.memorisation import Groups, Images, Matches, TrainingSet, copy_threshold, nearest_symmetry, turned
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.batches import batched
+from wsi_ipf.pathology.store.feeding import fed
 from wsi_ipf.workflow.devices import Compute
 
 MAX_UNSEEN = 500  # of the training patches, and of the held-out ones, that show how near other cases come
 PAIRS = 8
-OUTSIDE_GREY = 128
+CORNERS = torch.tensor([[-1.0, -1, 1], [1, -1, 1], [1, 1, 1], [-1, 1, 1]])  # of a patch, as x, y and 1
 
 
 class Search(NamedTuple):
@@ -54,7 +54,8 @@ class Copies(NamedTuple):
 class Pair(NamedTuple):
     similarity: float
     synthetic: Pixels
-    real: Pixels  # redrawn to line up
+    real: Pixels  # the whole training patch, flipped and turned to lie most like the synthetic one
+    outline: NDArray[np.float32]  # 4 x 2: the synthetic patch's corners on it, as x and y from -1 to 1
 
 
 class CopyFinder:
@@ -79,9 +80,11 @@ class CopyFinder:
         best, pairs = copies.best, []
         for index in (best.similarity + copies.copied).argsort(descending=True, stable=True)[:PAIRS].tolist():
             real = torch.from_numpy(self.everyone.take([int(best.nearest[index])]).load(self.side))
-            redrawn, inside = alignment.seen_through(real.permute(0, 3, 1, 2).float(), best.pose[[index]], self.side)
-            lined_up = redrawn[0].where(inside, OUTSIDE_GREY).round().byte().permute(1, 2, 0).numpy()
-            pairs.append(Pair(float(best.similarity[index]), synthetic.take([index]).load(self.side)[0], lined_up))
+            symmetry, pose = nearest_symmetry(best.pose[index])
+            upright = turned(real[0].permute(2, 0, 1), symmetry).permute(1, 2, 0).numpy()
+            outline = (CORNERS @ pose[:2].T).numpy()
+            drawn = synthetic.take([index]).load(self.side)[0]
+            pairs.append(Pair(float(best.similarity[index]), drawn, upright, outline))
         return pairs
 
     def _nearest_unseen(self, label: str, search: Callable[[Images, Groups | None], Matches]) -> Tensor:
@@ -97,4 +100,4 @@ class CopyFinder:
         return Matches.joined(found).similarity
 
     def _images(self, view: View) -> Images:
-        return Images.of(batch.to(self.compute.device) for batch in batched(view.patches(self.side), self.compute))
+        return Images.of(fed(view, self.side, self.compute))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from classify.backbones import Encoder
 from classify.fitting import outputs
+from gan.fixed_pattern import FixedPattern, fixed_pattern, reduced
 from gan.quality import MIN_SET, Likeness, likeness
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
-from wsi_ipf.pathology.slides.canvas import resized
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.audit_record import (
     CAVEATS,
@@ -22,15 +22,17 @@ from wsi_ipf.pathology.store.audit_record import (
     Searched,
     Similarities,
 )
-from wsi_ipf.pathology.store.batches import batched
+from wsi_ipf.pathology.store.feeding import Resizer, batch_size, fed
 from wsi_ipf.pathology.synthesis.audit.copies import Copies, CopyFinder, Pair, Search
 from wsi_ipf.workflow.devices import Compute
 
 ENCODER, TOKEN_PX = "vit_small_patch14_dinov2.lvd142m", 14
 MAX_ENCODED = 500  # of each set; every patch is checked for copying
+MAX_AVERAGED = 1000  # of each set, in the search for a fixed pattern
 ROUNDS = 10
 # What passes: conventions, fixed beforehand. Precision and recall must pass a share of the real figure, and a floor.
 MAX_COPIED, EXACT_COPY = 0.01, 0.95
+MAX_FIXED_PATTERN = 0.25
 LEAST = {"precision": (0.5, 0.2, "too few look like tissue"), "recall": (0.25, 0.1, "they lack its variety")}
 
 
@@ -60,8 +62,9 @@ class Auditor:
         copies = self.finder.find(label, synthetic)
         whole, moved = (_nearness(search) for search in copies)
         distances, real = self._likeness(label, synthetic)
-        failures = _copy_failures(copies) + _likeness_failures(distances, real)
         training = self.training[label]
+        pattern = fixed_pattern(self._reduced(synthetic), self._reduced(training))
+        failures = _copy_failures(copies) + _pattern_failures(pattern) + _likeness_failures(distances, real)
         figures = Figures(
             **distances.model_dump(),
             real=real,
@@ -69,6 +72,7 @@ class Auditor:
             moved=moved,
             copied=float(copies.copied.double().mean()),
             copies=int(copies.copied.sum()),
+            fixed_pattern=pattern.strength,
             patches=len(synthetic),
             compared_at_px=self.side,
             passed=None if searched == "other images" and not failures else not failures,
@@ -111,9 +115,14 @@ class Auditor:
 
         return mean(lambda other: drawn), mean(lambda other: other)
 
+    def _reduced(self, view: View) -> Tensor:
+        return reduced(fed(view.balanced(MAX_AVERAGED), self.side, self.compute))
+
     def _features(self, view: View) -> Tensor:
-        patches = (resized(patch, self.input_px, self.input_px) for patch in view.patches(self.side))
-        return torch.cat([outputs(self.encoder, batch) for batch in batched(patches, self.compute)])
+        resize = Resizer(self.side, self.input_px, self.compute.device)
+        images = torch.cat([resize(batch) for batch in fed(view, self.side, self.compute)])
+        batches = images.split(batch_size(self.input_px, self.compute))
+        return torch.cat([outputs(self.encoder, batch) for batch in batches])
 
 
 def _nearness(search: Search) -> Nearness:
@@ -129,6 +138,15 @@ def _copy_failures(copies: Copies) -> list[str]:
     if copied.double().mean() > MAX_COPIED or copies.best.similarity.max() >= EXACT_COPY:
         return [f"{int(copied.sum())} of the {len(copied)} patches copy a training patch"]
     return []
+
+
+def _pattern_failures(pattern: FixedPattern) -> list[str]:
+    if pattern.strength < MAX_FIXED_PATTERN:
+        return []
+    return [
+        f"it has a fixed pattern of strength {pattern.strength:.2f}: its patches show the same thing "
+        f"{pattern.x:.0%} across and {pattern.y:.0%} down, or where a flip or turn moves that place"
+    ]
 
 
 def _likeness_failures(synthetic: Distances, real: Distances | None) -> list[str]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import shapely
+from matplotlib.axes import Axes
 
 from wsi_ipf.experiment.lettering import shortened
 from wsi_ipf.experiment.plots import new_figure, write_png
@@ -12,6 +15,8 @@ from wsi_ipf.pathology.synthesis.audit.copies import Pair
 
 ACROSS = 8
 CELL_INCHES = 1.15
+HALF_CELL = 0.48  # leaves a gap between patches
+OUTLINE_COLOUR = "#00e05a"  # which no usual stain has
 NAME_EMS = 11  # left of a row
 
 
@@ -29,15 +34,39 @@ def write_sheet(path: Path, rows: Mapping[str, Mapping[str, View]], side: int) -
 
 
 def write_pairs(path: Path, pairs: Mapping[str, Sequence[Pair]]) -> None:
+    """Draw synthetic patches above their nearest training patches, both whole, with the matched piece outlined."""
     figure = new_figure(ACROSS * CELL_INCHES + 1.6, len(pairs) * (2 * CELL_INCHES + 0.3))
     for axes, (label, found) in zip(figure.subplots(len(pairs), squeeze=False)[:, 0], pairs.items(), strict=True):
-        columns = [np.vstack([_framed(pair.synthetic), _framed(pair.real)]) for pair in found]
-        axes.imshow(np.hstack(columns), interpolation="lanczos", extent=(0, len(found), 0, 2))
+        for column, pair in enumerate(found):
+            matched = _matched_piece(pair.outline)
+            _draw_patch(axes, pair.synthetic, matched.on_synthetic, column, row=0)
+            _draw_patch(axes, pair.real, matched.on_real, column, row=1)
         axes.set_xticks(np.arange(len(found)) + 0.5, [f"{pair.similarity:.2f}" for pair in found])
-        axes.set_yticks([1.5, 0.5], [f"{shortened(label, NAME_EMS)}\nsynthetic", "nearest in\ntraining"])
-        axes.set(frame_on=False, anchor="W")
+        axes.set_yticks([0.5, 1.5], [f"{shortened(label, NAME_EMS)}\nsynthetic", "nearest in\ntraining"])
+        axes.set(xlim=(0, len(found)), ylim=(2, 0), frame_on=False, anchor="W")
         axes.tick_params(length=0)
     write_png(path, figure)
+
+
+class MatchedPiece(NamedTuple):
+    """What two patches have in common, as x and y from -1 to 1 on each."""
+
+    on_synthetic: np.ndarray
+    on_real: np.ndarray
+
+
+def _matched_piece(outline: np.ndarray) -> MatchedPiece:
+    overlap = shapely.Polygon(outline) & shapely.box(-1, -1, 1, 1)
+    on_real = shapely.get_coordinates(overlap)
+    axes = np.stack([outline[1] - outline[0], outline[3] - outline[0]]) / 2
+    return MatchedPiece((on_real - outline.mean(0)) @ np.linalg.pinv(axes), on_real)
+
+
+def _draw_patch(axes: Axes, patch: np.ndarray, outline: np.ndarray, column: int, row: int) -> None:
+    x, y = column + 0.5, row + 0.5
+    extent = x - HALF_CELL, x + HALF_CELL, y + HALF_CELL, y - HALF_CELL
+    axes.imshow(patch, interpolation="lanczos", extent=extent)
+    axes.plot(x + HALF_CELL * outline[:, 0], y + HALF_CELL * outline[:, 1], color=OUTLINE_COLOUR, linewidth=1.2)
 
 
 def _framed(patch: np.ndarray) -> np.ndarray:

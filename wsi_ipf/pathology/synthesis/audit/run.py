@@ -183,4 +183,4 @@ def _audit_fold(context: Context, job: AuditJob) -> Outcome:
     return Outcome(synthetic.view().lineage, audit.model_dump(mode="json"))
 
 
-AUDIT = Step("audit", _audit_fold, version=3)
+AUDIT = Step("audit", _audit_fold, version=4)

@@ -10,6 +10,7 @@ from wsi_ipf.core.listing import in_a_list
 from wsi_ipf.core.names import canonical
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.audit_record import Searched
+from wsi_ipf.pathology.store.uniformity import oversized_problems
 from wsi_ipf.pathology.store.views import same_scale
 from wsi_ipf.pathology.synthesis.generators import UNLABELLED
 from wsi_ipf.workflow.lineage import Lineage
@@ -64,6 +65,7 @@ def searched_in(real: View, synthetic: View, received: bool) -> Searched:
 
 
 def require_comparable(synthetic: View, labels: ByLabel, real: RealPatches) -> None:
+    refuse(oversized_problems(synthetic), synthetic.path)
     everyone = View.joined(list(real.training.values()))
     problems = _label_problems(labels, real, everyone)
     seen, given = shaped_by(synthetic), everyone.lineage
