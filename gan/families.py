@@ -26,6 +26,8 @@ class Family:
     settings: type[GanSettings]
     trainer_path: str  # "module:Class", imported on first use; its `generator_type` is what samples
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # its values under each, or EVERY_PRESET
+    # Where an earlier release's presets differed. A folder that it wrote keeps them, and so stays finished.
+    earlier_presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     default_of: tuple[str, ...] = ()  # the presets that choose it
     conditional: bool = False  # one network serves all classes
     weights: str | None = None  # timm's name of a pretrained network that training needs
@@ -141,6 +143,7 @@ class StyleganSettings(PenalisedSettings):
 
 
 SMALL = {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000}
+ZERO_PADDED = {"periodic": False, "softplus": False, "vit": False, "rotation": 0}
 
 register(
     Family(
@@ -176,6 +179,11 @@ register(
                 "warm_up": 50,
                 "glare_penalty": 10,
             },
+        },
+        earlier_presets={
+            "quick": ZERO_PADDED,
+            "standard": ZERO_PADDED | {"images": 400_000},
+            "paper": ZERO_PADDED | {"images": 400_000},
         },
         default_of=("quick", "standard"),
         conditional=True,

@@ -1,6 +1,7 @@
 """What released versions wrote opens whole."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,3 +119,27 @@ def test_a_pooling_arm_knows_its_weights_by_the_digest_that_format_1_took(releas
         keys[name] = digest(made.step.kind, 1, settings, made.seed, keys)
         write_manifest(tmp_path / f"work/{name}-{keys[name][:12]}", made.step.kind, keys[name], settings)
     assert Shelf(tmp_path / "work", SILENT).pending([task]) == []
+
+
+@pytest.fixture
+def zero_padded(tmp_path):
+    """A `projected` generator of 40f7797, with its store and a sample. Never write it again."""
+    shutil.unpack_archive(Path(__file__).with_name("zero-padded-generator.zip"), tmp_path / "released")
+    return tmp_path / "released"
+
+
+def test_a_zero_padded_generator_keeps_its_network(zero_padded, tmp_path):
+    drawn = wsi_ipf.sample(zero_padded / "generator", tmp_path / "drawn", 2)
+    released = wsi_ipf.Store.open(zero_padded / "synthetic")
+    np.testing.assert_allclose(drawn.view().load(), released.view().load(), atol=1)
+    assert drawn.key == released.key
+
+
+def test_a_zero_padded_generator_is_found_finished_unless_more_is_asked(zero_padded, run):
+    arguments = zero_padded / "store", zero_padded / "generator"
+    status, output = run("gan", "train", arguments[0], "-o", arguments[1], "--config", zero_padded / "settings.toml")
+    assert status == 0, output
+    assert "already finished" in output
+    assert "not periodic" in output
+    with pytest.raises(wsi_ipf.InputError, match="holds another generator"):
+        wsi_ipf.train_generator(*arguments, config=zero_padded / "settings.toml", generator={"periodic": True})

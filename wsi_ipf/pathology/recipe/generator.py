@@ -39,13 +39,36 @@ def _dumped(settings: GanSettings, info: SerializationInfo) -> Any:
 GeneratorSettings = Annotated[GanSettings, PlainValidator(_validated), PlainSerializer(_dumped)]
 
 
-def preset_values(preset: str, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """What the preset puts under the values that were `asked` for, with the name of the family."""
+def preset_values(preset: str, asked: Mapping[str, Any], recorded: GanSettings | None = None) -> dict[str, Any]:
+    """Return what the preset puts under the values that were `asked` for, with the name of the family.
+
+    `recorded` are the settings of the generators that the output folder holds. If an earlier release made those of
+    this same request, its preset is returned.
+    """
     family = _named_in(asked) or _implied_by(asked, preset)
     values = family.values_under(preset)
     if "images" in asked:  # a length in images replaces the preset's length in epochs
         values.pop("epochs", None)
-    return values
+    earlier = values | dict(family.earlier_presets.get(preset, {}))
+    return earlier if recorded and _describe({**earlier, **asked}, recorded) else values
+
+
+def _describe(values: Mapping[str, Any], recorded: GanSettings) -> bool:
+    """Return whether the values give the recorded settings. A small store may have lowered the resolution."""
+    try:
+        return _validated({**values, "resolution": recorded.resolution}) == recorded
+    except ValueError:  # loading the settings reports it
+        return False
+
+
+def recipe_notices(settings: GanSettings) -> list[str]:
+    """Return what a user should know before generators with these settings are trained or used again."""
+    if getattr(settings, "periodic", True):
+        return []
+    return [
+        "The generator is not periodic, as in earlier releases, and may fail the audit for a fixed pattern. "
+        "A new folder, from the cohort table or a store, gets today's recipe."
+    ]
 
 
 def _named_in(table: Mapping[str, Any]) -> Family | None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from classify.settings import FitSettings, Normalisation
+from gan.settings import GanSettings
 from wsi_ipf.core.errors import refuse
 from wsi_ipf.core.names import canonical
 from wsi_ipf.core.settings import Settings, chosen_settings
@@ -117,13 +118,18 @@ class Recipe(Settings):
         return self
 
     @classmethod
-    def load(cls, preset: str | None, config: Path | str | None, **overrides: Any) -> Self:
-        """Overrides beat the settings file, which beats the preset."""
+    def load(
+        cls, preset: str | None, config: Path | str | None, recorded: GanSettings | None = None, /, **overrides: Any
+    ) -> Self:
+        """Overrides beat the settings file, which beats the preset.
+
+        `recorded` are the settings of the generators in the output folder, which keep the preset of their release.
+        """
         name, written, source = chosen_settings(preset, config, PRESETS)
         tables = [layer["generator"] for layer in (written, overrides) if isinstance(layer.get("generator"), Mapping)]
         asked = {key: value for table in tables for key, value in table.items() if value is not None}
         try:
-            beneath = {"generator": preset_values(name, asked), "mil": MIL}
+            beneath = {"generator": preset_values(name, asked, recorded), "mil": MIL}
         except ValueError as error:
             refuse([str(error)], source)
         chosen = written, overrides, {"preset": name}

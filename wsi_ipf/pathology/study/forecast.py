@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from wsi_ipf.core.progress import Reporter, counted, duration
+from wsi_ipf.pathology.recipe.generator import recipe_notices
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.estimate import Estimator
 from wsi_ipf.pathology.study.plan import Plan
@@ -82,6 +83,8 @@ def announce(plan: Plan, ahead: Forecast, machines: Machines, reporter: Reporter
     say(f"Plan: preset {recipe.preset}; arms {', '.join(recipe.arms)}; {', '.join(plan.backbones)}; on {machines}.")
     for note in plan.shared.scale_notes:
         say(note)
+    for notice in recipe_notices(recipe.generator) if plan.shared.synthetic_sets else ():
+        say(notice)
     if received := plan.shared.received:
         say(f"Synthetic patches: {len(received.view):,}, from {received.artifact.path}. {received.verdict.sentence}")
     if recipe.primary_comparison:

@@ -21,14 +21,15 @@ from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.names import canonical
 from wsi_ipf.core.progress import SILENT, Reporter, Update
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
+from wsi_ipf.pathology.recipe.generator import recipe_notices
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.batches import PatchBatches
 from wsi_ipf.pathology.store.selection import digests_of, view_of
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.synthesis.monitor import Monitor
-from wsi_ipf.pathology.synthesis.record import KIND, GeneratorJob, Learned, LearnedClass, network_file
-from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.pathology.synthesis.record import KIND, GeneratorJob, Learned, LearnedClass, TrainedGenerator, network_file
+from wsi_ipf.workflow.artifacts import Artifact, kind_of
 from wsi_ipf.workflow.devices import Compute, default_device
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.runner import run_alone
@@ -134,7 +135,9 @@ def train_generator(
 ) -> Artifact:
     """Train a generator of each label in a store, or of one. `settings` are keys of the settings file."""
     settings["generator"] = {**settings.get("generator", {}), **({"model": model} if model else {})}
-    recipe, artifact = Recipe.load(preset, config, **settings), Artifact.open(store, "store")
+    recorded = TrainedGenerator.open(output).settings if kind_of(Path(output)) == KIND else None
+    recipe = Recipe.load(preset, config, recorded, **settings)
+    artifact = Artifact.open(store, "store")
     cases = defaultdict(list)
     for case, view in Store.of(artifact).view().by_case().items():
         cases[view.entries[0].label or UNLABELLED].append(case)
@@ -147,5 +150,7 @@ def train_generator(
     refuse(training_problems(learned), store)
     task = generator_task("generator", artifact, chosen, recipe)
     reporter.say(f"The model is {recipe.generator.model}.")
+    for notice in recipe_notices(recipe.generator):
+        reporter.say(notice)
     reporter.say(f"Sample grids and TensorBoard curves grow in {output}.partial-{task.key[:12]} until it is done.")
     return run_alone(task, Path(output), default_device(), reporter)
