@@ -3,8 +3,10 @@
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
+import wsi_ipf
 from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score, stained_share
 
 MPP = 15.4
@@ -26,6 +28,8 @@ STAINS = {
     "trichrome": [(1.8, 1.1, 0.3), (0.3, 1.6, 1.1)],
     "aniline blue": [(1.35, 0.9, 0.3), (1.35, 0.75, 0.15)],
     "DAB": [(0.74, 1.2, 1.56), (1.0, 0.8, 0.4)],
+    "Verhoeff-van Gieson": [(1.6, 1.7, 1.5), (0.2, 1.6, 1.0)],
+    "orcein": [(1.2, 1.9, 1.8), (0.5, 0.8, 0.8)],
     "haematoxylin": [(0.52, 0.44, 0.2), (0.24, 0.2, 0.08)],
 }
 # Model-labelled (x, y) on each thumbnail: two points on pen, one in pale lung, one in dense tissue, one on glass.
@@ -75,6 +79,31 @@ def read(path):
         return np.array(image.convert("RGB"))
 
 
+def field(grain_px, seed=0):
+    """Smooth noise of unit deviation over the whole slide."""
+    noise = cv2.GaussianBlur(np.random.default_rng(seed).normal(size=(448, 512)), (0, 0), grain_px)
+    return noise / noise.std()
+
+
+def stained(image, amount, colour):
+    """The image seen through this much of a dye, which has `colour` on glass."""
+    return (image * (np.array(colour) / GLASS) ** np.asarray(amount, float)[..., None]).round().astype(np.uint8)
+
+
+def lung(colour=PINK, strength=1.0, glass=GLASS):
+    """Alveolar walls all over the slide."""
+    return stained(slide(glass=glass), strength * np.exp(-((field(3) / 0.4) ** 2)), colour)
+
+
+def faded(image, strength, glass):
+    return (glass * (np.maximum(image, 1) / glass) ** strength).round().clip(0, 255).astype(np.uint8)
+
+
+def radius_um():
+    y, x = np.ogrid[:448, :512]
+    return MPP * np.hypot(x - 256, y - 224)
+
+
 @pytest.mark.parametrize("glass", [GLASS, (255, 255, 255), (200, 200, 200), (240, 234, 220), (232, 222, 236)])
 @pytest.mark.parametrize(("sigma", "vignette"), [(0, 0), (3, 0), (8, 0), (3, 0.25)])
 def test_empty_glass_has_no_tissue(glass, sigma, vignette):
@@ -105,6 +134,96 @@ def test_pale_walls_are_kept_beside_dense_tissue():
     image = slide(PURPLE)
     image[:, :64:4] = (225, 195, 218)
     assert find_tissue(noisy(image, 1), MPP).tissue[:, :64:4].mean() > 0.9
+
+
+@pytest.mark.parametrize("colour", [PINK, (170, 170, 205)], ids=["eosin", "haematoxylin"])
+@pytest.mark.parametrize("strength", [0.4, 0.2])
+@pytest.mark.parametrize("glass", [GLASS, (255, 255, 255), (238, 230, 212)])
+def test_faint_lung_is_tissue_with_or_without_glass_around_it(colour, strength, glass):
+    everywhere = lung(colour, strength, glass)
+    assert kept_cells(find_tissue(noisy(everywhere, 1), MPP)).mean() > 0.98
+    kept = kept_cells(find_tissue(noisy(slide(everywhere[BLOCK], glass), 1), MPP))
+    section = block()[::CELL, ::CELL]
+    assert kept[section].mean() > 0.98
+    assert not kept[~section].any()
+
+
+@pytest.mark.parametrize("mpp", [4, 30])
+def test_faint_lung_is_tissue_at_other_scales(mpp):
+    image = cv2.resize(lung(strength=0.2)[:192, :192], None, fx=MPP / mpp, fy=MPP / mpp)
+    assert kept_cells(find_tissue(image, mpp), int(CELL * MPP / mpp)).all()
+
+
+def test_a_faded_part_is_kept_beside_a_strongly_stained_one():
+    image = lung(strength=0.15)
+    image[:, :200] = lung(PURPLE)[:, :200]
+    assert kept_cells(find_tissue(image, MPP)).all()
+
+
+@pytest.mark.parametrize("glass", [GLASS, (240, 234, 220)])
+@pytest.mark.parametrize("flaw", ["mottle", "dust", "uneven tint", "tile shading", "grey noise"])
+def test_flawed_glass_has_no_faint_tissue(glass, flaw):
+    columns = np.broadcast_to(np.arange(512), (448, 512))
+    amount, colour = {
+        "mottle": (0.1 * np.abs(field(2)), (150, 150, 150)),
+        "dust": (field(1) > 2.3, (200, 200, 200)),
+        "uneven tint": (columns / 512, (241, 238, 232)),
+        "tile shading": ((columns % 24 / 12 - 1) ** 2, (238, 238, 236)),
+        "grey noise": (0.05 * np.abs(field(0.3)), (100, 100, 100)),
+    }[flaw]
+    image = noisy(stained(slide(glass=glass), amount, colour), 2)
+    assert not kept_cells(find_tissue(image, MPP)).any()
+
+
+def septum(colour, width_um):
+    """A ring of collagen or elastin in dense tissue. It is made of fibres, with clefts between them."""
+    image = slide(glass=(200, 110, 140))
+    image[ring(width_um)] = (225, 210, 225)
+    image[ring(width_um) & (field(0.7) > -1.0)] = colour
+    return image
+
+
+@pytest.mark.parametrize("width_um", [60, 300, 700])
+@pytest.mark.parametrize(
+    "colour",
+    [(30, 80, 190), (90, 140, 210), (40, 150, 140), (30, 25, 35), (85, 40, 40)],
+    ids=["aniline blue", "pale blue", "light green", "Verhoeff", "orcein"],
+)
+def test_septa_and_elastic_laminae_are_tissue(colour, width_um):
+    assert kept_cells(find_tissue(septum(colour, width_um), MPP)).all()
+
+
+@pytest.mark.parametrize("pen", ["green", "black"])
+@pytest.mark.parametrize("colour", [(90, 140, 210), (85, 40, 40)], ids=["trichrome", "orcein"])
+def test_pen_that_crosses_a_septum_is_ink_and_the_septum_is_not(pen, colour):
+    image = septum(colour, 400)
+    image[200:240] = PENS[pen]
+    ink = find_tissue(image, MPP).ink
+    assert ink[200:240].all()
+    assert not ink[:170].any()
+
+
+@pytest.mark.parametrize("width_um", [350, 580, 900, 2500])
+@pytest.mark.parametrize("pen", [(0, 0, 0), (25, 25, 30), (60, 45, 62)])
+def test_a_black_dot_is_ink(width_um, pen):
+    dot = radius_um() <= width_um / 2
+    for image in (lung(), slide(PINK), slide()):
+        ink = find_tissue(noisy(stained(image, dot, pen), 2), MPP).ink
+        assert ink[dot].all()
+        assert not ink[radius_um() > width_um / 2 + 300].any()
+
+
+@pytest.mark.parametrize("width_um", [580, 1000, 2500])
+@pytest.mark.parametrize("seed", range(3))
+def test_anthracosis_is_tissue(width_um, seed):
+    """Carbon lies in specks, which merge in the middle of a macule."""
+    specks = field(0.8, seed) + 0.5 * field(4, seed) > 4 * radius_um() / width_um - 1.8
+    assert kept_cells(find_tissue(stained(lung(), specks, (22, 20, 22)), MPP)).all()
+
+
+def test_a_coverslip_edge_over_tissue_is_ink():
+    image = cv2.line(lung(), (0, 100), (511, 130), (70, 70, 70), 3)
+    assert find_tissue(image, MPP).ink[115, 256]
 
 
 @pytest.mark.parametrize("pen", PENS)
@@ -201,6 +320,13 @@ def test_real_lung_circled_in_pen(shared_data, name):
     assert masks.ink.mean() < 0.1
 
 
+def test_real_pen_is_ink_where_it_lies_wholly_on_rough_tissue(shared_data):
+    image = read(shared_data / "pen" / "thumbnail_00026.jpg")
+    pen = cv2.erode(find_tissue(image, 25).ink.view(np.uint8), np.ones((9, 9), np.uint8)).view(bool)
+    for part in (np.s_[:200, 480:680], np.s_[160:360, 640:840]):
+        assert find_tissue(image[part].copy(), 25).ink[pen[part]].mean() > 0.99
+
+
 @pytest.mark.parametrize("stain", STAINS)
 def test_recoloured_lung_is_not_ink(shared_data, stain):
     image = read(shared_data / "pen" / "thumbnail_00004.jpg")[160:400, 160:640]  # dense tissue, inside the pen
@@ -221,3 +347,28 @@ def test_real_alveolar_walls_are_kept(shared_data):
     masks = find_tissue(read(shared_data / "slides" / "lung-overview.jpg"), None)
     assert kept_cells(masks).mean() > 0.9
     assert not masks.ink.any()
+
+
+@pytest.mark.parametrize("name", ["00010", "00021", "00034"])
+@pytest.mark.parametrize("strength", [0.5, 0.25])
+def test_real_lung_keeps_its_cells_when_it_fades(shared_data, name, strength):
+    image = read(shared_data / "pen" / f"thumbnail_{name}.jpg")
+    fresh = find_tissue(image, 25)
+    old = np.where(fresh.ink[..., None], image, faded(image, strength, np.full(3, 244.0)))
+    before, after = kept_cells(fresh, 20), kept_cells(find_tissue(old, 25), 20)
+    assert after[before].mean() > 0.97
+    assert after.sum() < 1.05 * before.sum()
+
+
+@pytest.mark.parametrize(
+    ("name", "mpp", "margin_px", "patches"),
+    [
+        ("lung-pale-counterstain.jpg", 3.48, 0, 24),
+        ("septa-as-trichrome.png", 4.05, 512, 64),
+        ("septa-as-trichrome.png", 7.7, 512, 256),
+    ],
+)
+def test_every_cell_of_real_pale_lung_and_of_real_septa_is_tiled(shared_data, tmp_path, name, mpp, margin_px, patches):
+    pixels = np.pad(read(shared_data / "slides" / name), ((0, margin_px), (0, margin_px), (0, 0)), "symmetric")
+    tifffile.imwrite(tmp_path / "slide.tif", pixels, tile=(256, 256))
+    assert len(wsi_ipf.tile(tmp_path / "slide.tif", tmp_path / "store", mpp=mpp, size=32).store) == patches

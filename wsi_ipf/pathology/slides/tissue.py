@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Mask, Pixels
+from wsi_ipf.pathology.slides.faint_tissue import DARKEST_GLASS, UNSCANNED_WHITE, find_faint_tissue
 from wsi_ipf.pathology.slides.ink import find_ink
 
 ASSUMED_MPP = 15.4  # an overview's usual scale: 32 pixels to a 492.8 µm cell
@@ -14,8 +15,6 @@ ASSUMED_MPP = 15.4  # an overview's usual scale: 32 pixels to a 492.8 µm cell
 GLASS_FLATNESS = 6
 GLASS_TINT = 28
 GLASS_PINKNESS = 15  # stricter, since pale eosin is also flat and bright
-DARKEST_GLASS = 140
-UNSCANNED_WHITE = 254
 LEAST_GLASS_SHARE = 0.02
 GLASS_SAMPLES = 256  # along the longer side
 
@@ -36,18 +35,21 @@ class Masks:
 
     tissue: Mask  # never overlaps ink
     ink: Mask  # pen with its fringe, black areas and coverslip edges
-    threshold: float  # tissue is darker than the glass by more than this, of 255
+    threshold: float  # tissue is darker than the glass by more than this, of 255, unless it is faint
 
 
 def find_tissue(overview: Pixels, mpp: float | None) -> Masks:
     """Mask tissue and ink on an overview of a whole slide, at `mpp` µm per pixel."""
     balanced = cv2.transform(overview, np.diag(255 / _glass_colour(overview))).astype(np.uint8, copy=False)
-    ink = find_ink(balanced, mpp or ASSUMED_MPP)
+    mpp = mpp or ASSUMED_MPP
+    ink, pigment = find_ink(balanced, mpp)
     stain = 255 - _darkest(balanced)
     # Shadows, bubbles and dust darken the glass too, but only stain colours it.
     stain[_chroma(cv2.blur(balanced, (COLOUR_WINDOW, COLOUR_WINDOW))) < LEAST_CHROMA] = 0
     threshold = _threshold(stain[~ink & (_darkest(overview) < UNSCANNED_WHITE)])
-    return Masks((stain > threshold) & ~ink, ink, threshold)
+    tissue = (stain > threshold) | pigment
+    tissue |= find_faint_tissue(overview, tissue | ink, mpp)
+    return Masks(tissue & ~ink, ink, threshold)
 
 
 def stained_share(patch: Pixels) -> float:

@@ -31,7 +31,9 @@ from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.machines import require_shared
 
-VERSION = 2  # raise it when the same input would give other patches
+# Raise one when the same input would give other patches. A store whose patches stay the same keeps its key.
+VERSION = 3  # of slides
+READY_MADE_VERSION = 2
 
 
 def cut_slide(parts: Path, settings: TileSettings, source: Source) -> None:
@@ -73,7 +75,7 @@ class Cutter:
         return [_entry(source, "slide", key, 0, len(facts["patches"]["digest"]), **known)]
 
     def patches(self, sources: Sequence[Source]) -> list[Entry]:
-        key = digest(VERSION, self.settings.size, [source.digests for source in sources])
+        key = digest(READY_MADE_VERSION, self.settings.size, [source.digests for source in sources])
         facts = self._part(key, lambda folder: self._write_patches(folder, sources))
         entries = []
         for source, image in zip(sources, facts["images"], strict=True):
