@@ -24,6 +24,7 @@ MARGIN = 2
 # Levels of 255.
 TEXTURE_STEP = 1 / 16  # OpenCV takes wide medians only of bytes
 LEAST_TEXTURE = 0.8
+LEAST_TEXTURE_BESIDE_STRONG_STAIN = 1.8
 GLASS_TEXTURE = 0.5
 LEAST_CHROMA = 1.5
 LEAST_TEXTURE_CHROMA = 0.35
@@ -34,6 +35,7 @@ UNSCANNED_WHITE = 254
 
 # Shares.
 LEAST_TEXTURE_SATURATION = 0.15
+LEAST_RELATIVE_TEXTURE = 0.2  # of the known tissue's
 LEAST_GLASS = 0.05  # of the scanned area
 LITTLE_TISSUE = 0.15  # of a window
 LEAST_MISSED = 0.01  # of a section; well-stained lung has a few windows of nearly all air
@@ -53,7 +55,8 @@ def find_faint_tissue(overview: Pixels, known: Mask, mpp: float) -> Mask:
     blocks = _block_means(overview, block_px)
     texture = _texture(blocks)
     known_share = _mean(_block_means(known.view(np.uint8), block_px), WINDOW)
-    missed = _eroded((texture >= LEAST_TEXTURE) & (known_share < LITTLE_TISSUE))
+    is_known = known_share >= LITTLE_TISSUE
+    missed = _eroded((texture >= _least_texture(texture[is_known])) & ~is_known)
     if not missed.any():
         return np.zeros_like(known)
     colour = _colour(blocks, texture)
@@ -80,6 +83,14 @@ def _texture(blocks: np.ndarray) -> np.ndarray:
     contrast = np.sqrt((green * (red + blue) / 2).clip(0))
     steps = cv2.convertScaleAbs(contrast, alpha=1 / TEXTURE_STEP)
     return cv2.medianBlur(steps, WINDOW) * np.float32(TEXTURE_STEP)
+
+
+def _least_texture(of_known_tissue: np.ndarray) -> float:
+    """Return the texture that faint tissue must have. Around strong stain, the glass holds specks of it."""
+    if not of_known_tissue.size:
+        return LEAST_TEXTURE
+    relative = LEAST_RELATIVE_TEXTURE * np.median(of_known_tissue)
+    return float(np.clip(relative, LEAST_TEXTURE, LEAST_TEXTURE_BESIDE_STRONG_STAIN))
 
 
 def _colour(blocks: np.ndarray, texture: np.ndarray) -> np.ndarray:

@@ -140,7 +140,7 @@ def _dark_matter(value: np.ndarray, chroma: np.ndarray, roughness: np.ndarray, f
     on_glass = regions.mean(_share_nearby(stained)) <= ON_GLASS * regions.mean(_share_nearby(around))
     pen_share = regions.mean(_grown(pen, FRINGE))
     band = (regions.span >= SHORTEST_DARK_MARK) & regions.narrow() & regions.smooth(roughness)
-    scribble = band & ~regions.fibrous(fibres, SLIGHTLY_FIBROUS)
+    scribble = band & ~regions.fibrous(fibres, SMOOTH)
     ink = regions.select((pen_share >= WHOLE_SHARE) | scribble | _is_debris(regions, on_glass, black))
     ink |= regions.select(pen_share > 0) & _grown(pen, BLEED)
     return ink, regions.select(~on_glass & (regions.diameter >= SMALLEST_DOT))
@@ -237,15 +237,27 @@ class _Regions:
     """The connected regions of a mask. Measures are arrays with one entry for each region."""
 
     def __init__(self, mask: Mask) -> None:
-        _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+        # OpenCV's own statistics visit every pixel, and take several times as long as the labelling.
+        count, labels = cv2.connectedComponents(mask.view(np.uint8))
         self.mask = mask
-        self.area = stats[1:, cv2.CC_STAT_AREA]  # working pixels
-        self.span = WORKING_MPP * np.hypot(stats[1:, cv2.CC_STAT_WIDTH], stats[1:, cv2.CC_STAT_HEIGHT])
+        self._pixels = np.flatnonzero(mask)
+        self._labels = labels.take(self._pixels).astype(np.intp) - 1
+        self.area = np.bincount(self._labels, minlength=count - 1)  # working pixels
         self.diameter = WORKING_MPP * 2 * np.sqrt(self.area / np.pi)  # of a disc of that area
-        self._labels = labels[mask].astype(np.int32, copy=False) - 1
+
+    @cached_property
+    def span(self) -> Floats:
+        """The diagonal of each region's bounding box, in µm."""
+        sides = []
+        for place in np.unravel_index(self._pixels, self.mask.shape):
+            first, last = np.full(len(self.area), max(self.mask.shape)), np.zeros(len(self.area), np.intp)
+            np.minimum.at(first, self._labels, place)
+            np.maximum.at(last, self._labels, place)
+            sides.append(last - first + 1)
+        return np.asarray(WORKING_MPP * np.hypot(*sides))
 
     def mean(self, image: np.ndarray) -> Floats:
-        return self._mean(image[self.mask])
+        return self._mean(image.take(self._pixels))
 
     def narrow(self) -> Mask:
         wide = cv2.blur(self.mask * np.uint8(255), _square(WIDEST_STROKE / 2).shape) >= 255 * WIDE_COVER
@@ -284,13 +296,13 @@ class _Regions:
     def select(self, measure: np.ndarray) -> np.ndarray:
         """Return an image in which each region's pixels hold its measure: for booleans, a mask of the chosen ones."""
         image = np.zeros(self.mask.shape, measure.dtype)
-        image[self.mask] = measure[self._labels]
+        image.put(self._pixels, measure[self._labels])
         return image
 
     @cached_property
     def _depth(self) -> np.ndarray:
         """Each pixel's distance to the edge of its region, whose outer pixels are half a pixel deep."""
-        distance = cv2.distanceTransform(self.mask.view(np.uint8), cv2.DIST_L2, 3)[self.mask]
+        distance = cv2.distanceTransform(self.mask.view(np.uint8), cv2.DIST_L2, 3).take(self._pixels)
         return np.minimum(distance, sum(self.mask.shape)) - 0.5  # a mask without an edge is infinitely deep
 
     def _mean(self, values: np.ndarray) -> Floats:
