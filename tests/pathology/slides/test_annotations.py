@@ -231,6 +231,80 @@ def test_imagescope_negative_regions_cut_their_own_layer_or_else_all(read):
     assert read(aperio(outer, hole)).area == 7500
 
 
+def halo_shape(kind, vertices, negative=0, endcaps=0):
+    nodes = "".join(f'<V X="{x}" Y="{y}"/>' for x, y in vertices)
+    return f'<Region Type="{kind}" HasEndcaps="{endcaps}" NegativeROA="{negative}">{fields(Vertices=nodes)}</Region>'
+
+
+def halo(**layers):
+    nodes = [f'<Annotation Name="{name}">{fields(Regions="".join(s))}</Annotation>' for name, s in layers.items()]
+    return fields(Annotations="".join(nodes))
+
+
+@pytest.mark.parametrize("suffix", [".xml", ".annotations"])
+def test_halo_shapes_and_layers(read, suffix):
+    document = halo(
+        Fibrosis=[halo_shape("Polygon", square(0, 0, 100)), halo_shape("Rectangle", [(200, 0), (300, 50)])],
+        Vessel=[halo_shape("Ellipse", [(400, 400), (600, 500)])],
+        Notes=[halo_shape("Pin", [(5, 5)]), halo_shape("Ruler", [(0, 0), (900, 700)])],
+    )
+    assert read(document, suffix=suffix, include=["fibrosis"]).area == 15_000
+    assert read(document, suffix=suffix, exclude=["fibrosis"]).area == pytest.approx(math.pi * 100 * 50, rel=1e-3)
+
+
+def test_halo_negative_regions_cut_their_own_layer_and_leave_islands(read):
+    outer, island = halo_shape("Polygon", square(0, 0, 300)), halo_shape("Polygon", square(140, 140, 20))
+    hole = halo_shape("Rectangle", [(100, 100), (200, 200)], negative=1)
+    assert read(halo(Fibrosis=[outer, hole, island])).area == 300**2 - 100**2 + 20**2
+    assert read(halo(Fibrosis=[outer, hole], Lung=[outer]), include=["Lung"]).area == 300**2
+    assert read(halo(Fibrosis=[outer], Folds=[hole])).area == 300**2 - 100**2
+
+
+def test_halo_counts_from_the_tile_in_which_the_bounds_begin(read):
+    document = halo(Fibrosis=[halo_shape("Polygon", square(200, 200, 100))])
+    assert read(document, BOUNDED).bounds == (200 - 136, 200 - 88, 300 - 136, 300 - 88)
+
+
+def lines_of_every_program(vertices):
+    nanometres = [(500 * (x - 500) + 2_000_000, 500 * (y - 400) - 1_000_000) for x, y in vertices]
+    return [
+        {"type": "LineString", "coordinates": vertices},
+        {"type": "MultiLineString", "coordinates": [vertices[:3], vertices[2:]]},
+        halo(Fibrosis=[halo_shape("Polygon", vertices, endcaps=1)]),
+        zen(zen_shape("Polyline", Points=" ".join(f"{x},{y}" for x, y in vertices))),
+        fields(annotations=ndpa_shape("freehand", closed=0, pointlist=ndpa_points(nanometres))),
+    ]
+
+
+@pytest.mark.parametrize("gap", [0, 30])
+def test_a_line_that_ends_where_it_began_is_an_outline(read, gap):
+    for document in lines_of_every_program([*square(100, 100, 200), (100, 100 + gap)]):
+        assert read(document, NDPI).area == pytest.approx(200**2)
+
+
+def test_an_open_line_has_no_area(read):
+    for document in lines_of_every_program(square(100, 100, 200)):
+        with pytest.raises(SlideError, match="open lines"):
+            read(document, NDPI)
+
+
+@pytest.mark.parametrize("name", ["Fibrosis", 'Crohn\'s "type"', "Fibrose/é"])
+@pytest.mark.parametrize(
+    "as_text",
+    [
+        lambda name: str({"name": name, "color": [9, 9, 9]}),
+        lambda name: str({"color": np.array([9, 9, 9]), "name": name}),
+        lambda name: json.dumps({"name": name, "colorRGB": -1}).replace("/", "\\/"),
+        lambda name: json.dumps({"names": [name, "Dense"]}),
+    ],
+    ids=["python", "numpy", "json", "derived"],
+)
+def test_a_classification_that_was_saved_as_text_keeps_its_name(read, name, as_text):
+    sides = {name: 100, "Ignore*": 50, "Other": 10}
+    document = [feature(polygon(square(0, 0, side)), classification=as_text(key)) for key, side in sides.items()]
+    assert read(document, include=[name]).area == 100**2 - 50**2
+
+
 def test_ndpa_counts_nanometres_from_the_centre_of_the_glass(read):
     # At 500 nm a pixel, the image's corner is at 2,000,000 - 250,000 and -1,000,000 - 200,000.
     document = fields(
@@ -310,6 +384,8 @@ BAD_FILES = [
     (polygon([1, 2, 3]), "x, y pairs"),
     (polygon(np.random.default_rng(0).uniform(0, 800, (3000, 2)).tolist()), "crosses itself"),
     (feature({"type": "Polygon"}), "lacks its type or its coordinates"),
+    (feature(SQUARE, classification="{'color': [9, 9, 9]}"), "no readable name"),
+    (halo(Fibrosis=[halo_shape("Star", square(0, 0, 9))]), "'Star' is not supported"),
     ({"slides": []}, "not valid GeoJSON"),
     (feature(SQUARE) | {"properties": 3}, "not valid GeoJSON"),
     (b'{"type": ', "not valid JSON"),

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 import shapely
 
 from wsi_ipf.pathology.slides.annotations.regions import Frame, Region, class_names
-from wsi_ipf.pathology.slides.annotations.shapes import ellipse, outline, points, rectangle, unknown_shape
+from wsi_ipf.pathology.slides.annotations.shapes import ellipse_within, outline, points, rectangle, unknown_shape
 
 PEN, RECTANGLE, ELLIPSE, ARROW, RULER, COUNTER = "012345"
 
@@ -49,7 +49,4 @@ def _shape(node: Element, frame: Frame) -> shapely.Geometry:
     # Two vertices are opposite corners of the bounding box. An edited "rectangle" can have thousands.
     if kind == PEN or len(vertices) != 2:
         return outline(vertices)
-    (left, top), (right, bottom) = vertices
-    if kind == RECTANGLE:
-        return rectangle(left, top, right, bottom)
-    return ellipse((left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2)
+    return rectangle(*vertices.ravel()) if kind == RECTANGLE else ellipse_within(*vertices.ravel())

@@ -5,7 +5,15 @@ from xml.etree.ElementTree import Element
 
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.pathology.slides.annotations.regions import Frame, Region, RegionError, class_names
-from wsi_ipf.pathology.slides.annotations.shapes import EXPORT_AGAIN, ellipse, numbers, outline, points, unknown_shape
+from wsi_ipf.pathology.slides.annotations.shapes import (
+    EXPORT_AGAIN,
+    ellipse,
+    line_outline,
+    numbers,
+    outline,
+    points,
+    unknown_shape,
+)
 
 MARKS = ("arrow", "linear", "linearmeasure", "pin", "pointer", "text")
 
@@ -36,5 +44,7 @@ def read(root: Element, frame: Frame) -> Iterator[Region]:
             yield Region(ellipse(x, y, radius, radius), classes)
         elif kind != "freehand":  # rectangles are freehand too
             raise unknown_shape(kind)
-        elif annotation.findtext("closed", "1").strip() != "0":
-            yield Region(outline(pixels(annotation.findall("pointlist/point"))), classes)
+        else:
+            vertices = pixels(annotation.findall("pointlist/point"))
+            is_line = annotation.findtext("closed", "1").strip() == "0"
+            yield Region(line_outline(vertices, frame) if is_line else outline(vertices), classes)

@@ -1,17 +1,24 @@
 """QuPath's GeoJSON: pixels from the corner of the slide's bounds, or of one CZI scene."""
 
+import ast
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import shapely
 
 from wsi_ipf.pathology.slides.annotations.regions import Frame, Rectangle, Region, RegionError, class_names
-from wsi_ipf.pathology.slides.annotations.shapes import EXPORT_AGAIN, outline, points, unknown_shape
+from wsi_ipf.pathology.slides.annotations.shapes import EXPORT_AGAIN, line_outline, outline, points, unknown_shape
 
 Feature = dict[str, Any]
 
 NOT_GEOJSON = 'it is not valid GeoJSON. In QuPath, use "Export objects as GeoJSON".'
+KNOWN_GEOMETRIES = ("LineString", "MultiLineString", "Polygon", "MultiPolygon", "GeometryCollection")
 OLD_OTHER_OBJECTS = ("PathDetectionObject", "PathCellObject", "PathTileObject", "TMACoreObject")
+# Within a classification that was turned into text, as JSON or as Python prints it. Its colour may be neither.
+QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*["]"""
+NAME_IN_TEXT = re.compile(rf"""["']names?["']\s*:\s*(?:array\()?({QUOTED}|\[(?:{QUOTED}|[\s,])*\])""")
 
 
 def shown_image(frame: Frame) -> Rectangle:
@@ -25,10 +32,10 @@ def shown_image(frame: Frame) -> Rectangle:
 
 
 def read(document: object, frame: Frame) -> list[Region]:
-    corner = shown_image(frame)[:2]
     features = list(_features(document))
     annotations = [feature for feature in features if _is_annotation(feature)]
-    return _regions(annotations, corner) or _regions(features, corner)
+    others = [feature for feature in features if not _is_annotation(feature)]
+    return _regions(annotations, frame) or _regions(others, frame)
 
 
 def _features(node: Any) -> Iterator[Feature]:
@@ -55,8 +62,8 @@ def _is_annotation(feature: Feature) -> bool:
     return kind == "annotation" and feature.get("id") not in OLD_OTHER_OBJECTS
 
 
-def _regions(features: list[Feature], corner: tuple[int, int]) -> list[Region]:
-    regions = (Region(_shape(item.get("geometry"), corner), _classes(item["properties"])) for item in features)
+def _regions(features: list[Feature], frame: Frame) -> list[Region]:
+    regions = (Region(_shape(item.get("geometry"), frame), _classes(item["properties"])) for item in features)
     return [region for region in regions if not region.shape.is_empty]
 
 
@@ -64,7 +71,11 @@ def _classes(properties: dict[str, Any]) -> tuple[str, ...]:
     match properties:
         case {"classification": {"names": list(parts)}}:
             name = ": ".join(map(str, parts))
-        case {"classification": {"name": str(name)} | str(name)} | {"name": str(name)}:
+        case {"classification": str(text)} if text.lstrip().startswith("{"):
+            name = _name_in_text(text)
+        case {"classification": {"name": str(name)} | str(name)} | {"classification.name": str(name)}:
+            pass
+        case {"name": str(name)}:
             pass
         case _:
             name = ""
@@ -72,18 +83,37 @@ def _classes(properties: dict[str, Any]) -> tuple[str, ...]:
     return class_names(name, *name.split(":"))
 
 
-def _shape(geometry: object, corner: tuple[int, int]) -> shapely.Geometry:
+def _name_in_text(classification: str) -> str:
+    """Return the name of a classification that a table library, such as GeoPandas, saved as text."""
+    quoted = re.findall(QUOTED, found[1]) if (found := NAME_IN_TEXT.search(classification)) else []
+    try:
+        names = [json.loads(name) if name.startswith('"') else ast.literal_eval(name) for name in quoted]
+    except (ValueError, SyntaxError):
+        names = []
+    if not names:
+        raise RegionError(f"the classification {classification!r:.60} has no readable name. {EXPORT_AGAIN}")
+    return ": ".join(names)
+
+
+def _shape(geometry: object, frame: Frame) -> shapely.Geometry:
+    corner = shown_image(frame)[:2]
     match geometry:
-        case None | {"type": "Point" | "MultiPoint" | "LineString" | "MultiLineString"}:
+        case None | {"type": "Point" | "MultiPoint"}:
             return shapely.Polygon()
+        case {"type": "LineString", "coordinates": list(line)}:
+            return line_outline(points(line) + corner, frame)
+        case {"type": "MultiLineString", "coordinates": list(lines)}:
+            strokes = [vertices + corner for vertices in map(points, lines) if len(vertices) > 1]
+            joined = shapely.get_parts(shapely.line_merge(shapely.MultiLineString(strokes)))
+            return shapely.union_all([line_outline(shapely.get_coordinates(line), frame) for line in joined])
         case {"type": "Polygon", "coordinates": list(rings)}:
             areas = [outline(points(ring) + corner) for ring in rings] or [shapely.Polygon()]
             return areas[0].difference(shapely.union_all(areas[1:])) if areas[1:] else areas[0]
         case {"type": "MultiPolygon", "coordinates": list(polygons)}:
-            return shapely.union_all([_shape({"type": "Polygon", "coordinates": rings}, corner) for rings in polygons])
+            return shapely.union_all([_shape({"type": "Polygon", "coordinates": rings}, frame) for rings in polygons])
         case {"type": "GeometryCollection", "geometries": list(members)}:
-            return shapely.union_all([_shape(member, corner) for member in members])
-        case {"type": str(kind)} if kind not in ("Polygon", "MultiPolygon", "GeometryCollection"):
+            return shapely.union_all([_shape(member, frame) for member in members])
+        case {"type": str(kind)} if kind not in KNOWN_GEOMETRIES:
             raise unknown_shape(kind)
         case _:
             raise RegionError(f"a geometry lacks its type or its coordinates. {EXPORT_AGAIN}")

@@ -9,11 +9,11 @@ import shapely
 
 from wsi_ipf.core.documents import TOO_DEEP, DocumentError, content_of, parse_json, parse_xml
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.annotations import asap, imagescope, ndpa, qupath, zen
+from wsi_ipf.pathology.slides.annotations import asap, halo, imagescope, ndpa, qupath, zen
 from wsi_ipf.pathology.slides.annotations.regions import Frame, Rectangle, Region, RegionError, combine, on_slide
 
 JSON_SUFFIXES = frozenset({".geojson", ".json"})
-REGION_SUFFIXES = JSON_SUFFIXES | {".cz", ".ndpa", ".xml"}
+REGION_SUFFIXES = JSON_SUFFIXES | {".annotations", ".cz", ".ndpa", ".xml"}
 READER_OF_ROOT = {
     "ASAP_Annotations": asap.read,
     "Annotations": imagescope.read,
@@ -49,10 +49,11 @@ def _read(path: Path, frame: Frame) -> tuple[Iterable[Region], Sequence[Rectangl
     root = parse_xml(io.BytesIO(content))
     if root.tag not in READER_OF_ROOT:
         raise RegionError(
-            f"XML that starts with <{root.tag}> is not from ASAP, ImageScope, NDP.view or ZEN. "
+            f"XML that starts with <{root.tag}> is not from ASAP, HALO, ImageScope, NDP.view or ZEN. "
             "Give a file from one of those, or GeoJSON from QuPath."
         )
-    return READER_OF_ROOT[root.tag](root, frame), frame.scenes
+    read = halo.read if halo.wrote(root) else READER_OF_ROOT[root.tag]
+    return read(root, frame), frame.scenes
 
 
 def embedded_regions(

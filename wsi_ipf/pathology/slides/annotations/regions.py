@@ -7,7 +7,7 @@ from itertools import compress
 import numpy as np
 import shapely
 
-from wsi_ipf.core.arrays import Mask
+from wsi_ipf.core.arrays import Floats, Mask
 from wsi_ipf.core.listing import in_a_list
 
 Rectangle = tuple[int, int, int, int]  # x, y, width, height
@@ -32,6 +32,7 @@ class Frame:
     scene: Rectangle | None = None  # the one the user chose
     centre_offset_nm: tuple[float, float] | None = None  # NDPI: from the glass slide's centre to the image's
     classes_met: set[str] = field(default_factory=set)  # filled in by reading, in lower case
+    open_lines: list[Floats] = field(default_factory=list)  # filled in likewise: those skipped that may be outlines
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ def combine(
     image = (0, 0, frame.width, frame.height)
     drawn = on_slide(regions, frame, drawn_on)
     if not drawn:
-        raise RegionError("it has no region with an area. Draw a closed outline; points, lines and text do not count.")
+        raise RegionError(
+            "it has no region with an area. Draw a closed outline; points, open lines and text do not count."
+        )
 
     frame.classes_met.update(*(_folded(region.classes) for region in drawn))
     wanted = _folded(include)

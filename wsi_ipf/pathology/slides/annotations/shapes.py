@@ -5,12 +5,13 @@ import shapely
 from shapely import affinity
 
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.pathology.slides.annotations.regions import RegionError
+from wsi_ipf.pathology.slides.annotations.regions import Frame, RegionError
 
 EXPORT_AGAIN = "Export the regions again from the program that drew them."
 MAX_COORDINATE = 1e12  # far past any slide, even in nanometres, and far short of overflow
 MAX_CROSSINGS = 10_000
 EDGES_PER_QUERY = 32
+WIDEST_GAP = 0.1  # between the ends of a line that is an outline, as a share of its length
 
 
 def numbers(values: object) -> Floats:
@@ -46,6 +47,17 @@ def outline(vertices: Floats) -> shapely.Geometry:
     return shapely.make_valid(polygon, method="structure", keep_collapsed=False)
 
 
+def line_outline(vertices: Floats, frame: Frame) -> shapely.Geometry:
+    """Return what a line encloses if it ends about where it began. Otherwise it has no area, and `frame` lists it."""
+    if len(vertices) < 3:  # a ruler or an arrow
+        return shapely.Polygon()
+    length = np.linalg.norm(np.diff(vertices, axis=0), axis=1).sum()
+    if np.linalg.norm(vertices[-1] - vertices[0]) <= WIDEST_GAP * length:
+        return outline(vertices)
+    frame.open_lines.append(vertices)
+    return shapely.Polygon()
+
+
 def rectangle(left: float, top: float, right: float, bottom: float) -> shapely.Geometry:
     return outline(np.array([(left, top), (right, top), (right, bottom), (left, bottom)]))
 
@@ -53,6 +65,10 @@ def rectangle(left: float, top: float, right: float, bottom: float) -> shapely.G
 def ellipse(x: float, y: float, radius_x: float, radius_y: float) -> shapely.Geometry:
     angles = np.linspace(0, 2 * np.pi, 360, endpoint=False)
     return outline(np.column_stack([x + radius_x * np.cos(angles), y + radius_y * np.sin(angles)]))
+
+
+def ellipse_within(left: float, top: float, right: float, bottom: float) -> shapely.Geometry:
+    return ellipse((left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2)
 
 
 def rotated(shape: shapely.Geometry, degrees: float) -> shapely.Geometry:

@@ -5,9 +5,11 @@ from xml.etree.ElementTree import Element
 
 import shapely
 
+from wsi_ipf.core.arrays import Floats
 from wsi_ipf.pathology.slides.annotations.regions import Frame, Region, class_names
 from wsi_ipf.pathology.slides.annotations.shapes import (
     ellipse,
+    line_outline,
     numbers,
     outline,
     points,
@@ -17,7 +19,7 @@ from wsi_ipf.pathology.slides.annotations.shapes import (
 )
 
 POINTS_AND_TEXT = ("Cross", "Events", "Marker", "ScaleBar", "Text", "TextBox")
-LINES = ("Arrow", "Line", "OpenArrow", "OpenBezier", "OpenPolyline", "Polyline", "Profile")
+LINES = ("Arrow", "Line", "OpenArrow", "Profile")
 RULERS = ("Caliper", "ConnectedAngle", "DisconnectedAngle", "MultiCaliper")
 # A CZI's experiment settings hold graphics too, which are no annotations.
 HOLDERS = (".", "Metadata/Layers/Layer", "Metadata/MetadataNodes/MetadataNode/Layers/Layer")
@@ -30,10 +32,10 @@ def read(root: Element, frame: Frame) -> Iterator[Region]:
                 degrees = float(numbers(element.findtext("Attributes/Rotation") or 0))
                 labels = [text.text for text in element.iterfind("TextElements/TextElement/Text")]
                 classes = class_names(element.findtext("Attributes/Name"), *labels)
-                yield Region(rotated(_upright_shape(element), degrees), classes)
+                yield Region(rotated(_upright_shape(element, frame), degrees), classes)
 
 
-def _upright_shape(element: Element) -> shapely.Geometry:
+def _upright_shape(element: Element, frame: Frame) -> shapely.Geometry:
     def geometry(*fields: str) -> list[float]:
         return numbers([element.findtext(f"Geometry/{field}") for field in fields]).tolist()
 
@@ -47,7 +49,13 @@ def _upright_shape(element: Element) -> shapely.Geometry:
             return ellipse(*geometry("CenterX", "CenterY", "Radius", "Radius"))
         # ZEN's smoothing of a Bezier is not published, so its points are joined, as in Bio-Formats.
         case "Polygon" | "ClosedPolyline" | "Bezier":
-            pairs = element.findtext("Geometry/Points")
-            return outline(points(None if pairs is None else [pair.split(",") for pair in pairs.split()]))
+            return outline(_vertices(element))
+        case "Polyline" | "OpenPolyline" | "OpenBezier":
+            return line_outline(_vertices(element), frame) if element.findtext("Geometry/Points") else shapely.Polygon()
         case kind:
             raise unknown_shape(kind)
+
+
+def _vertices(element: Element) -> Floats:
+    pairs = element.findtext("Geometry/Points")
+    return points(None if pairs is None else [pair.split(",") for pair in pairs.split()])
