@@ -1,7 +1,7 @@
 """DICOM slides that OpenSlide alone would misread."""
 
 import pytest
-from made import psnr
+from made import psnr, read_rows, write_table
 from made_slides import filled_out, item, jpeg, reduced, section, seen, write_dicom
 
 import wsi_ipf
@@ -55,3 +55,47 @@ def test_planes_in_files_of_their_own_are_a_focus_stack(tmp_path):
         write_dicom(tmp_path / f"{name}.dcm", PIXELS, 1)
     with pytest.raises(wsi_ipf.InputError, match="focus stack of 2"):
         seen(tmp_path / "a.dcm")
+
+
+def write_archive(folder, names):
+    """Two slides of two levels each, named as an archive names them, beside files that are no slides."""
+    for number, (case, files) in enumerate(zip(("1", "2"), names, strict=True)):
+        (folder / case).mkdir(parents=True)
+        for factor, name in zip((1, 2), files, strict=True):
+            pixels = reduced(section(600, 440, number), factor)
+            write_dicom(folder / case / name, pixels, 4 * factor, SeriesInstanceUID=f"2.25.{case}")
+    write_dicom(folder / "CT0001", PIXELS, 1, SOPClassUID="1.2.840.10008.5.1.4.1.1.2")
+    (folder / "README").write_text("exported")
+    return folder
+
+
+UIDS = [[f"1.2.826.0.1.3680043.{slide}{level}" for level in (1, 2)] for slide in (1, 2)]
+
+
+@pytest.mark.parametrize("names", [[["IMGA", "IMGB"]] * 2, [["a.dicom", "b.dicom"]] * 2, UIDS], ids=str)
+def test_files_without_the_suffix_are_slides_in_a_folder_and_a_table(names, tmp_path):
+    archive = write_archive(tmp_path / "archive", names)
+    assert len(wsi_ipf.slide_info(archive / "1" / names[0][1])["levels"]) == 2
+    from_folder = wsi_ipf.tile(archive, tmp_path / "store", size=32)
+    assert not from_folder.failures
+    assert len(from_folder.store.view().by_case()) == 2
+
+    sheet = write_table(tmp_path / "sheet.csv", [("1", "IPF"), ("2", "NSIP")], ("case", "label"))
+    wsi_ipf.init_cohort(archive, sheet, tmp_path / "cohort.csv")
+    listed = {row["case"]: row["path"] for row in read_rows(tmp_path / "cohort.csv")}
+    assert listed == {"1": f"archive/1/{names[0][0]}", "2": f"archive/2/{names[1][0]}"}
+    assert len(wsi_ipf.tile(tmp_path / "cohort.csv", tmp_path / "listed", size=32).store) == len(from_folder.store)
+
+
+def test_slides_whose_uids_differ_only_at_the_end_are_different_cases(tmp_path):
+    for number, (name, _) in enumerate(UIDS):
+        write_dicom(tmp_path / name, section(600, 440, number), 4, SeriesInstanceUID=f"2.25.{number}")
+    rows = wsi_ipf.init_cohort(tmp_path, None, tmp_path / "cohort.csv").rows
+    assert [row.case for row in rows] == [name for name, _ in UIDS]
+
+
+def test_a_truncated_file_without_a_suffix_is_named(tmp_path):
+    archive = write_archive(tmp_path / "archive", [["IMGA", "IMGB"]] * 2)
+    (archive / "IMGC").write_bytes((archive / "1/IMGA").read_bytes()[:400])
+    (failure,) = wsi_ipf.tile(archive, tmp_path / "store", size=32).failures
+    assert "IMGC" in failure

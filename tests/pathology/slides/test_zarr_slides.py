@@ -11,7 +11,7 @@ import wsi_ipf
 PIXELS = section(640, 512)
 
 
-def write_zarr(path, levels, version=2, **options):
+def write_zarr(path, levels, version=2, labels=("Red", "Green", "Blue"), **options):
     """Zarr writes no chunk that is all black."""
     group = zarr.open_group(path, mode="w", zarr_format=version)
     for number, level in enumerate(levels):
@@ -25,7 +25,7 @@ def write_zarr(path, levels, version=2, **options):
             for n in range(len(levels))
         ],
     }
-    attributes = {"multiscales": [pyramid], "omero": {"channels": [{"label": x} for x in ("Red", "Green", "Blue")]}}
+    attributes = {"multiscales": [pyramid], "omero": {"channels": [{"label": x} for x in labels]}}
     group.attrs.update({"ome": attributes} if version == 3 else attributes)
     return path
 
@@ -54,3 +54,31 @@ def test_a_damaged_chunk_is_named_as_damage(codec, tmp_path):
     (path / "0/1.1.1").write_bytes(b"x" * 100)
     with pytest.raises(wsi_ipf.InputError, match=r"a\.zarr: cannot be read .*corrupt"):
         wsi_ipf.tile(path, tmp_path / "store")
+
+
+@pytest.mark.parametrize("labels", [("R", "G", "B", "A"), ("0", "1", "2", "3"), ()], ids=str)
+@pytest.mark.parametrize("version", [2, 3])
+def test_rgba_is_laid_on_white(labels, version, tmp_path):
+    stored = np.dstack([PIXELS, np.full(PIXELS.shape[:2], 255, np.uint8)])
+    stored[:, 400:] = 0
+    expected = PIXELS.copy()
+    expected[:, 400:] = 255
+    path = write_zarr(tmp_path / "a.zarr", [stored, reduced(stored, 2)], version, labels)
+    np.testing.assert_array_equal(seen(path), expected)
+    assert len(wsi_ipf.tile(tmp_path, tmp_path.with_name(f"{tmp_path.name}-store"), size=32).store) > 0
+
+
+def test_rgba_of_16_bits_is_opaque_at_the_greatest_value(tmp_path):
+    stored = np.dstack([np.rint(PIXELS / 255 * 4095), np.full(PIXELS.shape[:2], 65535)]).astype("u2")
+    path = write_zarr(tmp_path / "a.zarr", [stored], labels=("Red", "Green", "Blue", "Alpha"))
+    np.testing.assert_array_equal(seen(path), PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("fourth", "labels", "cause"),
+    [(PIXELS[..., 0], (), "4 channels"), (0, (), "4 channels"), (255, ("DAPI", "FITC", "Cy5", "A"), "fluorescence ch")],
+    ids=["signal", "empty", "dyes"],
+)
+def test_four_channels_that_are_not_rgba_are_refused(fourth, labels, cause, tmp_path):
+    stored = np.dstack([PIXELS, np.full(PIXELS.shape[:2], fourth, np.uint8)])
+    assert cause in wsi_ipf.slide_info(write_zarr(tmp_path / "a.zarr", [stored], labels=labels))["unusable"]

@@ -14,6 +14,7 @@ from wsi_ipf.pathology.cohort.table import Row
 Words = tuple[str, ...]
 
 CASE = "{case}"
+DICOM_UID = re.compile(r"(?<!\d)(1\.[23]|2\.16|2\.25)\.[\d.]{12,}")  # its numbers are nobody's id
 WILDCARDS = {"*": "[^/]*", "?": "[^/]", CASE: "(?P<case>[^/]+?)"}
 
 
@@ -48,6 +49,8 @@ def _translated(piece: str) -> str:
 
 
 def _without_suffix(slide: Path) -> Path:
+    if slide.suffix[1:].isdigit():  # a DICOM file without a suffix, whose name ends in a number
+        return slide
     return slide.with_name(slide.stem.removesuffix(".ome") or slide.stem)
 
 
@@ -73,7 +76,8 @@ def words_of(name: str) -> Words:
 
 def ids_of(slide: Path, known: dict[Words, Row]) -> set[Words]:
     """A number of one or two digits may be a block or a batch. It is an id only where no other number comes first."""
-    stem, folders = words_of(slide.stem), [words_of(name) for name in slide.parent.parts]
+    names = (*slide.parent.parts, _without_suffix(slide).name)
+    *folders, stem = [words_of(DICOM_UID.sub("", name)) for name in names]
     numbers = [word for word in stem if word.isdigit()]
 
     def convincing(found: Words, name: Words) -> bool:

@@ -11,7 +11,12 @@ from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.pathology.cohort.image_folders import labelled_pictures
 from wsi_ipf.pathology.cohort.table import Row, read_cohort
 from wsi_ipf.pathology.slides.base import MPP_RANGE
-from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, SLIDE_SUFFIXES, open_slide
+from wsi_ipf.pathology.slides.formats import (
+    IMAGE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    is_dicom_slide,
+    open_slide,
+)
 from wsi_ipf.workflow.artifacts import kind_of
 
 # Results that can share their folder with the user's slides, and what is ours in them.
@@ -99,7 +104,8 @@ def files_in(folder: Path, above: frozenset[Path] = frozenset(), skip_unreadable
 
 def images_in(folder: Path, reporter: Reporter) -> list[Path]:
     files = files_in(folder)
-    slides = [path for path in files if path.suffix.lower() in SLIDE_SUFFIXES | UNREADABLE_SUFFIXES]
+    suffixes = SLIDE_SUFFIXES | UNREADABLE_SUFFIXES
+    slides = [path for path in files if path.suffix.lower() in suffixes or is_dicom_slide(path)]
     pictures = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not slides and not pictures:
         raise InputError(f"{folder}: holds no slides, and no PNG or JPEG files. Check the path.")
@@ -112,7 +118,7 @@ def _one_per_dicom_series(paths: Iterable[Path]) -> list[Path]:
     chosen: dict[object, Path] = {}
     for path in paths:
         identity = None
-        if path.suffix.lower() == ".dcm":
+        if is_dicom_slide(path):
             try:
                 with open_slide(path) as slide:
                     identity = slide.identity

@@ -70,7 +70,7 @@ def _lineage(row: Row, of_file: str, as_slide: bool, among_patches: bool, worker
         if slide.unusable:
             raise SlideError(f"{row.path}: {slide.unusable}.")
         side, sources = max(slide.width, slide.height), set(content_digests(slide, of_file))
-        if row.path.suffix.lower() in IMAGE_SUFFIXES:
+        if row.ready_made or row.path.suffix.lower() in IMAGE_SUFFIXES:
             overview, downsample = read_image(row.path)[0], 1.0
             sources.add(pixel_digest(overview))
         else:

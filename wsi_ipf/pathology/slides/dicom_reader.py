@@ -9,6 +9,7 @@ import pydicom
 from pydicom import uid
 from pydicom.encaps import generate_frames
 from pydicom.errors import BytesLengthException
+from pydicom.filereader import read_file_meta_info
 from pydicom.misc import is_dicom
 
 from wsi_ipf.core.errors import SlideError
@@ -52,6 +53,18 @@ def load(request: Request) -> Slide:
     return replace(openslide_reader.load(replace(request, path=first_file), corrections), path=request.path)
 
 
+def is_slide_file(path: Path) -> bool:
+    """Return whether a DICOM file says that it belongs to a slide, even if the rest of it is damaged."""
+    try:
+        return _is_slide(read_file_meta_info(path))
+    except (*DECODER_ERRORS, BytesLengthException):
+        return False
+
+
+def _is_slide(file_meta: pydicom.Dataset) -> bool:
+    return bool(file_meta.get("MediaStorageSOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage)
+
+
 def _series(path: Path) -> list[Instance]:
     if path.is_dir():
         by_series = _slides_in(path)
@@ -93,7 +106,7 @@ def _instance(path: Path) -> Instance:
 
 
 def _slide_series(instance: Instance) -> str | None:
-    is_slide = instance.header.file_meta.get("MediaStorageSOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage
+    is_slide = _is_slide(instance.header.file_meta)
     if is_slide and "Rows" not in instance.header:
         raise EOFError("the file ends within its header")
     return str(instance.header.get("SeriesInstanceUID")) if is_slide else None

@@ -4,7 +4,9 @@ A reader is a module of this folder with `load(request: Request) -> Slide`, and 
 """
 
 import logging
-from contextlib import ExitStack
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from typing import Any
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.base import Request, Slide
 from wsi_ipf.pathology.slides.level_check import require_matching_levels
-from wsi_ipf.pathology.slides.refusals import damaged, reading
+from wsi_ipf.pathology.slides.refusals import DECODER_ERRORS, damaged, reading
 from wsi_ipf.pathology.slides.settings import CziColour
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg"})
-TIFF_SUFFIXES = frozenset({".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".scn", ".bif", ".ndpi"})
+PLAIN_TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
+TIFF_SUFFIXES = PLAIN_TIFF_SUFFIXES | {".svs", ".btf", ".tf2", ".tf8", ".qptiff", ".scn", ".bif", ".ndpi"}
 # Each is imported on demand, as together they take a second to load.
 READER_OF_SUFFIX = {
     ".czi": "czi_reader",
@@ -34,6 +37,8 @@ READER_OF_VENDOR = {
 }
 SLIDE_SUFFIXES = frozenset(READER_OF_SUFFIX) - IMAGE_SUFFIXES
 FORMATS_WITH_SCENES = ("czi", "ome-tiff", "ome-zarr")
+DICOM_PREAMBLE_BYTES = 128
+MAX_TIFF_PATCH_PX = 1024  # a larger TIFF without a pixel size is more likely a slide that has lost it
 
 _matching: set[tuple[int | None, ...]] = set()  # files whose levels were checked: tiling opens each slide twice
 
@@ -53,6 +58,39 @@ def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "di
             _check_levels_once(slide)
         slide.resources = resources.pop_all()
     return slide
+
+
+def is_dicom_slide(path: Path) -> bool:
+    """Return whether a file is part of a DICOM slide. Archives name those by a number or a UID, without a suffix."""
+    if path.suffix.lower() in READER_OF_SUFFIX:
+        return path.suffix.lower() == ".dcm"
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        if file.read(DICOM_PREAMBLE_BYTES + 4)[DICOM_PREAMBLE_BYTES:] != b"DICM":
+            return False
+    from wsi_ipf.pathology.slides.dicom_reader import is_slide_file
+
+    return is_slide_file(path)
+
+
+def are_tiff_patches(paths: Sequence[Path]) -> bool:
+    """Return whether these are several ready-made patches, some of them TIFF files, with no slide among them.
+
+    Such a TIFF is one small image that has no tiles and no pixel size. A damaged file counts neither way.
+    """
+    others = [path for path in paths if path.suffix.lower() not in IMAGE_SUFFIXES]
+    if len(paths) < 2 or not others or any(path.suffix.lower() not in PLAIN_TIFF_SUFFIXES for path in others):
+        return False
+    from wsi_ipf.pathology.slides.tiff_reader import is_plain_picture
+
+    found = False
+    for path in others:
+        with suppress(*DECODER_ERRORS):
+            if not is_plain_picture(path, MAX_TIFF_PATCH_PX):
+                return False
+            found = True
+    return found
 
 
 def _check_levels_once(slide: Slide) -> None:

@@ -1,4 +1,4 @@
-"""PNG and JPEG files, as slides or as ready-made patches."""
+"""PNG and JPEG files, as slides or as ready-made patches, and small TIFF files as ready-made patches."""
 
 import threading
 import warnings
@@ -11,6 +11,8 @@ from PIL import Image
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white
+from wsi_ipf.pathology.slides.canvas import Canvas
+from wsi_ipf.pathology.slides.formats import PLAIN_TIFF_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.refusals import not_brightfield, reading
 
 # Large images are expected here. Pillow still refuses those past twice the size it warns at.
@@ -26,11 +28,21 @@ def _open(path: Path) -> Image.Image:
 
 def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
     """The pixels, and a PNG file's text fields."""
+    if path.suffix.lower() in PLAIN_TIFF_SUFFIXES:
+        return _read_tiff(path), {}
     with reading(path), _open(path) as image:
         if image.mode.startswith(("I", "F")):
             raise SlideError(f"{path}: {not_brightfield('grey levels of more than 8 bits')}.")
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         return on_white(pixels), dict(getattr(image, "text", {}))
+
+
+def _read_tiff(path: Path) -> Pixels:
+    """Return the pixels as a slide's are read, since Pillow would take 12-bit samples for nearly black ones."""
+    with open_slide(path) as slide:
+        if slide.unusable:
+            raise SlideError(f"{path}: {slide.unusable}.")
+        return Canvas(slide, 1).read(0, 0, slide.width, slide.height)
 
 
 def load(request: Request) -> Slide:

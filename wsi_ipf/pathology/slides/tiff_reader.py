@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,15 @@ def load(request: Request) -> Slide:
     if len(pages) > 1 and not (tiff.is_svs or tiff.is_qpi):
         return containers.slide_of(list(_plain_members(request, file, pages, largest)), request)
     return _image(request, file, largest, tiff_metadata.recorded_mpp(tiff, largest.keyframe), channels)
+
+
+def is_plain_picture(path: Path, max_px: int) -> bool:
+    """Return whether a TIFF is one untiled image of at most `max_px` a side, without a pixel size."""
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages[0]
+        if page.keyframe.is_tiled or page.subifds or len(tiff.pages) > 1 or tiff.is_ome or tiff.is_svs:
+            return False
+        return max(_size(page)) <= max_px and tiff_metadata.recorded_mpp(tiff, page) is None
 
 
 def _may_be_scan(series: Any) -> bool:

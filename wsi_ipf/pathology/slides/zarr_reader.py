@@ -1,7 +1,7 @@
 """OME-Zarr, versions 0.4 and 0.5: one image, or several as bioformats2raw lays them out."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from wsi_ipf.pathology.slides.base import (
     Request,
     Slide,
     WindowLevel,
+    on_white,
     plausible_mpp,
     true_downsample,
     whole_downsample,
@@ -28,6 +29,8 @@ from wsi_ipf.pathology.slides.colour import Samples
 from wsi_ipf.pathology.slides.containers import Member
 
 SAMPLE_PX = 1024
+ALPHA_NAMES = ("a", "alpha", "opacity", "transparency")
+LEAST_BINARY_SHARE = 0.9  # of an alpha channel's samples, which are opaque or clear but for the edges
 
 
 class Multiscale:
@@ -91,9 +94,22 @@ class Multiscale:
     def white(self) -> int:
         if self.arrays[0].dtype == np.uint8:
             return WHITE
-        places = colour.a_few_of(np.argwhere(self.written).tolist())
-        corners = ((column * self.file_shape["X"], row * self.file_shape["Y"]) for row, column in places)
-        return colour.full_scale(self.read(0, x, y, SAMPLE_PX, SAMPLE_PX) for x, y in corners)
+        return colour.full_scale(self._sampled_tiles())
+
+    def has_alpha(self, channels: Sequence[Channel]) -> bool:
+        """Return whether there are four channels, of which the last is opacity, by its name or else by its samples."""
+        finest = self.arrays[0]
+        if dict(zip(self.axes, finest.shape, strict=True)).get("C") != 4 or finest.dtype.kind != "u":
+            return False
+        if channels and channels[-1].name.casefold() in ALPHA_NAMES:
+            return True
+        last = np.concatenate([np.empty(0), *(tile[..., 3].ravel() for tile in self._sampled_tiles())])
+        opaque = last == np.iinfo(finest.dtype).max
+        return bool(opaque.any() and np.mean(opaque | (last == 0)) >= LEAST_BINARY_SHARE)
+
+    def _sampled_tiles(self) -> Iterator[Samples]:
+        for row, column in colour.a_few_of(np.argwhere(self.written).tolist()):
+            yield self.read(0, column * self.file_shape["X"], row * self.file_shape["Y"], SAMPLE_PX, SAMPLE_PX)
 
 
 def load(request: Request) -> Slide:
@@ -138,16 +154,19 @@ def _image(path: Path, pyramid: Multiscale, channels: list[Channel]) -> Slide:
     white = cache(pyramid.white)
 
     def reader(level: int) -> Callable[[int, int, int, int], Pixels]:
-        return lambda *window: colour.scaled(pyramid.read(level, *window), white())
+        return lambda *window: on_white(colour.scaled(pyramid.read(level, *window), white()))
 
     finest = pyramid.arrays[0]
+    sizes = dict(zip(pyramid.axes, finest.shape, strict=True))
+    if pyramid.has_alpha(channels):
+        sizes["C"] = 3
     return Slide(
         path,
         "ome-zarr",
         *pyramid.size(0),
         plausible_mpp(pyramid.microns("X"), pyramid.microns("Y")),
         [WindowLevel(*pyramid.size(n), pyramid.downsample(n), reader(n)) for n in range(len(pyramid.arrays))],
-        unusable=why_unusable(dict(zip(pyramid.axes, finest.shape, strict=True)), finest.dtype, channels),
+        unusable=why_unusable(sizes, finest.dtype, channels),
     )
 
 
