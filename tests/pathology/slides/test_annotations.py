@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import shapely
+from made import small_slide
 
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.annotations import Frame, embedded_regions, read_regions
@@ -454,3 +455,10 @@ def test_real_zen_rectangles_hold_all_the_markers_placed_in_them(shared_data):
 def test_ndpa_example(shared_data):
     frame = Frame(2000, 4000, mpp=0.5, centre_offset_nm=(0, 0))
     assert read_regions(shared_data / "annotations/ndpa-mixed.ndpa", frame).bounds == (300, 1000, 500, 1400)
+
+
+def test_tiling_says_that_an_open_line_was_skipped(tmp_path, run):
+    small_slide(tmp_path / "a.tif")
+    (tmp_path / "a.geojson").write_text(json.dumps([polygon(square(0, 0, 5000)), LINE]))
+    _, printed = run("tile", tmp_path / "a.tif", "--roi", tmp_path / "a.geojson", "-o", tmp_path / "store")
+    assert "a.geojson: skipped 1 open line" in printed

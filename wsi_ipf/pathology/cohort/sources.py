@@ -77,7 +77,7 @@ def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers, mpp: 
             if row.ready_made:
                 inspection.sources.append(_inspect_patch(plain))
             else:
-                inspection.sources.append(_inspect_slide(plain, settings, workers, inspection.classes, mpp))
+                inspection.sources.append(_inspect_slide(plain, settings, workers, inspection, mpp))
         except SlideError as error:
             inspection.failed.append(Failure(row, str(error)))
     if squeezed := [source.row.path for source in inspection.sources if source.squeezed]:
@@ -104,7 +104,7 @@ def _inspect_patch(plain: Source) -> Source:
 
 
 def _inspect_slide(
-    plain: Source, settings: TileSettings, workers: Workers, classes: set[str], default_mpp: float | None
+    plain: Source, settings: TileSettings, workers: Workers, inspection: Inspection, default_mpp: float | None
 ) -> Source:
     row = plain.row
     with open_slide(row.path, row.scene, settings.czi_colour) as slide:
@@ -128,7 +128,7 @@ def _inspect_slide(
                 "If it is a ready-made patch, give it no --mpp and no `mpp`."
             )
         digests = content_digests(slide, plain.digests[0])
-        regions = _regions(slide, row.roi, settings, classes) if row.roi else None
+        regions = _regions(slide, row.roi, settings, inspection) if row.roi else None
         return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
 
 
@@ -159,11 +159,16 @@ def frame_of(slide: Slide) -> Frame:
     )
 
 
-def _regions(slide: Slide, path: Path, settings: TileSettings, classes: set[str]) -> shapely.Geometry:
-    frame = replace(frame_of(slide), classes_met=classes)
+def _regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspection) -> shapely.Geometry:
+    frame = replace(frame_of(slide), classes_met=inspection.classes)
     if slide.graphics_xml and path.samefile(slide.path):
-        return embedded_regions(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
-    return read_regions(path, frame, settings.roi_include, settings.roi_exclude)
+        regions = embedded_regions(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
+    else:
+        regions = read_regions(path, frame, settings.roi_include, settings.roi_exclude)
+    if frame.open_lines:
+        skipped = counted(len(frame.open_lines), "open line")
+        inspection.notices.append(f"{path}: skipped {skipped}. If one is an outline, join its ends.")
+    return regions
 
 
 def class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[str]:
