@@ -1,6 +1,8 @@
 """Folders of pictures that come with labels."""
 
+import numpy as np
 import pytest
+import tifffile
 from made import texture, write_table
 from PIL import Image
 
@@ -72,3 +74,63 @@ def test_an_exported_folder_is_read_with_or_without_its_records(lab, tmp_path):
         view = wsi_ipf.tile(root, tmp_path / f"store-{len(lost)}", size=32).store.view()
         assert sorted(view.per_patch(lambda entry: entry.label)) == ["IPF"] * 12 + ["NSIP"] * 12
         assert view.patch_um == (None if lost else 492.8)
+
+
+def tiff_patches(root, write=tifffile.imwrite):
+    """Two class folders of two patches each. Returns their pixels by path."""
+    pixels = {
+        root / label / f"{label}{n}.tif": texture(32, 32, n + len(label) * 2)
+        for label in ("IPF", "NSIP")
+        for n in (0, 1)
+    }
+    for path, patch in pixels.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, patch)
+    return pixels
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path, pixels: Image.fromarray(pixels).save(path, dpi=(72, 72), compression="tiff_lzw"),
+        lambda path, pixels: Image.fromarray(pixels).convert("RGBA").save(path),
+        lambda path, pixels: tifffile.imwrite(path, np.rint(pixels / 255 * 4095).astype("u2"), photometric="rgb"),
+    ],
+    ids=["72 dpi", "alpha", "12 bits"],
+)
+def test_small_tiffs_without_a_scale_are_labelled_patches(write, tmp_path):
+    pixels = tiff_patches(tmp_path / "set", write)
+    view = wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=32).store.view()
+    assert [entry.label for entry in view.entries] == ["IPF", "IPF", "NSIP", "NSIP"]
+    np.testing.assert_array_equal(view.load(), list(pixels.values()))
+
+
+def test_tiff_patches_can_be_listed_in_a_table_or_named_beside_pngs(tmp_path):
+    paths = [*tiff_patches(tmp_path / "set"), tmp_path / "set/IPF/other.png"]
+    Image.fromarray(texture(32, 32, 99)).save(paths[-1])
+    table = write_table(tmp_path / "cohort.csv", [(path.stem, path.parent.name, path) for path in paths])
+    for number, given in enumerate([tmp_path / "set", table, paths]):
+        store = wsi_ipf.tile(given, tmp_path / f"store{number}", size=32).store
+        assert [entry.kind for entry in store.entries] == ["patch"] * 5
+
+
+def test_a_damaged_tiff_patch_is_named_and_the_others_are_kept(tmp_path):
+    first, *_ = tiff_patches(tmp_path / "set")
+    first.write_bytes(b"II*")
+    tiled = wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=32)
+    assert len(tiled.store) == 3
+    assert first.name in tiled.failures[0]
+
+
+@pytest.mark.parametrize("options", [{"patch_px": 16}, {"mpp": 30.8}], ids=str)
+def test_small_tiffs_are_still_cut_as_slides_when_told(options, tmp_path):
+    tiff_patches(tmp_path / "set")
+    assert len(wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=16, **options).store) == 16
+
+
+def test_a_small_tiff_alone_or_beside_a_slide_is_a_slide_without_a_pixel_size(tmp_path):
+    first, *_ = tiff_patches(tmp_path / "set")
+    tifffile.imwrite(tmp_path / "set/slide.tif", texture(64, 64), tile=(32, 32))
+    for given in (first, tmp_path / "set"):
+        with pytest.raises(wsi_ipf.InputError, match="pixel size is missing"):
+            wsi_ipf.tile(given, tmp_path / "store")

@@ -9,11 +9,12 @@ from wsi_ipf.core.errors import InputError, SlideError, refuse
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.pathology.cohort.image_folders import labelled_pictures
-from wsi_ipf.pathology.cohort.table import Row, read_cohort
+from wsi_ipf.pathology.cohort.table import Row, read_cohort, with_tiff_patches
 from wsi_ipf.pathology.slides.base import MPP_RANGE
 from wsi_ipf.pathology.slides.formats import (
     IMAGE_SUFFIXES,
     SLIDE_SUFFIXES,
+    are_tiff_patches,
     is_dicom_slide,
     open_slide,
 )
@@ -63,12 +64,13 @@ def gather(
             rows += listed
         else:
             images = images_in(path, reporter) if _is_folder(path) else [path]
-            found = [Row(image) for image in images]
+            found = with_tiff_patches([Row(image) for image in images])
             if _is_folder(path) and found[0].ready_made and (labelled or not scored):
-                found = labelled_pictures(path, images, class_folders, reporter)
+                found = with_tiff_patches(labelled_pictures(path, images, class_folders, reporter))
             if labelled and not any(row.label for row in found):
                 raise InputError(f"{path}: has no labels. Give a cohort table, or a store that was tiled from one.")
             rows += found
+    rows = with_tiff_patches(rows)  # files that were named one by one
     if roi and len(rows) != 1:
         raise InputError("--roi is for one slide. For several, use a table's `roi` column.")
     return [
@@ -109,6 +111,8 @@ def images_in(folder: Path, reporter: Reporter) -> list[Path]:
     pictures = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not slides and not pictures:
         raise InputError(f"{folder}: holds no slides, and no PNG or JPEG files. Check the path.")
+    if are_tiff_patches(slides + pictures):
+        return sorted(slides + pictures)
     if slides and pictures:
         reporter.say(f"Left out {counted(len(pictures), 'picture')} in {folder}: beside slides, they may be labels.")
     return _one_per_dicom_series(slides) or pictures

@@ -14,7 +14,7 @@ from wsi_ipf.core.names import usual_spellings
 from wsi_ipf.core.tables import Record, composed, read_table, write_csv
 from wsi_ipf.experiment.cases import Labelled, case_problems
 from wsi_ipf.pathology.slides.base import MPP_RANGE
-from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES
+from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, are_tiff_patches
 
 OPTIONAL_COLUMNS = ("roi", "mpp", "scene", "site", "fold", "findings")
 OWN_COLUMNS = ("case", "label", "path", *OPTIONAL_COLUMNS)
@@ -41,6 +41,7 @@ class Row:
     table: Path | None = None  # that lists it, resolved
     findings: Path | None = None  # a region file whose classes are findings
     others: tuple[tuple[str, str], ...] = ()  # the name and cell of each other column, such as age
+    tiff_patch: bool = False  # see `with_tiff_patches`
 
     @cached_property
     def image(self) -> Place:
@@ -48,7 +49,7 @@ class Row:
 
     @property
     def ready_made(self) -> bool:
-        return self.mpp is None and self.path.suffix.lower() in IMAGE_SUFFIXES
+        return self.mpp is None and (self.tiff_patch or self.path.suffix.lower() in IMAGE_SUFFIXES)
 
     @property
     def place(self) -> str:
@@ -64,6 +65,7 @@ def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> 
     problems: list[str] = []
     resolved = path.resolve()
     rows = in_usual_spellings([replace(_parse(r, path.parent, required, problems), table=resolved) for r in records])
+    rows = with_tiff_patches(rows)
     return rows, problems + missing_files(rows if check_files else []) + case_problems(rows) + region_problems(rows)
 
 
@@ -73,6 +75,13 @@ def in_usual_spellings(rows: Sequence[Row]) -> list[Row]:
     sites = usual_spellings(row.site for row in rows)
     folds = usual_spellings(row.fold for row in rows)
     return [replace(row, label=labels[row.label], site=sites[row.site], fold=folds[row.fold]) for row in rows]
+
+
+def with_tiff_patches(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows with their TIFF files marked as ready-made patches, unless any row is a slide."""
+    if any(row.mpp or row.roi for row in rows) or not are_tiff_patches([row.path for row in rows]):
+        return list(rows)
+    return [replace(row, tiff_patch=True) for row in rows]
 
 
 def caseless_problems(images: Iterable[Labelled]) -> list[str]:

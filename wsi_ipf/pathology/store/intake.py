@@ -31,6 +31,8 @@ class Reading:
 
 def take_in(rows: Sequence[Row], settings: TileSettings, mpp: float | None, workers: Workers) -> Inspection:
     """Open every image. `mpp` serves those whose scale neither their table, their file nor their export gives."""
+    if settings.patch_px:  # it is the way to cut a TIFF slide that has no pixel size
+        rows = [replace(row, tiff_patch=False) for row in rows]
     sidecars = cache(Sidecar.read)
     exported_um = {row: _exported_um(row.path, sidecars) for row in rows if row.ready_made}
     unscaled = {row for row, width in exported_um.items() if width is None}
@@ -61,7 +63,7 @@ def _use_of_mpp(mpp: float, sources: Sequence[Source], pictures: int) -> list[st
     notices = []
     if pictures:
         notices.append(
-            f"With --mpp, {counted(pictures, 'PNG or JPEG file')} will be cut as slides at {mpp} µm per pixel. "
+            f"With --mpp, {counted(pictures, 'picture')} will be cut as slides at {mpp} µm per pixel. "
             "Leave it out for ready-made patches."
         )
     if own := [source.row.path.name for source in sources if source.mpp != mpp]:
