@@ -265,3 +265,12 @@ def test_a_slide_past_the_size_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("wsi_ipf.pathology.cohort.sources.MAX_SIDE_PX", 399)
     with pytest.raises(wsi_ipf.InputError, match="limit of 399 pixels"):
         wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store")
+
+
+def test_a_store_keeps_its_key_when_a_new_version_cuts_the_same_patches(tmp_path, monkeypatch):
+    slide = small_slide(tmp_path / "a.svs")
+    before = wsi_ipf.tile(slide, tmp_path / "store").store
+    monkeypatch.setattr(cutting, "VERSION", cutting.VERSION + 1)
+    after = wsi_ipf.tile(slide, tmp_path / "store").store
+    assert after.entries[0].part != before.entries[0].part
+    assert after.key == before.key

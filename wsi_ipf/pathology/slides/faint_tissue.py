@@ -68,7 +68,9 @@ def find_faint_tissue(overview: Pixels, known: Mask, mpp: float) -> Mask:
     cores = _eroded((texture >= RIM_TEXTURE * missed_texture) & (colour >= RIM_COLOUR))
     count, labels = cv2.connectedComponents(cores.view(np.uint8))
     is_faint = np.bincount(labels[missed], minlength=count) >= LEAST_MISSED * np.bincount(labels.ravel())
-    sections = cv2.dilate((cores & is_faint[labels]).view(np.uint8), _square(NARROWEST_SECTION + 2 * MARGIN))
+    sections = cv2.dilate(
+        (cores & is_faint[labels.astype(np.intp)]).view(np.uint8), _square(NARROWEST_SECTION + 2 * MARGIN)
+    )
 
     # Most stains absorb green. Its closing is the glass that shows between the walls.
     glass = cv2.morphologyEx(cv2.extractChannel(blocks, 1), cv2.MORPH_CLOSE, _square(WIDE_WINDOW))

@@ -48,8 +48,8 @@ def load(request: Request) -> Slide:
 def is_plain_picture(path: Path, max_px: int) -> bool:
     """Return whether a TIFF is one untiled image of at most `max_px` a side, without a pixel size."""
     with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages[0]
-        if page.keyframe.is_tiled or page.subifds or len(tiff.pages) > 1 or tiff.is_ome or tiff.is_svs:
+        page = tiff.pages.first
+        if page.is_tiled or page.subifds or len(tiff.pages) > 1 or tiff.is_ome or tiff.is_svs:
             return False
         return max(_size(page)) <= max_px and tiff_metadata.recorded_mpp(tiff, page) is None
 
