@@ -19,6 +19,8 @@ from wsi_ipf.pathology.classifiers.trained import WEIGHTS
 from wsi_ipf.pathology.sharing.datasheet import PAGE
 from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
 from wsi_ipf.pathology.squares.finder import FINDER, SQUARE_ENCODER
+from wsi_ipf.pathology.store.audit_record import Audit
+from wsi_ipf.pathology.store.verdicts import generator_verdict, proven_copies, write_audits
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, new_manifest
 from wsi_ipf.workflow.training import load_state
@@ -38,12 +40,14 @@ class Copy:
     pictures: Sequence[Path] = ()
     describe: Callable[[Artifact], None] | None = None  # writes a page into the copy
     notice: str = ""
+    audits: Sequence[Audit] = ()  # of a generator's samples
 
 
 def export_copy(copy: Copy, output: Path, reporter: Reporter) -> None:
     source, lineage = copy.source, copy.source.lineage.anonymous()
     files = _whole_weights(copy)
-    key = digest("export", source.kind, files, copy.settings, copy.details, lineage.to_json())
+    audits = [audit.model_dump(mode="json") for audit in copy.audits]
+    key = digest("export", source.kind, files, copy.settings, copy.details, lineage.to_json(), *audits)
     if is_exported(output, key, reporter):
         return
     with exporting(output, key, reporter) as (folder, log):
@@ -52,6 +56,7 @@ def export_copy(copy: Copy, output: Path, reporter: Reporter) -> None:
                 target = folder / path.relative_to(source.path)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)
+        write_audits(folder, copy.audits)
         manifest = new_manifest(source.kind, key, copy.settings, lineage, copy.details)
         manifest["versions"] = source.versions  # those that trained it
         if copy.describe:
@@ -102,10 +107,23 @@ def _findings_model(source: Artifact) -> Copy:
 def _generator(source: Artifact) -> Copy:
     generator = TrainedGenerator.of(source)
     settings = {**source.settings, "cases": {label: [] for label in generator.job.cases}}
+    verdict = generator_verdict(source)
+    if copies := proven_copies(verdict):
+        raise InputError(
+            f"{source.path}: cannot be exported, as an audit found copies of patients' tissue in its sample "
+            f"({'; '.join(copies)}). Train a generator on more cases or for fewer images, and audit its sample."
+        )
+    if verdict.audits:
+        notice = f"A set that it drew was audited. {verdict.sentence}"
+    else:
+        notice = (
+            "The generator is not audited. It can repeat its training patches, and only their owner can check that."
+        )
 
     def describe(copied: Artifact) -> None:
         shown = {name: value for name, value in settings.items() if name != "cases"}
-        render("generator_datasheet.html", copied.path / PAGE, classes=generator.classes, settings=shown)
+        facts = {"classes": generator.classes, "settings": shown, "verdict": verdict, "notice": notice}
+        render("generator_datasheet.html", copied.path / PAGE, **facts)
 
     return Copy(
         source,
@@ -114,7 +132,8 @@ def _generator(source: Artifact) -> Copy:
         source.details,
         pictures=sorted(source.path.glob("samples/[0-9]*-[0-9]*.png")),
         describe=describe,
-        notice="A generator can repeat its training patches, so audit a sample of it before you send it.",
+        notice=notice,
+        audits=verdict.audits,
     )
 
 

@@ -10,6 +10,7 @@ from random import Random
 from PIL import Image, PngImagePlugin
 
 from wsi_ipf.core.digests import digest
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.file_names import file_name
 from wsi_ipf.core.progress import Reporter, Update, counted
 from wsi_ipf.core.tables import write_csv
@@ -18,9 +19,11 @@ from wsi_ipf.pathology.sharing.datasheet import Datasheet
 from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
 from wsi_ipf.pathology.sharing.layouts import LAYOUTS, Listed, Placed
 from wsi_ipf.pathology.store import Entry, Store, View
+from wsi_ipf.pathology.store.audit_record import AuditVerdict
 from wsi_ipf.pathology.store.index import TABLE_COLUMNS, lineage_name
+from wsi_ipf.pathology.store.samples import generators_of
 from wsi_ipf.pathology.store.sidecar import SYNTHETIC_MARK, Origin, Selection, Sidecar, synthetic_name
-from wsi_ipf.pathology.store.verdicts import verdict_of
+from wsi_ipf.pathology.store.verdicts import generator_verdict, proven_copies, verdict_of
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.lineage import Lineage
 
@@ -31,6 +34,7 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
     """Returns the table."""
     view, layout, verdict = store.view(), LAYOUTS[format], verdict_of(store)
     view.require_pixels()
+    _require_no_copies(store, verdict)
     patches = list(_listed(store))
     placed = list(map(Placed, patches, layout.paths(patches)))
     sidecar, datasheet = _sidecar(store, placed), Datasheet.of(store, patches, format, verdict)
@@ -57,6 +61,23 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
         details = Exported(exported_files=count_files(folder)).model_dump()
         write_manifest(folder, "export", key, {"format": format}, lineage, details)
     return output / TABLE
+
+
+def _require_no_copies(store: Store, verdict: AuditVerdict) -> None:
+    """Refuse a set that copies patients, and one that was never searched though its generator is known to copy."""
+    if copies := proven_copies(verdict):
+        raise InputError(
+            f"{store.path}: cannot be exported, as an audit found copies of patients' tissue in it "
+            f"({'; '.join(copies)}). Train a generator on more cases or for fewer images, and audit its sample."
+        )
+    if any(figures.searched != "other images" for audit in verdict.audits for figures in audit.labels.values()):
+        return
+    for generator in generators_of(store):
+        if copies := proven_copies(generator_verdict(generator)):
+            raise InputError(
+                f"{store.path}: cannot be exported, as an audit found copies of patients' tissue in another sample of "
+                f"{generator.path} ({'; '.join(copies)}). Audit this set against the generator's training store first."
+            )
 
 
 def _listed(store: Store) -> Iterator[Listed]:
