@@ -20,6 +20,7 @@ from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.index import PARTS, lineage_name
 from wsi_ipf.pathology.store.parts import write_batches, write_records
+from wsi_ipf.pathology.store.samples import link_to_generators
 from wsi_ipf.pathology.store.sidecar import synthetic_name
 from wsi_ipf.pathology.synthesis.record import LearnedClass, TrainedGenerator
 from wsi_ipf.workflow.artifacts import Artifact
@@ -145,8 +146,11 @@ def sample(
         raise InputError("The generators differ in resolution, which would give the label away. Train them alike.")
     for generator in opened:
         size = _larger_size(generator, size)
-    task = sample_task(TASK_NAME, [generator.artifact for generator in opened], count, seed, size)
-    return Store.of(run_alone(task, Path(output), default_device(), reporter))
+    artifacts = [generator.artifact for generator in opened]
+    task = sample_task(TASK_NAME, artifacts, count, seed, size)
+    store = Store.of(run_alone(task, Path(output), default_device(), reporter))
+    link_to_generators(store, artifacts)
+    return store
 
 
 def load_generator(path: Path | str) -> "LoadedGenerator":

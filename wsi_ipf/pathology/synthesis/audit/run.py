@@ -20,7 +20,7 @@ from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.audit_record import Audit
 from wsi_ipf.pathology.store.selection import digests_of, view_of
-from wsi_ipf.pathology.store.verdicts import record_audit, verdict_of
+from wsi_ipf.pathology.store.verdicts import record_audit, record_compared_copies, verdict_of
 from wsi_ipf.pathology.synthesis.audit.measure import Auditor, find_encoder
 from wsi_ipf.pathology.synthesis.audit.pictures import write_pairs, write_sheet
 from wsi_ipf.pathology.synthesis.audit.sets import (
@@ -73,6 +73,9 @@ def audit_synthetic(
         with publisher.reporter.working("Auditing") as update:
             audit = _audit(stage, sets, real, encoder, default_device(), update)
         notes = _record(stores[0], audit)
+        for other, compared in zip(stores[1:], sets[1:], strict=True):
+            with suppress(OSError):  # the report still shows them
+                record_compared_copies(other, compared.name, audit)
         for line in [*_summary(audit), *notes]:
             publisher.reporter.say(line)
         shown = {"name": sets[0].name, "audit": audit.labels, "held_out": real.held_out, "notes": notes}
