@@ -104,8 +104,8 @@ def predict(
         str | None,
         Option(
             metavar="STORE",
-            help="The store that trained the model, from which the report shows alike patches. "
-            "By default that of the model's study; `none` keeps other patients out of the report.",
+            help="The store or study that trained the model. The report then shows its most alike patches, "
+            "which are other patients' tissue, with their ids and diagnoses.",
         ),
     ] = None,
     workers: options.WorkerCount = None,

@@ -19,6 +19,7 @@ import wsi_ipf
 from wsi_ipf.pathology.classifiers import trained
 from wsi_ipf.pathology.prediction.reasons import page as report
 from wsi_ipf.pathology.prediction.reasons.deciding import votes_of
+from wsi_ipf.workflow.artifacts import Artifact
 
 SIDE, SPOT = 128, 32
 # The new case's patches, by the row and column of their spot among 4 x 4.
@@ -77,7 +78,7 @@ def orangeness(picture):
 
 
 def test_it_shows_the_spots_that_decided_and_the_patch_against(spots, tmp_path, run):
-    status, printed = run("predict", spots.model, spots.new, "-o", tmp_path)
+    status, printed = run("predict", spots.model, spots.new, "-o", tmp_path, "--training-store", spots.model.parent)
     page = (tmp_path / "report.html").read_text()
     assert (status, f"The report is {tmp_path / 'report.html'}" in printed) == (0, True)
     assert "<new>" not in page
@@ -110,7 +111,7 @@ def test_the_alike_patches_are_the_nearest_that_trained_it(spots, tmp_path, feat
     study = shutil.copytree(spots.model.parent, tmp_path / "moved")
     if not features_kept:
         shutil.rmtree(study / "work")
-    page = predicted(study / "model", spots.new, tmp_path / "out")
+    page = predicted(study / "model", spots.new, tmp_path / "out", training_store=study)
     model, files = wsi_ipf.load_model(spots.model), sorted(spots.root.glob("t*.png"))
 
     def features(paths):
@@ -136,7 +137,6 @@ def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, 
     monkeypatch.setattr(trained, "FAMILIAR_PATCHES", 8)
     store = spots.model.parent / "store"
     model = wsi_ipf.train(store, tmp_path / "model", **TINY).path
-    assert "does not lie in its study's folder" in words(predicted(model, spots.new, tmp_path / "alone"))
     view = wsi_ipf.Store.open(store).view()
     one = view.balanced(8).entries[5].path
     page = predicted(model, one, tmp_path / "out", training_store=store)
@@ -144,12 +144,25 @@ def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, 
     np.testing.assert_array_equal(pictures(page, "alike")[0], pictures(page, "patch")[0])
 
 
-def test_no_other_patient_is_shown_by_an_export_on_request_or_from_another_store(spots, tmp_path):
+@pytest.mark.parametrize("command", [wsi_ipf.predict, wsi_ipf.evaluate])
+def test_no_file_of_the_results_holds_anything_of_a_training_case(command, spots, tmp_path):
+    table = write_table(tmp_path / "t.csv", [("new", "IPF", spots.root / "a.png")])
+    command(spots.model, table, tmp_path / "out")
+    content = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+    lineage = Artifact.open(spots.model).lineage
+    secrets = ["TRAINED", 'class="alike"', *lineage.cases, *lineage.sources, *lineage.patches, *lineage.fingerprints]
+    assert [secret for secret in secrets if secret.encode() in content] == []
+
+
+def test_no_other_patient_is_shown_unasked_by_an_export_or_from_another_store(spots, tmp_path):
     study = shutil.copytree(spots.model.parent, tmp_path / "study")
     copy = wsi_ipf.export(study / "model", tmp_path / "copy").rename(study / "copy")
     pages = {
         "This is an exported model": predicted(copy, spots.new, tmp_path / "a"),
-        "left out on request": predicted(study / "model", spots.new, tmp_path / "b", training_store="none"),
+        "again with --training-store": predicted(study / "model", spots.new, tmp_path / "b"),
+        "Similar training patches are not": predicted(
+            study / "model", spots.new, tmp_path / "d", training_store="none"
+        ),
     }
     with pytest.raises(wsi_ipf.InputError, match="exported model"):
         predicted(copy, spots.new, tmp_path / "c", training_store=study / "store")
@@ -157,7 +170,6 @@ def test_no_other_patient_is_shown_by_an_export_on_request_or_from_another_store
     rows = [list(row.values())[:3] for row in read_rows(spots.root / "cohort.csv")]
     rows[7][2] = spots.root / "a.png"
     wsi_ipf.tile(write_table(tmp_path / "other.csv", rows), study / "store", size=SIDE)
-    pages["no longer holds the patches"] = predicted(study / "model", spots.new, tmp_path / "d")
     for reason, page in pages.items():
         assert (reason in words(page), "TRAINED" in page, "other patients" in page) == (True, False, False)
         assert (len(pictures(page, "evidence")), pictures(page, "alike")) == (4, [])
@@ -180,7 +192,7 @@ def test_a_damaged_training_store_costs_no_score(spots, tmp_path):
     study = shutil.copytree(spots.model.parent, tmp_path / "study")
     for chunk in study.glob("store/parts/*/pixels.zarr/c/*"):
         shutil.rmtree(chunk)
-    page = predicted(study / "model", spots.new, tmp_path / "out")
+    page = predicted(study / "model", spots.new, tmp_path / "out", training_store=study)
     assert (len(pictures(page, "evidence")), pictures(page, "alike")) == (4, [])
     assert "the training store is damaged" in page
 
@@ -250,12 +262,13 @@ def test_it_opens_with_every_caveat_and_spends_its_pictures_on_them(lab, tmp_pat
 
 def test_a_rerun_changes_nothing_and_a_folder_of_the_first_release_gains_a_report(released, tmp_path):
     arguments = released / "study/model", released / "store", tmp_path / "out"
-    first = predicted(*arguments)
+    first = predicted(*arguments, training_store=released / "study")
     assert "Seen in training" in first
     own, alike = pictures(first.split("<section>")[1], "patch"), pictures(first.split("<section>")[1], "alike")
     np.testing.assert_array_equal(alike[: len(own)], own)
     (tmp_path / "out/report.html").unlink()
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     (tmp_path / "out/manifest.json").write_text(json.dumps(manifest | {"details": {"overlays": []}}))
-    assert predicted(*arguments) == predicted(*arguments) == first
+    for _ in range(2):
+        assert predicted(*arguments, training_store=released / "study") == first
     assert not list(tmp_path.glob("out/earlier-*"))

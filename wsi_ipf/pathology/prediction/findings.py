@@ -51,5 +51,5 @@ def predict_findings(
         tables[mapped.CASES] = Coverage(tiled.store).noted_in(tables[mapped.CASES])
         write_tables(publisher.stage, tables)
         write_maps(publisher, images, trained.job.marks)
-        publisher.publish(lineage=lineage)
+        publisher.publish()
     return Results(output, tables, None, tiled.failures + tiled.empty, trained.job.marks)

@@ -83,8 +83,8 @@ def predict(
     """Score cases and patches, draw an overlay for each slide, and report why. `tiling` are the options of `tile`.
 
     `overlap` smooths the maps, and changes no score. A model of `study --features` takes feature files, or slides
-    with `features`, the folder of their files. The report shows alike patches of `training_store`: by default that
-    of the model's study, and with "none" no other patient's.
+    with `features`, the folder of their files. The results hold nothing of the model's training cases, unless
+    `training_store` names their store or study: the report then shows its most alike patches.
     """
     tile_settings({}, {"overlap": overlap})
     if overlap and any(kind_of(path) == "store" for path in as_paths(inputs)):
@@ -119,7 +119,7 @@ def predict(
         overlays = write_overlays(publisher, slides, marks, name_of(trained), coverage)
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
         write_prediction_report(publisher, predicted, training)
-        publisher.publish(lineage=trained.artifact.lineage)
+        publisher.publish()
     return Results(output, tables, None, tiled.failures + tiled.empty, marks)
 
 
@@ -210,7 +210,7 @@ def _publish_evaluation(
     overlays = write_overlays(publisher, slides, scored.marks, name_of(model), coverage)
     shown = Scored(view, cases.assign(name="model"), {"model": patches}, overlays, coverage)
     write_report("evaluation.html", publisher.stage, metrics, shown, **shown_of(model))
-    publisher.publish(lineage=model.artifact.lineage)
+    publisher.publish()
     return replace(scored, tables=tables, metrics=metrics)
 
 

@@ -23,8 +23,7 @@ from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.devices import Compute
 from wsi_ipf.workflow.folders import KEY_IN_NAME
 
-NO_STORE = "none"  # in place of a path
-DEEPEST = 3  # a model lies in STUDY, STUDY/earlier-1 or STUDY/work/all-cases
+NO_STORE = "none"  # in place of a path, it means the same as giving none
 PROBES = 16
 COLOUR_ROUNDING = 0.05  # of 255; a GPU resizes a few pixels otherwise
 
@@ -66,23 +65,16 @@ class TrainingPatches:
 
 
 def training_patches(model: Model, store: Path | str | None) -> TrainingPatches | str:
-    """Or else a sentence that says why there are none. A store that the user names must be the right one."""
-    if store == NO_STORE:
-        return "They were left out on request."
-    if reason := _why_never(model):
-        if store:
-            raise InputError(f"{model.path}: cannot show training patches. {reason} Leave out --training-store.")
-        return reason
-    if store:
-        return _in_store(model, Path(store))
-    study = next((path for path in model.path.resolve().parents[:DEEPEST] if kind_of(path) == "study"), None)
-    remedy = "Name the folder of its training patches with --training-store to see them."
-    if not study:
-        return f"The model does not lie in its study's folder. {remedy}"
-    try:
-        return _in_store(model, study)
-    except InputError:
-        return f"The study's folder no longer holds the patches that trained this model. {remedy}"
+    """Return the training patches in the store that the user names, or else a sentence that says why there are none.
+
+    They are other patients' tissue, so they are never shown unasked.
+    """
+    reason = _why_never(model)
+    if not store or store == NO_STORE:
+        return reason or "To see them, make this report again with --training-store."
+    if reason:
+        raise InputError(f"{model.path}: cannot show training patches. {reason} Leave out --training-store.")
+    return _in_store(model, Path(store))
 
 
 def _why_never(model: Model) -> str | None:
