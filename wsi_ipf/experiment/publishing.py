@@ -1,6 +1,7 @@
 """The one way in which results reach their folder: staged, the earlier ones moved aside, and then renamed."""
 
 import csv
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,14 @@ from typing import Any
 
 from wsi_ipf.core.digests import digest, whole_digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.files import write_json
+from wsi_ipf.core.files import write_json, write_text
 from wsi_ipf.core.log import logged
 from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.experiment.results import (
     CASES,
     FIGURES,
     NOT_SCORED,
+    REPORT,
     RESULTS,
     SLIDES_DISAGREE,
     SLIDES_SCORED,
@@ -32,6 +34,9 @@ from wsi_ipf.workflow.records import Record
 STAGE, EARLIER, CHANGED = ".partial-results", "earlier", "changed"
 # Columns of the table of cases whose change makes no new look.
 UNSCORED = ("scan", SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT)
+STORE, QUALITY_PAGE = "store", "quality.html"
+LINK_TO_OTHER_STORE = re.compile(r'<a href="(?=[^"]*" class="unserved">The quality page)')  # as links.html writes it
+PICTURE_IN_STORE = re.compile(r"parts/[0-9a-f]+/\w+\.jpg")
 
 
 class Published(Record):
@@ -149,8 +154,22 @@ class Publisher:
                     set_aside(kept / name, EARLIER)
                 (kept / name).parent.mkdir(exist_ok=True)
                 shutil.move(self.folder / name, kept / name)
+        self._keep_links_alive(kept)
         write_json(kept / MANIFEST, {**self._before.manifest, "kind": "earlier result"})
         self.reporter.say(f"The results that were in {self.folder} are now in {kept}")
+
+    def _keep_links_alive(self, kept: Path) -> None:
+        """Give moved results what they link to in the folder's store, which will go on to describe other input."""
+        report, store = _text_of(kept / REPORT), self.folder / STORE
+        if LINK_TO_OTHER_STORE.search(report):  # that store lies one folder further away now
+            write_text(kept / REPORT, LINK_TO_OTHER_STORE.sub(r"\g<0>../", report))
+            return
+        # The viewer falls back on a slide's overview, and the quality page of version 0.1 links to its pictures.
+        pictures = PICTURE_IN_STORE.findall(_text_of(kept / VIEWER_INDEX) + _text_of(store / QUALITY_PAGE))
+        for name in {QUALITY_PAGE, *pictures}:
+            if (store / name).is_file():
+                (kept / STORE / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(store / name, kept / STORE / name)
 
     def _keep_changed(self, names: Sequence[str]) -> None:
         """Files that were damaged, or edited by the user."""
@@ -167,6 +186,11 @@ class Publisher:
         names = self.names if folder == self.stage else self._own_names()
         paths = (path for name in names for path in (folder / name, *sorted((folder / name).rglob("*"))))
         return {path.relative_to(folder).as_posix(): whole_digest(path) for path in paths if path.is_file()}
+
+
+def _text_of(path: Path) -> str:
+    """Return a file's text, or nothing if it is not there."""
+    return path.read_text("utf-8", errors="replace") if path.is_file() else ""
 
 
 def _scores_in(folder: Path) -> str:

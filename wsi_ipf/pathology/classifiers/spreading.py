@@ -11,6 +11,7 @@ import numpy as np
 from wsi_ipf.core.progress import Update
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.trained import Scores, Trained
+from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.workflow.machines import Machines, require_shared
 
@@ -31,7 +32,8 @@ class Scorer:
             return self.here.score(view, update)
         from wsi_ipf.workflow.cluster import map_on_workers
 
-        calls = [(self.model.path.absolute(), view.path.absolute(), part.entries) for part in parts.values()]
+        shared = self.model.path.absolute(), view.path.absolute(), view.size, view.tiling
+        calls = [(*shared, part.entries) for part in parts.values()]
         found = map_on_workers(self.machines, score_case, calls, update)
         owners = np.array(view.per_patch(lambda entry: entry.case))
         patches = np.zeros((len(view), len(self.model.job.classes.names)))
@@ -44,9 +46,10 @@ class Scorer:
         return Scores(patches, **by_case)
 
 
-def score_case(model: Path, store: Path, entries: Sequence[Entry]) -> Scores:
+def score_case(model: Path, store: Path, size: int, tiling: TileSettings, entries: Sequence[Entry]) -> Scores:
+    """Score a case on a worker. The store's index is not read, as it may not list these entries yet."""
     from wsi_ipf.workflow.cluster import worker_device
 
     require_shared(model, store)
-    view = View(Store.open(store), entries)
+    view = View(Store(store, size, entries, {}, tiling=tiling), entries)
     return Trained(Model.open(model), worker_device()).score(view, lambda done, total: None)

@@ -14,7 +14,7 @@ from wsi_ipf.pathology.findings.mapped import MappedImage, share_tables
 from wsi_ipf.pathology.findings.maps import write_maps
 from wsi_ipf.pathology.findings.record import FindingsModel
 from wsi_ipf.pathology.overlay.scored import caveat
-from wsi_ipf.pathology.prediction.inputs import require_cut_alike, require_like_training, tile_for
+from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for
 from wsi_ipf.pathology.squares.finder import map_new_images
 from wsi_ipf.pathology.store.coverage import Coverage
 from wsi_ipf.workflow.machines import Devices, Machines
@@ -36,7 +36,8 @@ def predict_findings(
     trained, output, device = FindingsModel.open(model), Path(output), Machines.chosen(devices).devices[0]
     with publishing(output, "findings prediction", RESULT_NAMES, reporter, scratch=[STORE]) as publisher:
         check_registered(trained.job.backbone, trained.path, publisher.reporter.say)
-        tiled = tile_for(trained, inputs, output / STORE, False, publisher.reporter, **tiling)
+        own_store = ResultStore(output / STORE)
+        tiled = tile_for(trained, inputs, own_store.update, False, publisher.reporter, **tiling)
         view, lineage = tiled.store.view(), trained.artifact.lineage
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
@@ -52,4 +53,5 @@ def predict_findings(
         write_tables(publisher.stage, tables)
         write_maps(publisher, images, trained.job.marks)
         publisher.publish()
+        own_store.commit()
     return Results(output, tables, None, tiled.failures + tiled.empty, trained.job.marks)

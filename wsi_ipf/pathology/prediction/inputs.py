@@ -1,6 +1,6 @@
 """Cutting new input as a model's training slides were cut."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from wsi_ipf.core.listing import in_grouped_lines
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.experiment.cases import Labelled, case_problems
+from wsi_ipf.experiment.results import CASES
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.cohort.inputs import Paths, gather, require_plausible_mpp
 from wsi_ipf.pathology.cohort.sources import class_problems, duplicate_problems
@@ -20,24 +21,63 @@ from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.intake import Reading, take_in
 from wsi_ipf.pathology.store.sidecar import selections_of
-from wsi_ipf.pathology.store.tiling import Order, Tiled, tile_settings, update_store
+from wsi_ipf.pathology.store.tiling import (
+    Draft,
+    Order,
+    Tiled,
+    claimed_store,
+    commit,
+    draft,
+    tile_settings,
+    update_store,
+)
 from wsi_ipf.pathology.store.uniformity import described, differing_settings, mixed_scales
 from wsi_ipf.pathology.store.views import same_scale
 
 SCALE_SETTINGS = ("patch_um", "patch_px")
 
 AnyModel = Model | FindingsModel
+UpdateStore = Callable[[Order, Reporter], Tiled]
+
+
+class ResultStore:
+    """The store in a folder of results. Its index and quality page describe the results that stand there.
+
+    So while there are some, `update` only cuts the new input. Call `commit` once the new results are published.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._waiting: tuple[Order, Draft] | None = None
+
+    def update(self, order: Order, reporter: Reporter) -> Tiled:
+        if not self.path.with_name(CASES).exists():
+            return update_store(self.path, order, reporter)
+        with claimed_store(self.path, order):
+            drafted = draft(self.path, order, reporter)
+        store = Store.described_by(drafted.artifact)
+        if not len(store):  # the usual message points to a quality page, which is not written
+            causes = map(store.why_no_patch, store.entries)
+            raise InputError(in_grouped_lines("There is nothing to score.", *drafted.tiled.failures, *causes))
+        self._waiting = order, drafted
+        return replace(drafted.tiled, store=store)
+
+    def commit(self) -> None:
+        if self._waiting:
+            order, drafted = self._waiting
+            with claimed_store(self.path, order):
+                commit(drafted)
 
 
 def tile_for(
-    model: AnyModel, inputs: Paths, store_path: Path, labelled: bool, reporter: Reporter, **given: Any
+    model: AnyModel, inputs: Paths, update: UpdateStore, labelled: bool, reporter: Reporter, **given: Any
 ) -> Tiled:
     """Cut the input as the model's training slides were cut. A lone store is used as it is.
 
     `given` are fields of `Reading`, and the fields of `TileSettings` that are to differ from the model's.
     """
     if isinstance(model, Model) and model.training.features:
-        return features_for(model, inputs, store_path, labelled, reporter, **given)
+        return features_for(model, inputs, update, labelled, reporter, **given)
     require_no_features(model.path, inputs, given.pop("features", None))
     reading = Reading(**{field.name: given.pop(field.name, None) for field in fields(Reading)})
     given = {name: value for name, value in given.items() if value is not None}
@@ -71,7 +111,7 @@ def tile_for(
         order = Order(
             inspection, settings, paths, workers=reading.workers, scheduler=reading.scheduler, may_mix_scales=may_mix
         )
-        tiled = update_store(store_path, order, reporter)
+        tiled = update(order, reporter)
     if not len(tiled.store):
         raise InputError(in_grouped_lines("There is nothing to score.", *tiled.failures, *tiled.empty))
     return tiled

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.experiment.backbones import check_registered
 from wsi_ipf.experiment.guard import require_held_out
 from wsi_ipf.experiment.labels import Classes, place_classes, place_labels
-from wsi_ipf.experiment.publishing import Publisher, looks_warning, publishing
+from wsi_ipf.experiment.publishing import STORE, Publisher, looks_warning, publishing
 from wsi_ipf.experiment.results import (
     CASES,
     FOR_A_PAPER,
@@ -37,7 +38,7 @@ from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.overlay.folder import write_overlays
 from wsi_ipf.pathology.overlay.scored import scored_slides
 from wsi_ipf.pathology.prediction.covariates import ClinicalInput
-from wsi_ipf.pathology.prediction.inputs import require_cut_alike, require_like_training, tile_for
+from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for
 from wsi_ipf.pathology.prediction.reasons.alike import training_patches
 from wsi_ipf.pathology.prediction.reasons.page import Prediction, write_prediction_report
 from wsi_ipf.pathology.report.measures import Measured, site_check
@@ -56,12 +57,12 @@ from wsi_ipf.pathology.report.wording import evaluation_findings
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.coverage import Coverage
 from wsi_ipf.pathology.store.patients import patients_in
-from wsi_ipf.pathology.store.tiling import tile_settings
+from wsi_ipf.pathology.store.tiling import tile_settings, update_store
 from wsi_ipf.workflow.artifacts import kind_of
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
 
-STORE, OVERLAP_STORE = "store", "overlap-store"
+OVERLAP_STORE = "overlap-store"
 PREDICTED = (CASES, SLIDES, PATCHES, OVERLAYS, REPORT)
 EVALUATED = (*PREDICTED, METRICS, *FOR_A_PAPER)
 
@@ -98,7 +99,8 @@ def predict(
     training = training_patches(trained, training_store)
     with publishing(output, "prediction", PREDICTED, reporter, scratch=(STORE, OVERLAP_STORE)) as publisher:
         reporter = publisher.reporter
-        tiled = tile_for(trained, inputs, output / STORE, False, reporter, **tiling)
+        own_store = ResultStore(output / STORE)
+        tiled = tile_for(trained, inputs, own_store.update, False, reporter, **tiling)
         view = tiled.store.view()
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
@@ -106,7 +108,8 @@ def predict(
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
             by_tissue = scorer.score(view, update)
         if overlap:
-            denser = tile_for(trained, inputs, output / OVERLAP_STORE, False, reporter, overlap=overlap, **tiling)
+            update_denser = partial(update_store, output / OVERLAP_STORE)
+            denser = tile_for(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
             between = _score_between(scorer, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
         tables, marks = _tables(trained, view, values.applied_to(by_tissue)), trained.job.marks
@@ -120,6 +123,7 @@ def predict(
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
         write_prediction_report(publisher, predicted, training)
         publisher.publish()
+        own_store.commit()
     return Results(output, tables, None, tiled.failures + tiled.empty, marks)
 
 
@@ -143,7 +147,8 @@ def evaluate(
     known, device = trained.job.classes, default_device()
     with publishing(output, "evaluation", EVALUATED, reporter, scratch=[STORE]) as publisher:
         reporter = publisher.reporter
-        tiled = tile_for(trained, inputs, output / STORE, True, reporter, **tiling)
+        own_store = ResultStore(output / STORE)
+        tiled = tile_for(trained, inputs, own_store.update, True, reporter, **tiling)
         whole, excluded = tiled.store.view(), Classes(positive="", negative=exclude or ())
         coverage = Coverage(tiled.store, lambda entry: not (entry.label and excluded.includes(entry.label)))
         view = whole.where(coverage.wanted)
@@ -165,7 +170,9 @@ def evaluate(
         tables = _tables(trained, view, scores)
         tables["cases"] = values.noted_in(tables["cases"])
         results = Results(output, tables, None, tiled.failures + tiled.empty, marks)
-        return _publish_evaluation(publisher, results, trained, coverage, classes)
+        results = _publish_evaluation(publisher, results, trained, coverage, classes)
+        own_store.commit()
+    return results
 
 
 def _placed(

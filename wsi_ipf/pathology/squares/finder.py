@@ -13,7 +13,7 @@ from classify.settings import EncoderSettings
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.progress import Update
 from wsi_ipf.pathology.squares.lattice import PER_PATCH, Squares, scored_squares
-from wsi_ipf.pathology.store import Entry, Store, View
+from wsi_ipf.pathology.store import Entry, View
 
 FINDER, SQUARE_ENCODER = "finder.safetensors", "square-encoder.safetensors"
 # Deviations, in squares, of the means over neighbours. Wider ones would wipe out foci.
@@ -57,7 +57,7 @@ def map_new_images(
     from wsi_ipf.pathology.squares.encoding import SquareEncoder
     from wsi_ipf.workflow.training import load_state
 
-    finder, network, store, done = Finder.load(folder), SquareEncoder(settings), Store.open(view.path), 0
+    finder, network, store, done = Finder.load(folder), SquareEncoder(settings), view.as_store(), 0
     network.encoder.load_state_dict(load_state(folder / SQUARE_ENCODER))
     for entry in view.entries:
         yield entry, finder.calls(scored_squares(store, entry), network.features(View(store, [entry]), device))

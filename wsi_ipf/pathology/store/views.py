@@ -43,6 +43,10 @@ class View:
         """Views of one store, end to end."""
         return View(views[0]._store, [entry for view in views for entry in view.entries])
 
+    def as_store(self) -> Store:
+        """Return a store of these entries alone. The index on disk may not list them yet."""
+        return Store(self.path, self.size, self.entries, self._store.inherited, tiling=self.tiling)
+
     def __len__(self) -> int:
         return sum(entry.count for entry in self.entries)
 
