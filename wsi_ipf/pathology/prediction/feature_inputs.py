@@ -1,5 +1,6 @@
 """New input for a model that was fitted to feature files."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from wsi_ipf.pathology.cohort.inputs import Paths, as_paths, files_in, gather, r
 from wsi_ipf.pathology.cohort.sources import duplicate_problems
 from wsi_ipf.pathology.cohort.table import Row, read_cohort
 from wsi_ipf.pathology.store.feature_intake import is_feature_file, space_problems, take_in_features
-from wsi_ipf.pathology.store.tiling import Order, Tiled, update_store
+from wsi_ipf.pathology.store.tiling import Order, Tiled
 from wsi_ipf.workflow.artifacts import kind_of
 
 ALLOWED_OPTIONS = ("features", "mpp", "patch_um", "workers", "scheduler")
@@ -27,7 +28,12 @@ def require_no_features(model: Path, inputs: Paths, features: Path | str | None)
 
 
 def features_for(
-    model: Model, inputs: Paths, store_path: Path, labelled: bool, reporter: Reporter, **given: Any
+    model: Model,
+    inputs: Paths,
+    update: Callable[[Order, Reporter], Tiled],
+    labelled: bool,
+    reporter: Reporter,
+    **given: Any,
 ) -> Tiled:
     """As `tile_for`. The inputs are feature files, or else slides whose files are in the folder `features`."""
     space, folder = model.training.features, Path(given["features"]) if given.get("features") else None
@@ -45,7 +51,7 @@ def features_for(
     with Workers(given.get("workers")) as workers:
         inspection = take_in_features(rows, folder, model.training.tiling, given.get("mpp"), workers)
     refuse(duplicate_problems(inspection.sources) + space_problems(inspection.sources, space), "The input")
-    tiled = update_store(store_path, Order(inspection, model.training.tiling, may_mix_scales=True), reporter)
+    tiled = update(Order(inspection, model.training.tiling, may_mix_scales=True), reporter)
     if not len(tiled.store):
         raise InputError(in_grouped_lines("There is nothing to score.", *tiled.failures, *tiled.empty))
     return tiled
