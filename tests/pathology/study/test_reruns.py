@@ -105,11 +105,13 @@ def test_a_dry_run_with_other_tiling_leaves_the_study_as_it_was(study):
 
 def test_tiling_alone_leaves_no_report_of_other_patches_in_place(study):
     before = digests(study.out)
+    quality = (study.out / "store/quality.html").read_bytes()
     wsi_ipf.tile_study(study.table, study.out, **SETTINGS)
     assert digests(study.out) == before
     wsi_ipf.tile_study(study.table, study.out, **OTHER_TILING)
     assert not any((study.out / name).exists() for name in RESULTS)
     assert digests(study.out / "earlier-1") == before
+    assert (study.out / "earlier-1/store/quality.html").read_bytes() == quality
     assert not wsi_ipf.status(study.out).finished
 
 

@@ -1,6 +1,6 @@
 """What the findings commands do before they learn: settings, checks and tiling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -56,9 +56,15 @@ class Request:
             problems += [f"{failure} (--skip-failed would leave it out.)" for failure in inspection.failures]
         return replace(inspection, sources=sources), problems
 
-    def tiled(self, inspection: Inspection, reporter: Reporter, stores: Sequence[Path] = ()) -> Tiled:
+    def tiled(
+        self,
+        inspection: Inspection,
+        reporter: Reporter,
+        stores: Sequence[Path] = (),
+        before_replacing: Callable[[], None] = lambda: None,
+    ) -> Tiled:
         order = Order(inspection, self.recipe.tiling, stores, scheduler=self.scheduler)
-        tiled = update_store(self.output / STORE, order, reporter)
+        tiled = update_store(self.output / STORE, order, reporter, before_replacing)
         if (tiled.failures or tiled.empty) and not self.skip_failed:
             raise InputError(
                 in_grouped_lines(*tiled.failures, *tiled.empty, "Mend or remove these, or give --skip-failed.")

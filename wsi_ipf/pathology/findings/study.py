@@ -103,7 +103,7 @@ def study_findings(
 
     machines, backbone = Machines.chosen(request.devices, request.scheduler), request.backbone()
     with publishing(request.output, KIND, RESULT_NAMES, reporter, scratch=(STORE, WORK)) as publisher:
-        tiled = request.tiled(inspection, publisher.reporter)
+        tiled = request.tiled(inspection, publisher.reporter, before_replacing=publisher.withdraw)
         view = tiled.store.view()
         require_separate(patients_in(view), different_patients)
         if named:

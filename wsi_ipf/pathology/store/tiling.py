@@ -1,6 +1,6 @@
 """Bringing a store up to date with a list of images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -109,9 +109,15 @@ def _classes_in_use(stores: Sequence[Path], inspection: Inspection) -> list[str]
     return names
 
 
-def update_store(path: Path, order: Order, reporter: Reporter) -> Tiled:
+def update_store(
+    path: Path, order: Order, reporter: Reporter, before_replacing: Callable[[], None] = lambda: None
+) -> Tiled:
+    """Bring a store up to date. `before_replacing` is called first if it held other patches, cases or labels."""
     with claimed_store(path, order):
-        return commit(draft(path, order, reporter))
+        drafted = draft(path, order, reporter)
+        if drafted.replaces_other:
+            before_replacing()
+        return commit(drafted)
 
 
 def claimed_store(path: Path, order: Order) -> AbstractContextManager[None]:

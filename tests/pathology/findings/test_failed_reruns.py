@@ -1,0 +1,41 @@
+"""A run of findings that fails leaves every report with its own quality page."""
+
+import shutil
+
+import numpy as np
+import pytest
+from made import GLASS, read_rows, write_table
+from made_findings import MPP, SETTINGS
+
+import wsi_ipf
+from wsi_ipf.pathology.demo.drawing import write_svs
+
+
+@pytest.fixture
+def glass(tmp_path):
+    write_svs(tmp_path / "glass.svs", np.full((330, 400, 3), GLASS, np.uint8), MPP)
+    return tmp_path / "glass.svs"
+
+
+def test_a_prediction_replaces_the_quality_page_only_with_the_results(studied, glass, tmp_path):
+    model, out = studied.out / "model", tmp_path / "out"
+    wsi_ipf.predict_findings(model, studied.slides / "c4.svs", out)
+    quality = (out / "store/quality.html").read_text()
+    with pytest.raises(wsi_ipf.InputError, match="nothing to score"):
+        wsi_ipf.predict_findings(model, glass, out)
+    assert (out / "store/quality.html").read_text() == quality
+    second = wsi_ipf.predict_findings(model, studied.slides / "c5.svs", out)
+    assert second.cases.equals(wsi_ipf.predict_findings(model, studied.slides / "c5.svs", tmp_path / "fresh").cases)
+    assert (out / "earlier-1/store/quality.html").read_text() == quality
+
+
+def test_a_study_moves_its_report_aside_before_its_store_changes(studied, glass, tmp_path):
+    lab = shutil.copytree(studied.out.parent, tmp_path / "lab")
+    quality = (lab / "out/store/quality.html").read_text()
+    rows = read_rows(lab / "slides/cohort.csv")
+    rows[-1]["path"] = glass
+    table = write_table(lab / "slides/cohort.csv", [row.values() for row in rows], rows[0].keys())
+    with pytest.raises(wsi_ipf.InputError, match="gave no patches"):
+        wsi_ipf.study_findings(table, lab / "out", **SETTINGS)
+    assert not (lab / "out/report.html").exists()
+    assert (lab / "out/earlier-1/store/quality.html").read_text() == quality
