@@ -145,5 +145,7 @@ def predict(
 
 def _probabilities(case: Mapping[str, Any]) -> str:
     """One bare figure, or with several classes each after its name."""
+    from wsi_ipf.experiment.pages import probability_text
+
     found = {name.removeprefix(PROBABILITY)[1:]: value for name, value in case.items() if name.startswith(PROBABILITY)}
-    return ", ".join(f"{name} {value:.3f}".strip() for name, value in found.items())
+    return ", ".join(f"{name} {probability_text(value, 3)}".strip() for name, value in found.items())

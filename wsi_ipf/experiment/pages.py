@@ -9,6 +9,7 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from classify.metrics import THRESHOLD
 from wsi_ipf.core.files import write_text
 from wsi_ipf.core.progress import counted
 from wsi_ipf.experiment.marks import MARKS
@@ -29,13 +30,20 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "counted": counted}
+    environment.filters |= {"figure": figure, "probability": probability_text, "counted": counted}
     environment.globals["MARKS"] = MARKS
     return environment
 
 
 def figure(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
+
+
+def probability_text(probability: float, digits: int = 2) -> str:
+    """Return a probability in so many digits. Rounding never lifts one to the threshold that it missed."""
+    if probability < THRESHOLD:
+        probability = min(probability, THRESHOLD - 10**-digits)
+    return f"{probability:.{digits}f}"
 
 
 def render(template: str, path: Path, **values: object) -> None:

@@ -13,12 +13,13 @@ from wsi_ipf.pathology.classifiers.clinical.regression import clinical_of
 from wsi_ipf.pathology.classifiers.clinical.tasks import covariates_of
 from wsi_ipf.pathology.classifiers.features import read_bags
 from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.classifiers.trained import Scores, Trained
+from wsi_ipf.pathology.classifiers.trained import Scores, Trained, slide_means
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.patients import patients_in
 from wsi_ipf.pathology.store.selection import digests_of, view_of
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
 
 SCORES = "scores.json"
@@ -83,6 +84,24 @@ def read_scores(artifact: Artifact) -> Scores:
     if patches.ndim == 1:  # version 0.1 kept the second class's alone
         patches, cases = (np.column_stack([1 - second, second]) for second in (patches, cases))
     return Scores(patches, dict(zip(written["cases"], cases, strict=True)), {})
+
+
+def with_slide_scores(scores: Scores, view: View, task: Task, shelf: Shelf) -> Scores:
+    """Add to a finished task's scores the score that each of its slides would get alone.
+
+    They are not kept with the others, as slides can be renamed, and a small model of fixed features takes no time.
+    """
+    model = Model.of(shelf.result(task.inputs["model"]))
+    if model.job.pooling:
+        bags = read_bags(shelf.result(task.inputs["features"]), view.by_case())
+        slides = Trained(model, "cpu").slide_probabilities(view, bags, scores.patches)
+    else:
+        slides = slide_means(view, scores.patches)
+    if clinical := clinical_of(model):
+        slides = clinical.slide_probabilities(
+            covariates_of(shelf.result(task.inputs["covariates"]), scores.cases), slides
+        )
+    return scores._replace(slides=slides)
 
 
 SCORE = Step("scores", _score, version=1)

@@ -1,6 +1,7 @@
 """A model loaded to score."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,16 @@ class Scores(NamedTuple):
     distances: dict[str, float]  # from the training patches; above 1 is far. An exported model gives none.
     attention: Mapping[str, Floats] = {}  # by case, each patch's share of it, if the model pools by attention
     squares: Mapping[str, Calls] = {}  # by case, a row of findings for each patch, if the model maps them
+    slides: Mapping[tuple[str, str], Floats] = {}  # by case and name, the score that each image would get alone
+
+
+def slide_means(view: View, patches: Floats) -> dict[tuple[str, str], Floats]:
+    """Return the mean of each image's rows of `patches`, by its case and name."""
+    ends = accumulate(entry.count for entry in view.entries)
+    return {
+        (entry.case, entry.name): patches[end - entry.count : end].mean(0)
+        for entry, end in zip(view.entries, ends, strict=True)
+    }
 
 
 def familiar_numbers(view: View) -> list[int]:
@@ -129,7 +140,20 @@ class Trained:
             raise InputError(
                 f"{self.model.path}: gives scores that are not numbers. Train it with a lower learning_rate."
             )
-        return Scores(patches, cases, distances, self._attention(bags), squares)
+        slides = self.slide_probabilities(view, bags, patches) if job.pooling else slide_means(view, patches)
+        return Scores(patches, cases, distances, self._attention(bags), squares, slides)
+
+    def slide_probabilities(
+        self, view: View, bags: Mapping[str, Tensor], patches: Floats
+    ) -> dict[tuple[str, str], Floats]:
+        """Return a pooling model's score of each image as a case of its own. `patches` are its scores of those."""
+        slides = slide_means(view, patches)  # right for an image of one patch, which is a bag of one already
+        for case, part in view.by_case().items():
+            own_bags = bags[case].split([entry.count for entry in part.entries])
+            for entry, bag in zip(part.entries, own_bags, strict=True):
+                if entry.count > 1:
+                    slides[case, entry.name] = probabilities(self.head, bag[None])[0].numpy()
+        return slides
 
     def patch_logits(self, features: Tensor) -> Tensor:
         """Of patches that are each judged alone: to a pooling model, as a bag of one."""

@@ -30,8 +30,3 @@ def how_called(classes: Classes, model: str) -> str:
     if classes.apart:
         return f"Scored by {model}. The likeliest class is called."
     return f"Scored by {model}. The threshold is {THRESHOLD}: from there on, a case is called {classes.positive}."
-
-
-def two_digits(probability: float) -> str:
-    """Rounding must not lift a score to the threshold that it missed."""
-    return f"{min(probability, THRESHOLD - 0.01) if probability < THRESHOLD else probability:.2f}"

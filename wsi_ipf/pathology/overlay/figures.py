@@ -14,8 +14,9 @@ from PIL import Image
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.lettering import set_footnote, set_title, shortened
 from wsi_ipf.experiment.marks import MARKS
+from wsi_ipf.experiment.pages import probability_text
 from wsi_ipf.experiment.plots import new_figure, write_png
-from wsi_ipf.pathology.overlay.calls import Call, how_called, two_digits
+from wsi_ipf.pathology.overlay.calls import Call, how_called
 from wsi_ipf.pathology.overlay.scored import ScoredSlide, StoredSlide, colour_scale, coloured, probability_map
 from wsi_ipf.pathology.store.quality import MANY_OUTLINES
 
@@ -34,13 +35,13 @@ def write_figure(path: Path, slide: ScoredSlide, marks: Sequence[str], model: st
     figure, panels = beside_maps(slide, [_map_of(slide, name) for name in classes.columns])
     for axes, name in zip(panels, classes.columns, strict=True):
         if classes.apart:
-            scores = f"slide {own[name]:.2f}, case {slide.case_probabilities[name]:.2f}"
+            scores = f"slide {probability_text(own[name])}, case {probability_text(slide.case_probabilities[name])}"
             axes.set_title(f"{shortened(name)}:{_gap(name)}{scores}", fontsize=11)
     _colour_bar(figure, panels, None if classes.apart else classes.positive)
     if classes.apart:
         scores = f"This slide alone would be called {Call.of(classes, own, '').name}."
     else:
-        of_slide, of_case = (two_digits(found[classes.positive]) for found in (own, slide.case_probabilities))
+        of_slide, of_case = (probability_text(found[classes.positive]) for found in (own, slide.case_probabilities))
         scores = f"Slide probability {of_slide}, case probability {of_case}."
     names = f"Case {shortened(entry.case, NAME_EMS)}, slide {shortened(entry.name, NAME_EMS)}"
     set_title(figure, names, f"{scores} {slide.call.sentence}", slide.caveat)

@@ -1,6 +1,5 @@
 """A result's folder of overlays."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,10 +39,10 @@ def export_slide(folder: Path, slide: ScoredSlide, marks: Sequence[str], model: 
 
 
 def _scores_cases_whole(slides: Sequence[ScoredSlide]) -> bool:
-    """Then a case's only slide has another probability than the case, which would pass for a mistake."""
-    slides_of, name = Counter(slide.entry.case for slide in slides), slides[0].classes.positive
-    alone = (slide for slide in slides if slides_of[slide.entry.case] == 1)
-    return any(abs(slide.probabilities[name] - slide.case_probabilities[name]) > 1e-3 for slide in alone)
+    """Return whether some slide's probability is not the mean of its map, which would pass for a mistake."""
+    name = slides[0].classes.positive
+    column = slides[0].classes.columns[name]
+    return any(abs(slide.probabilities[name] - slide.patches[column].mean()) > 1e-3 for slide in slides)
 
 
 def _described(slide: ScoredSlide) -> Described:

@@ -60,14 +60,10 @@ class StoredSlide:
 class ScoredSlide(StoredSlide):
     classes: Classes
     case_probabilities: Mapping[str, float]  # of each of `classes.columns`
+    probabilities: Mapping[str, float]  # the same, of this slide alone
     patches: pd.DataFrame  # those that were evaluated
     between: pd.DataFrame | None = None  # overlapping ones, which only smooth the map
     caveat: str = ""  # about this case
-
-    @property
-    def probabilities(self) -> dict[str, float]:
-        """The slide's own."""
-        return {name: float(self.patches[column].mean()) for name, column in self.classes.columns.items()}
 
     @property
     def call(self) -> Call:
@@ -95,17 +91,24 @@ def caveat(case: Mapping[str, Any]) -> str:
 
 
 def scored_slides(
-    store: Store, classes: Classes, cases: pd.DataFrame, patches: pd.DataFrame, between: pd.DataFrame | None = None
+    store: Store,
+    classes: Classes,
+    cases: pd.DataFrame,
+    slides: pd.DataFrame,
+    patches: pd.DataFrame,
+    between: pd.DataFrame | None = None,
 ) -> list[ScoredSlide]:
     by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
     overlapping = {} if between is None else dict(iter(between.groupby("slide")))
     rows = {row["case"]: row for row in cases.to_dict("records")}
+    slide_rows = {row["slide"]: row for row in slides.to_dict("records")}
     return [
         ScoredSlide(
             store,
             entry,
             classes,
             {name: rows[entry.case][column] for name, column in classes.columns.items()},
+            {name: slide_rows[entry.name][column] for name, column in classes.columns.items()},
             by_slide[entry.name],
             overlapping.get(entry.name),
             caveat(rows[entry.case]),

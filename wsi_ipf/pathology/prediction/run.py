@@ -118,7 +118,7 @@ def predict(
         coverage = Coverage(tiled.store)
         tables["cases"] = cases = coverage.noted_in(cases.assign(seen_in_training=cases["case"].map(seen)))
         write_tables(publisher.stage, tables)
-        slides = scored_slides(tiled.store, trained.job.classes, cases, patches, between)
+        slides = scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
         overlays = write_overlays(publisher, slides, marks, name_of(trained), coverage)
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
         write_prediction_report(publisher, predicted, training)
@@ -213,9 +213,9 @@ def _publish_evaluation(
     write_results(publisher.stage, evaluation_results(metrics), metrics)
     own = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too
     known = own.model_copy(update={"negative": (*own.negative, *filterfalse(own.includes, classes.negative))})
-    slides = scored_slides(coverage.store, known, tables["cases"], patches)
+    slides = scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
     overlays = write_overlays(publisher, slides, scored.marks, name_of(model), coverage)
-    shown = Scored(view, cases.assign(name="model"), {"model": patches}, overlays, coverage)
+    shown = Scored(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
     write_report("evaluation.html", publisher.stage, metrics, shown, **shown_of(model))
     publisher.publish()
     return replace(scored, tables=tables, metrics=metrics)
@@ -234,7 +234,7 @@ def _score_between(scorer: Scorer, scored: View, denser: View, reporter: Reporte
 def _tables(model: Model, view: View, scores: Scores) -> dict[str, pd.DataFrame]:
     classes = model.job.classes
     cases, patches = case_table(view, scores, classes), patch_table(view, scores, classes)
-    slides, distance = slide_table(patches, classes), cases["case"].map(scores.distances)
+    slides, distance = slide_table(view, scores, classes), cases["case"].map(scores.distances)
     cases = cases.assign(
         call=called(cases, classes),
         distance=distance.round(3),

@@ -14,7 +14,7 @@ from wsi_ipf.experiment.pages import embedded, render
 from wsi_ipf.experiment.plots import calibration_plot, roc_curves, write_plot
 from wsi_ipf.experiment.results import REPORT
 from wsi_ipf.pathology.report.overlays import overlays_by_case
-from wsi_ipf.pathology.report.tables import by_class, called, slide_table, whole_slides
+from wsi_ipf.pathology.report.tables import by_class, called, whole_slides
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.coverage import Coverage
 from wsi_ipf.pathology.store.quality_page import quality_link
@@ -29,13 +29,14 @@ class Scored(NamedTuple):
 
     view: View
     cases: pd.DataFrame  # with a column `name` for the run
+    slides: pd.DataFrame  # of the primary run
     patches: Mapping[str, pd.DataFrame]  # of the runs that show examples, the primary one last
     overlays: Sequence[Path]
     coverage: Coverage
 
 
 def write_report(template: str, folder: Path, metrics: Mapping[str, Any], scored: Scored, **values: object) -> None:
-    view, cases, patches, overlays, coverage = scored
+    view, cases, slides, patches, overlays, coverage = scored
     classes = Classes(positive=metrics["positive"], negative=metrics["negative"], apart=metrics["apart"])
     runs = {run["name"]: run for run in metrics["results"]}
     primary = list(patches)[-1]
@@ -48,8 +49,8 @@ def write_report(template: str, folder: Path, metrics: Mapping[str, Any], scored
     }
     listed = _listed_cases(cases[cases["name"].isin(shown)], primary, classes)
     pictures = overlays_by_case(view, overlays, sorted(listed, key=lambda case: listed[case]["of_true_class"]))
-    for case, slides in whole_slides(slide_table(patches[primary], classes), view).groupby("case"):
-        listed[case]["slides"] = dict(zip(slides["slide"], _shown_scores(slides, classes), strict=True))
+    for case, own in whole_slides(slides, view).groupby("case"):
+        listed[case]["slides"] = dict(zip(own["slide"], _shown_scores(own, classes), strict=True))
     in_order = sorted(listed.values(), key=lambda row: row["place"])
     curves = (
         _curves_by_class(runs[primary]) if classes.apart else {n: r for n, r in shown.items() if "roc" in r["case"]}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from classify.metrics import called_classes
+from classify.metrics import THRESHOLD, called_classes
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.results import SLIDES_DISAGREE
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from wsi_ipf.pathology.classifiers.trained import Scores
 
 PLACE_COLUMNS = ["slide", "x", "y", "size"]
-RUN_COLUMNS = ["fold", "backbone", "arm", "repeat"]  # in a study, they say which model gave a score
+ROUNDING_ERROR = 1e-9  # of a probability
 
 
 def patch_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
@@ -33,12 +33,13 @@ def case_table(view: View, scores: "Scores", classes: Classes, **run: object) ->
     return table.assign(**run, patches=[len(part) for part in parts.values()])
 
 
-def slide_table(patches: pd.DataFrame, classes: Classes) -> pd.DataFrame:
-    """A slide's score is the mean over its own patches."""
-    run, columns = [name for name in RUN_COLUMNS if name in patches], list(classes.columns.values())
-    slides = patches.groupby(["case", "slide", "label", *run], sort=False)
-    table = slides[columns].mean().assign(patches=slides.size()).reset_index()
-    return table.assign(call=called(table, classes))[["case", "slide", *columns, "patches", "call", "label", *run]]
+def slide_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
+    """Return a row for each image, with the score that its case would get if it had no other."""
+    names = [(entry.case, entry.name) for entry in view.entries]
+    table = pd.DataFrame(names, columns=["case", "slide"])
+    table = table.assign(**_in_columns(np.array([scores.slides[name] for name in names]), classes))
+    counts, labels = [entry.count for entry in view.entries], [entry.label for entry in view.entries]
+    return table.assign(patches=counts, call=called(table, classes), label=labels, **run)
 
 
 def whole_slides(slides: pd.DataFrame, view: View) -> pd.DataFrame:
@@ -73,4 +74,6 @@ def called(table: pd.DataFrame, classes: Classes) -> list[str]:
 
 
 def _in_columns(probabilities: Floats, classes: Classes) -> dict[str, Floats]:
+    # A model that knows nothing of a case gives 0.5, and no rounding error may decide its call or its rank.
+    probabilities = np.where(np.abs(probabilities - THRESHOLD) < ROUNDING_ERROR, THRESHOLD, probabilities)
     return {column: probabilities[:, classes.names.index(name)] for name, column in classes.columns.items()}

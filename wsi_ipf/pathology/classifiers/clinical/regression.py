@@ -1,7 +1,7 @@
 """Logistic regression on covariates, and the weighing of its evidence against a slide's."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,11 +113,21 @@ class Clinical(Record):
 
     def probabilities(self, covariates: Sequence[Covariate], by_slide: dict[str, Floats]) -> dict[str, Floats]:
         """Of each case, from those that its slides alone give."""
+        return dict(zip(by_slide, self._combined(covariates, list(by_slide), list(by_slide.values())), strict=True))
+
+    def slide_probabilities(
+        self, covariates: Sequence[Covariate], by_tissue: Mapping[tuple[str, str], Floats]
+    ) -> dict[tuple[str, str], Floats]:
+        """Return what each case would get with only one of its slides. Both are keyed by case and slide."""
+        cases = [case for case, _ in by_tissue]
+        return dict(zip(by_tissue, self._combined(covariates, cases, list(by_tissue.values())), strict=True))
+
+    def _combined(self, covariates: Sequence[Covariate], cases: Sequence[str], by_tissue: Sequence[Floats]) -> Floats:
         from scipy.special import softmax
 
-        slide_logits = np.log(np.maximum(list(by_slide.values()), np.finfo(float).tiny))
-        logits = self.clinical_weight * self.regression.logits(covariates, list(by_slide))
-        return dict(zip(by_slide, softmax(logits + self.slide_weight * slide_logits, 1), strict=True))
+        slide_logits = np.log(np.maximum(by_tissue, np.finfo(float).tiny))
+        logits = self.clinical_weight * self.regression.logits(covariates, cases)
+        return softmax(logits + self.slide_weight * slide_logits, 1)
 
 
 class ClinicalDetails(Record):

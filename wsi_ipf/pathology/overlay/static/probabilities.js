@@ -46,7 +46,7 @@ function jump(which) {
   outlines.forEach((outline) => outline.remove());
   outlines = maps.map((map) => L.rectangle(bounds, { color: "#000", fill: false, weight: 3 }).addTo(map));
   mapped.fitBounds(bounds.pad(0.25), AT_ONCE);
-  element("jump").value = `Outlined: number ${rank + 1} of ${ranked.length} from the ${which}, ${scoreOf(patch).toFixed(3)}, at x ${x}, y ${y}`;
+  element("jump").value = `Outlined: number ${rank + 1} of ${ranked.length} from the ${which}, ${figure(scoreOf(patch), 3)}, at x ${x}, y ${y}`;
 }
 
 // What differs between maps of probabilities and those of findings.js.
@@ -90,6 +90,6 @@ const probabilityMaps = {
     const under = slide.patches.filter(([left, top, size]) => left <= x && x < left + size && top <= y && y < top + size);
     const mean = under.reduce((sum, patch) => sum + scoreOf(patch), 0) / under.length;
     const several = under.length > 1 ? ` (mean of ${under.length} patches)` : "";
-    return under.length && `Probability of ${element("class").value} here: ${mean.toFixed(3)}${several}`;
+    return under.length && `Probability of ${element("class").value} here: ${figure(mean, 3)}${several}`;
   },
 };

@@ -122,7 +122,7 @@ class Explainer:
         view, final, of_patches = self._parts[case], self._final[case], scores.patches[self._owners == case]
         classes = self._trained.model.job.classes
         call, is_orange = classes.names.index(row["call"]), classes.apart or row["call"] == classes.positive
-        wrong = Call.of(classes, dict(zip(classes.names, final, strict=True)), row["label"]).wrong
+        wrong = Call.of(classes, {name: row[column] for name, column in classes.columns.items()}, row["label"]).wrong
         rival = next(int(number) for number in np.argsort(-final, kind="stable") if number != call)
         weights = patch_weights(scores, case, len(view))
         votes = votes_of(of_patches, weights, call) if self.patches_decide else None

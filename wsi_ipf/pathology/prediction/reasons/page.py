@@ -12,7 +12,6 @@ from wsi_ipf.experiment.publishing import Publisher
 from wsi_ipf.experiment.results import REPORT
 from wsi_ipf.pathology.classifiers.card import evidence_of, shown_of
 from wsi_ipf.pathology.classifiers.trained import Scores, Trained
-from wsi_ipf.pathology.overlay.calls import two_digits
 from wsi_ipf.pathology.prediction.covariates import CaseValues
 from wsi_ipf.pathology.prediction.reasons.alike import TrainingPatches
 from wsi_ipf.pathology.prediction.reasons.cases import Detail, Explainer, ShownCase
@@ -69,7 +68,6 @@ def write_prediction_report(publisher: Publisher, predicted: Prediction, trainin
             view, predicted.overlays, [case.name for case in doubtful_first], PICTURE_BYTES - spent
         ),
         quality=quality_link(predicted.store, publisher.folder),
-        two_digits=two_digits,
         orange=ORANGE,
         blue=BLUE,
         method=explainer.looker.method,
