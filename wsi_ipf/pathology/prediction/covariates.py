@@ -36,7 +36,8 @@ class CaseValues:
         """A patch keeps the score of its tissue alone."""
         if not self.clinical:
             return by_slide
-        return by_slide._replace(cases=self.clinical.probabilities(self.covariates, by_slide.cases))
+        slides = self.clinical.slide_probabilities(self.covariates, by_slide.slides)
+        return by_slide._replace(cases=self.clinical.probabilities(self.covariates, by_slide.cases), slides=slides)
 
     def noted_in(self, cases: pd.DataFrame) -> pd.DataFrame:
         if not self.clinical:

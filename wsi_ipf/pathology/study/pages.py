@@ -21,7 +21,12 @@ Tables = dict[Run, pd.DataFrame]
 
 
 def write_pages(
-    study: Study, cases: Tables, patches: Tables, metrics: Mapping[str, Any], settings: Mapping[str, Any]
+    study: Study,
+    cases: Tables,
+    by_slide: Tables,
+    patches: Tables,
+    metrics: Mapping[str, Any],
+    settings: Mapping[str, Any],
 ) -> None:
     plan, store = study.plan, Store.of(study.plan.shared.store)
     # The paper sets the primary arm beside the plainest that it is meant to improve on.
@@ -31,7 +36,11 @@ def write_pages(
     coverage = Coverage(store)
     slides = {
         name: scored_slides(
-            store, plan.shared.classes, coverage.noted_in(cases[run].query("repeat == 1")), first_repeat[name]
+            store,
+            plan.shared.classes,
+            coverage.noted_in(cases[run].query("repeat == 1")),
+            by_slide[run].query("repeat == 1"),
+            first_repeat[name],
         )
         for name, run in shown.items()
     }
@@ -45,7 +54,9 @@ def write_pages(
         "study.html",
         study.publisher.stage,
         metrics,
-        Scored(store.view(), named_cases, first_repeat, overlays, coverage),
+        Scored(
+            store.view(), named_cases, by_slide[plan.primary].query("repeat == 1"), first_repeat, overlays, coverage
+        ),
         settings=settings,
         arms=plan.recipe.chosen_arms,
         maps=maps and write_plot(study.publisher.stage, "maps", maps, metrics["marks"], "jpeg"),

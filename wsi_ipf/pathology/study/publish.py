@@ -13,7 +13,7 @@ from wsi_ipf.experiment.results import MODEL, Results, write_metrics, write_tabl
 from wsi_ipf.experiment.results_table import write_results
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.classifiers.scoring import read_scores
+from wsi_ipf.pathology.classifiers.scoring import read_scores, with_slide_scores
 from wsi_ipf.pathology.report.measures import Measured, site_check
 from wsi_ipf.pathology.report.result_rows import study_results
 from wsi_ipf.pathology.report.tables import (
@@ -40,8 +40,7 @@ from wsi_ipf.workflow.shelf import Shelf
 
 def publish(study: Study) -> Results:
     plan, publisher, store = study.plan, study.publisher, Store.of(study.plan.shared.store)
-    cases, patches = _tables(plan, store, study.shelf)
-    slides = {run: slide_table(table, plan.shared.classes) for run, table in patches.items()}
+    cases, slides, patches = _tables(plan, store, study.shelf)
     cases |= {run: noting_disagreement(cases[run], whole_slides(slides[run], store.view())) for run in slides}
     coverage = Coverage(store)
     every_case = {run: _with_unscored(table, coverage) for run, table in cases.items()}
@@ -72,7 +71,7 @@ def publish(study: Study) -> Results:
         write_metrics(publisher.stage, metrics)
         write_results(publisher.stage, study_results(metrics), metrics)
         write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics | card_findings(metrics))
-        write_pages(study, cases, patches, metrics, settings)
+        write_pages(study, cases, slides, patches, metrics, settings)
         publisher.publish(key, settings, final.lineage)
     return Results(publisher.folder, tables, metrics, study.left_out, tuple(marks))
 
@@ -86,20 +85,22 @@ def _primary_changed(study: Study) -> bool:
     return list(first_primaries[plan.recipe.preset]) != primary
 
 
-def _tables(plan: Plan, store: Store, shelf: Shelf) -> tuple[Tables, Tables]:
+def _tables(plan: Plan, store: Store, shelf: Shelf) -> tuple[Tables, Tables, Tables]:
     """Arms that score whole cases get rows for patches only where the overlays need them."""
-    cases, patches = defaultdict(list), defaultdict(list)
+    cases, slides, patches = defaultdict(list), defaultdict(list), defaultdict(list)
     for run, fold, repeat, held_out, task in plan.scorings:
         view, scores = store.view(held_out), read_scores(shelf.result(task))
         columns = {"fold": fold, "backbone": run.backbone, "arm": run.arm.name, "repeat": repeat}
         cases[run].append(case_table(view, scores, plan.shared.classes, **columns))
         if run.arm.scores_patches or run == plan.primary:
+            scores = with_slide_scores(scores, view, task, shelf)
+            slides[run].append(slide_table(view, scores, plan.shared.classes, **columns))
             patches[run].append(patch_table(view, scores, plan.shared.classes, **columns))
 
     def by_run(parts: Mapping[Run, list[pd.DataFrame]]) -> Tables:
         return {run: pd.concat(folds, ignore_index=True) for run, folds in parts.items()}
 
-    return by_run(cases), by_run(patches)
+    return by_run(cases), by_run(slides), by_run(patches)
 
 
 def _with_unscored(cases: pd.DataFrame, coverage: Coverage) -> pd.DataFrame:
