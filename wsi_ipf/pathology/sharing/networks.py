@@ -13,9 +13,11 @@ from wsi_ipf.core.progress import Reporter, counted
 from wsi_ipf.experiment.ct_record import CtSettings
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.pathology.classifiers.card import evidence_of, write_card
+from wsi_ipf.pathology.classifiers.clinical.regression import ClinicalDetails, clinical_of
 from wsi_ipf.pathology.classifiers.features import ENCODER
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.trained import WEIGHTS
+from wsi_ipf.pathology.sharing.clinical import MIN_PATIENTS, suppress_small_groups, without_warnings_about
 from wsi_ipf.pathology.sharing.datasheet import PAGE
 from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
 from wsi_ipf.pathology.squares.finder import FINDER, SQUARE_ENCODER
@@ -40,6 +42,7 @@ class Copy:
     pictures: Sequence[Path] = ()
     describe: Callable[[Artifact], None] | None = None  # writes a page into the copy
     notice: str = ""
+    for_sender: str = ""  # said on the terminal, and kept out of the copy's log
     audits: Sequence[Audit] = ()  # of a generator's samples
 
 
@@ -64,6 +67,8 @@ def export_copy(copy: Copy, output: Path, reporter: Reporter) -> None:
         details = {**copy.details, **Exported(exported_files=count_files(folder)).model_dump()}
         write_json(folder / MANIFEST, manifest | {"details": details})
         log.say(f"The copy holds no case id and no real patch's features. {copy.notice}".strip())
+    if copy.for_sender:
+        reporter.say(copy.for_sender)
 
 
 def _whole_weights(copy: Copy) -> dict[str, str]:
@@ -89,13 +94,24 @@ def _model(source: Artifact) -> Copy:
     model = Model.of(source)
     keeps_encoder = model.job.pooling and model.job.backbone and model.job.for_use
     beneath = (FINDER, SQUARE_ENCODER) if model.job.pooling == "shares" else (ENCODER,)
+    details, evidence, for_sender = {**source.details, "exported": True}, evidence_of(model), ""
+    if clinical := clinical_of(model):
+        suppressed = suppress_small_groups(model, clinical)
+        details |= ClinicalDetails(clinical=suppressed.clinical).model_dump(mode="json")
+        evidence = evidence and without_warnings_about(suppressed.covariates, evidence)
+        if left_out := [*suppressed.covariates, *suppressed.categories]:
+            for_sender = (
+                f"Left out, as fewer than {MIN_PATIENTS} patients stand behind each: {'; '.join(left_out)}. "
+                "The copy's scores can therefore differ from the original's."
+            )
     return Copy(
         source,
         [source.path / name for name in ((WEIGHTS, *beneath) if keeps_encoder else (WEIGHTS,))],
         {**source.settings, "cases": []},
-        {**source.details, "exported": True},
-        describe=lambda copied: write_card(Model.of(copied), evidence_of(model)),
+        details,
+        describe=lambda copied: write_card(Model.of(copied), evidence),
         notice="It cannot tell whether a case lies far from its training patches.",
+        for_sender=for_sender,
     )
 
 

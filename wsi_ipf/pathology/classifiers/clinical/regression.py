@@ -29,16 +29,27 @@ class Coding(Record):
     mean: float = 0
     deviation: float = 0  # 0 if the training cases do not differ
     shares: dict[str, float] = Field(default_factory=dict)  # of the categories
+    cases: int | None = None  # how many these figures rest on; None where that was not recorded
 
     @classmethod
     def of(cls, covariate: Covariate, cases: Sequence[str]) -> "Coding":
         known = [covariate.values[case] for case in cases if case in covariate.values]
         if not covariate.numeric:
             shares = {str(name): count / len(known) for name, count in sorted(Counter(known).items())}
-            return cls(name=covariate.name, numeric=False, shares=shares)
+            return cls(name=covariate.name, numeric=False, shares=shares, cases=len(known))
         numbers = np.array(known or [0], float)
         deviation = numbers.std() if np.ptp(numbers) else 0
-        return cls(name=covariate.name, numeric=True, unit=covariate.unit, mean=numbers.mean(), deviation=deviation)
+        # Where most cases have one value, such as 0, the mean and deviation tell of the others alone.
+        alike = max(Counter(known).values(), default=0)
+        informative = len(known) - alike if 2 * alike >= len(known) else len(known)
+        return cls(
+            name=covariate.name,
+            numeric=True,
+            unit=covariate.unit,
+            mean=numbers.mean(),
+            deviation=deviation,
+            cases=informative,
+        )
 
     def knows(self, value: Value) -> bool:
         if isinstance(value, str):
