@@ -1,5 +1,6 @@
 """What released versions wrote opens whole."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import wsi_ipf
-from wsi_ipf.core.digests import digest, file_digest
+from wsi_ipf.core.digests import case_digest, digest, file_digest
 from wsi_ipf.core.progress import SILENT
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.labels import Classes
@@ -81,6 +82,41 @@ def test_a_generator_and_a_model_of_format_1_are_found_finished(released):
     wsi_ipf.sample(released / "generator", released / "synthetic", 4)
     wsi_ipf.train(released / "store", released / "model", config=config)
     assert sorted(released.rglob("*")) == before
+
+
+def as_pretrained(model, synthetic, cases):
+    """Give a model of format 1 the key that `train --pretrain` gave one, from the settings as they were then."""
+    manifest = json.loads((model / "manifest.json").read_text())
+    finetuning = {name: value for name, value in manifest["settings"].items() if name != "seed"}
+    fit = finetuning["fit"] | {"min_steps": 1, "learning_rate": 5e-4}
+    pretraining = finetuning | {"cases": sorted(map(case_digest, cases)), "for_use": False, "tiling": None, "fit": fit}
+
+    def key(name, settings, **inputs):
+        return digest("model", 1, settings, int(digest(0, name)[:12], 16), inputs)
+
+    start = key("pretrain", pretraining, store=synthetic.key)
+    manifest["key"] = key("fine-tune", finetuning, store=Artifact.open(model.with_name("store")).key, start=start)
+    (model / "manifest.json").write_text(json.dumps(manifest))
+    return manifest["key"]
+
+
+@pytest.mark.parametrize("from_files", [False, True])
+def test_a_pretrained_model_of_format_1_is_found_finished(from_files, released, small_audit_encoder, tmp_path):
+    synthetic, model = wsi_ipf.Store.open(released / "synthetic"), released / "model"
+    if from_files:
+        synthetic = wsi_ipf.tile(wsi_ipf.export(synthetic.path, tmp_path / "set"), tmp_path / "tiled", size=8).store
+    key = as_pretrained(model, synthetic, [entry.case for entry in synthetic.entries])
+    if not from_files:
+        assert key == "da4768371b532cf2dcdb09ca7a3a8da2"  # as that release wrote it
+    weights = (model / "model.safetensors").read_bytes()
+    options = {"pretrain_on": synthetic.path, "config": released / "settings.toml"}
+    assert wsi_ipf.train(released / "store", model, **options).key == key
+    wsi_ipf.audit_synthetic(synthetic.path, released / "store", tmp_path / "audit")
+    for _ in range(2):  # the first adds the mark
+        assert "failed-audit" in wsi_ipf.train(released / "store", model, **options).settings["marks"]
+    assert (model / "model.safetensors").read_bytes() == weights
+    with pytest.raises(wsi_ipf.InputError, match="holds another model"):
+        wsi_ipf.train(released / "store", model, **options, pretrain={"epochs": 2})
 
 
 def test_a_study_of_format_1_keeps_its_work_when_its_store_comes_back(released):

@@ -10,6 +10,7 @@ import numpy as np
 
 from wsi_ipf.core.errors import LeakError
 from wsi_ipf.core.listing import in_a_list, in_grouped_lines
+from wsi_ipf.experiment.marks import NO_FINGERPRINTS, NO_IDS
 from wsi_ipf.workflow.likeness.search import Catalogue, Lead
 from wsi_ipf.workflow.likeness.sketches import alike
 from wsi_ipf.workflow.lineage import Lineage
@@ -50,6 +51,18 @@ def require_held_out(shaped_by: Lineage, cases: Cases, different_patients: bool 
                 del unrefused[case]
     if reasons:
         raise LeakError("\n".join(["Scoring would leak.", *reasons]))
+
+
+def unchecked_marks(shaped_by: Lineage, expects_fingerprints: bool = True) -> tuple[str, ...]:
+    """Return the mark for what `require_held_out` cannot check with this lineage, if there is anything.
+
+    CT scans never have fingerprints.
+    """
+    if not shaped_by.cases:
+        return (NO_IDS,)
+    if expects_fingerprints and not (shaped_by.fingerprints or shaped_by.cuttings or shaped_by.sketches):
+        return (NO_FINGERPRINTS,)
+    return ()
 
 
 def require_separate(cases: Cases, different_patients: bool = False, purpose: str = "Cross-validation") -> None:

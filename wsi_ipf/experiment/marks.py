@@ -12,6 +12,9 @@ class Mark(NamedTuple):
         return f"{self.title}. {self.text}"
 
 
+# The marks that say what the leak guard could not check. Under any of them, no case is called unseen.
+UNCHECKED = NO_IDS, NO_FINGERPRINTS, RECEIVED_SET = "no-ids", "no-fingerprints", "received-set"
+
 MARKS = {
     "trial": Mark(
         "Trial run",
@@ -45,5 +48,20 @@ MARKS = {
     "different-patients": Mark(
         "Ids and near copies not checked",
         "Cases that share an id with a training case, or look like its copy, were declared to be different patients.",
+    ),
+    NO_IDS: Mark(
+        "Overlap with training not ruled out",
+        "The model keeps no ids or fingerprints of its training cases, as an export leaves those behind. So a training "
+        "patient whose images were scanned or saved again passes as new, and would flatter the model.",
+    ),
+    NO_FINGERPRINTS: Mark(
+        "Near copies not checked",
+        "The model keeps no fingerprints of its training images, so only their ids and identical images are "
+        "recognised. One that was scanned or saved again under a new id passes as new, and would flatter the model.",
+    ),
+    RECEIVED_SET: Mark(
+        "Overlap with the synthetic set not ruled out",
+        "The synthetic patches came without the ids or fingerprints of the patients behind them. One of those "
+        "patients whose images were scanned or saved again passes as new, and would flatter a model that used the set.",
     ),
 }

@@ -19,6 +19,8 @@ def is_result_of(artifact: Artifact, task: Task, find: Finder) -> bool:
     if "task" in artifact.manifest or (artifact.kind, RELEASED_STEP_VERSION) != (task.step.kind, task.step.version):
         return False
     recorded = {name: value for name, value in artifact.settings.items() if name != "seed"}
+    if "marks" in recorded:  # those that shape nothing may have been added since
+        recorded["marks"] = task.settings.shaping().get("marks", recorded["marks"])
     if artifact.key != _released_key(task, recorded, find):
         return False
     try:
@@ -35,17 +37,28 @@ def rekeyed(artifact: Artifact, task: Task) -> Artifact:
 
 
 def _released_key(task: Task, settings: Mapping[str, Any], find: Finder) -> str:
-    inputs = {name: _released_key_of(source, find) for name, source in task.inputs.items()}
+    inputs = {name: _released_key_of(source, settings, find) for name, source in task.inputs.items()}
     return digest(task.step.kind, RELEASED_STEP_VERSION, settings, task.seed, inputs)
 
 
-def _released_key_of(source: Task | Artifact, find: Finder) -> str:
+def _released_key_of(source: Task | Artifact, built_on_it: Mapping[str, Any], find: Finder) -> str:
+    """Return an input's key in version 0.1. `built_on_it` are the recorded settings of the task that takes it."""
     if artifact := find(source) if isinstance(source, Task) else source:
         return (artifact.provenance and artifact.provenance.released_key) or artifact.key
-    # `train` deletes its pretrained model, so its settings are not on record.
+    # `train` deletes its pretrained model, so its settings are not on record. They had the fine-tuned model's fields.
     assert isinstance(source, Task)
     sampled = {whole: sample for sample, whole in _weights_digests(source).items()}
-    return _released_key(source, _replaced(source.settings.model_dump(mode="json", exclude_unset=True), sampled), find)
+    settings = _with_fields_of(source.settings.model_dump(mode="json"), built_on_it)
+    if "marks" in settings:
+        settings["marks"] = built_on_it["marks"]
+    return _released_key(source, _replaced(settings, sampled), find)
+
+
+def _with_fields_of(settings: Any, recorded: Any) -> Any:
+    """Return settings without the fields, at any depth, that the recorded ones do not have."""
+    if not (isinstance(settings, dict) and isinstance(recorded, Mapping)):
+        return settings
+    return {name: _with_fields_of(value, recorded[name]) for name, value in settings.items() if name in recorded}
 
 
 def _weights_digests(task: Task) -> dict[str, str]:

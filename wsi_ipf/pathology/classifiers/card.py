@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from wsi_ipf.core.files import read_json, write_json
+from wsi_ipf.experiment.guard import unchecked_marks
+from wsi_ipf.experiment.marks import RECEIVED_SET
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.experiment.results import METRICS, MODEL
 from wsi_ipf.pathology.classifiers.clinical.regression import clinical_of
@@ -29,6 +31,13 @@ def evidence_of(model: Model) -> Mapping[str, Any] | None:
     folder = model.path.resolve()
     in_study = folder.name == MODEL and kind_of(folder.parent) == "study" and (folder.parent / METRICS).is_file()
     return read_json(folder.parent / METRICS) if in_study else None
+
+
+def marks_of(model: Model) -> tuple[str, ...]:
+    """Return the marks of a model's scores: its own, and those for what the leak guard cannot check with it."""
+    of_study = (evidence_of(model) or {}).get("marks", ())
+    received = [RECEIVED_SET] if RECEIVED_SET in of_study else []
+    return tuple(dict.fromkeys([*model.job.marks, *received, *unchecked_marks(model.artifact.lineage)]))
 
 
 def name_of(model: Model) -> str:

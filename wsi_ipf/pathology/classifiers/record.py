@@ -12,6 +12,7 @@ from classify.settings import FitSettings
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import BackboneSettings
 from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.experiment.marks import RECEIVED_SET
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.feature_space import FeatureSpace
@@ -46,8 +47,8 @@ class ModelJob(FeatureJob):
     linear_head: bool = False  # of a fine-tuned network; it starts as a discriminant
 
     def shaping(self) -> dict[str, Any]:
-        """An audit after the training changes no weight."""
-        return super().shaping() | {"marks": [mark for mark in self.marks if mark != FAILED_AUDIT]}
+        """Return what goes into a key, less the marks about its synthetic set, which change no weight."""
+        return super().shaping() | {"marks": [mark for mark in self.marks if mark not in (FAILED_AUDIT, RECEIVED_SET)]}
 
 
 class Purpose(NamedTuple):

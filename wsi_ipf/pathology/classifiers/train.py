@@ -15,9 +15,11 @@ from wsi_ipf.pathology.classifiers.fitting import Learner, classifier_backbone
 from wsi_ipf.pathology.classifiers.record import FAILED_AUDIT, Model, Purpose
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store.patients import received_set_marks
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.synthesis.received import ReceivedSet
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact
+from wsi_ipf.workflow import released
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, kind_of
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.runner import holds_result, run_alone
 from wsi_ipf.workflow.tasks import Task
@@ -50,7 +52,10 @@ def train(
     if synthetic:
         synthetic.require_like(view)
         reporter.say(synthetic.verdict.sentence)
-    marks = (FAILED_AUDIT,) if synthetic and synthetic.verdict.failed else ()
+    marks: tuple[str, ...] = (FAILED_AUDIT,) if synthetic and synthetic.verdict.failed else ()
+    # The store itself may hold received patches, beside the real ones or in place of them.
+    sets = [view.where(lambda entry: entry.synthetic), *([synthetic.view] if synthetic else [])]
+    marks += tuple({mark for patches in sets for mark in received_set_marks(patches, view)})
     learner = Learner(classifier_backbone(backbone or recipe.backbones[0], recipe), recipe, marks)
 
     def finetuning(start: Task | Artifact | None) -> Task:
@@ -60,6 +65,11 @@ def train(
     pretraining = None
     if synthetic:
         pretraining = learner.pretraining("pretrain", synthetic.artifact, Purpose(classes, synthetic.view.by_case()))
+        # Version 0.1 listed a case once for each of its files, which shows in the key of a model that it trained.
+        listed = Purpose(classes, [entry.case for entry in synthetic.view.entries])
+        as_released = learner.pretraining("pretrain", synthetic.artifact, listed)
+        if kind_of(output) and released.is_result_of(Artifact.open(output), finetuning(as_released), lambda need: None):
+            pretraining = as_released
     if not pretraining or holds_result(output, finetuning(pretraining)):
         model = run_alone(finetuning(pretraining), output, device, reporter)
     else:
@@ -73,7 +83,7 @@ def train(
 
 
 def _marked(model: Artifact, marks: Sequence[str]) -> Artifact:
-    """Its set may have failed an audit since it was trained."""
+    """Return the model with these marks added. Its set may have failed an audit since it was trained."""
     own = Model.of(model).job.marks
     if added := [mark for mark in marks if mark not in own]:
         write_json(model.path / MANIFEST, {**model.manifest, "settings": {**model.settings, "marks": [*own, *added]}})

@@ -5,6 +5,7 @@ from typing import Any
 
 from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.experiment.backbones import check_registered
+from wsi_ipf.experiment.guard import unchecked_marks
 from wsi_ipf.experiment.publishing import publishing
 from wsi_ipf.experiment.results import CASES, OVERLAYS, Results, write_tables
 from wsi_ipf.pathology.cohort.inputs import Paths
@@ -34,6 +35,7 @@ def predict_findings(
 ) -> Results:
     """Map slides, and give each finding's share and area. `tiling` are the options of `tile`."""
     trained, output, device = FindingsModel.open(model), Path(output), Machines.chosen(devices).devices[0]
+    marks = (*trained.job.marks, *unchecked_marks(trained.artifact.lineage))
     with publishing(output, "findings prediction", RESULT_NAMES, reporter, scratch=[STORE]) as publisher:
         check_registered(trained.job.backbone, trained.path, publisher.reporter.say)
         own_store = ResultStore(output / STORE)
@@ -51,7 +53,7 @@ def predict_findings(
         tables[mapped.CASES]["seen_in_training"] = tables[mapped.CASES]["case"].map(seen)
         tables[mapped.CASES] = Coverage(tiled.store).noted_in(tables[mapped.CASES])
         write_tables(publisher.stage, tables)
-        write_maps(publisher, images, trained.job.marks)
+        write_maps(publisher, images, marks)
         publisher.publish()
         own_store.commit()
-    return Results(output, tables, None, tiled.failures + tiled.empty, trained.job.marks)
+    return Results(output, tables, None, tiled.failures + tiled.empty, marks)

@@ -29,7 +29,7 @@ from wsi_ipf.experiment.results import (
     write_tables,
 )
 from wsi_ipf.experiment.results_table import write_results
-from wsi_ipf.pathology.classifiers.card import name_of, shown_of
+from wsi_ipf.pathology.classifiers.card import marks_of, name_of, shown_of
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.scoring import score_held_out
 from wsi_ipf.pathology.classifiers.spreading import Scorer
@@ -112,7 +112,7 @@ def predict(
             denser = tile_for(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
             between = _score_between(scorer, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
-        tables, marks = _tables(trained, view, values.applied_to(by_tissue)), trained.job.marks
+        tables, marks = _tables(trained, view, values.applied_to(by_tissue)), marks_of(trained)
         cases, patches = values.noted_in(tables["cases"]), tables["patches"]
         seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
         coverage = Coverage(tiled.store)
@@ -166,7 +166,7 @@ def evaluate(
         values = clinical.of(view)
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
             scores = values.applied_to(score_held_out(Trained(trained, device), view, different_patients, update))
-        marks = (*trained.job.marks, "different-patients") if different_patients else trained.job.marks
+        marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
         tables = _tables(trained, view, scores)
         tables["cases"] = values.noted_in(tables["cases"])
         results = Results(output, tables, None, tiled.failures + tiled.empty, marks)

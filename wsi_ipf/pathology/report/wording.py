@@ -5,6 +5,7 @@ from typing import Any
 
 from wsi_ipf.core.listing import MAX_NAMED
 from wsi_ipf.core.progress import counted
+from wsi_ipf.experiment.marks import UNCHECKED
 
 Metrics = Mapping[str, Any]
 
@@ -19,7 +20,7 @@ def evaluation_findings(metrics: Metrics, far: Sequence[str], disagreeing: Seque
         chance = spanning if low <= 0.5 <= high else f"The model does {'better' if low > 0.5 else 'worse'} than chance."
     unfamiliar = [_unfamiliar(far)] if far else []
     warnings = unfamiliar + disagreement_warnings(disagreeing) + site_warnings(metrics)
-    return {"finding": [f"The model {performance(case)}.", chance], "warnings": warnings}
+    return {"finding": [f"The model {performance(case, metrics['marks'])}.", chance], "warnings": warnings}
 
 
 def _unfamiliar(far: Sequence[str]) -> str:
@@ -34,9 +35,11 @@ def disagreement_warnings(cases: Sequence[str]) -> list[str]:
     return [f"In {counted(len(cases), 'case')}, the slides disagree. A case is called by all its patches together."]
 
 
-def performance(case: Metrics) -> str:
+def performance(case: Metrics, marks: Sequence[str] = ()) -> str:
+    """Return how a model did, for the middle of a sentence. Cases are called unseen only if that was checked."""
+    noun = "unseen case" if set(marks).isdisjoint(UNCHECKED) else "case"
     right = round(case["accuracy"] * case["count"], 1)
-    called = f"called {right:g} of {counted(case['count'], 'unseen case')} correctly"
+    called = f"called {right:g} of {counted(case['count'], noun)} correctly"
     called += " on average" if "deviation_over_repeats" in case else ""
     if case["auc"] is None:
         return called

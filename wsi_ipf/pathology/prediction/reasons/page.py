@@ -10,7 +10,7 @@ from wsi_ipf.core.progress import counted
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.experiment.publishing import Publisher
 from wsi_ipf.experiment.results import REPORT
-from wsi_ipf.pathology.classifiers.card import evidence_of, shown_of
+from wsi_ipf.pathology.classifiers.card import evidence_of, marks_of, shown_of
 from wsi_ipf.pathology.classifiers.trained import Scores, Trained
 from wsi_ipf.pathology.prediction.covariates import CaseValues
 from wsi_ipf.pathology.prediction.reasons.alike import TrainingPatches
@@ -57,7 +57,7 @@ def write_prediction_report(publisher: Publisher, predicted: Prediction, trainin
         "prediction.html",
         publisher.stage / REPORT,
         classes=model.job.classes,
-        marks=list(dict.fromkeys([*model.job.marks, *(evidence["marks"] if evidence else ())])),
+        marks=list(dict.fromkeys([*marks_of(model), *(evidence["marks"] if evidence else ())])),
         evidence=evidence,
         cases=cases,
         warned={mark: own for mark in WARNINGS.values() if (own := [case for case in cases if mark in case.warnings])},
