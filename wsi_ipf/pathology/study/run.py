@@ -27,7 +27,7 @@ from wsi_ipf.experiment.results import (
 )
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.adopting import adopted, share_features
-from wsi_ipf.pathology.store.patients import patients_in
+from wsi_ipf.pathology.store.patients import patients_in, received_set_marks
 from wsi_ipf.pathology.store.tiling import Draft, Order, Tiled, claimed_store, commit, draft
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.study.checks import Cohort
@@ -163,6 +163,7 @@ def _planned(request: Request, checked: Cohort, reporter: Reporter, dry: bool = 
         plan = Plan(shared, folds, audit_encoder, request.different_patients)
         applies = {"different-patients": request.different_patients, "leaking": recipe.primary_arm.leaks}
         marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
+        marks += received_set_marks(received.view, view) if received else ()
         made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
         yield Study(plan, machines, shelf, publisher, drafted.tiled.failures + drafted.tiled.empty, marks, made)
         if checked.stored:  # for the next question that is put to it

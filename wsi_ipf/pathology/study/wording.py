@@ -19,7 +19,11 @@ NO_PAIRS = "no fold (a group of cases that is tested together) holds two classes
 def study_findings(metrics: Metrics) -> dict[str, list[str]]:
     primary = next(run for run in metrics["results"] if metrics["primary"].items() <= run.items())
     main = f"The main model, “{primary['name']}”, is {ARMS[primary['arm']].in_plain_words}."
-    finding = [f"{main} It {performance(primary['case'])}.", _comparison(metrics), _chance(metrics)]
+    finding = [
+        f"{main} It {performance(primary['case'], metrics.get('marks', ()))}.",
+        _comparison(metrics),
+        _chance(metrics),
+    ]
     return {
         "finding": finding,
         "warnings": _stand_in(metrics)
