@@ -25,7 +25,9 @@ def test_a_copy_predicts_alike_and_names_no_case(method, diffuse, graded, tmp_pa
     assert [text for text in secrets if text.encode() in content] == []
     assert not (copy / "estimators.safetensors").exists()
     scan = table.parent / rows[0]["path"]
-    found, expected = (ct.predict(path, scan, tmp_path / f"by-{path.name}").tables for path in (copy, model))
+    by_copy, by_model = (ct.predict(path, scan, tmp_path / f"by-{path.name}") for path in (copy, model))
+    assert set(by_copy.marks) - set(by_model.marks) == {"no-ids"}
+    found, expected = by_copy.tables, by_model.tables
     assert [name for name in expected if not found[name].equals(expected[name])] == []
     with pytest.raises(wsi_ipf.LeakError):
         ct.evaluate(copy, table, tmp_path / "evaluation")

@@ -144,8 +144,8 @@ def evaluate(
         scores = runner.shelf.result(task)
         marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
         design = (
-            f"The model was fitted to {counted(trained.facts.cases, 'case')}, and no scan scored here is "
-            "among theirs. A patient who was scanned again under a new id would go unnoticed."
+            f"The model was fitted to {counted(trained.facts.cases, 'case')}, and no scan scored here was "
+            "recognised as one of theirs. A patient who was scanned again under a new id would go unnoticed."
         )
         scored = Scored(cohort, read_scores(scores), [scores], [trained.artifact], marks, design)
         return _published(chosen, publisher, scored)

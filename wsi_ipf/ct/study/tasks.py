@@ -19,7 +19,7 @@ from wsi_ipf.ct.study.outputs import SCANS, ScanFiles, caveat
 from wsi_ipf.ct.study.prepared import LUNGS, Prepared, lineage_of
 from wsi_ipf.ct.study.record import MODEL_KIND, CtModel, ModelFacts, ScanFacts
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.experiment.guard import require_held_out
+from wsi_ipf.experiment.guard import require_held_out, unchecked_marks
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
@@ -98,7 +98,8 @@ def method_of(model: CtModel) -> AnyMethod:
 
 def marks_of(model: CtModel) -> tuple[str, ...]:
     """Its settings' marks too, as version 0.1 did not record them all."""
-    return tuple(dict.fromkeys([*model.facts.marks, *method_of(model).marks]))
+    unchecked = unchecked_marks(model.artifact.lineage, expects_fingerprints=False)
+    return tuple(dict.fromkeys([*model.facts.marks, *method_of(model).marks, *unchecked]))
 
 
 def read_scores(scores: Artifact) -> Tables:
