@@ -37,20 +37,21 @@ def rekeyed(artifact: Artifact, task: Task) -> Artifact:
 
 
 def _released_key(task: Task, settings: Mapping[str, Any], find: Finder) -> str:
-    inputs = {name: _released_key_of(source, settings, find) for name, source in task.inputs.items()}
+    inputs = {name: _released_key_of(source, task, settings, find) for name, source in task.inputs.items()}
     return digest(task.step.kind, RELEASED_STEP_VERSION, settings, task.seed, inputs)
 
 
-def _released_key_of(source: Task | Artifact, built_on_it: Mapping[str, Any], find: Finder) -> str:
-    """Return an input's key in version 0.1. `built_on_it` are the recorded settings of the task that takes it."""
+def _released_key_of(source: Task | Artifact, task: Task, recorded: Mapping[str, Any], find: Finder) -> str:
+    """Return the key in version 0.1 of an input of `task`, whose own settings were `recorded`."""
     if artifact := find(source) if isinstance(source, Task) else source:
         return (artifact.provenance and artifact.provenance.released_key) or artifact.key
-    # `train` deletes its pretrained model, so its settings are not on record. They had the fine-tuned model's fields.
     assert isinstance(source, Task)
     sampled = {whole: sample for sample, whole in _weights_digests(source).items()}
-    settings = _with_fields_of(source.settings.model_dump(mode="json"), built_on_it)
-    if "marks" in settings:
-        settings["marks"] = built_on_it["marks"]
+    settings = source.settings.model_dump(mode="json", exclude_unset=True)
+    if (
+        source.step == task.step
+    ):  # `train` deletes its pretrained model, which had the fine-tuned one's fields and marks
+        settings = _with_fields_of(source.settings.model_dump(mode="json"), recorded) | {"marks": recorded["marks"]}
     return _released_key(source, _replaced(settings, sampled), find)
 
 
