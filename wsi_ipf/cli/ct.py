@@ -15,7 +15,7 @@ from wsi_ipf.ct.caveats import CAVEATS, warnings_about
 
 app = Typer(help="Chest CT: lungs, tissue patterns, ILA probability and nodules.", no_args_is_help=True)
 
-ScanPath = Annotated[Path, Argument(metavar="SCAN", help="A DICOM folder, or a NIfTI, NRRD or MetaImage file.")]
+ScanPath = Annotated[Path, Argument(metavar="SCAN", help="A DICOM folder or file, or NIfTI, NRRD or MetaImage.")]
 Scans = Annotated[list[Path], Argument(metavar="TABLE|SCAN...", help="Scans, or one table of them.")]
 Table = Annotated[Path, Argument(metavar="TABLE", help="A row for each scan: case, path and the method's columns.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A study's model folder.")]

@@ -1,7 +1,9 @@
-"""A folder of DICOM slices as one evenly spaced volume, or a refusal that names what is in the way."""
+"""The slices or frames of a DICOM series as one evenly spaced volume, or a refusal that names what is in the way."""
 
 import re
+import struct
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from pydicom.pixels.utils import get_expected_length
 
 from wsi_ipf.core.arrays import Floats, Hounsfield
 from wsi_ipf.core.errors import ScanError
+from wsi_ipf.ct.scans.frames import Frame
 from wsi_ipf.ct.scans.grids import MAX_TILT_DEGREES, require_one_volume
 from wsi_ipf.ct.scans.interleaving import alternating_tag
 from wsi_ipf.ct.scans.itk import memory_errors
@@ -33,10 +36,12 @@ from wsi_ipf.ct.scans.series import (
 
 READING_THREADS, DECODER_BYTES = 4, 2**27
 GAP_TOLERANCE, JITTER_MM = 0.05, 0.051
+SAME_PLACE_MM = 0.01
 MAX_LEVELS, LEVELS_APART_MM = 10, (15, 100.01)  # HRCT at a few chosen levels, which may be uneven
 TENTH_MM, WHOLE_MM = 0.101, 1.001  # to which positions may be rounded
 # Without spaces or dots. US is "unspecified", which ITK writes; the values themselves are checked later.
 HOUNSFIELD_TYPES = re.compile(r"|HU|HOUNSFIELD.*|US|UNSPECIFIED|UNKNOWN|NONE")
+TWO_AT_ONE_PLACE = f"has two different slices at one position, as two acquisitions give. {ONE_SERIES}"
 DECODED = {
     *uid.UncompressedTransferSyntaxes,
     *uid.JPEGTransferSyntaxes,
@@ -45,10 +50,10 @@ DECODED = {
 }
 
 
-def read_series(folder: Path, at_most: int = MAX_FILES) -> tuple[sitk.Image, Acquisition, int]:
+def read_series(path: Path, at_most: int = MAX_FILES) -> tuple[sitk.Image, Acquisition, int]:
     """With the number of its slices. If there are more than `at_most`, so many span the same field in the image."""
     with reading_tags():
-        slices, origin, spacing, direction = _stacked(slices_in(folder))
+        slices, origin, spacing, direction = _stacked(slices_in(path))
         first, levels = slices[0], _uneven_levels(slices, direction[:, 2], spacing[2])
         require_one_volume((len(slices), first.Rows, first.Columns))
         _require_hounsfield(slices)
@@ -85,7 +90,7 @@ def _stacked(slices: list[Image]) -> tuple[list[Image], Floats, Floats, Floats]:
     across, down, pixel, normal = plane[:3], plane[3:6], plane[6:8], normal_of(plane)
     if not (pixel > 0).all() or not abs(np.linalg.norm(normal) - 1) < 0.01:
         raise ScanError(NO_GEOMETRY)
-    slices = sorted(slices, key=lambda image: float(position_of(image) @ normal))
+    slices = _without_copies(sorted(slices, key=lambda image: float(position_of(image) @ normal)))
     positions = np.array([position_of(image) for image in slices])
     stated = _stated(slices, "SpacingBetweenSlices") + _stated(slices, "SliceThickness")
     interval = _interval(positions @ normal, stated, float(np.abs(normal).sum()))
@@ -95,11 +100,24 @@ def _stacked(slices: list[Image]) -> tuple[list[Image], Floats, Floats, Floats]:
     return slices, positions[0], np.array([pixel[1], pixel[0], interval]), np.column_stack([across, down, normal])
 
 
+def _without_copies(slices: list[Image]) -> list[Image]:
+    """Return the ordered slices, less each that repeats the position and the voxels of the one before."""
+    kept = slices[:1]
+    for image in slices[1:]:
+        if np.linalg.norm(position_of(image) - position_of(kept[-1])) >= SAME_PLACE_MM:
+            kept.append(image)
+        elif not np.array_equal(_pixels(image), _pixels(kept[-1])):
+            raise ScanError(TWO_AT_ONE_PLACE)
+    if len(kept) < 2:
+        raise ScanError("holds only copies of one slice. Export the whole series.")
+    return kept
+
+
 def _interval(heights: Floats, stated: list[float], obliquity: float) -> float:
     """Of slices that are evenly spaced but for rounding, which weighs `obliquity` times as much along their normal."""
     gaps, steps = np.diff(heights), np.arange(len(heights))
-    if gaps.min() < 0.01:
-        raise ScanError(f"has two slices at one position: copies, or two acquisitions in one series. {ONE_SERIES}")
+    if gaps.min() < SAME_PLACE_MM:
+        raise ScanError(TWO_AT_ONE_PLACE)
     if np.ptp(gaps) <= JITTER_MM:
         return float(gaps.mean())
     # Whole millimetres can hide a missing slice, unless the tags give the interval.
@@ -142,14 +160,15 @@ def _pixels(image: Image) -> Hounsfield:
     """One file at a time, as series readers apply the first slice's number type to all."""
     syntax = image.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
     try:
-        whole = pydicom.dcmread(str(image.filename), force=True)  # GDCM fills in a slice that is cut short
-        least = get_expected_length(whole) if syntax in uid.UncompressedTransferSyntaxes else 1
-        if len(whole.get("PixelData") or b"") < least:
-            raise EOFError
-        with memory_errors():
-            values = sitk.GetArrayFromImage(sitk.ReadImage(str(image.filename), sitk.sitkFloat32, "GDCMImageIO"))
+        with image.as_file() if isinstance(image, Frame) else nullcontext(str(image.filename)) as path:
+            whole = pydicom.dcmread(path, force=True)  # GDCM fills in a slice that is cut short
+            least = get_expected_length(whole) if syntax in uid.UncompressedTransferSyntaxes else 1
+            if len(whole.get("PixelData") or b"") < least:
+                raise EOFError
+            with memory_errors():
+                values = sitk.GetArrayFromImage(sitk.ReadImage(str(path), sitk.sitkFloat32, "GDCMImageIO"))
         return values.reshape(image.Rows, image.Columns).round().clip(AIR, 2**15 - 1).astype(np.int16)
-    except (RuntimeError, ValueError, EOFError, AttributeError) as error:
+    except (RuntimeError, ValueError, EOFError, AttributeError, KeyError, struct.error) as error:
         np.empty(DECODER_BYTES, np.uint8)  # a decoder out of memory fails as on a bad file, so see if there is any
         if syntax not in DECODED:
             raise ScanError(f"is compressed as {syntax.name}, which is not read. Export it uncompressed.") from error

@@ -19,8 +19,8 @@ from wsi_ipf.ct.scans.interleaving import pictures_alternate
 from wsi_ipf.ct.scans.itk import memory_errors
 from wsi_ipf.ct.scans.nifti import NOTES
 from wsi_ipf.ct.scans.scan import AIR, ORIENTATION, PHANTOM_NOTE, Acquisition, Scan, axis_of
-from wsi_ipf.ct.scans.series import MAX_FILES
-from wsi_ipf.ct.scans.volumes import data_file, read_volume
+from wsi_ipf.ct.scans.series import MAX_FILES, header
+from wsi_ipf.ct.scans.volumes import data_file, is_volume, read_volume
 
 PIXEL_MM, INTERVAL_MM = (0.1, 6.0), (0.1, 100.01)
 UID = re.compile(r"\d+(\.\d+){5,}|2\.25\.\d{20,}")
@@ -37,7 +37,8 @@ class Sample(NamedTuple):
 
 
 def stem(path: Path) -> str:
-    return path.resolve().name if path.is_dir() else re.sub(r"(?i)(\.seg)?\.\w+(\.gz)?$", "", path.name)
+    """Return a scan's name without its suffix. Digits after a dot are none: DICOM files are named by UID or number."""
+    return path.resolve().name if path.is_dir() else re.sub(r"(?i)(\.seg)?\.[a-z]\w*(\.gz)?$", "", path.name)
 
 
 def without_uids(text: str) -> str:
@@ -61,7 +62,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def read_scan(path: Path | str) -> Scan:
-    """A DICOM folder, or a NIfTI, NRRD or MetaImage file."""
+    """Read a DICOM folder, or a multi-frame DICOM, NIfTI, NRRD or MetaImage file."""
     path = Path(path)
     scan = read_sample(path, MAX_FILES).scan
     with blaming(path):
@@ -76,7 +77,7 @@ def read_scan(path: Path | str) -> Scan:
 def read_sample(path: Path, slices: int) -> Sample:
     """No more than so many slices of a DICOM series are decoded. Other files are read whole."""
     with opening(path):
-        if path.is_dir():
+        if _is_dicom(path):
             image, acquisition, count = read_series(path, slices)
         else:
             image, acquisition = read_volume(path), Acquisition()
@@ -130,6 +131,10 @@ def opening(path: Path) -> Iterator[None]:
             yield
         except PermissionError as error:
             raise ScanError("cannot be read, for lack of permission. Check who may read its files.") from error
+
+
+def _is_dicom(path: Path) -> bool:
+    return path.is_dir() or (path.is_file() and not is_volume(path) and header(path) is not None)
 
 
 def _hounsfield(values: NDArray[Any]) -> Hounsfield:

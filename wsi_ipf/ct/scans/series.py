@@ -1,4 +1,4 @@
-"""Which files of a folder are the slices of its one CT series."""
+"""Which files of a folder, or frames of a multi-frame file, are the slices of its one CT series."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import pydicom
 from pydicom.errors import BytesLengthException
-from pydicom.uid import CTImageStorage
+from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, LegacyConvertedEnhancedCTImageStorage
 
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.errors import ScanError
 from wsi_ipf.core.progress import counted
+from wsi_ipf.ct.scans.frames import PER_FRAME, frames_of
 
 MAX_FILES = 20_000
+CT_CLASSES = (CTImageStorage, EnhancedCTImageStorage, LegacyConvertedEnhancedCTImageStorage)
 MAX_STRAYS = 3  # reference pictures of one kind that a series may hold
 PLANE_TOLERANCE = 1e-3
 PARALLEL = 0.99  # the cosine between two normals
@@ -62,16 +64,17 @@ def series_of(image: Image) -> str:
     return str(image.get("SeriesInstanceUID", ""))
 
 
-def slices_in(folder: Path) -> list[Image]:
+def slices_in(path: Path) -> list[Image]:
     """All of one orientation, size and pixel spacing. Localizers, dose reports and the like are set aside."""
-    images, by_series = _headers(folder), defaultdict(list)
-    of_ct = [image for image in images if image.get("Modality") == "CT"]
+    images, by_series = _headers(path), defaultdict(list)
+    of_ct = _with_frames([image for image in images if image.get("Modality") == "CT"])
     for image in filter(_may_be_slice, of_ct):
         by_series[series_of(image)].append(image)
     stacks = [slices for slices in map(_without_strays, by_series.values()) if len(slices) > 1]
-    multi_frame = [image for image in of_ct if _frames(image) > 1]
-    if multi_frame and (not stacks or any("PerFrameFunctionalGroupsSequence" in image for image in multi_frame)):
-        raise ScanError(f"is multi-frame DICOM, which is not read. {CONVERT}.")
+    if not stacks and any(_frames(image) > 1 for image in of_ct):
+        raise ScanError("is multi-frame DICOM that does not record where its frames lie. Export the CT series itself.")
+    if not stacks and of_ct and path.is_file():
+        raise ScanError("is a single DICOM image. Give the folder of the series.")
     if not stacks:
         kinds = ", ".join(sorted({str(image.get("Modality")) for image in images}))
         raise ScanError(f"holds no CT series of two or more slices (its images are {kinds}). Give the axial series.")
@@ -108,9 +111,9 @@ def numbers_in(image: Image, tag: str, count: int = 1) -> Floats:
         return np.full(count, np.nan)
 
 
-def _headers(folder: Path) -> list[Image]:
+def _headers(source: Path) -> list[Image]:
     found = []
-    for count, path in enumerate(folder.rglob("*"), 1):
+    for count, path in enumerate(source.rglob("*") if source.is_dir() else [source], 1):
         if count > MAX_FILES:
             raise ScanError(f"holds over {MAX_FILES:,} files. Give the folder of one series.")
         if not path.is_file() or path.name.startswith("."):
@@ -121,10 +124,25 @@ def _headers(folder: Path) -> list[Image]:
                 raise ScanError("holds a .dcm file that is empty, or is not DICOM. Copy the series again.")
         elif "Rows" in image:
             found.append(image)
-        elif _sop_class(image) == CTImageStorage:
+        elif _sop_class(image) in CT_CLASSES:
             raise ScanError(DAMAGED)
     if not found:
         raise ScanError("holds no DICOM images. Give a folder of slices, or a NIfTI, NRRD or MetaImage file.")
+    return found
+
+
+def _with_frames(images: list[Image]) -> list[Image]:
+    """Return the images, with each enhanced multi-frame file replaced by its frames."""
+    found: list[Image] = []
+    for image in images:
+        if PER_FRAME not in image:
+            found.append(image)
+        elif len(image[PER_FRAME].value) != _frames(image):
+            raise ScanError(DAMAGED)
+        elif len(found) + _frames(image) > MAX_FILES:
+            raise ScanError(f"holds over {MAX_FILES:,} frames. Give one series.")
+        else:
+            found += frames_of(image)
     return found
 
 
@@ -142,7 +160,7 @@ def _image_type(image: Image) -> tuple[str, ...]:
 
 
 def _may_be_slice(image: Image) -> bool:
-    placed = "ImagePositionPatient" in image or _sop_class(image) == CTImageStorage
+    placed = "ImagePositionPatient" in image or _sop_class(image) in CT_CLASSES
     named_a_picture = {"LOCALIZER", "SCREEN SAVE"} & set(_image_type(image))
     return placed and not named_a_picture and _frames(image) <= 1 and image.get("SamplesPerPixel", 1) == 1
 
@@ -165,7 +183,7 @@ def _fills(image: Image, slices: list[Image]) -> bool:
     plane = plane_of(slices[0])
     if len(slices) < 2 or not np.allclose(plane_of(image), plane, atol=PLANE_TOLERANCE):
         return False
-    heights = np.sort([position_of(other) @ normal_of(plane) for other in slices])
+    heights = np.unique([position_of(other) @ normal_of(plane) for other in slices])
     height = position_of(image) @ normal_of(plane)
     intervals_away = np.abs(heights - height).min() / max(float(np.median(np.diff(heights))), PLANE_TOLERANCE)
     alike = _sop_class(image) == _sop_class(slices[0]) and _image_type(image)[2:3] == _image_type(slices[0])[2:3]
