@@ -83,6 +83,46 @@ def test_a_head_in_its_holder_is_refused(pillow_hu):
         find_lungs(Scan(np.stack(20 * [plane]), np.array([4.0, 2, 2]), np.zeros(3), np.eye(3)))
 
 
+def head_phantom(kind, filling):
+    """Return a scan of a phantom whose hollows hold noisy air, smooth foam, or cork that is spotted like lung."""
+    y, x = np.ix_(*2 * [np.arange(-140, 140, 2.0)])
+    head, disc = np.hypot(y / 98, x / 78), np.hypot(y, x)
+    holder = np.hypot(y / 104, x / 130)
+    mean, std = {"air": (-965, 45), "foam": (-880, 15), "cork": (-750, 90)}[filling]
+    hollow = np.random.default_rng(0).normal(mean, std, (16, *disc.shape))
+    layers = {
+        "skull": [(head < 0.85, hollow), (head < 0.93, 900), (head < 1, 60)],
+        "plastic head": [((head < 0.88) & (np.abs(x) > 6), hollow), (head < 1, 120)],
+        "shell": [(disc < 95, hollow), (disc < 110, 120)],
+        "inserts": [(np.hypot(y, np.abs(x) - 52) < 28, hollow), (disc < 102, 0)],
+        "plastic in a rest": [(head < 1, 120), (holder < 0.9, hollow), (holder < 1, 100)],
+        "head rest": [(head < 0.85, 30), (head < 0.93, 900), (head < 1, 60), (holder < 0.9, hollow), (holder < 1, 100)],
+    }[kind]
+    hu = np.select(*zip(*layers, strict=True), -1000) + np.zeros_like(hollow)
+    return Scan(hu.clip(-1024).astype(np.int16), np.array([5.0, 2, 2]), np.zeros(3), np.eye(3))
+
+
+@pytest.mark.parametrize("filling", ["air", "foam", "cork"])
+@pytest.mark.parametrize("kind", ["skull", "plastic head", "shell", "inserts", "plastic in a rest", "head rest"])
+def test_a_head_phantom_is_refused(kind, filling):
+    with pytest.raises(InputError, match="no chest"):
+        find_lungs(head_phantom(kind, filling))
+
+
+def test_a_chest_that_shows_no_vessels_is_still_a_chest(phantom):
+    scan, truth = phantom
+    lungs = find_lungs(replace(scan, hu=np.where(truth > 0, np.int16(-880), scan.hu)))
+    assert np.mean(lungs[truth > 0] > 0) > 0.95
+
+
+@pytest.mark.parametrize("scale", [0.5, 1])
+@pytest.mark.parametrize("columns", [np.s_[:], np.s_[:37]], ids=["both lungs", "one lung in view"])
+def test_a_childs_chest_and_a_view_of_one_lung_are_no_head(chest, scale, columns):
+    scan, whole = chest
+    lungs = find_lungs(replace(scan, hu=scan.hu[..., columns].copy(), spacing=scan.spacing * scale))
+    assert np.mean(lungs[whole[..., columns] == 1] > 0) > 0.8
+
+
 def test_gas_that_is_larger_than_a_lung_is_not_taken_for_it(phantom):
     scan, truth = phantom
     hu = scan.hu.copy()

@@ -7,7 +7,8 @@ CAVEATS = {
     "truncated": "The lungs are truncated: the scan cuts them off, so the volumes are not those of whole lungs.",
     "mask_in_doubt": (
         "The mask is in doubt: it leaves out what may be consolidation, a mass or fluid on the pleura, or much of one "
-        "lung. Look at its picture, and give your own mask if that is lung."
+        "lung; or the heart is on the right, so the header may have the sides mirrored. Look at its picture, and give "
+        "your own mask if lung is left out."
     ),
 }
 NAMED_SCANS = 5

@@ -1,5 +1,6 @@
 """The two lungs, without the trachea and with what lies at the pleura."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -11,7 +12,8 @@ from skimage.segmentation import watershed
 from wsi_ipf.core.arrays import Hounsfield, Ints, Labels, Mask
 from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.chest import require_chest
-from wsi_ipf.ct.morphology import LEFT, RIGHT, components, convex, depth, grown, opened
+from wsi_ipf.ct.morphology import GAS_HU, LEFT, RIGHT, components, convex, depth, grown, opened
+from wsi_ipf.ct.orientation import SAMPLE_MM, require_axial, require_upright
 from wsi_ipf.ct.pleura import find_opacities
 from wsi_ipf.ct.scans.reading import read_label_map
 from wsi_ipf.ct.scans.scan import Scan
@@ -22,15 +24,40 @@ COARSE_MM = 1.4
 OFF_CENTRE_MM = 40  # further from the midline, air belongs to that side's lung
 TRACHEA_MM2, TRACHEA_RADIUS_MM = 1000, 15
 CLOSING_MM, POCKET_MOUTH_MM, FIBROSIS_MM = 8, 45, 25
-GAS_HU, GAS_SURFACE_MM = -940, 3  # gas is darker than lung, except at its blurred surface
+GAS_SURFACE_MM = 3  # where blur makes gas as dense as lung
 LEAST_SPONGY_SHARE = 0.1  # of a lung, however bad its emphysema
 LEAST_LUNG_SHARE = 0.05  # of the other lung
 
 
 def find_lungs(scan: Scan, mask: Path | None = None) -> Labels:
     """1 in the right lung and 2 in the left. A user's mask is kept as it is, and only split into sides."""
+    require_axial(scan)
     if mask:
-        return _sides(read_label_map(mask, scan)[0] > 0, scan, mask)
+        lungs = _sides(read_label_map(mask, scan)[0] > 0, scan, mask)
+        _require_upright_without_mask(scan)
+        return lungs
+    lungs, midline = _segment(scan)
+    require_chest(scan, lungs)
+    # A scanner can be told the wrong way round, but only a conversion mirrors a scan.
+    require_upright(scan, lungs, trust_sides=bool(scan.acquisition.series))
+    _add_opacities(scan, lungs, midline)
+    return lungs
+
+
+def _require_upright_without_mask(scan: Scan) -> None:
+    """Check the header of a scan that has a user's mask, by a coarse mask of our own: theirs may be of one lobe."""
+    steps = np.maximum(1, SAMPLE_MM // scan.spacing).astype(int)
+    coarse = replace(scan, hu=scan.hu[:: steps[0], :: steps[1], :: steps[2]].copy(), spacing=scan.spacing * steps)
+    lungs = _segment(coarse)[0]
+    try:
+        require_chest(coarse, lungs)
+    except ScanError:  # the mask vouches for what we cannot judge, such as a lung outside the body
+        return
+    require_upright(coarse, lungs, trust_sides=True)
+
+
+def _segment(scan: Scan) -> tuple[Labels, float]:
+    """Return the lungs without their wide opacities, and the midline's column."""
     pixel = float(scan.spacing[1:].mean())
     step = max(1, round(COARSE_MM / pixel))
     smooth = np.stack([cv2.GaussianBlur(plane, (0, 0), 0.7 / pixel) for plane in scan.hu])
@@ -48,9 +75,7 @@ def find_lungs(scan: Scan, mask: Path | None = None) -> Labels:
                 unclaimed = ((owner[box] == side) | (owner[box] == 0)) & ~grown(owner[box] == AIRWAY, step)
                 out[box][lung | (_filled(lung, pixel, middle, below[box]) & unclaimed)] = side
         below |= out > 0
-    require_chest(scan, lungs)
-    _add_opacities(scan, lungs, midline * step)
-    return lungs
+    return lungs, midline * step
 
 
 def wall_distance(lungs: Labels, scan: Scan) -> NDArray[np.float32]:

@@ -4,10 +4,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_ipf.core.arrays import Floats, Hounsfield, Mask
+from wsi_ipf.core.arrays import Floats, Hounsfield, Labels, Mask
 
 RIGHT, LEFT = 1, 2  # in a lung mask
 COARSE_PIXEL_MM = 2
+TISSUE_HU = -400
+GAS_HU = -940  # gas is darker than lung
 
 
 def coarsened(hu: Hounsfield, pixel_mm: Floats) -> NDArray[np.float32]:
@@ -15,6 +17,11 @@ def coarsened(hu: Hounsfield, pixel_mm: Floats) -> NDArray[np.float32]:
     height, width = (np.array(hu.shape[1:]) * np.minimum(pixel_mm / COARSE_PIXEL_MM, 1)).round().astype(int).clip(1)
     planes = [cv2.resize(plane, (width, height), interpolation=cv2.INTER_AREA) for plane in hu]
     return np.array(planes, np.float32)
+
+
+def coarsened_labels(labels: Labels, shape: tuple[int, ...]) -> Labels:
+    """Return a label map on the grid of a coarsened scan of this shape."""
+    return np.array([cv2.resize(plane, shape[:0:-1], interpolation=cv2.INTER_NEAREST) for plane in labels])
 
 
 def components(mask: Mask) -> tuple[int, NDArray[np.int32]]:
@@ -28,6 +35,12 @@ def convex(mask: Mask) -> Mask:
     if outlines := cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
         cv2.fillConvexPoly(hull, cv2.convexHull(np.concatenate(outlines)), (1,))
     return hull > 0
+
+
+def trunk(tissue: Mask) -> Mask:
+    """Return the convex outline of the largest piece of tissue, which leaves out a holder and its padding."""
+    count, parts = components(tissue)
+    return convex(tissue & (parts == np.bincount(parts[tissue], minlength=count).argmax()))
 
 
 def depth(mask: Mask, pad: bool = True) -> NDArray[np.float32]:

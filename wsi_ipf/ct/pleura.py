@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from wsi_ipf.core.arrays import Floats, Labels, Mask
-from wsi_ipf.ct.morphology import LEFT, RIGHT, coarsened, convex
+from wsi_ipf.ct.morphology import LEFT, RIGHT, coarsened, coarsened_labels, convex
 from wsi_ipf.ct.scans.scan import Scan
 
 FAT_HU, BONE_HU = -50, 170
@@ -46,7 +46,7 @@ def find_opacities(scan: Scan, lungs: Labels) -> list[Opacity]:
 
 def _bone(scan: Scan, tissue: NDArray[np.float32], lungs: Labels) -> Mask:
     """Vessels that hold contrast are as dense, but lie within a lung's outline or are small."""
-    small = (cv2.resize(plane, tissue.shape[:0:-1], interpolation=cv2.INTER_NEAREST) for plane in lungs)
+    small = coarsened_labels(lungs, tissue.shape)
     outlines = np.array([convex(plane == RIGHT) | convex(plane == LEFT) for plane in small])
     parts = ndimage.label((tissue > BONE_HU) & ~outlines, np.ones((3, 3, 3)))[0]
     ml = np.bincount(parts.ravel()) * scan.voxel_ml * lungs.size / tissue.size

@@ -1,0 +1,166 @@
+"""Headers that contradict a chest's anatomy are refused, and odd chests with true headers are not."""
+
+from dataclasses import replace
+from itertools import permutations
+
+import numpy as np
+import pytest
+from made import write_table
+from made_ct import write_dicom
+
+from wsi_ipf import InputError, ct
+from wsi_ipf.ct.demo.phantoms import Phantom
+from wsi_ipf.ct.lungs import find_lungs, wall_distance
+from wsi_ipf.ct.measures import lung_volumes
+from wsi_ipf.ct.scans.scan import Scan
+
+HEAD_TO_FEET, FRONT_TO_BACK, SIDE_TO_SIDE = range(3)
+EXCHANGES = list(permutations(range(3)))[1:]
+
+
+def part(scan, *slices):
+    return replace(scan, hu=scan.hu[slices].copy(), spacing=scan.spacing * [own.step or 1 for own in slices])
+
+
+def flipped(scan, axes):
+    return replace(scan, hu=np.flip(scan.hu, axes).copy())
+
+
+def exchanged(scan, order):
+    return replace(scan, hu=scan.hu.transpose(order).copy(), spacing=scan.spacing[list(order)])
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    """Whole lungs that narrow towards their apices, with ribs behind, a trachea, and a heart on the left."""
+    z, y, x = np.ix_(np.arange(-20, 250, 6.0), np.arange(-124, 124, 4.0), np.arange(-170, 171, 4.0))
+    narrowing = np.sqrt(1 - (np.clip(z, 0, 235) / 240) ** 2)
+    radius = np.hypot(x / 125, y / 85)
+    heart = np.sqrt(((x - 22) / 58) ** 2 + ((y + 32) / 45) ** 2 + ((z - 70) / 65) ** 2) < 1
+    lung = (radius < narrowing) & (np.abs(x) > 18) & ~heart & (z > 0) & (z < 220)
+    trachea = (np.hypot(x, y) < 9) & (z > 125)
+    ribs = (np.abs(radius - narrowing - 0.08) < 0.05) & (y > -30) & (z % 24 < 12)
+    spine = np.hypot(x, y - 72) < 18
+    hu = np.select([trachea, lung, ribs | spine, radius < 1.3], [-1000, -860, 400, 30], -1000)
+    hu[lung & (np.random.default_rng(0).random(hu.shape) < 0.02)] = -500
+    return Scan(hu.astype(np.int16), np.array([6.0, 4, 4]), np.zeros(3), np.eye(3))
+
+
+@pytest.fixture(scope="module")
+def real(shared_data):
+    return ct.read_scan(shared_data / "ct/cip/ct-64.nrrd")
+
+
+@pytest.fixture(params=["drawn", "real"])
+def chest(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize(
+    ("axes", "cause"),
+    [
+        ((HEAD_TO_FEET,), "upside down"),
+        ((HEAD_TO_FEET, SIDE_TO_SIDE), "upside down"),
+        ((HEAD_TO_FEET, FRONT_TO_BACK), "upside down"),
+        ((FRONT_TO_BACK,), "spine is in front"),
+        ((FRONT_TO_BACK, SIDE_TO_SIDE), "spine is in front"),
+        ((SIDE_TO_SIDE,), "mirrored"),
+    ],
+)
+@pytest.mark.parametrize("apart", [1, 5], ids=["whole", "gapped"])
+def test_a_reversed_axis_is_named(chest, axes, cause, apart):
+    with pytest.raises(InputError, match=cause):
+        find_lungs(flipped(part(chest, *np.s_[::apart, :, :]), axes))
+
+
+@pytest.mark.parametrize("order", EXCHANGES, ids=str)
+def test_exchanged_axes_are_named(chest, order):
+    with pytest.raises(InputError, match="two axes are exchanged"):
+        find_lungs(exchanged(chest, order))
+
+
+def diseased(scan, disease):
+    lungs = find_lungs(scan)
+    z, y, _ = np.ix_(*(np.linspace(0, 1, count) for count in lungs.shape))
+    honeycombing = np.random.default_rng(0).normal(-200, 250, lungs.shape)
+    where, hu = {
+        "no right lung": (lungs == 1, 30),
+        "no left lung": (lungs == 2, 30),
+        "effusions": (y > 0.62, 10),
+        "airless apices": (z > 0.7, 30),
+        "airless middle lobe": ((lungs == 1) & (y < 0.45) & (z < 0.55), 30),
+        "fibrosis": (wall_distance(lungs, scan) < 35 * (1 - z), honeycombing),
+        "emphysema": (scan.hu < -600, honeycombing / 6 - 915),
+    }[disease]
+    return replace(scan, hu=np.where(where & (lungs > 0), hu, scan.hu).astype(np.int16))
+
+
+@pytest.mark.parametrize(
+    "disease",
+    ["no right lung", "no left lung", "effusions", "airless apices", "airless middle lobe", "fibrosis", "emphysema"],
+)
+def test_disease_neither_fakes_nor_hides_a_wrong_header(chest, disease):
+    scan = diseased(chest, disease)
+    assert lung_volumes(scan, find_lungs(scan))["lung_ml"] > 1000
+    for axis in (HEAD_TO_FEET, FRONT_TO_BACK):
+        with pytest.raises(InputError, match="orientation in its header"):
+            find_lungs(flipped(scan, axis))
+
+
+def test_slabs_and_few_levels_of_a_real_chest_are_believed(real):
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        first, count, apart = random.integers((20, 2, 1), (45, 25, 12))
+        scan = part(real, *np.s_[first : min(70, first + count * apart) : apart, :, :])
+        assert find_lungs(scan).max() == 2
+
+
+@pytest.mark.parametrize("axis", [HEAD_TO_FEET, FRONT_TO_BACK])
+def test_a_reversed_phantom_of_the_demo_is_refused(axis):
+    with pytest.raises(InputError, match="orientation in its header"):
+        find_lungs(flipped(part(Phantom(2).scanned("smooth"), *np.s_[:, ::2, ::2]), axis))
+
+
+def test_a_prone_scan_with_a_true_header_gives_the_same_lungs(drawn, tmp_path):
+    prone = ct.read_scan(write_dicom(tmp_path, drawn, signs=(-1, -1)))
+    np.testing.assert_array_equal(find_lungs(prone), find_lungs(drawn))
+
+
+def test_situs_inversus_is_measured_from_dicom_or_with_a_mask_and_is_flagged(drawn, tmp_path):
+    assert lung_volumes(drawn, find_lungs(drawn))["mask_in_doubt"] == "no"
+    mirrored = flipped(drawn, SIDE_TO_SIDE)
+    volumes = ct.segment_lungs(write_dicom(tmp_path / "series", mirrored), tmp_path / "lungs.nii")
+    assert volumes["left_ml"] > volumes["right_ml"]
+    assert volumes["mask_in_doubt"] == "yes"
+    mirrored.write(mirrored.hu, tmp_path / "scan.nii")
+    masked = ct.segment_lungs(tmp_path / "scan.nii", tmp_path / "again.nii", mask=tmp_path / "lungs.nii")
+    assert masked["mask_in_doubt"] == "yes"
+
+
+def test_a_users_mask_neither_fakes_nor_hides_a_wrong_header(drawn, tmp_path):
+    lobe = (find_lungs(drawn) == 2) & (np.arange(len(drawn.hu)) < 12)[:, None, None]
+    drawn.write(lobe.view(np.uint8), tmp_path / "lobe.nii")
+    np.testing.assert_array_equal(find_lungs(drawn, tmp_path / "lobe.nii") > 0, lobe)
+    drawn.write(lobe[::-1].astype(np.uint8), tmp_path / "reversed.nii")
+    with pytest.raises(InputError, match="upside down"):
+        find_lungs(flipped(drawn, HEAD_TO_FEET), tmp_path / "reversed.nii")
+
+
+@pytest.mark.parametrize(
+    ("command", "output"), [("lungs", "a.nii"), ("density", "a.csv"), ("nodules candidates", "a.csv")]
+)
+def test_commands_write_nothing_for_an_upside_down_scan(drawn, tmp_path, run, command, output):
+    drawn.write(drawn.hu[::-1].copy(), tmp_path / "scan.nii")
+    status, printed = run("ct", *command.split(), tmp_path / "scan.nii", "-o", tmp_path / output)
+    assert status == 2
+    assert "upside down" in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["scan.nii"]
+
+
+def test_density_measures_the_other_scans_of_a_table(drawn, tmp_path):
+    drawn.write(drawn.hu, tmp_path / "right.nii")
+    drawn.write(drawn.hu[:, ::-1].copy(), tmp_path / "wrong.nii")
+    table = write_table(tmp_path / "t.csv", [("A", "right.nii"), ("B", "wrong.nii")], ("case", "path"))
+    measured = ct.density(table, tmp_path / "d.csv")
+    assert list(measured.table["case"]) == ["A"]
+    assert "spine is in front" in measured.failures[0]
