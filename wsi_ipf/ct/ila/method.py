@@ -28,6 +28,8 @@ from wsi_ipf.ct.ila.slices import (
     slice_grades,
     slice_images,
 )
+from wsi_ipf.ct.lungs import find_lungs
+from wsi_ipf.ct.scans.reading import blaming, read_scan
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.study.estimators import load_estimators, save_estimators
 from wsi_ipf.ct.study.method import Arrays, CtRecipe, IneligibleError, Method, Tables
@@ -104,8 +106,14 @@ class Ila(Method[IlaRecipe, Stages]):
         if "slices" in row.files:
             read_ranges(row.files["slices"], row.case)
 
+    def open(self, row: ScanRow) -> tuple[Scan, Labels]:
+        """Return an eligible scan and its lungs. The rules come first: a scan that they leave out stops no study."""
+        scan = read_scan(row.files["path"])
+        with blaming(row.files["path"]):
+            self._require_eligible(scan, row)
+            return scan, find_lungs(scan, row.files.get("mask"))
+
     def extract(self, scan: Scan, lungs: Labels, row: ScanRow) -> Arrays:
-        self._require_eligible(scan, row)
         planes = lung_slices(scan, lungs)
         z, grades = heights(scan, planes), np.full(len(planes), UNLABELLED)
         if "slices" in row.files:
