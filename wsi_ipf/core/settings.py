@@ -26,7 +26,7 @@ class Settings(BaseModel):
         """Later layers override earlier ones, key by key; None leaves a value as it was."""
         merged: dict[str, Any] = {}
         for layer in layers:
-            merged = _overridden(merged, layer)
+            merged = overridden(merged, layer)
         try:
             return cls.model_validate(merged)
         except ValidationError as error:
@@ -48,13 +48,14 @@ def chosen_settings(
     return name, written, f"{config}, with the command's options," if config else "The command"
 
 
-def _overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `base` with the changes, merged table by table. None leaves a value as it was."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, Mapping) and isinstance(merged.get(key), str | int | float | list):
             continue  # it should be a table, and stays to be refused
         if isinstance(value, Mapping):
-            merged[key] = _overridden(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+            merged[key] = overridden(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
         elif value is not None:
             merged[key] = value
     return merged

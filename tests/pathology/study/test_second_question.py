@@ -1,7 +1,9 @@
 """A study of a store."""
 
+import json
 import shutil
 
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -10,6 +12,8 @@ from safetensors.torch import save_file
 
 import wsi_ipf
 from classify.backbones import Encoder
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.study.request import Request
 
 FROZEN = TINY | {"arms": ["frozen"], "folds": 2}
 
@@ -99,3 +103,86 @@ def test_a_study_never_relabels_the_store_that_it_was_given(tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="would lose its labels"):
         wsi_ipf.tile_study(before.path, tmp_path / "out", labels=labels, **FROZEN)
     assert wsi_ipf.tile_study(before.path, tmp_path / "out", positive="NSIP", **FROZEN).store.key == before.key
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A study of three diagnoses, with a file of weights and a covariate from another sheet."""
+    root = tmp_path_factory.mktemp("first")
+    labels = ["IPF", "NSIP", "COP"] * 4 + ["IPF?"]
+    rows = [(f"p{n}", label, f"p{n}-0.png") for n, label in enumerate(labels)]
+    table = write_table(patch_cohort(root, 13, 1), rows)
+    ages = write_table(root / "ages.csv", [(f"p{n}", 50 + n) for n in range(13)], ("case", "age"))
+    save_file(timm.create_model("test_resnet").state_dict(), root / "ours.safetensors")
+    settings = FROZEN | {"backbones": [f"test_resnet.r160_in1k={root}/ours.safetensors"], "pretrained": True}
+    settings |= {"positive": "NSIP", "negative": ["IPF", "COP"], "exclude": ["IPF?"], "seed": 5, "tiling": {"size": 32}}
+    return wsi_ipf.run_study(table, root / "out", covariates=["age"], covariates_from=ages, **settings)
+
+
+def asked_of(study, **arguments):
+    return Request.of(study, study.parent / "second", arguments)
+
+
+def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_path):
+    again = wsi_ipf.run_study(first.path, tmp_path / "again")
+    pd.testing.assert_frame_equal(again.cases, first.cases)
+    third = wsi_ipf.run_study(again.path, tmp_path / "third", positive="COP", negative=["IPF", "NSIP"])
+    assert set(third.cases["arm"]) == {"frozen", "clinical", "clinical+slide"}
+    assert "not given are those of" in (third.path / "run.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"positive": "COP"}, {"positive": "COP", "negative": (), "exclude": (), "seed": 5, "input_px": 16}),
+        ({"exclude": ["COP"]}, {"positive": "NSIP", "negative": ("IPF",)}),
+        ({"classes": ["IPF", "NSIP", "COP"]}, {"positive": "IPF", "negative": ()}),
+        ({"arms": ["count"]}, {"arms": ("count",), "covariates": ()}),
+        ({"arms": ["clinical+slide"]}, {"covariates": ("age",)}),
+        ({"covariates": []}, {"arms": ("frozen",)}),
+        ({"covariates": ["sex"]}, {"covariates": ("sex",)}),
+        ({"covariates": [], "primary": "real"}, {"arms": ("frozen", "real")}),
+        ({"preset": "paper", "covariates": []}, {"arms": ("real", "gan"), "input_px": 224, "folds": 2}),
+    ],
+)
+def test_what_is_given_replaces_what_is_kept(first, arguments, expected):
+    assert asked_of(first.path, **arguments).recipe.model_dump(include=set(expected)) == expected
+
+
+def test_a_settings_file_replaces_what_is_kept_key_by_key(first, tmp_path):
+    (tmp_path / "other.toml").write_text("seed = 1\nfinetune.epochs = 7")
+    recipe = asked_of(first.path, config=tmp_path / "other.toml").recipe
+    assert recipe.seed == 1
+    assert recipe.finetune.epochs == 7
+    assert recipe.finetune.batch == TINY["finetune"]["batch"]
+
+
+def test_a_study_of_a_released_version_is_asked_as_it_was_run(released, tmp_path):
+    original = StudyRecipe.load(None, released / "settings.toml")
+    recipe = asked_of(released / "study", positive="NSIP").recipe
+    assert recipe == original.model_copy(update={"positive": "NSIP", "tiling": recipe.tiling})
+
+
+def as_released(study, folder, **settings):
+    """Return a copy of the study that records no arguments."""
+    shutil.copytree(study, folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["settings"]["arguments"]
+    manifest["settings"] |= settings
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def test_the_presets_own_arms_are_not_named_by_being_kept(first, tmp_path):
+    arms = StudyRecipe.load("standard", None, covariates=["age"]).arms
+    study = as_released(first.path, tmp_path / "study", preset="standard", arms=arms)
+    assert asked_of(study).needing_gpu == ("real", "gan", "real-long")
+    study = as_released(first.path, tmp_path / "named", preset="standard", arms=["real", "frozen"])
+    assert asked_of(study).needing_gpu == ()
+
+
+@pytest.mark.parametrize(("arguments", "remedy"), [({}, "--covariates ''"), ({"covariates": []}, "with --backbones")])
+def test_what_a_released_study_did_not_record_is_asked_for(first, tmp_path, arguments, remedy):
+    study = as_released(first.path, tmp_path / "study")
+    with pytest.raises(wsi_ipf.InputError, match=remedy):
+        wsi_ipf.run_study(study, tmp_path / "second", **arguments)

@@ -21,10 +21,10 @@ SPREAD = {"least": 0, "lower_quartile": 25, "median": 50, "upper_quartile": 75, 
 
 
 def study_covariates(
-    names: Sequence[str], tables: Sequence[Path], rows: Sequence[Row], classes: Classes
+    names: Sequence[str], tables: Sequence[Path], earlier: Sequence[Path], rows: Sequence[Row], classes: Classes
 ) -> list[Covariate]:
     """From `tables`, or else from those that the rows were tiled from."""
-    tiled_from = sorted(table for table in {row.table for row in rows} if table and table.is_file())
+    tiled_from = sorted(table for table in {*earlier, *(row.table for row in rows)} if table and table.is_file())
     labels = {row.case: row.label for row in rows}
     covariates = read_covariates(find_columns(names, tables, tiled_from), labels)
     causes = {covariate.name: _why_unusable(covariate, labels, classes) for covariate in covariates}

@@ -12,20 +12,23 @@ from wsi_ipf.core.digests import digest
 from wsi_ipf.pathology.store.sidecar import sidecar_of
 from wsi_ipf.pathology.study.checks import Cohort
 from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.study.request import Request
+from wsi_ipf.pathology.study.without_gpu import signs_of_gpus
 from wsi_ipf.workflow.artifacts import versions
 from wsi_ipf.workflow.tasks import Task
 
 PACKAGES = (wsi_ipf, gan, classify)
 
 
-def request_digest(request: object, cohort: Cohort, output: Path) -> str:
+def request_digest(request: Request, cohort: Cohort, output: Path) -> str:
     """Of the arguments, and of what the checks found in the table, the slides and the regions."""
     sources = [(repr(one), one.row.image, one.regions and one.regions.wkb_hex) for one in cohort.inspection.sources]
     surroundings = str(Path.cwd()), str(output.resolve()), os.environ.get("WSI_IPF_WEIGHTS"), versions()
     stored = cohort.stored and (cohort.stored.store.key, repr(cohort.stored.entries), repr(cohort.stored.unread))
     found = repr(cohort.rows), sources, stored, cohort.inspection.failures, sorted(map(str, _sidecars(cohort)))
     outlines = cohort.outlined and list(map(cohort.outlined.digest_of, cohort.outlined.by_image))
-    return digest(repr(request), found, outlines, repr(cohort.covariates), surroundings)
+    gpus = signs_of_gpus() if request.needing_gpu else None
+    return digest(repr(request), found, outlines, repr(cohort.covariates), surroundings, gpus)
 
 
 def files_behind(named: Iterable[object], recipe: StudyRecipe, cohort: Cohort, tasks: Iterable[Task]) -> set[Path]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from wsi_ipf.experiment.publishing import Publisher
+from wsi_ipf.pathology.study.second_question import Arguments
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.shelf import Shelf
 
@@ -20,3 +21,5 @@ class Study(NamedTuple):
     left_out: list[str]
     marks: list[str]
     folds: str  # how they were made: "stratified", "site" or "given"
+    arms_left_out: tuple[str, ...]  # for want of a GPU
+    arguments: Arguments

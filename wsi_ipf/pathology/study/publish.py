@@ -27,12 +27,15 @@ from wsi_ipf.pathology.report.tables import (
 from wsi_ipf.pathology.report.wording import disagreement_warnings
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.coverage import Coverage
+from wsi_ipf.pathology.study.arms.finetuned import GAN
 from wsi_ipf.pathology.study.baseline import cohort_by_class, covariate_warnings
 from wsi_ipf.pathology.study.comparisons import compare, described
 from wsi_ipf.pathology.study.findings import driving_findings
 from wsi_ipf.pathology.study.pages import Tables, write_pages
 from wsi_ipf.pathology.study.plan import Plan, Run
 from wsi_ipf.pathology.study.prepared import Study
+from wsi_ipf.pathology.study.second_question import ARGUMENTS
+from wsi_ipf.pathology.study.without_gpu import left_out_notice
 from wsi_ipf.pathology.study.wording import card_findings, study_findings
 from wsi_ipf.workflow.artifacts import versions
 from wsi_ipf.workflow.shelf import Shelf
@@ -59,6 +62,9 @@ def publish(study: Study) -> Results:
         **_measure(plan, store, study.shelf, cases, patches),
     }
     metrics |= study_findings(metrics)
+    if study.arms_left_out:
+        metrics["arms_left_out"] = list(study.arms_left_out)
+        metrics["finding"].append(left_out_notice(study.arms_left_out, plan.recipe.arms))
     metrics["warnings"] += disagreement_warnings(disagreeing(cases[plan.primary].query("repeat == 1")))
     metrics["warnings"] += covariate_warnings(plan.shared.covariates, plan.shared.class_of)
     metrics["warnings"] += looks_warning(metrics["earlier_looks"])
@@ -72,7 +78,7 @@ def publish(study: Study) -> Results:
         write_results(publisher.stage, study_results(metrics), metrics)
         write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics | card_findings(metrics))
         write_pages(study, cases, slides, patches, metrics, settings)
-        publisher.publish(key, settings, final.lineage)
+        publisher.publish(key, settings | {ARGUMENTS: study.arguments.model_dump(mode="json")}, final.lineage)
     return Results(publisher.folder, tables, metrics, study.left_out, tuple(marks))
 
 
@@ -81,6 +87,11 @@ def _primary_changed(study: Study) -> bool:
     plan, publisher = study.plan, study.publisher
     primary = [plan.primary.backbone, plan.primary.arm.name, *(plan.recipe.primary_comparison or ())]
     first_primaries = {plan.recipe.preset: primary, **publisher.record.first_primaries}
+    had_no_comparison = list(first_primaries[plan.recipe.preset]) == primary[:2]
+    tests_gan = not plan.recipe.comparison and GAN.name in (plan.recipe.primary_comparison or ())
+    if had_no_comparison and tests_gan:
+        # The arms that waited for a GPU have joined, with the comparison that the preset fixed for them all along.
+        first_primaries[plan.recipe.preset] = primary
     publisher.record = publisher.record.model_copy(update={"first_primaries": first_primaries})
     return list(first_primaries[plan.recipe.preset]) != primary
 

@@ -1,21 +1,28 @@
 """A study's settings, with its arms checked."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from gan.families import default_family
 from wsi_ipf.core.names import canonical
+from wsi_ipf.core.settings import chosen_settings, overridden
 from wsi_ipf.pathology.recipe.file import commented
-from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
 from wsi_ipf.pathology.study.arms import ARMS
 from wsi_ipf.pathology.study.arms.arm import Arm
-from wsi_ipf.pathology.study.arms.clinical import CLINICAL, CLINICAL_AND_SLIDE
+from wsi_ipf.pathology.study.arms.clinical import CLINICAL, CLINICAL_AND_SLIDE, CLINICAL_ARMS
+from wsi_ipf.pathology.study.without_gpu import GPU_PRESET, arms_needing_gpu, named_arms
 
 
 class StudyRecipe(Recipe):
     arms: tuple[str, ...] = Field(
-        default=(), min_length=1, description=f"Of {', '.join(arm.title for arm in ARMS.values())}."
+        default=(),
+        min_length=1,
+        description=f"Of {', '.join(arm.title for arm in ARMS.values())}. "
+        f"Without a GPU, {GPU_PRESET} runs those that train networks only if they are named.",
     )
 
     @model_validator(mode="before")
@@ -23,7 +30,7 @@ class StudyRecipe(Recipe):
     def _with_the_presets_arms(cls, given: dict[str, Any]) -> dict[str, Any]:
         arms = given.get("arms", [arm.name for arm in ARMS.values() if given.get("preset") in arm.presets])
         if given.get("covariates") and isinstance(arms, list | tuple):
-            arms = [*arms, CLINICAL.name, CLINICAL_AND_SLIDE.name]
+            arms = [*arms, *CLINICAL_ARMS]
         return {**given, "arms": arms}
 
     @field_validator("arms")
@@ -40,7 +47,7 @@ class StudyRecipe(Recipe):
 
     @model_validator(mode="after")
     def _has_what_its_arms_need(self) -> Self:
-        if not self.covariates and {CLINICAL.name, CLINICAL_AND_SLIDE.name} & set(self.arms):
+        if not self.covariates and set(CLINICAL_ARMS) & set(self.arms):
             raise ValueError("the clinical arms need columns to learn from; name them, as in --covariates age,sex")
         if self.primary == CLINICAL.name:
             raise ValueError("primary gives the overlays and the model, so it must see slides; name clinical+slide")
@@ -83,4 +90,15 @@ class StudyRecipe(Recipe):
 
 def settings_file(*, preset: str | None = None, config: Path | str | None = None, **settings: Any) -> str:
     """Every setting that a study would use, as TOML to edit and give to `--config`."""
-    return commented(StudyRecipe.load(preset, config, **settings))
+    recipe = StudyRecipe.load(preset, config, **settings)
+    text = commented(recipe)
+    if not arms_needing_gpu(recipe.preset, recipe.arms, named_arms(given_settings(preset, config, settings))):
+        return text
+    # Left in force, these two lines would name the arms that a machine without a GPU is to leave out.
+    return re.sub(rf'^(?=arms = |model = "{default_family(recipe.preset).name}")', "# ", text, flags=re.MULTILINE)
+
+
+def given_settings(preset: str | None, config: Path | str | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return what the settings file and the options say, without the preset's values."""
+    written = chosen_settings(preset, config, PRESETS)[1]
+    return overridden(written, {**settings, "preset": preset})

@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.settings import overridden
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.inputs import Paths, as_paths, require_plausible_mpp
 from wsi_ipf.pathology.findings.outlines import outlines_for_diagnosis
+from wsi_ipf.pathology.study.arms.finetuned import GAN
 from wsi_ipf.pathology.study.baseline import study_covariates
 from wsi_ipf.pathology.study.checks import Cohort, check_cohort, check_store
 from wsi_ipf.pathology.study.given_features import holds_features, recipe_for_features
-from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.study.recipe import StudyRecipe, given_settings
+from wsi_ipf.pathology.study.second_question import Arguments, FirstStudy, explaining_kept, with_absolute_path
+from wsi_ipf.pathology.study.stored_cohort import StoredCohort
+from wsi_ipf.pathology.study.without_gpu import arms_needing_gpu, named_arms
 from wsi_ipf.workflow.artifacts import kind_of
 from wsi_ipf.workflow.machines import Devices, Scheduler
 
@@ -35,21 +40,56 @@ class Request:
     devices: Devices = None
     scheduler: Scheduler = None
     tasks_per_gpu: int | None = 1  # None for as many as there is room for
+    needing_gpu: tuple[str, ...] = ()  # the recipe's arms that are left out if there is no GPU
+    first: FirstStudy | None = None  # of a second question
 
     @classmethod
     def of(cls, cohort: Path | str, output: Path | str, arguments: dict[str, Any]) -> "Request":
         options = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
         settings = {name: value for name, value in arguments.items() if name not in options}
         preset, config = settings.pop("preset", None), settings.pop("config", None)
+        given = given_settings(preset, config, settings)
+        named = named_arms(given, options.get("synthetic"))
+        if first := FirstStudy.open(Path(cohort)):
+            labels = Path(options["labels"]) if options.get("labels") else None
+            kept = first.kept_settings(given, named, StoredCohort.open(first.path / STORE, labels).entries)
+            settings = _beneath(kept, given, settings)
+            preset = given.get("preset", first.recipe.preset)
+            first = replace(first, keeps_backbones="backbones" in kept and not {"backbones", "pretrained"} & set(given))
+            if kept.get("arms") and "arms" not in given:
+                # A received set has the first study's labels, and stands in for its generators.
+                if not labels and GAN.name not in named:
+                    options["synthetic"] = first.arguments.synthetic
+                named += [name for name in first.recipe.arms if name not in first.arguments.needing_gpu]
         if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE):
             recipe = recipe_for_features(preset, config, settings)
         else:
             recipe = StudyRecipe.load(preset, config, **settings)
-        return cls(Path(cohort), Path(output), recipe, **options)
+        needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, named)
+        return cls(Path(cohort), Path(output), recipe, **options, needing_gpu=needing_gpu, first=first)
 
     @property
     def options(self) -> list[object]:
         return [value for name, value in vars(self).items() if name not in ("cohort", "output", "recipe")]
+
+    @property
+    def for_second_question(self) -> Arguments:
+        """What the study's manifest records, so that a second question can be asked in the same way."""
+        earlier = self.first.arguments.covariate_tables if self.first else ()
+        tables = [*as_paths(self.labels or ()), *as_paths(self.covariates_from or ()), *map(Path, earlier)]
+        return Arguments(
+            backbones=tuple(map(with_absolute_path, self.recipe.backbones)),
+            encoder=self.recipe.encoder and with_absolute_path(self.recipe.encoder),
+            covariate_tables=tuple(dict.fromkeys(str(table.absolute()) for table in tables)),
+            synthetic=str(Path(self.synthetic).absolute()) if self.synthetic else None,
+            needing_gpu=self.needing_gpu,
+        )
+
+
+def _beneath(kept: dict[str, Any], given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options, with each `kept` setting that neither they nor the settings file give."""
+    merged = overridden(kept, {key: given[key] for key in kept if key in given})
+    return {key: value for key, value in (options | merged).items() if key != "preset"}
 
 
 def check(request: Request) -> Cohort:
@@ -61,7 +101,9 @@ def check(request: Request) -> Cohort:
         outlined = outlines_for_diagnosis(cohort.inspection.sources, request.recipe.findings.ignore, request.cohort)
         cohort = replace(cohort, outlined=outlined)
     own = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
-    covariates = study_covariates(names, [*own, *joined], cohort.rows, cohort.classes) if names else ()
+    earlier = as_paths(request.first.arguments.covariate_tables) if request.first else []
+    with explaining_kept(request.first, "To go without its covariates, give --covariates ''."):
+        covariates = study_covariates(names, [*own, *joined], earlier, cohort.rows, cohort.classes) if names else ()
     return replace(cohort, covariates=covariates)
 
 

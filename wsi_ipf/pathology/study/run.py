@@ -35,6 +35,8 @@ from wsi_ipf.pathology.study.grounds import files_behind, is_built_in, request_d
 from wsi_ipf.pathology.study.prepared import Study
 from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.study.request import STORE, Request, check
+from wsi_ipf.pathology.study.second_question import FirstStudy, explaining_kept
+from wsi_ipf.pathology.study.without_gpu import arms_to_leave_out, left_out_notice
 from wsi_ipf.pathology.synthesis.received import ReceivedSet
 from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.machines import Machines
@@ -125,9 +127,12 @@ def _planned(request: Request, checked: Cohort, reporter: Reporter, dry: bool = 
     from wsi_ipf.pathology.synthesis.generators import pretrained_networks
 
     machines = Machines.chosen(request.devices, request.scheduler, request.tasks_per_gpu)
-    backbones, encoder = ({}, None) if checked.is_encoded else _networks(recipe)
+    arms_left_out = arms_to_leave_out(request.needing_gpu, machines, request.output)
+    recipe = recipe.model_copy(update={"arms": tuple(arm for arm in recipe.arms if arm not in arms_left_out)})
+    backbones, encoder = ({}, None) if checked.is_encoded else _networks(recipe, request.first)
     audit_encoder = find_encoder() if recipe.audit and any(arm.synthetic for arm in recipe.chosen_arms) else None
-    received = _received(request, checked.classes)
+    with explaining_kept(request.first, "Give --synthetic another set, or --gan-model to train generators."):
+        received = _received(request, checked.classes)
     if not received and any(arm.synthetic for arm in recipe.chosen_arms):
         pretrained_networks(recipe)  # missing weights must not wait until the slides are tiled
     with _claimed(request, reporter) as publisher:
@@ -165,16 +170,24 @@ def _planned(request: Request, checked: Cohort, reporter: Reporter, dry: bool = 
         marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
         marks += received_set_marks(received.view, view) if received else ()
         made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
-        yield Study(plan, machines, shelf, publisher, drafted.tiled.failures + drafted.tiled.empty, marks, made)
+        if request.first:
+            publisher.reporter.say(request.first.notice(recipe))
+        if arms_left_out:
+            publisher.reporter.say(left_out_notice(arms_left_out, recipe.arms))
+        failures = drafted.tiled.failures + drafted.tiled.empty
+        yield Study(plan, machines, shelf, publisher, failures, marks, made, arms_left_out, request.for_second_question)
         if checked.stored:  # for the next question that is put to it
             share_features(drafted.artifact.path, checked.stored.store.path)
 
 
-def _networks(recipe: StudyRecipe) -> "tuple[dict[str, Backbone], Backbone | None]":
+def _networks(recipe: StudyRecipe, first: FirstStudy | None) -> "tuple[dict[str, Backbone], Backbone | None]":
     """The backbones by name, and the encoder."""
     from wsi_ipf.pathology.classifiers.fitting import classifier_backbone
 
-    found = {name: classifier_backbone(name, recipe) for name in recipe.network_names}
+    with explaining_kept(first, "Name the backbone, or its file of weights, with --backbones."):
+        found = {name: classifier_backbone(name, recipe) for name in recipe.network_names}
+        if first and first.keeps_backbones:
+            first.require_same_weights(found.values())
     if len({backbone.settings.name for backbone in found.values()}) < len(found):
         raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
     return {found[name].settings.name: found[name] for name in recipe.backbones}, found.get(recipe.encoder or "")

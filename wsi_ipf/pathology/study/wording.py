@@ -36,7 +36,7 @@ def study_findings(metrics: Metrics) -> dict[str, list[str]]:
 def card_findings(metrics: Metrics) -> dict[str, list[str]]:
     """A stand-in's card gives its own figures, not those of the primary arm."""
     if not _stand_in(metrics):
-        return {}
+        return {"finding": study_findings(metrics)["finding"]}  # without the advice to the study's own user
     own = _shipped_performance(metrics)
     return {"finding": [own], "warnings": [warning.removesuffix(f" {own}") for warning in metrics["warnings"]]}
 

@@ -23,6 +23,7 @@ class Arm:
     sees_images: bool = True  # if not, it uses no backbone either
     needs_pixels: bool = True  # if not, it also runs on feature files
     needs_outlines: bool = False  # those of the `findings` column
+    trains_network: bool = False  # it can take weeks on a CPU, so there `standard` runs it only if it is named
     seeded: bool = True  # if not, a repeat would give the same model
     scores_patches: bool = True  # if not, it scores each case as a whole
     synthetic: bool = False  # it learns from synthetic patches, so conclusions about it wait for their audit

@@ -44,3 +44,4 @@ CLINICAL_AND_SLIDE = Arm(
     seeded=False,
     scores_patches=False,
 )
+CLINICAL_ARMS = (CLINICAL.name, CLINICAL_AND_SLIDE.name)

@@ -8,6 +8,7 @@ REAL = Arm(
     lambda fold: fold.finetuned(),
     plain="a network trained on real patches only",
     precedence=20,
+    trains_network=True,
     presets=("quick", "standard", "paper"),
 )
 GAN = Arm(
@@ -16,6 +17,7 @@ GAN = Arm(
     lambda fold: fold.finetuned(fold.pretrained_on(fold.synthetic())),
     plain="a network trained first on synthetic patches, then on real ones",
     precedence=10,
+    trains_network=True,
     presets=("quick", "standard", "paper"),
     compared_with=("real-long", "real"),
     synthetic=True,
@@ -26,6 +28,7 @@ REAL_LONG = Arm(
     lambda fold: fold.finetuned(fold.pretrained_on_real()),
     plain="a network trained on real patches only, for as long as the one with synthetic patches",
     precedence=30,
+    trains_network=True,
     presets=("standard",),
     compared_with=("real",),
 )
@@ -35,6 +38,7 @@ POOLED_GAN = Arm(
     lambda fold: fold.finetuned(fold.pretrained_on(fold.synthetic_of_all_cases())),
     plain="a network trained first on synthetic patches that were made from all cases, those it is tested on included",
     precedence=90,
+    trains_network=True,
     compared_with=("gan",),
     synthetic=True,
     leaks=True,
