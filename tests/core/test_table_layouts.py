@@ -4,7 +4,7 @@ import pytest
 
 from wsi_ipf import InputError
 from wsi_ipf.core.tables import read_any
-from wsi_ipf.experiment.folds import choose_folds
+from wsi_ipf.experiment.folds import choose_folds, site_folds
 
 LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
 
@@ -22,8 +22,14 @@ def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
         read_any(path, LAYOUTS)
 
 
-@pytest.mark.parametrize("cell", ["", "NaN", "n/a", "N.A", "None"])
+@pytest.mark.parametrize("cell", ["", "NaN", "n/a", "N.A", "None", "[Not Available]"])
 def test_a_missing_value_is_no_fold(cell):
     given = list(zip("abcde", ["1", "2", "1", "2", cell], strict=True))
     _, problems = choose_folds(dict.fromkeys("abcde", "IPF"), given, 2, 0)
     assert [problem.partition(" in all")[0] for problem in problems] == ["case e needs the same `fold`"]
+
+
+def test_words_for_a_missing_value_are_no_site():
+    sites = list(zip("abcd", ["North", "South", "[Not Available]", "unknown"], strict=True))
+    _, problems = site_folds(dict.fromkeys("abcd", "IPF"), sites, 2)
+    assert problems == [f"case {case} needs one `site` in all its rows" for case in "cd"]

@@ -5,15 +5,15 @@ import io
 import math
 import re
 import unicodedata
-import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wsi_ipf.core.errors import MAX_LISTED, InputError, refuse
 from wsi_ipf.core.files import replacing
+from wsi_ipf.core.workbooks import Formatted, Spanned, sheets_of
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods"})
 MAX_BYTES = 200 * 2**20
@@ -22,6 +22,14 @@ HEADER_WITHIN = 50  # rows; titles and notes may stand above it
 # What a spreadsheet would run as a formula. A lone sign and a plain number are harmless.
 FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
 FAILED_FORMULAS = frozenset({"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!"})
+# How registries, programs and people say in words that there is no value, such as TCGA's `[Not Available]`.
+NO_VALUE = re.compile(
+    r"[\[(<{*_ ]*(nan|nat|null|missing|unk(nown)?|undetermined|unavailable|unspecified|pending|tbd|discrepancy"
+    r"|no[ _-]?(data|value|info(rmation)?|result)|n/a|k\. ?a\.?|unbekannt|inconnue?|desconocid[oa]|不明"
+    r"|not[ _-]?(done|known|available|applicable|recorded|measured|performed|tested|evaluated|assessed|reported"
+    r"|stated|specified|given|collected|obtained|documented|determined))[\])>}*_. ]*",
+    re.IGNORECASE,
+)
 
 
 class ColumnError(InputError):
@@ -86,20 +94,35 @@ def _under_header(path: Path, required: Sequence[str], optional: Collection[str]
     columns: list[str] = []
     malformed = None
     spelled = {name.replace("_", gap): name for name in (*required, *optional) for gap in (" ", "-", "")}
-    for reading in _sheets(path) if path.suffix.lower() == ".xlsx" else _separated(path):
+
+    def names_in(row: Sequence[str]) -> list[str]:
+        return [spelled.get(cell.lower(), cell.lower()) for cell in row]
+
+    for reading in sheets_of(path) if path.suffix.lower() == ".xlsx" else _separated(path):
         rows = enumerate(([_clean(cell) for cell in row] for row in reading), 1)
         try:
-            for _, row in islice(rows, HEADER_WITHIN):
-                header = [spelled.get(cell.lower(), cell.lower()) for cell in row]
-                named, filled = set(required) & set(header), [cell for cell in row if cell]
+            for _, cells in islice(rows, HEADER_WITHIN):
+                row = _headings(cells)
+                named, filled = set(required) & set(names_in(row)), [cell for cell in row if cell]
                 if (len(named), len(filled)) > (len(nearest), len(columns)):
                     nearest, columns = named, filled
                 if named == set(required):
-                    wanted = [*required, *optional]
-                    return _records(path, header, rows, wanted, _other_columns(row, header, wanted) if others else {})
+                    below = list(islice(rows, 1))
+                    if below and named <= set(names_in(lower := _headings(below[0][1]))):
+                        # The required names are merged over two rows, and the upper row only groups the others.
+                        row = [name or group for name, group in zip_longest(lower, row, fillvalue="")]
+                        below = []
+                    header, wanted = names_in(row), [*required, *optional]
+                    places = _other_columns(row, header, wanted) if others else {}
+                    return _records(path, header, chain(below, rows), wanted, places)
         except csv.Error as error:  # also what quoted cells give under the wrong separator
             malformed = malformed or error
     return Miss(required, nearest, malformed, columns)
+
+
+def _headings(cells: Sequence[str]) -> list[str]:
+    """Return the row as a header, in which a cell that is merged across names its first column alone."""
+    return ["" if isinstance(cell, Spanned) else cell for cell in cells]
 
 
 def _other_columns(written: Sequence[str], header: Sequence[str], wanted: Collection[str]) -> dict[str, int]:
@@ -132,29 +155,11 @@ def _separated(path: Path) -> Iterator[Iterable[Sequence[str]]]:
         yield csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def _sheets(path: Path) -> Iterator[Iterable[Sequence[str]]]:
-    import openpyxl
-
-    try:
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
-        raise InputError(f"{path}: is not an Excel workbook. Save it again as .xlsx, without a password.") from error
-    for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some programs record too few rows
-        yield ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
-
-
-def _as_shown(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
-        zeros = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
-        return str(int(value)).zfill(zeros)  # the format 000 shows 7 as 007
-    return "" if value is None else str(value)
-
-
 def _clean(cell: str) -> str:
+    if isinstance(cell, Formatted):
+        return cell
     text = cell.replace("\xa0", " ").replace("\u200b", "").strip()
-    return text[1:] if text.startswith("'") and FORMULA.match(text) else text
+    return type(cell)(text[1:] if text.startswith("'") and FORMULA.match(text) else text)
 
 
 def _records(
@@ -165,10 +170,10 @@ def _records(
     for line, row in rows:
         if line > MAX_ROWS:
             raise InputError(f"{path}: is over the limit of {MAX_ROWS:,} rows.")
-        if not any(row) or [cell.lower().replace(" ", "_") for cell in row] == repeated:
+        if not any(row) or [cell.lower().replace(" ", "_") for cell in _headings(row)] == repeated:
             continue
         cells = dict(zip(header, row, strict=False))
-        if any(row[len(header) :]):
+        if any(_headings(row[len(header) :])):
             problems.append(
                 f"row {line} has more cells than the header; put quotes round text that holds the separator"
             )
@@ -181,10 +186,15 @@ def _records(
             for name in wanted
             if cells.get(name) in FAILED_FORMULAS
         ]
-        other_cells = {name: row[place] if place < len(row) else "" for name, place in others.items()}
-        records.append(Record(line, {name: cells.get(name, "") for name in wanted} | other_cells))
+        other_cells = {name: str(row[place]) if place < len(row) else "" for name, place in others.items()}
+        records.append(Record(line, {name: _bare(cells.get(name, "")) for name in wanted} | other_cells))
     refuse(problems, path)
     return records
+
+
+def _bare(cell: str) -> str:
+    """Return the cell without the unit of its format. The columns that are asked for have units of their own."""
+    return cell.number if isinstance(cell, Formatted) else str(cell)
 
 
 def composed(text: str) -> str:

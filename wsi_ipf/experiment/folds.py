@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from wsi_ipf.core.names import canonical, usual_spellings
+from wsi_ipf.core.tables import NO_VALUE
 
 MISSING = frozenset(
     {"", "na", "nan", "none", "null", "-", "?"}
 )  # canonical forms of how programs and people mark no value
+FOLDS_BESIDE_SITES = "it has a `fold` column; remove it, or drop --site-folds"
 
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
@@ -34,7 +36,7 @@ def site_folds(
     """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
     named = defaultdict(set)
     for case, site in given:
-        named[case].add(canonical(site))
+        named[case].add("" if NO_VALUE.fullmatch(site) else canonical(site))
     problems = [
         f"case {case} needs one `site` in all its rows"
         for case, sites in named.items()
@@ -78,7 +80,7 @@ def choose_folds(
     problems = [
         f"case {case} needs the same `fold` in all its rows, and not a missing value"
         for case, folds in named.items()
-        if len(folds) > 1 or canonical(max(folds)) in MISSING
+        if len(folds) > 1 or canonical(max(folds)) in MISSING or NO_VALUE.fullmatch(max(folds))
     ]
     chosen = {case: max(folds) for case, folds in named.items()}
     return chosen, problems + _untrainable(classes, chosen, "fold")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.tables import write_csv
+from wsi_ipf.experiment.marks import MARKS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,6 +20,7 @@ VIEWER_INDEX = f"{OVERLAYS}/viewer.json"  # it says where the slides are now, so
 SLIDES_DISAGREE = "slides_disagree"  # a column of the table of cases
 SLIDES_SCORED, WHY_LEFT_OUT = "slides_scored", "left_out"  # two more, if any slide was left out
 NOT_SCORED = "not scored"  # in the first, for a case that has no score
+NOTE = "note"  # a column that holds the titles of the marks, so that they stay with a copy of the table
 SIGNIFICANT = 0.05
 
 
@@ -50,6 +52,11 @@ def write_tables(folder: Path, tables: Mapping[str, "pd.DataFrame"]) -> None:
     for name, table in tables.items():
         rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
         write_csv(folder / f"{name}.csv", list(table.columns), rows)
+
+
+def with_note(table: "pd.DataFrame", marks: Sequence[str]) -> "pd.DataFrame":
+    """Return the table with the titles of the marks in every row, if there are any."""
+    return table.assign(**{NOTE: "; ".join(MARKS[mark].title for mark in marks)}) if marks else table
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:

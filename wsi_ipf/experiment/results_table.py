@@ -53,6 +53,8 @@ def _caveats(metrics: Mapping[str, Any]) -> list[str]:
         caveats.append(counted(looks, "earlier look"))
     if left_out := metrics.get("left_out"):
         caveats.append(f"{counted(len(left_out), 'image')} left out")
+    if unjoined := metrics.get("unjoined"):
+        caveats.append(f"{counted(len(unjoined), 'case')} not joined")
     if warnings := metrics.get("warnings"):
         caveats.append(f"{counted(len(warnings), 'warning')} in {REPORT}")
     return caveats

@@ -97,3 +97,16 @@ def test_the_volume_of_truncated_lungs_is_missing_and_their_density_is_not(tmp_p
     table = write_table(tmp_path / "density.csv", rows, ("case", "lung_ml", "mean_hu", "truncated"))
     volume, density = read_covariates(find_columns(["lung_ml", "mean_hu"], [table]), ["a", "b"])
     assert (volume.values, density.values) == ({"a": 5200}, {"a": -850, "b": -830})
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["[Not Available]", "[Not Evaluated]", "[Unknown]", "not reported", "(missing)", "NOT_APPLICABLE", "'--", "k.A."],
+)
+def test_a_word_for_a_missing_value_leaves_a_column_numeric_however_common_it_is(tmp_path, word):
+    assert read(tmp_path, ["20", word, word, word, "40"])[0] == [20, None, None, None, 40]
+
+
+def test_another_common_word_among_measurements_is_refused(tmp_path):
+    with pytest.raises(wsi_ipf.InputError, match="'never', in a column of numbers"):
+        read(tmp_path, ["20", "never", "never", "never", "40"])

@@ -152,3 +152,15 @@ def test_names_stay_text_in_pages_and_spreadsheets(tmp_path):
 def test_results_csv_has_each_findings_agreement(studied):
     rows = assert_ready_for_a_paper(studied.out)
     assert {row["group"] for row in rows} == {"", *studied.results.metrics["by_finding"]}
+
+
+@pytest.mark.parametrize(
+    ("folds", "settings", "cause"),
+    [("121", {"site_folds": True}, "remove it, or drop --site-folds"), (("", "", "1"), {}, "empty for every case")],
+)
+def test_a_fold_column_is_never_passed_over(studied, tmp_path, folds, settings, cause):
+    outlines = tmp_path / write_outlines(tmp_path / "a.geojson", studied.shapes["c0"])
+    rows = [(f"c{n}", studied.slides / f"c{n}.svs", outlines if n < 2 else "", n, folds[n]) for n in range(3)]
+    table = write_table(tmp_path / "cohort.csv", rows, ("case", "path", "findings", "site", "fold"))
+    with pytest.raises(wsi_ipf.InputError, match=cause):
+        wsi_ipf.study_findings(table, tmp_path / "out", **SETTINGS | settings)

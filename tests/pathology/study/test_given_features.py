@@ -9,6 +9,7 @@ import pytest
 from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
 
 import wsi_ipf
+from wsi_ipf.workflow.likeness.sketches import alike, sketches_of
 
 CORNERS = np.array([(x, y) for y in (64, 128, 192) for x in (64, 128, 192, 256)])  # the tissue of `small_slide`
 QUICK = {"preset": "quick", "folds": 2, "arms": ["frozen"]}
@@ -81,7 +82,7 @@ def test_random_labels_stay_at_chance(tmp_path):
     assert [abs(run["case"]["auc"] - 0.5) < 0.2 for run in results] == [True, True], results
 
 
-@pytest.mark.parametrize("copy", ["file", "shuffled", "half precision", "part", "extracted again"])
+@pytest.mark.parametrize("copy", ["file", "shuffled", "half precision", "part", "extracted again", "one patch fewer"])
 def test_a_slide_under_two_cases_is_refused(copy, tmp_path):
     cohort(tmp_path)
     features, order = bag(0, 2), np.random.default_rng(0).permutation(12)
@@ -91,6 +92,7 @@ def test_a_slide_under_two_cases_is_refused(copy, tmp_path):
         "half precision": (features.astype(np.float16), CORNERS),
         "part": (features[3:9], CORNERS[3:9]),
         "extracted again": (features * (1 + 0.01 * bag(99)), CORNERS),
+        "one patch fewer": ((features * (1 + 0.01 * bag(99)))[1:], CORNERS[1:]),
     }
     write(tmp_path / "features/s2.h5", copies[copy][0], corners=copies[copy][1])
     with pytest.raises(wsi_ipf.InputError, match="s0 and s2"):
@@ -115,6 +117,8 @@ def test_blank_patches_in_two_slides_are_no_leak(tmp_path):
         (lambda path: write(path, bag(1)[0]), "a row for each"),
         (lambda path: write(path, bag(1)[:5]), "5 rows of features"),
         (lambda path: write(path, bag(1), corners=CORNERS * 9), "has patches outside"),
+        (lambda path: write(path, bag(1), "clam", CORNERS // 4), "fit its tissue at 4 times their coordinates"),
+        (lambda path: write(path, bag(1), "clam", CORNERS // 8 + (350, 280)), "lie on the glass of"),
     ],
 )
 def test_a_bad_file_is_named(damage, cause, tmp_path):
@@ -214,3 +218,29 @@ def test_regions_choose_among_another_programs_patches(tmp_path):
     (tmp_path / "left.geojson").write_text(json.dumps(outline))
     write_table(table, [(*row.values(), "left.geojson") for row in read_rows(table)], ("case", "label", "path", "roi"))
     assert set(study(tmp_path).patches["x"]) == {64, 128}
+
+
+@pytest.mark.parametrize("kept", [0.99, 0.9, 0.5])
+def test_a_slide_is_known_after_another_extraction_that_kept_other_patches(kept):
+    random = np.random.default_rng(0)
+    blanks = random.normal(9, 0.01, (20, 5, 64))
+    slides = np.concatenate([random.normal(size=(20, 300, 64)), blanks], axis=1).astype(np.float32)
+    known = {sketch: number for number, slide in enumerate(slides) for sketch in sketches_of(slide)}
+    for number, slide in enumerate(slides):
+        again = random.permutation(slide + random.normal(0, 0.02, slide.shape))[: int(kept * len(slide))]
+        assert {known[sketch] for _, sketch in alike(sketches_of(again.astype(np.float32)), known)} == {number}
+
+
+def test_two_versions_of_stamp_name_one_encoder(tmp_path):
+    table = cohort(tmp_path, 4, "stamp")
+    for case, encoder in enumerate(["ctranspath-0a1b2c3d", "ctranspath-99ffe012", "ctranspath", "ctranspath"]):
+        write(tmp_path / f"features/s{case}.h5", bag(case), "stamp", encoder=encoder)
+    assert len(wsi_ipf.tile_study(table, tmp_path / "out", features=tmp_path / "features", **QUICK).store) == 48
+
+
+def test_a_file_that_kept_the_glass_too_is_not_taken_for_misplaced(tmp_path):
+    table = cohort(tmp_path, 4)
+    small_slide(tmp_path / "s0.svs")
+    corners = np.array([(x, y) for y in range(0, 320, 64) for x in range(0, 384, 64)])
+    write(tmp_path / "features/s0.h5", np.random.default_rng(9).normal(size=(30, 16)), corners=corners)
+    assert len(wsi_ipf.tile_study(table, tmp_path / "out", features=tmp_path / "features", **QUICK).store) == 66

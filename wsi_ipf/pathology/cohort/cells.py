@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from wsi_ipf.core.names import canonical
+from wsi_ipf.core.tables import NO_VALUE
 
-MISSING = re.compile(
-    r"[-\u2013\u2014.?/_ ]*|#?n[./ ]*[adk]\.?|nan|<na>|null|missing|unk(nown)?"
-    r"|not (done|known|available|applicable|recorded|measured|performed|tested)",
-    re.IGNORECASE,
-)
+MISSING = re.compile(rf"'?[-\u2013\u2014.?/_* ]*|[\[(<]?#?n[./ ]*[adkr]\.?[\])>]?|{NO_VALUE.pattern}", re.IGNORECASE)
 PLUSES = re.compile(r"[1-4]?\++")
 # A letter that is joined to a number, as in stage 2b, is no unit.
 QUANTITY = re.compile(

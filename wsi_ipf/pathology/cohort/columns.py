@@ -1,11 +1,10 @@
 """Finding columns of clinical values by name, in any tables that have a `case`."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.names import canonical
@@ -15,13 +14,28 @@ from wsi_ipf.pathology.cohort.table import SEVERAL
 
 WITH_UNIT = re.compile(r"(?P<name>.+?)[\s_]*(?:[(\[](?P<bracketed>.*)[)\]]|, *(?P<after>.+)|(?P<percent>%.*))")
 VOLUME = "_ml"  # how the CT commands end the name of a volume
+# The names that wsi-ipf gives to what it measures and scores.
+COMPUTED = re.compile(r".*probability.*|.*_(share|mm2|ml|hu)|ila_score|score|call|distance|skewness|kurtosis")
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True)
+class Cell:
     case: str  # canonical
     text: str
     place: str
     unit: str  # as its column's heading gives it
+    table: Path | None = None
+    heading: str = ""
+    row: Mapping[str, str] = field(default_factory=dict, compare=False)  # all its cells, by lower-case heading
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether its row's caveats concern it. A cohort table holds the clinic's own columns beside pasted ones."""
+        return "path" not in self.row or bool(COMPUTED.fullmatch(self.heading))
+
+    def flags(self, heading: str) -> set[str]:
+        """Return the words in another cell of its row, in lower case."""
+        return set(self.row.get(heading, "").lower().split(SEVERAL)) - {""}
 
 
 @dataclass(frozen=True)
@@ -60,15 +74,18 @@ def _cells(path: Path, records: Sequence[Record], name: str) -> list[Cell]:
     if not records or not (heading := _heading(path, records[0].cells.keys(), name)):
         return []
     unit = split_heading(heading)[1]
-    first_lines: dict[tuple[str, str], int] = {}  # a table of patches repeats each value many times
-    for line, cells in records:
-        cut_off = heading.endswith(VOLUME) and cells.get("truncated") == "yes"  # it would read as restriction
-        first_lines.setdefault((cells["case"], "" if cut_off else cells[heading]), line)
-    return [
-        Cell(canonical(case), composed(text.strip()), f"{path.name}, row {line}", unit)
-        for (case, cell), line in first_lines.items()
-        for text in cell.split(SEVERAL)
-    ]
+    first_records: dict[tuple[str, str], Record] = {}  # a table of patches repeats each value many times
+    for record in records:
+        cut_off = heading.endswith(VOLUME) and record.cells.get("truncated") == "yes"  # it would read as restriction
+        first_records.setdefault((record.cells["case"], "" if cut_off else record.cells[heading]), record)
+    found = []
+    for (case, cell), (line, cells) in first_records.items():
+        place, row = f"{path.name}, row {line}", {key.lower(): text for key, text in cells.items()}
+        found += [
+            Cell(canonical(case), composed(text.strip()), place, unit, path, heading.lower(), row)
+            for text in cell.split(SEVERAL)
+        ]
+    return found
 
 
 def _heading(path: Path, headings: Collection[str], name: str) -> str | None:

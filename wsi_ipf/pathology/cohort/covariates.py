@@ -56,7 +56,7 @@ class _Reader:
 
     def covariate(self, spelled: Mapping[str, str], numeric: bool | None) -> Covariate:
         if numeric is None:
-            numeric = 2 * len(self.quantities) >= len(self.cells)
+            numeric = self._holds_numbers()
         values: Mapping[Cell, Value] = self._numbers() if numeric else self._categories()
         by_case = defaultdict(list)
         for cell in values:
@@ -73,6 +73,15 @@ class _Reader:
             unit=next(iter(self._units().values()), "") if numeric else "",
             values={case: values[cells[0]] for case, cells in sorted(by_case.items())},
         )
+
+    def _holds_numbers(self) -> bool:
+        """Return whether half the cells are numbers, or most of the different texts.
+
+        The second keeps one common word, such as `never`, from turning measurements into categories.
+        """
+        numbers = set(self.quantities.values())
+        words = {canonical(cell.text) for cell in self.cells if cell not in self.quantities}
+        return 2 * len(self.quantities) >= len(self.cells) or len(numbers) > len(words)
 
     def _complain(self, cell: Cell, cause: str) -> None:
         self.problems.append(f"{cell.place}: `{self.name}` is {cell.text[:60]!r}{cause}")

@@ -11,6 +11,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.core.tables import ColumnError
 from wsi_ipf.pathology.cohort.file_names import CASE, NamePattern, cases_by_name, ids_of, words_of
 from wsi_ipf.pathology.cohort.inputs import files_in, images_in
+from wsi_ipf.pathology.cohort.namesakes import Namesakes
 from wsi_ipf.pathology.cohort.sheet import Sheet, SheetColumns, read_sheet
 from wsi_ipf.pathology.cohort.table import Row, require_new, write_cohort
 from wsi_ipf.pathology.slides.annotations import REGION_SUFFIXES
@@ -62,7 +63,8 @@ def init_cohort(
         rows, unmatched = [Row(slide, case) for slide, case in zip(slides, cases, strict=True)], []
         if CASE not in pattern:
             reporter.say(f"Each slide is a case of its own. If a patient has several, give --pattern '{CASE}_*'.")
-    regions = _regions_by_slide(folder, images, unmatched)
+    listed = {row.path: row for row in rows}
+    regions = _regions_by_slide(folder, [listed.get(image, Row(image)) for image in images], unmatched)
     rows = [replace(row, roi=regions.get(row.path)) for row in rows]
     if any(row.roi for row in rows):
         unmatched += [f"{row.path}: has no region file, though other slides have" for row in rows if not row.roi]
@@ -100,21 +102,24 @@ def _matched(folder: Path, slides: Sequence[Path], sheet: Sheet, pattern: NamePa
     return rows, unmatched + [f"case {patient.case}: has no slide" for patient in without]
 
 
-def _regions_by_slide(folder: Path, slides: Sequence[Path], unmatched: list[str]) -> dict[Path, Path]:
+def _regions_by_slide(folder: Path, rows: Sequence[Row], unmatched: list[str]) -> dict[Path, Path]:
     """A region file has its slide's name, with or without the slide's suffix. One beside the slide comes first."""
-    by_name = defaultdict(list)
-    for slide in slides:
-        for name in {slide.name, slide.stem, slide.stem.removesuffix(".ome")}:
-            by_name[folded(name)].append(slide)
+    by_name, namesakes = defaultdict(list), Namesakes(rows)
+    for row in rows:
+        for name in {row.path.name, row.path.stem, row.path.stem.removesuffix(".ome")}:
+            by_name[folded(name)].append(row)
     claims = defaultdict(list)
     for path in files_in(folder):
         if path.suffix.lower() in REGION_SUFFIXES:
-            fitting = by_name.get(folded(path.stem), [])
-            fitting = [slide for slide in fitting if slide.parent == path.parent] or fitting
+            named = by_name.get(folded(path.stem), [])
+            beside = [row for row in named if row.path.parent == path.parent]
+            fitting = beside or [row for row in named if namesakes.may_be_of(row, path, folder)]
             if len(fitting) == 1:
-                claims[fitting[0]].append(path)
+                claims[fitting[0].path].append(path)
+            elif len(named) == 1:
+                unmatched.append(f"{path}: is named after {named[0].path}, but its folder may be another slide's")
             else:
-                unmatched.append(f"{path}: is named after {'several slides' if fitting else 'no slide'}")
+                unmatched.append(f"{path}: is named after {'several slides' if named else 'no slide'}")
     unmatched += [
         f"{slide}: has several region files ({', '.join(path.name for path in paths)})"
         for slide, paths in claims.items()

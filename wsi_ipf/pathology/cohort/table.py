@@ -11,7 +11,7 @@ from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import locate
 from wsi_ipf.core.listing import in_a_list
 from wsi_ipf.core.names import usual_spellings
-from wsi_ipf.core.tables import Record, composed, read_table, write_csv
+from wsi_ipf.core.tables import NO_VALUE, Record, composed, read_table, write_csv
 from wsi_ipf.experiment.cases import Labelled, case_problems
 from wsi_ipf.pathology.slides.base import MPP_RANGE
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, are_tiff_patches
@@ -97,6 +97,9 @@ def caseless_problems(images: Iterable[Labelled]) -> list[str]:
 def _parse(record: Record, folder: Path, required: Sequence[str], problems: list[str]) -> Row:
     cells, place = record.cells, f"row {record.line}"
     problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
+
+    if NO_VALUE.fullmatch(cells["case"]):  # the rows of all such patients would become one case
+        problems.append(f"{place}: `case` is {cells['case']!r}; give the patient's id")
 
     def file(column: str) -> Path | None:
         return locate(folder, cells[column]) if cells[column] else None

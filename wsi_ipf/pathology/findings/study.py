@@ -11,7 +11,7 @@ from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import refuse
 from wsi_ipf.core.listing import grouped
 from wsi_ipf.core.progress import SILENT, Reporter, counted
-from wsi_ipf.experiment.folds import choose_folds, fold_names, site_folds, stratified_folds
+from wsi_ipf.experiment.folds import FOLDS_BESIDE_SITES, choose_folds, fold_names, site_folds, stratified_folds
 from wsi_ipf.experiment.guard import require_separate
 from wsi_ipf.experiment.pages import render
 from wsi_ipf.experiment.publishing import Publisher, looks_warning, publishing
@@ -23,6 +23,7 @@ from wsi_ipf.experiment.results import (
     REPORT,
     RESULTS,
     Results,
+    with_note,
     write_metrics,
     write_tables,
 )
@@ -96,6 +97,8 @@ def study_findings(
     rows, problems = read_cohort(table, labelled=False, check_files=False)
     inspection, unreadable = request.inspected(rows)
     problems += caseless_problems(rows) + unreadable + _among_results(rows, request.output)
+    if recipe.site_folds and any(row.fold for row in rows):
+        problems.append(FOLDS_BESIDE_SITES)
     if not named:
         outlined, unusable = read_outlines(inspection.sources, recipe.findings.ignore)
         problems += unusable or _folds(rows, outlined, recipe)[1]
@@ -143,6 +146,7 @@ def _among_results(rows: Sequence[Row], output: Path) -> list[str]:
 
 def _folds(rows: Sequence[Row], outlined: Outlined, recipe: Recipe) -> tuple[dict[str, str], list[str]]:
     """Of the cases that have outlines, and the problems. The cases of a rare finding are spread over the folds."""
+    has_folds = any(row.fold for row in rows)
     rows = [row for row in rows if row.image in outlined.by_image]
     shown = {(row.case, name) for row in rows for name, _ in outlined.by_image[row.image] if name}
     cases_of = Counter(name for _, name in shown)
@@ -155,7 +159,9 @@ def _folds(rows: Sequence[Row], outlined: Outlined, recipe: Recipe) -> tuple[dic
     alike, count = dict.fromkeys(rarest, "outlined"), min(recipe.folds, len(rarest))
     if recipe.site_folds:
         return site_folds(alike, [(row.case, row.site) for row in rows], count)
-    if any(row.fold for row in rows):
+    if has_folds and not any(row.fold for row in rows):
+        return {}, ["its `fold` column is empty for every case that has outlines; fill it in, or remove it"]
+    if has_folds:
         return choose_folds(alike, [(row.case, row.fold) for row in rows], count, recipe.seed)
     return stratified_folds(rarest, count, recipe.seed), []
 
@@ -195,6 +201,8 @@ def _publish(publisher: Publisher, plan: Plan, shelf: Shelf) -> Results:
             "not comparable. Say which with --unoutlined other or --unoutlined unknown."
         )
     metrics["warnings"] += looks_warning(metrics["earlier_looks"])
+    tables[mapped.CASES] = with_note(tables[mapped.CASES], plan.marks)  # only now, as a note makes no new look
+    write_tables(publisher.stage, tables)
     settings = plan.teacher.recipe.model_dump(mode="json", include={"preset", "seed", "folds", "tiling", "findings"})
     places = [(entry.name, entry.path, entry.part) for entry in (*plan.store.entries, *plan.store.unread)]
     key = digest([task.key for task in plan.goals], places, metrics, settings, versions())

@@ -12,6 +12,8 @@ from wsi_ipf.core.listing import in_a_list
 from wsi_ipf.core.names import canonical
 from wsi_ipf.pathology.classifiers.clinical.regression import Clinical, Coding, clinical_of
 from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.cohort import caveats
+from wsi_ipf.pathology.cohort.caveats import Caveat
 from wsi_ipf.pathology.cohort.cells import has_signs
 from wsi_ipf.pathology.cohort.columns import Cell, Column, find_columns
 from wsi_ipf.pathology.cohort.covariates import Covariate, read_covariates
@@ -31,6 +33,12 @@ class CaseValues:
 
     clinical: Clinical | None
     covariates: Sequence[Covariate] = ()
+    caveats: Sequence[Caveat] = ()  # of joining them to the cases
+    marks: Sequence[str] = ()  # of the results that they come from
+
+    def marks_with(self, own: Sequence[str]) -> tuple[str, ...]:
+        """Return a run's own marks, and then those that came with its covariates."""
+        return tuple(caveats.merged_marks([*own, *self.marks]))
 
     def applied_to(self, by_slide: "Scores") -> "Scores":
         """A patch keeps the score of its tissue alone."""
@@ -52,9 +60,15 @@ class CaseValues:
                 one.name for coding, one in pairs if case in one.values and not coding.knows(one.values[case])
             )
 
-        return cases.assign(
+        def in_doubt(case: str) -> str:
+            return " ".join(f"{caveat.sentence}." for caveat in self.caveats if case in caveat.cases)
+
+        noted = cases.assign(
             covariates_missing=cases["case"].map(missing), covariates_unusual=cases["case"].map(unusual)
         )
+        if any(caveat.cases for caveat in self.caveats):
+            noted["covariates_in_doubt"] = cases["case"].map(in_doubt)
+        return noted
 
 
 class ClinicalInput:
@@ -78,10 +92,15 @@ class ClinicalInput:
             )
         self.columns = find_columns(names, tables, tiled_from)
 
-    def of(self, view: View) -> CaseValues:
+    def of(self, view: View, scored_against_labels: bool = True, different_patients: bool = False) -> CaseValues:
         if not self.clinical:
             return CaseValues(None)
-        return CaseValues(self.clinical, _read_alike(self.clinical, self.columns, list(view.by_case())))
+        cases = list(view.by_case())
+        if scored_against_labels:
+            caveats.require_held_out_values(self.columns, cases, different_patients)
+        covariates = _read_alike(self.clinical, self.columns, cases)
+        found = caveats.unjoined_caveats(self.columns, cases) + caveats.row_caveats(self.columns, cases)
+        return CaseValues(self.clinical, covariates, found, caveats.marks_of(self.columns, cases))
 
 
 def one_patient(clinical: Clinical, values: Mapping[str, object]) -> list[Covariate]:

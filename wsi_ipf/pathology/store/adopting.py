@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from wsi_ipf.core.errors import InputError
@@ -20,7 +21,7 @@ def adopted(
     """As `draft`, but of `entries` whose parts are in `source`. Nothing is cut."""
     artifact = Artifact.open(path)
     before = Store.described_by(artifact) if artifact.details else Store(path, source.size, [], {})
-    if path.samefile(source.path) and sorted(map(repr, entries)) != sorted(map(repr, before.entries)):
+    if path.samefile(source.path) and _described(entries) != _described(before.entries):
         raise InputError(f"{path}: would lose its labels or some of its patches to this study. Choose another -o.")
     copy_parts(Store(source.path, source.size, entries, {}), path, _linked)
     share_features(source.path, path)
@@ -30,6 +31,10 @@ def adopted(
     replaces_other = bool(before.entries) and before.key != store.key
     tiled = Tiled(store, [], store.why_empty(entries))
     return Draft(tiled, Artifact(path, manifest), not before.entries, replaces_other)
+
+
+def _described(entries: Sequence[Entry]) -> list[str]:
+    return sorted(repr(replace(entry, labels_from=None)) for entry in entries)
 
 
 def share_features(source: Path, target: Path) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from wsi_ipf.core.digests import file_digest, folded
@@ -12,6 +13,7 @@ from wsi_ipf.core.file_names import file_name
 from wsi_ipf.core.progress import counted
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.inputs import files_in
+from wsi_ipf.pathology.cohort.namesakes import Namesakes
 from wsi_ipf.pathology.cohort.sources import Failure, Inspection, Source, inspect
 from wsi_ipf.pathology.cohort.table import Row
 from wsi_ipf.pathology.slides.settings import TileSettings
@@ -45,12 +47,13 @@ def long_name(path: Path, scene: int | None) -> str:
 class Folder:
     """The feature files in a folder, at any depth."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, cohort: Sequence[Row]) -> None:
         if not path.is_dir():
             raise InputError(f"{path}: is not a folder. Give --features the folder that holds the {SUFFIX} files.")
         self.path, self.files = path, [file for file in files_in(path) if is_feature_file(file)]
         if not self.files:
             raise InputError(f"{path}: holds no {SUFFIX} file. Check the path; CLAM's are in `h5_files`.")
+        self._namesakes = Namesakes(cohort)
         self._named = defaultdict(list)
         for file in self.files:
             self._named[folded(file.stem)].append(file)
@@ -60,7 +63,9 @@ class Folder:
         names = [long_name(row.path, row.scene), row.path.stem, row.path.name, as_file_name(row.path.stem)]
         if row.ready_made:
             names.insert(0, as_file_name(row.case))
-        found = next(filter(None, (self._named.get(folded(name)) for name in names)), [])
+        named = [self._named.get(folded(name), []) for name in names]
+        fitting = ([file for file in files if self._namesakes.may_be_of(row, file, self.path)] for files in named)
+        found = next(filter(None, fitting), [])
         if len(found) > 1:  # STAMP repeats the slides' folders
             found = [file for file in found if row.path.match(f"{file.parent.relative_to(self.path)}/*")] or found
         if len(found) == 1:
@@ -69,14 +74,28 @@ class Folder:
             raise SlideError(
                 f"{row.place}: {found[0]} and {found[1]} could both be its features. Give --features the one folder."
             )
+        if namesake := next(chain.from_iterable(named), None):
+            raise SlideError(
+                f"{row.place}: {self.path} has no file for {row.path.parent.name}/{row.path.name}, as "
+                f"{namesake.relative_to(self.path)} may be another slide's. "
+                f"Extract it, or name its file {names[0]}{SUFFIX}."
+            )
         raise SlideError(f"{row.place}: {self.path} has no {row.path.stem}{SUFFIX}. Extract it, or check its name.")
 
 
 def take_in_features(
-    rows: Sequence[Row], folder: Path | None, settings: TileSettings, mpp: float | None, workers: Workers
+    rows: Sequence[Row],
+    folder: Path | None,
+    settings: TileSettings,
+    mpp: float | None,
+    workers: Workers,
+    excluded: Sequence[Row] = (),
 ) -> Inspection:
-    """As `take_in`, but of each row's features: those in `folder`, or else the file that the row names."""
-    inspection, listed = Inspection(rows), Folder(folder) if folder else None
+    """As `take_in`, but of each row's features: those in `folder`, or else the file that the row names.
+
+    The table's `excluded` rows are not taken in, but their files must serve no other row.
+    """
+    inspection, listed = Inspection(rows), Folder(folder, [*rows, *excluded]) if folder else None
     by_file, sources = defaultdict(list), []
     for row in rows:
         try:

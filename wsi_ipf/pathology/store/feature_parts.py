@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, Pixels
@@ -26,10 +27,13 @@ from wsi_ipf.pathology.store.quality import write_pictures
 from wsi_ipf.workflow.likeness.sketches import sketches_of
 from wsi_ipf.workflow.lineage import Lineage
 
-VERSION = 1  # raise it when the same file would give another part
+VERSION = 2  # raise it when the same file would give another part
 BOUNDED_SUFFIXES = (".mrxs", ".scn")  # their coordinates begin outside the scanned area
 MARKED_ROWS = 64
 FOOTPRINT_PX, FOOTPRINT_GREY = 1000, 205
+LEVEL_DOWNSAMPLES = (2, 4, 8, 16, 32)
+# Far below what tiling takes for tissue: another program chose the patches, and only bare glass is to be noticed.
+STAINED_BELOW_GLASS, LEAST_STAINED = 10, 0.05  # grey levels; a share of a patch
 
 
 def part_key(source: FeatureSource) -> str:
@@ -133,6 +137,8 @@ def _surveyed(source: FeatureSource, grid: Grid, workers: Workers) -> tuple[dict
             _require_inside(source, grid, slide)
             wanted = max(1, max(width, height) / OVERVIEW_PX)
             overview, downsample = Canvas(slide, wanted).overview(wanted, workers)
+            if not file.origin:
+                _require_on_tissue(source, grid, slide, overview, downsample)
             scenes = {scene: slide.scenes[scene] for scene in slide.scenes_shown}
             fingerprints = slide_fingerprints(slide, overview, downsample)
     else:
@@ -159,6 +165,35 @@ def _require_inside(source: FeatureSource, grid: Grid, slide: Slide) -> None:
             f"{source.file.path}: has patches outside {source.row.path}, which is {slide.width} x {slide.height} px. "
             "Check that it is this slide's file, and the slide's pixel size."
         )
+
+
+def _require_on_tissue(source: FeatureSource, grid: Grid, slide: Slide, overview: Pixels, downsample: float) -> None:
+    """Refuse patches that lie on glass, as those of another pyramid level or another slide do."""
+    darkest = overview.min(axis=2)
+    stained = darkest < np.percentile(darkest, 90) - STAINED_BELOW_GLASS
+    summed = cv2.integral(stained.view(np.uint8))
+    corner_x, corner_y = corner_of(slide)
+
+    def share_on_tissue(factor: int) -> float:
+        """Return the share of patches that hold tissue, were their coordinates so many times as large."""
+        x, y = (grid.x + corner_x) * factor - corner_x, (grid.y + corner_y) * factor - corner_y
+        side = max(1, round(grid.size * factor / downsample))
+        left, right = (np.clip((x / downsample).astype(int) + end, 0, stained.shape[1]) for end in (0, side))
+        top, bottom = (np.clip((y / downsample).astype(int) + end, 0, stained.shape[0]) for end in (0, side))
+        pixels = summed[bottom, right] - summed[top, right] - summed[bottom, left] + summed[top, left]
+        return float(np.mean(pixels >= LEAST_STAINED * side**2))
+
+    # A file that kept every cell of its slide, glass and all, is on tissue as often as chance has it.
+    if (as_given := share_on_tissue(1)) > 2 / 3:
+        return
+    problem = f"{source.file.path}: {1 - as_given:.0%} of its patches lie on the glass of {source.row.path}"
+    if factor := next((factor for factor in LEVEL_DOWNSAMPLES if share_on_tissue(factor) >= 0.9), None):
+        raise SlideError(
+            f"{problem}, and they fit its tissue at {factor} times their coordinates. Those seem to be of a smaller "
+            "pyramid level. Give `coords` in level-0 pixels, or check the slide's pixel size."
+        )
+    if as_given < stained.mean() / 2:
+        raise SlideError(f"{problem}. Check that it is this slide's file, and that its `coords` are of level 0.")
 
 
 def _footprint(grid: Grid, width: int, height: int) -> tuple[Pixels, float]:

@@ -62,6 +62,7 @@ class Entry:
     fold: str = ""  # as its table gives it
     features: FeatureSpace | None = None  # if its part holds those of a feature file, and no pixels
     reason: str = ""  # why it is in `Store.left_out`; it names the file, and no folder
+    labels_from: str | None = None  # the path of the table that `study --labels` took its label from
 
     @property
     def image(self) -> Place:

@@ -1,16 +1,18 @@
 """A study's covariates against its classes: what is refused, and what the report says of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wsi_ipf.core.errors import refuse
 from wsi_ipf.core.names import canonical
 from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.cohort import caveats
+from wsi_ipf.pathology.cohort.caveats import Caveat, are_many
 from wsi_ipf.pathology.cohort.columns import VOLUME, find_columns
 from wsi_ipf.pathology.cohort.covariates import Covariate, is_far, read_covariates
 from wsi_ipf.pathology.cohort.table import Row
@@ -20,16 +22,30 @@ BEYOND_CHANCE = 12  # cases; with fewer, a sex or a yes and no can match the cla
 SPREAD = {"least": 0, "lower_quartile": 25, "median": 50, "upper_quartile": 75, "most": 100}  # percentiles
 
 
+class JoinedCovariates(NamedTuple):
+    covariates: list[Covariate]
+    caveats: list[Caveat]
+    marks: list[str]  # of the results that any of them come from
+
+
 def study_covariates(
-    names: Sequence[str], tables: Sequence[Path], earlier: Sequence[Path], rows: Sequence[Row], classes: Classes
-) -> list[Covariate]:
-    """From `tables`, or else from those that the rows were tiled from."""
+    names: Sequence[str],
+    tables: Sequence[Path],
+    rows: Sequence[Row],
+    classes: Classes,
+    earlier: Sequence[Path] = (),
+    different_patients: bool = False,
+) -> JoinedCovariates:
+    """Read them from `tables`, or else from an `earlier` study's and those that the rows were tiled from."""
     tiled_from = sorted(table for table in {*earlier, *(row.table for row in rows)} if table and table.is_file())
     labels = {row.case: row.label for row in rows}
-    covariates = read_covariates(find_columns(names, tables, tiled_from), labels)
+    columns = find_columns(names, tables, tiled_from)
+    caveats.require_held_out_values(columns, labels, different_patients)
+    found = caveats.unjoined_caveats(columns, labels) + caveats.row_caveats(columns, labels)
+    covariates = read_covariates(columns, labels)
     causes = {covariate.name: _why_unusable(covariate, labels, classes) for covariate in covariates}
     refuse([f"`{name}` {cause}" for name, cause in causes.items() if cause], "The clinical data")
-    return covariates
+    return JoinedCovariates(covariates, found, caveats.marks_of(columns, labels))
 
 
 def _why_unusable(covariate: Covariate, labels: Mapping[str, str], classes: Classes) -> str | None:
@@ -101,12 +117,27 @@ def _doubts(covariate: Covariate, class_of: Mapping[str, str]) -> list[str]:
         doubts.append("has a value far from all the others. Check it for a slip, or another unit")
     sizes, known = Counter(class_of.values()), Counter(class_of[case] for case in covariate.values if case in class_of)
     shares = {name: known[name] / size for name, size in sizes.items()}
-    if max(shares.values()) - min(shares.values()) >= 0.5:
+    if are_many(missing := sizes.total() - known.total(), sizes.total()) and not _is_lopsided(shares):
+        doubts.append(
+            f"is missing for {missing} of {sizes.total()} cases. That weakens the clinical arms, and so flatters "
+            "what the slides add"
+        )
+    if _is_lopsided(shares):
         doubts.append(
             f"is missing far more often for {min(shares, key=shares.__getitem__)}, so a filled-in value can give "
             "the class away, and flatter the clinical arms"
         )
     return doubts
+
+
+def _is_lopsided(shares: Mapping[str, float]) -> bool:
+    return max(shares.values()) - min(shares.values()) >= 0.5
+
+
+def lacks_clinical_data(covariates: Sequence[Covariate], cases: Collection[str]) -> bool:
+    """Return whether so many cases have no value at all that the clinical arms cannot stand for the clinic."""
+    without = [case for case in cases if not any(case in covariate.values for covariate in covariates)]
+    return bool(covariates) and are_many(len(without), len(cases))
 
 
 def _parts_classes(covariate: Covariate, class_of: Mapping[str, str]) -> bool:

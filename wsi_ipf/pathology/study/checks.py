@@ -7,8 +7,9 @@ from pathlib import Path
 from wsi_ipf.core.errors import InputError, refuse
 from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.core.threads import Workers
-from wsi_ipf.experiment.folds import choose_folds, site_folds
+from wsi_ipf.experiment.folds import FOLDS_BESIDE_SITES, choose_folds, site_folds
 from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.cohort.caveats import Caveat
 from wsi_ipf.pathology.cohort.covariates import Covariate
 from wsi_ipf.pathology.cohort.sources import Failure, Inspection, class_problems, duplicate_problems
 from wsi_ipf.pathology.cohort.table import Row, caseless_problems, missing_files, read_cohort
@@ -28,6 +29,8 @@ class Cohort:
     stored: StoredCohort | None = None  # if its images are cut already
     covariates: Sequence[Covariate] = ()
     outlined: Outlined | None = None  # if an arm needs it
+    caveats: Sequence[Caveat] = ()  # of joining labels and covariates to its cases
+    marks: Sequence[str] = ()  # that came with the covariates
 
     @property
     def is_encoded(self) -> bool:
@@ -42,7 +45,7 @@ class Cohort:
         if recipe.site_folds:
             folds, problems = site_folds(classes, [(row.case, row.site) for row in placed], recipe.folds)
             if any(row.fold for row in rows):
-                problems.append("it has a `fold` column; remove it, or drop --site-folds")
+                problems.append(FOLDS_BESIDE_SITES)
             return folds, problems
         return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
 
@@ -62,9 +65,10 @@ def check_cohort(
         found = sorted({row.label for row in rows} - {""})
         others = tuple(label for label in found if not classes.is_positive(label))
         classes = Classes(positive=classes.positive, negative=others)
+    excluded = [row for row in rows if row.label and not classes.includes(row.label)]
     rows = [row for row in rows if classes.includes(row.label) or not row.label]
     if features:
-        inspection = take_in_features(rows, features, recipe.tiling, mpp, workers)
+        inspection = take_in_features(rows, features, recipe.tiling, mpp, workers, excluded)
         problems += space_problems(inspection.sources)
     elif named := next((row for row in rows if is_feature_file(row.path)), None):
         raise InputError(f"{table}: lists feature files, such as {named.path.name}. Give their folder with --features.")
@@ -89,6 +93,6 @@ def check_store(path: Path, labels: Path | None, recipe: Recipe, mpp: float | No
     classes, problems = recipe.classes_among(entry.label for entry in stored.entries)
     refuse(problems, labels or path)
     stored = stored.of_classes(classes)
-    cohort = Cohort(stored.rows, classes, Inspection(), stored)
+    cohort = Cohort(stored.rows, classes, Inspection(), stored, caveats=stored.caveats)
     refuse(cohort.folds(cohort.rows, recipe)[1], labels or path)
     return cohort

@@ -5,6 +5,8 @@ from typing import Any
 
 from classify.paired import CANNOT_TELL
 from wsi_ipf.pathology.report.measures import Measured
+from wsi_ipf.pathology.study.arms.clinical import CLINICAL_ARMS
+from wsi_ipf.pathology.study.baseline import lacks_clinical_data
 from wsi_ipf.pathology.study.plan import Plan, Run
 
 NO_CONCLUSION = "no conclusion"
@@ -27,10 +29,12 @@ def compare(plan: Plan, measured: Mapping[Run, Measured], generators_passed: boo
         if len(set(pair) & measured.keys()) == 2:
             pairs.setdefault(frozenset(pair), pair)
     rows = []
+    lacks_data = lacks_clinical_data(plan.shared.covariates, plan.shared.class_of)
     for first, second in pairs.values():
         differences = measured[first].minus(measured[second])
         barred = not generators_passed and (first.arm.synthetic or second.arm.synthetic)
-        if barred and differences["reading"] != CANNOT_TELL:
+        too_sparse = lacks_data and bool({first.arm.name, second.arm.name} & set(CLINICAL_ARMS))
+        if (barred or too_sparse) and differences["reading"] != CANNOT_TELL:
             differences["reading"] = NO_CONCLUSION
         rows.append(
             {

@@ -27,8 +27,9 @@ def request_digest(request: Request, cohort: Cohort, output: Path) -> str:
     stored = cohort.stored and (cohort.stored.store.key, repr(cohort.stored.entries), repr(cohort.stored.unread))
     found = repr(cohort.rows), sources, stored, cohort.inspection.failures, sorted(map(str, _sidecars(cohort)))
     outlines = cohort.outlined and list(map(cohort.outlined.digest_of, cohort.outlined.by_image))
+    joined = repr(cohort.covariates), cohort.caveats, cohort.marks
     gpus = signs_of_gpus() if request.needing_gpu else None
-    return digest(repr(request), found, outlines, repr(cohort.covariates), surroundings, gpus)
+    return digest(repr(request), found, outlines, joined, surroundings, gpus)
 
 
 def files_behind(named: Iterable[object], recipe: StudyRecipe, cohort: Cohort, tasks: Iterable[Task]) -> set[Path]:

@@ -1,8 +1,10 @@
 """A study that is ready to run."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from wsi_ipf.experiment.publishing import Publisher
+from wsi_ipf.pathology.cohort.caveats import Caveat
 from wsi_ipf.pathology.study.second_question import Arguments
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.shelf import Shelf
@@ -23,3 +25,4 @@ class Study(NamedTuple):
     folds: str  # how they were made: "stratified", "site" or "given"
     arms_left_out: tuple[str, ...]  # for want of a GPU
     arguments: Arguments
+    caveats: Sequence[Caveat]

@@ -2,18 +2,19 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.experiment.publishing import looks_warning
-from wsi_ipf.experiment.results import MODEL, Results, write_metrics, write_tables
+from wsi_ipf.experiment.results import MODEL, WHY_LEFT_OUT, Results, write_metrics, write_tables
 from wsi_ipf.experiment.results_table import write_results
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.record import Model
 from wsi_ipf.pathology.classifiers.scoring import read_scores, with_slide_scores
+from wsi_ipf.pathology.cohort.caveats import Caveat
 from wsi_ipf.pathology.report.measures import Measured, site_check
 from wsi_ipf.pathology.report.result_rows import study_results
 from wsi_ipf.pathology.report.tables import (
@@ -46,7 +47,7 @@ def publish(study: Study) -> Results:
     cases, slides, patches = _tables(plan, store, study.shelf)
     cases |= {run: noting_disagreement(cases[run], whole_slides(slides[run], store.view())) for run in slides}
     coverage = Coverage(store)
-    every_case = {run: _with_unscored(table, coverage) for run, table in cases.items()}
+    every_case = {run: _with_unjoined(_with_unscored(table, coverage), study.caveats) for run, table in cases.items()}
     tables = {"cases": _joined(every_case, plan), "slides": _joined(slides, plan), "patches": _joined(patches, plan)}
     write_tables(publisher.stage, tables)
 
@@ -65,9 +66,13 @@ def publish(study: Study) -> Results:
     if study.arms_left_out:
         metrics["arms_left_out"] = list(study.arms_left_out)
         metrics["finding"].append(left_out_notice(study.arms_left_out, plan.recipe.arms))
+    if unjoined := sorted({case for caveat in study.caveats if caveat.unjoined for case in caveat.cases}):
+        metrics["unjoined"] = unjoined
     metrics["warnings"] += disagreement_warnings(disagreeing(cases[plan.primary].query("repeat == 1")))
     metrics["warnings"] += covariate_warnings(plan.shared.covariates, plan.shared.class_of)
     metrics["warnings"] += looks_warning(metrics["earlier_looks"])
+    on_card = metrics | {"warnings": [*(caveat.without_cases for caveat in study.caveats), *metrics["warnings"]]}
+    metrics["warnings"] = [*(caveat.with_cases for caveat in study.caveats), *metrics["warnings"]]
 
     settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
     images = [(entry.name, entry.path, entry.part) for entry in (*store.entries, *store.unread)]
@@ -76,7 +81,7 @@ def publish(study: Study) -> Results:
         final = study.shelf.result(plan.final(study.shelf))
         write_metrics(publisher.stage, metrics)
         write_results(publisher.stage, study_results(metrics), metrics)
-        write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), metrics | card_findings(metrics))
+        write_card(Model.open(shutil.copytree(final.path, publisher.stage / MODEL)), on_card | card_findings(on_card))
         write_pages(study, cases, slides, patches, metrics, settings)
         publisher.publish(key, settings | {ARGUMENTS: study.arguments.model_dump(mode="json")}, final.lineage)
     return Results(publisher.folder, tables, metrics, study.left_out, tuple(marks))
@@ -121,6 +126,20 @@ def _with_unscored(cases: pd.DataFrame, coverage: Coverage) -> pd.DataFrame:
     run = ["backbone", "arm", "repeat"]
     repeats = [coverage.noted_in(rows, **dict(zip(run, key, strict=True))) for key, rows in cases.groupby(run)]
     return pd.concat(repeats, ignore_index=True)
+
+
+def _with_unjoined(cases: pd.DataFrame, caveats: Sequence[Caveat]) -> pd.DataFrame:
+    """Return the table with the reason in `left_out` for each scored case that lacks a row of covariates."""
+    reasons = defaultdict(list)
+    for caveat in caveats:
+        for case in caveat.cases if caveat.unjoined else ():
+            reasons[case].append(f"{caveat.sentence}.")
+    scored = cases["patches"] > 0
+    if not cases["case"][scored].isin(reasons).any():
+        return cases
+    rows = zip(cases["case"], scored, cases.get(WHY_LEFT_OUT, [""] * len(cases)), strict=True)
+    why = [" ".join([earlier, *reasons[case]]).strip() if is_scored else earlier for case, is_scored, earlier in rows]
+    return cases.assign(**{WHY_LEFT_OUT: why})
 
 
 def _joined(tables: Tables, plan: Plan) -> pd.DataFrame:

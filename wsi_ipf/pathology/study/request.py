@@ -101,10 +101,16 @@ def check(request: Request) -> Cohort:
         outlined = outlines_for_diagnosis(cohort.inspection.sources, request.recipe.findings.ignore, request.cohort)
         cohort = replace(cohort, outlined=outlined)
     own = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
-    earlier = as_paths(request.first.arguments.covariate_tables) if request.first else []
-    with explaining_kept(request.first, "To go without its covariates, give --covariates ''."):
-        covariates = study_covariates(names, [*own, *joined], earlier, cohort.rows, cohort.classes) if names else ()
-    return replace(cohort, covariates=covariates)
+    if not names:
+        return cohort
+    first = request.first
+    earlier = as_paths(first.arguments.covariate_tables) if first else []
+    kept_from = first if first and first.recipe.covariates == names else None
+    with explaining_kept(kept_from, "To go without its covariates, give --covariates ''."):
+        found = study_covariates(
+            names, [*own, *joined], cohort.rows, cohort.classes, earlier, request.different_patients
+        )
+    return replace(cohort, covariates=found.covariates, caveats=[*cohort.caveats, *found.caveats], marks=found.marks)
 
 
 def _checked_images(request: Request) -> Cohort:

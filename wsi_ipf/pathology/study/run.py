@@ -25,6 +25,7 @@ from wsi_ipf.experiment.results import (
     SLIDES,
     Results,
 )
+from wsi_ipf.pathology.cohort.caveats import merged_marks
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.adopting import adopted, share_features
 from wsi_ipf.pathology.store.patients import patients_in, received_set_marks
@@ -164,18 +165,21 @@ def _planned(request: Request, checked: Cohort, reporter: Reporter, dry: bool = 
             checked.covariates,
             encoder,
             checked.outlined,
+            checked.marks,
         )
         plan = Plan(shared, folds, audit_encoder, request.different_patients)
         applies = {"different-patients": request.different_patients, "leaking": recipe.primary_arm.leaks}
         marks = [*recipe.marks, *(mark for mark, applying in applies.items() if applying)]
         marks += received_set_marks(received.view, view) if received else ()
+        marks = merged_marks([*marks, *checked.marks])
         made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
         if request.first:
             publisher.reporter.say(request.first.notice(recipe))
         if arms_left_out:
             publisher.reporter.say(left_out_notice(arms_left_out, recipe.arms))
         failures = drafted.tiled.failures + drafted.tiled.empty
-        yield Study(plan, machines, shelf, publisher, failures, marks, made, arms_left_out, request.for_second_question)
+        arguments = request.for_second_question
+        yield Study(plan, machines, shelf, publisher, failures, marks, made, arms_left_out, arguments, checked.caveats)
         if checked.stored:  # for the next question that is put to it
             share_features(drafted.artifact.path, checked.stored.store.path)
 
@@ -213,6 +217,8 @@ def _tiled(request: Request, cohort: Cohort, publisher: Publisher, dry: bool = F
     path, stored = request.output / STORE, cohort.stored
     stores = [stored.store.path] if stored else []
     order = Order(inspection, request.recipe.tiling, stores, scheduler=request.scheduler, key_file=key_file)
+    for caveat in cohort.caveats:
+        publisher.reporter.say(caveat.with_cases)
     with claimed_store(path, order):
         if stored:
             for notice in stored.notices:

@@ -61,7 +61,9 @@ class FirstStudy:
         if arguments := artifact.settings_as(Recorded).arguments:
             return cls(path, recipe, arguments)
         usual = StudyRecipe.load(recipe.preset, None, covariates=recipe.covariates).arms
-        unnamed = arms_needing_gpu(recipe.preset, usual, named_arms(recipe.model_dump(include={"primary", "comparison"})))
+        unnamed = arms_needing_gpu(
+            recipe.preset, usual, named_arms(recipe.model_dump(include={"primary", "comparison"}))
+        )
         needing_gpu = unnamed if recipe.arms == usual else ()
         return cls(path, recipe, Arguments(backbones=recipe.backbones, encoder=recipe.encoder, needing_gpu=needing_gpu))
 

@@ -37,6 +37,7 @@ class SharedTasks:
     covariates: Sequence[Covariate] = ()
     encoder: Backbone | None = None  # takes the place of the backbones in the arms that leave theirs frozen
     outlined: Outlined | None = None
+    covariate_marks: Sequence[str] = ()
     teachers: dict[str, Teacher] = field(default_factory=dict)  # by backbone
     synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
     feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone

@@ -10,6 +10,7 @@ from wsi_ipf.pathology.report.wording import (
     site_warnings,
 )
 from wsi_ipf.pathology.study.arms import ARMS
+from wsi_ipf.pathology.study.comparisons import NO_CONCLUSION
 
 AS_WELL = 0.02  # a control this close in AUC does as well
 AUDIT = "the audit, which checks that they look like real tissue and copy none of it"
@@ -79,6 +80,8 @@ def _comparison(metrics: Metrics) -> str:
         cause = "failed" if metrics["synthetic"]["standing"] == "failed" else "were not put through"
         return f"No conclusion is drawn about {subject}, as they {cause} {AUDIT}."
     first, second = row["first"]["arm"], row["second"]["arm"]
+    if row["reading"] == NO_CONCLUSION:
+        return f"No conclusion is drawn between “{first}” and “{second}”, as many cases have no clinical data."
     if not row["auc"]:
         return f"The data cannot tell {_explained(first)} from {_explained(second)}, as {NO_PAIRS}."
     of_first, of_second = (_run_named(metrics, row[side]["name"])["case"] for side in ("first", "second"))

@@ -1,5 +1,6 @@
 """The arms that `--covariates` adds."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from wsi_ipf.pathology.study.arms.arm import Arm
@@ -18,8 +19,12 @@ def _alone(fold: "Fold") -> "Task":
 
 def _beside_slides(fold: "Fold") -> "Task":
     from wsi_ipf.pathology.classifiers.clinical.tasks import combined_task
+    from wsi_ipf.pathology.cohort.caveats import merged_marks
 
-    return combined_task(FROZEN.build(fold), fold.shared.covariate_set)
+    pooled = FROZEN.build(fold)
+    marks = merged_marks([*pooled.settings.marks, *fold.shared.covariate_marks])
+    marked = replace(pooled, settings=pooled.settings.model_copy(update={"marks": tuple(marks)}))
+    return combined_task(marked, fold.shared.covariate_set)
 
 
 CLINICAL = Arm(
