@@ -22,7 +22,7 @@ def _beside_slides(fold: "Fold") -> "Task":
     from wsi_ipf.pathology.cohort.caveats import merged_marks
 
     pooled = FROZEN.build(fold)
-    marks = merged_marks([*pooled.settings.marks, *fold.shared.covariate_marks])
+    marks = merged_marks([*fold.shared.recipe.marks, *fold.shared.covariate_marks])
     marked = replace(pooled, settings=pooled.settings.model_copy(update={"marks": tuple(marks)}))
     return combined_task(marked, fold.shared.covariate_set)
 
