@@ -110,3 +110,7 @@ def test_a_word_for_a_missing_value_leaves_a_column_numeric_however_common_it_is
 def test_another_common_word_among_measurements_is_refused(tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="'never', in a column of numbers"):
         read(tmp_path, ["20", "never", "never", "never", "40"])
+
+
+def test_a_unit_may_stand_in_full_width_brackets(tmp_path):
+    assert read(tmp_path, ["61"], "X\uff08years\uff09") == ([61], "years")

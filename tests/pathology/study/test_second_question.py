@@ -186,3 +186,12 @@ def test_what_a_released_study_did_not_record_is_asked_for(first, tmp_path, argu
     study = as_released(first.path, tmp_path / "study")
     with pytest.raises(wsi_ipf.InputError, match=remedy):
         wsi_ipf.run_study(study, tmp_path / "second", **arguments)
+
+
+def test_a_received_set_is_kept_until_generators_are_asked_for(first, tmp_path):
+    study = as_released(
+        first.path, tmp_path / "study", arms=["gan"], arguments={"backbones": ["x"], "synthetic": "set"}
+    )
+    assert asked_of(study, primary="gan").synthetic == "set"
+    assert asked_of(study, synthetic="other").synthetic == "other"
+    assert asked_of(study, generator={"model": "dcgan"}).synthetic is None

@@ -12,7 +12,9 @@ from wsi_ipf.core.tables import ColumnError, Record, columns_found, composed, re
 from wsi_ipf.pathology.cohort.cells import usual_unit
 from wsi_ipf.pathology.cohort.table import SEVERAL
 
-WITH_UNIT = re.compile(r"(?P<name>.+?)[\s_]*(?:[(\[](?P<bracketed>.*)[)\]]|, *(?P<after>.+)|(?P<percent>%.*))")
+WITH_UNIT = re.compile(
+    r"(?P<name>.+?)[\s_]*(?:[(\[\uff08](?P<bracketed>.*)[)\]\uff09]|, *(?P<after>.+)|(?P<percent>%.*))"
+)
 VOLUME = "_ml"  # how the CT commands end the name of a volume
 # The names that wsi-ipf gives to what it measures and scores.
 COMPUTED = re.compile(r".*probability.*|.*_(share|mm2|ml|hu)|ila_score|score|call|distance|skewness|kurtosis")

@@ -9,14 +9,13 @@ from wsi_ipf.core.settings import overridden
 from wsi_ipf.core.threads import Workers
 from wsi_ipf.pathology.cohort.inputs import Paths, as_paths, require_plausible_mpp
 from wsi_ipf.pathology.findings.outlines import outlines_for_diagnosis
-from wsi_ipf.pathology.study.arms.finetuned import GAN
 from wsi_ipf.pathology.study.baseline import study_covariates
 from wsi_ipf.pathology.study.checks import Cohort, check_cohort, check_store
 from wsi_ipf.pathology.study.given_features import holds_features, recipe_for_features
 from wsi_ipf.pathology.study.recipe import StudyRecipe, given_settings
 from wsi_ipf.pathology.study.second_question import Arguments, FirstStudy, explaining_kept, with_absolute_path
 from wsi_ipf.pathology.study.stored_cohort import StoredCohort
-from wsi_ipf.pathology.study.without_gpu import arms_needing_gpu, named_arms
+from wsi_ipf.pathology.study.without_gpu import arms_needing_gpu, named_arms, names_generator
 from wsi_ipf.workflow.artifacts import kind_of
 from wsi_ipf.workflow.machines import Devices, Scheduler
 
@@ -58,7 +57,7 @@ class Request:
             first = replace(first, keeps_backbones="backbones" in kept and not {"backbones", "pretrained"} & set(given))
             if kept.get("arms") and "arms" not in given:
                 # A received set has the first study's labels, and stands in for its generators.
-                if not labels and GAN.name not in named:
+                if not (labels or options.get("synthetic") or names_generator(given)):
                     options["synthetic"] = first.arguments.synthetic
                 named += [name for name in first.recipe.arms if name not in first.arguments.needing_gpu]
         if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE):
@@ -100,9 +99,9 @@ def check(request: Request) -> Cohort:
     if any(arm.needs_outlines for arm in request.recipe.chosen_arms):
         outlined = outlines_for_diagnosis(cohort.inspection.sources, request.recipe.findings.ignore, request.cohort)
         cohort = replace(cohort, outlined=outlined)
-    own = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
     if not names:
         return cohort
+    own = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
     first = request.first
     earlier = as_paths(first.arguments.covariate_tables) if first else []
     kept_from = first if first and first.recipe.covariates == names else None

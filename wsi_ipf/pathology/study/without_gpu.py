@@ -26,12 +26,15 @@ def named_arms(given: Mapping[str, Any], synthetic: object = None) -> list[str]:
     for key in ("arms", "comparison"):
         if isinstance(given.get(key), list | tuple):
             named += given[key]
-    generator = given.get("generator")
-    if synthetic or (isinstance(generator, Mapping) and generator.get("model")):
+    if synthetic or names_generator(given):
         named.append(GAN.name)
     if GAN.name in named:
         named += GAN.compared_with
     return [name for name in ARMS if name in named]
+
+
+def names_generator(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("generator"), Mapping) and "model" in given["generator"]
 
 
 def arms_needing_gpu(preset: str, arms: Sequence[str], named: Collection[str]) -> tuple[str, ...]:
