@@ -9,7 +9,8 @@ import pytest
 from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
 
 import wsi_ipf
-from wsi_ipf.workflow.likeness.sketches import alike, sketches_of
+from wsi_ipf.pathology.store import feature_parts
+from wsi_ipf.workflow.likeness.sketches import EXTREMES, alike, sketches_of
 
 CORNERS = np.array([(x, y) for y in (64, 128, 192) for x in (64, 128, 192, 256)])  # the tissue of `small_slide`
 QUICK = {"preset": "quick", "folds": 2, "arms": ["frozen"]}
@@ -244,3 +245,17 @@ def test_a_file_that_kept_the_glass_too_is_not_taken_for_misplaced(tmp_path):
     corners = np.array([(x, y) for y in range(0, 320, 64) for x in range(0, 384, 64)])
     write(tmp_path / "features/s0.h5", np.random.default_rng(9).normal(size=(30, 16)), corners=corners)
     assert len(wsi_ipf.tile_study(table, tmp_path / "out", features=tmp_path / "features", **QUICK).store) == 66
+
+
+def test_a_released_store_gains_the_sketch_of_extremes_and_keeps_its_key(tmp_path, monkeypatch):
+    def as_released(features):
+        return frozenset(sketch for sketch in sketches_of(features) if not sketch.startswith(EXTREMES))
+
+    arguments = cohort(tmp_path, 4), tmp_path / "out"
+    with monkeypatch.context() as patched:
+        patched.setattr(feature_parts, "VERSION", 1)
+        patched.setattr(feature_parts, "sketches_of", as_released)
+        before = wsi_ipf.tile_study(*arguments, features=tmp_path / "features", **QUICK).store
+    after = wsi_ipf.tile_study(*arguments, features=tmp_path / "features", **QUICK).store
+    assert after.key == before.key
+    assert len(after.view().lineage.sketches) == 2 * 4

@@ -18,6 +18,7 @@ from wsi_ipf.pathology.store import readers
 from wsi_ipf.pathology.store.feature_space import FeatureSpace
 from wsi_ipf.pathology.store.parts import read_records
 from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.workflow.likeness.sketches import EXTREMES
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.records import Record
 from wsi_ipf.workflow.tasks import Outcome
@@ -228,4 +229,6 @@ class Store:
 
 
 def lineage_name(lineage: Lineage) -> str:
-    return digest(lineage.to_json())
+    """Return its digest, less a sketch that released stores lack, so that those keep their keys when they gain it."""
+    sketches = frozenset(sketch for sketch in lineage.sketches if not sketch.startswith(EXTREMES))
+    return digest(replace(lineage, sketches=sketches).to_json())
