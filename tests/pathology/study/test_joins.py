@@ -166,3 +166,16 @@ def test_labels_from_another_table_are_not_undone_by_the_cohort_table(tmp_path):
     second = wsi_ipf.tile_study(store, tmp_path / "second", labels=labels, **SETTINGS).store.path
     os.utime(table)
     assert labels_in(second) == reviewed
+
+
+def test_caveats_and_marks_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
+    rows = [("n0", 1, "yes", "Drawn slides"), ("n1", 2, "no", "Drawn slides")]
+    scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))
+    model, new = study.results.path / "model", patch_cohort(tmp_path, 2, 1, "n", seed=1)
+    evaluated = wsi_ipf.evaluate(model, new, tmp_path / "evaluated", covariates_from=scans)
+    assert "drawn" in evaluated.marks
+    assert "lung mask is in doubt: 1 case (n0)" in " ".join(evaluated.metrics["warnings"])
+    wsi_ipf.predict(model, new, tmp_path / "scored", covariates_from=scans)
+    doubted, _ = read_rows(tmp_path / "scored/cases.csv")
+    assert "lung mask is in doubt" in doubted["covariates_in_doubt"]
+    assert "Drawn slides" in doubted["note"]

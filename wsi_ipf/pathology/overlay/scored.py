@@ -87,6 +87,8 @@ def caveat(case: Mapping[str, Any]) -> str:
         reasons.append(f"The training cases' mean stands in for its {missing}.")
     if unusual := case.get("covariates_unusual"):
         reasons.append(f"Its {unusual} is far from the training cases', so check the value and its unit.")
+    if doubt := case.get("covariates_in_doubt"):
+        reasons.append(doubt)
     return " ".join(reasons)
 
 

@@ -25,6 +25,7 @@ from wsi_ipf.experiment.results import (
     REPORT,
     SLIDES,
     Results,
+    with_note,
     write_metrics,
     write_tables,
 )
@@ -37,7 +38,7 @@ from wsi_ipf.pathology.classifiers.trained import Scores, Trained
 from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
 from wsi_ipf.pathology.overlay.folder import write_overlays
 from wsi_ipf.pathology.overlay.scored import scored_slides
-from wsi_ipf.pathology.prediction.covariates import ClinicalInput
+from wsi_ipf.pathology.prediction.covariates import CaseValues, ClinicalInput
 from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for
 from wsi_ipf.pathology.prediction.reasons.alike import training_patches
 from wsi_ipf.pathology.prediction.reasons.page import Prediction, write_prediction_report
@@ -104,7 +105,7 @@ def predict(
         view = tiled.store.view()
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
-        values, between = clinical.of(view), None
+        values, between = clinical.of(view, scored_against_labels=False), None
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
             by_tissue = scorer.score(view, update)
         if overlap:
@@ -112,12 +113,13 @@ def predict(
             denser = tile_for(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
             between = _score_between(scorer, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
-        tables, marks = _tables(trained, view, values.applied_to(by_tissue)), marks_of(trained)
+        tables = _tables(trained, view, values.applied_to(by_tissue))
+        marks = values.marks_with(marks_of(trained))
         cases, patches = values.noted_in(tables["cases"]), tables["patches"]
         seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
         coverage = Coverage(tiled.store)
         tables["cases"] = cases = coverage.noted_in(cases.assign(seen_in_training=cases["case"].map(seen)))
-        write_tables(publisher.stage, tables)
+        write_tables(publisher.stage, tables | {"cases": with_note(cases, marks)})
         slides = scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
         overlays = write_overlays(publisher, slides, marks, name_of(trained), coverage)
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
@@ -163,14 +165,14 @@ def evaluate(
         refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
-        values = clinical.of(view)
+        values = clinical.of(view, different_patients=different_patients)
         with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
             scores = values.applied_to(score_held_out(Trained(trained, device), view, different_patients, update))
         marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
         tables = _tables(trained, view, scores)
         tables["cases"] = values.noted_in(tables["cases"])
-        results = Results(output, tables, None, tiled.failures + tiled.empty, marks)
-        results = _publish_evaluation(publisher, results, trained, coverage, classes)
+        results = Results(output, tables, None, tiled.failures + tiled.empty, values.marks_with(marks))
+        results = _publish_evaluation(publisher, results, trained, coverage, classes, values)
         own_store.commit()
     return results
 
@@ -189,7 +191,7 @@ def _placed(
 
 
 def _publish_evaluation(
-    publisher: Publisher, scored: Results, model: Model, coverage: Coverage, classes: Classes
+    publisher: Publisher, scored: Results, model: Model, coverage: Coverage, classes: Classes, values: CaseValues
 ) -> Results:
     cases, patches, view = scored.cases, scored.patches, coverage.store.view(list(scored.cases["case"]))
     tables = {**scored.tables, "cases": coverage.noted_in(cases)}
@@ -208,6 +210,7 @@ def _publish_evaluation(
     metrics |= evaluation_findings(
         metrics, list(cases["case"][cases["far_from_training"] == "yes"]), disagreeing(cases)
     )
+    metrics["warnings"] += [caveat.with_cases for caveat in values.caveats]
     metrics["warnings"] += looks_warning(metrics["earlier_looks"])
     write_metrics(publisher.stage, metrics)
     write_results(publisher.stage, evaluation_results(metrics), metrics)

@@ -20,6 +20,9 @@ WARNINGS = {
     WHY_LEFT_OUT: Mark("Partly scored", "The call rests on the slides that could be scored."),
     "covariates_missing": Mark("Clinical values missing", "The training cases' mean stands in for them."),
     "covariates_unusual": Mark("Unusual clinical values", "Check each value and its unit."),
+    "covariates_in_doubt": Mark(
+        "Clinical values in doubt", "The table that they come from gives a reason; see cases.csv."
+    ),
 }
 
 

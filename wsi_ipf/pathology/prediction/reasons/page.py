@@ -57,7 +57,7 @@ def write_prediction_report(publisher: Publisher, predicted: Prediction, trainin
         "prediction.html",
         publisher.stage / REPORT,
         classes=model.job.classes,
-        marks=list(dict.fromkeys([*marks_of(model), *(evidence["marks"] if evidence else ())])),
+        marks=predicted.values.marks_with([*marks_of(model), *(evidence["marks"] if evidence else ())]),
         evidence=evidence,
         cases=cases,
         warned={mark: own for mark in WARNINGS.values() if (own := [case for case in cases if mark in case.warnings])},
