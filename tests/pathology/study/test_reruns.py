@@ -9,8 +9,10 @@ import pytest
 from made import TINY, read_rows, slide_cohort, small_slide, write_table
 
 import wsi_ipf
+from gan.families import ZERO_PADDED
 from wsi_ipf.core.digests import whole_digest
 from wsi_ipf.core.progress import Reporter
+from wsi_ipf.workflow.artifacts import Artifact
 
 SETTINGS = TINY | {"folds": 2, "tiling": {"size": 32}, "finetune": TINY["finetune"] | {"min_steps": 5}}
 OTHER_TILING = SETTINGS | {"tiling": {"size": 24}}
@@ -199,3 +201,13 @@ def test_work_may_lie_on_another_disk(study):
     scratch.parent.rename(study.root / "unmounted")
     with pytest.raises(wsi_ipf.InputError, match="links to"):
         wsi_ipf.run_study(study.table, out, **SETTINGS, arms=["count"])
+
+
+def test_a_study_keeps_the_generator_recipe_of_its_release(tmp_path):
+    table, out = patch_cohort(tmp_path / "patches", 4, 2), tmp_path / "out"
+    brief = {"max_channels": 4, "critic_channels": 8, "images": 2, "batch": 4}
+    settings = TINY | {"arms": ["gan"], "folds": 2, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
+    wsi_ipf.run_study(table, out, **settings | {"generator": brief | ZERO_PADDED})
+    assert not wsi_ipf.plan_study(table, out, **settings | {"generator": brief}).tasks
+    longer = wsi_ipf.run_study(table, out, **settings | {"generator": brief | {"images": 4}})
+    assert Artifact.open(longer.folder).settings["generator"]["periodic"]

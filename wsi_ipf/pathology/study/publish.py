@@ -41,6 +41,8 @@ from wsi_ipf.pathology.study.wording import card_findings, study_findings
 from wsi_ipf.workflow.artifacts import versions
 from wsi_ipf.workflow.shelf import Shelf
 
+TABLES_VERSION = 2  # raise it when the same scores give other tables, so that a rerun writes them again
+
 
 def publish(study: Study) -> Results:
     plan, publisher, store = study.plan, study.publisher, Store.of(study.plan.shared.store)
@@ -76,7 +78,7 @@ def publish(study: Study) -> Results:
 
     settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
     images = [(entry.name, entry.path, entry.part) for entry in (*store.entries, *store.unread)]
-    key = digest([task.key for task in plan.goals(study.shelf)], images, metrics, settings, versions())
+    key = digest([task.key for task in plan.goals(study.shelf)], images, metrics, settings, versions(), TABLES_VERSION)
     if not publisher.is_current(key):
         final = study.shelf.result(plan.final(study.shelf))
         write_metrics(publisher.stage, metrics)

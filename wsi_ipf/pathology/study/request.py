@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gan.settings import GanSettings
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.settings import overridden
 from wsi_ipf.core.threads import Workers
@@ -63,7 +64,7 @@ class Request:
         if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE):
             recipe = recipe_for_features(preset, config, settings)
         else:
-            recipe = StudyRecipe.load(preset, config, **settings)
+            recipe = StudyRecipe.load(preset, config, _generator_in(Path(output)), **settings)
         needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, named)
         return cls(Path(cohort), Path(output), recipe, **options, needing_gpu=needing_gpu, first=first)
 
@@ -83,6 +84,13 @@ class Request:
             synthetic=str(Path(self.synthetic).absolute()) if self.synthetic else None,
             needing_gpu=self.needing_gpu,
         )
+
+
+def _generator_in(output: Path) -> GanSettings | None:
+    """Return the settings of the generators behind the folder's results, if it has any."""
+    study = FirstStudy.open(output)
+    trained = study and not study.arguments.synthetic and any(arm.synthetic for arm in study.recipe.chosen_arms)
+    return study.recipe.generator if study and trained else None
 
 
 def _beneath(kept: dict[str, Any], given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:

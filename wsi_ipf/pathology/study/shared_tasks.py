@@ -17,7 +17,7 @@ from wsi_ipf.pathology.findings.outlines import Outlined
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.feature_space import FeatureSpace
 from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.synthesis.generators import generator_tasks
+from wsi_ipf.pathology.synthesis.generators import generator_tasks, pretrained_networks
 from wsi_ipf.pathology.synthesis.received import ReceivedSet
 from wsi_ipf.pathology.synthesis.sampling import sample_task
 from wsi_ipf.workflow.artifacts import Artifact
@@ -51,6 +51,11 @@ class SharedTasks:
     def synthetic_patches(self) -> int:
         """In one set."""
         return len(self.received.view) if self.received else len(self.classes.names) * self.recipe.synthetic_per_class
+
+    @cached_property
+    def critic_networks(self) -> dict[str, Backbone]:
+        """The pretrained networks that generators train with. Checking their weights takes seconds."""
+        return pretrained_networks(self.recipe)
 
     @cached_property
     def covariate_set(self) -> Task:
@@ -92,7 +97,9 @@ class SharedTasks:
     def synthetic(self, split: str, cases: Sequence[str]) -> Task:
         if split not in self.synthetic_sets:
             recipe = self.recipe
-            generators = generator_tasks(split, self.store, self.by_class(cases), self.classes.roles, recipe)
+            generators = generator_tasks(
+                split, self.store, self.by_class(cases), self.classes.roles, recipe, self.critic_networks
+            )
             per_class = recipe.synthetic_per_class
             self.synthetic_sets[split] = sample_task(f"{split}/synthetic", generators, per_class, recipe.seed)
         return self.synthetic_sets[split]

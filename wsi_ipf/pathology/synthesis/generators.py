@@ -39,7 +39,9 @@ from wsi_ipf.workflow.training import save_state, train_to_end
 UNLABELLED = "unlabelled"
 
 
-def generator_task(name: str, store: Artifact, cases: Mapping[str, Sequence[str]], recipe: Recipe) -> Task:
+def generator_task(
+    name: str, store: Artifact, cases: Mapping[str, Sequence[str]], recipe: Recipe, pretrained: Mapping[str, Backbone]
+) -> Task:
     """Generators never work at a higher resolution than the store's."""
     largest = min(Store.of(store).size, recipe.generator.resolution)
     try:
@@ -48,7 +50,6 @@ def generator_task(name: str, store: Artifact, cases: Mapping[str, Sequence[str]
         raise InputError(
             f"{store.path}: its patches are too small: {error}. Cut them with a larger --size, or choose another model."
         ) from error
-    pretrained = pretrained_networks(recipe)
     job = GeneratorJob(
         cases={label: digests_of(found) for label, found in sorted(cases.items())},
         gan=settings,
@@ -66,12 +67,20 @@ def pretrained_networks(recipe: Recipe) -> dict[str, Backbone]:
 
 
 def generator_tasks(
-    folder: str, store: Artifact, cases: Mapping[str, Sequence[str]], roles: Mapping[str, str], recipe: Recipe
+    folder: str,
+    store: Artifact,
+    cases: Mapping[str, Sequence[str]],
+    roles: Mapping[str, str],
+    recipe: Recipe,
+    pretrained: Mapping[str, Backbone],
 ) -> list[Task]:
     """A task for each network, so that several devices can share the work. `roles` names each class's task."""
     if FAMILIES[recipe.generator.model].conditional:
-        return [generator_task(f"{folder}/generator", store, cases, recipe)]
-    return [generator_task(f"{folder}/generator-{roles[name]}", store, {name: cases[name]}, recipe) for name in cases]
+        return [generator_task(f"{folder}/generator", store, cases, recipe, pretrained)]
+    return [
+        generator_task(f"{folder}/generator-{roles[name]}", store, {name: cases[name]}, recipe, pretrained)
+        for name in cases
+    ]
 
 
 class StorePatches:
@@ -148,7 +157,7 @@ def train_generator(
         raise InputError(f"{store}: has no patches labelled {label}. Give --label one of {', '.join(sorted(cases))}.")
     learned = Store.of(artifact).view([case for found in chosen.values() for case in found])
     refuse(training_problems(learned), store)
-    task = generator_task("generator", artifact, chosen, recipe)
+    task = generator_task("generator", artifact, chosen, recipe, pretrained_networks(recipe))
     reporter.say(f"The model is {recipe.generator.model}.")
     for notice in recipe_notices(recipe.generator):
         reporter.say(notice)
