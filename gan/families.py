@@ -178,6 +178,8 @@ register(
                 "colour_jitter": 0,
                 "warm_up": 50,
                 "glare_penalty": 10,
+                "vit": False,  # it would more than double the time of a trial
+                "rotation": 0,  # at 64 px, resampling hides the nuclei from the critic
             },
         },
         earlier_presets={

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made import TINY, read_rows, slide_cohort, small_slide, write_table
+from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
 
 import wsi_ipf
 from gan.families import ZERO_PADDED
@@ -210,4 +210,4 @@ def test_a_study_keeps_the_generator_recipe_of_its_release(tmp_path):
     wsi_ipf.run_study(table, out, **settings | {"generator": brief | ZERO_PADDED})
     assert not wsi_ipf.plan_study(table, out, **settings | {"generator": brief}).tasks
     longer = wsi_ipf.run_study(table, out, **settings | {"generator": brief | {"images": 4}})
-    assert Artifact.open(longer.folder).settings["generator"]["periodic"]
+    assert Artifact.open(longer.path).settings["generator"]["periodic"]
