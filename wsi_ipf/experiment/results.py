@@ -59,5 +59,10 @@ def with_note(table: "pd.DataFrame", marks: Sequence[str]) -> "pd.DataFrame":
     return table.assign(**{NOTE: "; ".join(MARKS[mark].title for mark in marks)}) if marks else table
 
 
+def with_seen(tables: Mapping[str, "pd.DataFrame"], seen: Mapping[str, str]) -> dict[str, "pd.DataFrame"]:
+    """Return the tables with each case's `seen_in_training`, so that no score can be joined without it."""
+    return {name: table.assign(seen_in_training=table["case"].map(seen)) for name, table in tables.items()}
+
+
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     write_json(folder / METRICS, metrics)

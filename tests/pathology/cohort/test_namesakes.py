@@ -29,6 +29,11 @@ def file_of(root, files, slides):
         (["Jones/HE.h5"], ["Smith slides/Smith/HE.svs"]),
         (["Jones/S-1234.h5"], ["Smith S-1234.svs", "Jones S-9999.svs"]),
         (["HE.h5", "P77-HE.h5"], ["P12 P12/HE.svs", "P77 P77/HE.svs"]),
+        (["S20-77A/HE.h5"], ["P12 slides/S19-1234/HE.svs"]),
+        (["Jones/HE.h5"], ["P12 slides/Smith/HE.svs"]),
+        (["case77/HE_001.h5"], ["P12 slides/P12/HE_001.svs"]),
+        (["case77/Image_0001.h5"], ["P12 slides/P12/Image_0001.svs"]),
+        (["P77b/scan1/HE.h5"], ["P12 slides/P12/scan1/HE.svs"]),
         (["7/1.h5"], ["1 slides/1/1.svs"]),
     ],
 )
@@ -46,11 +51,21 @@ def test_another_patients_file_is_refused(tmp_path, files, slides):
         (["HE.h5"], ["P12 slides/P12/HE.svs"]),
         (["h5_files/S-1234.h5"], ["P12 slides/P12/S-1234.svs"]),
         (["20x_256px/features_uni_v1/upper.h5"], ["P12 slides/upper.svs"]),
+        (["h5_files/lungA.h5"], ["P1 slides/P1/lungA.svs", "P2 slides/P2/lungB.svs"]),
+        (["224/S19-1234.h5"], ["P12 2024/slides/S19-1234.svs"]),
         (["batch1/P12_HE.h5"], ["P12 batch2/P12_HE.svs"]),
     ],
 )
 def test_a_slides_own_file_is_found(tmp_path, files, slides):
     assert file_of(tmp_path, files, slides) == files[0]
+
+
+def test_another_patients_folder_is_refused_when_it_is_given_itself(tmp_path):
+    (tmp_path / "P77").mkdir()
+    (tmp_path / "P77/HE.h5").touch()
+    row = Row(tmp_path / "slides/P12/HE.svs", "P12")
+    with pytest.raises(wsi_ipf.SlideError, match="may be another slide's"):
+        Folder(tmp_path / "P77", [row]).file_of(row)
 
 
 @pytest.mark.parametrize(("folder", "expected"), [("P12", "scans/regions/P12/HE.geojson"), ("P77", None)])

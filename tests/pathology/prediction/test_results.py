@@ -59,6 +59,8 @@ def test_predict_draws_overlays_and_marks_seen_cases(lab, tmp_path, run):
     assert (status, "bad.svs" in text) == (1, True)
     cases = read_rows(tmp_path / "out/cases.csv")
     assert [row["seen_in_training"] for row in cases] == ["content", "no", ""]
+    for table in ("slides.csv", "patches.csv"):
+        assert {row["seen_in_training"] for row in read_rows(tmp_path / "out" / table)} == {"content", "no"}
     assert (cases[2]["case"], cases[2]["call"], "bad: not scored" in text) == ("bad", "not scored", True)
     assert sorted(path.name for path in (tmp_path / "out/overlays").glob("*.png")) == ["new1.png", "s0.png"]
 

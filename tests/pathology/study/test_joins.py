@@ -168,6 +168,26 @@ def test_labels_from_another_table_are_not_undone_by_the_cohort_table(tmp_path):
     assert labels_in(second) == reviewed
 
 
+def test_a_store_that_does_not_say_where_its_labels_came_from_follows_no_table(tmp_path):
+    table = patch_cohort(tmp_path, 10, 1)
+    store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
+    labels = write_table(tmp_path / "labels.csv", (LABELS | {"p0": "NSIP"}).items(), ("case", "label"))
+    second = wsi_ipf.tile_study(store, tmp_path / "second", labels=labels, **SETTINGS).store.path
+    manifest = json.loads((second / "manifest.json").read_text())
+    for entry in manifest["details"]["entries"]:
+        del entry["labels_from"]  # as earlier releases wrote it
+    (second / "manifest.json").write_text(json.dumps(manifest))
+    later = (second / "manifest.json").stat().st_mtime + 1
+    os.utime(table, (later, later))
+    with pytest.raises(wsi_ipf.InputError, match="Give --labels"):
+        labels_in(second)
+
+
+def test_a_score_that_was_pasted_under_another_name_is_refused(tmp_path):
+    with pytest.raises(wsi_ipf.LeakError):
+        joined(values(tmp_path / "t.csv", "ai_score", seen_in_training="content", path="a.svs"), "ai_score")
+
+
 def test_caveats_and_marks_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
     rows = [("n0", 1, "yes", "Drawn slides"), ("n1", 2, "no", "Drawn slides")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))

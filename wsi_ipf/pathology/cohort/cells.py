@@ -8,7 +8,8 @@ from typing import NamedTuple
 from wsi_ipf.core.names import canonical
 from wsi_ipf.core.tables import NO_VALUE
 
-MISSING = re.compile(rf"'?[-\u2013\u2014.?/_* ]*|[\[(<]?#?n[./ ]*[adkr]\.?[\])>]?|{NO_VALUE.pattern}", re.IGNORECASE)
+MISSING = re.compile(rf"'?[-\u2013\u2014.?/_* ]*|[\[(<]?#?n[./ ]*[adk]\.?[\])>]?|{NO_VALUE.pattern}", re.IGNORECASE)
+NOT_REPORTED = re.compile(r"[\[(<]?n[./ ]*r\.?[\])>]?", re.IGNORECASE)  # among words, NR is a non-responder
 PLUSES = re.compile(r"[1-4]?\++")
 # A letter that is joined to a number, as in stage 2b, is no unit.
 QUANTITY = re.compile(
@@ -89,7 +90,9 @@ def has_signs(cells: Iterable[str]) -> bool:
     return any(map(PLUSES.fullmatch, cells))
 
 
-def is_missing(cell: str, among_signs: bool) -> bool:
+def is_missing(cell: str, among_signs: bool, among_numbers: bool = False) -> bool:
+    if among_numbers and NOT_REPORTED.fullmatch(cell):
+        return True
     return bool(MISSING.fullmatch(cell)) and not (among_signs and canonical(cell) == "-")
 
 

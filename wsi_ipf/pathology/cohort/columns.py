@@ -18,6 +18,7 @@ WITH_UNIT = re.compile(
 VOLUME = "_ml"  # how the CT commands end the name of a volume
 # The names that wsi-ipf gives to what it measures and scores.
 COMPUTED = re.compile(r".*probability.*|.*_(share|mm2|ml|hu)|ila_score|score|call|distance|skewness|kurtosis")
+RENAMED_SCORE = re.compile(r"score|risk|prob|prediction|model|logit|\bai\b")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Cell:
     @property
     def is_computed(self) -> bool:
         """Whether its row's caveats concern it. A cohort table holds the clinic's own columns beside pasted ones."""
-        return "path" not in self.row or bool(COMPUTED.fullmatch(self.heading))
+        return "path" not in self.row or bool(COMPUTED.fullmatch(self.heading) or RENAMED_SCORE.search(self.heading))
 
     def flags(self, heading: str) -> set[str]:
         """Return the words in another cell of its row, in lower case."""

@@ -38,7 +38,9 @@ def read_covariates(
     covariates, problems = [], []
     for column in columns:
         among_signs = column.name in signed or has_signs(cell.text for cell in column.cells)
-        cells = [cell for cell in column.cells if cell.case in spelled and not is_missing(cell.text, among_signs)]
+        among_numbers = numeric[column.name] if numeric else any(Quantity.of(cell.text) for cell in column.cells)
+        own = [cell for cell in column.cells if cell.case in spelled]
+        cells = [cell for cell in own if not is_missing(cell.text, among_signs, among_numbers)]
         reader = _Reader(column.name, cells)
         covariates.append(reader.covariate(spelled, numeric[column.name] if numeric else None))
         problems += list(dict.fromkeys(reader.problems))[:MAX_PER_COLUMN]

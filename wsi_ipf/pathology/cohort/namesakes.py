@@ -11,7 +11,11 @@ from wsi_ipf.pathology.cohort.file_names import ids_of, words_of
 from wsi_ipf.pathology.cohort.table import Row
 
 NEAREST_FOLDERS = 3  # above a slide; those further up say where the archive is, and not whose the slide is
-ACCESSION_NUMBER = re.compile(r"\d{3}")
+ACCESSION_NUMBER = re.compile(r"\d{4}")
+# What any patient's slide may be called: a stain, a scanner's word or a small number.
+GENERIC_NAME = re.compile(r"(h[&_-]?e|image|img|slide|scan|section|wsi)[\W_]*\d*[a-z]?|[a-z]?\d{1,3}", re.IGNORECASE)
+# How extractors and annotation tools name their folders, which are no patient's.
+PROGRAMS_FOLDER = re.compile(r"h5|feat|embed|patch|tile|\d(x|px|um)|region|annot|outline|geojson|qupath|^rois?$")
 
 
 class Namesakes:
@@ -37,17 +41,20 @@ class Namesakes:
         folders = {canonical(name) for name in file.parent.relative_to(searched).parts}
         if case in folders:
             return True
-        if root in self._cases - own - {""}:
+        others = folders - own
+        if root in self._cases - own - {""} or others & (self._cases | self._folders):
             return False
-        own_shapes = set(map(_shape, own))
-        if any(name in self._cases or name in self._folders or _shape(name) in own_shapes for name in folders - own):
-            return False
-        has_bare_name = folded(row.path.name).startswith(folded(file.stem))  # not such as `P12-HE`
-        if nearest[-1] in {root, *folders} or not has_bare_name:
+        is_generic = bool(GENERIC_NAME.fullmatch(row.path.stem))
+        if ACCESSION_NUMBER.search(row.path.stem) and not is_generic and not is_shared:
             return True
-        # Nothing in the file's path says whose it is, so the slide's name alone must.
-        is_told_by_folder = case in nearest and not ACCESSION_NUMBER.search(row.path.stem)
-        return not is_shared and not (is_told_by_folder and folders)
+        if set(map(_shape, others)) & set(map(_shape, own)) or (root not in own and _shape(root) == _shape(case)):
+            return False
+        if not folded(row.path.name).startswith(folded(file.stem)):  # such as `P12-HE`
+            return True
+        is_told_by_folder = is_generic or case in nearest
+        if is_told_by_folder and not all(map(PROGRAMS_FOLDER.search, others)):
+            return False
+        return nearest[-1] in {root, *folders} or not is_shared
 
 
 def _shape(name: str) -> str:

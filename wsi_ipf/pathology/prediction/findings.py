@@ -7,7 +7,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, counted
 from wsi_ipf.experiment.backbones import check_registered
 from wsi_ipf.experiment.guard import unchecked_marks
 from wsi_ipf.experiment.publishing import publishing
-from wsi_ipf.experiment.results import CASES, OVERLAYS, Results, with_note, write_tables
+from wsi_ipf.experiment.results import CASES, OVERLAYS, Results, with_note, with_seen, write_tables
 from wsi_ipf.pathology.cohort.inputs import Paths
 from wsi_ipf.pathology.findings import mapped
 from wsi_ipf.pathology.findings.inputs import STORE
@@ -49,8 +49,7 @@ def predict_findings(
                 MappedImage(tiled.store, entry, trained.findings, calls, caveat({"seen_in_training": seen[entry.case]}))
                 for entry, calls in map_new_images(trained.path, trained.job.backbone.encoder, view, device, update)
             ]
-        tables = share_tables(images)
-        tables[mapped.CASES]["seen_in_training"] = tables[mapped.CASES]["case"].map(seen)
+        tables = with_seen(share_tables(images), seen)
         tables[mapped.CASES] = Coverage(tiled.store).noted_in(tables[mapped.CASES])
         write_tables(publisher.stage, tables | {mapped.CASES: with_note(tables[mapped.CASES], marks)})
         write_maps(publisher, images, marks)

@@ -26,6 +26,7 @@ from wsi_ipf.experiment.results import (
     SLIDES,
     Results,
     with_note,
+    with_seen,
     write_metrics,
     write_tables,
 )
@@ -118,7 +119,8 @@ def predict(
         cases, patches = values.noted_in(tables["cases"]), tables["patches"]
         seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
         coverage = Coverage(tiled.store)
-        tables["cases"] = cases = coverage.noted_in(cases.assign(seen_in_training=cases["case"].map(seen)))
+        tables = with_seen(tables | {"cases": cases}, seen)
+        tables["cases"] = cases = coverage.noted_in(tables["cases"])
         write_tables(publisher.stage, tables | {"cases": with_note(cases, marks)})
         slides = scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
         overlays = write_overlays(publisher, slides, marks, name_of(trained), coverage)
@@ -212,6 +214,7 @@ def _publish_evaluation(
     )
     metrics["warnings"] += [caveat.with_cases for caveat in values.caveats]
     metrics["warnings"] += looks_warning(metrics["earlier_looks"])
+    write_tables(publisher.stage, {"cases": with_note(tables["cases"], scored.marks)})  # a note makes no new look
     write_metrics(publisher.stage, metrics)
     write_results(publisher.stage, evaluation_results(metrics), metrics)
     own = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too

@@ -33,7 +33,7 @@ class StoredCohort:
         """`labels` is a table of the cases to use. Its labels, sites and folds replace the store's."""
         store = Store.open(path)
         require_real(store.view())
-        named, notices = _corrected([*store.entries, *store.unread], path, relabelling=bool(labels))
+        named, notices = _corrected(store, relabelling=bool(labels))
         caveats: list[Caveat] = []
         if labels:
             named, caveats = _relabelled(named, labels, path)
@@ -116,24 +116,26 @@ def _patients_in(labels: Path) -> dict[str, Row]:
     return {canonical(patient.case): patient for patient in patients}
 
 
-def _corrected(entries: list[Entry], store: Path, relabelling: bool) -> tuple[list[Entry], list[str]]:
+def _corrected(opened: Store, relabelling: bool) -> tuple[list[Entry], list[str]]:
     """Return the entries as their tables now have them, and a notice for each table that was corrected."""
-    by_table = defaultdict(list)
-    for entry in entries:
+    store, by_table = opened.path, defaultdict(list)
+    # An earlier release did not record `labels_from`, so its labels may never have been the table's.
+    knows_its_tables = opened.artifact is not None and "labels_from" in opened.artifact.details["entries"][0]
+    for entry in [*opened.entries, *opened.unread]:
         by_table[entry.labels_from or entry.table].append(entry)
     corrected, notices = [], []
     for name, own in by_table.items():
         table = Path(name or "")
         now = _as_listed(own, table) if table.is_file() else own
         changed = sorted({new.case for old, new in zip(own, now, strict=True) if old != new})
-        # An earlier release did not record `labels_from`, so its labels may never have been this table's.
         old_labels, new_labels = ({canonical(entry.label) for entry in some} - {""} for some in (own, now))
         is_other_question = old_labels and old_labels.isdisjoint(new_labels)
-        if changed and not is_other_question and table.stat().st_mtime_ns > (store / MANIFEST).stat().st_mtime_ns:
+        disputed = sorted({old.case for old, new in zip(own, now, strict=True) if old.label != new.label})
+        is_correction = changed and not is_other_question and (knows_its_tables or not disputed)
+        if is_correction and table.stat().st_mtime_ns > (store / MANIFEST).stat().st_mtime_ns:
             corrected += now
             notices.append(f"{table} was corrected since {store} was written, and is followed: {named_cases(changed)}.")
             continue
-        disputed = sorted({old.case for old, new in zip(own, now, strict=True) if old.label != new.label})
         if disputed and not is_other_question and not relabelling:
             raise InputError(
                 f"{store}: has other labels than {table} for {named_cases(disputed)}. "
