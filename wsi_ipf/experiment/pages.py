@@ -9,7 +9,6 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from classify.metrics import THRESHOLD
 from wsi_ipf.core.files import write_text
 from wsi_ipf.core.progress import counted
 from wsi_ipf.experiment.marks import MARKS
@@ -41,6 +40,8 @@ def figure(value: float | None) -> str:
 
 def probability_text(probability: float, digits: int = 2) -> str:
     """Return a probability in so many digits. Rounding never lifts one to the threshold that it missed."""
+    from classify.metrics import THRESHOLD  # it loads scipy, which `tile` and an idle study do without
+
     if probability < THRESHOLD:
         probability = min(probability, THRESHOLD - 10**-digits)
     return f"{probability:.{digits}f}"

@@ -66,7 +66,7 @@ def _devices() -> Iterator[Check]:
     if not gpus.gpu_numbers():
         driver = shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
         remedy = "Check CUDA_VISIBLE_DEVICES, and install the build of torch that pytorch.org names for your driver."
-        without = "Without one, give a study --arms frozen,colour,count, or --preset quick for a trial of the GAN."
+        without = "Without one, a study leaves out the arms that train networks. --preset quick is a trial of the GAN."
         yield Check("Devices", "note", "torch sees no GPU", remedy if driver else without)
 
 
