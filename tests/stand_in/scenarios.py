@@ -25,7 +25,7 @@ from wsi_ipf.workflow import replay, training
 CARDS = {"sm_90": ((9, 0), torch.bfloat16), "sm_75": ((7, 5), torch.float16)}
 FEW_STEPS = {"epochs": 0.01, "min_steps": 2, "batch": 4}
 SMALL_GAN = {"resolution": 32, "max_channels": 8, "critic_channels": 8, "images": 48, "batch": 4, "max_batch": 4}
-SMALL_GAN |= {"periodic": True, "softplus": True, "vit": True, "rotation": 0.6}  # as under `standard`
+SMALL_GAN |= {"periodic": True, "softplus": True, "rotation": 0.6}
 BRIEF = TINY | dict.fromkeys(("pretrain", "finetune", "mil"), FEW_STEPS) | {"synthetic_per_class": 8}
 
 
@@ -144,7 +144,10 @@ def test_steps_never_wait_for_the_device_and_stay_plain_without_graphs(
         if model == "classifier":
             wsi_ipf.train(store, tmp_path / "out", **BRIEF | {"finetune": FEW_STEPS | {"min_steps": 1000}})
         else:
-            wsi_ipf.train_generator(store, tmp_path / "out", **BRIEF | {"generator": small(model) | {"images": 4000}})
+            generator = small(model) | {"images": 4000}
+            if model == "projected":
+                generator |= {"vit": True, "batch": 2}  # only here, as it is slow on the stand-in
+            wsi_ipf.train_generator(store, tmp_path / "out", **BRIEF | {"generator": generator})
     assert NO_GRAPHS in caplog.text
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made_findings import SETTINGS, outlined_cohort, table_of, write_outlines
+from made_findings import SETTINGS, outlined_cohort, outlined_slide, table_of, write_outlines
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest
@@ -21,8 +21,9 @@ ORDER = [0, 11, 1, 10, 2, 9, 3, 8, 4, 7, 5, 6]  # so that the outlined cases hav
 def diagnosed(tmp_path_factory):
     """The cases with more fibrosis are IPF."""
     root = tmp_path_factory.mktemp("arm")
-    _, drawn = outlined_cohort(root, CASES)
-    shapes = {f"c{n}": drawn[f"c{n}"] for n in ORDER}
+    # With no gap between the classes, a CPU's rounding would decide the order of the two cases at their border.
+    widths = [*range(84, 126, 7), *range(184, 226, 7)]
+    shapes = {f"c{n}": outlined_slide(root / f"c{n}.svs", n, widths[n]) for n in ORDER}
     table = table_of(root / "labelled.csv", shapes, 6, ["IPF" if n >= CASES / 2 else "NSIP" for n in ORDER])
     results = wsi_ipf.run_study(table, root / "out", **ARM)
     return SimpleNamespace(root=root, table=table, shapes=shapes, results=results, out=root / "out")

@@ -138,6 +138,7 @@ def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_pa
 def test_a_generators_export_carries_its_audits_and_no_path(said, generator, original, monkeypatch, tmp_path):
     if said == "passed an audit":
         monkeypatch.setattr(measure, "_likeness_failures", lambda *arguments: [])
+        monkeypatch.setattr(measure, "_pattern_failures", lambda *arguments: [])
     sample = wsi_ipf.sample(generator, tmp_path / "sample", 8).path
     audit(sample, original)
     sent = wsi_ipf.export(generator, tmp_path / "away/sent")

@@ -28,6 +28,7 @@ def labs(tmp_path_factory):
 def passing_audit(small_audit_encoder, monkeypatch):
     """Stands in for good generators: none that trains in a second passes."""
     monkeypatch.setattr(measure, "_likeness_failures", lambda *arguments: [])
+    monkeypatch.setattr(measure, "_pattern_failures", lambda *arguments: [])
 
 
 def final_models(results):

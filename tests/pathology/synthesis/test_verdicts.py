@@ -27,8 +27,13 @@ def synthetic(lab, tmp_path):
 
 @pytest.fixture
 def easy(monkeypatch):
-    """Call it, and any likeness is enough."""
-    return lambda: monkeypatch.setattr(measure, "_likeness_failures", lambda synthetic, real: [])
+    """Call it, and the noise of a generator that has hardly trained is enough."""
+
+    def accept_noise():
+        monkeypatch.setattr(measure, "_likeness_failures", lambda synthetic, real: [])
+        monkeypatch.setattr(measure, "_pattern_failures", lambda pattern: [])
+
+    return accept_noise
 
 
 def test_a_failure_exits_1_and_outlasts_an_easier_audit(lab, synthetic, easy, run, tmp_path):
