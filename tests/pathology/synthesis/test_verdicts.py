@@ -129,3 +129,11 @@ def test_a_study_audits_a_received_set_with_its_own_labels_and_size(lab, synthet
     audit = Audit.of(run_alone(task, tmp_path / "task", "cpu", SILENT))
     assert (audit.verdict.failures.keys(), audit.labels["IPF"].searched) == (cases.keys(), "other images")
     assert audit.against.endswith("of 4 cases, at 32 px")
+
+
+def test_an_audit_from_before_fixed_patterns_is_written_back_as_it_was(lab, synthetic, tmp_path):
+    """An export's key is made from it, so otherwise a released export would not be found finished."""
+    recorded = wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
+    for figures in recorded.values():
+        del figures["fixed_pattern"]
+    assert Audit.model_validate(recorded).model_dump(mode="json") == recorded

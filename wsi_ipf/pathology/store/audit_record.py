@@ -1,9 +1,9 @@
 """What an audit found. It lies here, below the audit itself, because it travels with stores and their exports."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import RootModel
+from pydantic import RootModel, SerializerFunctionWrapHandler, model_serializer
 
 from wsi_ipf.core.progress import counted
 from wsi_ipf.workflow.artifacts import Artifact
@@ -65,6 +65,14 @@ class Figures(Nearness, Distances):
     caveat: str | None = None
     against: Reference | None = None  # version 0.1 did not record it
     compared: Mapping[str, "Figures"] = {}
+
+    @model_serializer(mode="wrap")
+    def _as_recorded(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out what an earlier audit did not measure, so that its digest, and its export's, stay the same."""
+        values = serialize(self)
+        if self.fixed_pattern is None:
+            values.pop("fixed_pattern", None)
+        return values
 
 
 class Audit(RootModel[dict[str, Figures]]):
