@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from wsi_ipf.workflow import gpus
 
@@ -47,7 +47,3 @@ class Compute:
     def has_room_for(self, size_bytes: int) -> bool:
         """Return whether the device is a GPU on which so much training data can stay."""
         return self.device.type == "cuda" and size_bytes < RESIDENT_SHARE * gpus.free_bytes(self.device)
-
-    def resident(self, data: Tensor) -> Tensor:
-        """The data on the device if it fits there, and otherwise where it is."""
-        return data.to(self.device) if self.has_room_for(data.nbytes) else data

@@ -48,9 +48,8 @@ def _released_key_of(source: Task | Artifact, task: Task, recorded: Mapping[str,
     assert isinstance(source, Task)
     sampled = {whole: sample for sample, whole in _weights_digests(source).items()}
     settings = source.settings.model_dump(mode="json", exclude_unset=True)
-    if (
-        source.step == task.step
-    ):  # `train` deletes its pretrained model, which had the fine-tuned one's fields and marks
+    # `train` deletes its pretrained model, which had the fine-tuned one's fields and marks.
+    if source.step == task.step:
         settings = _with_fields_of(source.settings.model_dump(mode="json"), recorded) | {"marks": recorded["marks"]}
     return _released_key(source, _replaced(settings, sampled), find)
 

@@ -50,10 +50,10 @@ def preset_values(preset: str, asked: Mapping[str, Any], recorded: GanSettings |
     if "images" in asked:  # a length in images replaces the preset's length in epochs
         values.pop("epochs", None)
     earlier = values | dict(family.earlier_presets.get(preset, {}))
-    return earlier if recorded and _describe({**earlier, **asked}, recorded) else values
+    return earlier if recorded and _match({**earlier, **asked}, recorded) else values
 
 
-def _describe(values: Mapping[str, Any], recorded: GanSettings) -> bool:
+def _match(values: Mapping[str, Any], recorded: GanSettings) -> bool:
     """Return whether the values give the recorded settings. A small store may have lowered the resolution."""
     try:
         return _validated({**values, "resolution": recorded.resolution}) == recorded

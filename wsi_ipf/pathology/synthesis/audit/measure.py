@@ -23,6 +23,7 @@ from wsi_ipf.pathology.store.audit_record import (
     Similarities,
 )
 from wsi_ipf.pathology.store.feeding import Resizer, batch_size, fed
+from wsi_ipf.pathology.store.verdicts import COPIES
 from wsi_ipf.pathology.synthesis.audit.copies import Copies, CopyFinder, Pair, Search
 from wsi_ipf.workflow.devices import Compute
 
@@ -136,7 +137,7 @@ def _nearness(search: Search) -> Nearness:
 def _copy_failures(copies: Copies) -> list[str]:
     copied = copies.copied
     if copied.double().mean() > MAX_COPIED or copies.best.similarity.max() >= EXACT_COPY:
-        return [f"{int(copied.sum())} of the {len(copied)} patches copy a training patch"]
+        return [f"{int(copied.sum())} of the {len(copied)} patches {COPIES}"]
     return []
 
 
