@@ -12,8 +12,8 @@ import torch
 
 from classify.attribution import Attributor
 from wsi_ipf import Store
-from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.classifiers.trained import Trained
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import Predictor
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("store", help="with labels")
     parser.add_argument("--pairs", type=int, default=200)
     options = parser.parse_args()
-    trained, view = Trained(Model.open(options.model), "cpu"), Store.open(options.store).view()
+    trained, view = Predictor(SavedModel.open(options.model), "cpu"), Store.open(options.store).view()
     assert trained.encoder
     classes, side, random = (
         trained.model.job.classes,
@@ -30,12 +30,14 @@ def main() -> None:
         np.random.default_rng(0),
     )
     negative, positive = (
-        torch.from_numpy(view.where(lambda e, n=n: classes.number_of(e.label) == n).evenly_spaced(options.pairs, side))
+        torch.from_numpy(
+            view.where(lambda e, n=n: classes.class_index(e.label) == n).load_evenly_spaced(options.pairs, side)
+        )
         .permute(0, 3, 1, 2)
         .split(1)
         for n in (0, 1)
     )
-    attributor = Attributor(trained.compute.placed(trained.encoder).eval(), negative[0], trained.compute.autocast)
+    attributor = Attributor(trained.compute.to_device(trained.encoder).eval(), negative[0], trained.compute.autocast)
 
     def margin(features: torch.Tensor) -> torch.Tensor:
         return trained.patch_logits(features).diff()[:, 0]
@@ -54,7 +56,7 @@ def main() -> None:
             hits.append(((offsets >= 0) & (offsets < width)).all(1))
     strongest, most_changed = np.sum(hits, 0)
     print(
-        f"{'Split' if attributor.splits else 'Covered'}: {len(hits)} of {number + 1} squares moved the score. "
+        f"{'Split' if attributor.uses_cam else 'Covered'}: {len(hits)} of {number + 1} squares moved the score. "
         f"The strongest cell lay on {strongest} of them, and the cell that changed most on {most_changed}."
     )
 

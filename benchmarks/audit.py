@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 import wsi_ipf
 from wsi_ipf.core.tables import write_csv
 from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.synthesis.audit.copies import CopyFinder
+from wsi_ipf.pathology.synthesis.audit.metrics import CopyFinder
 from wsi_ipf.workflow.devices import default_device
 
 AUDITED, PLANTED = 150, 125  # patches of each label, and copies of each kind
@@ -79,7 +79,7 @@ def likeness(everyone: View, root: Path) -> None:
     rows = [(*row[:2], image) for row, image in zip(training.rows(), images_of(training), strict=True)]
     others = everyone.where(lambda entry: entry.case not in seen)
     unseen = {
-        label: images_of(others.where(lambda entry, label=label: entry.label == label).balanced(AUDITED))
+        label: images_of(others.where(lambda entry, label=label: entry.label == label).sample_balanced(AUDITED))
         for label in sorted({entry.label for entry in others.entries})
     }
     blur = ImageFilter.GaussianBlur(1.5 * everyone.size / 64)

@@ -19,8 +19,8 @@ import numpy as np
 
 import wsi_ipf
 from wsi_ipf.core.tables import write_csv
-from wsi_ipf.ct.demo.phantoms import Phantom
-from wsi_ipf.pathology.demo.drawing import MPP, draw_lung, write_svs
+from wsi_ipf.ct.phantoms import Phantom
+from wsi_ipf.pathology.demo.slides import MPP, draw_lung, write_svs
 
 SCALES, CASES, OUTLINES, SAMPLES = (1, 10), 4, 2000, 50
 SETTINGS = """
@@ -107,7 +107,7 @@ def draw_scans(folder: Path, count: int) -> list[Path]:
     paths = [folder / f"phantom-{number}.nii.gz" for number in range(count)]
     for number, path in enumerate(paths):
         if not path.exists():
-            scan = Phantom(number).scanned("smooth")
+            scan = Phantom(number).to_scan("smooth")
             scan.write(scan.hu, path)
     return paths
 

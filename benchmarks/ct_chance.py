@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from classify.metrics import auc
+from classify.metrics import roc_auc
 from wsi_ipf import ct
-from wsi_ipf.ct.demo.run import draw_cohorts
+from wsi_ipf.ct.demo import write_phantom_cohorts
 from wsi_ipf.ct.lungs import find_lungs
 from wsi_ipf.ct.nodules.candidates import find_candidates
 
@@ -52,8 +52,10 @@ def figures(method: str, results) -> dict[str, float]:
     if method == "nodules":
         findings, nodules = results.tables["findings"], results.tables["nodules"]
         return {
-            "nodules AUC (1/2)": auc(findings["outcome"] == "hit", findings["probability"], findings["fold"]),
-            "ground glass AUC (1/2)": auc(nodules["label"] == "ground glass", nodules["ground_glass"], nodules["fold"]),
+            "nodules AUC (1/2)": roc_auc(findings["outcome"] == "hit", findings["probability"], findings["fold"]),
+            "ground glass AUC (1/2)": roc_auc(
+                nodules["label"] == "ground glass", nodules["ground_glass"], nodules["fold"]
+            ),
         }
     chance = f"1/{len(results.metrics['classes'])}"
     return {f"{method} SN ({chance})": found["cross-validated"][results.metrics["primary"]]["sn"]["value"]}
@@ -64,7 +66,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shuffles", type=int, default=4)
     options, rows = parser.parse_args(), []
-    tables = draw_cohorts(options.folder / "phantoms")
+    tables = write_phantom_cohorts(options.folder / "phantoms")
     for seed in range(options.shuffles):
         rows.append({})
         for method, settings in LIGHT.items():

@@ -14,9 +14,8 @@ import numpy as np
 
 from wsi_ipf import ct
 from wsi_ipf.core.tables import write_csv
-from wsi_ipf.ct.demo.phantoms import SCANNERS, Phantom
-from wsi_ipf.ct.demo.textures import texture
-from wsi_ipf.ct.patterns.networks import FLAT_NETWORKS
+from wsi_ipf.ct.patterns.networks import NETWORKS_2D
+from wsi_ipf.ct.phantoms import SCANNERS, Phantom, draw_pattern_texture
 from wsi_ipf.ct.scans.scan import PHANTOM_NOTE
 
 PATTERNS = ("normal", "centrilobular emphysema", "paraseptal emphysema")
@@ -26,14 +25,14 @@ CASES, POINTS, LEVELS = 25, 7, [8, 18, 28]
 def draw_case(folder: Path, number: int, seed: int) -> tuple[str, str, str]:
     drawn, pattern, case = Phantom(1000 * seed + number), PATTERNS[number % 3], f"case-{number}"
     random, lung = drawn.random, drawn.lungs > 0
-    diseased = texture(pattern, drawn.hu, drawn.wall, np.array([2, 0.8, 0.8]), random)
+    diseased = draw_pattern_texture(pattern, drawn.hu, drawn.wall, np.array([2, 0.8, 0.8]), random)
     where = lung & (drawn.wall < 14) if pattern == PATTERNS[2] else lung
     drawn.hu += where * random.uniform(0.15, 0.7) * (diseased - drawn.hu) + lung * random.normal(0, 20)
-    scan = drawn.scanned(random.choice(list(SCANNERS)))
+    scan = drawn.to_scan(random.choice(list(SCANNERS)))
     scan = replace(scan, hu=scan.hu[LEVELS], spacing=scan.spacing * (25, 1, 1))
     scan.write(scan.hu, folder / f"{case}.nii.gz", PHANTOM_NOTE)
     allowed = (where & (drawn.wall > 5) & (np.abs(drawn.x) > 50))[LEVELS]
-    positions = scan.positions(random.permutation(np.argwhere(allowed))[:POINTS])
+    positions = scan.index_to_lps(random.permutation(np.argwhere(allowed))[:POINTS])
     write_csv(folder / f"{case}.csv", ("x", "y", "z", "label"), [(*position, pattern) for position in positions])
     return case, f"{case}.nii.gz", f"{case}.csv"
 
@@ -49,7 +48,7 @@ def main() -> None:
         write_csv(table, ("case", "path", "points"), [draw_case(folder, n, options.seed) for n in range(CASES)])
     before, preset = os.times(), None if options.config else "quick"
     results = ct.run_study(
-        "patterns", table, folder / "study", preset=preset, config=options.config, folds=3, networks=FLAT_NETWORKS
+        "patterns", table, folder / "study", preset=preset, config=options.config, folds=3, networks=NETWORKS_2D
     )
     for name, figures in results.metrics["results"]["cross-validated"].items():
         print(f"{name:14} {figures['sn']['value']:.3f}")

@@ -8,16 +8,21 @@ import torch
 from skimage.feature import graycomatrix, graycoprops
 from skimage.measure import label
 
-from wsi_ipf.ct.lattice import Lattice
+from wsi_ipf.ct.base.networks import forward_in_batches
+from wsi_ipf.ct.base.point_method import SamplingGrid
 from wsi_ipf.ct.lungs import find_lungs
-from wsi_ipf.ct.patterns.dense import dense_probabilities
-from wsi_ipf.ct.patterns.networks import NETWORKS, PatternNetwork
-from wsi_ipf.ct.patterns.settings import PatternsRecipe
-from wsi_ipf.ct.patterns.views import SIDE, cut, grid_around
-from wsi_ipf.ct.scans.reading import read_scan
-from wsi_ipf.ct.study.weights import in_batches
+from wsi_ipf.ct.patterns.networks import (
+    PATTERN_NETWORKS,
+    VIEW_PX,
+    PatternNetwork,
+    extract_views,
+    predict_dense,
+    resample_around_points,
+)
+from wsi_ipf.ct.patterns.training import PatternsRecipe
+from wsi_ipf.ct.scans.reader import read_scan
 from wsi_ipf.ct.texture import features
-from wsi_ipf.workflow.devices import Compute, default_device
+from wsi_ipf.workflow.devices import ComputeConfig, default_device
 
 PEER_SAMPLE = 512
 PROPERTIES = ("ASM", "contrast", "correlation", "homogeneity", "entropy")
@@ -30,7 +35,11 @@ def timed(function, *arguments):
 
 def by_scikit_image(plane: np.ndarray, centres: np.ndarray) -> list:
     """The slice is filtered once, as ours is. Run lengths are left out, as scikit-image has none."""
-    images, levels, rows = features.filtered(plane), features.binned(plane, features.COOCCURRENCE_LEVELS), []
+    images, levels, rows = (
+        features.apply_filter_bank(plane),
+        features.quantise_hu(plane, features.COOCCURRENCE_LEVELS),
+        [],
+    )
     for y, x in centres:
         box = np.s_[..., y - 10 : y + 10, x - 10 : x + 10]
         matrix = graycomatrix(levels[box], [1], np.arange(4) * np.pi / 4, features.COOCCURRENCE_LEVELS, True, True)
@@ -44,25 +53,27 @@ def by_scikit_image(plane: np.ndarray, centres: np.ndarray) -> list:
 def texture(scan, lungs) -> None:
     number = np.count_nonzero(lungs, (1, 2)).argmax()
     plane, centres = scan.hu[number], np.argwhere(lungs[number])
-    features.window_features(plane, centres[:1])  # compiles
-    ours = timed(features.window_features, plane, centres)[1] / len(centres)
+    features.compute_texture_features(plane, centres[:1])  # compiles
+    ours = timed(features.compute_texture_features, plane, centres)[1] / len(centres)
     sample = np.random.default_rng(0).permutation(centres)[:PEER_SAMPLE]
     peer = timed(by_scikit_image, plane, sample)[1] / len(sample)
     print(f"texture: {len(centres):,} windows, {ours * 1e6:.1f} µs each; peer {peer * 1e6:.0f}: {peer / ours:.0f}x")
 
 
 def patterns(scan, lungs) -> None:
-    recipe, compute = PatternsRecipe(), Compute.on(default_device(), SIDE)
-    networks = {name: PatternNetwork(name, recipe.width, 8, (-700, 300)).to(compute.device) for name in NETWORKS}
+    recipe, compute = PatternsRecipe(), ComputeConfig.for_device(default_device(), VIEW_PX)
+    networks = {
+        name: PatternNetwork(name, recipe.width, 8, (-700, 300)).to(compute.device) for name in PATTERN_NETWORKS
+    }
     spacing = np.full(3, recipe.pixel_mm)
-    lattice = Lattice(scan, lungs, recipe.grid_px * spacing / scan.spacing, lungs > 0)
-    grid, points = grid_around(scan, lattice.indices, spacing, SIDE)
-    dense, ours = timed(dense_probabilities, networks, grid, points, recipe.grid_px, compute)
+    lattice = SamplingGrid(scan, lungs, recipe.grid_px * spacing / scan.spacing, lungs > 0)
+    grid, points = resample_around_points(scan, lattice.indices, spacing, VIEW_PX)
+    dense, ours = timed(predict_dense, networks, grid, points, recipe.grid_px, compute)
     sample = np.random.default_rng(0).permutation(len(points))[:PEER_SAMPLE]
 
     def by_patch() -> dict:
-        patches = cut(grid, points[sample], SIDE)
-        return {name: in_batches(network, patches, compute).softmax(1) for name, network in networks.items()}
+        patches = extract_views(grid, points[sample], VIEW_PX)
+        return {name: forward_in_batches(network, patches, compute).softmax(1) for name, network in networks.items()}
 
     each, seconds = timed(by_patch)
     peer, off = seconds * len(points) / len(sample), max(torch.dist(dense[n][sample], each[n], torch.inf) for n in each)

@@ -21,7 +21,7 @@ from PIL import Image
 import wsi_ipf
 from classify.backbones import Encoder
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
-from wsi_ipf.workflow.devices import Compute, default_device
+from wsi_ipf.workflow.devices import ComputeConfig, default_device
 
 SIDE, BATCH = 224, 32
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ def main() -> None:
                 file["coords"].attrs["patch_size_level0"],
             )
     expected, loop = timed(lambda: plain(given.slide, backbone, corners, cell_px))
-    compute = Compute.on(default_device())
+    compute = ComputeConfig.for_device(default_device())
     print(f"{given.backbone} on {compute.device}, {compute.autocast or torch.float32}, {len(corners)} patches")
     for name, own, other in zip(("by the clock", "of CPU"), ours, loop, strict=True):
         print(f"{own:6.1f} s {name}, plain {other:6.1f}: {other / own:.2f}x")

@@ -17,7 +17,7 @@ import shapely
 from PIL import Image
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import GLASS, write_svs
+from wsi_ipf.pathology.demo.slides import GLASS, write_svs
 
 MOSAICS, OUTLINED, TILE_PX, FOCUS_UM = 12, 8, 224, 250
 TISSUES = {

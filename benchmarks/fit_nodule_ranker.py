@@ -18,10 +18,8 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 from torch import nn
 
-from wsi_ipf.ct.nodules.blobs import find_blobs
-from wsi_ipf.ct.nodules.grid import excess_density
-from wsi_ipf.ct.nodules.ranker import SHIPPED, Ranker
-from wsi_ipf.ct.scans.scan import Scan, extent
+from wsi_ipf.ct.nodules.blobs import BUNDLED_RANKER_PATH, BlobRanker, excess_density, find_blobs
+from wsi_ipf.ct.scans.scan import Scan, bounding_box
 
 HOSTS = ("LIDC-IDRI-0001", "LIDC-IDRI-0002-slab")
 A_LITRE = {"solid": 40, "ground glass": 24, "faded": 22, "sham": 10}
@@ -31,7 +29,7 @@ REFRESH_STEPS = 500  # between looks for the negatives that it finds hardest
 
 def one_lung(scan: Scan, lungs: np.ndarray, side: int, random: np.random.Generator) -> tuple[Scan, np.ndarray]:
     """Of another size, slice thickness and depth of breath, and unevenly aerated."""
-    first, last = extent(lungs == side)
+    first, last = bounding_box(lungs == side)
     box = np.s_[:, first[1] - 8 : last[1] + 8, first[2] - 8 : last[2] + 8]
     hu, lung, spacing = scan.hu[box].astype(np.float32), (lungs[box] == side).astype(np.uint8), scan.spacing.copy()
     if spacing[0] < 2 and random.random() < 0.35:
@@ -84,12 +82,12 @@ def examples(data: Path, crops: list[Crop], number: int) -> dict[str, np.ndarray
     real = [n for n, crop in enumerate(chosen) if crop.texture and not np.isnan(positions[n, 0])]
     radii, away = (
         np.array([chosen[n].diameter_mm / 2 for n in real]),
-        cdist(places[:, :3], grid.indices(positions[real])),
+        cdist(places[:, :3], grid.lps_to_index(positions[real])),
     )
     fits = (away <= np.maximum(1.5, 0.6 * radii)) & (np.abs(np.log(places[:, 3:] / (2 * radii))) < np.log(2))
     owners = np.where(fits.any(1), fits.argmax(1), np.where((away <= radii).any(1), -2, -1))
-    corner = np.append(0, extent(lungs == 1 + number // 2 % 2)[0][1:] - 8)
-    own = grid.indices(scan.positions(whole.indices(marks[:, :3]) - corner))
+    corner = np.append(0, bounding_box(lungs == 1 + number // 2 % 2)[0][1:] - 8)
+    own = grid.lps_to_index(scan.index_to_lps(whole.lps_to_index(marks[:, :3]) - corner))
     owners[(cdist(places[:, :3], own) < marks[:, 3]).any(1)] = -2
     return {"features": features, "owners": owners}
 
@@ -148,7 +146,7 @@ def main() -> None:
         if not path.exists():
             np.savez(path, **examples(options.data, crops, number))
     patients = sorted({crop.case for crop in crops} | {name.removesuffix("-slab") for name in HOSTS})
-    Ranker(fitted([dict(np.load(path)) for path in paths]), patients).save(SHIPPED)
+    BlobRanker(fitted([dict(np.load(path)) for path in paths]), patients).save(BUNDLED_RANKER_PATH)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ import torch
 from PIL import Image
 
 from classify.backbones import Encoder
-from classify.fitting import outputs
+from classify.training import predict_outputs
 from gan.quality import kernel_distance
 from wsi_ipf import Store
-from wsi_ipf.pathology.slides.canvas import resized
-from wsi_ipf.pathology.synthesis.audit.measure import find_encoder, input_px
+from wsi_ipf.pathology.slides.canvas import resize_pixels
+from wsi_ipf.pathology.synthesis.audit.metrics import audit_input_px, find_audit_encoder
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 
 REAL_PATCHES = 150
@@ -26,18 +26,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path)
     parser.add_argument("generators", type=Path, nargs="+")
-    options, backbone = parser.parse_args(), find_encoder()
+    options, backbone = parser.parse_args(), find_audit_encoder()
     view, generators = Store.open(options.store).view(), [TrainedGenerator.open(path) for path in options.generators]
     side = generators[0].settings.resolution
-    encoder = Encoder(replace(backbone.settings.encoder, size=input_px(side)), backbone.weights)
+    encoder = Encoder(replace(backbone.settings.encoder, size=audit_input_px(side)), backbone.weights)
 
     def features(patches: np.ndarray) -> torch.Tensor:
-        images = np.stack([resized(patch, input_px(side), input_px(side)) for patch in patches])
-        return outputs(encoder, torch.from_numpy(images).permute(0, 3, 1, 2)).double()
+        images = np.stack([resize_pixels(patch, audit_input_px(side), audit_input_px(side)) for patch in patches])
+        return predict_outputs(encoder, torch.from_numpy(images).permute(0, 3, 1, 2)).double()
 
     for number, learned in enumerate(generators[0].classes):
         own = view.where(lambda entry, label=learned.label: entry.label == label)
-        real = features(own.balanced(REAL_PATCHES).load(side))
+        real = features(own.sample_balanced(REAL_PATCHES).load(side))
         for folder in options.generators:
             distances = []
             for path in sorted(folder.glob(f"samples/{number}-*.png"))[1::2]:

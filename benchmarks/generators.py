@@ -15,29 +15,27 @@ from torch.nn import functional
 
 from gan import dcgan, layers, pggan, stylegan
 from gan.families import FAMILIES
-from gan.patches import PatchesInMemory
-from gan.projected import features, generator
-from gan.schedule import Schedule, Span
+from gan.projected import critic, generator
 from gan.settings import GanSettings
-from gan.training import Setup
-from wsi_ipf.workflow.replay import quickest_step
-from wsi_ipf.workflow.timing import ENDLESS
+from gan.training import InMemoryPatches, LevelSpan, TrainerSetup, TrainingSchedule
+from wsi_ipf.workflow.cuda_graphs import select_fastest_step
+from wsi_ipf.workflow.training import UNLIMITED_STEPS
 
 WARM_UP = 3
 
 
 def textbook(x: Tensor, weight: Tensor, bias: Tensor | None, resample: str | None = None) -> Tensor:
-    y = functional.conv2d(layers.double(x) if resample == "up" else x, weight, bias, padding=weight.shape[-1] // 2)
-    return layers.halve(y) if resample == "down" else y
+    y = functional.conv2d(layers.upsample_2x(x) if resample == "up" else x, weight, bias, padding=weight.shape[-1] // 2)
+    return layers.downsample_2x(y) if resample == "down" else y
 
 
 def plainly() -> ExitStack:
     """Separate resampling and batch norms, torch's own derivatives, and its default memory layout."""
     stack = ExitStack()
-    stack.enter_context(mock.patch.object(features, "_streamline"))
+    stack.enter_context(mock.patch.object(critic, "_streamline"))
     stack.enter_context(mock.patch.object(torch, "channels_last", torch.contiguous_format))
     for module in (dcgan, layers, pggan, stylegan, generator):
-        stack.enter_context(mock.patch.object(module, "convolve", textbook, create=True))
+        stack.enter_context(mock.patch.object(module, "conv2d_resample", textbook, create=True))
     return stack
 
 
@@ -45,11 +43,16 @@ def images_per_second(settings: GanSettings, device: torch.device, autocast: tor
     """The plain loop keeps its images on the host and reads the loss at each step."""
     side, steps = settings.resolution, stylegan.R1_EVERY * (1 if device.type == "cpu" else 8)
     clock = time.process_time if device.type == "cpu" else time.perf_counter
-    patches = PatchesInMemory.of_noise(settings.batch, side, "cpu" if plain else device)
+    patches = InMemoryPatches.from_noise(settings.batch, side, "cpu" if plain else device)
     with plainly() if plain else ExitStack():
-        trainer = FAMILIES[settings.model].trainer(settings, patches, Setup(0, device, None if plain else autocast))
-        trainer.schedule, trainer.total_steps = Schedule([Span(settings.levels - 1, settings.batch, ENDLESS)]), ENDLESS
-        step = trainer.step if plain else quickest_step(trainer)
+        trainer = FAMILIES[settings.model].trainer(
+            settings, patches, TrainerSetup(0, device, None if plain else autocast)
+        )
+        trainer.schedule, trainer.total_steps = (
+            TrainingSchedule([LevelSpan(settings.levels - 1, settings.batch, UNLIMITED_STEPS)]),
+            UNLIMITED_STEPS,
+        )
+        step = trainer.step if plain else select_fastest_step(trainer)
         for _ in range(WARM_UP if device.type == "cpu" else 3 * stylegan.R1_EVERY):  # each form of step is recorded
             step().item()
         started = clock()

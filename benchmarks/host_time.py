@@ -23,11 +23,11 @@ import torch
 from torch import Tensor
 
 import wsi_ipf
-from gan.fixed_pattern import FixedPattern
-from gan.memorisation import Images, Matches
-from wsi_ipf.core.progress import Reporter, Update
+from gan.memorisation import NearestMatches, SearchImages
+from gan.quality import FixedPattern
+from wsi_ipf.core.progress import ProgressCallback, Reporter
 from wsi_ipf.core.tables import write_csv
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.slides.settings import PAPER_PATCH_UM
 
 CASES, SIDE, WIDTH = 24, 256, 384
@@ -59,7 +59,7 @@ class Clock(Reporter):
         self.driving, self.all_threads, self.tasks = Counter[str](), Counter[str](), Counter[str]()
 
     @contextmanager
-    def working(self, name: str) -> Iterator[Update]:
+    def track(self, name: str) -> Iterator[ProgressCallback]:
         kind = re.sub(r"^\[.*/|dinov2-s-|real-long-?|real-?|gan-?|\d[\d,]* ", "", name) or "fine-tuning"
         kind = "scores" if kind.endswith("scores") else kind.removeprefix("none-")
         driving, all_threads = time.thread_time(), time.process_time()
@@ -90,32 +90,32 @@ def patch_codes(trainer: Any) -> Tensor:
     return torch.randn(sum(map(len, trainer.patches.in_order())), trainer.settings.code_length)
 
 
-def first_pixels(batches: Iterable[Tensor]) -> Images:
+def first_pixels(batches: Iterable[Tensor]) -> SearchImages:
     pixels = torch.cat([batch[:, 0, 0, 0].clone() for batch in batches])
-    return Images(pixels, pixels)
+    return SearchImages(pixels, pixels)
 
 
-def no_matches(training: Any, queries: Images, groups: Any = None) -> Matches:
+def no_matches(training: Any, queries: SearchImages, groups: Any = None) -> NearestMatches:
     count = len(queries.grey)
-    return Matches(torch.zeros(count), torch.zeros(count, dtype=torch.long), torch.eye(3).repeat(count, 1, 1))
+    return NearestMatches(torch.zeros(count), torch.zeros(count, dtype=torch.long), torch.eye(3).repeat(count, 1, 1))
 
 
 NOTHING = {
-    "wsi_ipf.workflow.training.quickest_step": idle_step,
-    "wsi_ipf.pathology.study.estimate.Estimator.seconds": lambda estimator, task: 0,
+    "wsi_ipf.workflow.training.select_fastest_step": idle_step,
+    "wsi_ipf.pathology.study.forecast.Estimator.seconds": lambda estimator, task: 0,
     "classify.backbones.Encoder.forward": lambda encoder, images: images[:, 1, :16, :24].reshape(-1, WIDTH) / 64,
     "wsi_ipf.pathology.classifiers.features.colour_moments": lambda images: images[:, 1, 0, :6].float(),
-    "gan.projected.trainer.Projected._study_patches": patch_codes,
-    "gan.projected.trainer.Projected.result": lambda trainer: trainer.average,
-    "gan.projected.features.VitFeatures.standardise": lambda features, real: None,
-    "gan.sampling.sample": drawn_noise,
-    "wsi_ipf.pathology.synthesis.monitor.sample": drawn_noise,
-    "gan.memorisation.Images.of": first_pixels,
-    "gan.memorisation.TrainingSet.__init__": lambda training, images: setattr(training, "images", images),
-    "gan.memorisation.TrainingSet.nearest_whole": no_matches,
-    "gan.memorisation.TrainingSet.nearest_moved": no_matches,
-    "wsi_ipf.pathology.synthesis.audit.measure.reduced": first_pixels,
-    "wsi_ipf.pathology.synthesis.audit.measure.fixed_pattern": lambda synthetic, real: FixedPattern(0, 0, 0),
+    "gan.projected.trainer.ProjectedTrainer._study_patches": patch_codes,
+    "gan.projected.trainer.ProjectedTrainer.sampling_generator": lambda trainer: trainer.average,
+    "gan.projected.critic.VitFeatures.standardise": lambda features, real: None,
+    "gan.sampling.sample_images": drawn_noise,
+    "wsi_ipf.pathology.synthesis.training.sample_images": drawn_noise,
+    "gan.memorisation.SearchImages.from_batches": first_pixels,
+    "gan.memorisation.TrainingImageIndex.__init__": lambda training, images: setattr(training, "images", images),
+    "gan.memorisation.TrainingImageIndex.nearest_whole": no_matches,
+    "gan.memorisation.TrainingImageIndex.nearest_moved": no_matches,
+    "wsi_ipf.pathology.synthesis.audit.metrics.downsample_batches": first_pixels,
+    "wsi_ipf.pathology.synthesis.audit.metrics.find_fixed_pattern": lambda synthetic, real: FixedPattern(0, 0, 0),
 }
 
 

@@ -15,22 +15,20 @@ import numpy as np
 import wsi_ipf
 from benchmarks.mixing import MIXED, RESTAINED
 from wsi_ipf.core.progress import Terminal
-from wsi_ipf.experiment.labels import place_labels
-from wsi_ipf.pathology.classifiers.fitting import classifier_backbone
+from wsi_ipf.experiment.labels import resolve_binary_classes
+from wsi_ipf.pathology.classifiers.finetune import classifier_backbone
 from wsi_ipf.pathology.classifiers.scoring import read_scores, score_task
 from wsi_ipf.pathology.store import Store
-from wsi_ipf.pathology.store.audit_record import Audit
-from wsi_ipf.pathology.study.arms import ARMS
-from wsi_ipf.pathology.study.arms.arm import Arm
-from wsi_ipf.pathology.study.fold import Fold
+from wsi_ipf.pathology.store.audits import Audit
+from wsi_ipf.pathology.study.arms import ARMS, Arm
+from wsi_ipf.pathology.study.fold import Fold, SharedTasks
 from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.study.shared_tasks import SharedTasks
-from wsi_ipf.pathology.synthesis.audit.measure import find_encoder
+from wsi_ipf.pathology.synthesis.audit.metrics import find_audit_encoder
 from wsi_ipf.pathology.synthesis.audit.run import audit_task
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.runner import open_runner
-from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
 CASES_A_CLASS, RESAMPLES = 12, 2000
@@ -69,13 +67,13 @@ RECIPES = {
 class Benchmark:
     def __init__(self, store: Artifact, positive: str, config: Path | None, seed: int) -> None:
         self.store, self.positive, self.config, self.seed = store, positive, config, seed
-        entries = Store.of(store).view().entries
-        self.classes, _ = place_labels((entry.label for entry in entries), positive, (), ())
-        self.class_of = dict(sorted((entry.case, self.classes.name_of(entry.label)) for entry in entries))
+        entries = Store.from_artifact(store).view().entries
+        self.classes, _ = resolve_binary_classes((entry.label for entry in entries), positive, (), ())
+        self.class_of = dict(sorted((entry.case, self.classes.class_name(entry.label)) for entry in entries))
         self.synthetic_sets: dict[str, Task] = {}  # all recipes learn from the same ones
         self.feature_sets: dict[int, dict[str, Task]] = defaultdict(dict)  # by the number of views
         self.audits: dict[int, Task] = {}
-        self.encoder = find_encoder()
+        self.encoder = find_audit_encoder()
 
     def training_cases(self, draw: int) -> list[str]:
         random = np.random.default_rng([self.seed, draw])
@@ -134,16 +132,16 @@ def main() -> None:
     wsi_ipf.tile(options.cohort, options.folder / "store")
     benchmark = Benchmark(Artifact.open(options.folder / "store"), options.positive, options.config, options.seed)
     scorings = {name: list(benchmark.scorings(name, options.draws)) for name in options.recipes.split(",")}
-    shelf = Shelf(options.folder / "work", Terminal())
-    with open_runner(shelf, Machines.chosen(tasks_per_gpu=options.tasks_per_gpu)) as runner:
+    artifact_cache = ArtifactCache(options.folder / "work", Terminal())
+    with open_runner(artifact_cache, Machines.select(tasks_per_gpu=options.tasks_per_gpu)) as runner:
         runner.run([*benchmark.audits.values(), *(task for tasks in scorings.values() for task in tasks)])
 
     for draw, audit in benchmark.audits.items():
-        for label, found in Audit.of(shelf.result(audit)).labels.items():
+        for label, found in Audit.from_artifact(artifact_cache.result(audit)).labels.items():
             likeness = f"kernel distance {found.kernel_distance:.1f}, precision {found.precision:.2f}"
             print(f"Draw {draw + 1}, {label}: {likeness}, recall {found.recall:.2f}, {found.copies} copies.", end=" ")
             print("Passed." if found.passed else "Failed.")
-    aucs = {name: benchmark.aucs([shelf.result(task) for task in tasks]) for name, tasks in scorings.items()}
+    aucs = {name: benchmark.aucs([artifact_cache.result(task) for task in tasks]) for name, tasks in scorings.items()}
     print("| Recipe | Case AUC | Against | Difference |\n|---|---|---|---|")
     for name, own in aucs.items():
         other = RECIPES[name].against

@@ -5,18 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from classify.fitting import Batches
-from wsi_ipf.pathology.classifiers.fitting import FitJob, fit_network
+from classify.training import BatchFunction
+from wsi_ipf.pathology.classifiers.finetune import FineTuneJob, fit_network
 from wsi_ipf.pathology.store import Store
-from wsi_ipf.pathology.store.batches import PatchBatches
-from wsi_ipf.pathology.study.arms.arm import Arm
+from wsi_ipf.pathology.store.loader import BalancedPatchLoader
+from wsi_ipf.pathology.study.arms import Arm
 from wsi_ipf.pathology.study.fold import Fold
-from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
+from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
 
-class MixJob(FitJob):
+class MixJob(FineTuneJob):
     restained: bool
 
 
@@ -28,11 +28,16 @@ def in_stain_of(images: Tensor, donors: Tensor) -> Tensor:
     return (256 * torch.exp(-density) - 1).clamp(0, 255).round().byte()
 
 
-def _fit(context: Context, job: MixJob) -> Outcome:
-    view, compute = Store.of(context.inputs["synthetic"]).view(), Compute.on(context.device, job.side)
-    synthetic = PatchBatches(view, job.side, lambda entry: job.classes.number_of(entry.label), context.seed, compute)
+def _fit(context: TaskContext, job: MixJob) -> TaskResult:
+    view, compute = (
+        Store.from_artifact(context.inputs["synthetic"]).view(),
+        ComputeConfig.for_device(context.device, job.side),
+    )
+    synthetic = BalancedPatchLoader(
+        view, job.side, lambda entry: job.classes.class_index(entry.label), context.seed, compute
+    )
 
-    def mixed(real: Batches) -> Batches:
+    def mixed(real: BatchFunction) -> BatchFunction:
         def batch(step: int) -> tuple[Tensor, Tensor]:
             images, classes = real(step)
             half = len(images) // 2
@@ -45,7 +50,7 @@ def _fit(context: Context, job: MixJob) -> Outcome:
         return batch
 
     fitted = fit_network(context, job, mixed)
-    return Outcome(Lineage.union([fitted.lineage, view.lineage]), fitted.details)
+    return TaskResult(Lineage.union([fitted.lineage, view.lineage]), fitted.details)
 
 
 MIX = Step("model", _fit, version=1)

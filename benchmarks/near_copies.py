@@ -18,18 +18,17 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.threads import Workers
-from wsi_ipf.experiment.guard import require_held_out, require_separate
+from wsi_ipf.core.threads import ThreadPool
+from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
 from wsi_ipf.pathology.cohort.table import read_cohort
-from wsi_ipf.pathology.demo.drawing import draw_lung
-from wsi_ipf.pathology.slides.canvas import Canvas, resized
+from wsi_ipf.pathology.demo.slides import draw_lung
+from wsi_ipf.pathology.slides.canvas import SlideCanvas, resize_pixels
 from wsi_ipf.pathology.slides.formats import open_slide
 from wsi_ipf.pathology.slides.image_reader import read_image
-from wsi_ipf.workflow.likeness import search
-from wsi_ipf.workflow.likeness.agreement import Agreement
-from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint, slide_fingerprint
-from wsi_ipf.workflow.likeness.search import Catalogue
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.near_duplicates import search
+from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
+from wsi_ipf.workflow.near_duplicates.search import FingerprintIndex, PairSimilarity
 
 Change = Callable[[Pixels], Pixels]
 Fingerprinter = Callable[[Pixels], str | None]
@@ -53,7 +52,7 @@ def cropped(pixels: Pixels, across: float, down: float) -> Pixels:
 
 
 def zoomed(pixels: Pixels, factor: float) -> Pixels:
-    return resized(pixels, round(pixels.shape[1] * factor), round(pixels.shape[0] * factor))
+    return resize_pixels(pixels, round(pixels.shape[1] * factor), round(pixels.shape[0] * factor))
 
 
 def turned(pixels: Pixels, degrees: float, margin: float = 0) -> Pixels:
@@ -101,30 +100,31 @@ SLIDE_CHANGES: dict[str, Change] = {
 
 def closest_strangers(cases: Mapping[str, str], names: Mapping[str, str]) -> None:
     """Both are by fingerprint. Every lead is followed here, not only each image's best."""
-    catalogue, usual = Catalogue(cases), search.LEADS_EACH
+    catalogue, usual = FingerprintIndex(cases), search.CANDIDATES_PER_QUERY
     groups = np.unique([cases[fingerprint] for fingerprint in catalogue.fingerprints], return_inverse=True)[1]
-    search.LEADS_EACH = len(cases)
+    search.CANDIDATES_PER_QUERY = len(cases)
     judged = [
-        (lead.agreement(), names[lead.sought], names[lead.listed]) for lead in catalogue.leads_for(catalogue, groups)
+        (lead.compare(), names[lead.query], names[lead.indexed])
+        for lead in catalogue.find_candidates(catalogue, groups)
     ]
-    search.LEADS_EACH = usual
+    search.CANDIDATES_PER_QUERY = usual
     refused = sum(agreement.is_copy for agreement, *_ in judged)
     print(f"{len(cases)} images, {len(judged)} leads between cases, {refused} refused. The closest:")
-    for agreement, first, second in sorted(judged, key=lambda row: row[0].conflict - row[0].likeness)[:4]:
-        print(f"  likeness {agreement.likeness:.2f}, conflict {agreement.conflict:.2f}: {first} and {second}")
+    for agreement, first, second in sorted(judged, key=lambda row: row[0].conflict - row[0].correlation)[:4]:
+        print(f"  likeness {agreement.correlation:.2f}, conflict {agreement.conflict:.2f}: {first} and {second}")
 
 
 def copies_found(
-    catalogue: Catalogue, images: list[Pixels], mark: Fingerprinter, changes: Mapping[str, Change]
+    catalogue: FingerprintIndex, images: list[Pixels], mark: Fingerprinter, changes: Mapping[str, Change]
 ) -> None:
     originals = [mark(image) for image in images]
     for name, change in changes.items():
         likenesses = []
         for image, original in zip(images, originals, strict=True):
             copy = mark(np.ascontiguousarray(change(image)))
-            leads = catalogue.leads_for(Catalogue([copy] if copy else []))
+            leads = catalogue.find_candidates(FingerprintIndex([copy] if copy else []))
             is_copy, likeness, _ = max(
-                (lead.agreement() for lead in leads if lead.listed == original), default=Agreement()
+                (lead.compare() for lead in leads if lead.indexed == original), default=PairSimilarity()
             )
             if is_copy:
                 likenesses.append(likeness)
@@ -138,13 +138,13 @@ def patches(tables: list[Path]) -> None:
         {mark: row[0] for mark, row in marked.items()}, {mark: str(row[1]) for mark, row in marked.items()}
     )
     sample = [read_image(path)[0] for _, path in rows[5 :: max(1, len(rows) // 300)]]
-    copies_found(Catalogue(marked), sample, patch_fingerprint, PATCH_CHANGES)
+    copies_found(FingerprintIndex(marked), sample, patch_fingerprint, PATCH_CHANGES)
 
 
 def overview(path: Path) -> Pixels:
-    with open_slide(path) as slide, Workers(1) as workers:
+    with open_slide(path) as slide, ThreadPool(1) as workers:
         downsample = max(1, max(slide.width, slide.height) / 1600)
-        return Canvas(slide, downsample).overview(downsample, workers)[0]
+        return SlideCanvas(slide, downsample).overview(downsample, workers)[0]
 
 
 def slides(paths: list[Path]) -> None:
@@ -152,7 +152,7 @@ def slides(paths: list[Path]) -> None:
     images |= {f"drawn lung {seed}": zoomed(draw_lung(seed % 2 == 0, seed)[0], 0.25) for seed in range(8)}
     names = {mark: name for name, image in images.items() if (mark := slide_fingerprint(image))}
     closest_strangers(names, names)
-    copies_found(Catalogue(names), list(images.values()), slide_fingerprint, SLIDE_CHANGES)
+    copies_found(FingerprintIndex(names), list(images.values()), slide_fingerprint, SLIDE_CHANGES)
 
 
 @contextmanager
@@ -178,8 +178,8 @@ def at_scale(count: int, side: int, margin: int, mark: Fingerprinter, changes: M
     with timed("the guard of a scoring task"):
         require_held_out(training, cases[:20])
     with timed("the check before a study"):
-        require_separate(cases)
-    copies_found(Catalogue(marks), [mottled(seed, side, margin) for seed in range(50)], mark, changes)
+        require_distinct_patients(cases)
+    copies_found(FingerprintIndex(marks), [mottled(seed, side, margin) for seed in range(50)], mark, changes)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from planting import SEAMS, Crop, host, planted, read_crops, sham
 from scipy.spatial.distance import cdist
 
 from wsi_ipf.ct.lungs import find_lungs
-from wsi_ipf.ct.nodules.candidates import SearchName, find_candidates
+from wsi_ipf.ct.nodules.candidates import CandidateSearch, find_candidates
 
 FALSE_CANDIDATES = (30, 1000)
 LARGEST_MM, SOLID_A_LITRE, SHAMS_A_LITRE = 20, 20, 5
@@ -50,7 +50,7 @@ def main() -> None:
                 chosen += [pool[n] for n in random.permutation(len(pool))[: round(a_litre * litres)]]
             scan, positions = planted(clean, lungs, chosen, [seam] * len(chosen), random)
             found_lungs = find_lungs(scan)
-            for search in get_args(SearchName):
+            for search in get_args(CandidateSearch):
                 started = time.process_time()
                 candidates = find_candidates(scan, found_lungs, max(FALSE_CANDIDATES) + len(chosen), search)
                 run = {"scan": path.name, "search": search, "seam": seam, "cpu_s": time.process_time() - started}

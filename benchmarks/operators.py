@@ -13,14 +13,12 @@ import torch
 from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings, FitSettings
 from gan.families import FAMILIES
-from gan.patches import PatchesInMemory
-from gan.schedule import Schedule, Span
-from gan.training import Setup
-from wsi_ipf.pathology.classifiers.fitting import patch_fitter
+from gan.training import InMemoryPatches, LevelSpan, TrainerSetup, TrainingSchedule
+from wsi_ipf.pathology.classifiers.finetune import patch_fitter
 from wsi_ipf.pathology.recipe.settings import Recipe
-from wsi_ipf.workflow.devices import Compute
-from wsi_ipf.workflow.replay import Trainer
-from wsi_ipf.workflow.timing import noise_images
+from wsi_ipf.workflow.cuda_graphs import TrainerProtocol
+from wsi_ipf.workflow.devices import ComputeConfig
+from wsi_ipf.workflow.training import random_image_batch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from stand_in_gpu import BOX, install
@@ -28,21 +26,21 @@ from stand_in_gpu import BOX, install
 BATCH, STEPS = 2, 1000  # the count depends on neither
 
 
-def generator_trainer(model: str, compute: Compute) -> Trainer:
+def generator_trainer(model: str, compute: ComputeConfig) -> TrainerProtocol:
     family, settings = FAMILIES[model], Recipe.load("standard", None, generator={"model": model}).generator
-    patches = PatchesInMemory.of_noise(BATCH, settings.resolution, compute.device)
-    trainer = family.trainer(settings, patches, Setup(0, compute.device, compute.autocast_for(family.float16)))
-    trainer.schedule = Schedule([Span(settings.levels - 1, BATCH, STEPS)])
+    patches = InMemoryPatches.from_noise(BATCH, settings.resolution, compute.device)
+    trainer = family.trainer(settings, patches, TrainerSetup(0, compute.device, compute.autocast_for(family.float16)))
+    trainer.schedule = TrainingSchedule([LevelSpan(settings.levels - 1, BATCH, STEPS)])
     return trainer
 
 
-def classifier_trainer(backbone: str, compute: Compute) -> Trainer:
+def classifier_trainer(backbone: str, compute: ComputeConfig) -> TrainerProtocol:
     network = PatchClassifier(Encoder(EncoderSettings(backbone, 224)))
-    batch = noise_images(BATCH, 224, compute.device), torch.arange(BATCH) % 2
+    batch = random_image_batch(BATCH, 224, compute.device), torch.arange(BATCH) % 2
     return patch_fitter(network, lambda step: batch, FitSettings(), STEPS, 0, compute)
 
 
-def counts(trainer: Trainer) -> tuple[int, int]:
+def counts(trainer: TrainerProtocol) -> tuple[int, int]:
     """Of a plain step, and of one whose recorded part is a single launch after a copy of each input."""
     saved = []
 
@@ -60,7 +58,7 @@ def counts(trainer: Trainer) -> tuple[int, int]:
 
 def main() -> None:
     install()
-    compute = Compute.on("cuda:0")
+    compute = ComputeConfig.for_device("cuda:0")
     print("| Step | Plain | With a CUDA graph |\n|---|---|---|")
     for name in (*FAMILIES, "densenet121"):
         make = generator_trainer if name in FAMILIES else classifier_trainer

@@ -15,7 +15,7 @@ import numpy as np
 
 from wsi_ipf import Viewer, predict
 from wsi_ipf.pathology.classifiers import features
-from wsi_ipf.pathology.overlay import folder as overlays
+from wsi_ipf.pathology.overlay import exports
 
 SCREEN = (5, 3)  # tiles across and down
 PLACES = 5
@@ -61,14 +61,14 @@ def main() -> None:
     parser.add_argument("slide", type=Path)
     options = parser.parse_args()
     time_calls(features, "outputs")
-    time_calls(overlays, "export_slide")
+    time_calls(exports, "write_slide_overlays")
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         patches = len(predict(options.model, options.slide, folder).patches)
         whole, gigabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"predict: {patches} patches, {whole:.1f} s, {spent['outputs'] / whole:.0%} in the network")
         print(f"peak memory: {gigabytes:.1f} GB")
-        print(f"the three exports: {spent['export_slide']:.2f} s")
+        print(f"the three exports: {spent['write_slide_overlays']:.2f} s")
         with Viewer(folder) as viewer:
             threading.Thread(target=viewer.serve_forever, daemon=True).start()
             found = 1000 * np.array(tile_seconds(viewer.url))

@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.ct.lungs import find_lungs
-from wsi_ipf.ct.nodules.truth import read_lidc
-from wsi_ipf.ct.scans.reading import read_scan
+from wsi_ipf.ct.nodules.reference import read_lidc_nodules
+from wsi_ipf.ct.scans.reader import read_scan
 from wsi_ipf.ct.scans.scan import Scan
 
 # How a nodule meets its host. `outline` replaces what lies within the readers' outline; `added` keeps what is denser,
@@ -72,10 +72,10 @@ def planted(
         low, high = (0.6 * radii[number], radii[number] + 2) if random.random() < ON_THE_PLEURA else (radii[number], 99)
         allowed = np.flatnonzero((depths >= low + 1) & (depths <= high + 1))
         for index in places[random.choice(allowed, 300)] + random.uniform(-0.5, 0.5, (300, 3)) if len(allowed) else ():
-            gaps = np.linalg.norm(positions - scan.positions(index), axis=1) - radii - radii[number]
+            gaps = np.linalg.norm(positions - scan.index_to_lps(index), axis=1) - radii - radii[number]
             if not (gaps < CLEAR_MM).any():
                 _set(hu, lungs, scan.spacing, index, (crops[number], seams[number]), random)
-                positions[number] = scan.positions(index)
+                positions[number] = scan.index_to_lps(index)
                 break
     return replace(scan, hu=hu), positions
 
@@ -126,5 +126,5 @@ def _set(
 def host(path: Path) -> tuple[Scan, np.ndarray, np.ndarray]:
     """A scan, its lungs, and x, y, z and diameter of what LIDC-IDRI's readers marked, if its XML lies beside it."""
     scan, reading = read_scan(path), path.with_name(f"{path.name.removesuffix('-slab')}.xml")
-    marks = [nodule[:4] for nodule in read_lidc(reading, scan, 1)] if reading.exists() else []
+    marks = [nodule[:4] for nodule in read_lidc_nodules(reading, scan, 1)] if reading.exists() else []
     return scan, find_lungs(scan), np.reshape(marks, (-1, 4))

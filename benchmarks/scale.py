@@ -15,9 +15,9 @@ from wsi_ipf.core.digests import digest, pixel_digest
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import Patch
 from wsi_ipf.pathology.store import Entry, Store
-from wsi_ipf.pathology.store.parts import write_pixels, write_records
+from wsi_ipf.pathology.store.parts import write_part_metadata, write_pixels
 from wsi_ipf.workflow.artifacts import write_manifest
-from wsi_ipf.workflow.folders import building, is_finished
+from wsi_ipf.workflow.folders import build_folder, is_finished
 
 SIZE, PATCHES_A_CASE = 256, 1000
 TINY = {"embed_dim": 16, "depth": 1, "num_heads": 1}
@@ -25,7 +25,7 @@ TINY = {"embed_dim": 16, "depth": 1, "num_heads": 1}
 
 def fill(path: Path, cases: int) -> None:
     noise, entries = np.random.default_rng(0).integers(256, size=2**24, dtype=np.uint8), []
-    with building(path, "noise") as folder:
+    with build_folder(path, "noise") as folder:
         for case in range(cases):
             starts = range(case * PATCHES_A_CASE, (case + 1) * PATCHES_A_CASE)
             images = (noise[start : start + SIZE * SIZE * 3].reshape(SIZE, SIZE, 3) for start in starts)
@@ -33,9 +33,11 @@ def fill(path: Path, cases: int) -> None:
                 Entry(str(case), str(case), ("IPF", "NSIP")[case % 2], "patch", digest(case), 0, PATCHES_A_CASE)
             )
             part = folder / "parts" / entries[-1].part
-            write_records(part, write_pixels(part, (Patch(x, pixel_digest(x)) for x in images), PATCHES_A_CASE, SIZE))
+            write_part_metadata(
+                part, write_pixels(part, (Patch(x, pixel_digest(x)) for x in images), PATCHES_A_CASE, SIZE)
+            )
         write_manifest(
-            folder, "store", "noise", TileSettings().model_dump(), *Store(folder, SIZE, entries, {}).describe()
+            folder, "store", "noise", TileSettings().model_dump(), *Store(folder, SIZE, entries, {}).write_patch_table()
         )
 
 

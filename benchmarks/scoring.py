@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 import wsi_ipf
 from wsi_ipf.core.threads import available_cores
-from wsi_ipf.pathology.classifiers.features import describe, encode
+from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour
 from wsi_ipf.pathology.store import View
-from wsi_ipf.workflow.devices import Compute, default_device
+from wsi_ipf.workflow.devices import ComputeConfig, default_device
 
-COMPUTE, STORED_PX, INPUT_PX, IMAGES = Compute.on(default_device()), 256, 224, 256
+COMPUTE, STORED_PX, INPUT_PX, IMAGES = ComputeConfig.for_device(default_device()), 256, 224, 256
 REPEATS = 8 if COMPUTE.device.type == "cpu" else 64
 
 
@@ -44,10 +44,10 @@ def main() -> None:
         for number in range(IMAGES):
             pixels = random.integers(256, size=(STORED_PX, STORED_PX, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(folder / f"images/{number}.png")
-        view = View.joined([wsi_ipf.tile(folder / "images", folder / "store").store.view()] * REPEATS)
+        view = View.concat([wsi_ipf.tile(folder / "images", folder / "store").store.view()] * REPEATS)
         print(f"{COMPUTE.device}, {available_cores()} cores, {len(view)} patches; ms a patch")
         print(f"{'':20} {'critical path':>13} {'all threads':>13} {'clock':>13}")
-        for name, score in (("features", encode), ("features and colour", describe)):
+        for name, score in (("features", encode), ("features and colour", encode_with_colour)):
             best = np.min([milliseconds(score, view) for _ in range(3)], 0)
             print(f"{name:20}", *(f"{figure:13.3f}" for figure in best))
 

@@ -8,14 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from classify.augment import upright
-from classify.backbones import Encoder, as_maps
+from classify.backbones import Encoder, to_feature_maps
+from classify.transforms import undo_orientation
 
 LEAST_ACROSS = 3  # parts along a side; with fewer, covering says more
 COVERED_ACROSS = 4
 ROUNDING = 0.02  # of the features' length, which allows for 16 bits
 
-Margin = Callable[[Tensor], Tensor]  # the log odds of one class against another, for each row of features on the CPU
+LogOddsFunction = Callable[
+    [Tensor], Tensor
+]  # the log odds of one class against another, for each row of features on the CPU
 
 
 class Attribution(NamedTuple):
@@ -34,13 +36,13 @@ class Attributor:
         self._encoder, self._example, self._autocast = encoder, example, autocast
 
     @property
-    def splits(self) -> bool:
+    def uses_cam(self) -> bool:
         return self._encoder.tiles * self._cells_across >= LEAST_ACROSS
 
-    def __call__(self, image: Tensor, margin: Margin) -> Attribution:
-        return self._by_splitting(image, margin) if self.splits else self._by_covering(image, margin)
+    def __call__(self, image: Tensor, margin: LogOddsFunction) -> Attribution:
+        return self._by_splitting(image, margin) if self.uses_cam else self._by_covering(image, margin)
 
-    def _by_splitting(self, image: Tensor, margin: Margin) -> Attribution:
+    def _by_splitting(self, image: Tensor, margin: LogOddsFunction) -> Attribution:
         """A part's evidence is the score of an image that is all like it. Their mean is the image's own score.
 
         A head with hidden units is taken as the linear function that it is around the image's features.
@@ -53,7 +55,7 @@ class Attributor:
         return Attribution(features, score.detach() + (parts - features) @ slopes[0])
 
     @torch.no_grad()
-    def _by_covering(self, image: Tensor, margin: Margin) -> Attribution:
+    def _by_covering(self, image: Tensor, margin: LogOddsFunction) -> Attribution:
         """A square's evidence is how far the score falls when the square is filled with the image's median colour."""
         copies = image.float().repeat(1 + COVERED_ACROSS**2, 1, 1, 1)
         edges = [image.shape[-1] * step // COVERED_ACROSS for step in range(COVERED_ACROSS + 1)]
@@ -70,10 +72,14 @@ class Attributor:
         """Rows x columns x width: the cells of the last feature map, in every tile and averaged over the views."""
         encoder, views = self._encoder, []
         with self._precision():
-            for number, batch in enumerate(encoder.passes(image)):
-                cells = self._last_map(batch) if self._cells_across > 1 else encoder.features_of(batch)[..., None, None]
+            for number, batch in enumerate(encoder.backbone_batches(image)):
+                cells = (
+                    self._last_map(batch)
+                    if self._cells_across > 1
+                    else encoder.backbone_features(batch)[..., None, None]
+                )
                 assert cells is not None
-                views.append(upright(cells, number))
+                views.append(undo_orientation(cells, number))
         by_tile = torch.stack(views).mean(0).unflatten(0, (encoder.tiles, encoder.tiles))
         return by_tile.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
 
@@ -81,8 +87,8 @@ class Attributor:
     def _cells_across(self) -> int:
         """Of the backbone's last map, if its features prove to be that map's mean, and otherwise 1."""
         with torch.no_grad(), self._precision():
-            one = next(self._encoder.passes(self._example))[:1]
-            cells, features = self._last_map(one), self._encoder.features_of(one)
+            one = next(self._encoder.backbone_batches(self._example))[:1]
+            cells, features = self._last_map(one), self._encoder.backbone_features(one)
         if cells is None or cells.shape[1] != features.shape[1] or cells.shape[2] != cells.shape[3]:
             return 1
         return cells.shape[2] if (cells.mean((2, 3)) - features).norm() <= ROUNDING * features.norm() else 1
@@ -91,7 +97,7 @@ class Attributor:
         backbone = self._encoder.backbone
         output = getattr(backbone, "forward_features", backbone)(batch)  # a user's network need not have it
         is_map = isinstance(output, Tensor) and output.ndim in (3, 4)
-        return as_maps(output.float(), self._encoder.width) if is_map else None
+        return to_feature_maps(output.float(), self._encoder.width) if is_map else None
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._example.device.type, self._autocast, enabled=self._autocast is not None)

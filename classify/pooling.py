@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from classify.discriminant import fit_discriminant
-from classify.logistic import fit_logistic
+from classify.linear import fit_discriminant, fit_logistic
 
 HIDDEN, ATTENTION = 128, 64
 
@@ -23,16 +22,16 @@ class MeanPooling(nn.Module):
     @torch.no_grad()
     def fit(self, bags: Sequence[Tensor], classes: NDArray[np.intp]) -> None:
         """Each class against the rest. With two, the second's logit is that of the usual regression."""
-        features, count = torch.cat([self.pooled(bag[None]) for bag in bags]).numpy(), self.linear.out_features + 1
+        features, count = torch.cat([self.pool(bag[None]) for bag in bags]).numpy(), self.linear.out_features + 1
         weights, intercepts = fit_logistic(features, classes == np.arange(count)[:, None])
         for parameter, values in ((self.linear.weight, weights), (self.linear.bias, intercepts)):
             parameter.copy_(torch.from_numpy((values[1:] - values[0]) * (count - 1) / count))
 
-    def pooled(self, bags: Tensor) -> Tensor:
+    def pool(self, bags: Tensor) -> Tensor:
         return bags.double().mean(1)
 
     def forward(self, bags: Tensor) -> Tensor:
-        return nn.functional.pad(self.linear(self.pooled(bags)), (1, 0))
+        return nn.functional.pad(self.linear(self.pool(bags)), (1, 0))
 
 
 class CountPooling(MeanPooling):
@@ -41,14 +40,14 @@ class CountPooling(MeanPooling):
     def __init__(self, width: int, classes: int = 2) -> None:
         super().__init__(1, classes)
 
-    def pooled(self, bags: Tensor) -> Tensor:
+    def pool(self, bags: Tensor) -> Tensor:
         return bags.new_full((len(bags), 1), bags.shape[1], dtype=torch.float64).log()
 
 
 class SharePooling(MeanPooling):
     """Logistic regression on shares. Each patch of the bag counts its parts of each kind."""
 
-    def pooled(self, bags: Tensor) -> Tensor:
+    def pool(self, bags: Tensor) -> Tensor:
         counts = bags.double().sum(1) + 1e-9  # a bag with no parts gets even shares
         return counts / counts.sum(1, keepdim=True)
 
@@ -84,10 +83,10 @@ class AttentionPooling(nn.Module):
         self.head = nn.Linear(HIDDEN, classes)
 
     def forward(self, bags: Tensor) -> Tensor:
-        attention, embedded = self.attended(bags)
+        attention, embedded = self.attention_and_embeddings(bags)
         return self.head((attention * embedded).sum(1))
 
-    def attended(self, bags: Tensor) -> tuple[Tensor, Tensor]:
+    def attention_and_embeddings(self, bags: Tensor) -> tuple[Tensor, Tensor]:
         """Each patch's share of its bag's attention, N x patches x 1, and what is averaged by those shares."""
         embedded = self.embed((bags - self.mean) / self.deviation)
         value, gate = self.gates(embedded).chunk(2, -1)

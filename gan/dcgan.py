@@ -6,20 +6,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gan.adversarial import AdversarialTrainer
-from gan.convolution import convolve, laid_out
 from gan.families import DcganSettings
-from gan.layers import leaky
-from gan.schedule import Stage
+from gan.layers import conv2d_resample, leaky_relu, to_fastest_layout
 from gan.settings import GanSettings
-from gan.training import Generator
+from gan.training import BaseGenerator, TrainingStage
 
 SCALINGS = 4
-WEIGHT_DEVIATION = 0.02
+WEIGHT_STD = 0.02
 
 
-class DoublingConv(nn.Conv2d):
+class UpsampleConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        return convolve(x, self.weight, self.bias, "up")
+        return conv2d_resample(x, self.weight, self.bias, "up")
 
 
 def _widths(settings: GanSettings) -> list[int]:
@@ -30,11 +28,11 @@ def _widths(settings: GanSettings) -> list[int]:
 def _initialised(layers: list[nn.Module]) -> nn.Sequential:
     for layer in layers:
         if isinstance(layer, nn.Conv2d | nn.Linear):
-            nn.init.normal_(layer.weight, std=WEIGHT_DEVIATION)
+            nn.init.normal_(layer.weight, std=WEIGHT_STD)
     return nn.Sequential(*layers)
 
 
-class DcganGenerator(Generator):
+class DcganGenerator(BaseGenerator):
     """Five convolutions and four scalings."""
 
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
@@ -45,11 +43,11 @@ class DcganGenerator(Generator):
         )
         layers: list[nn.Module] = [nn.BatchNorm2d(widths[0]), nn.ReLU(inplace=True)]
         for coarse, fine in pairwise(widths):
-            layers += [DoublingConv(coarse, fine, 3, bias=False), nn.BatchNorm2d(fine), nn.ReLU(inplace=True)]
+            layers += [UpsampleConv(coarse, fine, 3, bias=False), nn.BatchNorm2d(fine), nn.ReLU(inplace=True)]
         self.layers = _initialised([*layers, nn.Conv2d(widths[-1], 3, 3, padding=1)])
 
-    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
-        return self.layers(laid_out(self.stem(latents))).float().tanh()
+    def forward(self, latents: Tensor, classes: Tensor, stage: TrainingStage | None = None) -> Tensor:
+        return self.layers(to_fastest_layout(self.stem(latents))).float().tanh()
 
 
 class DcganCritic(nn.Module):
@@ -58,21 +56,23 @@ class DcganCritic(nn.Module):
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__()
         widths, side = _widths(settings)[::-1], settings.resolution >> SCALINGS
-        layers: list[nn.Module] = [nn.Conv2d(3, widths[0], 3, padding=1), leaky()]
+        layers: list[nn.Module] = [nn.Conv2d(3, widths[0], 3, padding=1), leaky_relu()]
         for number, (fine, coarse) in enumerate(pairwise([*widths, widths[-1]])):
             stride = 2 if number < SCALINGS else 1
-            layers += [nn.Conv2d(fine, coarse, 3, stride, padding=1, bias=False), nn.BatchNorm2d(coarse), leaky()]
+            layers += [nn.Conv2d(fine, coarse, 3, stride, padding=1, bias=False), nn.BatchNorm2d(coarse), leaky_relu()]
         self.layers = _initialised([*layers, nn.Flatten(), nn.Linear(widths[-1] * side * side, 1)])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(laid_out(images))
+        return self.layers(to_fastest_layout(images))
 
 
-class Dcgan(AdversarialTrainer[DcganSettings]):
+class DcganTrainer(AdversarialTrainer[DcganSettings]):
     generator_type, critic_type = DcganGenerator, DcganCritic
 
-    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        return functional.softplus(-self.judge(real)).mean() + functional.softplus(self.judge(fake)).mean()
+    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        return (
+            functional.softplus(-self.critic_scores(real)).mean() + functional.softplus(self.critic_scores(fake)).mean()
+        )
 
-    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        return functional.softplus(-self.judge(fake)).mean()
+    def generator_loss(self, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        return functional.softplus(-self.critic_scores(fake)).mean()

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from gan.settings import RESOLUTIONS, AdversarialSettings, GanSettings, setting
 
 if TYPE_CHECKING:
-    from gan.training import Trainer
+    from gan.training import GanTrainer
 
 EVERY_PRESET = "all"
 # The critic's frozen networks. Neither may be the audit's encoder, which a generator would learn to fool.
-PROJECTED_THROUGH = "efficientnet_b0.ra_in1k"
+CRITIC_CNN = "efficientnet_b0.ra_in1k"
 CRITIC_VIT = "vit_small_patch16_224.dino"
 
 
 @dataclass(frozen=True)
-class Family:
+class GanFamily:
     name: str
     settings: type[GanSettings]
     trainer_path: str  # "module:Class", imported on first use; its `generator_type` is what samples
@@ -37,7 +37,7 @@ class Family:
     preparation_cost: float = 0.0  # the work on each real patch before the first step
 
     @property
-    def trainer(self) -> "type[Trainer[Any]]":
+    def trainer(self) -> "type[GanTrainer[Any]]":
         return pkgutil.resolve_name(self.trainer_path)
 
     def pretrained_networks(self, settings: GanSettings) -> dict[str, str]:
@@ -46,21 +46,21 @@ class Family:
         return {role: name for role, name in names.items() if name}
 
     @property
-    def keys(self) -> set[str]:
+    def setting_names(self) -> set[str]:
         return {declared.name for declared in fields(self.settings)}
 
-    def values_under(self, preset: str) -> dict[str, Any]:
+    def preset_values(self, preset: str) -> dict[str, Any]:
         return {"model": self.name, **self.presets.get(EVERY_PRESET, {}), **self.presets.get(preset, {})}
 
 
-FAMILIES: dict[str, Family] = {}
+FAMILIES: dict[str, GanFamily] = {}
 
 
-def register(family: Family) -> None:
+def register_family(family: GanFamily) -> None:
     FAMILIES[family.name] = family
 
 
-def default_family(preset: str) -> Family:
+def default_family(preset: str) -> GanFamily:
     return next(family for family in FAMILIES.values() if preset in family.default_of)
 
 
@@ -102,7 +102,7 @@ class ProjectedSettings(AdversarialSettings):
 
 
 @dataclass(frozen=True)
-class PenalisedSettings(AdversarialSettings):
+class GradientPenaltySettings(AdversarialSettings):
     equalised: bool = setting(True, "Equalised learning rate. If false, learning_rate is that of ordinary weights.")
     penalty: float = setting(10.0, "Weight of the penalty on the critic's slope.")
 
@@ -112,7 +112,7 @@ class PenalisedSettings(AdversarialSettings):
 
 
 @dataclass(frozen=True)
-class PgganSettings(PenalisedSettings):
+class PgganSettings(GradientPenaltySettings):
     """The defaults follow Karras et al. (2018)."""
 
     max_batch: int = setting(128, "The batch doubles at each coarser level, up to this.")
@@ -134,7 +134,7 @@ class DcganSettings(AdversarialSettings):
 
 
 @dataclass(frozen=True)
-class StyleganSettings(PenalisedSettings):
+class StyleganSettings(GradientPenaltySettings):
     augment: float = setting(0.5, "Chance of each differentiable augmentation.")
 
     def __post_init__(self) -> None:
@@ -142,14 +142,14 @@ class StyleganSettings(PenalisedSettings):
         self.require_between(0, 1, "augment")
 
 
-SMALL = {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000}
-ZERO_PADDED = {"periodic": False, "softplus": False, "vit": False, "rotation": 0}
+SMALL_PRESET = {"resolution": 32, "max_channels": 32, "channel_base": 512, "images": 4000}
+ZERO_PADDED_PRESET = {"periodic": False, "softplus": False, "vit": False, "rotation": 0}
 
-register(
-    Family(
+register_family(
+    GanFamily(
         "projected",
         ProjectedSettings,
-        "gan.projected.trainer:Projected",
+        "gan.projected.trainer:ProjectedTrainer",
         presets={
             EVERY_PRESET: {
                 "latent": 32,
@@ -183,50 +183,50 @@ register(
             },
         },
         earlier_presets={
-            "quick": ZERO_PADDED,
-            "standard": ZERO_PADDED | {"images": 400_000},
-            "paper": ZERO_PADDED | {"images": 400_000},
+            "quick": ZERO_PADDED_PRESET,
+            "standard": ZERO_PADDED_PRESET | {"images": 400_000},
+            "paper": ZERO_PADDED_PRESET | {"images": 400_000},
         },
         default_of=("quick", "standard"),
         conditional=True,
-        weights=PROJECTED_THROUGH,
+        weights=CRITIC_CNN,
         float16=True,
         sampling_cost=1 / 6,
         preparation_cost=1 / 8,
     )
 )
-register(
-    Family(
+register_family(
+    GanFamily(
         "pggan",
         PgganSettings,
-        "gan.pggan:Pggan",
+        "gan.pggan:PgganTrainer",
         presets={
-            "quick": SMALL | {"max_batch": 8, "learning_rate": 4e-3, "critic_pace": 4},
+            "quick": SMALL_PRESET | {"max_batch": 8, "learning_rate": 4e-3, "critic_pace": 4},
             "paper": {"learning_rate": 1e-5, "betas": (0.9, 0.999), "epochs": 50 * 7, "equalised": False},
         },
         default_of=("paper",),
     )
 )
-register(
-    Family(
+register_family(
+    GanFamily(
         "dcgan",
         DcganSettings,
-        "gan.dcgan:Dcgan",
+        "gan.dcgan:DcganTrainer",
         presets={
             EVERY_PRESET: {"learning_rate": 2e-5, "betas": (0.9, 0.999), "batch": 32, "ema": 0},
-            "quick": SMALL | {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
+            "quick": SMALL_PRESET | {"learning_rate": 1e-3, "betas": (0.5, 0.999)},
             "paper": {"epochs": 2000},
         },
     )
 )
-register(
-    Family(
+register_family(
+    GanFamily(
         "stylegan",
         StyleganSettings,
-        "gan.stylegan:Stylegan",
+        "gan.stylegan:StyleganTrainer",
         presets={
             EVERY_PRESET: {"learning_rate": 2.5e-3, "penalty": 1.0, "batch": 16},
-            "quick": SMALL | {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 2000},
+            "quick": SMALL_PRESET | {"learning_rate": 5e-3, "penalty": 0.1, "batch": 8, "images": 2000},
         },
         conditional=True,
     )

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gan import alignment, landmarks
+from gan import alignment
 
-SIDE = 32
-FLAT = 2.0  # grey levels; structure fainter than this is noise
+STRUCTURE_PX = 32
+NOISE_FLOOR = 2.0  # grey levels; structure fainter than this is noise
 BLOCK, MOVED_BLOCK = 512, 64
 UNSEEN_QUANTILE = 0.99
 MARGIN = 1 / 3  # of the way from the nearest unseen images to a perfect match
@@ -24,77 +24,77 @@ PROPOSALS = 6
 LEAST_OVERLAP = 0.4  # of the image; a match over less counts in proportion
 WIDTHS = (0.4, 1.7)  # of a copy's field of view, in widths of the training image
 
-Groups = tuple[Tensor, Tensor]  # of the queries and of the training images; those of one group do not match
+GroupIds = tuple[Tensor, Tensor]  # of the queries and of the training images; those of one group do not match
 
 
-class Matches(NamedTuple):
+class NearestMatches(NamedTuple):
     similarity: Tensor  # 0 to 1
     nearest: Tensor  # which training image
     pose: Tensor  # from the image's coordinates to that one's; see `alignment`
 
     @classmethod
-    def joined(cls, parts: Iterable["Matches"]) -> "Matches":
+    def concatenate(cls, parts: Iterable["NearestMatches"]) -> "NearestMatches":
         return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 
-class Images(NamedTuple):
+class SearchImages(NamedTuple):
     """What the searches need of some images."""
 
     structures: Tensor
     grey: Tensor  # in half precision, to save memory
 
     @classmethod
-    def of(cls, batches: Iterable[Tensor]) -> "Images":
+    def from_batches(cls, batches: Iterable[Tensor]) -> "SearchImages":
         """From uint8 N x 3 x H x W."""
-        parts = [(structure(batch), alignment.grey_of(batch).half()) for batch in batches]
+        parts = [(fine_structure(batch), alignment.to_greyscale(batch).half()) for batch in batches]
         return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
-    def take(self, indices: Tensor) -> "Images":
-        return Images(self.structures[indices], self.grey[indices])
+    def take(self, indices: Tensor) -> "SearchImages":
+        return SearchImages(self.structures[indices], self.grey[indices])
 
 
-class TrainingSet:
-    def __init__(self, images: Images) -> None:
+class TrainingImageIndex:
+    def __init__(self, images: SearchImages) -> None:
         self.images = images
-        found = [landmarks.of_training(grey.float()) for grey in images.grey.split(BLOCK)]
-        self.landmarks = landmarks.Landmarks.joined(found, 0)
+        found = [alignment.detect_training_keypoints(grey.float()) for grey in images.grey.split(BLOCK)]
+        self.keypoints = alignment.Keypoints.concatenate(found, 0)
 
-    def nearest_whole(self, queries: Images, groups: Groups | None = None) -> Matches:
+    def nearest_whole(self, queries: SearchImages, groups: GroupIds | None = None) -> NearestMatches:
         training, found = self.images.structures.flatten(1), []
         for start in range(0, len(queries.structures), BLOCK):
             block = queries.structures[start : start + BLOCK]
             best, symmetries = block.new_zeros(len(block), len(training)), block.new_zeros(len(block), len(training))
             for symmetry in range(8):
-                correlation = (turned(block, symmetry).flatten(1) @ training.T).abs()
+                correlation = (apply_symmetry(block, symmetry).flatten(1) @ training.T).abs()
                 symmetries.masked_fill_(correlation > best, symmetry)
                 best = torch.maximum(best, correlation)
             similarity, index = best.masked_fill_(self._barred(groups, start, len(block)), 0).max(1)
             poses = _symmetry_poses()[symmetries.gather(1, index[:, None])[:, 0].long().cpu()]
-            found.append(Matches(similarity.clamp(max=1), index, poses))
-        return Matches.joined(found)
+            found.append(NearestMatches(similarity.clamp(max=1), index, poses))
+        return NearestMatches.concatenate(found)
 
-    def nearest_moved(self, queries: Images, groups: Groups | None = None) -> Matches:
-        return Matches.joined(
+    def nearest_moved(self, queries: SearchImages, groups: GroupIds | None = None) -> NearestMatches:
+        return NearestMatches.concatenate(
             self._moved(grey.float(), self._barred(groups, number * MOVED_BLOCK, len(grey)))
             for number, grey in enumerate(queries.grey.split(MOVED_BLOCK))
         )
 
-    def _moved(self, grey: Tensor, barred: Tensor) -> Matches:
-        proposed = landmarks.proposals(grey, self.landmarks, barred, PROPOSALS)
+    def _moved(self, grey: Tensor, barred: Tensor) -> NearestMatches:
+        proposed = alignment.propose_poses(grey, self.keypoints, barred, PROPOSALS)
         images, poses, starts = (column.flatten(0, 1) for column in proposed)
         own, others = grey.repeat_interleave(PROPOSALS, 0), self.images.grey[images].float()
-        poses = alignment.refined(own, others, poses, starts)
+        poses = alignment.refine_poses(own, others, poses, starts)
         similarity, best = _similarity_in_overlap(own, others, poses).view(-1, PROPOSALS).max(1)
         chosen = best + PROPOSALS * torch.arange(len(grey), device=grey.device)
-        return Matches(similarity, images[chosen], poses[chosen])
+        return NearestMatches(similarity, images[chosen], poses[chosen])
 
-    def _barred(self, groups: Groups | None, start: int, count: int) -> Tensor:
+    def _barred(self, groups: GroupIds | None, start: int, count: int) -> Tensor:
         if groups:
             return groups[0][start : start + count, None] == groups[1]
         return self.images.grey.new_zeros(count, len(self.images.grey), dtype=torch.bool)
 
 
-def turned(images: Tensor, symmetry: int) -> Tensor:
+def apply_symmetry(images: Tensor, symmetry: int) -> Tensor:
     """One of the square's eight symmetries, over the last two dimensions."""
     return torch.rot90(images.flip(-1) if symmetry >= 4 else images, symmetry % 4, (-2, -1))
 
@@ -106,9 +106,9 @@ def nearest_symmetry(pose: Tensor) -> tuple[int, Tensor]:
     return symmetry, poses[symmetry]
 
 
-def structure(images: Tensor) -> Tensor:
+def fine_structure(images: Tensor) -> Tensor:
     """From N x C x H x W of 0 to 255: grey images of unit length with local brightness and contrast divided out."""
-    side = min(SIDE, images.shape[-1])
+    side = min(STRUCTURE_PX, images.shape[-1])
     places = torch.arange(side, device=images.device)
     window = functional.normalize(((places[:, None] - places).abs() <= 2).float(), p=1)
 
@@ -119,7 +119,7 @@ def structure(images: Tensor) -> Tensor:
     detail = grey - local_mean(grey)
     energy = local_mean(detail.square())
     # Without the floor, noise on glass would weigh as much as tissue.
-    return _unit_length(detail / (energy + 0.1 * energy.mean((1, 2), keepdim=True) + FLAT**2).sqrt(), 0.1 * side)
+    return _unit_length(detail / (energy + 0.1 * energy.mean((1, 2), keepdim=True) + NOISE_FLOOR**2).sqrt(), 0.1 * side)
 
 
 def copy_threshold(unseen: Tensor) -> float:
@@ -134,10 +134,10 @@ def _unit_length(images: Tensor, least: float) -> Tensor:
 
 
 def _similarity_in_overlap(grey: Tensor, others: Tensor, poses: Tensor) -> Tensor:
-    redrawn, inside = alignment.seen_through(others[:, None], poses, alignment.SIDE)
-    inside = functional.avg_pool2d(inside.float(), alignment.SIDE // SIDE) == 1
+    redrawn, inside = alignment.warp_images(others[:, None], poses, alignment.ALIGNMENT_PX)
+    inside = functional.avg_pool2d(inside.float(), alignment.ALIGNMENT_PX // STRUCTURE_PX) == 1
     first, second = (
-        _unit_length(structure(images) * inside, LEAST_OVERLAP**0.5) for images in (grey[:, None], redrawn)
+        _unit_length(fine_structure(images) * inside, LEAST_OVERLAP**0.5) for images in (grey[:, None], redrawn)
     )
     widths = torch.linalg.svdvals(poses[:, :2, :2])
     plausible = (widths[:, 1] >= WIDTHS[0]) & (widths[:, 0] <= WIDTHS[1])

@@ -10,12 +10,12 @@ WEIGHT_DECAY = 0.3  # steps of a fixed size would otherwise grow the weights wit
 NEWTON_SCHULZ, ROUNDS = (3.4445, -4.775, 2.0315), 4
 
 
-def is_kernel(parameter: Tensor) -> bool:
+def is_hidden_kernel(parameter: Tensor) -> bool:
     """Of a convolution between hidden layers."""
     return parameter.ndim == 4 and parameter.shape[2] > 1 and min(parameter.shape[:2]) > 3
 
 
-def orthogonalised(matrices: Tensor, precision: torch.dtype) -> Tensor:
+def orthogonalise(matrices: Tensor, precision: torch.dtype) -> Tensor:
     """Each of N matrices with its singular values moved to about 1."""
     linear, cubic, quintic = NEWTON_SCHULZ
     x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)).to(precision)
@@ -56,7 +56,7 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_lerp_(momenta, [cast(Tensor, kernel.grad) for kernel in kernels], 1 - MOMENTUM)
             # In this order, a channels-last kernel is a matrix without being copied.
             slopes = torch.stack([momentum.permute(0, 2, 3, 1) for momentum in momenta])
-            updates = orthogonalised(slopes.flatten(2), self.precision)
+            updates = orthogonalise(slopes.flatten(2), self.precision)
             updates = updates.float() * (rate * max(updates.shape[1:]) ** 0.5)
             torch._foreach_mul_(kernels, 1 - rate * WEIGHT_DECAY)
             torch._foreach_sub_(kernels, list(updates.view(slopes.shape).permute(0, 1, 4, 2, 3)))

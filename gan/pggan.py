@@ -6,38 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gan.adversarial import AdversarialTrainer
-from gan.convolution import Resample, laid_out
+from gan.adversarial import AdversarialTrainer, gradient_penalty
 from gan.families import PgganSettings
 from gan.layers import (
     LEAKY_GAIN,
+    CriticOutputBlock,
     EqualisedConv,
     EqualisedLinear,
     PixelNorm,
-    ScoringLayers,
-    double,
-    halve,
-    leaky,
-    rates,
+    Resample,
+    adam_parameter_groups,
+    downsample_2x,
+    leaky_relu,
+    to_fastest_layout,
+    upsample_2x,
 )
-from gan.losses import gradient_penalty
-from gan.schedule import Stage
 from gan.settings import GanSettings
-from gan.training import Generator
+from gan.training import BaseGenerator, TrainingStage
 
 
-class ProgressiveGenerator(Generator):
+class ProgressiveGenerator(BaseGenerator):
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__(settings, classes)
         widths = settings.widths
 
         def conv(inputs: int, outputs: int, resample: Resample = None) -> list[nn.Module]:
-            return [EqualisedConv(inputs, outputs, 3, resample=resample), leaky(), PixelNorm()]
+            return [EqualisedConv(inputs, outputs, 3, resample=resample), leaky_relu(), PixelNorm()]
 
         self.stem = nn.Sequential(
             PixelNorm(),
             EqualisedLinear(settings.latent, widths[0] * 16, LEAKY_GAIN / 4),
-            leaky(),
+            leaky_relu(),
             nn.Unflatten(1, (widths[0], 4, 4)),
             PixelNorm(),
             *conv(widths[0], widths[0]),
@@ -47,14 +46,14 @@ class ProgressiveGenerator(Generator):
         )
         self.to_rgb = nn.ModuleList(EqualisedConv(width, 3, 1, gain=1.0) for width in widths)
 
-    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+    def forward(self, latents: Tensor, classes: Tensor, stage: TrainingStage | None = None) -> Tensor:
         level = stage.level if stage else len(self.blocks)
-        coarser = features = laid_out(self.stem(latents))
+        coarser = features = to_fastest_layout(self.stem(latents))
         for index in range(level):
             coarser, features = features, self.blocks[index](features)
         image = self.to_rgb[level](features).float()
-        if stage and stage.fading:
-            image = torch.lerp(double(self.to_rgb[level - 1](coarser).float()), image, stage.alpha)
+        if stage and stage.is_fading:
+            image = torch.lerp(upsample_2x(self.to_rgb[level - 1](coarser).float()), image, stage.alpha)
         return image
 
 
@@ -62,36 +61,39 @@ class ProgressiveCritic(nn.Module):
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__()
         widths = settings.widths
-        self.from_rgb = nn.ModuleList(nn.Sequential(EqualisedConv(3, width, 1), leaky()) for width in widths)
+        self.from_rgb = nn.ModuleList(nn.Sequential(EqualisedConv(3, width, 1), leaky_relu()) for width in widths)
         self.blocks = nn.ModuleList(
             nn.Sequential(
-                EqualisedConv(fine, fine, 3), leaky(), EqualisedConv(fine, coarse, 3, resample="down"), leaky()
+                EqualisedConv(fine, fine, 3),
+                leaky_relu(),
+                EqualisedConv(fine, coarse, 3, resample="down"),
+                leaky_relu(),
             )
             for coarse, fine in pairwise(widths)
         )
-        self.verdict = ScoringLayers(widths[0])
+        self.verdict = CriticOutputBlock(widths[0])
 
-    def forward(self, images: Tensor, stage: Stage, groups: int = 1) -> Tensor:
-        images = laid_out(images)
+    def forward(self, images: Tensor, stage: TrainingStage, groups: int = 1) -> Tensor:
+        images = to_fastest_layout(images)
         features = self.from_rgb[stage.level](images)
         for index in reversed(range(stage.level)):
             features = self.blocks[index](features)
-            if index == stage.level - 1 and stage.fading:
-                features = torch.lerp(self.from_rgb[index](halve(images)), features, stage.alpha)
+            if index == stage.level - 1 and stage.is_fading:
+                features = torch.lerp(self.from_rgb[index](downsample_2x(images)), features, stage.alpha)
         return self.verdict(features, groups).squeeze(1)
 
 
-class Pggan(AdversarialTrainer[PgganSettings]):
+class PgganTrainer(AdversarialTrainer[PgganSettings]):
     generator_type, critic_type = ProgressiveGenerator, ProgressiveCritic
 
     def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
-        return rates(network, rate, self.settings.equalised)
+        return adam_parameter_groups(network, rate, self.settings.equalised)
 
-    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        real_scores, fake_scores = self.judge(torch.cat([real, fake]), stage, 2).chunk(2)
-        penalty = gradient_penalty(lambda images: self.judge(images, stage), real, fake, self.random)
+    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        real_scores, fake_scores = self.critic_scores(torch.cat([real, fake]), stage, 2).chunk(2)
+        penalty = gradient_penalty(lambda images: self.critic_scores(images, stage), real, fake, self.random)
         distance = real_scores.mean() - fake_scores.mean()
         return self.settings.penalty * penalty + self.settings.drift * real_scores.square().mean() - distance
 
-    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        return -self.judge(fake, stage).mean()
+    def generator_loss(self, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        return -self.critic_scores(fake, stage).mean()

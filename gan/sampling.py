@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gan.schedule import Stage
-from gan.training import Generator
+from gan.training import BaseGenerator, TrainingStage
 
 if TYPE_CHECKING:
     from gan.projected.generator import ProjectedGenerator
@@ -20,13 +19,13 @@ BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}
 MAX_BATCH = 256
 
 
-def sample(
-    generator: Generator,
+def sample_images(
+    generator: BaseGenerator,
     count: int,
     seed: int,
     batch: int | None = None,
     label: int = 0,
-    stage: Stage | None = None,
+    stage: TrainingStage | None = None,
     autocast: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
     """Yield `count` images of one class. A seed gives the same images on the same kind of device."""
@@ -35,14 +34,14 @@ def sample(
     normal = _noise_source(seed, device)
     for start in range(0, count, batch):
         # A whole batch is drawn even for the last few, so that the first images do not depend on the count.
-        latents = normal(batch, generator.inputs)[: count - start]
+        latents = normal(batch, generator.input_dim)[: count - start]
         classes = torch.full((len(latents),), label, device=device)
         with _inference(generator, autocast):
             images = generator(latents, classes, stage)
         yield _on_host(_as_bytes(images))
 
 
-def sample_large(
+def sample_large_images(
     generator: "ProjectedGenerator", count: int, seed: int, label: int, size: int, autocast: torch.dtype | None = None
 ) -> Iterator[Tensor]:
     """Yield `count` images of `size` pixels from a periodic generator, one at a time."""
@@ -53,17 +52,17 @@ def sample_large(
     inputs = sum(generator.input_sizes(cells))
     for _ in range(count):
         with _inference(generator, autocast):
-            images = generator.draw_large(normal(1, inputs), classes, cells, _as_bytes)
+            images = generator.generate_large(normal(1, inputs), classes, cells, _as_bytes)
         yield _on_host(images[..., :size, :size])
 
 
-def morph(
-    generator: Generator, first: int, second: int, steps: int, seed: int, autocast: torch.dtype | None = None
+def morph_images(
+    generator: BaseGenerator, first: int, second: int, steps: int, seed: int, autocast: torch.dtype | None = None
 ) -> Iterator[Tensor]:
     """Yield the first image that `sample` draws of class `first`, passing in equal steps to class `second`."""
     device = _device_of(generator)
     batch = _batch_size(generator)
-    latent = _noise_source(seed, device)(batch, generator.inputs)[:1]
+    latent = _noise_source(seed, device)(batch, generator.input_dim)[:1]
     for weights in torch.linspace(0, 1, steps, device=device).split(batch):
         start, end = (torch.full((len(weights),), label, device=device) for label in (first, second))
         with _inference(generator, autocast):
@@ -71,11 +70,11 @@ def morph(
         yield _on_host(_as_bytes(images))
 
 
-def _device_of(generator: Generator) -> torch.device:
+def _device_of(generator: BaseGenerator) -> torch.device:
     return next(generator.parameters()).device
 
 
-def _batch_size(generator: Generator) -> int:
+def _batch_size(generator: BaseGenerator) -> int:
     fitting = BATCH_PIXELS[_device_of(generator).type] // generator.resolution**2
     return max(1, min(MAX_BATCH, fitting))
 
@@ -90,7 +89,7 @@ def _noise_source(seed: int, device: torch.device) -> Callable[..., Tensor]:
 
 
 @contextmanager
-def _inference(generator: Generator, autocast: torch.dtype | None) -> Iterator[None]:
+def _inference(generator: BaseGenerator, autocast: torch.dtype | None) -> Iterator[None]:
     generator.eval()
     precision = torch.autocast(_device_of(generator).type, autocast, enabled=autocast is not None)
     # Kernels that are chosen by timing differ between runs, and round differently.

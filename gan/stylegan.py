@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gan.adversarial import AdversarialTrainer
-from gan.augment import augmented
-from gan.convolution import Resample, convolve, laid_out
+from gan.adversarial import AdversarialTrainer, r1_penalty
+from gan.augment import diff_augment
 from gan.families import StyleganSettings
 from gan.layers import (
     LEAKY_GAIN,
+    CriticOutputBlock,
     EqualisedConv,
     EqualisedLinear,
     PixelNorm,
-    ScoringLayers,
-    halve,
-    leaky,
-    rates,
+    Resample,
+    adam_parameter_groups,
+    conv2d_resample,
+    downsample_2x,
+    leaky_relu,
+    to_fastest_layout,
 )
-from gan.losses import r1_penalty
-from gan.schedule import Stage
 from gan.settings import RESOLUTIONS, GanSettings
-from gan.training import Generator
+from gan.training import BaseGenerator, TrainingStage
 
 MAPPING_PACE = 0.01
 R1_EVERY = 16  # steps; its weight is raised to match
@@ -46,7 +46,7 @@ class StyledConv(nn.Module):
     def forward(self, x: Tensor, style: Tensor, noise: Tensor) -> Tensor:
         weight, scales = self.weight / math.sqrt(self.weight[0].numel()), self.affine(style) + 1
         gains = LEAKY_GAIN * torch.rsqrt(functional.linear(scales.square(), weight.square().sum((2, 3))) + 1e-8)
-        x = convolve(x * scales[..., None, None], weight, None, self.resample)
+        x = conv2d_resample(x * scales[..., None, None], weight, None, self.resample)
         x = torch.addcmul(self.bias.to(x.dtype), x, gains[..., None, None].to(x.dtype))
         return functional.leaky_relu_(x.add_(noise * self.noise_strength), 0.2)
 
@@ -60,7 +60,7 @@ class StyledRgb(nn.Module):
         return self.conv(x * (self.affine(style) + 1)[..., None, None]).float()
 
 
-class StyleGenerator(Generator):
+class StyleGenerator(BaseGenerator):
     """Its inputs are the latent and then every layer's noise, so that they alone decide the image."""
 
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
@@ -70,9 +70,9 @@ class StyleGenerator(Generator):
         self.mapping = nn.Sequential(
             PixelNorm(),
             EqualisedLinear(2 * style, style, pace=MAPPING_PACE),
-            leaky(),
+            leaky_relu(),
             EqualisedLinear(style, style, pace=MAPPING_PACE),
-            leaky(),
+            leaky_relu(),
         )
         self.constant = nn.Parameter(torch.randn(1, widths[0], 4, 4))
         self.convs = nn.ModuleList([StyledConv(widths[0], widths[0], style)])
@@ -81,9 +81,9 @@ class StyleGenerator(Generator):
         self.to_rgb = nn.ModuleList(StyledRgb(width, style) for width in widths)
         self.sides = [RESOLUTIONS[(number + 1) // 2] for number in range(len(self.convs))]
         self.sizes = [style, *(side * side for side in self.sides)]
-        self.inputs = sum(self.sizes)
+        self.input_dim = sum(self.sizes)
 
-    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
+    def forward(self, latents: Tensor, classes: Tensor, stage: TrainingStage | None = None) -> Tensor:
         return self._draw(latents, self.embedding(classes))
 
     def blend(self, latents: Tensor, first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class StyleGenerator(Generator):
     def _draw(self, latents: Tensor, embeddings: Tensor) -> Tensor:
         latent, *noises = latents.split(self.sizes, 1)
         style = self.mapping(torch.cat([latent, embeddings], 1))
-        x, image = laid_out(self.constant.expand(len(latents), -1, -1, -1)), None
+        x, image = to_fastest_layout(self.constant.expand(len(latents), -1, -1, -1)), None
         for number, (conv, noise, side) in enumerate(zip(self.convs, noises, self.sides, strict=True)):
             x = conv(x, style, noise.view(-1, 1, side, side))
             if number % 2 == 0:
@@ -107,12 +107,12 @@ class ResidualBlock(nn.Module):
         super().__init__()
         # Both paths carry a gain of 1 / sqrt(2), so that their sum keeps its variance.
         self.main = nn.Sequential(
-            EqualisedConv(fine, fine, 3), leaky(), EqualisedConv(fine, coarse, 3, 1.0, "down"), leaky()
+            EqualisedConv(fine, fine, 3), leaky_relu(), EqualisedConv(fine, coarse, 3, 1.0, "down"), leaky_relu()
         )
         self.skip = EqualisedConv(fine, coarse, 1, 1 / LEAKY_GAIN)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.main(x) + self.skip(halve(x))
+        return self.main(x) + self.skip(downsample_2x(x))
 
 
 class StyleCritic(nn.Module):
@@ -122,35 +122,37 @@ class StyleCritic(nn.Module):
         super().__init__()
         widths = settings.widths[::-1]
         blocks = (ResidualBlock(fine, coarse) for fine, coarse in pairwise(widths))
-        self.layers = nn.Sequential(EqualisedConv(3, widths[0], 1), leaky(), *blocks)
-        self.verdict = ScoringLayers(widths[-1], 1 + classes)
+        self.layers = nn.Sequential(EqualisedConv(3, widths[0], 1), leaky_relu(), *blocks)
+        self.verdict = CriticOutputBlock(widths[-1], 1 + classes)
 
     def forward(self, images: Tensor, classes: Tensor, groups: int = 1) -> Tensor:
-        scores = self.verdict(self.layers(laid_out(images)), groups)
+        scores = self.verdict(self.layers(to_fastest_layout(images)), groups)
         return scores[:, 0] + scores.gather(1, 1 + classes.repeat(groups)[:, None])[:, 0]
 
 
-class Stylegan(AdversarialTrainer[StyleganSettings]):
+class StyleganTrainer(AdversarialTrainer[StyleganSettings]):
     generator_type, critic_type = StyleGenerator, StyleCritic
 
     def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
-        return rates(network, rate, self.settings.equalised)
+        return adam_parameter_groups(network, rate, self.settings.equalised)
 
     @property
     def penalised(self) -> bool:
         return self.steps_done % R1_EVERY == 0
 
-    def form(self, stage: Stage) -> Hashable:
+    def graph_key(self, stage: TrainingStage) -> Hashable:
         return self.penalised
 
-    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        seen = augmented(torch.cat([real, fake]), self.settings.augment, self.random)
-        real_scores, fake_scores = self.judge(seen, classes, 2).chunk(2)
+    def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        seen = diff_augment(torch.cat([real, fake]), self.settings.augment, self.random)
+        real_scores, fake_scores = self.critic_scores(seen, classes, 2).chunk(2)
         loss = functional.softplus(-real_scores).mean() + functional.softplus(fake_scores).mean()
         if self.penalised:
-            penalty = r1_penalty(lambda images: self.judge(images, classes), seen[: len(real)])
+            penalty = r1_penalty(lambda images: self.critic_scores(images, classes), seen[: len(real)])
             loss = loss + R1_EVERY * self.settings.penalty * penalty
         return loss
 
-    def generator_loss(self, fake: Tensor, classes: Tensor, stage: Stage) -> Tensor:
-        return functional.softplus(-self.judge(augmented(fake, self.settings.augment, self.random), classes)).mean()
+    def generator_loss(self, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
+        return functional.softplus(
+            -self.critic_scores(diff_augment(fake, self.settings.augment, self.random), classes)
+        ).mean()

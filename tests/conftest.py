@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from made import TINY
+from sample_data import TINY_SETTINGS
 
 from wsi_ipf.cli import main
 from wsi_ipf.experiment import backbones, hub
-from wsi_ipf.pathology.synthesis.audit import measure
+from wsi_ipf.pathology.synthesis.audit import metrics
 
 
 def pytest_runtest_setup(item):
@@ -41,10 +41,10 @@ def run(capsys):
 
 @pytest.fixture(scope="session")
 def tiny_config(tmp_path_factory):
-    lines = [f"{key} = {json.dumps(value)}" for key, value in TINY.items() if not isinstance(value, dict)]
+    lines = [f"{key} = {json.dumps(value)}" for key, value in TINY_SETTINGS.items() if not isinstance(value, dict)]
     lines += [
         f"{table}.{key} = {value}"
-        for table, keys in TINY.items()
+        for table, keys in TINY_SETTINGS.items()
         if isinstance(keys, dict)
         for key, value in keys.items()
     ]
@@ -57,9 +57,9 @@ def tiny_config(tmp_path_factory):
 def small_audit_encoder(monkeypatch):
     """A tiny network of random weights stands in for DINOv2."""
     monkeypatch.setattr(
-        measure, "find_backbone", lambda name, size: backbones.find_backbone("test_resnet", size, False)
+        metrics, "find_backbone", lambda name, size: backbones.find_backbone("test_resnet", size, False)
     )
-    monkeypatch.setattr(measure, "input_px", lambda side: 32)
+    monkeypatch.setattr(metrics, "audit_input_px", lambda side: 32)
 
 
 @pytest.fixture

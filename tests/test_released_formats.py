@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
-from made import TINY, read_rows, write_table
 from PIL import Image
 from safetensors.torch import save_file
+from sample_data import TINY_SETTINGS, read_rows, write_table
 
 import wsi_ipf
-from wsi_ipf.core.digests import case_digest, digest, file_digest
+from wsi_ipf.core.digests import case_digest, digest, sampled_file_digest
 from wsi_ipf.core.progress import SILENT
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.features import feature_task
+from wsi_ipf.pathology.classifiers.model import TrainingSpec
 from wsi_ipf.pathology.classifiers.pooled import pool_task
-from wsi_ipf.pathology.classifiers.record import Purpose
 from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact, write_manifest
-from wsi_ipf.workflow.shelf import Shelf
 
 
 def test_a_store_and_generator_of_format_1_open(released, tmp_path):
@@ -29,7 +29,7 @@ def test_a_store_and_generator_of_format_1_open(released, tmp_path):
     assert (view.load().shape, len(view.by_case())) == ((16, 16, 16, 3), 4)
     drawn = wsi_ipf.sample([released / "generator"], tmp_path / "drawn", 4).view().load()
     np.testing.assert_allclose(drawn, wsi_ipf.Store.open(released / "synthetic").view().load(), atol=1)
-    assert wsi_ipf.train(released / "store", tmp_path / "model", **TINY).details["patches"] == 16
+    assert wsi_ipf.train(released / "store", tmp_path / "model", **TINY_SETTINGS).details["patches"] == 16
 
 
 @pytest.mark.parametrize("name", ["model", "study/model"])
@@ -146,15 +146,15 @@ def test_a_pooling_arm_knows_its_weights_by_the_digest_that_format_1_took(releas
     save_file(timm.create_model("test_resnet").state_dict(), file := tmp_path / "weights.safetensors")
     backbone = find_backbone(f"test_resnet.r160_in1k={file}", 32)
     features = feature_task("features", Artifact.open(released / "store"), backbone)
-    purpose = Purpose(Classes(positive="IPF", negative=["NSIP"]), ["p0", "p1"])
-    task = pool_task("frozen", features, purpose, "mean", Recipe.load("quick", None))
+    spec = TrainingSpec(Classes(positive="IPF", negative=["NSIP"]), ["p0", "p1"])
+    task = pool_task("frozen", features, spec, "mean", Recipe.load("quick", None))
     keys = {"store": features.inputs["store"].key}
     for name, made in (("features", features), ("frozen", task)):
         settings = made.settings.model_dump(mode="json")
-        settings["backbone"]["weights"] = file_digest(file)
+        settings["backbone"]["weights"] = sampled_file_digest(file)
         keys[name] = digest(made.step.kind, 1, settings, made.seed, keys)
         write_manifest(tmp_path / f"work/{name}-{keys[name][:12]}", made.step.kind, keys[name], settings)
-    assert Shelf(tmp_path / "work", SILENT).pending([task]) == []
+    assert ArtifactCache(tmp_path / "work", SILENT).pending([task]) == []
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """A whole arm: attention over the colours of a case's patches, which no built-in arm combines."""
 
-from wsi_ipf.pathology.study.arms.arm import Arm
+from wsi_ipf.pathology.study.arms import Arm
 
 TOY = Arm(
     "toy",

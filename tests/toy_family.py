@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gan.families import Family
+from gan.families import GanFamily
 from gan.settings import GanSettings, setting
-from gan.training import Generator, Trainer, descend
+from gan.training import BaseGenerator, GanTrainer, optimiser_step
 
 
 @dataclass(frozen=True)
@@ -15,26 +15,26 @@ class ToySettings(GanSettings):
     grain: float = setting(0.1, "Deviation of the noise on the colour.")
 
 
-class ToyGenerator(Generator):
+class ToyGenerator(BaseGenerator):
     def __init__(self, settings, classes):
         super().__init__(settings, classes)
-        self.side, self.grain, self.inputs = settings.resolution, settings.grain, settings.resolution**2
+        self.side, self.grain, self.input_dim = settings.resolution, settings.grain, settings.resolution**2
         self.colours = nn.Parameter(torch.zeros(classes, 3, 1, 1))
 
     def forward(self, latents, classes, stage=None):
         return self.colours[classes] + self.grain * latents.view(-1, 1, self.side, self.side)
 
 
-class Toy(Trainer):
+class Toy(GanTrainer):
     generator_type = ToyGenerator
 
-    def learn(self, real, latents, stage):
+    def train_batch(self, real, latents, stage):
         loss = (self.generator(latents, real.classes) - (real.images / 127.5 - 1)).square().mean()
-        descend(loss, self.generator_optimiser)
+        optimiser_step(loss, self.generator_optimiser)
         return {"error": loss}
 
 
-TOY = Family(
+TOY = GanFamily(
     "toy",
     ToySettings,
     "toy_family:Toy",

@@ -8,19 +8,23 @@ LEAST_PATCHES = 16  # behind a component, so that none describes a single patch
 ROUNDS = 10  # of k-means
 
 
-def principal_codes(features: Tensor, chances: Tensor, length: int) -> Tensor:
+def pca_codes(features: Tensor, sampling_weights: Tensor, length: int) -> Tensor:
     """Each row's first principal components, whitened. Those that the rows do not span are zero."""
-    mean, covariance = _moments(features.double(), chances)
+    mean, covariance = _moments(features.double(), sampling_weights)
     variances, axes = (part.flip(-1)[..., :length] for part in torch.linalg.eigh(covariance))
     spanned = variances > 1e-6 * variances[0] + 1e-12
     return ((features - mean) @ axes * torch.where(spanned, variances.rsqrt(), 0)).float()
 
 
-def clusters(codes: Tensor, chances: Tensor) -> list[Tensor]:
+def cluster_codes(codes: Tensor, sampling_weights: Tensor) -> list[Tensor]:
     """Up to COMPONENTS groups of row numbers, by halving the most spread group while both halves are large enough."""
     divisible, final = [torch.arange(len(codes))], list[Tensor]()
     while divisible and len(divisible) + len(final) < COMPONENTS:
-        divisible.sort(key=lambda rows: float(chances[rows].sum() * _moments(codes[rows], chances[rows])[1].trace()))
+        divisible.sort(
+            key=lambda rows: float(
+                sampling_weights[rows].sum() * _moments(codes[rows], sampling_weights[rows])[1].trace()
+            )
+        )
         rows = divisible.pop()
         if len(rows) < 2 * LEAST_PATCHES:
             final.append(rows)
@@ -41,13 +45,13 @@ def _halves(codes: Tensor) -> tuple[Tensor, ...]:
     return halves
 
 
-def _moments(rows: Tensor, chances: Tensor) -> tuple[Tensor, Tensor]:
-    shares = (chances / chances.sum()).to(rows.dtype)
+def _moments(rows: Tensor, sampling_weights: Tensor) -> tuple[Tensor, Tensor]:
+    shares = (sampling_weights / sampling_weights.sum()).to(rows.dtype)
     mean = shares @ rows
     return mean, (rows - mean).T * shares @ (rows - mean)
 
 
-class Mixture(nn.Module):
+class CodeMixture(nn.Module):
     """A Gaussian mixture of codes for each class. A class with too few patches keeps the standard normal."""
 
     cumulative: Tensor  # the components' chances
@@ -60,13 +64,13 @@ class Mixture(nn.Module):
         self.register_buffer("means", torch.zeros(classes, COMPONENTS, length))
         self.register_buffer("roots", torch.eye(length).repeat(classes, COMPONENTS, 1, 1))
 
-    def fit(self, codes: Tensor, classes: Tensor, chances: Tensor, noise: float) -> None:
+    def fit(self, codes: Tensor, classes: Tensor, sampling_weights: Tensor, noise: float) -> None:
         """To the codes as training shows them: each by its chance, and with its noise."""
         for number in range(len(self.means)):
-            own, weights = codes[classes == number].double(), chances[classes == number]
+            own, weights = codes[classes == number].double(), sampling_weights[classes == number]
             if len(own) < LEAST_PATCHES:
                 continue
-            groups = clusters(own, weights)
+            groups = cluster_codes(own, weights)
             shares = torch.stack([weights[rows].sum() for rows in groups]) / weights.sum()
             self.cumulative[number, : len(groups) - 1] = shares.cumsum(0)[:-1]
             for component, rows in enumerate(groups):

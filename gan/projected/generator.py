@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gan.convolution import circular_pad, convolve
+from gan.augment import apply_flips, roll_images
 from gan.families import ProjectedSettings
-from gan.projected.codes import Mixture
-from gan.projected.moves import rolled, turned_by
-from gan.schedule import Stage
-from gan.training import Generator
+from gan.layers import circular_pad, conv2d_resample
+from gan.projected.codes import CodeMixture
+from gan.training import BaseGenerator, TrainingStage
 
 STYLE, CLASS_WIDTH, LAYOUT_WIDTH, NOISE_WIDTH = 128, 32, 32, 4
 LAYOUT_CELLS = 4  # across a training patch
@@ -21,7 +20,7 @@ TILE_PX = 512  # a large image is computed in tiles of this side
 HALO = 3
 
 
-class Conv(nn.Conv2d):
+class PaddedConv(nn.Conv2d):
     """A 3 x 3 convolution that keeps the size, by zero padding or, if it is periodic, by circular padding."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, periodic: bool) -> None:
@@ -34,16 +33,16 @@ class Conv(nn.Conv2d):
     def upsample(self, x: Tensor) -> Tensor:
         """Convolve `x` after nearest-neighbour doubling."""
         if self.periodic:
-            return convolve(circular_pad(x), self.weight, self.bias, "up", padding=3)
-        return convolve(x, self.weight, self.bias, "up")
+            return conv2d_resample(circular_pad(x), self.weight, self.bias, "up", padding=3)
+        return conv2d_resample(x, self.weight, self.bias, "up")
 
 
-class Layer(nn.Module):
+class SynthesisLayer(nn.Module):
     """Convolution, normalisation and the style's gain and bias. One that doubles the size also adds noise."""
 
     def __init__(self, inputs: int, outputs: int, doubles: bool, styled: bool, periodic: bool) -> None:
         super().__init__()
-        self.conv = Conv(inputs, outputs, bias=False, periodic=periodic)
+        self.conv = PaddedConv(inputs, outputs, bias=False, periodic=periodic)
         self.norm = nn.BatchNorm2d(outputs, affine=not styled)
         self.noise = nn.Parameter(0.05 * torch.randn(NOISE_WIDTH, outputs)) if doubles else None
         self.modulation = nn.Linear(STYLE, 2 * outputs) if styled else None
@@ -66,7 +65,7 @@ class Layer(nn.Module):
         return functional.leaky_relu_(x, 0.2)
 
 
-class ProjectedGenerator(Generator):
+class ProjectedGenerator(BaseGenerator):
     """Its inputs alone decide the image: they pick a code from the mixture, and hold every layer's noise.
 
     Zero padding tells a network where it is, and it learns to draw one thing there in every image. A periodic one
@@ -78,7 +77,7 @@ class ProjectedGenerator(Generator):
         widths = settings.widths
         self.periodic = settings.periodic
         self.cell_px = settings.resolution // LAYOUT_CELLS
-        self.mixture = Mixture(classes, settings.code_length)
+        self.mixture = CodeMixture(classes, settings.code_length)
         self.code_gain = 3 / settings.code_length**0.25
         self.embedding = nn.Embedding(classes, CLASS_WIDTH)
         self.mapping = nn.Sequential(
@@ -89,21 +88,21 @@ class ProjectedGenerator(Generator):
         )
         # Styling is slow on large maps, so of the two largest sizes only one layer has it.
         self.refining = nn.ModuleList(
-            Layer(given, width, doubles=False, styled=True, periodic=self.periodic)
+            SynthesisLayer(given, width, doubles=False, styled=True, periodic=self.periodic)
             for given, width in zip([LAYOUT_WIDTH, *widths[1:-1]], widths[:-1], strict=True)
         )
         self.doubling = nn.ModuleList(
-            Layer(coarse, fine, doubles=True, styled=level < len(widths) - 2, periodic=self.periodic)
+            SynthesisLayer(coarse, fine, doubles=True, styled=level < len(widths) - 2, periodic=self.periodic)
             for level, (coarse, fine) in enumerate(pairwise(widths), 1)
         )
-        self.to_rgb = Conv(widths[-1], 3, bias=True, periodic=self.periodic)
+        self.to_rgb = PaddedConv(widths[-1], 3, bias=True, periodic=self.periodic)
         self.tint = nn.Linear(STYLE, 3)
         with torch.no_grad():
             self.to_rgb.weight *= 0.5
             self.tint.weight *= 0.1
         self.style_sizes = [1 + settings.code_length, 3, settings.latent]
         self.sizes = self.input_sizes(LAYOUT_CELLS)
-        self.inputs = sum(self.sizes)
+        self.input_dim = sum(self.sizes)
         self.to(memory_format=torch.channels_last)
 
     def input_sizes(self, cells: int) -> list[int]:
@@ -111,10 +110,10 @@ class ProjectedGenerator(Generator):
         noises = [NOISE_WIDTH * (cells << level) ** 2 for level in range(1, len(self.doubling) + 1)]
         return [*self.style_sizes, LAYOUT_WIDTH * cells**2, *noises]
 
-    def forward(self, latents: Tensor, classes: Tensor, stage: Stage | None = None) -> Tensor:
-        return self.unbounded(latents, classes, self._codes(latents, classes)).tanh()
+    def forward(self, latents: Tensor, classes: Tensor, stage: TrainingStage | None = None) -> Tensor:
+        return self.forward_before_tanh(latents, classes, self._codes(latents, classes)).tanh()
 
-    def unbounded(self, latents: Tensor, classes: Tensor, codes: Tensor) -> Tensor:
+    def forward_before_tanh(self, latents: Tensor, classes: Tensor, codes: Tensor) -> Tensor:
         """The images for these codes, before tanh brings them into range."""
         return self._draw(latents, self._style(latents, classes, codes))
 
@@ -122,7 +121,9 @@ class ProjectedGenerator(Generator):
         start, end = (self._style(latents, classes, self._codes(latents, classes)) for classes in (first, second))
         return self._draw(latents, torch.lerp(start.float(), end.float(), weights[:, None])).tanh()
 
-    def draw_large(self, latents: Tensor, classes: Tensor, cells: int, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    def generate_large(
+        self, latents: Tensor, classes: Tensor, cells: int, convert: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Return a periodic generator's images of `cells` across, computed tile by tile to bound the memory.
 
         `latents` are as many as `input_sizes(cells)` says. `convert` is applied to each tile, as to make it uint8.
@@ -165,9 +166,9 @@ class ProjectedGenerator(Generator):
 
     def _randomly_placed(self, images: Tensor, flips: Tensor, noise: Tensor) -> Tensor:
         if self.periodic:  # the roll hides the grid of the layout's cells
-            images = rolled(images, torch.special.ndtr(noise[:, :2]))
+            images = roll_images(images, torch.special.ndtr(noise[:, :2]))
         # Tissue has no up, so the network need learn only one of the eight orientations.
-        return turned_by(images, flips > 0)
+        return apply_flips(images, flips > 0)
 
 
 def _window(maps: Tensor, down: range, across: range, scale: int, margin: int) -> Tensor:

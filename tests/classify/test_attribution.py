@@ -46,7 +46,7 @@ def test_the_map_peaks_on_a_spot_that_decides_the_score(name, spot):
 
     attributor = Attributor(encoder, plain)
     features, evidence = attributor(spotted, margin)
-    assert (attributor.splits, evidence.shape) == (splits, (across, across))
+    assert (attributor.uses_cam, evidence.shape) == (splits, (across, across))
     assert tuple(place * 4 // across for place in divmod(int(evidence.argmax()), across)) == spot
     torch.testing.assert_close(features, with_spot, atol=1e-4, rtol=1e-4)
     if splits:

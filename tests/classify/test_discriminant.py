@@ -6,12 +6,12 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch import nn
 
-from classify import discriminant
-from classify.augment import orientations
+from classify import linear as discriminant
 from classify.backbones import Encoder, PatchClassifier
-from classify.discriminant import SEPARATION, fit_discriminant
+from classify.linear import CLASS_SEPARATION, fit_discriminant
 from classify.pooling import PatchPooling
 from classify.settings import EncoderSettings
+from classify.transforms import iter_orientations
 
 
 def cohort(classes, seed=0, patches=30, width=6):
@@ -42,7 +42,7 @@ def test_the_threshold_lies_midway_between_the_classes_average_cases(seed, patch
     weights, biases = fit_discriminant(bags, labels)
     logits = [(bag.double() @ weights.T + biases).diff() for bag in bags]
     means, scores = (torch.stack([each(case).mean() for case in logits]) for each in (torch.clone, torch.sigmoid))
-    assert float(means[labels == 1].mean() - means[labels == 0].mean()) == pytest.approx(SEPARATION)
+    assert float(means[labels == 1].mean() - means[labels == 0].mean()) == pytest.approx(CLASS_SEPARATION)
     assert float(scores[labels == 1].mean() + scores[labels == 0].mean()) / 2 == pytest.approx(0.5, abs=1e-3)
 
 
@@ -61,7 +61,7 @@ def test_a_far_off_class_does_not_make_the_calls_among_the_others_timid():
     four = [*bags, *(bag + 100 for bag in bags)], torch.cat([labels, labels + 2])
     weights, biases = fit_discriminant(*four)
     logits = torch.stack([(bag.double() @ weights.T + biases).mean(0) for bag in bags]).diff()[:, 0]
-    assert float(logits[labels == 1].mean() - logits[labels == 0].mean()) == pytest.approx(SEPARATION)
+    assert float(logits[labels == 1].mean() - logits[labels == 0].mean()) == pytest.approx(CLASS_SEPARATION)
 
 
 def test_a_case_gets_the_mean_of_its_patches_probabilities():
@@ -81,7 +81,7 @@ def test_batch_norms_keep_their_statistics_only_under_a_fitted_head(linear):
 def test_eight_views_make_the_features_the_same_in_every_orientation():
     torch.manual_seed(0)
     images = torch.randint(256, (2, 3, 32, 32))
-    assert len({tuple(view.flatten().tolist()) for view in orientations(images, 8)}) == 8
+    assert len({tuple(view.flatten().tolist()) for view in iter_orientations(images, 8)}) == 8
     for views in (1, 8):
         encoder = Encoder(EncoderSettings("resnet10t", 32, views=views)).eval()
         assert torch.allclose(encoder(images), encoder(images.rot90(1, (2, 3))), atol=1e-5) == (views == 8)

@@ -8,12 +8,11 @@ from sklearn import metrics as reference
 from torch import nn
 from torch.nn import functional
 
-from classify.augment import flips_and_turns
-from classify.fitting import Fitter, probabilities
-from classify.intervals import wilson
-from classify.metrics import Confusion, auc, roc
-from classify.sampling import BalancedSampler
+from classify.intervals import wilson_interval
+from classify.metrics import ConfusionMatrix, roc_auc, roc_curve
 from classify.settings import FitSettings
+from classify.training import BalancedSampler, SupervisedTrainer, predict_probabilities
+from classify.transforms import random_flip_rotate
 from wsi_ipf.workflow.training import load_state, save_state
 
 SOFT_LABELS = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.25, 0.05, 0.7]], dtype=torch.float64)
@@ -36,7 +35,9 @@ def volume_fitter(steps):
     def jitter(x):
         return x + 0.01 * torch.randn_like(x)
 
-    return Fitter(network, volumes, functional.cross_entropy, FitSettings(learning_rate=0.01), steps, 0, jitter)
+    return SupervisedTrainer(
+        network, volumes, functional.cross_entropy, FitSettings(learning_rate=0.01), steps, 0, jitter
+    )
 
 
 def test_the_loop_fits_three_classes_of_soft_labelled_volumes():
@@ -44,7 +45,7 @@ def test_the_loop_fits_three_classes_of_soft_labelled_volumes():
     for _ in range(300):
         fitter.step()
     inputs, targets = volumes(10_000)
-    assert (probabilities(fitter.module, inputs) - targets).abs().mean() < 0.03
+    assert (predict_probabilities(fitter.module, inputs) - targets).abs().mean() < 0.03
 
 
 def test_fitting_resumes_to_the_same_weights(tmp_path):
@@ -62,7 +63,7 @@ def test_fitting_resumes_to_the_same_weights(tmp_path):
 def test_augmentation_gives_the_eight_symmetries_evenly():
     image = np.arange(9).reshape(3, 3)
     expected = {np.rot90(side, turns).tobytes() for side in (image, image.T) for turns in range(4)}
-    batch = flips_and_turns(torch.tensor(image).expand(4000, 1, 3, 3), torch.Generator().manual_seed(0))
+    batch = random_flip_rotate(torch.tensor(image).expand(4000, 1, 3, 3), torch.Generator().manual_seed(0))
     found, counts = np.unique(batch.numpy(), axis=0, return_counts=True)
     assert {one.tobytes() for one in found} == expected
     assert counts.min() > 430
@@ -79,23 +80,29 @@ def test_sampling_balances_classes_and_then_cases():
 def test_metrics_agree_with_scikit_learn(pairs):
     truth, tenths = np.array([(0, 3), (1, 5), *pairs]).T
     scores = tenths / 10
-    assert auc(truth, scores) == pytest.approx(reference.roc_auc_score(truth, scores))
+    assert roc_auc(truth, scores) == pytest.approx(reference.roc_auc_score(truth, scores))
     np.testing.assert_allclose(
-        roc(truth, scores), reference.roc_curve(truth, scores, drop_intermediate=False)[:2], atol=1e-12
+        roc_curve(truth, scores), reference.roc_curve(truth, scores, drop_intermediate=False)[:2], atol=1e-12
     )
-    assert Confusion.of(truth, scores) == Confusion(*reference.confusion_matrix(truth, scores >= 0.5).ravel()[::-1])
+    assert ConfusionMatrix.from_scores(truth, scores) == ConfusionMatrix(
+        *reference.confusion_matrix(truth, scores >= 0.5).ravel()[::-1]
+    )
 
 
 def test_auc_counts_pairs_within_folds():
     truth, scores = [0, 1, 0, 1], [0.1, 0.2, 0.8, 0.9]
-    assert (auc(truth, scores, list("aabb")), auc(truth, scores), auc(truth, scores, list("abab"))) == (1, 0.75, None)
+    assert (roc_auc(truth, scores, list("aabb")), roc_auc(truth, scores), roc_auc(truth, scores, list("abab"))) == (
+        1,
+        0.75,
+        None,
+    )
 
 
 def test_the_papers_confusion_matrix_gives_its_figures():
-    shares = [right / total for right, total in Confusion(11, 1, 3, 9).proportions().values()]
+    shares = [right / total for right, total in ConfusionMatrix(11, 1, 3, 9).proportions().values()]
     assert shares == pytest.approx([0.917, 0.750, 0.833], abs=5e-4)
 
 
 @pytest.mark.parametrize("right", [0, 7, 20, 24])
 def test_wilson_agrees_with_scipy(right):
-    assert wilson(right, 24) == pytest.approx(tuple(binomtest(right, 24).proportion_ci(method="wilson")))
+    assert wilson_interval(right, 24) == pytest.approx(tuple(binomtest(right, 24).proportion_ci(method="wilson")))

@@ -9,11 +9,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from classify.evidence import Evidence, association, calibration
-from classify.intervals import newcombe, wilson
-from classify.logistic import fit_logistic, inverse_penalty, permutation_test
-from classify.metrics import auc
-from classify.resampling import Tally
+from classify.intervals import newcombe_interval, wilson_interval
+from classify.linear import fit_logistic, inverse_penalty, permutation_test
+from classify.metrics import BinaryMetrics, CaseTally, association_p_value, calibration_bins, roc_auc
 
 TRUTH, CASES = np.arange(24) < 12, np.arange(24)
 ONE_FOLD, FIVE_FOLDS = np.full(24, "1"), (CASES % 5).astype(str)
@@ -29,18 +27,18 @@ def shift(area):
 )
 def test_wilson_agrees_with_newcombes_table(right, total, published):
     """Statistics in Medicine 17 (1998), 857-872."""
-    assert wilson(right, total) == pytest.approx(published, abs=5e-5)
+    assert wilson_interval(right, total) == pytest.approx(published, abs=5e-5)
 
 
 def test_the_auc_interval_of_one_pair_is_wilsons():
-    assert newcombe(0.7, [(1, 1)] * 10) == pytest.approx(wilson(7, 10))
+    assert newcombe_interval(0.7, [(1, 1)] * 10) == pytest.approx(wilson_interval(7, 10))
 
 
 def test_a_resampling_equals_scikit_learn_on_the_cases_drawn():
     random = np.random.default_rng(0)
     owners = np.repeat(CASES, random.integers(1, 6, 24))
     scores, drawn = random.integers(0, 11, (2, len(owners))) / 10, random.integers(0, 4, 24)
-    found = Tally(TRUTH, ONE_FOLD, owners, scores).figures(drawn[None].astype(float))
+    found = CaseTally(TRUTH, ONE_FOLD, owners, scores).metrics(drawn[None].astype(float))
     truth, repeats = TRUTH[owners].repeat(drawn[owners]), scores.repeat(drawn[owners], 1)
     for name, measure in {
         "auc": reference.roc_auc_score,
@@ -54,11 +52,13 @@ def test_a_resampling_equals_scikit_learn_on_the_cases_drawn():
 
 def test_neither_repeats_nor_patches_make_more_patients():
     scores = np.random.default_rng(0).random((1, 24))
-    once = Evidence(Tally(TRUTH, FIVE_FOLDS, CASES, scores)).estimates
+    once = BinaryMetrics(CaseTally(TRUTH, FIVE_FOLDS, CASES, scores)).estimates
     np.testing.assert_allclose(
-        [*Evidence(Tally(TRUTH, FIVE_FOLDS, CASES, scores.repeat(3, 0))).estimates.values()], [*once.values()]
+        [*BinaryMetrics(CaseTally(TRUTH, FIVE_FOLDS, CASES, scores.repeat(3, 0))).estimates.values()], [*once.values()]
     )
-    patches = Evidence(Tally(TRUTH, FIVE_FOLDS, CASES.repeat(100), scores.repeat(100, 1))).estimates["accuracy"]
+    patches = BinaryMetrics(CaseTally(TRUTH, FIVE_FOLDS, CASES.repeat(100), scores.repeat(100, 1))).estimates[
+        "accuracy"
+    ]
     assert patches.high - patches.low == pytest.approx(once["accuracy"].high - once["accuracy"].low, rel=0.2)
 
 
@@ -70,7 +70,7 @@ def test_the_auc_interval_covers_with_twelve_cases_a_class(true, folds):
     areas, times = np.unique((scores[:, TRUTH, None] > scores[:, None, ~TRUTH])[:, paired].mean(1), return_counts=True)
     sizes = [(sum(TRUTH[folds == fold]), sum(~TRUTH[folds == fold])) for fold in np.unique(folds)]
     covered = np.average(
-        [low <= true <= high for low, high in (newcombe(area, sizes) for area in areas)], weights=times
+        [low <= true <= high for low, high in (newcombe_interval(area, sizes) for area in areas)], weights=times
     )
     assert 0.93 <= covered <= 0.995
 
@@ -98,7 +98,7 @@ def test_the_permutation_test_cross_validates_scikit_learns_ridge_regression(wid
     for test in (fold == FIVE_FOLDS for fold in np.unique(FIVE_FOLDS)):
         ridge = make_pipeline(StandardScaler(), Ridge(4 / inverse_penalty(width)))
         scores[test] = ridge.fit(features[~test], TRUTH[~test]).predict(features[test])
-    assert permutation_test(features, TRUTH, FIVE_FOLDS, 0).auc == pytest.approx(auc(TRUTH, scores, FIVE_FOLDS))
+    assert permutation_test(features, TRUTH, FIVE_FOLDS, 0).auc == pytest.approx(roc_auc(TRUTH, scores, FIVE_FOLDS))
 
 
 def test_the_permutation_test_keeps_its_error_rate_with_several_unequal_classes():
@@ -111,21 +111,21 @@ def test_the_permutation_test_keeps_its_error_rate_with_several_unequal_classes(
 def test_the_site_test_of_several_classes_agrees_with_chi_squared():
     counts = np.array([[30, 20, 25], [20, 31, 24]])
     sites, classes = (np.repeat(index.ravel(), counts.ravel()) for index in np.indices(counts.shape))
-    assert association(sites.astype(str), classes) == pytest.approx(chi2_contingency(counts).pvalue, abs=0.015)
+    assert association_p_value(sites.astype(str), classes) == pytest.approx(chi2_contingency(counts).pvalue, abs=0.015)
 
 
 def test_folds_of_one_class_leave_the_auc_and_its_test_undefined():
     alone = CASES.astype(str)
-    assert Evidence(Tally(TRUTH, alone, CASES, np.linspace(1, 0, 24)[None])).estimates["auc"] is None
+    assert BinaryMetrics(CaseTally(TRUTH, alone, CASES, np.linspace(1, 0, 24)[None])).estimates["auc"] is None
     assert permutation_test(np.eye(24), TRUTH, alone, 0, 9) is None
 
 
 def test_calibration_agrees_with_scikit_learn():
     scores = np.random.default_rng(0).random(24)
-    found = [(bin["observed"], bin["predicted"]) for bin in calibration(TRUTH, scores)]
+    found = [(bin["observed"], bin["predicted"]) for bin in calibration_bins(TRUTH, scores)]
     np.testing.assert_allclose(np.transpose(found), calibration_curve(TRUTH, scores))
 
 
 def test_the_site_test_agrees_with_fishers():
     sites = np.array(list("a" * 9 + "b" * 3 + "a" * 3 + "b" * 9))
-    assert association(sites, TRUTH) == pytest.approx(fisher_exact([[9, 3], [3, 9]]).pvalue, abs=0.006)
+    assert association_p_value(sites, TRUTH) == pytest.approx(fisher_exact([[9, 3], [3, 9]]).pvalue, abs=0.006)

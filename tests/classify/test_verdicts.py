@@ -4,22 +4,31 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_scores import COVERED, EQUAL, NO_DIFFERENCE, PAPERS_GAIN, SHAPES, comparisons, coverage, paired, simulate
 from scipy.special import expit, ndtr, softmax
 from scipy.stats import beta
+from simulated_scores import (
+    COVERAGE_DESIGNS,
+    EQUAL_ARMS,
+    NULL_DESIGNS,
+    PAPERS_GAIN,
+    SCORE_SHAPES,
+    comparison_rates,
+    interval_coverage,
+    simulate_pairs,
+    simulate_scores,
+)
 
+from classify.comparison import ModelScores, PairedComparison, _williams_error, comparison_verdict
 from classify.detection import rate_per_scan
-from classify.evidence import Evidence
-from classify.multiclass import Agreement
-from classify.paired import Paired, Scoring, _williams_error, reading
-from classify.resampling import Tally, mean_over_cases
+from classify.intervals import bootstrap_mean
+from classify.metrics import BinaryMetrics, CaseTally, MulticlassMetrics
 
-TRUTH, FOLDS = EQUAL.truth, EQUAL.folds()
+TRUTH, FOLDS = EQUAL_ARMS.truth, EQUAL_ARMS.folds()
 
 
 def difference(first, second, folds=FOLDS):
-    scorings = (Scoring(TRUTH[:, None], folds, np.atleast_2d(scores)[..., None]) for scores in (first, second))
-    return Paired(*scorings).auc_difference()
+    scorings = (ModelScores(TRUTH[:, None], folds, np.atleast_2d(scores)[..., None]) for scores in (first, second))
+    return PairedComparison(*scorings).auc_difference()
 
 
 def at_most(rate, cohorts):
@@ -28,14 +37,14 @@ def at_most(rate, cohorts):
 
 
 def test_the_papers_gain_is_found_in_a_quarter_of_cohorts():
-    assert simulate(PAPERS_GAIN, 4000)[1].mean(1) == pytest.approx([0.84, 0.73], abs=0.005)
-    found = comparisons(PAPERS_GAIN, 4000)
+    assert simulate_scores(PAPERS_GAIN, 4000)[1].mean(1) == pytest.approx([0.84, 0.73], abs=0.005)
+    found = comparison_rates(PAPERS_GAIN, 4000)
     assert (found["higher"] >= 0.25, found["lower"] <= 0.005, found["covered"] >= 0.93) == (True, True, True), found
 
 
 def test_equal_arms_are_seldom_called_different():
     """No design may stand out, and all of them together leave little to luck."""
-    found = {name: comparisons(design, 500) for name, design in NO_DIFFERENCE.items()}
+    found = {name: comparison_rates(design, 500) for name, design in NULL_DESIGNS.items()}
     false = {name: shares["higher"] + shares["lower"] for name, shares in found.items()}
     assert max(false.values()) <= at_most(0.06, 500), false
     assert np.mean(list(false.values())) <= 0.05, false
@@ -44,7 +53,7 @@ def test_equal_arms_are_seldom_called_different():
 
 def test_equal_fixed_models_are_seldom_called_different():
     noise = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], (1500, 24)).swapaxes(1, 2)
-    readings = [reading(difference(*expit(pair + 1.2 * TRUTH), np.full(24, ""))) for pair in noise]
+    readings = [comparison_verdict(difference(*expit(pair + 1.2 * TRUTH), np.full(24, ""))) for pair in noise]
     assert 0.02 <= 1 - readings.count("cannot tell") / len(readings) <= 0.06
 
 
@@ -61,12 +70,12 @@ def test_equal_arms_of_several_classes_are_seldom_called_different(signal):
         for test in (folds == fold for fold in np.unique(folds)):
             means = truth[~test].T @ features[~test] / 8
             logits[test] = features[test] @ means.T - (means**2).sum(1) / 2
-        return Scoring(truth, folds, softmax(logits, 1)[None])
+        return ModelScores(truth, folds, softmax(logits, 1)[None])
 
     def read(first_signal):
         shared, shift = random.normal(size=(30, 6)), truth @ np.eye(3, 6)
         arms = [0.9 * shared + 0.44 * random.normal(size=(30, 6)) + by * shift for by in (first_signal, signal)]
-        return reading(Paired(*map(nearest_mean, arms)).auc_difference())
+        return comparison_verdict(PairedComparison(*map(nearest_mean, arms)).auc_difference())
 
     assert np.mean([read(signal) != "cannot tell" for _ in range(500)]) <= 0.06
     assert np.mean([read(signal + 1.5) == "higher" for _ in range(50)]) >= 0.7
@@ -75,7 +84,7 @@ def test_equal_arms_of_several_classes_are_seldom_called_different(signal):
 @pytest.mark.parametrize("shape", ["plain", "confident", "timid", "skewed"])
 def test_arms_that_rank_alike_are_never_told_apart_and_get_a_narrow_interval(shape):
     for logits in np.random.default_rng(0).normal(TRUTH - 0.5, 0.7, (20, 24)):
-        value, low, high = difference(expit(logits), SHAPES[shape](logits))
+        value, low, high = difference(expit(logits), SCORE_SHAPES[shape](logits))
         assert (value, -0.08 < low < 0 < high < 0.08) == (0, True), (low, high)
 
 
@@ -92,8 +101,8 @@ def test_the_difference_covers_where_sure_models_seldom_err(wrong, folds):
 
 
 def test_the_reading_is_the_same_either_way_round_and_has_the_aucs_sign():
-    for pair in paired(PAPERS_GAIN, 100):
-        (value, low, high), mirrored = pair.auc_difference(), Paired(pair.second, pair.first).auc_difference()
+    for pair in simulate_pairs(PAPERS_GAIN, 100):
+        (value, low, high), mirrored = pair.auc_difference(), PairedComparison(pair.second, pair.first).auc_difference()
         assert mirrored == pytest.approx((-value, -high, -low))
         assert low < value < high
 
@@ -109,7 +118,9 @@ def test_repeats_are_averaged_and_not_taken_for_an_ensemble():
     """The mean of ten noisy repeats would separate the classes far better than any one of them does."""
     random = np.random.default_rng(0)
     noisy, steady = (expit(random.normal(TRUTH, 1, (100, repeats, 24))) for repeats in (10, 1))
-    assert np.mean([reading(difference(*pair)) == "higher" for pair in zip(noisy, steady, strict=True)]) <= 0.05
+    assert (
+        np.mean([comparison_verdict(difference(*pair)) == "higher" for pair in zip(noisy, steady, strict=True)]) <= 0.05
+    )
 
 
 def test_williams_test_agrees_with_steigers_example():
@@ -118,16 +129,16 @@ def test_williams_test_agrees_with_steigers_example():
 
 
 def test_as_many_cases_as_are_asked_for_find_the_gain_four_times_in_five():
-    asked = [pair.cases_needed() for pair in paired(EQUAL, 200)]
+    asked = [pair.cases_needed() for pair in simulate_pairs(EQUAL_ARMS, 200)]
     half = round(np.median([needed.cases for needed in asked if needed.gain == 0.1]) / 2)
     larger = replace(PAPERS_GAIN, distances=(1.37, 0.93), cases=(half, half))
-    assert np.subtract(*simulate(larger, 300)[1].mean(1)) == pytest.approx(0.1, abs=0.01)
-    assert 0.7 <= comparisons(larger, 300)["higher"] <= 0.9
+    assert np.subtract(*simulate_scores(larger, 300)[1].mean(1)) == pytest.approx(0.1, abs=0.01)
+    assert 0.7 <= comparison_rates(larger, 300)["higher"] <= 0.9
 
 
 @pytest.mark.parametrize("design", ["random labels", "a weak signal", "8 + 16 cases, 2 folds"])
 def test_every_interval_covers_under_cross_validation(design):
-    found = coverage(COVERED[design], 400)
+    found = interval_coverage(COVERAGE_DESIGNS[design], 400)
     assert min(found.values()) >= 0.93, found
 
 
@@ -136,7 +147,7 @@ def test_intervals_by_patch_cover_when_a_few_cases_are_wholly_wrong():
     true = {"accuracy": ndtr(1.25 / np.hypot(1, 0.2)), "auc": ndtr(2.5 / np.sqrt(2) / np.hypot(1, 0.2))}
     for _ in range(150):
         logits = random.normal(2.5 * (TRUTH - 0.5))[owners] + random.normal(0, 0.2, 240)
-        found = Evidence(Tally(TRUTH, np.full(24, ""), owners, expit(logits)[None])).estimates
+        found = BinaryMetrics(CaseTally(TRUTH, np.full(24, ""), owners, expit(logits)[None])).estimates
         covered.append(
             [found[name].low <= true.get(name, true["accuracy"]) <= found[name].high for name in ("sensitivity", *true)]
         )
@@ -149,8 +160,12 @@ def test_intervals_of_points_cover_when_cases_differ_and_folds_share_their_luck(
         truth = (cases + (random.random(320) < 0.2)) % 3
         ease = random.normal(1.5, 1, 8) + random.normal(0, 0.5, 4).repeat(2)
         right = [random.random(320) < expit(ease + random.normal(gain, 0.5, 8))[cases] for gain in (0.5, 0)]
-        first, second = (Agreement(cases, truth, np.where(x, truth, (truth + 1) % 3), 3, 1, True) for x in right)
-        found.append([first.estimates["accuracy"], first.estimates["sn"], first.minus(second, "accuracy", True)[0]])
+        first, second = (
+            MulticlassMetrics(cases, truth, np.where(x, truth, (truth + 1) % 3), 3, 1, True) for x in right
+        )
+        found.append(
+            [first.estimates["accuracy"], first.estimates["sn"], first.compare_with(second, "accuracy", True)[0]]
+        )
     value, low, high = np.moveaxis(found, 2, 0)
     covered = np.mean((low <= value.mean(0)) & (value.mean(0) <= high), 0)
     assert covered.min() >= 0.93, covered
@@ -167,11 +182,13 @@ def test_cases_that_all_agree_get_clopper_and_pearsons_interval(right):
         np.nan_to_num(beta.ppf(0.025, right, 13 - right)),
         np.nan_to_num(beta.ppf(0.975, right + 1, 12 - right), nan=1),
     )
-    assert mean_over_cases(np.arange(12) < right)[1:] == pytest.approx(exact, abs=0.02)
+    assert bootstrap_mean(np.arange(12) < right)[1:] == pytest.approx(exact, abs=0.02)
 
 
 @pytest.mark.parametrize("patches", [1, 5])
 @pytest.mark.parametrize("scores", [TRUTH * 1.0, 1.0 - TRUTH, np.full(24, 0.5)], ids=["right", "wrong", "undecided"])
 def test_no_interval_has_zero_width(scores, patches):
-    found = Evidence(Tally(TRUTH, FOLDS, np.arange(24).repeat(patches), scores.repeat(patches)[None])).estimates
+    found = BinaryMetrics(
+        CaseTally(TRUTH, FOLDS, np.arange(24).repeat(patches), scores.repeat(patches)[None])
+    ).estimates
     assert all(high - low > 0.01 for _, low, high in [*found.values(), difference(scores, scores)]), found

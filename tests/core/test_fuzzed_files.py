@@ -11,14 +11,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from wsi_ipf import InputError
-from wsi_ipf.ct.ila.slices import read_ranges
-from wsi_ipf.ct.nodules.truth import read_lidc, read_listed
-from wsi_ipf.ct.patterns.method import Patterns
-from wsi_ipf.ct.points import read_marked
-from wsi_ipf.ct.scans.scan import Acquisition, Scan
-from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table
+from wsi_ipf.ct.annotations import read_point_file
+from wsi_ipf.ct.ila.slices import read_graded_ranges
+from wsi_ipf.ct.nodules.reference import read_lidc_nodules, read_tabulated_nodules
+from wsi_ipf.ct.patterns.method import PatternsMethod
+from wsi_ipf.ct.scans.scan import AcquisitionInfo, Scan
+from wsi_ipf.ct.table import MethodColumns, ScanRow, read_scan_table
 from wsi_ipf.pathology.cohort.table import read_cohort
-from wsi_ipf.pathology.slides.annotations import Frame, read_regions
+from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_roi
 
 FUZZ = settings(
     max_examples=120, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -49,16 +49,18 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=2),
     max_leaves=5,
 )
-SCAN = Scan(np.zeros((9, 60, 60), np.int16), np.ones(3), np.zeros(3), np.eye(3), acquisition=Acquisition(series="1"))
+SCAN = Scan(
+    np.zeros((9, 60, 60), np.int16), np.ones(3), np.zeros(3), np.eye(3), acquisition=AcquisitionInfo(series="1")
+)
 TRIANGLE = [(10, 10), (50, 10), (30, 50)]
 
 
 def regions(path):
-    return not read_regions(path, Frame(100, 100, 0.5, centre_offset_nm=(0, 0))).is_empty
+    return not read_roi(path, AnnotationFrame(100, 100, 0.5, centre_offset_nm=(0, 0))).is_empty
 
 
 def points(path):
-    found = read_marked(path, "a", Patterns.vocabulary, ())
+    found = read_point_file(path, "a", PatternsMethod.vocabulary, ())
     return all(np.isfinite(point.coordinates).all() for point, _ in found)
 
 
@@ -71,10 +73,16 @@ TABLES = {
         "case,label,path,roi,mpp,scene,fold\na,IPF,a.svs,a.xml,0.5,1,1\nb,NSIP,b.svs,b.xml,0.5,1,2",
         read_cohort,
     ),
-    "scans": ("case,path,mask,scanner\na,a.nii,m.nii,GE\nb,b.nii,,ge", lambda path: read_scan_table(path, Columns())),
+    "scans": (
+        "case,path,mask,scanner\na,a.nii,m.nii,GE\nb,b.nii,,ge",
+        lambda path: read_scan_table(path, MethodColumns()),
+    ),
     "points": ("case,x,y,z,label\na,1,2,3,normal\na,4,5,6,reticular", points),
-    "slices": ("z,to_z,label\n1,2,ILA\n3,,0", lambda path: read_ranges(path, "a")),
-    "nodules": ("x,y,z,diameter_mm,label\n1,2,3,4,solid", lambda path: read_listed(path, ScanRow("a", {"path": path}))),
+    "slices": ("z,to_z,label\n1,2,ILA\n3,,0", lambda path: read_graded_ranges(path, "a")),
+    "nodules": (
+        "x,y,z,diameter_mm,label\n1,2,3,4,solid",
+        lambda path: read_tabulated_nodules(path, ScanRow("a", {"path": path})),
+    ),
 }
 POLYGON = {"type": "Polygon", "coordinates": [[*map(list, TRIANGLE), [10, 10]]]}
 JSON = {
@@ -128,7 +136,7 @@ XML = {
         "<roi><imageZposition>3</imageZposition><inclusion>TRUE</inclusion>"
         + each("<edgeMap><xCoord>{x}</xCoord><yCoord>{y}</yCoord></edgeMap>")
         + "</roi></unblindedReadNodule></readingSession></LidcReadMessage>",
-        lambda path: read_lidc(path, SCAN, 1) is not None,
+        lambda path: read_lidc_nodules(path, SCAN, 1) is not None,
     ),
 }
 

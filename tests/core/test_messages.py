@@ -1,13 +1,13 @@
 """What a user reads after a mistake."""
 
 import pytest
-from made import slide_cohort, write_table
+from sample_data import write_slide_cohort, write_table
 
 from wsi_ipf.cli import app
-from wsi_ipf.cli.advice import for_command
-from wsi_ipf.core.listing import grouped, in_a_list
-from wsi_ipf.core.progress import counted
-from wsi_ipf.experiment.labels import place_classes, place_labels
+from wsi_ipf.cli.messages import adapt_advice_to_command
+from wsi_ipf.core.listing import group_messages, join_names
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.experiment.labels import resolve_binary_classes, resolve_multiclass
 
 NAMES = ["smith left upper", "jones", "Tanaka 2", "長崎", "o'brien", "x (1)", "mary ann"]
 
@@ -33,7 +33,7 @@ def test_one_mistake_in_every_row_is_one_line_and_hides_no_other(tmp_path, run):
     ],
 )
 def test_messages_that_differ_in_a_name_are_one_line(message):
-    (line,) = grouped(map(message.format, NAMES))
+    (line,) = group_messages(map(message.format, NAMES))
     assert line.startswith(f"{message.format(NAMES[0])} [7 like this: ")
     assert all(name in line for name in NAMES)
 
@@ -41,13 +41,13 @@ def test_messages_that_differ_in_a_name_are_one_line(message):
 def test_other_causes_and_other_columns_stay_apart():
     causes = ["`case` is empty; fill it in", "`label` is empty; fill it in", "is damaged. Check the file."]
     causes.append("is over the limit of 9 pixels. Check the file.")
-    lines = grouped(f"row {row}: {cause}" for row in (2, 3, 4, 7, 9, 10) for cause in causes)
+    lines = group_messages(f"row {row}: {cause}" for row in (2, 3, 4, 7, 9, 10) for cause in causes)
     assert lines == [f"row 2: {cause} [6 like this: rows 2 to 4, 7, 9, 10]" for cause in causes]
-    assert grouped(few := [f"row {row}: {causes[0]}" for row in range(5)]) == few
+    assert group_messages(few := [f"row {row}: {causes[0]}" for row in range(5)]) == few
 
 
 def test_failed_slides_are_one_line_and_all_in_the_log(tmp_path, run):
-    slide_cohort(tmp_path / "slides", 1).unlink()
+    write_slide_cohort(tmp_path / "slides", 1).unlink()
     for number in range(30):
         (tmp_path / f"slides/bad {number}.svs").write_text(f"junk {number}")
     status, output = run("tile", tmp_path / "slides", "-o", tmp_path / "out")
@@ -83,13 +83,16 @@ def test_a_wrong_setting_is_told_in_the_words_of_the_file(written, said, tmp_pat
     ],
 )
 def test_advice_names_what_the_command_offers(command, said):
-    assert for_command("Raise --patch-um, or check the `roi` column or --roi.", app, [*command.split(), "x"]) == said
+    assert (
+        adapt_advice_to_command("Raise --patch-um, or check the `roi` column or --roi.", app, [*command.split(), "x"])
+        == said
+    )
 
 
 def test_lists_and_counts_read_as_sentences():
-    assert [in_a_list(names, 3, " and ") for names in ("", "a", "abc", "abcde")] == [
+    assert [join_names(names, 3, " and ") for names in ("", "a", "abc", "abcde")] == [
         *("none", "a", "a, b and c", "a, b, c and 2 more")
     ]
-    assert [counted(count, "epoch") for count in (1.0, 0.5, 2000)] == ["1 epoch", "0.5 epochs", "2,000 epochs"]
-    for _, problems in (place_labels([""], "IPF", ["NSIP"]), place_classes([""], ["IPF", "NSIP"])):
+    assert [pluralise(count, "epoch") for count in (1.0, 0.5, 2000)] == ["1 epoch", "0.5 epochs", "2,000 epochs"]
+    for _, problems in (resolve_binary_classes([""], "IPF", ["NSIP"]), resolve_multiclass([""], ["IPF", "NSIP"])):
         assert [problem.partition(";")[0] for problem in problems] == ["no case has both a label and patches"]

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from wsi_ipf.core.digests import case_digest, case_digests
-from wsi_ipf.core.names import canonical, respelled, usual_spellings
+from wsi_ipf.core.digests import case_digest, case_digest_variants
+from wsi_ipf.core.names import canonical_name, preferred_spellings, spelling_variants
 
 SAME = [
     ("007", "7", "7.0", "7,00", "\uff17", "\u0667"),
@@ -30,12 +30,12 @@ DIFFERENT = [
 
 @pytest.mark.parametrize("names", SAME, ids=lambda names: names[0])
 def test_spellings_of_one_name_are_the_same(names):
-    assert respelled(names) == [sorted(names)], [canonical(name) for name in names]
+    assert spelling_variants(names) == [sorted(names)], [canonical_name(name) for name in names]
 
 
 @pytest.mark.parametrize("names", DIFFERENT, ids=lambda names: names[0])
 def test_different_names_stay_apart(names):
-    assert respelled(names) == []
+    assert spelling_variants(names) == []
 
 
 def test_numbered_ids_are_the_same_exactly_when_their_numbers_are():
@@ -44,18 +44,18 @@ def test_numbered_ids_are_the_same_exactly_when_their_numbers_are():
         numbers = tuple(draw.randrange(25) for _ in range(draw.randint(1, 3)))
         digits = draw.choice("-_/ ").join(str(number).zfill(draw.randint(1, 4)) for number in numbers)
         numbers_of[draw.choice(["P", "p-", "P "]) + digits] = numbers
-    pairs = {(canonical(name), numbers) for name, numbers in numbers_of.items()}
+    pairs = {(canonical_name(name), numbers) for name, numbers in numbers_of.items()}
     assert len(pairs) == len(dict(pairs)) == len(set(numbers_of.values()))
 
 
 def test_the_commonest_and_then_the_shortest_spelling_is_kept():
-    assert usual_spellings(["Leeds", "LEEDS", "Leeds", "01", "1.0", "1"]) == {
+    assert preferred_spellings(["Leeds", "LEEDS", "Leeds", "01", "1.0", "1"]) == {
         **dict.fromkeys(["Leeds", "LEEDS"], "Leeds"),
         **dict.fromkeys(["01", "1.0", "1"], "1"),
     }
 
 
 def test_lineages_of_one_id_meet_whatever_its_spelling():
-    assert case_digest("P-009") in case_digests("P-009")
-    assert case_digests("P-009") & case_digests("p 9")
-    assert not case_digests("1-12") & case_digests("11-2")
+    assert case_digest("P-009") in case_digest_variants("P-009")
+    assert case_digest_variants("P-009") & case_digest_variants("p 9")
+    assert not case_digest_variants("1-12") & case_digest_variants("11-2")

@@ -3,7 +3,7 @@
 import pytest
 
 from wsi_ipf import InputError
-from wsi_ipf.core.tables import read_any
+from wsi_ipf.core.tables import read_table_any_layout
 from wsi_ipf.experiment.folds import choose_folds, site_folds
 
 LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
@@ -11,7 +11,7 @@ LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
 
 def test_a_fully_quoted_table_is_read_under_a_later_layout(tmp_path):
     (path := tmp_path / "points.csv").write_text('"Region","Type","X point"\n"lung","normal","1.5"\n')
-    assert [record.cells for record in read_any(path, LAYOUTS)] == [
+    assert [record.cells for record in read_table_any_layout(path, LAYOUTS)] == [
         {"region": "lung", "type": "normal", "x_point": "1.5"}
     ]
 
@@ -19,7 +19,7 @@ def test_a_fully_quoted_table_is_read_under_a_later_layout(tmp_path):
 def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
     (path := tmp_path / "points.csv").write_text("region,x point\nlung,1.5\n")
     with pytest.raises(InputError, match=r"no column named type\."):
-        read_any(path, LAYOUTS)
+        read_table_any_layout(path, LAYOUTS)
 
 
 @pytest.mark.parametrize("cell", ["", "NaN", "n/a", "N.A", "None", "[Not Available]"])

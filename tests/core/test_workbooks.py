@@ -3,9 +3,8 @@
 import openpyxl
 import pytest
 
-from wsi_ipf.core.tables import number_in, read_table
-from wsi_ipf.pathology.cohort.columns import find_columns
-from wsi_ipf.pathology.cohort.covariates import read_covariates
+from wsi_ipf.core.tables import parse_number_cell, read_table
+from wsi_ipf.pathology.cohort.covariates import find_covariate_columns, parse_covariates
 
 
 def workbook(folder, lines, merged=(), formats=None):
@@ -52,14 +51,14 @@ def test_a_number_is_read_as_its_format_shows_it(tmp_path, value, number_format,
 
 def test_percentages_are_the_same_covariate_however_they_were_typed(tmp_path):
     sheet = workbook(tmp_path, [("case", "FVC (%)"), ("a", 0.6), ("b", 72), ("c", "104%")], formats={"B2": "0%"})
-    (fvc,) = read_covariates(find_columns(["fvc"], [sheet]), "abc")
+    (fvc,) = parse_covariates(find_covariate_columns(["fvc"], [sheet]), "abc")
     assert fvc.values == {"a": 60, "b": 72, "c": 104}
 
 
 @pytest.mark.parametrize("number_format", ["0%", '0.0 "mm"'])
 def test_a_probability_or_a_coordinate_is_the_number_itself(tmp_path, number_format):
     (record,) = read_table(workbook(tmp_path, [("x",), (0.25,)], formats={"A2": number_format}), ["x"])
-    assert number_in(record, "x") == 0.25
+    assert parse_number_cell(record, "x") == 0.25
 
 
 def test_a_merged_cell_holds_for_every_row_and_column_that_it_covers(tmp_path):

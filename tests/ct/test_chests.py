@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from made_ct import write_dicom
+from sample_scans import write_dicom_series
 from scipy import ndimage
 
 from wsi_ipf import InputError, ct
-from wsi_ipf.ct.chest import caveats_of
-from wsi_ipf.ct.demo.phantoms import Phantom
+from wsi_ipf.ct.chest import compute_quality_flags
 from wsi_ipf.ct.lungs import find_lungs
+from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.ct.scans import dicom
-from wsi_ipf.ct.scans.reading import read_label_map
+from wsi_ipf.ct.scans.reader import read_label_map
 from wsi_ipf.ct.scans.scan import Scan
 
 SOUND = {"truncated": "no", "mask_in_doubt": "no"}
@@ -27,7 +27,7 @@ def chest(shared_data):
 @pytest.fixture(scope="module")
 def phantom():
     drawn = Phantom(4)
-    scan = drawn.scanned("smooth")
+    scan = drawn.to_scan("smooth")
     return replace(scan, hu=scan.hu[:, ::2, ::2].copy(), spacing=scan.spacing * (1, 2, 2)), drawn.lungs[:, ::2, ::2]
 
 
@@ -52,18 +52,18 @@ def on_the_pleura(scan, lungs, side, height, towards, radius):
 )
 def test_lungs_that_are_cut_off_are_truncated(chest, part, truncated):
     scan = replace(chest[0], hu=chest[0].hu[part].copy())
-    assert caveats_of(scan, find_lungs(scan)) == SOUND | {"truncated": truncated}
+    assert compute_quality_flags(scan, find_lungs(scan)) == SOUND | {"truncated": truncated}
 
 
 def test_a_round_field_of_view_that_cuts_the_lungs_truncates_them(chest):
     _, y, x = millimetres(chest[0])
     scan = replace(chest[0], hu=np.where(np.hypot(y - y.mean(), x - x.mean()) < 100, chest[0].hu, np.int16(-1024)))
-    assert caveats_of(scan, find_lungs(scan))["truncated"] == "yes"
+    assert compute_quality_flags(scan, find_lungs(scan))["truncated"] == "yes"
 
 
 def test_empty_slices_do_not_hide_a_cut(phantom):
     padded = replace(phantom[0], hu=np.pad(phantom[0].hu, [(3, 3), (0, 0), (0, 0)], constant_values=-1024))
-    assert caveats_of(padded, find_lungs(padded))["truncated"] == "yes"
+    assert compute_quality_flags(padded, find_lungs(padded))["truncated"] == "yes"
 
 
 @pytest.mark.parametrize(("slices", "cause"), [(8, "no lungs were found"), (18, "abdomen")])
@@ -148,7 +148,7 @@ def test_a_wide_mass_on_the_pleura_is_kept(phantom, side, towards):
 def test_consolidation_in_a_real_chest_is_kept_or_flagged(chest, side, height, towards, radius):
     scan, lesion = on_the_pleura(*chest, side, height, towards, radius)
     lungs = find_lungs(scan)
-    assert np.mean(lungs[lesion] > 0) > 0.85 or caveats_of(scan, lungs)["mask_in_doubt"] == "yes"
+    assert np.mean(lungs[lesion] > 0) > 0.85 or compute_quality_flags(scan, lungs)["mask_in_doubt"] == "yes"
 
 
 def test_fluid_behind_both_lungs_is_flagged_and_is_no_lung(chest):
@@ -157,7 +157,7 @@ def test_fluid_behind_both_lungs_is_flagged_and_is_no_lung(chest):
     fluid = (healthy > 0) & (y > np.flatnonzero(healthy.any((0, 2)))[-1] * scan.spacing[1] - 35)
     wet = replace(scan, hu=np.where(fluid, np.int16(10), scan.hu))
     lungs = find_lungs(wet)
-    assert caveats_of(wet, lungs)["mask_in_doubt"] == "yes"
+    assert compute_quality_flags(wet, lungs)["mask_in_doubt"] == "yes"
     assert np.mean(lungs[fluid] > 0) < 0.1
 
 
@@ -177,19 +177,19 @@ def test_uneven_levels_keep_their_own_positions(phantom, tmp_path, signs):
         image.ImagePositionPatient[2] = heights[number]
 
     three = replace(phantom[0], hu=phantom[0].hu[5::12])
-    scan = ct.read_scan(write_dicom(tmp_path / "hrct", three, place, signs))
-    positions = scan.positions([(number, 4, 4) for number in range(3)])
+    scan = ct.read_scan(write_dicom_series(tmp_path / "hrct", three, place, signs))
+    positions = scan.index_to_lps([(number, 4, 4) for number in range(3)])
     np.testing.assert_array_equal(scan.hu, three.hu)
     np.testing.assert_allclose(positions[:, 2], heights)
-    np.testing.assert_allclose(scan.indices(positions)[:, 0], range(3), atol=1e-9)
+    np.testing.assert_allclose(scan.lps_to_index(positions)[:, 0], range(3), atol=1e-9)
     ct.segment_lungs(tmp_path / "hrct", tmp_path / "lungs.nii.gz")
     np.testing.assert_array_equal(read_label_map(tmp_path / "lungs.nii.gz", scan)[0], find_lungs(scan))
 
 
 def test_info_decodes_few_slices_and_describes_the_whole_scan(phantom, tmp_path, monkeypatch):
-    scan, decoded, decode = phantom[0], [], dicom._pixels
-    monkeypatch.setattr(dicom, "_pixels", lambda image: decoded.append(image) or decode(image))
-    facts = ct.scan_info(write_dicom(tmp_path, scan, signs=(-1, 1)))
+    scan, decoded, decode = phantom[0], [], dicom._decode_slice
+    monkeypatch.setattr(dicom, "_decode_slice", lambda image: decoded.append(image) or decode(image))
+    facts = ct.scan_info(write_dicom_series(tmp_path, scan, signs=(-1, 1)))
     assert len(decoded) == facts["hu_slices"] == 7
     assert (facts["size"], facts["spacing_mm"], facts["gapped"]) == ([160, 112, 40], [1.6, 1.6, 2], False)
     assert facts["origin_lps_mm"] == pytest.approx(scan.origin)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from made import read_rows
 from PIL import Image
+from sample_data import read_rows
 
-from wsi_ipf.ct.demo.phantoms import Phantom
-from wsi_ipf.ct.densities import lung_density
+from wsi_ipf.ct.densitometry import measure_lung_density
+from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.ct.scans.scan import Scan
 
 
@@ -17,7 +17,7 @@ from wsi_ipf.ct.scans.scan import Scan
 def fibrosis(tmp_path_factory):
     drawn, path = Phantom(5), tmp_path_factory.mktemp("density") / "uip.nii.gz"
     drawn.add_fibrosis("reticular", 24, 12)
-    scan = drawn.scanned("smooth")
+    scan = drawn.to_scan("smooth")
     replace(scan, spacing=scan.spacing * (1, 2, 2)).write(scan.hu[:, ::2, ::2], path)
     return path
 
@@ -26,7 +26,7 @@ def test_zones_of_a_box_by_hand():
     lungs, hu = np.zeros((6, 120, 120), np.uint8), np.full((6, 120, 120), -850, np.int16)
     lungs[:, 10:110, 10:110] = 1
     hu[:2, 10:20], hu[4:, 50:60, 50:60] = -400, -980
-    found = lung_density(Scan(hu, np.array([10.0, 1, 1]), np.zeros(3), np.eye(3)), lungs)
+    found = measure_lung_density(Scan(hu, np.array([10.0, 1, 1]), np.zeros(3), np.eye(3)), lungs)
     expected = {
         "upper_ml": 200,
         "central_ml": 6 * 70 * 70 / 100,

@@ -7,10 +7,10 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from made import read_rows
-from made_ct import PATIENT, SERIES, assert_same, small_scan, write_dicom
 from pydicom import Dataset, FileMetaDataset, uid
 from pydicom.encaps import encapsulate
+from sample_data import read_rows
+from sample_scans import PATIENT_NAME, SERIES_UID, assert_same_scan, small_scan, write_dicom_series
 
 from wsi_ipf import InputError, ct
 
@@ -36,7 +36,9 @@ def item(**tags):
 
 def enhanced(scan, order=range(SLICES), shared=True):
     """Unless the groups are shared, each frame has its own, with a slope and an intercept of its own."""
-    image = item(SOPClassUID=uid.EnhancedCTImageStorage, SeriesInstanceUID=SERIES, Modality="CT", PatientName=PATIENT)
+    image = item(
+        SOPClassUID=uid.EnhancedCTImageStorage, SeriesInstanceUID=SERIES_UID, Modality="CT", PatientName=PATIENT_NAME
+    )
     image.ImageType = ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"]
     image.file_meta = FileMetaDataset()
     image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
@@ -54,7 +56,7 @@ def enhanced(scan, order=range(SLICES), shared=True):
             CTReconstructionSequence=[item(ConvolutionKernel="B30f")],
         )
         frame = Dataset() if shared else groups
-        frame.PlanePositionSequence = [item(ImagePositionPatient=scan.positions([number, 0, 0]).tolist())]
+        frame.PlanePositionSequence = [item(ImagePositionPatient=scan.index_to_lps([number, 0, 0]).tolist())]
         image.PerFrameFunctionalGroupsSequence.append(frame)
     image.SharedFunctionalGroupsSequence = [groups] if shared else []
     pixels = np.array(planes, np.uint16)
@@ -83,7 +85,9 @@ def test_an_enhanced_file_reads_as_simpleitk_reads_it(scan, tmp_path):
     found = ct.read_scan(path)
     expected = sitk.ReadImage(path)
     np.testing.assert_array_equal(found.hu, sitk.GetArrayFromImage(expected))
-    np.testing.assert_allclose(found.positions([7, 5, 3]), expected.TransformIndexToPhysicalPoint((3, 5, 7)), atol=1e-3)
+    np.testing.assert_allclose(
+        found.index_to_lps([7, 5, 3]), expected.TransformIndexToPhysicalPoint((3, 5, 7)), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -91,7 +95,7 @@ def test_an_enhanced_file_reads_as_simpleitk_reads_it(scan, tmp_path):
 def test_unordered_frames_give_the_plain_series(scan, tmp_path, shared, given):
     saved(enhanced(scan, SHUFFLED, shared), tmp_path / "IM0001")
     found = ct.read_scan(tmp_path / given)
-    assert_same(found, scan)
+    assert_same_scan(found, scan)
     assert found.acquisition.kernel == "B30f"
     assert found.acquisition.thickness_mm == (2,)
 
@@ -103,13 +107,13 @@ def test_unordered_frames_give_the_plain_series(scan, tmp_path, shared, given):
 )
 def test_compressed_frames_keep_their_own_rescale(scan, tmp_path, syntax):
     image = compressed(enhanced(scan, SHUFFLED, shared=False), syntax)
-    assert_same(ct.read_scan(saved(image, tmp_path / "a.dcm")), scan)
+    assert_same_scan(ct.read_scan(saved(image, tmp_path / "a.dcm")), scan)
 
 
 def test_a_series_divided_among_several_files(scan, tmp_path):
     for name, part in enumerate((SHUFFLED[:1], SHUFFLED[1:7], SHUFFLED[7:])):
         saved(enhanced(scan, part), tmp_path / f"{name}.dcm")
-    assert_same(ct.read_scan(tmp_path), scan)
+    assert_same_scan(ct.read_scan(tmp_path), scan)
 
 
 def test_a_legacy_converted_file_with_a_localizer_among_its_frames(scan, tmp_path):
@@ -123,7 +127,7 @@ def test_a_legacy_converted_file_with_a_localizer_among_its_frames(scan, tmp_pat
     frame.CTImageFrameTypeSequence = [item(FrameType=["ORIGINAL", "PRIMARY", "LOCALIZER", "NONE"])]
     frame.PlaneOrientationSequence[0].ImageOrientationPatient = [1, 0, 0, 0, 0, -1]
     found = ct.read_scan(saved(image, tmp_path / "a.dcm"))
-    assert_same(found, scan)
+    assert_same_scan(found, scan)
     assert found.acquisition.kernel == "LUNG"
 
 
@@ -175,10 +179,10 @@ def test_an_enhanced_file_cut_short_is_refused(scan, tmp_path, syntax, kept):
 
 def test_one_slice_of_a_plain_series_asks_for_its_folder(scan, tmp_path):
     with pytest.raises(InputError, match="Give the folder"):
-        ct.read_scan(write_dicom(tmp_path, scan) / "3.dcm")
+        ct.read_scan(write_dicom_series(tmp_path, scan) / "3.dcm")
 
 
-@pytest.mark.parametrize("name", [SERIES, f"{SERIES}.dcm", "2.25.123456789012345678901234567890"])
+@pytest.mark.parametrize("name", [SERIES_UID, f"{SERIES_UID}.dcm", "2.25.123456789012345678901234567890"])
 def test_no_identifier_of_an_enhanced_file_is_written(scan, tmp_path, run, name):
     path = saved(enhanced(scan), tmp_path / name)
     output = tmp_path / "out"
@@ -186,32 +190,32 @@ def test_no_identifier_of_an_enhanced_file_is_written(scan, tmp_path, run, name)
     assert status == 0, printed
     assert read_rows(output / "d.csv")[0]["scan"].startswith("scan-")
     written = b"".join(bytes(file) + file.read_bytes() for file in output.rglob("*") if file.is_file())
-    for identifier in (PATIENT, SERIES[:20], name[:20]):
+    for identifier in (PATIENT_NAME, SERIES_UID[:20], name[:20]):
         assert identifier.encode() not in written
 
 
 @pytest.mark.parametrize("copied", ["3.dcm", "*.dcm"], ids=["one slice", "every slice"])
 def test_copies_of_slices_count_once(scan, tmp_path, copied):
-    for path in list(write_dicom(tmp_path, scan).glob(copied)):
+    for path in list(write_dicom_series(tmp_path, scan).glob(copied)):
         shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
-    assert_same(ct.read_scan(tmp_path), scan)
+    assert_same_scan(ct.read_scan(tmp_path), scan)
     assert ct.scan_info(tmp_path)["size"][2] == SLICES
 
 
 def test_a_copy_may_have_another_uid_and_compression(scan, tmp_path):
-    copy = pydicom.dcmread(write_dicom(tmp_path, scan) / "3.dcm")
+    copy = pydicom.dcmread(write_dicom_series(tmp_path, scan) / "3.dcm")
     copy.compress(uid.RLELossless, generate_instance_uid=True)
     copy.InstanceNumber = 99
     copy.save_as(tmp_path / "again.dcm")
-    assert_same(ct.read_scan(tmp_path), scan)
+    assert_same_scan(ct.read_scan(tmp_path), scan)
 
 
 def test_a_repeated_frame_counts_once(scan, tmp_path):
-    assert_same(ct.read_scan(saved(enhanced(scan, [5, *SHUFFLED]), tmp_path / "a.dcm")), scan)
+    assert_same_scan(ct.read_scan(saved(enhanced(scan, [5, *SHUFFLED]), tmp_path / "a.dcm")), scan)
 
 
 def test_a_slice_that_differs_in_one_voxel_is_no_copy(scan, tmp_path):
-    other = pydicom.dcmread(write_dicom(tmp_path, scan) / "3.dcm")
+    other = pydicom.dcmread(write_dicom_series(tmp_path, scan) / "3.dcm")
     pixels = other.pixel_array
     pixels[30, 30] += 1
     other.PixelData = pixels.tobytes()

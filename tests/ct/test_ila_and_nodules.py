@@ -6,28 +6,27 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from made import read_rows, write_table
-from made_ct import SERIES, write_dicom
-from papers import assert_ready_for_a_paper
+from result_checks import assert_ready_for_a_paper
+from sample_data import read_rows, write_table
+from sample_scans import SERIES_UID, write_dicom_series
 from sklearn.metrics import roc_curve
 
 from classify.detection import Froc, rate_per_scan
-from classify.metrics import Confusion, youden_threshold
+from classify.metrics import ConfusionMatrix, youden_threshold
 from wsi_ipf import InputError, ct
-from wsi_ipf.ct.demo.phantoms import Phantom
-from wsi_ipf.ct.demo.run import draw_cohorts
-from wsi_ipf.ct.ila.cases import profile
-from wsi_ipf.ct.ila.method import Ila
+from wsi_ipf.ct.base.networks import BinaryClassifier
+from wsi_ipf.ct.demo import write_phantom_cohorts
+from wsi_ipf.ct.ila.case_models import resample_profile
+from wsi_ipf.ct.ila.method import IlaMethod
 from wsi_ipf.ct.ila.report import weighted_kappa
-from wsi_ipf.ct.ila.slices import ineligibility, slice_grades
+from wsi_ipf.ct.ila.slices import exclusion_reasons, read_slice_grades
 from wsi_ipf.ct.lungs import find_lungs
-from wsi_ipf.ct.nodules.candidates import find_candidates, merged
-from wsi_ipf.ct.nodules.downloads import rows_in
-from wsi_ipf.ct.nodules.method import Nodules
-from wsi_ipf.ct.nodules.networks import detector, regions
-from wsi_ipf.ct.nodules.truth import read_lidc, read_nodules
-from wsi_ipf.ct.scans.scan import Acquisition, Scan
-from wsi_ipf.ct.study.scorer import Scorer
+from wsi_ipf.ct.nodules.candidates import find_candidates, non_max_suppression
+from wsi_ipf.ct.nodules.method import NodulesMethod
+from wsi_ipf.ct.nodules.networks import build_detector, extract_rois
+from wsi_ipf.ct.nodules.reference import read_download_rows, read_lidc_nodules, read_reference_nodules
+from wsi_ipf.ct.phantoms import Phantom
+from wsi_ipf.ct.scans.scan import AcquisitionInfo, Scan
 from wsi_ipf.ct.table import ScanRow
 
 ILA = {"preset": "quick", "folds": 2, "input_px": 64, "trees": 10, "cnn_steps": 20, "fit": {"min_steps": 40}}
@@ -36,7 +35,7 @@ NODULES = {"preset": "quick", "folds": 2, "candidates": 30}
 
 @pytest.fixture(scope="module")
 def tables(tmp_path_factory):
-    return draw_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=0, graded=12)
+    return write_phantom_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=0, graded=12)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def outsider(tmp_path_factory):
     drawn, folder = Phantom(99), tmp_path_factory.mktemp("outsider")
     top = drawn.add_fibrosis("reticular", 30, 14)
     drawn.add_nodule(10, False)
-    scan = drawn.scanned("smooth")
+    scan = drawn.to_scan("smooth")
     scan.write(scan.hu, folder / "new.nrrd")
     replace(scan, spacing=np.array([5, 0.8, 0.8])).write(scan.hu[::-1].copy(), folder / "thick.nrrd")
     return folder, top, drawn.nodules[0]
@@ -58,30 +57,30 @@ def blank(spacing=(2, 1, 1), **more):
     ("scan", "reason"),
     [
         (blank((3, 1, 1)), "3 mm thick"),
-        (blank(acquisition=Acquisition((1.0,))), "more than they are thick"),
-        (blank(acquisition=Acquisition((2.0, 2.5))), "differ in thickness"),
+        (blank(acquisition=AcquisitionInfo((1.0,))), "more than they are thick"),
+        (blank(acquisition=AcquisitionInfo((2.0, 2.5))), "differ in thickness"),
         (blank(stored_as="LIP"), "not axial"),
-        *[(blank(acquisition=Acquisition(kernel=name)), name) for name in ("B70f", "LUNG", "Bl57d", "FC51", "YB")],
+        *[(blank(acquisition=AcquisitionInfo(kernel=name)), name) for name in ("B70f", "LUNG", "Bl57d", "FC51", "YB")],
     ],
 )
 def test_each_rule_of_eligibility_gives_its_reason(scan, reason):
-    (found,) = ineligibility(scan, "")
+    (found,) = exclusion_reasons(scan, "")
     assert reason in found
-    assert not any(ineligibility(blank(), kernel) for kernel in ("", "B31f", "STANDARD", "FC08", "Br40d", "B"))
+    assert not any(exclusion_reasons(blank(), kernel) for kernel in ("", "B31f", "STANDARD", "FC08", "Br40d", "B"))
 
 
 def test_profiles_are_cubic_and_stay_probabilities():
-    np.testing.assert_allclose(profile(np.linspace(0, 1, 9) ** 3), np.linspace(0, 1, 64) ** 3, atol=1e-12)
-    assert np.ptp(profile(np.array([0, 0, 0, 1, 1, 1.0]))) == 1
+    np.testing.assert_allclose(resample_profile(np.linspace(0, 1, 9) ** 3), np.linspace(0, 1, 64) ** 3, atol=1e-12)
+    assert np.ptp(resample_profile(np.array([0, 0, 0, 1, 1, 1.0]))) == 1
 
 
 def test_slice_labels_go_by_position(tmp_path):
     path = write_table(
         tmp_path / "s.csv", [(-2, -6.4, "No-ILA"), (-6, "", "ila"), (-9.5, "", 1.0)], ("Z", "To Z", "label")
     )
-    assert slice_grades(path, "a", -2.0 * np.arange(6)).tolist() == [-1, 0, 0, 2, -1, 1]
+    assert read_slice_grades(path, "a", -2.0 * np.arange(6)).tolist() == [-1, 0, 0, 2, -1, 1]
     with pytest.raises(InputError, match="not its number"):
-        slice_grades(path, "a", 100 - 2.0 * np.arange(6))
+        read_slice_grades(path, "a", 100 - 2.0 * np.arange(6))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -101,7 +100,7 @@ def test_weighted_kappa_by_hand():
 def test_ila_learns_unseen_phantoms_from_profiles_that_its_networks_did_not_train_on(
     tables, outsider, tmp_path, monkeypatch
 ):
-    train, judge, judged = Ila._slice_network, Scorer.probabilities, []
+    train, judge, judged = IlaMethod._slice_network, BinaryClassifier.probabilities, []
 
     def marking(self, name, labels, scans, *rest):
         network = train(self, name, labels, scans, *rest)
@@ -113,8 +112,8 @@ def test_ila_learns_unseen_phantoms_from_profiles_that_its_networks_did_not_trai
             judged.append(images.tobytes() in self.trained_on)
         return judge(self, images)
 
-    monkeypatch.setattr(Ila, "_slice_network", marking)
-    monkeypatch.setattr(Scorer, "probabilities", watching)
+    monkeypatch.setattr(IlaMethod, "_slice_network", marking)
+    monkeypatch.setattr(BinaryClassifier, "probabilities", watching)
     rows = [*read_rows(tables["ila"]), {**read_rows(tables["ila"])[0], "case": "t", "path": outsider[0] / "thick.nrrd"}]
     table = write_table(tables["ila"].with_name("more.csv"), [row.values() for row in rows], list(rows[0]))
     results = ct.run_study("ila", table, tmp_path / "study", **ILA)
@@ -134,7 +133,7 @@ def test_ila_learns_unseen_phantoms_from_profiles_that_its_networks_did_not_trai
 
 
 def test_the_papers_counts_give_its_f_score():
-    counts = Confusion(252, 41, 29, 271)
+    counts = ConfusionMatrix(252, 41, 29, 271)
     assert (counts.f_score, counts.precision) == pytest.approx((0.87805, 0.8968), abs=1e-5)
 
 
@@ -153,20 +152,23 @@ def test_marks_that_fit_no_scan_or_no_lung_are_refused(outsider, tmp_path):
     scan, files = ct.read_scan(outsider[0] / "new.nrrd"), {"path": outsider[0] / "new.nrrd", "nodules": path}
     for case, cause in (("8", "no rows for case 8"), ("007", "outside the lungs")):
         with pytest.raises(InputError, match=cause):
-            Nodules({}).extract(scan, find_lungs(scan), ScanRow(case, files))
+            NodulesMethod({}).extract(scan, find_lungs(scan), ScanRow(case, files))
 
 
 def test_hits_on_neighbouring_slices_merge():
-    assert merged(np.array([[0, 0, 0], [0, 0, 2.5], [0, 20, 0], [0, 20, 8]]), np.array([4, 4, 20, 4])) == [0, 2]
+    assert non_max_suppression(np.array([[0, 0, 0], [0, 0, 2.5], [0, 20, 0], [0, 20, 8]]), np.array([4, 4, 20, 4])) == [
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("name", ["alexnet", "googlenet"])
 def test_a_region_holds_three_adjacent_slices(name):
     scan = blank((2, 0.7, 0.7))
     scan.hu[:], scan.hu[11, 20:22, 40:42] = -1024, 300
-    images = regions(scan, scan.positions([[10, 20.5, 40.5]]))
+    images = extract_rois(scan, scan.index_to_lps([[10, 20.5, 40.5]]))
     assert np.argwhere(images[0]).tolist() == [[0, 31, 31], [0, 31, 32], [0, 32, 31], [0, 32, 32]]
-    assert detector(name, 64).probabilities(images).shape == (1,)
+    assert build_detector(name, 64).probabilities(images).shape == (1,)
 
 
 def lidc_xml(sessions):
@@ -180,39 +182,39 @@ def lidc_xml(sessions):
         return f"<unblindedReadNodule>{texture}{''.join(roi(*part) for part in parts)}</unblindedReadNodule>"
 
     body = "".join(f"<readingSession>{''.join(map(nodule, nodules))}</readingSession>" for nodules in sessions)
-    header = f"<ResponseHeader><SeriesInstanceUid>{SERIES}</SeriesInstanceUid></ResponseHeader>"
+    header = f"<ResponseHeader><SeriesInstanceUid>{SERIES_UID}</SeriesInstanceUid></ResponseHeader>"
     return f'<LidcReadMessage xmlns="http://www.nih.gov">{header}{body}</LidcReadMessage>'
 
 
 def test_lidc_readers_are_counted_and_exclusions_are_cut_out(tmp_path):
     ring = [(10, 10), (13, 4, "FALSE")]
     (path := tmp_path / "a.xml").write_text(lidc_xml([[ring, [(40, 6)]], [ring], [ring], []]))
-    agreed, lone = read_lidc(path, blank(acquisition=Acquisition(series=SERIES)), 3)
+    agreed, lone = read_lidc_nodules(path, blank(acquisition=AcquisitionInfo(series=SERIES_UID)), 3)
     assert agreed == pytest.approx((15, 15, 10, np.cbrt((81 - 9) * 2 * 6 / np.pi), 1, 3, True))
     assert (lone.readers, lone.counts) == (1, False)
     with pytest.raises(InputError, match="Give the DICOM series"):
-        read_lidc(path, blank(), 3)
+        read_lidc_nodules(path, blank(), 3)
     with pytest.raises(InputError, match="another series"):
-        read_lidc(path, blank(acquisition=Acquisition(series="1.2")), 3)
+        read_lidc_nodules(path, blank(acquisition=AcquisitionInfo(series="1.2")), 3)
 
 
 def test_downloaded_folders_become_tables(tmp_path):
-    write_dicom(tmp_path / "lidc/LIDC-IDRI-0042/study/series", blank())
+    write_dicom_series(tmp_path / "lidc/LIDC-IDRI-0042/study/series", blank())
     (tmp_path / "lidc/069.xml").write_text(lidc_xml([]))
-    (row,) = rows_in(tmp_path / "lidc")
+    (row,) = read_download_rows(tmp_path / "lidc")
     assert (row.case, row.files["nodules"].name) == ("LIDC-IDRI-0042", "069.xml")
 
     (tmp_path / "luna/subset0").mkdir(parents=True)
-    sitk.WriteImage(blank().image(blank().hu), tmp_path / f"luna/subset0/{SERIES}.mhd")
+    sitk.WriteImage(blank().to_sitk(blank().hu), tmp_path / f"luna/subset0/{SERIES_UID}.mhd")
     header = ("seriesuid", "coordX", "coordY", "coordZ", "diameter_mm")
-    write_table(tmp_path / "luna/annotations.csv", [(SERIES, 1, 2, 3, 6.5), ("1.2", 0, 0, 0, 9)], header)
-    write_table(tmp_path / "luna/annotations_excluded.csv", [(SERIES, 4, 5, 6, -1)], header)
-    (row,) = rows_in(tmp_path / "luna")
-    assert [(*found[:4], found.counts) for found in read_nodules(row, blank(), 3)] == [
+    write_table(tmp_path / "luna/annotations.csv", [(SERIES_UID, 1, 2, 3, 6.5), ("1.2", 0, 0, 0, 9)], header)
+    write_table(tmp_path / "luna/annotations_excluded.csv", [(SERIES_UID, 4, 5, 6, -1)], header)
+    (row,) = read_download_rows(tmp_path / "luna")
+    assert [(*found[:4], found.counts) for found in read_reference_nodules(row, blank(), 3)] == [
         (1, 2, 3, 6.5, True),
         (4, 5, 6, 10, False),
     ]
-    assert SERIES not in row.case + row.name
+    assert SERIES_UID not in row.case + row.name
 
 
 @pytest.mark.parametrize(("name", "position"), [("0001", (56.208, 86.343, -115.868)), ("0002-slab", (60, 71.5, -102))])
@@ -221,7 +223,7 @@ def test_real_nodules_are_among_the_best_candidates(shared_data, name, position)
     candidates = find_candidates(scan, find_lungs(scan))
     assert len(candidates) <= 1000
     assert np.linalg.norm(candidates[["x", "y", "z"]].to_numpy()[:100] - position, axis=1).min() < 5
-    (marked,) = [x for x in read_lidc(shared_data / f"ct/lidc/LIDC-IDRI-{name[:4]}.xml", scan, 2) if x.counts]
+    (marked,) = [x for x in read_lidc_nodules(shared_data / f"ct/lidc/LIDC-IDRI-{name[:4]}.xml", scan, 2) if x.counts]
     assert np.linalg.norm(np.subtract(marked[:3], position)) < (2 if name == "0001" else 6)
     assert marked.ground_glass == (name != "0001")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from wsi_ipf.ct.scans.itk import memory_errors
+from wsi_ipf.ct.scans.scan import itk_memory_errors
 
 
 @pytest.mark.parametrize(
@@ -13,5 +13,5 @@ from wsi_ipf.ct.scans.itk import memory_errors
     ],
 )
 def test_an_errno_left_by_an_earlier_call_is_no_lack_of_memory(said, raised):
-    with pytest.raises(raised), memory_errors():
+    with pytest.raises(raised), itk_memory_errors():
         raise RuntimeError(said)

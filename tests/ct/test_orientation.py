@@ -5,13 +5,13 @@ from itertools import permutations
 
 import numpy as np
 import pytest
-from made import write_table
-from made_ct import write_dicom
+from sample_data import write_table
+from sample_scans import write_dicom_series
 
 from wsi_ipf import InputError, ct
-from wsi_ipf.ct.demo.phantoms import Phantom
-from wsi_ipf.ct.lungs import find_lungs, wall_distance
-from wsi_ipf.ct.measures import lung_volumes
+from wsi_ipf.ct.lungs import chest_wall_distance, find_lungs
+from wsi_ipf.ct.measurements import measure_lung_volumes
+from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.ct.scans.scan import Scan
 
 HEAD_TO_FEET, FRONT_TO_BACK, SIDE_TO_SIDE = range(3)
@@ -89,7 +89,7 @@ def diseased(scan, disease):
         "effusions": (y > 0.62, 10),
         "airless apices": (z > 0.7, 30),
         "airless middle lobe": ((lungs == 1) & (y < 0.45) & (z < 0.55), 30),
-        "fibrosis": (wall_distance(lungs, scan) < 35 * (1 - z), honeycombing),
+        "fibrosis": (chest_wall_distance(lungs, scan) < 35 * (1 - z), honeycombing),
         "emphysema": (scan.hu < -600, honeycombing / 6 - 915),
     }[disease]
     return replace(scan, hu=np.where(where & (lungs > 0), hu, scan.hu).astype(np.int16))
@@ -101,7 +101,7 @@ def diseased(scan, disease):
 )
 def test_disease_neither_fakes_nor_hides_a_wrong_header(chest, disease):
     scan = diseased(chest, disease)
-    assert lung_volumes(scan, find_lungs(scan))["lung_ml"] > 1000
+    assert measure_lung_volumes(scan, find_lungs(scan))["lung_ml"] > 1000
     for axis in (HEAD_TO_FEET, FRONT_TO_BACK):
         with pytest.raises(InputError, match="orientation in its header"):
             find_lungs(flipped(scan, axis))
@@ -118,18 +118,18 @@ def test_slabs_and_few_levels_of_a_real_chest_are_believed(real):
 @pytest.mark.parametrize("axis", [HEAD_TO_FEET, FRONT_TO_BACK])
 def test_a_reversed_phantom_of_the_demo_is_refused(axis):
     with pytest.raises(InputError, match="orientation in its header"):
-        find_lungs(flipped(part(Phantom(2).scanned("smooth"), *np.s_[:, ::2, ::2]), axis))
+        find_lungs(flipped(part(Phantom(2).to_scan("smooth"), *np.s_[:, ::2, ::2]), axis))
 
 
 def test_a_prone_scan_with_a_true_header_gives_the_same_lungs(drawn, tmp_path):
-    prone = ct.read_scan(write_dicom(tmp_path, drawn, signs=(-1, -1)))
+    prone = ct.read_scan(write_dicom_series(tmp_path, drawn, signs=(-1, -1)))
     np.testing.assert_array_equal(find_lungs(prone), find_lungs(drawn))
 
 
 def test_situs_inversus_is_measured_from_dicom_or_with_a_mask_and_is_flagged(drawn, tmp_path):
-    assert lung_volumes(drawn, find_lungs(drawn))["mask_in_doubt"] == "no"
+    assert measure_lung_volumes(drawn, find_lungs(drawn))["mask_in_doubt"] == "no"
     mirrored = flipped(drawn, SIDE_TO_SIDE)
-    volumes = ct.segment_lungs(write_dicom(tmp_path / "series", mirrored), tmp_path / "lungs.nii")
+    volumes = ct.segment_lungs(write_dicom_series(tmp_path / "series", mirrored), tmp_path / "lungs.nii")
     assert volumes["left_ml"] > volumes["right_ml"]
     assert volumes["mask_in_doubt"] == "yes"
     mirrored.write(mirrored.hu, tmp_path / "scan.nii")

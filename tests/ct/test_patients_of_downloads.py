@@ -1,11 +1,11 @@
 """LUNA16 names no patients, but the metadata of LIDC-IDRI does."""
 
 import pytest
-from made import write_table
+from sample_data import write_table
 
 from wsi_ipf import InputError
-from wsi_ipf.ct.nodules.downloads import rows_in
-from wsi_ipf.ct.nodules.method import Nodules
+from wsi_ipf.ct.nodules.method import NodulesMethod
+from wsi_ipf.ct.nodules.reference import read_download_rows
 
 SERIES = [f"1.3.6.1.4.1.14519.5.2.1.{number}" for number in range(3)]
 PATIENTS = ["LIDC-IDRI-0132", "LIDC-IDRI-0132", "LIDC-IDRI-0007"]
@@ -29,13 +29,13 @@ def luna(tmp_path):
 )
 def test_two_scans_of_a_patient_are_one_case(luna, name, header):
     write_table(luna / name, zip(PATIENTS, SERIES, strict=True), header)
-    rows = rows_in(luna)
+    rows = read_download_rows(luna)
     assert [row.case for row in rows] == PATIENTS
-    assert Nodules({}).warnings(rows) == []
+    assert NodulesMethod({}).warnings(rows) == []
 
 
 def test_without_metadata_the_report_says_that_patients_may_straddle_folds(luna):
-    (warning,) = Nodules({}).warnings(rows_in(luna))
+    (warning,) = NodulesMethod({}).warnings(read_download_rows(luna))
     assert "two scans" in warning
 
 
@@ -46,4 +46,4 @@ def test_without_metadata_the_report_says_that_patients_may_straddle_folds(luna)
 def test_metadata_that_leaves_a_patient_in_doubt_is_refused(luna, rows, cause):
     write_table(luna / "metadata.csv", rows, ("Subject ID", "Series UID"))
     with pytest.raises(InputError, match=cause):
-        rows_in(luna)
+        read_download_rows(luna)

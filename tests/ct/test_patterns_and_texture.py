@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
-from made import read_rows, write_table
-from made_ct import PATIENT, SERIES, write_dicom
-from papers import assert_ready_for_a_paper
+from result_checks import assert_ready_for_a_paper
+from sample_data import read_rows, write_table
+from sample_scans import PATIENT_NAME, SERIES_UID, write_dicom_series
 from skimage.feature import graycomatrix, graycoprops
 from skimage.measure import label
 from sklearn import metrics
@@ -19,24 +19,23 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import SVC, SVR
 
-from classify.multiclass import Agreement, by_class
-from classify.stopping import EarlyStopping
+from classify.metrics import MulticlassMetrics, per_class_metrics
+from classify.training import EarlyStopping
 from wsi_ipf import InputError, LeakError, ct
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.errors import ScanError
-from wsi_ipf.ct.demo.run import draw_cohorts
+from wsi_ipf.ct.annotations import read_point_file, read_point_positions
+from wsi_ipf.ct.base import estimators, method
+from wsi_ipf.ct.demo import write_phantom_cohorts
 from wsi_ipf.ct.lungs import find_lungs
-from wsi_ipf.ct.patterns import baselines, views
-from wsi_ipf.ct.patterns.dense import dense_probabilities
-from wsi_ipf.ct.patterns.ensemble import majority_vote, search_weights
-from wsi_ipf.ct.patterns.method import Patterns
-from wsi_ipf.ct.patterns.networks import NETWORKS, PatternNetwork, SliceConv
-from wsi_ipf.ct.points import read_marked, read_points
-from wsi_ipf.ct.study import estimators, method
+from wsi_ipf.ct.patterns import networks as pattern_networks
+from wsi_ipf.ct.patterns.ensemble import majority_vote, search_ensemble_weights
+from wsi_ipf.ct.patterns.method import PatternsMethod
+from wsi_ipf.ct.patterns.networks import PATTERN_NETWORKS, PatternNetwork, SliceConv, predict_dense
 from wsi_ipf.ct.texture import features
-from wsi_ipf.ct.texture.method import agreement
+from wsi_ipf.ct.texture.method import label_map_agreement
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.workflow.devices import ComputeConfig
 
 TEXTURE = {"preset": "quick", "folds": 2, "trees": 10, "stride_px": 10, "select_features": False}
 FLAT = {"preset": "quick", "folds": 2, "networks": ["bcnn-2d", "mstage-2d"], "trials": 5}
@@ -44,7 +43,7 @@ FLAT = {"preset": "quick", "folds": 2, "networks": ["bcnn-2d", "mstage-2d"], "tr
 
 @pytest.fixture(scope="module")
 def tables(tmp_path_factory):
-    return draw_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=8, graded=0)
+    return write_phantom_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=8, graded=0)
 
 
 @pytest.fixture(scope="module")
@@ -76,15 +75,15 @@ def test_features_match_the_ibsi_reference_values(shared_data):
     image, mask = (
         sitk.GetArrayFromImage(sitk.ReadImage(shared_data / f"ct/ibsi/{n}.nii.gz")) for n in ("phantom", "mask")
     )
-    levels, directed = np.where(mask > 0, image, features.OUTSIDE).astype(np.uint8), np.zeros((len(image), 4, 6))
+    levels, directed = np.where(mask > 0, image, features.IGNORED_LEVEL).astype(np.uint8), np.zeros((len(image), 4, 6))
     for plane, out in zip(levels, directed, strict=True):
-        features.cooccurrence(plane, out)
-    mean, deviation, skewness, kurtosis = features.moments(image[mask > 0].astype(float))
+        features.cooccurrence_features(plane, out)
+    mean, deviation, skewness, kurtosis = features.intensity_moments(image[mask > 0].astype(float))
     tags = [f"cm_{name}" for name in ("energy", "contrast", "corr", "inv_diff_mom", "joint_entr")] + [
         "rlm_sre",
         "rlm_lre",
     ]
-    values = [*directed.mean((0, 1))[:5], *np.mean([features.run_emphases(plane) for plane in levels], 0)]
+    values = [*directed.mean((0, 1))[:5], *np.mean([features.run_length_emphases(plane) for plane in levels], 0)]
     found = {f"{tag}_2D_avg": value for tag, value in zip(tags, values, strict=True)}
     found |= {"stat_mean": mean, "stat_var": deviation**2, "stat_skew": skewness, "stat_kurt": kurtosis}
     lines = [line.split(";") for line in (shared_data / "ct/ibsi/reference_values.csv").read_text().splitlines()]
@@ -95,9 +94,12 @@ def test_features_match_the_ibsi_reference_values(shared_data):
 
 def test_window_features_agree_with_scikit_image(opened):
     plane, centres = opened[0].hu[10], np.random.default_rng(0).integers(20, 200, (25, 2))
-    for (y, x), row in zip(centres, features.window_features(plane, centres), strict=True):
-        window, found = plane[y - 10 : y + 10, x - 10 : x + 10], dict(zip(features.NAMES, row, strict=True))
-        matrix = graycomatrix(features.binned(window, 32), [1], np.arange(4) * np.pi / 4, 32, True, True)
+    for (y, x), row in zip(centres, features.compute_texture_features(plane, centres), strict=True):
+        window, found = (
+            plane[y - 10 : y + 10, x - 10 : x + 10],
+            dict(zip(features.TEXTURE_FEATURE_NAMES, row, strict=True)),
+        )
+        matrix = graycomatrix(features.quantise_hu(window, 32), [1], np.arange(4) * np.pi / 4, 32, True, True)
         for ours, theirs in (
             ("contrast",) * 2,
             ("correlation",) * 2,
@@ -117,15 +119,15 @@ def test_measures_agree_with_scikit_learn_and_the_papers_table():
     random = np.random.default_rng(0)
     truth = random.integers(5, size=400)
     calls = np.where(random.random(400) < 0.6, truth, random.integers(5, size=400))
-    found, perfect = (Agreement(np.arange(400) % 20, truth, called, 6) for called in (calls, truth))
+    found, perfect = (MulticlassMetrics(np.arange(400) % 20, truth, called, 6) for called in (calls, truth))
     assert found.estimates["accuracy"].value == pytest.approx(metrics.accuracy_score(truth, calls))
     assert found.estimates["sn"].value == pytest.approx(metrics.balanced_accuracy_score(truth, calls))
     assert perfect.estimates["accuracy"].low < 1
-    assert perfect.minus(found, "accuracy", True)[1] < 0.01
-    assert found.minus(found, "accuracy", True)[1] == 1
-    normal = by_class(np.array([[8937, 1063], [351, 9649.0]]))  # the first row of its Table 5
+    assert perfect.compare_with(found, "accuracy", True)[1] < 0.01
+    assert found.compare_with(found, "accuracy", True)[1] == 1
+    normal = per_class_metrics(np.array([[8937, 1063], [351, 9649.0]]))  # the first row of its Table 5
     assert (normal["gm"][0], normal["ba"][0]) == pytest.approx((0.9286, 0.9293), abs=1e-4)
-    opposite = agreement(np.ones(9, np.uint8), np.full(9, 2, np.uint8))
+    opposite = label_map_agreement(np.ones(9, np.uint8), np.full(9, 2, np.uint8))
     assert opposite == pytest.approx({"region": 0, "area": 0, "area_as_printed": 2 / 3})
 
 
@@ -136,8 +138,8 @@ def test_saved_estimators_answer_as_scikit_learn_does(classes, tmp_path):
     x, new = random.normal(truth[:, None] / 3, 1, (200, 4)), random.normal(1, 2, (300, 4))
     svms, forests = [SVC(gamma=0.3), SVR(gamma=0.3)], [RandomForestClassifier(7), RandomForestRegressor(7)]
     for estimator in [*svms, *forests, GaussianNB(), LogisticRegression()]:
-        estimators.save_estimators(estimators.as_arrays(estimator.fit(x, truth)), tmp_path)
-        found = estimators.answers(estimators.load_estimators(tmp_path), new, 6)
+        estimators.save_estimators(estimators.estimator_to_arrays(estimator.fit(x, truth)), tmp_path)
+        found = estimators.predict_from_arrays(estimators.load_estimators(tmp_path), new, 6)
         if isinstance(estimator, SVC):
             assert found.argmax(1).tolist() == estimator.predict(new).tolist()
         elif found.ndim == 2:
@@ -161,7 +163,7 @@ def test_every_point_format_gives_the_same_point(opened, tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-        positions, classes = read_points(tmp_path / name, "A", scan, lungs, Patterns.vocabulary, ())
+        positions, classes = read_point_positions(tmp_path / name, "A", scan, lungs, PatternsMethod.vocabulary, ())
         np.testing.assert_allclose(positions, [[-64, 4, -220]], atol=1e-3, err_msg=name)
         assert classes.tolist() == [2]
     for name, value, names in (
@@ -171,23 +173,25 @@ def test_every_point_format_gives_the_same_point(opened, tmp_path):
     ):
         values = np.zeros(scan.hu.shape, np.uint16)
         values[10, 109:112, 79:82] = value
-        image = scan.image(values)
+        image = scan.to_sitk(values)
         for key, text in names.items():
             image.SetMetaData(f"Segment0_{key}", text)
         sitk.WriteImage(image, tmp_path / name)
-        positions, classes = read_points(tmp_path / name, "A", scan, lungs, Patterns.vocabulary, ())
+        positions, classes = read_point_positions(tmp_path / name, "A", scan, lungs, PatternsMethod.vocabulary, ())
         np.testing.assert_allclose(positions.mean(0), [-64, 4, -220], atol=1e-3)
         assert set(classes) == {2}
     (tmp_path / "far.csv").write_text("x,y,z,label\n80,110,10,normal")
     with pytest.raises(InputError, match="outside the scan"):
-        read_points(tmp_path / "far.csv", "A", scan, lungs, Patterns.vocabulary, ())
+        read_point_positions(tmp_path / "far.csv", "A", scan, lungs, PatternsMethod.vocabulary, ())
 
 
 def test_real_cip_points_of_other_types_must_be_excluded_by_name(shared_data):
     path = shared_data / "ct/cip/geometryTopologyData.xml"
     with pytest.raises(InputError, match=r"'type 2' is none of .* --exclude"):
-        read_marked(path, "", Patterns.vocabulary, ())
-    assert read_marked(path, "", Patterns.vocabulary, ["type 2"]) == [(("RAS", [2, 3.5, 3], "ground glass"), 1)]
+        read_point_file(path, "", PatternsMethod.vocabulary, ())
+    assert read_point_file(path, "", PatternsMethod.vocabulary, ["type 2"]) == [
+        (("RAS", [2, 3.5, 3], "ground glass"), 1)
+    ]
 
 
 def test_stacked_slices_give_a_true_3d_convolution():
@@ -202,15 +206,17 @@ def test_scoring_by_planes_equals_scoring_patch_by_patch(step):
     torch.manual_seed(0)
     grid = np.random.default_rng(0).integers(-1000, 0, (84, 130, 130)).astype(np.int16)
     points = np.random.default_rng(1).permutation(np.argwhere(np.ones((3, 3, 3))))[:15] * step + (24, 48, 48)
-    networks = {name: PatternNetwork(name, 4, 8, (-500, 30)).eval() for name in NETWORKS}
-    for name, found in dense_probabilities(networks, grid, points, step, Compute.on("cpu", 48)).items():
-        expected = networks[name](torch.from_numpy(views.cut(grid, points, 48))).softmax(1).double()
+    networks = {name: PatternNetwork(name, 4, 8, (-500, 30)).eval() for name in PATTERN_NETWORKS}
+    for name, found in predict_dense(networks, grid, points, step, ComputeConfig.for_device("cpu", 48)).items():
+        expected = (
+            networks[name](torch.from_numpy(pattern_networks.extract_views(grid, points, 48))).softmax(1).double()
+        )
         assert expected.std(0).max() > 1e-3
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 def test_the_sponge_model_conserves_mass():
-    hu = views.sponge(torch.tensor([-850.0, 40]), torch.tensor(4000.0), torch.tensor(1000.0))
+    hu = pattern_networks.apply_sponge_model(torch.tensor([-850.0, 40]), torch.tensor(4000.0), torch.tensor(1000.0))
     assert hu.tolist() == [150 * 4000 / 5000 - 1000, 40]
 
 
@@ -218,16 +224,16 @@ def test_the_sponge_model_conserves_mass():
 def test_weights_favour_the_network_that_is_right_and_sum_to_one(search):
     truth = np.arange(60) % 3
     answers = {"right": 0.1 + 0.7 * torch.eye(3)[truth].double(), "wrong": torch.eye(3)[(truth + 1) % 3].double()}
-    weights = search_weights(answers, truth, search, 12, 0)
+    weights = search_ensemble_weights(answers, truth, search, 12, 0)
     assert (sum(weights.values()), weights["right"] > 0.6) == (pytest.approx(1), True)
     assert majority_vote(answers | {"again": answers["right"]}).tolist() == truth.tolist()
 
 
 @pytest.mark.parametrize("name", ["googlenet", "vgg16", "vgg16-early", "vgg16-late"])
 def test_baselines_answer_and_fused_ones_keep_their_trunk_fixed(name):
-    network, patches = baselines.Baseline(name, 8), torch.randn(2, 10, 48, 48)
+    network, patches = pattern_networks.BaselineNetwork(name, 8), torch.randn(2, 10, 48, 48)
     network(patches).square().sum().backward()
-    assert (next(network.trunk.parameters()).grad is None) == (name in baselines.FUSIONS)
+    assert (next(network.trunk.parameters()).grad is None) == (name in pattern_networks.FUSION_BASELINES)
     assert network.eval()(patches).shape == (2, 8)
 
 
@@ -277,7 +283,7 @@ def test_texture_stays_at_chance_on_shuffled_labels_even_with_feature_selection(
 
 
 def test_a_training_scan_is_refused_in_another_format_under_a_new_id(texture, opened, tmp_path):
-    write_dicom(tmp_path / "again", replace(opened[0], hu=opened[0].hu[5:]))
+    write_dicom_series(tmp_path / "again", replace(opened[0], hu=opened[0].hu[5:]))
     (tmp_path / "p.csv").write_text("x,y,z,label\n-64,4,-220,normal")
     table = write_table(tmp_path / "t.csv", [("new", "again", "p.csv")], ("case", "path", "points"))
     with pytest.raises(LeakError, match="new"):
@@ -309,7 +315,7 @@ def test_a_failure_that_passes_is_not_kept(texture, tmp_path, monkeypatch):
     moved = shutil.copytree(texture[0].path, tmp_path / "moved")
     shutil.rmtree(min(moved.glob("work/scans/*")))
     with monkeypatch.context() as patch:
-        patch.setattr(method, "open_scan", exhausted)
+        patch.setattr(method, "read_scan_and_lungs", exhausted)
         with pytest.raises(InputError, match="lack of memory"):
             ct.run_study("texture", texture[1], moved, **TEXTURE)
     assert ct.run_study("texture", texture[1], moved, **TEXTURE).metrics == texture[0].metrics
@@ -361,7 +367,7 @@ def test_predictions_on_gapped_dicom_overlay_it_carry_the_mark_and_no_identifier
     gapped = replace(opened[0], hu=opened[0].hu[::5], spacing=opened[0].spacing * (5, 1, 1))
     model = (texture[0] if method == "texture" else patterns).path / "model"
     results = ct.predict(
-        model, [write_dicom(tmp_path / SERIES, gapped, signs=(-1, -1)), tmp_path / "gone"], tmp_path / "out"
+        model, [write_dicom_series(tmp_path / SERIES_UID, gapped, signs=(-1, -1)), tmp_path / "gone"], tmp_path / "out"
     )
     (case,), (path,) = read_rows(tmp_path / "out/cases.csv"), tmp_path.glob("out/scans/*/patterns.nii.gz")
     labels = sitk.ReadImage(path)
@@ -375,10 +381,10 @@ def test_predictions_on_gapped_dicom_overlay_it_carry_the_mark_and_no_identifier
     assert all("drawn phantoms" in text for text in (case["note"], labels.GetMetaData("descrip"), report))
     for file in (tmp_path / "out").rglob("*"):
         written = str(file).encode() + (file.read_bytes() if file.is_file() else b"")
-        assert SERIES.encode() not in written
-        assert PATIENT.encode() not in written
+        assert SERIES_UID.encode() not in written
+        assert PATIENT_NAME.encode() not in written
 
 
 def test_3d_networks_refuse_gapped_scans(opened):
     with pytest.raises(InputError, match="10 mm apart"):
-        Patterns({}).extract(replace(opened[0], spacing=np.array([10, 0.8, 0.8])), opened[1], None)
+        PatternsMethod({}).extract(replace(opened[0], spacing=np.array([10, 0.8, 0.8])), opened[1], None)

@@ -5,20 +5,21 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from made import write_table
-from papers import assert_ready_for_a_paper
+from result_checks import assert_ready_for_a_paper
+from sample_data import write_table
 from sklearn import metrics
 
 from wsi_ipf import InputError, LeakError, ct
-from wsi_ipf.ct.demo.phantoms import Phantom
+from wsi_ipf.ct.base.report import ReportContent
 from wsi_ipf.ct.nodules import blobs
+from wsi_ipf.ct.nodules.blobs import BlobRanker
 from wsi_ipf.ct.nodules.candidates import find_candidates
-from wsi_ipf.ct.nodules.crops import is_ground_glass, read_crop
-from wsi_ipf.ct.nodules.ground_glass import against_density
-from wsi_ipf.ct.nodules.method import Nodules
-from wsi_ipf.ct.nodules.ranker import Ranker
+from wsi_ipf.ct.nodules.crops import read_nodule_crop
+from wsi_ipf.ct.nodules.method import NodulesMethod
+from wsi_ipf.ct.nodules.reference import is_ground_glass
+from wsi_ipf.ct.nodules.report import add_density_comparison
+from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.ct.scans.scan import Scan
-from wsi_ipf.ct.study.summary import Summary
 from wsi_ipf.ct.table import ScanRow
 
 HEADER = ("case", "path", "mask", "texture")
@@ -41,7 +42,7 @@ def phantom():
     drawn = Phantom(7)
     drawn.add_nodule(9, True)
     drawn.add_nodule(6, False)
-    return drawn, drawn.scanned("sharp")
+    return drawn, drawn.to_scan("sharp")
 
 
 def test_the_learned_search_puts_a_faint_and_a_solid_nodule_first(phantom):
@@ -59,17 +60,17 @@ def test_featureless_lungs_have_no_candidates(phantom, search):
 def test_a_blob_is_described_alike_from_the_opposite_side():
     rays = np.random.default_rng(0).normal(100, 80, (3, len(blobs.RADII), len(blobs.DIRECTIONS))).astype(np.float32)
     centre, in_lung = np.full(3, 300, np.float32), np.ones(rays.shape, bool)
-    turned = np.roll(rays, len(blobs.HALF), 2)
-    np.testing.assert_allclose(*(blobs._described(centre, own, in_lung) for own in (rays, turned)), atol=1e-4)
+    turned = np.roll(rays, len(blobs.HEMISPHERE), 2)
+    np.testing.assert_allclose(*(blobs._shape_features(centre, own, in_lung) for own in (rays, turned)), atol=1e-4)
 
 
 def test_older_models_and_patients_who_shaped_the_ranker_get_the_search_by_rule():
-    method = Nodules.chosen("quick", None, {})
-    cases = ["ours", "LIDC-IDRI-0001", Ranker.shipped().patients[-1].lower(), "scan-0123abcd"]
+    method = NodulesMethod.from_preset("quick", None, {})
+    cases = ["ours", "LIDC-IDRI-0001", BlobRanker.load_bundled().patients[-1].lower(), "scan-0123abcd"]
     rows = [ScanRow(case, {}, line=2) for case in cases]
     assert [method._search(row) for row in rows] == ["learned", "shells", "shells", "shells"]
     assert "3 scans" in method.warnings(rows)[0]
-    assert Nodules({}).recipe.search == "shells"
+    assert NodulesMethod({}).recipe.search == "shells"
 
 
 @pytest.mark.parametrize(
@@ -83,17 +84,17 @@ def test_what_is_no_crop_of_a_nodule_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match="give 1"):
         is_ground_glass(ScanRow("a", {}, {"texture": "0"}))
     path, mask = (tmp_path / name for name in write_crop(tmp_path, "a", -600))
-    crop, outline = read_crop(row := ScanRow("a", {"path": path, "mask": mask}))
+    crop, outline = read_nodule_crop(row := ScanRow("a", {"path": path, "mask": mask}))
     crop.write(0 * outline, mask)
     with pytest.raises(InputError, match=r"a-mask\.nii\.gz: does not outline"):
-        read_crop(row)
+        read_nodule_crop(row)
     crop.write(crop.hu + 1024, path)
     with pytest.raises(InputError, match="Hounsfield"):
-        read_crop(row)
+        read_nodule_crop(row)
 
 
 def test_figures_against_density_agree_with_scikit_learn():
-    random, summary = np.random.default_rng(0), Summary()
+    random, summary = np.random.default_rng(0), ReportContent()
     truth = random.random(120) < 0.2
     network, hu = (random.normal(0.3 + 0.4 * truth, 0.2)).round(1), random.normal(-300 - 300 * truth, 150)
     labels = np.where(truth, "ground glass", "solid")
@@ -104,7 +105,7 @@ def test_figures_against_density_agree_with_scikit_learn():
         "mean_hu": hu,
         "threshold_hu": -450,
     }
-    against_density(pd.DataFrame(columns), summary)
+    add_density_comparison(pd.DataFrame(columns), summary)
     for name, scores, called in (("network", network, network >= 0.5), ("mean density", -hu, hu <= -450)):
         found, even = summary.metrics["results"][name], np.where(truth, 1 / truth.sum(), 1 / np.sum(~truth))
         assert found["auc"].value == pytest.approx(metrics.roc_auc_score(truth, scores))

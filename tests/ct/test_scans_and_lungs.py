@@ -8,20 +8,20 @@ import pydicom
 import pytest
 import scipy.stats
 import SimpleITK as sitk
-from made import read_rows, write_table
-from made_ct import assert_same, write_dicom
+from sample_data import read_rows, write_table
+from sample_scans import assert_same_scan, write_dicom_series
 
 from wsi_ipf import InputError, ct
-from wsi_ipf.ct.demo.phantoms import Phantom
-from wsi_ipf.ct.lungs import find_lungs, wall_distance
-from wsi_ipf.ct.scans.reading import read_label_map, scan_digest
+from wsi_ipf.ct.lungs import chest_wall_distance, find_lungs
+from wsi_ipf.ct.phantoms import Phantom
+from wsi_ipf.ct.scans.reader import read_label_map, scan_digest
 
 
 @pytest.fixture(scope="module")
 def phantom():
     drawn = Phantom(1)
     drawn.add_fibrosis("dense fibrosis", 50, 14)
-    return drawn, drawn.scanned("sharp")
+    return drawn, drawn.to_scan("sharp")
 
 
 @pytest.fixture(scope="module")
@@ -41,24 +41,26 @@ def test_shuffled_slices_with_their_own_slopes_read_in_one_orientation(small, tm
             stored = np.frombuffer(image.PixelData, np.int16)
             image.PixelData, image.RescaleSlope, image.RescaleIntercept = (2 * stored + 20).tobytes(), 0.5, -1034
 
-    folder = write_dicom(tmp_path / "series", small, rescale, signs)
+    folder = write_dicom_series(tmp_path / "series", small, rescale, signs)
     (folder / "notes.txt").write_text("not an image")
-    assert_same(ct.read_scan(folder), small)
+    assert_same_scan(ct.read_scan(folder), small)
 
 
 def test_a_localizer_in_the_series_is_set_aside_and_compressed_slices_are_read(small, tmp_path):
-    folder = write_dicom(tmp_path / "series", small, lambda number, image: image.compress(pydicom.uid.RLELossless))
+    folder = write_dicom_series(
+        tmp_path / "series", small, lambda number, image: image.compress(pydicom.uid.RLELossless)
+    )
     scout = pydicom.dcmread(next(folder.iterdir()))
     scout.ImageType, scout.ImageOrientationPatient = ["ORIGINAL", "PRIMARY", "LOCALIZER"], [1, 0, 0, 0, 0, -1]
     scout.save_as(folder / "scout.dcm")
-    assert_same(ct.read_scan(folder), small)
+    assert_same_scan(ct.read_scan(folder), small)
 
 
 @pytest.mark.parametrize("padding", [-3024, 0, 3071])
 def test_padding_becomes_air_without_a_tag(small, tmp_path, padding):
     y, x = (np.linspace(-1, 1, count) for count in small.hu.shape[1:])
     outside = np.hypot(y[:, None], x) > 1
-    scan = ct.read_scan(write_dicom(tmp_path, replace(small, hu=np.where(outside, padding, small.hu))))
+    scan = ct.read_scan(write_dicom_series(tmp_path, replace(small, hu=np.where(outside, padding, small.hu))))
     assert (scan.hu[:, outside] == -1024).all()
     np.testing.assert_array_equal(scan.hu[:, ~outside], small.hu[:, ~outside])
 
@@ -87,17 +89,17 @@ def moved(axis, by):
 )
 def test_what_cannot_be_stacked_is_refused_by_name(small, tmp_path, change, cause):
     with pytest.raises(InputError, match=cause):
-        ct.read_scan(write_dicom(tmp_path, small, change))
+        ct.read_scan(write_dicom_series(tmp_path, small, change))
 
 
 @pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd", ".mhd"])
 @pytest.mark.parametrize("order", ["LPS", "RAS", "RPI", "PSL"])
 def test_volumes_read_alike_and_masks_keep_their_voxel_order(small, tmp_path, suffix, order):
-    stored = sitk.DICOMOrient(small.image(small.hu), order)
+    stored = sitk.DICOMOrient(small.to_sitk(small.hu), order)
     sitk.WriteImage(stored, path := tmp_path / f"scan{suffix}")
-    assert_same(scan := ct.read_scan(path), small)
+    assert_same_scan(scan := ct.read_scan(path), small)
     np.testing.assert_allclose(
-        scan.positions(scan.from_stored([3, 5, 7])), stored.TransformIndexToPhysicalPoint((3, 5, 7)), atol=1e-3
+        scan.index_to_lps(scan.from_file_indices([3, 5, 7])), stored.TransformIndexToPhysicalPoint((3, 5, 7)), atol=1e-3
     )
     ct.segment_lungs(path, tmp_path / "mask.nii.gz")
     mask = sitk.ReadImage(tmp_path / "mask.nii.gz")
@@ -118,7 +120,7 @@ def test_a_file_cut_short_is_refused(small, tmp_path, suffix):
 
 
 def test_a_compressed_slice_cut_short_is_refused(small, tmp_path):
-    write_dicom(tmp_path, small, lambda number, image: image.compress(pydicom.uid.RLELossless))
+    write_dicom_series(tmp_path, small, lambda number, image: image.compress(pydicom.uid.RLELossless))
     (tmp_path / "3.dcm").write_bytes((tmp_path / "3.dcm").read_bytes()[:-500])
     with pytest.raises(InputError, match="Copy the series again"):
         ct.read_scan(tmp_path)
@@ -136,9 +138,9 @@ def test_no_voxel_size_is_guessed_and_normalised_data_is_refused(small, tmp_path
 
 
 def test_a_detached_header_is_digested_with_its_data(small, tmp_path):
-    sitk.WriteImage(small.image(small.hu), path := tmp_path / "scan.mhd")
+    sitk.WriteImage(small.to_sitk(small.hu), path := tmp_path / "scan.mhd")
     before = scan_digest(path)
-    sitk.WriteImage(small.image(small.hu + 1), path)
+    sitk.WriteImage(small.to_sitk(small.hu + 1), path)
     assert scan_digest(path) != before
 
 
@@ -150,13 +152,13 @@ def test_lungs_keep_dense_fibrosis_and_leave_out_the_trachea(phantom):
     assert np.mean(lungs[fibrosis] > 0) > 0.8
     assert not lungs[drawn.trachea].any()
     known = (lungs > 0) & (np.abs(drawn.x) > 45)
-    assert np.median(np.abs(wall_distance(lungs, scan) - drawn.wall)[known]) < 1.5
+    assert np.median(np.abs(chest_wall_distance(lungs, scan) - drawn.wall)[known]) < 1.5
 
 
 def test_an_airway_that_opens_into_a_lung_is_still_left_out():
     drawn = Phantom(2)
     drawn.hu[(np.hypot(drawn.z + 6, drawn.y - 12) < 4) & (np.abs(drawn.x) < 34)] = -1000
-    lungs = find_lungs(drawn.scanned("smooth"))
+    lungs = find_lungs(drawn.to_scan("smooth"))
     assert np.mean(lungs[drawn.trachea] > 0) < 0.01
     assert dice(lungs > 0, drawn.lungs > 0) > 0.98
 
@@ -166,7 +168,7 @@ def test_a_nodule_on_the_pleura_stays_inside(diameter):
     drawn = Phantom(3)
     drawn.add_nodule(diameter, False, wall_mm=diameter / 4)
     nodule = (drawn.lungs > 0) & (drawn.hu > -100)
-    assert np.mean(find_lungs(drawn.scanned("smooth"))[nodule] > 0) > 0.7
+    assert np.mean(find_lungs(drawn.to_scan("smooth"))[nodule] > 0) > 0.7
 
 
 def test_gapped_slices_give_the_same_lungs(phantom):
@@ -177,8 +179,8 @@ def test_gapped_slices_give_the_same_lungs(phantom):
 
 def test_density_within_a_users_mask_agrees_with_scipy(phantom, tmp_path, run):
     drawn, scan = phantom
-    write_dicom(tmp_path / "1.2.840.113.5.6.7", scan)
-    sitk.WriteImage(scan.image(255 * (drawn.lungs > 0).astype(np.uint8))[10:-10, 10:-10], tmp_path / "mask.nrrd")
+    write_dicom_series(tmp_path / "1.2.840.113.5.6.7", scan)
+    sitk.WriteImage(scan.to_sitk(255 * (drawn.lungs > 0).astype(np.uint8))[10:-10, 10:-10], tmp_path / "mask.nrrd")
     (tmp_path / "broken.nii").write_text("nothing")
     rows = [("007", "1.2.840.113.5.6.7", "mask.nrrd"), ("8", "broken.nii", "")]
     status, printed = run(
@@ -205,7 +207,7 @@ def test_a_mask_of_one_lung_stays_one_lung_and_a_sheared_grid_is_refused(phantom
     scan.write((drawn.lungs == 1).astype(np.uint8), tmp_path / "mask.nii")
     assert find_lungs(scan, tmp_path / "mask.nii").max() == 1
     tilted = replace(scan, direction=np.array([[1, 0, 0], [0, 1, 0.259], [0, 0, 0.966]]))
-    sitk.WriteImage(tilted.image(scan.hu), tmp_path / "tilted.nrrd")
+    sitk.WriteImage(tilted.to_sitk(scan.hu), tmp_path / "tilted.nrrd")
     with pytest.raises(InputError, match="gantry tilt"):
         ct.read_scan(tmp_path / "tilted.nrrd")
 

@@ -5,18 +5,17 @@ import os
 
 import numpy as np
 import pytest
-from made import write_table
+from sample_data import write_table
 
 from wsi_ipf import InputError
 from wsi_ipf.core.digests import digest
-from wsi_ipf.ct import annotation_tables
-from wsi_ipf.ct.grades import grade_of
-from wsi_ipf.ct.nodules.truth import KINDS, read_listed
-from wsi_ipf.ct.points import read_marked
-from wsi_ipf.ct.scans.reading import scan_digest
+from wsi_ipf.ct import annotations
+from wsi_ipf.ct.annotations import read_point_file
+from wsi_ipf.ct.base.records import scan_lineage
+from wsi_ipf.ct.nodules.reference import NODULE_TYPES, read_tabulated_nodules
+from wsi_ipf.ct.scans.reader import scan_digest
 from wsi_ipf.ct.scans.scan import Scan
-from wsi_ipf.ct.study.prepared import lineage_of
-from wsi_ipf.ct.table import Columns, ScanRow, read_scan_table
+from wsi_ipf.ct.table import MethodColumns, ScanRow, parse_grade, read_scan_table
 from wsi_ipf.workflow.lineage import Lineage
 
 LUNA16 = ("seriesuid", "coordX", "coordY", "coordZ", "diameter_mm")
@@ -27,7 +26,7 @@ def scan_table(folder, rows, header):
     for number in range(len(rows)):
         (folder / f"{number}.nii").touch()
     table = write_table(folder / "t.csv", [(f"{n}.nii", *row) for n, row in enumerate(rows)], ("path", *header))
-    return read_scan_table(table, Columns(optional=("kernel", "label", "nodules"), files=("nodules",)))
+    return read_scan_table(table, MethodColumns(optional=("kernel", "label", "nodules"), files=("nodules",)))
 
 
 @pytest.mark.parametrize("ids", [("007", "7"), ("P-9", "P9"), ("7.0", "7")])
@@ -50,15 +49,19 @@ def test_scanners_kernels_folds_and_grades_each_get_one_spelling(tmp_path):
 @pytest.mark.parametrize("text", ["ILA-", "-1", "1-", "0.2"])
 def test_a_sign_is_not_dropped_from_a_grade(text):
     with pytest.raises(InputError, match="is not a grade"):
-        grade_of(text)
+        parse_grade(text)
 
 
 def test_a_shared_table_knows_a_case_by_any_spelling(tmp_path):
     rows = [("7", 1, 0, 0, 5, "solid"), ("70", 2, 0, 0, 5, "solid"), ("p 9", 3, 0, 0, 5, "Non\N{EN DASH}solid")]
     path = write_table(tmp_path / "n.csv", rows, ("case", "x", "y", "z", "diameter_mm", "label"))
     for case, x, kind in (("007", 1, 0), ("P-09", 3, 1)):
-        assert [(n.x, n.ground_glass) for n in read_listed(path, ScanRow(case, {"path": path}))] == [(x, kind)]
-        assert [(point.coordinates[0], number) for point, number in read_marked(path, case, KINDS, ())] == [(x, kind)]
+        assert [(n.x, n.ground_glass) for n in read_tabulated_nodules(path, ScanRow(case, {"path": path}))] == [
+            (x, kind)
+        ]
+        assert [(point.coordinates[0], number) for point, number in read_point_file(path, case, NODULE_TYPES, ())] == [
+            (x, kind)
+        ]
 
 
 def test_only_the_points_that_3d_slicer_never_placed_are_left_out(tmp_path):
@@ -71,17 +74,17 @@ def test_only_the_points_that_3d_slicer_never_placed_are_left_out(tmp_path):
     rows = [("solid-1", x, 0, 0, defined) for x, defined in enumerate((1, 0, 1))]
     table = write_table(tmp_path / "a.csv", rows, ("label", "l", "p", "s", "defined"))
     for path in (table, markups("defined", "undefined", " Defined")):
-        assert [point.coordinates[0] for point, _ in read_marked(path, "a", KINDS, ())] == [0, 2]
+        assert [point.coordinates[0] for point, _ in read_point_file(path, "a", NODULE_TYPES, ())] == [0, 2]
     with pytest.raises(InputError, match=r"positionStatus is 'definde'"):
-        read_marked(markups("defined", "definde"), "a", KINDS, ())
+        read_point_file(markups("defined", "definde"), "a", NODULE_TYPES, ())
     with pytest.raises(InputError, match="in um, not in mm"):
-        read_marked(markups("defined", unit="um"), "a", KINDS, ())
+        read_point_file(markups("defined", unit="um"), "a", NODULE_TYPES, ())
 
 
 def test_the_guard_knows_a_respelled_case_and_those_of_released_models():
     def lineage(case, hu=0):
         scan = Scan(np.full((1, 2, 2), hu, np.int16), np.ones(3), np.zeros(3), np.eye(3))
-        return lineage_of(case, scan, np.ones((1, 2, 2), np.uint8))
+        return scan_lineage(case, scan, np.ones((1, 2, 2), np.uint8))
 
     assert [lineage("007", 1).match(lineage(case)) for case in ("7", "07", "70")] == ["id", "id", None]
     released = Lineage(frozenset([digest("case", "p-007"), digest("case", "8")]))
@@ -99,18 +102,18 @@ def test_only_a_table_with_luna16s_columns_can_serve_two_scans_of_a_case(tmp_pat
 def test_a_nodule_of_no_series_is_refused(tmp_path):
     path = write_table(tmp_path / "luna.csv", [(UIDS[0], 1, 2, 3, 4), ("", 5, 6, 7, 8)], LUNA16)
     with pytest.raises(InputError, match="row 3: `seriesuid` is empty"):
-        read_listed(path, ScanRow("a", {"path": tmp_path / f"{UIDS[1]}.mhd"}))
+        read_tabulated_nodules(path, ScanRow("a", {"path": tmp_path / f"{UIDS[1]}.mhd"}))
 
 
 def test_a_shared_table_is_read_once_until_it_changes(tmp_path, monkeypatch):
     def saved(x):
         path = write_table(tmp_path / "luna.csv", [(uid, x + n, 0, 0, 5) for n, uid in enumerate(UIDS)], LUNA16)
         os.utime(path, (x, x))
-        found = [read_listed(path, ScanRow("a", {"path": tmp_path / f"{uid}.mhd"}))[0].x for uid in UIDS]
+        found = [read_tabulated_nodules(path, ScanRow("a", {"path": tmp_path / f"{uid}.mhd"}))[0].x for uid in UIDS]
         return found, scan_digest(path)
 
-    readings, read = [], annotation_tables.read_any
-    monkeypatch.setattr(annotation_tables, "read_any", lambda *arguments: readings.append(1) or read(*arguments))
+    readings, read = [], annotations.read_table_any_layout
+    monkeypatch.setattr(annotations, "read_table_any_layout", lambda *arguments: readings.append(1) or read(*arguments))
     (first, before), (second, after) = saved(1), saved(3)
     assert (first, second, len(readings)) == ([1, 2], [3, 4], 2)
     assert before != after

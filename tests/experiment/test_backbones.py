@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import wsi_ipf
 from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings
-from classify.stain import STAINS, Stain
+from classify.transforms import REFERENCE_STAINS, StainTransform
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.pathology.recipe.settings import PAPER_BACKBONES
 
@@ -133,8 +133,8 @@ def stained(stains, strength=1.0):
 @pytest.mark.parametrize(("method", "left"), [("macenko", 0.05), ("reinhard", 0.4)])
 def test_normalisation_brings_two_laboratories_together_and_leaves_glass_alone(method, left):
     other = stained([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]], 1.4)
-    images = torch.cat([stained(STAINS), other, torch.full_like(other, 245)])
-    first, second, glass = Stain(method).eval()(images)
+    images = torch.cat([stained(REFERENCE_STAINS), other, torch.full_like(other, 245)])
+    first, second, glass = StainTransform(method).eval()(images)
     assert (first - second).abs().mean() < left * (images[0] - images[1]).abs().mean()
     assert first[:, :8].min() > 250
     assert torch.equal(glass, images[2])
@@ -142,9 +142,9 @@ def test_normalisation_brings_two_laboratories_together_and_leaves_glass_alone(m
 
 def test_jitter_scales_each_stain_in_training_only():
     torch.manual_seed(0)
-    layer, images = Stain(jitter=0.2), stained(STAINS).expand(200, -1, -1, -1)
+    layer, images = StainTransform(jitter=0.2), stained(REFERENCE_STAINS).expand(200, -1, -1, -1)
     before, after = (
-        -torch.log((x[:, :, 20, 20] + 1) / 256) @ torch.linalg.pinv(torch.tensor(STAINS))
+        -torch.log((x[:, :, 20, 20] + 1) / 256) @ torch.linalg.pinv(torch.tensor(REFERENCE_STAINS))
         for x in (images, layer(images))
     )
     strongest = before[0].argmax()
@@ -155,4 +155,6 @@ def test_jitter_scales_each_stain_in_training_only():
 
 def test_the_normalisation_is_part_of_the_model():
     encoder = Encoder(EncoderSettings("test_resnet", 48, normalisation="macenko")).eval()
-    torch.testing.assert_close(encoder(stained(STAINS)), encoder(stained(STAINS, 1.5)), atol=0.01, rtol=0.05)
+    torch.testing.assert_close(
+        encoder(stained(REFERENCE_STAINS)), encoder(stained(REFERENCE_STAINS, 1.5)), atol=0.01, rtol=0.05
+    )

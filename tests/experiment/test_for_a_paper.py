@@ -1,8 +1,8 @@
 """results.csv and figures/, beside the user's own files."""
 
 import pytest
-from made import write_table
-from papers import assert_ready_for_a_paper, text_of
+from result_checks import assert_ready_for_a_paper, read_svg_text
+from sample_data import write_table
 
 import wsi_ipf
 
@@ -31,7 +31,7 @@ def test_a_comparison_lists_its_difference_and_gives_the_same_bytes_again(sides,
         "0.25",
         "cannot tell",
     ]
-    assert "_長崎 <&> (1.000) =blunt (0.750)" in text_of(tmp_path / "one/figures/roc.svg")
+    assert "_長崎 <&> (1.000) =blunt (0.750)" in read_svg_text(tmp_path / "one/figures/roc.svg")
     assert contents(tmp_path / "one/figures") == contents(tmp_path / "two/figures")
 
 

@@ -10,9 +10,9 @@ from timm.layers import SwiGLUPacked
 
 import wsi_ipf
 from classify.backbones import Encoder
-from wsi_ipf.experiment.backbones import find_backbone, hub_files
-from wsi_ipf.experiment.foundation import FOUNDATIONS
-from wsi_ipf.experiment.hub import FOLDER_VARIABLE
+from wsi_ipf.experiment.backbones import backbone_hub_files, find_backbone
+from wsi_ipf.experiment.foundation_models import FOUNDATION_MODELS
+from wsi_ipf.experiment.hub import WEIGHTS_DIR_VARIABLE
 
 SHRUNKEN = {"embed_dim": 48, "depth": 1, "num_heads": 2}
 IMAGENET, HALF = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.5,) * 3,) * 2
@@ -47,8 +47,8 @@ def shrunken(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 @torch.no_grad()
 def test_a_model_by_name_gives_what_its_publishers_code_does(name, tmp_path, monkeypatch, offline):
-    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
-    [(repository, file)], network = hub_files(name), shrunken(name)
+    monkeypatch.setenv(WEIGHTS_DIR_VARIABLE, str(tmp_path))
+    [(repository, file)], network = backbone_hub_files(name), shrunken(name)
     (tmp_path / repository).mkdir(parents=True)
     (torch.save if file.endswith(".bin") else save_file)(network.state_dict(), tmp_path / repository / file)
     found = find_backbone(name, 64, arguments=SHRUNKEN)
@@ -64,7 +64,7 @@ def test_a_model_by_name_gives_what_its_publishers_code_does(name, tmp_path, mon
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_whole_model_has_the_published_width_and_four_tiles_a_side(name):
-    settings = FOUNDATIONS[name.lower()].encoder
+    settings = FOUNDATION_MODELS[name.lower()].encoder
     settings.arguments["depth"] = 0
     assert Encoder(settings).width == PUBLISHED[name][3]
     assert [settings.for_patches_of(width).tiles for width in (492.8, 112, 30, None)] == [4, 1, 1, 1]

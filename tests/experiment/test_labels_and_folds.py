@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wsi_ipf.experiment.folds import choose_folds, stratified_folds
-from wsi_ipf.experiment.labels import place_labels
+from wsi_ipf.experiment.labels import resolve_binary_classes
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ from wsi_ipf.experiment.labels import place_labels
     ],
 )
 def test_no_label_turns_negative_unnoticed(labels, negative, exclude, expected):
-    classes, problems = place_labels(labels, "IPF", negative, exclude)
+    classes, problems = resolve_binary_classes(labels, "IPF", negative, exclude)
     if isinstance(expected, str):
         assert expected in problems[0]
     else:

@@ -15,7 +15,9 @@ def test_a_change_that_a_sampled_digest_misses_changes_the_backbone(tmp_path, mo
     for value in (0.25, 0.5):
         state["conv1.0.weight"][1, 1, 1, 1] = value
         save_file(state, file)
-        found.append((digests.file_digest(file), find_backbone(f"test_resnet.r160_in1k={file}", 32).settings.weights))
+        found.append(
+            (digests.sampled_file_digest(file), find_backbone(f"test_resnet.r160_in1k={file}", 32).settings.weights)
+        )
     (sampled, weights), (sampled_after, weights_after) = found
     assert sampled == sampled_after
     assert weights != weights_after

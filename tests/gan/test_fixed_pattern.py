@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from made import read_rows, texture, write_table
 from PIL import Image
+from sample_data import read_rows, stain_texture, write_table
 
 import wsi_ipf
-from classify.augment import flips_and_turns
-from gan.fixed_pattern import fixed_pattern, reduced
-from wsi_ipf.pathology.synthesis.audit.measure import MAX_FIXED_PATTERN
+from classify.transforms import random_flip_rotate
+from gan.quality import downsample_batches, find_fixed_pattern
+from wsi_ipf.pathology.synthesis.audit.metrics import MAX_FIXED_PATTERN
 
 RED = (200, 40, 60)
 
 
 def tissue(count, seed):
-    patches = np.stack([texture(64, 64, 1000 * seed + number, grain=4) for number in range(count)])
+    patches = np.stack([stain_texture(64, 64, 1000 * seed + number, grain=4) for number in range(count)])
     return torch.from_numpy(patches).permute(0, 3, 1, 2)
 
 
@@ -24,11 +24,11 @@ def with_blob(images, x, y, radius=2, colour=RED):
     rows, columns = torch.meshgrid(torch.arange(64), torch.arange(64), indexing="ij")
     blob = (columns - x) ** 2 + (rows - y) ** 2 <= radius**2
     painted = torch.where(blob, torch.tensor(colour, dtype=torch.uint8).view(3, 1, 1), images)
-    return flips_and_turns(painted, torch.Generator().manual_seed(0))
+    return random_flip_rotate(painted, torch.Generator().manual_seed(0))
 
 
 def search(synthetic, real):
-    return fixed_pattern(reduced([synthetic]), reduced([real]))
+    return find_fixed_pattern(downsample_batches([synthetic]), downsample_batches([real]))
 
 
 @pytest.mark.parametrize(("x", "y"), [(20, 43), (32, 32), (3, 3), (10, 53), (60, 30)])

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from gan.muon import Muon, orthogonalised
-from gan.training import descend
+from gan.muon import Muon, orthogonalise
+from gan.training import optimiser_step
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
 def test_a_slope_keeps_its_directions_and_loses_their_sizes(shape):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    sizes = left.T @ orthogonalised((left * torch.logspace(3, 1.5, 8) @ right)[None], torch.float32)[0] @ right.T
+    sizes = left.T @ orthogonalise((left * torch.logspace(3, 1.5, 8) @ right)[None], torch.float32)[0] @ right.T
     torch.testing.assert_close(sizes, torch.eye(8), rtol=0.35, atol=1e-3)
 
 
@@ -34,7 +34,7 @@ def test_a_scaled_loss_moves_the_weights_alike_and_an_overflow_not_at_all():
         kernel, scaler = nn.Parameter(start.clone()), torch.amp.GradScaler("cpu", scale)
         optimiser = Muon([kernel], torch.float32)
         optimiser.param_groups[0]["lr"].fill_(0.01)
-        descend((kernel * slope * size).sum(), optimiser, scaler=scaler)
+        optimiser_step((kernel * slope * size).sum(), optimiser, scaler=scaler)
         moved.append((kernel.detach(), optimiser.state[kernel]["momentum"]))
     torch.testing.assert_close(moved[0], moved[1])
     assert not torch.equal(moved[0][0], start)

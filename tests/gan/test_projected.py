@@ -10,17 +10,16 @@ from safetensors.torch import load_file, save_file
 from sklearn.decomposition import PCA
 from torch.nn import functional
 
-from gan.families import CRITIC_VIT, PROJECTED_THROUGH, ProjectedSettings
-from gan.patches import PatchesInMemory
+from gan.augment import apply_flips, random_rotation, random_shift, roll_images
+from gan.families import CRITIC_CNN, CRITIC_VIT, ProjectedSettings
 from gan.projected import codes, generator
-from gan.projected.features import Features, VitFeatures
+from gan.projected.critic import CnnFeatures, VitFeatures
 from gan.projected.generator import ProjectedGenerator
-from gan.projected.moves import rolled, rotated, shifted, turned_by
-from gan.projected.trainer import Projected, _texture_gap
-from gan.sampling import sample
-from gan.training import Setup
+from gan.projected.trainer import ProjectedTrainer, _texture_distance
+from gan.sampling import sample_images
+from gan.training import InMemoryPatches, TrainerSetup
 from wsi_ipf.pathology.recipe.settings import Recipe
-from wsi_ipf.pathology.synthesis.audit.measure import ENCODER
+from wsi_ipf.pathology.synthesis.audit.metrics import AUDIT_ENCODER
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +28,14 @@ def _seeded():
 
 
 def test_the_streamlined_network_has_timms_maps_and_slopes(tmp_path):
-    original = timm.create_model(PROJECTED_THROUGH)
+    original = timm.create_model(CRITIC_CNN)
     for _ in range(3):
         original(torch.randn(4, 3, 64, 64))  # gives the batch norms statistics to fold in
     save_file(original.eval().state_dict(), tmp_path / "model.safetensors")
     images = (2 * torch.rand(2, 3, 64, 64) - 1).requires_grad_()
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     expected = original.forward_intermediates(((images + 1) / 2 - mean) / deviation, intermediates_only=True)[:4]
-    found = Features(64, tmp_path / "model.safetensors")(images)
+    found = CnnFeatures(64, tmp_path / "model.safetensors")(images)
     for maps in zip(found, expected, strict=True):
         slopes = [torch.autograd.grad(x.square().sum(), images, retain_graph=True)[0] for x in maps]
         for ours, theirs in (maps, slopes):
@@ -46,12 +45,12 @@ def test_the_streamlined_network_has_timms_maps_and_slopes(tmp_path):
 def test_codes_are_the_whitened_principal_components():
     features = torch.randn(200, 6) * torch.arange(1, 7) + 5
     expected = PCA(3, whiten=True).fit_transform(features.numpy()) * (200 / 199) ** 0.5
-    np.testing.assert_allclose(codes.principal_codes(features, torch.ones(200), 3).abs(), abs(expected), atol=1e-3)
+    np.testing.assert_allclose(codes.pca_codes(features, torch.ones(200), 3).abs(), abs(expected), atol=1e-3)
 
 
 @pytest.mark.parametrize("features", [torch.ones(1, 9), torch.ones(5, 9), torch.eye(9)[:3]])
 def test_patches_that_span_few_directions_get_zeros_for_the_rest(features):
-    found = codes.principal_codes(features, torch.ones(len(features)), 4)
+    found = codes.pca_codes(features, torch.ones(len(features)), 4)
     assert found.isfinite().all()
     assert not found[:, 2:].any()
 
@@ -60,16 +59,16 @@ def test_patches_that_span_few_directions_get_zeros_for_the_rest(features):
 def test_no_component_rests_on_few_patches_however_odd_they_are(count):
     rows = torch.randn(count, 4)
     rows[:2] += 1000
-    groups = codes.clusters(rows, torch.ones(count))
+    groups = codes.cluster_codes(rows, torch.ones(count))
     assert min(map(len, groups)) >= codes.LEAST_PATCHES
     assert sorted(torch.cat(groups).tolist()) == list(range(count))
 
 
 def test_the_mixture_draws_modes_by_their_chances_and_says_nothing_of_a_small_class():
     rows = torch.cat([torch.randn(300, 2) - 10, torch.randn(300, 2) + 10, torch.full((3, 2), 50.0)])
-    classes, chances = (torch.arange(603) >= 600).long(), torch.where(torch.arange(603) < 300, 3.0, 1.0)
-    mixture = codes.Mixture(2, 2)
-    mixture.fit(rows, classes, chances, noise=0.5)
+    classes, sampling_weights = (torch.arange(603) >= 600).long(), torch.where(torch.arange(603) < 300, 3.0, 1.0)
+    mixture = codes.CodeMixture(2, 2)
+    mixture.fit(rows, classes, sampling_weights, noise=0.5)
     normal = torch.randn(20_000, 3)
     drawn = mixture(normal, torch.zeros(20_000, dtype=torch.long))
     low = drawn[drawn[:, 0] < 0]
@@ -79,17 +78,17 @@ def test_the_mixture_draws_modes_by_their_chances_and_says_nothing_of_a_small_cl
 
 
 def test_a_patch_that_is_drawn_very_often_is_still_a_small_part_of_its_component():
-    rows, chances = torch.zeros(20, 2), torch.ones(20)
-    rows[0], chances[0] = 1, 1000
-    mixture = codes.Mixture(1, 2)
-    mixture.fit(rows, torch.zeros(20), chances, noise=0.3)
+    rows, sampling_weights = torch.zeros(20, 2), torch.ones(20)
+    rows[0], sampling_weights[0] = 1, 1000
+    mixture = codes.CodeMixture(1, 2)
+    mixture.fit(rows, torch.zeros(20), sampling_weights, noise=0.3)
     assert 0 < mixture.means.max() <= 1 / codes.LEAST_PATCHES
 
 
 def test_a_shift_is_a_window_on_the_mirrored_image():
     images = torch.rand(200, 3, 8, 8)
     windows = functional.pad(images, (1, 1, 1, 1), "reflect").unfold(2, 8, 1).unfold(3, 8, 1)
-    matches = (windows == shifted(images, 1, torch.Generator())[:, :, None, None]).all((1, 4, 5)).flatten(1)
+    matches = (windows == random_shift(images, 1, torch.Generator())[:, :, None, None]).all((1, 4, 5)).flatten(1)
     assert (matches.sum(1) == 1).all()
     assert matches.any(0).all()
 
@@ -97,7 +96,7 @@ def test_a_shift_is_a_window_on_the_mirrored_image():
 def test_three_coins_give_the_eight_symmetries():
     image, coins = torch.arange(4).view(2, 2), torch.cartesian_prod(*[torch.tensor([False, True])] * 3)
     expected = [side.rot90(turns).tolist() for side in (image, image.T) for turns in range(4)]
-    assert sorted(turned_by(image.expand(8, 1, 2, 2), coins)[:, 0].tolist()) == sorted(expected)
+    assert sorted(apply_flips(image.expand(8, 1, 2, 2), coins)[:, 0].tolist()) == sorted(expected)
 
 
 def test_one_network_learns_each_classes_colour():
@@ -106,11 +105,11 @@ def test_one_network_learns_each_classes_colour():
     settings = ProjectedSettings(
         "projected", 32, 8, 16, images=100, batch=4, learning_rate=5e-3, critic_channels=16, code_length=2
     )
-    trainer = Projected(settings, PatchesInMemory(images, classes), Setup())
+    trainer = ProjectedTrainer(settings, InMemoryPatches(images, classes), TrainerSetup())
     while trainer.steps_done < trainer.total_steps:
         trainer.step()
     for label, colour in enumerate(colours):
-        drawn = next(sample(trainer.result(), 32, seed=0, label=label)).float().mean((0, 1, 2))
+        drawn = next(sample_images(trainer.sampling_generator(), 32, seed=0, label=label)).float().mean((0, 1, 2))
         assert (drawn - colour).abs().max() < 45, drawn
 
 
@@ -119,7 +118,7 @@ def test_only_the_glare_penalty_brings_back_a_generator_that_draws_blank_white(p
     settings = ProjectedSettings(
         "projected", 32, 8, 8, batch=2, learning_rate=0.01, warm_up=9, critic_channels=8, glare_penalty=penalty
     )
-    trainer = Projected(settings, PatchesInMemory.of_noise(4, 32), Setup())
+    trainer = ProjectedTrainer(settings, InMemoryPatches.from_noise(4, 32), TrainerSetup())
     trainer.generator.tint.bias.data.fill_(30)
     trainer.step()
     # Adam's first step is its rate, of which the warm-up allows a tenth.
@@ -128,13 +127,13 @@ def test_only_the_glare_penalty_brings_back_a_generator_that_draws_blank_white(p
 
 def test_matching_sees_a_flat_image_but_not_where_things_lie():
     maps = 3 * torch.randn(2, 4, 16, 16)
-    assert _texture_gap(maps, maps.roll(5, 2).flip(3)) < 1e-5
-    assert _texture_gap(maps, maps.mean((2, 3), keepdim=True).expand_as(maps)) == pytest.approx(1.5, rel=0.05)
+    assert _texture_distance(maps, maps.roll(5, 2).flip(3)) < 1e-5
+    assert _texture_distance(maps, maps.mean((2, 3), keepdim=True).expand_as(maps)) == pytest.approx(1.5, rel=0.05)
 
 
 def periodic_generator(resolution=32):
     network = ProjectedGenerator(ProjectedSettings("projected", resolution, 8, 8, code_length=4, periodic=True), 2)
-    network(torch.randn(16, network.inputs), torch.arange(16) % 2)  # gives the batch norms statistics
+    network(torch.randn(16, network.input_dim), torch.arange(16) % 2)  # gives the batch norms statistics
     return network.eval().requires_grad_(False)
 
 
@@ -160,7 +159,7 @@ def textbook_image(network, latent, label, cells):
         x = styled(convolved(x, double.conv) + (noise.view(*x.shape[2:], -1) @ double.noise).permute(2, 0, 1), double)
     image = (convolved(x, network.to_rgb) + network.tint(style)[:, None, None]).tanh()
     shifts = (torch.special.ndtr(noises[-1][:2]) * image.shape[-1]).long()
-    return turned_by(image.roll((-shifts).tolist(), (2, 3)), flips[None] > 0)[0]
+    return apply_flips(image.roll((-shifts).tolist(), (2, 3)), flips[None] > 0)[0]
 
 
 @pytest.mark.parametrize("cells", [4, 5, 13])
@@ -172,13 +171,13 @@ def test_a_periodic_image_is_the_textbook_one_in_whatever_tiles(cells, monkeypat
         torch.testing.assert_close(network(latents, classes), expected)
     for tile_px in (24, 512):
         monkeypatch.setattr(generator, "TILE_PX", tile_px)
-        torch.testing.assert_close(network.draw_large(latents, classes, cells, torch.clone), expected)
+        torch.testing.assert_close(network.generate_large(latents, classes, cells, torch.clone), expected)
 
 
 def test_standards_network_takes_the_weights_that_were_trained_on_an_h100(shared_data):
     network = ProjectedGenerator(Recipe.load("standard", None).generator, 2).eval().requires_grad_(False)
     network.load_state_dict(load_file(shared_data / "lung-generator.safetensors"))
-    latent = torch.randn(network.inputs)
+    latent = torch.randn(network.input_dim)
     image = network(latent[None], torch.tensor([1]))[0]
     torch.testing.assert_close(image, textbook_image(network, latent, 1, 4), atol=1e-4, rtol=0)
     assert image.std((1, 2)).min() > 0.05
@@ -188,18 +187,18 @@ def test_standard_has_the_recipe_that_held_at_256_px_and_not_the_audits_encoder(
     settings = Recipe.load("standard", None).generator
     recipe = {"periodic": True, "softplus": True, "vit": True, "rotation": 0.6, "images": 40_000, "batch": 16}
     assert settings == replace(settings, **recipe)
-    assert ENCODER not in (PROJECTED_THROUGH, settings.second_network)
+    assert AUDIT_ENCODER not in (CRITIC_CNN, settings.second_network)
 
 
 def test_a_roll_is_torchs():
     images = torch.rand(1, 3, 8, 8)
-    assert torch.equal(rolled(images, torch.tensor([[0.25, 0.7]])), images.roll((-2, -5), (2, 3)))
+    assert torch.equal(roll_images(images, torch.tensor([[0.25, 0.7]])), images.roll((-2, -5), (2, 3)))
 
 
 def test_rotation_moves_its_share_of_images_by_any_angle_and_a_little_scale():
     line = torch.linspace(-1, 1, 16)
     coordinates = torch.stack(torch.meshgrid(line, line, indexing="xy")).expand(2000, -1, -1, -1)
-    seen = rotated(coordinates, 0.6, torch.Generator().manual_seed(0))
+    seen = random_rotation(coordinates, 0.6, torch.Generator().manual_seed(0))
     moved = (seen - coordinates).abs().amax((1, 2, 3)) > 1e-5
     assert moved.double().mean() == pytest.approx(0.6, abs=0.03)
     step = torch.complex(*(seen[moved, :, 8, 8] - seen[moved, :, 8, 7]).T) / (line[1] - line[0])
@@ -225,7 +224,7 @@ def test_the_vits_maps_are_timms_blocks_standardised_on_real_patches(tmp_path):
 @pytest.mark.parametrize(("softplus", "loss"), [(False, -3.0), (True, np.log1p(np.exp(-3)))])
 def test_the_generators_loss_has_its_closed_form(softplus, loss):
     settings = ProjectedSettings("projected", 32, 8, 8, batch=2, critic_channels=8, softplus=softplus)
-    trainer = Projected(settings, PatchesInMemory.of_noise(4, 32), Setup())
+    trainer = ProjectedTrainer(settings, InMemoryPatches.from_noise(4, 32), TrainerSetup())
     score = trainer.critic.forward
     trainer._score = lambda *arguments: [0 * scores + 3 for scores in score(*arguments)]
     trainer.step()

@@ -10,23 +10,23 @@ import pytest
 import shapely
 import stand_in_gpu
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
-from made_findings import write_outlines
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_table
+from sample_findings import write_outlines
 from stand_in_gpu import BOX, NO_GRAPHS, uninstalled
 
 import wsi_ipf
 from gan.families import FAMILIES
 from wsi_ipf import ct
 from wsi_ipf.core.progress import Reporter
-from wsi_ipf.ct.demo.run import draw_cohorts
+from wsi_ipf.ct.demo import write_phantom_cohorts
 from wsi_ipf.pathology.study.arms import ARMS
-from wsi_ipf.workflow import replay, training
+from wsi_ipf.workflow import cuda_graphs, training
 
 CARDS = {"sm_90": ((9, 0), torch.bfloat16), "sm_75": ((7, 5), torch.float16)}
 FEW_STEPS = {"epochs": 0.01, "min_steps": 2, "batch": 4}
 SMALL_GAN = {"resolution": 32, "max_channels": 8, "critic_channels": 8, "images": 48, "batch": 4, "max_batch": 4}
 SMALL_GAN |= {"periodic": True, "softplus": True, "rotation": 0.6}
-BRIEF = TINY | dict.fromkeys(("pretrain", "finetune", "mil"), FEW_STEPS) | {"synthetic_per_class": 8}
+BRIEF = TINY_SETTINGS | dict.fromkeys(("pretrain", "finetune", "mil"), FEW_STEPS) | {"synthetic_per_class": 8}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,7 +45,7 @@ def half(request):
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("patches")
-    return wsi_ipf.tile(patch_cohort(folder / "in", 4), folder / "store", size=32).store.path
+    return wsi_ipf.tile(write_patch_cohort(folder / "in", 4), folder / "store", size=32).store.path
 
 
 def test_the_stand_in_refuses_what_cuda_refuses():
@@ -69,7 +69,7 @@ class Impatient(Reporter):
         self.shares = []
 
     @contextmanager
-    def working(self, name):
+    def track(self, name):
         def update(done, total):
             self.shares.append(done / total)
             raise KeyboardInterrupt
@@ -92,7 +92,7 @@ def across_devices(train, monkeypatch):
 
 
 def small(model):
-    return {"model": model} | {key: value for key, value in SMALL_GAN.items() if key in FAMILIES[model].keys}
+    return {"model": model} | {key: value for key, value in SMALL_GAN.items() if key in FAMILIES[model].setting_names}
 
 
 @pytest.mark.parametrize("model", FAMILIES)
@@ -130,16 +130,16 @@ def test_a_classifier_trains_across_devices(half, store, tmp_path, monkeypatch):
 def test_steps_never_wait_for_the_device_and_stay_plain_without_graphs(
     model, half, store, tmp_path, monkeypatch, caplog
 ):
-    quickest = replay.quickest_step
+    quickest = cuda_graphs.select_fastest_step
 
     def try_and_stop(trainer, runs):
         assert quickest(trainer, runs) == trainer.step
         assert trainer.steps_done == 0
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "quickest_step", try_and_stop)
-    monkeypatch.setattr(replay, "COMPARED_STEPS", replay.PLAIN_STEPS + 1)
-    monkeypatch.setattr(replay, "TIMED_STEPS", 1)
+    monkeypatch.setattr(training, "select_fastest_step", try_and_stop)
+    monkeypatch.setattr(cuda_graphs, "COMPARED_STEPS", cuda_graphs.GRAPH_WARMUP_STEPS + 1)
+    monkeypatch.setattr(cuda_graphs, "TIMED_STEPS", 1)
     with caplog.at_level(logging.INFO), suppress(KeyboardInterrupt):
         if model == "classifier":
             wsi_ipf.train(store, tmp_path / "out", **BRIEF | {"finetune": FEW_STEPS | {"min_steps": 1000}})
@@ -153,7 +153,7 @@ def test_steps_never_wait_for_the_device_and_stay_plain_without_graphs(
 
 def test_a_study_of_every_arm_and_predict_keep_to_the_chosen_gpu(half, tmp_path, small_audit_encoder):
     halves = [("upper", shapely.box(64, 64, 320, 128)), ("lower", shapely.box(64, 128, 320, 256))]
-    outlines, slides = write_outlines(tmp_path / "findings.geojson", halves), read_rows(slide_cohort(tmp_path, 8))
+    outlines, slides = write_outlines(tmp_path / "findings.geojson", halves), read_rows(write_slide_cohort(tmp_path, 8))
     rows = [(*row.values(), 50 + 7 * number % 11, outlines) for number, row in enumerate(slides)]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "age", "findings"))
     settings = BRIEF | {"generator": small("dcgan") | {"resolution": 16, "images": 4}, "tiling": {"size": 32}}
@@ -179,7 +179,7 @@ CT = {
 
 @pytest.fixture(scope="module")
 def phantoms(tmp_path_factory):
-    return draw_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=4, graded=8)
+    return write_phantom_cohorts(tmp_path_factory.mktemp("ct") / "phantoms", diffuse=4, graded=8)
 
 
 @pytest.mark.parametrize("method", CT)

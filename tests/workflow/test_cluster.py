@@ -14,14 +14,14 @@ import torch
 from dask_jobqueue import SLURMCluster
 from distributed import Client, LocalCluster, Security
 from distributed.comm import CommClosedError
-from made import TINY, patch_cohort, slide_cohort
+from sample_data import TINY_SETTINGS, write_patch_cohort, write_slide_cohort
 
 import wsi_ipf
 from wsi_ipf.core.progress import Reporter
-from wsi_ipf.workflow.cluster import connected, result_of, submit, worker_device
+from wsi_ipf.workflow.cluster import connect_client, future_result, submit_call, worker_device
 from wsi_ipf.workflow.machines import Machines
 
-SETTINGS = TINY | {"folds": 2}
+SETTINGS = TINY_SETTINGS | {"folds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def cluster():
 @pytest.fixture(scope="module")
 def serial(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serial")
-    table = slide_cohort(folder / "slides", 6)
+    table = write_slide_cohort(folder / "slides", 6)
     return table, wsi_ipf.run_study(table, folder / "out", devices=["cpu"], **SETTINGS)
 
 
@@ -85,8 +85,8 @@ def test_tile_and_predict_spread_their_slides(cluster, serial, tmp_path, monkeyp
     (tmp_path / "bad.svs").write_bytes(serial[0].with_name("s0.svs").read_bytes()[:300])
     monkeypatch.chdir(tmp_path)
     # Only the workers can cut and score.
-    monkeypatch.setattr("wsi_ipf.pathology.store.cutting.Cutter._write_slide", None)
-    monkeypatch.setattr("wsi_ipf.pathology.classifiers.trained.Trained.score", None)
+    monkeypatch.setattr("wsi_ipf.pathology.store.writer.PartWriter._write_slide", None)
+    monkeypatch.setattr("wsi_ipf.pathology.classifiers.predictor.Predictor.score", None)
     tiled = wsi_ipf.tile([serial[0], "bad.svs"], "store", scheduler=cluster.scheduler_address)
     assert (tiled.store.key, len(tiled.failures)) == (wsi_ipf.Store.open("alone/store").key, 1)
     spread = wsi_ipf.predict(serial[1].path / "model", serial[0], "spread", scheduler=cluster)
@@ -108,8 +108,8 @@ def test_its_own_cluster_listens_on_loopback_and_takes_no_work_without_its_certi
         return {c.laddr for process in processes for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
 
     before = listening()
-    with connected(Machines(("cpu", "cpu"))) as client:
-        assert (len(client.nthreads()), result_of(submit(client, "device", worker_device))) == (2, "cpu")
+    with connect_client(Machines(("cpu", "cpu"))) as client:
+        assert (len(client.nthreads()), future_result(submit_call(client, "device", worker_device))) == (2, "cpu")
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}
         address = client.scheduler.address
         for target, security in ((address, Trusting()), (address.replace("tls:", "tcp:"), None)):
@@ -118,7 +118,16 @@ def test_its_own_cluster_listens_on_loopback_and_takes_no_work_without_its_certi
 
 
 def test_devices_are_checked(tmp_path, tiny_config, run):
-    command = "study", patch_cohort(tmp_path / "in"), "-o", tmp_path / "out", "--config", tiny_config, "--folds", 2
+    command = (
+        "study",
+        write_patch_cohort(tmp_path / "in"),
+        "-o",
+        tmp_path / "out",
+        "--config",
+        tiny_config,
+        "--folds",
+        2,
+    )
     assert "There is no device 99" in run(*command, "--devices", "99")[1]
     status, printed = run(*command, "--dry-run")
     assert (status, list(tmp_path.glob("out/work/*"))) == (0, [])

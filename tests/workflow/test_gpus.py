@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from made import TINY, slide_cohort
-from toy_steps import CROWDED
+from sample_data import TINY_SETTINGS, write_slide_cohort
+from toy_steps import OUT_OF_MEMORY_STEP
 
 import wsi_ipf
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import find_backbone
-from wsi_ipf.workflow import gpus
+from wsi_ipf.workflow import devices
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.runner import open_runner
-from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020)"
@@ -37,19 +37,19 @@ def cards(monkeypatch, free_gb, host_gb=1000, cores=64):
 
     def probe(number):
         probed.append(number)
-        return gpus.Gpu(number, "card", free_gb[number] * 10**9)
+        return devices.GpuInfo(number, "card", free_gb[number] * 10**9)
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free_gb))
-    monkeypatch.setattr(gpus, "probe", probe)
-    monkeypatch.setattr(gpus, "available_cores", lambda: cores)
-    monkeypatch.setattr(gpus.psutil, "virtual_memory", lambda: SimpleNamespace(available=host_gb * 1e9))
+    monkeypatch.setattr(devices, "probe_gpu", probe)
+    monkeypatch.setattr(devices, "available_cores", lambda: cores)
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=host_gb * 1e9))
     return probed
 
 
 def test_a_gpu_that_does_not_work_stops_every_command_before_it_writes(tmp_path, tiny_config, run, request):
-    table, store, out = slide_cohort(tmp_path / "in", 4), tmp_path / "store", tmp_path / "out"
+    table, store, out = write_slide_cohort(tmp_path / "in", 4), tmp_path / "store", tmp_path / "out"
     wsi_ipf.tile(table, store, size=32)
-    model = wsi_ipf.train(store, tmp_path / "model", **TINY | {"finetune": {"epochs": 1, "min_steps": 1}}).path
+    model = wsi_ipf.train(store, tmp_path / "model", **TINY_SETTINGS | {"finetune": {"epochs": 1, "min_steps": 1}}).path
     request.getfixturevalue("old_driver")
     for command in (
         ["study", table, "--config", tiny_config, "--folds", 2],
@@ -59,19 +59,21 @@ def test_a_gpu_that_does_not_work_stops_every_command_before_it_writes(tmp_path,
         ["evaluate", model, table],
     ):
         status, printed = run(*command, "-o", out)
-        assert (status, TOO_OLD in printed, gpus.REMEDY in printed) == (2, True, True), printed
+        assert (status, TOO_OLD in printed, devices.GPU_REMEDY in printed) == (2, True, True), printed
         assert not list(tmp_path.glob("out*")), command
     status, printed = run("doctor")
-    assert (status, TOO_OLD in printed, gpus.REMEDY in printed) == (1, True, True), printed
-    assert Machines.chosen(["cpu"]) == Machines()
-    assert Machines.chosen(scheduler="somewhere").devices == ("cpu",)
+    assert (status, TOO_OLD in printed, devices.GPU_REMEDY in printed) == (1, True, True), printed
+    assert Machines.select(["cpu"]) == Machines()
+    assert Machines.select(scheduler="somewhere").devices == ("cpu",)
 
 
 def test_a_critics_missing_weights_stop_a_study_before_tiling(tmp_path, offline, monkeypatch):
     monkeypatch.delenv("WSI_IPF_WEIGHTS", raising=False)
-    monkeypatch.setattr("wsi_ipf.pathology.classifiers.fitting.find_backbone", small_backbone)
+    monkeypatch.setattr("wsi_ipf.pathology.classifiers.finetune.find_backbone", small_backbone)
     with pytest.raises(wsi_ipf.InputError, match=r"efficientnet_b0.*weights fetch"):
-        wsi_ipf.run_study(slide_cohort(tmp_path / "in", 4), tmp_path / "out", preset="quick", folds=2, audit=False)
+        wsi_ipf.run_study(
+            write_slide_cohort(tmp_path / "in", 4), tmp_path / "out", preset="quick", folds=2, audit=False
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -81,7 +83,7 @@ def small_backbone(*arguments, **options):
 
 def test_only_the_chosen_gpus_are_touched(monkeypatch):
     probed = cards(monkeypatch, [80, 80, 80])
-    assert Machines.chosen([2, "1"]).workers == ["cuda:2", "cuda:1"]
+    assert Machines.select([2, "1"]).workers == ["cuda:2", "cuda:1"]
     assert probed == [2, 1]
 
 
@@ -91,25 +93,25 @@ def test_only_the_chosen_gpus_are_touched(monkeypatch):
 )
 def test_tasks_share_a_gpu_as_far_as_it_and_the_host_have_room(monkeypatch, free_gb, host_gb, cores, tasks):
     cards(monkeypatch, free_gb, host_gb, cores)
-    assert Machines.chosen(tasks_per_gpu=None).workers.count("cuda:0") == tasks
-    assert Machines.chosen(tasks_per_gpu=6).workers.count("cuda:0") == 6
-    assert Machines.chosen(["cpu"], tasks_per_gpu=6).workers == ["cpu"]
+    assert Machines.select(tasks_per_gpu=None).workers.count("cuda:0") == tasks
+    assert Machines.select(tasks_per_gpu=6).workers.count("cuda:0") == 6
+    assert Machines.select(["cpu"], tasks_per_gpu=6).workers == ["cpu"]
 
 
 def test_memory_that_torch_has_cached_is_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1, 80))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 70)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 10)
-    assert gpus.free_bytes(torch.device("cuda:0")) == 61
+    assert devices.free_gpu_bytes(torch.device("cuda:0")) == 61
 
 
 def test_workers_see_only_their_gpu_and_fewer_share_it_once_memory_runs_out(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     reporter, lines = Reporter(), []
     reporter.say = lines.append
-    shelf, task = Shelf(tmp_path, reporter), Task("crowded", CROWDED, Settings(), {}, 0)
-    with open_runner(shelf, Machines(("cuda:1",), tasks_per_gpu=2)) as runner:
+    artifact_cache, task = ArtifactCache(tmp_path, reporter), Task("crowded", OUT_OF_MEMORY_STEP, Settings(), {}, 0)
+    with open_runner(artifact_cache, Machines(("cuda:1",), tasks_per_gpu=2)) as runner:
         runner.run([task])
-    assert (shelf.path(task) / "half").read_text() == "7"
-    assert shelf.result(task).details["process"] == os.getpid()  # one task at a time needs no worker
+    assert (artifact_cache.path(task) / "half").read_text() == "7"
+    assert artifact_cache.result(task).details["process"] == os.getpid()  # one task at a time needs no worker
     assert any("1 task at a time" in line for line in lines), lines

@@ -3,12 +3,12 @@
 import cv2
 import numpy as np
 import pytest
-from made import GLASS, PINK, area_average, on_glass, read_rows, texture
 from PIL import Image
+from sample_data import GLASS, PINK, area_average, read_rows, stain_texture, tissue_on_glass
 
-from wsi_ipf.experiment.guard import require_separate
-from wsi_ipf.workflow.likeness.fingerprints import patch_fingerprint, slide_fingerprint
+from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
 
 
 def known_by(fingerprint, *pictures):
@@ -16,7 +16,7 @@ def known_by(fingerprint, *pictures):
 
 
 def require_distinct(fingerprint, pictures):
-    require_separate((str(case), known_by(fingerprint, picture)) for case, picture in enumerate(pictures))
+    require_distinct_patients((str(case), known_by(fingerprint, picture)) for case, picture in enumerate(pictures))
 
 
 def turned(pixels, degrees):
@@ -26,7 +26,7 @@ def turned(pixels, degrees):
 
 
 def section(seed):
-    return on_glass(640, 640, (120, 170, 400, 300), seed)
+    return tissue_on_glass(640, 640, (120, 170, 400, 300), seed)
 
 
 CHANGES = {
@@ -50,8 +50,8 @@ SLIDE_CHANGES = CHANGES | {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_patch_is_known_and_no_other(change):
-    seen = known_by(patch_fingerprint, *(texture(224, 224, seed) for seed in range(20)))
-    copies = [known_by(patch_fingerprint, CHANGES[change](texture(224, 224, seed))) for seed in range(17, 23)]
+    seen = known_by(patch_fingerprint, *(stain_texture(224, 224, seed) for seed in range(20)))
+    copies = [known_by(patch_fingerprint, CHANGES[change](stain_texture(224, 224, seed))) for seed in range(17, 23)]
     assert [seen.match(copy) for copy in copies] == ["content"] * 3 + [None] * 3
 
 
@@ -65,7 +65,7 @@ def test_a_changed_slide_is_known_and_no_other_of_its_shape(change):
 def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
     def slide(radii):
         inside = cv2.ellipse(np.zeros((600, 600), np.uint8), (300, 300), radii, 0, 0, 360, 1, -1)
-        return np.where(inside[..., None], np.tile(texture(30, 60), (10, 20, 1)), GLASS).astype(np.uint8)
+        return np.where(inside[..., None], np.tile(stain_texture(30, 60), (10, 20, 1)), GLASS).astype(np.uint8)
 
     slides = [slide((across, down)) for across in (190, 200, 210) for down in (240, 255)]
     require_distinct(slide_fingerprint, slides)
@@ -85,7 +85,7 @@ def test_an_outline_alone_makes_no_copy(noise):
 
 
 def test_patches_that_each_show_a_whole_piece_of_one_shape_are_not_copies():
-    pieces = [on_glass(400, 330, (64, 64, 256, 192), seed, grain=3) for seed in range(10)]
+    pieces = [tissue_on_glass(400, 330, (64, 64, 256, 192), seed, grain=3) for seed in range(10)]
     require_distinct(patch_fingerprint, pieces)
     assert known_by(patch_fingerprint, *pieces).match(known_by(patch_fingerprint, np.fliplr(pieces[3]))) == "content"
 
@@ -95,7 +95,7 @@ def test_blank_patches_and_bare_edges_are_not_copies():
     y, x = np.mgrid[-1:1:128j, -1:1:128j]
     for seed in range(12):
         glass = 245 - 30 * (x * x + y * y)[..., None] + random.normal(0, 2, (128, 128, 3))  # one lens shades them all
-        edged = np.where((x < seed / 6 - 0.9)[..., None], texture(128, 128, seed), glass)
+        edged = np.where((x < seed / 6 - 0.9)[..., None], stain_texture(128, 128, seed), glass)
         patches += [np.full((128, 128, 3), 255 - seed), glass, edged]
     require_distinct(patch_fingerprint, [patch.clip(0, 255).astype(np.uint8) for patch in patches])
     assert slide_fingerprint(np.full((300, 300, 3), GLASS, np.uint8)) is None
@@ -110,6 +110,6 @@ def test_real_cases_are_separate_and_their_copies_are_known(shared_data):
             cases.append((row["case"], known_by(patch_fingerprint, pixels)))
             if number % 100 == 0:
                 sample.append(CHANGES["recompressed"](CHANGES["restained"](np.rot90(pixels))))
-    require_separate(cases)
+    require_distinct_patients(cases)
     seen = Lineage.union(lineage for _, lineage in cases)
     assert {seen.match(known_by(patch_fingerprint, copy)) for copy in sample} == {"content"}

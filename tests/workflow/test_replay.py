@@ -10,15 +10,13 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from classify.augment import flips_and_turns
-from classify.fitting import Fitter
 from classify.settings import FitSettings
-from classify.stain import Stain
+from classify.training import SupervisedTrainer
+from classify.transforms import StainTransform, random_flip_rotate
 from gan.families import FAMILIES
-from gan.patches import PatchesInMemory
-from gan.training import Setup
-from wsi_ipf.workflow import replay as replay_module
-from wsi_ipf.workflow.replay import PLAIN_STEPS, Replay, ReplayedSteps, quickest_step
+from gan.training import InMemoryPatches, TrainerSetup
+from wsi_ipf.workflow import cuda_graphs
+from wsi_ipf.workflow.cuda_graphs import GRAPH_WARMUP_STEPS, GraphedStep, GraphRunner, select_fastest_step
 from wsi_ipf.workflow.training import load_state, save_state
 
 SMALL = {"resolution": 32, "max_channels": 8, "images": 160, "batch": 4, "max_batch": 4, "critic_channels": 8}
@@ -27,24 +25,32 @@ every_trainer = pytest.mark.parametrize("kind", [*FAMILIES, "classifier"])
 
 
 def trainer_of(kind, device, autocast=None, normalisation="none", **changes):
-    patches = PatchesInMemory.of_noise(20, 32, device)
+    patches = InMemoryPatches.from_noise(20, 32, device)
     if kind in FAMILIES:
         family, values = FAMILIES[kind], SMALL | changes
-        settings = family.settings(kind, **{key: values[key] for key in values.keys() & family.keys})
-        return family.trainer(settings, patches, Setup(0, torch.device(device), autocast))
+        settings = family.settings(kind, **{key: values[key] for key in values.keys() & family.setting_names})
+        return family.trainer(settings, patches, TrainerSetup(0, torch.device(device), autocast))
     torch.manual_seed(0)
-    layers = [Stain(normalisation, 0.1), nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten()]
+    layers = [
+        StainTransform(normalisation, 0.1),
+        nn.Conv2d(3, 4, 3, bias=False),
+        nn.BatchNorm2d(4),
+        nn.Dropout(),
+        nn.Flatten(),
+    ]
     network = nn.Sequential(*layers, nn.Linear(3600, 2)).to(device)
 
     def batches(step):
         drawn = patches.draw(step, 8)
-        return drawn.images, drawn.numbers % 2
+        return drawn.images, drawn.indices % 2
 
-    return Fitter(network, batches, functional.cross_entropy, FitSettings(), 120, 0, flips_and_turns, autocast)
+    return SupervisedTrainer(
+        network, batches, functional.cross_entropy, FitSettings(), 120, 0, random_flip_rotate, autocast
+    )
 
 
 def weights(trainer):
-    network = trainer.module if isinstance(trainer, Fitter) else trainer.average
+    network = trainer.module if isinstance(trainer, SupervisedTrainer) else trainer.average
     return nn.utils.parameters_to_vector(p.contiguous() for p in network.parameters()).detach().cpu()
 
 
@@ -95,22 +101,22 @@ def no_room_to_record(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-    monkeypatch.setattr(Replay, "_record", record)
+    monkeypatch.setattr(GraphRunner, "_record", record)
 
 
 @pytest.mark.parametrize("kind", ["dcgan", "classifier"])
 def test_a_step_that_cannot_be_recorded_is_taken_plainly_as_are_the_rest(kind, no_room_to_record, monkeypatch):
     plain, tried = trainer_of(kind, "cpu"), trainer_of(kind, "cpu")
     monkeypatch.setattr(torch, "get_rng_state", lambda: torch.zeros(1))  # here the host is the device
-    step = ReplayedSteps(tried)
+    step = GraphedStep(tried)
     assert [step() for _ in range(5)] == [plain.step() for _ in range(5)]
     assert torch.equal(weights(tried), weights(plain))
     assert not step.replay
 
 
 def test_a_step_that_draws_on_the_host_is_not_recorded(no_room_to_record):
-    replay = Replay(None)
-    for _ in range(PLAIN_STEPS - 1):
+    replay = GraphRunner(None)
+    for _ in range(GRAPH_WARMUP_STEPS - 1):
         replay(None, lambda: torch.randint(5, (2,)).tolist())
     with pytest.raises(RuntimeError, match="draws random numbers on the host"):
         replay(None, lambda: torch.randint(5, (2,)).tolist())
@@ -176,15 +182,15 @@ def no_compiler():
 def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, variable, used, attempts, monkeypatch):
     clock, asked = [0], []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(replay_module, "_COMPILED", {})
-    monkeypatch.setattr(replay_module, "compiled", lambda function: asked.append(function) or compiled)
-    monkeypatch.setenv(replay_module.COMPILE_VARIABLE, variable)
+    monkeypatch.setattr(cuda_graphs, "_COMPILED", {})
+    monkeypatch.setattr(cuda_graphs, "compile_function", lambda function: asked.append(function) or compiled)
+    monkeypatch.setenv(cuda_graphs.COMPILE_VARIABLE, variable)
     for runs_left in (runs, 1):  # the first fold, and the last
         trainer = Timed(clock)
-        step = quickest_step(trainer, runs_left)
+        step = select_fastest_step(trainer, runs_left)
         assert step.replay
         assert (trainer.forward is compiled) == used
-        assert trainer.steps_done in (0, replay_module.COMPARED_STEPS + replay_module.TIMED_STEPS)
+        assert trainer.steps_done in (0, cuda_graphs.COMPARED_STEPS + cuda_graphs.TIMED_STEPS)
     assert len(asked) == attempts
 
 
@@ -193,9 +199,9 @@ def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, v
 def test_compiled_steps_are_recorded_and_give_the_plain_steps_losses(kind):
     plain, compiled = (trainer_of(kind, "cuda:0", torch.bfloat16, vit=True, learning_rate=1e-4) for _ in range(2))
     expected = [plain.step().item() for _ in range(5)]
-    compiled.compile_with(replay_module.compiled)
-    replay = Replay(compiled)
-    assert [compiled.step(replay).item() for _ in range(5)] == pytest.approx(expected, rel=replay_module.TOLERANCE)
+    compiled.compile_with(cuda_graphs.compile_function)
+    replay = GraphRunner(compiled)
+    assert [compiled.step(replay).item() for _ in range(5)] == pytest.approx(expected, rel=cuda_graphs.TOLERANCE)
     assert replay.recordings
 
 
@@ -203,7 +209,7 @@ def test_compiled_steps_are_recorded_and_give_the_plain_steps_losses(kind):
 @every_trainer
 def test_replayed_steps_give_the_plain_steps_weights(kind):
     plain, replayed = (trainer_of(kind, "cuda:0", learning_rate=1e-4, images=200) for _ in range(2))
-    start, replay = weights(plain), Replay(replayed)
+    start, replay = weights(plain), GraphRunner(replayed)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         for _ in range(plain.total_steps):
             plain.step()
@@ -218,7 +224,7 @@ def test_replayed_steps_give_the_plain_steps_weights(kind):
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_the_trial_chooses_replay_and_its_checkpoint_goes_on_on_the_cpu(kind, precision, tmp_path):
     trainer = trainer_of(kind, "cuda:0", precision, images=800)
-    step, before = quickest_step(trainer), weights(trainer)
+    step, before = select_fastest_step(trainer), weights(trainer)
     assert step != trainer.step
     assert all(step().isfinite() for _ in range(20))
     assert not torch.equal(weights(trainer), before)
@@ -233,7 +239,7 @@ def test_the_trial_chooses_replay_and_its_checkpoint_goes_on_on_the_cpu(kind, pr
 def test_a_step_that_waits_for_the_device_stays_plain_and_starts_afresh():
     trainer = trainer_of("classifier", "cuda:0", normalisation="macenko")
     start = weights(trainer)
-    assert quickest_step(trainer) == trainer.step
+    assert select_fastest_step(trainer) == trainer.step
     assert trainer.steps_done == 0
     assert torch.equal(weights(trainer), start)
     assert trainer.step().isfinite()
@@ -248,5 +254,5 @@ def test_training_goes_on_after_a_spoilt_recording():
             torch.cuda.current_stream().synchronize()
 
     trainer.module.register_forward_pre_hook(spoil)
-    assert quickest_step(trainer) == trainer.step
+    assert select_fastest_step(trainer) == trainer.step
     assert trainer.step().isfinite()

@@ -3,29 +3,29 @@
 import errno
 import os
 
-import killing
+import kill_and_resume
 import pytest
 import torch
-from made import patch_cohort
+from sample_data import write_patch_cohort
 
-from classify.fitting import Fitter
-from wsi_ipf.workflow.folders import locked
+from classify.training import SupervisedTrainer
+from wsi_ipf.workflow.folders import hold_lock
 
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    return killing.prepare(tmp_path_factory.mktemp("inputs"))
+    return kill_and_resume.prepare_inputs(tmp_path_factory.mktemp("inputs"))
 
 
-@pytest.mark.parametrize("command", killing.COMMANDS)
+@pytest.mark.parametrize("command", kill_and_resume.COMMANDS)
 def test_a_killed_command_ends_as_an_unbroken_one(command, inputs, tmp_path):
-    assert killing.survive(command, inputs, tmp_path, kills=2, seed=0) > 2
+    assert kill_and_resume.check_resumes_after_kills(command, inputs, tmp_path, kills=2, seed=0) > 2
 
 
 def test_each_mishap_gets_its_message_and_the_study_goes_on(tmp_path, tiny_config, run, monkeypatch):
     command = (
         "study",
-        patch_cohort(tmp_path / "in"),
+        write_patch_cohort(tmp_path / "in"),
         "-o",
         tmp_path / "out",
         "--config",
@@ -40,7 +40,7 @@ def test_each_mishap_gets_its_message_and_the_study_goes_on(tmp_path, tiny_confi
         (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 2, "The disk is full"),
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), 2, "Out of GPU memory"),
     ]
-    save = Fitter.state_dict
+    save = SupervisedTrainer.state_dict
     for error, expected, message in mishaps:
 
         def failing(self, error=error):
@@ -49,10 +49,10 @@ def test_each_mishap_gets_its_message_and_the_study_goes_on(tmp_path, tiny_confi
             return save(self)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Fitter, "state_dict", failing)
+            patch.setattr(SupervisedTrainer, "state_dict", failing)
             status, printed = run(*command)
         assert (status, message in printed, "Finished work is kept" in printed) == (expected, True, True)
-    with locked(tmp_path / "out/.lock", tmp_path / "out"):
+    with hold_lock(tmp_path / "out/.lock", tmp_path / "out"):
         assert "another run is writing here" in run(*command)[1]
     status, printed = run(*command)
     assert (status, "2 of 7 tasks are already finished" in printed) == (0, True)

@@ -11,19 +11,19 @@ from filelock import FileLock
 import wsi_ipf
 from wsi_ipf.core.progress import SILENT
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.workflow import board
-from wsi_ipf.workflow.folders import building, claimed
+from wsi_ipf.workflow import progress_file
+from wsi_ipf.workflow.artifact_cache import ArtifactCache, topological_order
+from wsi_ipf.workflow.folders import build_folder, claim_folder
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.machines import Machines
-from wsi_ipf.workflow.runner import Runner, run_alone
-from wsi_ipf.workflow.shelf import Shelf, in_order
-from wsi_ipf.workflow.tasks import Outcome, Step, Task
+from wsi_ipf.workflow.runner import Runner, run_single_task
+from wsi_ipf.workflow.tasks import Step, Task, TaskResult
 
 
 def task(name, work=lambda context: None, settings=None, **inputs):
     def function(context, settings):
         work(context)
-        return Outcome(Lineage(), {})
+        return TaskResult(Lineage(), {})
 
     return Task(name, Step("toy", function, 1), settings or Settings(), inputs, 0)
 
@@ -53,7 +53,13 @@ def test_a_new_setting_leaves_the_key_as_it_was_until_it_is_used():
 def test_goals_come_in_turn_and_after_what_they_need():
     shared = task("shared")
     first, second = task("first", a=task("deep", b=shared), c=shared), task("second", a=task("late"), b=shared)
-    assert [found.name for found in in_order([first, second, first])] == ["shared", "deep", "first", "late", "second"]
+    assert [found.name for found in topological_order([first, second, first])] == [
+        "shared",
+        "deep",
+        "first",
+        "late",
+        "second",
+    ]
 
 
 def test_no_file_is_open_in_a_folder_when_it_is_renamed(tmp_path, monkeypatch):
@@ -72,15 +78,15 @@ def test_no_file_is_open_in_a_folder_when_it_is_renamed(tmp_path, monkeypatch):
     monkeypatch.setattr(FileLock, "acquire", watched)
     monkeypatch.setattr(Path, "rename", as_on_windows)
     (tmp_path / "made").mkdir()
-    with building(tmp_path / "made", "key") as folder:
+    with build_folder(tmp_path / "made", "key") as folder:
         (folder / "file").touch()
-        with pytest.raises(wsi_ipf.InputError, match="another run"), building(tmp_path / "made", "key"):
+        with pytest.raises(wsi_ipf.InputError, match="another run"), build_folder(tmp_path / "made", "key"):
             pass
     assert [path.name for path in tmp_path.rglob("*")] == ["made", "file"]
 
 
 def test_status_follows_a_run_through_a_stop_to_its_end(tmp_path, monkeypatch, run):
-    monkeypatch.setattr(board, "PROGRESS_EVERY_SECONDS", -1)
+    monkeypatch.setattr(progress_file, "PROGRESS_EVERY_SECONDS", -1)
     seen = []
 
     def train(context):
@@ -93,8 +99,8 @@ def test_status_follows_a_run_through_a_stop_to_its_end(tmp_path, monkeypatch, r
             raise KeyboardInterrupt
 
     goal = task("last", a=task("generator", train, a=task("first")))
-    runner = Runner(Shelf(tmp_path / "work", SILENT), Machines())
-    with pytest.raises(KeyboardInterrupt), claimed(tmp_path, "study", ()):
+    runner = Runner(ArtifactCache(tmp_path / "work", SILENT), Machines())
+    with pytest.raises(KeyboardInterrupt), claim_folder(tmp_path, "study", ()):
         runner.run([goal], {"first": 5000, "generator": 1000, "last": 600})
     (running, printed), stopped = seen[0], wsi_ipf.status(tmp_path)
     assert (running.active, running.done, running.running, running.left) == (
@@ -120,9 +126,9 @@ def test_a_lone_task_has_a_log_and_a_status_before_its_folder_is_whole(tmp_path)
             raise wsi_ipf.InputError("it went wrong")
 
     with pytest.raises(wsi_ipf.InputError):
-        run_alone(task("generator", fail), tmp_path / "out", "cpu", SILENT)
+        run_single_task(task("generator", fail), tmp_path / "out", "cpu", SILENT)
     assert (seen[0][0].active, "generator: started" in seen[0][1]) == (True, True)
-    run_alone(task("generator", fail), tmp_path / "out", "cpu", SILENT)
+    run_single_task(task("generator", fail), tmp_path / "out", "cpu", SILENT)
     said = [line[21:39] for line in (tmp_path / "out/run.log").read_text().splitlines()]
     assert said == ["generator: started", "Error: it went wro", "generator: started", "generator: done in"]
     assert wsi_ipf.status(tmp_path / "out").finished
@@ -130,10 +136,10 @@ def test_a_lone_task_has_a_log_and_a_status_before_its_folder_is_whole(tmp_path)
 
 def test_a_lone_task_is_not_called_finished_over_a_damaged_file(tmp_path):
     made = task("generator", lambda context: (context.folder / "weights").write_text("good"))
-    run_alone(made, tmp_path / "out", "cpu", SILENT)
+    run_single_task(made, tmp_path / "out", "cpu", SILENT)
     (tmp_path / "out/weights").write_text("evil")
     with pytest.raises(wsi_ipf.InputError, match="weights: is missing or damaged"):
-        run_alone(made, tmp_path / "out", "cpu", SILENT)
+        run_single_task(made, tmp_path / "out", "cpu", SILENT)
 
 
 def test_status_refuses_other_folders(tmp_path, run):
@@ -143,7 +149,7 @@ def test_status_refuses_other_folders(tmp_path, run):
 
 
 def test_status_and_help_load_no_torch(tmp_path):
-    run_alone(task("generator"), tmp_path / "out", "cpu", SILENT)
+    run_single_task(task("generator"), tmp_path / "out", "cpu", SILENT)
     code = "import sys; sys.modules['torch'] = None; from wsi_ipf.cli import main; main()"
     for arguments in (["status", tmp_path / "out"], ["study", "--help"], ["study", "--print-config"]):
         ended = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)

@@ -9,24 +9,8 @@ from typing import NoReturn
 
 import typer
 
-from wsi_ipf.cli import (
-    audit,
-    cohort,
-    compare,
-    ct,
-    export,
-    features,
-    findings,
-    gan,
-    machine,
-    models,
-    slides,
-    status,
-    study,
-    view,
-)
-from wsi_ipf.cli.advice import for_command
-from wsi_ipf.cli.options import SomeFailedError
+from wsi_ipf.cli import cohort, ct, findings, gan, machine, models, results, slides, study
+from wsi_ipf.cli.messages import PartialFailureError, adapt_advice_to_command
 from wsi_ipf.core.errors import InputError
 
 INTERRUPTED = 130
@@ -44,25 +28,24 @@ app = typer.Typer(
 for command in (
     study.demo,
     study.study,
-    status.status,
+    results.status,
     slides.info,
     slides.tile,
-    features.features,
-    export.export,
+    slides.features,
+    results.export,
     models.train,
     models.evaluate,
     models.predict,
-    compare.compare,
-    view.view,
+    results.compare,
+    results.view,
     machine.doctor,
 ):
     app.command()(command)
-gan.app.command()(audit.audit)
 app.add_typer(cohort.app, name="cohort")
 app.add_typer(gan.app, name="gan")
 app.add_typer(findings.app, name="findings")
 app.add_typer(ct.app, name="ct")
-app.add_typer(machine.weights, name="weights")
+app.add_typer(machine.weights_app, name="weights")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -74,11 +57,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if stop.code == INTERRUPTED:
             print(f"\nStopped. {KEPT}", file=sys.stderr)
         raise
-    except SomeFailedError as error:
-        print(for_command(str(error), app, arguments or sys.argv[1:]), file=sys.stderr)
+    except PartialFailureError as error:
+        print(adapt_advice_to_command(str(error), app, arguments or sys.argv[1:]), file=sys.stderr)
         sys.exit(1)
     except InputError as error:
-        _fail(for_command(str(error), app, arguments or sys.argv[1:]))
+        _fail(adapt_advice_to_command(str(error), app, arguments or sys.argv[1:]))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             _fail(f"The disk is full ({error}). Make room. {KEPT}")

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import wsi_ipf
-from wsi_ipf.cli import options
-from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.cli import messages, options
+from wsi_ipf.core.progress import Terminal, pluralise
 
 app = Typer(help="Make cohort tables.", no_args_is_help=True)
 
@@ -39,9 +39,10 @@ def init(
     )
     cases = len({row.case for row in joined.rows})
     print(
-        f"{output} lists {counted(len(joined.rows), 'image')} of {counted(cases, 'case')}. Read it before you use it."
+        f"{output} lists {pluralise(len(joined.rows), 'image')} of {pluralise(cases, 'case')}. "
+        "Read it before you use it."
     )
-    options.finish(joined.unmatched, "Not matched")
+    messages.raise_on_failures(joined.unmatched, "Not matched")
 
 
 @app.command()

@@ -8,19 +8,21 @@ from typer import Argument, Option, Typer
 
 from wsi_ipf import ct
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.cli.summary import summarise
-from wsi_ipf.core.progress import Terminal, counted
-from wsi_ipf.ct.caveats import CAVEATS, warnings_about
+from wsi_ipf.cli.messages import print_results, raise_on_failures
+from wsi_ipf.cli.options import split_commas
+from wsi_ipf.core.progress import Terminal, pluralise
+from wsi_ipf.ct.quality_flags import QUALITY_FLAGS, format_quality_warnings
 
 app = Typer(help="Chest CT: lungs, tissue patterns, ILA probability and nodules.", no_args_is_help=True)
 
 ScanPath = Annotated[Path, Argument(metavar="SCAN", help="A DICOM folder or file, or NIfTI, NRRD or MetaImage.")]
-Scans = Annotated[list[Path], Argument(metavar="TABLE|SCAN...", help="Scans, or one table of them.")]
-Table = Annotated[Path, Argument(metavar="TABLE", help="A row for each scan: case, path and the method's columns.")]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A study's model folder.")]
-File = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Mask = Annotated[Path | None, Option(help="Your own lung mask, on the scan's grid.")]
+ScanPaths = Annotated[list[Path], Argument(metavar="TABLE|SCAN...", help="Scans, or one table of them.")]
+ScanTablePath = Annotated[
+    Path, Argument(metavar="TABLE", help="A row for each scan: case, path and the method's columns.")
+]
+CtModelPath = Annotated[Path, Argument(metavar="MODEL", help="A study's model folder.")]
+OutputFile = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+MaskPath = Annotated[Path | None, Option(help="Your own lung mask, on the scan's grid.")]
 Exclude = Annotated[str | None, Option(metavar="A,B", help="For texture and patterns: labels to leave out.")]
 SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without scans that cannot be used.")]
 
@@ -36,31 +38,33 @@ def info(scan: ScanPath, as_json: options.Json = False) -> None:
 @app.command()
 def lungs(
     scan: ScanPath,
-    output: File,
+    output: OutputFile,
     distance: Annotated[Path | None, Option(help="Also write the distance from the chest wall here.")] = None,
-    mask: Mask = None,
+    mask: MaskPath = None,
 ) -> None:
     """Write a label map of the right (1) and left (2) lung, and a picture of it."""
     volumes = ct.segment_lungs(scan, output, distance=distance, mask=mask)
-    from wsi_ipf.ct.measures import picture_beside
+    from wsi_ipf.ct.measurements import mask_picture_path
 
     print("Right lung {right_ml:,.0f} mL, left lung {left_ml:,.0f} mL.".format(**volumes))
-    for column, sentence in CAVEATS.items():
+    for column, sentence in QUALITY_FLAGS.items():
         if volumes[column] == "yes":
             print(sentence)
-    print(f"The mask is {output}, and its picture {picture_beside(output)}")
+    print(f"The mask is {output}, and its picture {mask_picture_path(output)}")
 
 
 @app.command()
-def density(scans: Scans, output: File, mask: Mask = None) -> None:
+def density(scans: ScanPaths, output: OutputFile, mask: MaskPath = None) -> None:
     """Measure each scan's lung volume and density, zone by zone. Needs no labels and no model."""
     measured = ct.density(scans, output, mask=mask, reporter=Terminal())
-    from wsi_ipf.ct.densities import maps_folder
+    from wsi_ipf.ct.densitometry import maps_folder
 
-    print(f"{output} describes {counted(len(measured.table), 'scan')}. Masks and pictures are in {maps_folder(output)}")
-    for warning in warnings_about(measured.table.to_dict("records")):
+    print(
+        f"{output} describes {pluralise(len(measured.table), 'scan')}. Masks and pictures are in {maps_folder(output)}"
+    )
+    for warning in format_quality_warnings(measured.table.to_dict("records")):
         print(warning)
-    finish(measured.failures)
+    raise_on_failures(measured.failures)
 
 
 @app.command()
@@ -68,7 +72,7 @@ def demo(output: options.Output = Path("ct-demo")) -> None:
     """Draw chest phantoms, and run a study of each method on them."""
     for name, results in ct.run_demo(output, reporter=Terminal()).items():
         print(f"\nct {name}")
-        summarise(results)
+        print_results(results)
 
 
 def _commands_of(method: str, purpose: str) -> Typer:
@@ -77,7 +81,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
 
     @commands.command()
     def study(
-        table: Table,
+        table: ScanTablePath,
         output: options.Output,
         preset: options.Preset = None,
         config: options.Config = None,
@@ -89,7 +93,7 @@ def _commands_of(method: str, purpose: str) -> Typer:
         scheduler: options.Scheduler = None,
     ) -> None:
         """Cross-validate by case, write a report, and fit a model to all cases."""
-        summarise(
+        print_results(
             ct.run_study(
                 method,
                 table,
@@ -97,10 +101,10 @@ def _commands_of(method: str, purpose: str) -> Typer:
                 preset=preset,
                 config=config,
                 folds=folds,
-                exclude=listed(exclude),
+                exclude=split_commas(exclude),
                 seed=seed,
                 skip_failed=skip_failed,
-                devices=listed(devices),
+                devices=split_commas(devices),
                 scheduler=scheduler,
                 reporter=Terminal(),
             )
@@ -108,8 +112,8 @@ def _commands_of(method: str, purpose: str) -> Typer:
 
     @commands.command()
     def evaluate(
-        model: Model,
-        table: Table,
+        model: CtModelPath,
+        table: ScanTablePath,
         output: options.Output,
         exclude: Exclude = None,
         skip_failed: SkipFailed = False,
@@ -117,19 +121,21 @@ def _commands_of(method: str, purpose: str) -> Typer:
     ) -> None:
         """Measure a model on labelled cases that did not shape it."""
         waivers = {"skip_failed": skip_failed, "different_patients": different_patients}
-        summarise(
-            ct.evaluate(model, table, output, method=method, exclude=listed(exclude), reporter=Terminal(), **waivers)
+        print_results(
+            ct.evaluate(
+                model, table, output, method=method, exclude=split_commas(exclude), reporter=Terminal(), **waivers
+            )
         )
 
     @commands.command()
     def predict(
-        model: Model,
-        scans: Scans,
+        model: CtModelPath,
+        scans: ScanPaths,
         output: options.Output,
-        mask: Mask = None,
+        mask: MaskPath = None,
     ) -> None:
         """Score scans that have no labels."""
-        summarise(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
+        print_results(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
 
     return commands
 
@@ -141,6 +147,6 @@ nodules = _commands_of("nodules", "Find nodules, and tell ground glass from the 
 
 
 @nodules.command()
-def candidates(scan: ScanPath, output: File, mask: Mask = None) -> None:
+def candidates(scan: ScanPath, output: OutputFile, mask: MaskPath = None) -> None:
     """List round structures in the lungs, best first. Needs no model."""
-    print(f"{output} lists {counted(len(ct.nodule_candidates(scan, output, mask=mask)), 'candidate')}.")
+    print(f"{output} lists {pluralise(len(ct.nodule_candidates(scan, output, mask=mask)), 'candidate')}.")

@@ -9,13 +9,15 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import listed
-from wsi_ipf.cli.summary import caveats, conclude, summarise
-from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.cli.messages import caveat_lines, finish_command, print_results
+from wsi_ipf.cli.options import split_commas
+from wsi_ipf.core.progress import Terminal, pluralise
 
 app = typer.Typer(help="Map findings, such as fibrosis and fibroblastic foci, and measure them.", no_args_is_help=True)
 
-Backbone = Annotated[str | None, Option(help="A timm name, an hf-hub: name or a file of weights. It stays frozen.")]
+FrozenBackbone = Annotated[
+    str | None, Option(help="A timm name, an hf-hub: name or a file of weights. It stays frozen.")
+]
 SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")]
 MAX_PRINTED = 30
 
@@ -33,7 +35,7 @@ def study(
     ignore: Annotated[str | None, Option(metavar="A,B", help="Region classes that are no findings.")] = None,
     preset: options.Preset = None,
     config: options.Config = None,
-    backbone: Backbone = None,
+    backbone: FrozenBackbone = None,
     folds: Annotated[int | None, Option(help="Default 5, or the number of outlined cases if that is less.")] = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
@@ -43,12 +45,12 @@ def study(
     scheduler: options.Scheduler = None,
 ) -> None:
     """Learn findings, validate by case, and map every slide."""
-    summarise(
+    print_results(
         wsi_ipf.study_findings(
             cohort,
             output,
             clusters=clusters,
-            findings={"unoutlined": unoutlined, "ignore": listed(ignore)},
+            findings={"unoutlined": unoutlined, "ignore": split_commas(ignore)},
             preset=preset,
             config=config,
             backbone=backbone,
@@ -57,7 +59,7 @@ def study(
             mpp=mpp,
             skip_failed=skip_failed,
             different_patients=different_patients,
-            devices=listed(devices),
+            devices=split_commas(devices),
             scheduler=scheduler,
             reporter=Terminal(),
         )
@@ -72,7 +74,7 @@ def discover(
     split: Annotated[int, Option(help="Tiles along a patch's side: 1, 2 or 4.")] = 2,
     preset: options.Preset = None,
     config: options.Config = None,
-    backbone: Backbone = None,
+    backbone: FrozenBackbone = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
     skip_failed: SkipFailed = False,
@@ -91,17 +93,17 @@ def discover(
         seed=seed,
         mpp=mpp,
         skip_failed=skip_failed,
-        devices=listed(devices),
+        devices=split_commas(devices),
         scheduler=scheduler,
         reporter=Terminal(),
     )
     lines = [
-        *caveats(results),
+        *caveat_lines(results),
         f"Look at the {len(results.tables['clusters'])} clusters in {output / 'clusters.html'}, "
         f"and name them in {output / 'clusters.csv'}",
         f"Then run: wsi-ipf findings study COHORT --clusters {shlex.quote(str(output))} -o DIR",
     ]
-    conclude(output, lines, results.failures, "Left out")
+    finish_command(output, lines, results.failures, "Left out")
 
 
 @app.command()
@@ -128,14 +130,16 @@ def predict(
         roi=roi,
         scene=scene,
         workers=workers,
-        devices=listed(devices),
+        devices=split_commas(devices),
         reporter=Terminal(),
     )
-    from wsi_ipf.pathology.overlay.scored import caveat
+    from wsi_ipf.pathology.overlay.scores import case_caveat
 
     lines = []
     for row in results.cases.head(MAX_PRINTED).to_dict("records"):
         shares = [f"{name.removesuffix('_share')} {row[name]:.1%}" for name in row if name.endswith("_share")]
-        lines.append(f"{row['case']}: {', '.join(shares)}. {caveat(row)}".strip())
-    place = f"The shares and areas of {counted(len(results.tables['slides']), 'slide')} are in {output / 'slides.csv'}"
-    conclude(output, [*lines, *caveats(results), place], results.failures)
+        lines.append(f"{row['case']}: {', '.join(shares)}. {case_caveat(row)}".strip())
+    place = (
+        f"The shares and areas of {pluralise(len(results.tables['slides']), 'slide')} are in {output / 'slides.csv'}"
+    )
+    finish_command(output, [*lines, *caveat_lines(results), place], results.failures)

@@ -8,12 +8,11 @@ from typer import Argument, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.generator_options import Family
-from wsi_ipf.cli.options import finish, listed
-from wsi_ipf.cli.summary import conclude
-from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.cli.messages import finish_command, raise_on_failures
+from wsi_ipf.cli.options import GanModel, split_commas
+from wsi_ipf.core.progress import Terminal, pluralise
 
-weights = Typer(help="Pretrained weights, for machines without internet.", no_args_is_help=True)
+weights_app = Typer(help="Pretrained weights, for machines without internet.", no_args_is_help=True)
 
 
 def doctor(
@@ -33,25 +32,25 @@ def doctor(
     broken = [check.text for check in checks if check.state == "broken"]
     if benchmark and not broken:
         print(f"\n{wsi_ipf.benchmark(reporter=Terminal())}")
-    finish(broken, "Broken")
+    raise_on_failures(broken, "Broken")
 
 
-@weights.command()
+@weights_app.command()
 def fetch(
     output: options.Output,
     preset: options.Preset = None,
     config: options.Config = None,
     backbones: Annotated[str | None, Option(metavar="A,B", help="In place of the preset's.")] = None,
-    gan_model: Family = None,
+    gan_model: GanModel = None,
 ) -> None:
     """Download the weights that a study needs into a folder."""
     fetched = wsi_ipf.fetch_weights(
         output,
         preset=preset,
         config=config,
-        backbones=listed(backbones),
+        backbones=split_commas(backbones),
         generator={"model": gan_model},
         reporter=Terminal(),
     )
-    summary = f"{output} holds {counted(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it."
-    conclude(output, [summary], fetched.failures)
+    summary = f"{output} holds {pluralise(len(fetched.files), 'file')}. Copy it over, and set WSI_IPF_WEIGHTS to it."
+    finish_command(output, [summary], fetched.failures)

@@ -8,13 +8,13 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import listed
-from wsi_ipf.cli.summary import caveats, conclude, summarise_slides
-from wsi_ipf.core.progress import Terminal, counted
-from wsi_ipf.experiment.labels import PROBABILITY
-from wsi_ipf.experiment.results import NOT_SCORED, REPORT
+from wsi_ipf.cli.messages import caveat_lines, finish_command, print_slide_results
+from wsi_ipf.cli.options import split_commas
+from wsi_ipf.core.progress import Terminal, pluralise
+from wsi_ipf.experiment.labels import PROBABILITY_COLUMN
+from wsi_ipf.experiment.results import NOT_SCORED, REPORT_HTML
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="From `train`, or a study's model folder.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="From `train`, or a study's model folder.")]
 MAX_PRINTED = 30
 
 
@@ -25,7 +25,7 @@ def train(
     backbone: Annotated[str | None, Option(help="A timm name, an hf-hub: name or a file of weights.")] = None,
     positive: options.Positive = None,
     negative: options.Negative = None,
-    classes: options.SeveralClasses = None,
+    classes: options.MulticlassLabels = None,
     exclude: options.Exclude = None,
     preset: options.Preset = None,
     config: options.Config = None,
@@ -38,9 +38,9 @@ def train(
         pretrain_on=pretrain,
         backbone=backbone,
         positive=positive,
-        negative=listed(negative),
-        classes=listed(classes),
-        exclude=listed(exclude),
+        negative=split_commas(negative),
+        classes=split_commas(classes),
+        exclude=split_commas(exclude),
         preset=preset,
         config=config,
         seed=seed,
@@ -50,7 +50,7 @@ def train(
 
 
 def evaluate(
-    model: Model,
+    model: ModelPath,
     inputs: options.Inputs,
     output: options.Output,
     negative: options.Negative = None,
@@ -67,13 +67,13 @@ def evaluate(
     workers: options.WorkerCount = None,
 ) -> None:
     """Measure a model on labelled cases that did not shape it."""
-    summarise_slides(
+    print_slide_results(
         wsi_ipf.evaluate(
             model,
             inputs,
             output,
-            negative=listed(negative),
-            exclude=listed(exclude),
+            negative=split_commas(negative),
+            exclude=split_commas(exclude),
             different_patients=different_patients,
             whole_slide=whole_slide,
             features=features,
@@ -81,17 +81,17 @@ def evaluate(
             patch_um=patch_um,
             patch_px=patch_px,
             mpp=mpp,
-            roi_include=listed(roi_include),
-            roi_exclude=listed(roi_exclude),
+            roi_include=split_commas(roi_include),
+            roi_exclude=split_commas(roi_exclude),
             workers=workers,
             reporter=Terminal(),
         )
     )
 
 
-@options.with_tiling
+@options.with_tiling_options
 def predict(
-    model: Model,
+    model: ModelPath,
     inputs: options.Inputs,
     output: options.Output,
     whole_slide: options.WholeSlide = False,
@@ -123,29 +123,35 @@ def predict(
         covariates_from=covariates_from or (),
         overlap=overlap,
         training_store=training_store,
-        devices=listed(devices),
+        devices=split_commas(devices),
         scheduler=scheduler,
         workers=workers,
         reporter=Terminal(),
         **tiling,
     )
-    from wsi_ipf.pathology.overlay.scored import caveat
+    from wsi_ipf.pathology.overlay.scores import case_caveat
 
     cases = results.tables["cases"]
     lines = [
         f"{row['case']}: {_probabilities(row)}, called {row['call']}, "
-        f"from {counted(row['patches'], 'patch')}. {caveat(row)}"
+        f"from {pluralise(row['patches'], 'patch')}. {case_caveat(row)}"
         if row["patches"]
         else f"{row['case']}: {NOT_SCORED}."
         for row in cases.head(MAX_PRINTED).to_dict("records")
     ]
-    place = f"The table of {counted(len(cases), 'case')} is {output / 'cases.csv'}"
-    conclude(output, [*lines, *caveats(results), place, f"The report is {output / REPORT}"], results.failures)
+    place = f"The table of {pluralise(len(cases), 'case')} is {output / 'cases.csv'}"
+    finish_command(
+        output, [*lines, *caveat_lines(results), place, f"The report is {output / REPORT_HTML}"], results.failures
+    )
 
 
 def _probabilities(case: Mapping[str, Any]) -> str:
     """One bare figure, or with several classes each after its name."""
-    from wsi_ipf.experiment.pages import probability_text
+    from wsi_ipf.experiment.pages import format_probability
 
-    found = {name.removeprefix(PROBABILITY)[1:]: value for name, value in case.items() if name.startswith(PROBABILITY)}
-    return ", ".join(f"{name} {probability_text(value, 3)}".strip() for name, value in found.items())
+    found = {
+        name.removeprefix(PROBABILITY_COLUMN)[1:]: value
+        for name, value in case.items()
+        if name.startswith(PROBABILITY_COLUMN)
+    }
+    return ", ".join(f"{name} {format_probability(value, 3)}".strip() for name, value in found.items())

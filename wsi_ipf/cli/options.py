@@ -1,6 +1,6 @@
-"""Options and output that commands share."""
+"""Arguments and options that several commands share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, signature
 from pathlib import Path
@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from wsi_ipf.core.errors import MAX_LISTED
-from wsi_ipf.core.listing import grouped
+from gan.families import FAMILIES
 
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Slides, a folder of them, a cohort table or a store.")
@@ -21,7 +20,7 @@ Config = Annotated[Path | None, Option(help="A TOML file of settings. It overrid
 Seed = Annotated[int | None, Option(help="Default 0.")]
 Positive = Annotated[str | None, Option(metavar="LABEL", help="The positive label. Default IPF.")]
 Negative = Annotated[str | None, Option(metavar="A,B", help="The negative labels, if there are more than two labels.")]
-SeveralClasses = Annotated[
+MulticlassLabels = Annotated[
     str | None, Option(metavar="A,B,C", help="Several diagnoses, each with a probability, in place of --positive.")
 ]
 Exclude = Annotated[str | None, Option(metavar="A,B", help="Labels to leave out.")]
@@ -56,7 +55,7 @@ Roi = Annotated[Path | None, Option(help="A file of regions to stay inside, for 
 RoiInclude = Annotated[str | None, Option(metavar="A,B", help="Use only regions of these classes.")]
 RoiExclude = Annotated[str | None, Option(metavar="A,B", help="Cut out regions of these classes.")]
 Scene = Annotated[int | None, Option(help="Use only this scene of a file that has several.")]
-TILING = {
+TILING_OPTIONS = {
     "patch_um": PatchUm,
     "patch_px": PatchPx,
     "size": Size,
@@ -75,33 +74,29 @@ ClassFolders = Annotated[
 ]
 WorkerCount = Annotated[int | None, Option("--workers", min=1, max=1024, help="Threads. Default: all cores, up to 32.")]
 
+_GAN_MODEL_CHOICES = [
+    f"{name} (the default of {' and '.join(family.default_of)})" if family.default_of else name
+    for name, family in FAMILIES.items()
+]
+GanModel = Annotated[str | None, Option(help=f"One of {', '.join(_GAN_MODEL_CHOICES)}.")]
 
-def listed(text: str | None) -> tuple[str, ...] | None:
+
+def split_commas(text: str | None) -> tuple[str, ...] | None:
     return None if text is None else tuple(item.strip() for item in text.split(",") if item.strip())
 
 
-def with_tiling(command: Callable[..., None]) -> Callable[..., None]:
+def with_tiling_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options that say how slides are cut. They reach its `**tiling`, unless it has its own."""
 
     @wraps(command)
     def tiling_command(**given: Any) -> None:
-        command(**given | {name: listed(given[name]) for name in ("roi_include", "roi_exclude")})
+        command(**given | {name: split_commas(given[name]) for name in ("roi_include", "roi_exclude")})
 
     *own, _ = (declared := signature(command)).parameters.values()
     added = [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in TILING.items()
+        for name, option in TILING_OPTIONS.items()
         if name not in declared.parameters
     ]
     tiling_command.__signature__ = declared.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
     return tiling_command
-
-
-class SomeFailedError(Exception):
-    """The rest was done. Its text names what failed."""
-
-
-def finish(failures: Sequence[str], heading: str = "Failed", examples: int = MAX_LISTED) -> None:
-    """Name what failed, and exit with 1 if anything did."""
-    if failures:
-        raise SomeFailedError("\n".join(f"{heading}: {failure}" for failure in grouped(failures, examples)))

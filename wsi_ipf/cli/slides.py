@@ -1,16 +1,18 @@
-"""info and tile."""
+"""The commands that read slides: `info`, `tile` and `features`."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.summary import conclude
-from wsi_ipf.core.listing import grouped
-from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.cli.messages import finish_command
+from wsi_ipf.cli.options import split_commas
+from wsi_ipf.core.listing import group_messages
+from wsi_ipf.core.progress import Terminal, pluralise
 
 
 def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: options.Json = False) -> None:
@@ -29,7 +31,7 @@ def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: options.Jso
         print(f"It cannot be tiled: {facts['unusable']}.")
 
 
-@options.with_tiling
+@options.with_tiling_options
 def tile(
     inputs: options.Inputs,
     output: options.Output,
@@ -48,6 +50,44 @@ def tile(
         reporter=Terminal(),
         **tiling,
     )
-    summary = f"{output} holds {counted(len(tiled.store), 'patch')} of {counted(len(tiled.store.entries), 'image')}."
+    summary = (
+        f"{output} holds {pluralise(len(tiled.store), 'patch')} of {pluralise(len(tiled.store.entries), 'image')}."
+    )
     failures = tiled.failures if len(tiled.store) else [*tiled.failures, f"{output}: has no patches."]
-    conclude(output, [*grouped(tiled.empty), f"{summary} See {output / 'quality.html'}"], failures)
+    finish_command(output, [*group_messages(tiled.empty), f"{summary} See {output / 'quality.html'}"], failures)
+
+
+class FeatureFormatChoice(StrEnum):
+    TRIDENT = "trident"
+    STAMP = "stamp"
+
+
+@options.with_tiling_options
+def features(
+    inputs: options.Inputs,
+    output: options.Output,
+    backbone: Annotated[
+        str | None, Option(help="A foundation model such as uni, a timm name, an hf-hub: name or a file of weights.")
+    ] = None,
+    layout: Annotated[
+        FeatureFormatChoice, Option("--format", help="CLAM reads TRIDENT's files.")
+    ] = FeatureFormatChoice.TRIDENT,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    devices: Annotated[str | None, Option(metavar="0", help="A GPU by number, or cpu. Default: the first.")] = None,
+    **tiling: Any,
+) -> None:
+    """Write each slide's patch features to a file that TRIDENT, CLAM or STAMP reads."""
+
+    extracted = wsi_ipf.extract_features(
+        inputs,
+        output,
+        backbone=backbone,
+        format=layout.value,
+        preset=preset,
+        config=config,
+        devices=split_commas(devices),
+        reporter=Terminal(),
+        **tiling,
+    )
+    finish_command(output, [f"{pluralise(len(extracted.files), 'file')} of features in {output}"], extracted.failures)

@@ -8,20 +8,19 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.generator_options import Family
-from wsi_ipf.cli.options import listed
-from wsi_ipf.cli.summary import conclude, summarise_slides
-from wsi_ipf.core.progress import Terminal, counted
+from wsi_ipf.cli.messages import finish_command, print_slide_results
+from wsi_ipf.cli.options import GanModel, split_commas
+from wsi_ipf.core.progress import Terminal, pluralise
 from wsi_ipf.pathology.study.arms import ARMS
 
 
-class Stage(StrEnum):
+class StudyStage(StrEnum):
     TILE = "tile"
 
 
 def demo(output: options.Output = Path("demo")) -> None:
     """Draw a small cohort of lung-like slides and run a study on it."""
-    summarise_slides(wsi_ipf.run_demo(output, reporter=Terminal()))
+    print_slide_results(wsi_ipf.run_demo(output, reporter=Terminal()))
 
 
 def study(
@@ -33,7 +32,7 @@ def study(
     config: options.Config = None,
     positive: options.Positive = None,
     negative: options.Negative = None,
-    classes: options.SeveralClasses = None,
+    classes: options.MulticlassLabels = None,
     exclude: options.Exclude = None,
     labels: Annotated[
         Path | None, Option(metavar="TABLE", help="For a store: the cases to use, with other labels than its own.")
@@ -50,7 +49,7 @@ def study(
     folds: Annotated[int | None, Option(help="Default 5.")] = None,
     site_folds: Annotated[bool, Option("--site-folds", help="Keep each site within one fold.")] = False,
     repeats: Annotated[int | None, Option(help="Fit every classifier this many times.")] = None,
-    gan_model: Family = None,
+    gan_model: GanModel = None,
     features: options.Features = None,
     synthetic: Annotated[
         Path | None, Option(metavar="STORE", help="Pretrain on this set, and train no generators.")
@@ -59,7 +58,7 @@ def study(
     mpp: options.Mpp = None,
     roi_include: options.RoiInclude = None,
     roi_exclude: options.RoiExclude = None,
-    until: Annotated[Stage | None, Option(help="Stop after tiling, to read the quality page.")] = None,
+    until: Annotated[StudyStage | None, Option(help="Stop after tiling, to read the quality page.")] = None,
     skip_failed: Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")] = False,
     different_patients: options.DifferentPatients = False,
     devices: options.Devices = None,
@@ -77,18 +76,18 @@ def study(
         "preset": preset,
         "config": config,
         "positive": positive,
-        "negative": listed(negative),
-        "classes": listed(classes),
-        "exclude": listed(exclude),
-        "arms": listed(arms),
-        "covariates": listed(covariates),
-        "backbones": listed(backbones),
+        "negative": split_commas(negative),
+        "classes": split_commas(classes),
+        "exclude": split_commas(exclude),
+        "arms": split_commas(arms),
+        "covariates": split_commas(covariates),
+        "backbones": split_commas(backbones),
         "folds": folds,
         "seed": seed,
         "site_folds": site_folds or None,
         "repeats": repeats,
         "generator": {"model": gan_model},
-        "tiling": {"roi_include": listed(roi_include), "roi_exclude": listed(roi_exclude)},
+        "tiling": {"roi_include": split_commas(roi_include), "roi_exclude": split_commas(roi_exclude)},
     }
     if print_config:
         print(wsi_ipf.settings_file(**arguments), end="")
@@ -100,12 +99,12 @@ def study(
     arguments["features"] = features
     if until:
         tiled = wsi_ipf.tile_study(cohort, output, **arguments)
-        summary = f"Tiled into {counted(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
-        conclude(output, [summary], tiled.failures + tiled.empty, "Left out")
+        summary = f"Tiled into {pluralise(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
+        finish_command(output, [summary], tiled.failures + tiled.empty, "Left out")
         return
-    arguments |= {"synthetic": synthetic, "different_patients": different_patients, "devices": listed(devices)}
+    arguments |= {"synthetic": synthetic, "different_patients": different_patients, "devices": split_commas(devices)}
     arguments["tasks_per_gpu"] = tasks_per_gpu
     if dry_run:
         wsi_ipf.plan_study(cohort, output, **arguments)
     else:
-        summarise_slides(wsi_ipf.run_study(cohort, output, **arguments))
+        print_slide_results(wsi_ipf.run_study(cohort, output, **arguments))

@@ -8,4 +8,4 @@ Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Hounsfield = NDArray[np.int16]  # z, y, x
-Labels = NDArray[np.uint8]  # z, y, x; 0 is none
+LabelVolume = NDArray[np.uint8]  # z, y, x; 0 is none

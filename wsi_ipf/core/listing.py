@@ -16,14 +16,14 @@ OWN_WORD = re.compile(r"`[^`]*`|(?<![^\s(])[a-z-]{2,}(?=[,;:.)]*(?:\s|$))")
 ROW = re.compile(r"(?:^|\()row (\d+)\b")
 
 
-def in_a_list(names: Iterable[str], most: int = MAX_NAMED, before_last: str = ", ") -> str:
+def join_names(names: Iterable[str], most: int = MAX_NAMED, before_last: str = ", ") -> str:
     names = list(names)
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return before_last.join(filter(None, [", ".join(names[:-1]), *names[-1:]])) or "none"
 
 
-def grouped(messages: Iterable[str], examples: int = MAX_EXAMPLES) -> list[str]:
+def group_messages(messages: Iterable[str], examples: int = MAX_EXAMPLES) -> list[str]:
     """Many that differ only in their rows, files, cases or numbers become the first of them, with a count."""
     kinds = {message: _kind(message) for message in messages}
     alike = defaultdict(list)
@@ -38,8 +38,8 @@ def grouped(messages: Iterable[str], examples: int = MAX_EXAMPLES) -> list[str]:
     return lines
 
 
-def in_grouped_lines(*messages: str) -> str:
-    return "\n".join(grouped(messages))
+def format_messages(*messages: str) -> str:
+    return "\n".join(group_messages(messages))
 
 
 def _kind(message: str) -> str:
@@ -56,8 +56,8 @@ def _where(messages: Sequence[str], examples: int) -> str:
     own = [" ".join(one[opening : len(one) - ending]) for one in words]
     rows = [int(row[1]) for text in own if (row := ROW.search(text))]
     if len(set(rows)) == len(own):
-        return f"rows {in_a_list(_ranges(sorted(rows)), examples)}"
-    return in_a_list((text.partition(": ")[0].removesuffix(":") for text in own), examples)
+        return f"rows {join_names(_ranges(sorted(rows)), examples)}"
+    return join_names((text.partition(": ")[0].removesuffix(":") for text in own), examples)
 
 
 def _shared(lists: Sequence[Sequence[str]]) -> int:

@@ -1,4 +1,4 @@
-"""The one rule for when two ids, labels, sites or folds are the same."""
+"""The rules for when two ids, labels, sites, folds or file names are the same."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ DECIMAL = r"(?<![\w.])(?P<whole>\d+)[.,](?P<fraction>\d+)(?![\d.])"
 PART = re.compile(rf"{DECIMAL}|(?P<number>\d+)|{JOINT}|(?P<sign>\S)")
 
 
-def canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Equal for names that differ only in letter case, width, leading zeros, a final `.0`, or how parts are joined.
 
     `P-009`, `p 9` and `P9` are the same. `1-12` and `11-2` are not, nor `IPF?` and `IPF`, nor `UIP+` and `UIP-`.
@@ -41,17 +41,27 @@ def _plain(character: str) -> str:
     return "" if category == "Cf" else character.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
 
 
-def usual_spellings(names: Iterable[str]) -> dict[str, str]:
+def preferred_spellings(names: Iterable[str]) -> dict[str, str]:
     """Maps `LEEDS` to `Leeds`: each name to the commonest of those that are the same, and then to the shortest."""
     counts = Counter(names)
     usual: dict[str, str] = {}
     ranked = sorted(counts, key=lambda name: (-counts[name], len(name), name))
-    return {name: usual.setdefault(canonical(name), name) for name in ranked}
+    return {name: usual.setdefault(canonical_name(name), name) for name in ranked}
 
 
-def respelled(names: Iterable[str]) -> list[list[str]]:
+def spelling_variants(names: Iterable[str]) -> list[list[str]]:
     """Each group of names that are the same, but are spelled in more than one way."""
     groups = defaultdict(list)
     for name in sorted(set(names)):
-        groups[canonical(name)].append(name)
+        groups[canonical_name(name)].append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def normalise_unicode(text: str) -> str:
+    """One spelling for accented letters, which macOS and Windows store differently."""
+    return unicodedata.normalize("NFC", text)
+
+
+def fold_case(text: str) -> str:
+    """The form in which file names are compared, and ids are hashed. `canonical` says which ids are the same."""
+    return unicodedata.normalize("NFC", text).casefold()

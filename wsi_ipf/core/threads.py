@@ -16,12 +16,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Workers(ThreadPoolExecutor):
+class ThreadPool(ThreadPoolExecutor):
     def __init__(self, count: int | None = None) -> None:
         self.count = count or min(available_cores(), MAX_DEFAULT_WORKERS)
         super().__init__(self.count)
 
-    def stream(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def imap(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Like map, but never far ahead of the consumer, so that memory stays bounded."""
         pending: deque[Future[Result]] = deque()
         for item in items:

@@ -4,12 +4,12 @@ from typing import Any
 
 import lazy_loader
 
-from wsi_ipf.core.extras import require
+from wsi_ipf.core.errors import require_extra
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        require("ct")
+        require_extra("ct")
     return _load(name)

@@ -1,9 +1,9 @@
-from .demo.run import run_demo as run_demo
-from .densities import density as density
-from .measures import nodule_candidates as nodule_candidates
-from .measures import segment_lungs as segment_lungs
-from .scans.info import scan_info as scan_info
-from .scans.reading import read_scan as read_scan
+from .demo import run_demo as run_demo
+from .densitometry import density as density
+from .measurements import segment_lungs as segment_lungs
+from .nodules.candidates import nodule_candidates as nodule_candidates
+from .scans.reader import read_scan as read_scan
+from .scans.reader import scan_info as scan_info
 from .study.prediction import predict as predict
 from .study.run import evaluate as evaluate
 from .study.run import run_study as run_study

@@ -5,23 +5,23 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from wsi_ipf.core.arrays import Floats, Hounsfield, Ints, Labels, Mask
+from wsi_ipf.core.arrays import Floats, Hounsfield, Ints, LabelVolume, Mask
 from wsi_ipf.core.errors import ScanError
 from wsi_ipf.ct.morphology import (
     COARSE_PIXEL_MM,
-    LEFT,
-    RIGHT,
+    LEFT_LUNG,
+    RIGHT_LUNG,
     TISSUE_HU,
-    coarsened,
-    coarsened_labels,
-    convex,
-    depth,
-    grown,
-    trunk,
+    body_mask,
+    convex_hull,
+    dilate,
+    distance_transform,
+    downsample_labels,
+    downsample_slices,
 )
 from wsi_ipf.ct.orientation import has_heart_on_the_right
-from wsi_ipf.ct.pleura import BONE_HU, FAT_HU, find_opacities
-from wsi_ipf.ct.scans.scan import Scan, extent
+from wsi_ipf.ct.pleura import BONE_HU, FAT_HU, find_pleural_opacities
+from wsi_ipf.ct.scans.scan import Scan, bounding_box
 
 LEAST_CM2, LEAST_SHARE = 10, 0.07  # of the body, in the slice with the most lung
 BASES_SHARE = 0.25  # lungs that never take more of the body before the scan ends have not cleared the diaphragm
@@ -47,7 +47,7 @@ BONE_SHARE = 0.005  # of the lungs
 GIVE_A_CHEST = "Give a chest CT, or your own `mask`."
 
 
-def caveats_of(scan: Scan, lungs: Labels) -> dict[str, str]:
+def compute_quality_flags(scan: Scan, lungs: LabelVolume) -> dict[str, str]:
     """`yes` or `no` for each of `caveats.CAVEATS`. They go with every volume."""
     found = {
         "truncated": _cut_at_an_end(scan, lungs) or _cut_by_the_field(scan, lungs),
@@ -58,15 +58,17 @@ def caveats_of(scan: Scan, lungs: Labels) -> dict[str, str]:
     return {name: "yes" if applies else "no" for name, applies in found.items()}
 
 
-def require_chest(scan: Scan, lungs: Labels) -> None:
+def require_chest(scan: Scan, lungs: LabelVolume) -> None:
     areas = _areas_cm2(scan, lungs)
     widest = int(areas.argmax())
     lung = lungs[widest] > 0
     if areas[widest] < LEAST_CM2 or (share := lung.sum() / (lung | (scan.hu[widest] > TISSUE_HU)).sum()) < LEAST_SHARE:
         raise ScanError(f"is no chest: no lungs were found in it. {GIVE_A_CHEST}")
-    inside = np.concatenate([trunk(scan.hu[number] > TISSUE_HU)[lungs[number] > 0] for number in _some_slices(lungs)])
+    inside = np.concatenate(
+        [body_mask(scan.hu[number] > TISSUE_HU)[lungs[number] > 0] for number in _some_slices(lungs)]
+    )
     pixel = float(scan.spacing[1:].mean())
-    wall = scan.hu[widest][grown(lung, WALL_MM / pixel + 1) & ~grown(lung, 1)]
+    wall = scan.hu[widest][dilate(lung, WALL_MM / pixel + 1) & ~dilate(lung, 1)]
     unwalled = np.count_nonzero(wall > TISSUE_HU) < LEAST_WALLED * len(wall) and not _cut_by_the_field(scan, lungs)
     if inside.mean() < LEAST_INSIDE or unwalled:
         raise ScanError(f"is no chest: what is as dense as lung in it lies outside the body. {GIVE_A_CHEST}")
@@ -82,17 +84,17 @@ def require_chest(scan: Scan, lungs: Labels) -> None:
     _require_anatomy(scan, lungs, np.union1d(wide, widest).astype(int))
 
 
-def _require_anatomy(scan: Scan, lungs: Labels, planes: Ints) -> None:
+def _require_anatomy(scan: Scan, lungs: LabelVolume, planes: Ints) -> None:
     """Raise ScanError for air or foam that is as large and as dense as lungs, as in a phantom or a head rest."""
-    hu = coarsened(scan.hu[planes], scan.spacing[1:])
-    sides = coarsened_labels(lungs[planes], hu.shape)
+    hu = downsample_slices(scan.hu[planes], scan.spacing[1:])
+    sides = downsample_labels(lungs[planes], hu.shape)
     pixel_mm = scan.spacing[1:] * scan.hu.shape[1:] / hu.shape[1:]
     lung = sides > 0
     bone = hu > BONE_HU
     if any(_is_skull(plane, pixel_mm) for plane in bone):
         raise ScanError(f"is no chest: like a head, it has a closed ring of bone. {GIVE_A_CHEST}")
-    body = np.array([trunk(plane > TISSUE_HU) for plane in hu])
-    first, last = extent(body.any(0))
+    body = np.array([body_mask(plane > TISSUE_HU) for plane in hu])
+    first, last = bounding_box(body.any(0))
     depth_mm, width_mm = (last + 1 - first) * pixel_mm
     # A field of view that is narrowed to one lung hides the body's shape and its midline.
     if first[1] > 0 and last[1] < body.shape[2] - 1:
@@ -105,10 +107,10 @@ def _require_anatomy(scan: Scan, lungs: Labels, planes: Ints) -> None:
     if has_vessels and np.count_nonzero(bone) > BONE_SHARE * np.count_nonzero(lung):
         return
     # Blur, bullae or osteoporosis can hide either in what is a chest in every other way.
-    smaller_lung = min(np.count_nonzero(sides == side) for side in (RIGHT, LEFT))
+    smaller_lung = min(np.count_nonzero(sides == side) for side in (RIGHT_LUNG, LEFT_LUNG))
     is_wide = width_mm > max(HEAD_MM, CHEST_WIDTH * depth_mm)
     is_filled = 2 * smaller_lung > FILLED_SHARE * np.count_nonzero(body)
-    is_compact = np.count_nonzero(lung) > COMPACT_SHARE * sum(np.count_nonzero(convex(plane)) for plane in lung)
+    is_compact = np.count_nonzero(lung) > COMPACT_SHARE * sum(np.count_nonzero(convex_hull(plane)) for plane in lung)
     if not (is_wide and is_filled and is_compact) or _cut_by_the_field(scan, lungs):
         lack = "no ribs or spine round it" if has_vessels else "no vessels"
         raise ScanError(f"is no chest: like foam in a phantom, what is as dense as lung has {lack}. {GIVE_A_CHEST}")
@@ -117,22 +119,22 @@ def _require_anatomy(scan: Scan, lungs: Labels, planes: Ints) -> None:
 def _is_skull(bone: Mask, pixel_mm: Floats) -> bool:
     """Return whether bone encloses a space of a cranium's size. Ribs cross a slice, so they enclose nothing."""
     enclosed = ndimage.binary_fill_holes(bone) & ~bone
-    return bool(CRANIUM_MM < 2 * depth(enclosed).max() * pixel_mm.mean() < HEAD_MM)
+    return bool(CRANIUM_MM < 2 * distance_transform(enclosed).max() * pixel_mm.mean() < HEAD_MM)
 
 
 def _has_vessels(hu: NDArray[np.float32], lung: Mask, pixel_mm: Floats) -> bool:
     """Return whether the inside of the lungs has spots that are denser than noise would make them."""
     spots = hu > np.array([cv2.medianBlur(plane, 5) for plane in hu]) + VESSEL_HU
-    inner = np.array([depth(plane) for plane in lung]) * pixel_mm.mean() > SURFACE_MM
+    inner = np.array([distance_transform(plane) for plane in lung]) * pixel_mm.mean() > SURFACE_MM
     return bool(np.count_nonzero(spots & inner) > VESSEL_SHARE * np.count_nonzero(inner))
 
 
-def _some_slices(lungs: Labels) -> Ints:
+def _some_slices(lungs: LabelVolume) -> Ints:
     planes = np.flatnonzero(lungs.any((1, 2)))
     return planes[:: max(1, len(planes) // 16)]
 
 
-def _areas_cm2(scan: Scan, lungs: Labels) -> NDArray[np.float64]:
+def _areas_cm2(scan: Scan, lungs: LabelVolume) -> NDArray[np.float64]:
     return np.array([np.count_nonzero(plane) for plane in lungs]) * scan.spacing[1:].prod() / 100
 
 
@@ -143,29 +145,32 @@ def _ends(hu: Hounsfield) -> tuple[int, int]:
     return int(scanned[0]), int(scanned[-1])
 
 
-def _cut_at_an_end(scan: Scan, lungs: Labels) -> bool:
+def _cut_at_an_end(scan: Scan, lungs: LabelVolume) -> bool:
     areas = _areas_cm2(scan, lungs)
     return bool(areas[list(_ends(scan.hu))].max() > CUT_SHARE * areas.max())
 
 
-def _cut_by_the_field(scan: Scan, lungs: Labels) -> bool:
+def _cut_by_the_field(scan: Scan, lungs: LabelVolume) -> bool:
     """Then lung reaches the outline of all that was scanned, with no chest wall between."""
-    rims = {number: depth(convex(scan.hu[number] > TISSUE_HU)).round() == 2 for number in _some_slices(lungs)}
+    rims = {
+        number: distance_transform(convex_hull(scan.hu[number] > TISSUE_HU)).round() == 2
+        for number in _some_slices(lungs)
+    }
     touching = [np.count_nonzero(lungs[number][rim]) for number, rim in rims.items()]
     height_mm = np.count_nonzero(lungs.any((1, 2))) * scan.spacing[0]
     return bool(np.mean(touching) * scan.spacing[1:].mean() * height_mm / 100 > CUT_CM2)
 
 
-def _leaves_out_an_opacity(scan: Scan, lungs: Labels) -> bool:
-    return any((lungs[opacity.voxels] > 0).mean() < KEPT_SHARE for opacity in find_opacities(scan, lungs))
+def _leaves_out_an_opacity(scan: Scan, lungs: LabelVolume) -> bool:
+    return any((lungs[opacity.voxels] > 0).mean() < KEPT_SHARE for opacity in find_pleural_opacities(scan, lungs))
 
 
-def _unequal(scan: Scan, lungs: Labels) -> bool:
+def _unequal(scan: Scan, lungs: LabelVolume) -> bool:
     """As when a whole lobe is airless, or a mass fills an apex, where the ribs are no guide."""
-    right, left = (np.count_nonzero(lungs == side) for side in (RIGHT, LEFT))
+    right, left = (np.count_nonzero(lungs == side) for side in (RIGHT_LUNG, LEFT_LUNG))
     if min(right, left) < UNEQUAL_SHARE * max(right, left):
         return True
-    (_, _, first), (top, _, last) = extent(lungs)
+    (_, _, first), (top, _, last) = bounding_box(lungs)
     step = np.maximum(1, (COARSE_PIXEL_MM / scan.spacing).round().astype(int))
     bottom = max(0, top - int(APEX_MM / scan.spacing[0]))
     box = np.s_[bottom : top + 1 : step[0], :: step[1], first : last + 1 : step[2]]

@@ -9,9 +9,19 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from wsi_ipf.core.arrays import Floats, Ints, Labels, Mask
+from wsi_ipf.core.arrays import Floats, Ints, LabelVolume, Mask
 from wsi_ipf.core.errors import ScanError
-from wsi_ipf.ct.morphology import GAS_HU, LEFT, RIGHT, TISSUE_HU, coarsened, coarsened_labels, convex, depth, trunk
+from wsi_ipf.ct.morphology import (
+    GAS_HU,
+    LEFT_LUNG,
+    RIGHT_LUNG,
+    TISSUE_HU,
+    body_mask,
+    convex_hull,
+    distance_transform,
+    downsample_labels,
+    downsample_slices,
+)
 from wsi_ipf.ct.pleura import BONE_HU
 from wsi_ipf.ct.scans.scan import Scan
 
@@ -48,7 +58,7 @@ def require_axial(scan: Scan) -> None:
     surfaces = [np.count_nonzero(np.diff(tissue, axis=axis)) / spacing[axis] for axis in range(3)]
     if len(tissue) * spacing[0] >= LEAST_LENGTH_MM and surfaces[0] > CROSSWISE * min(surfaces[1:]):
         raise _contradiction("the body does not run from head to feet, as when two axes are exchanged")
-    body = np.array([trunk(plane) for plane in tissue])
+    body = np.array([body_mask(plane) for plane in tissue])
     lung = body & ~tissue & (hu > GAS_HU)
     if np.count_nonzero(lung) <= LUNG_SHARE * np.count_nonzero(body):
         return
@@ -56,9 +66,9 @@ def require_axial(scan: Scan) -> None:
         raise _contradiction("one lung lies in front of the other, as when two axes are exchanged")
 
 
-def require_upright(scan: Scan, lungs: Labels, trust_sides: bool) -> None:
+def require_upright(scan: Scan, lungs: LabelVolume, trust_sides: bool) -> None:
     """Raise ScanError if the header reverses an axis. With `trust_sides`, a heart on the right is the patient's own."""
-    chest = _Chest(scan, lungs)
+    chest = _ChestAnatomy(scan, lungs)
     if chest.is_upside_down():
         raise _contradiction("the chest is upside down, with the apices of the lungs towards the feet")
     if chest.is_back_to_front():
@@ -72,9 +82,9 @@ def require_upright(scan: Scan, lungs: Labels, trust_sides: bool) -> None:
         )
 
 
-def has_heart_on_the_right(scan: Scan, lungs: Labels) -> bool:
+def has_heart_on_the_right(scan: Scan, lungs: LabelVolume) -> bool:
     """Return whether the heart lies on the right between two whole lungs of like size."""
-    return _Chest(scan, lungs).has_heart_on_the_right()
+    return _ChestAnatomy(scan, lungs).has_heart_on_the_right()
 
 
 def _contradiction(finding: str) -> ScanError:
@@ -94,22 +104,22 @@ def _centre(mask: Mask, places: Floats, axis: int) -> float:
     return float(counts @ places / max(1, counts.sum()))
 
 
-class _Chest:
+class _ChestAnatomy:
     """Some coarse slices through the lungs. `y` and `x` run from their middle, in shares of their depth."""
 
-    def __init__(self, scan: Scan, lungs: Labels) -> None:
+    def __init__(self, scan: Scan, lungs: LabelVolume) -> None:
         planes = np.flatnonzero(lungs.any((1, 2)))
         step = max(1, len(planes) // JUDGED_SLICES)
         planes = planes[::step]
-        self.hu = coarsened(scan.hu[planes], scan.spacing[1:])
-        self.sides = coarsened_labels(lungs[planes], self.hu.shape)
+        self.hu = downsample_slices(scan.hu[planes], scan.spacing[1:])
+        self.sides = downsample_labels(lungs[planes], self.hu.shape)
         self.lung = self.sides > 0
         self.areas = np.count_nonzero(self.lung, axis=(1, 2))
         self.wide = self.areas >= 0.3 * self.areas.max()
         self.interval_mm = step * scan.spacing[0]
         self.pixel_mm = scan.spacing[1:] * scan.hu.shape[1:] / self.hu.shape[1:]
-        self.hull = np.array([convex(plane) for plane in self.lung])
-        self.trunk = np.array([trunk(plane > TISSUE_HU) for plane in self.hu])
+        self.hull = np.array([convex_hull(plane) for plane in self.lung])
+        self.trunk = np.array([body_mask(plane > TISSUE_HU) for plane in self.hu])
 
         rows = np.flatnonzero(self.lung[self.wide].any((0, 2)))
         self.depth_mm = max(1, len(rows)) * self.pixel_mm[0]
@@ -122,8 +132,8 @@ class _Chest:
     @cached_property
     def has_whole_wall(self) -> bool:
         """Return whether the ribs are in view all round, as they are not in a scan of the heart or of one lung."""
-        inside = np.array([depth(plane) for plane in self.trunk[self.wide]]) * self.pixel_mm.min()
-        outline = np.array([depth(plane) == 1 for plane in self.hull[self.wide]])
+        inside = np.array([distance_transform(plane) for plane in self.trunk[self.wide]]) * self.pixel_mm.min()
+        outline = np.array([distance_transform(plane) == 1 for plane in self.hull[self.wide]])
         return bool(np.mean(inside[outline] < LEAST_WALL_MM) < 0.2)
 
     def is_upside_down(self) -> bool:
@@ -147,7 +157,7 @@ class _Chest:
             return False
         hull = self.hull[self.wide]
         reach = RIB_REACH * self.depth_mm / self.pixel_mm.mean()
-        near = np.array([depth(~plane, pad=False) < reach for plane in hull])
+        near = np.array([distance_transform(~plane, pad=False) < reach for plane in hull])
         bone = (self.hu[self.wide] > BONE_HU) & near & ~hull & self.trunk[self.wide]
         rows = np.count_nonzero(bone, axis=(0, 2))
         speckle = 0.002 * np.count_nonzero(hull)  # so that a few voxels decide nothing
@@ -157,7 +167,7 @@ class _Chest:
 
     def has_heart_on_the_right(self) -> bool:
         """Return whether what lies between the front halves of two whole lungs is right of their middle."""
-        volumes = [np.count_nonzero(self.sides == side) for side in (RIGHT, LEFT)]
+        volumes = [np.count_nonzero(self.sides == side) for side in (RIGHT_LUNG, LEFT_LUNG)]
         is_whole = np.count_nonzero(self.wide) * self.interval_mm > WHOLE_HEIGHT * self.depth_mm
         if not is_whole or min(volumes) <= ALIKE_SHARE * max(volumes) or not self.has_whole_wall:
             return False
@@ -171,7 +181,7 @@ class _Chest:
 
     def has_raised_right_dome(self) -> bool:
         """Return whether the right lung has shrunk from below, which draws the heart after it."""
-        return self._dome_mm(RIGHT) > self._dome_mm(LEFT) + RAISED_MM
+        return self._dome_mm(RIGHT_LUNG) > self._dome_mm(LEFT_LUNG) + RAISED_MM
 
     def _dome_mm(self, side: int) -> float:
         """Return the height of the diaphragm under the tall part of a lung."""
@@ -182,7 +192,7 @@ class _Chest:
     def _taper(self) -> float:
         """Return how much further from the midline the lungs lie in their lowest quarter than in their highest."""
         total = 0.0
-        for side, outwards in ((RIGHT, -1), (LEFT, 1)):
+        for side, outwards in ((RIGHT_LUNG, -1), (LEFT_LUNG, 1)):
             lung = self.sides == side
             areas = np.count_nonzero(lung, axis=(1, 2))
             lung = lung[areas > 0.1 * areas.max()]

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from wsi_ipf.core.arrays import Floats, Labels, Mask
-from wsi_ipf.ct.morphology import LEFT, RIGHT, coarsened, coarsened_labels, convex
+from wsi_ipf.core.arrays import Floats, LabelVolume, Mask
+from wsi_ipf.ct.morphology import LEFT_LUNG, RIGHT_LUNG, convex_hull, downsample_labels, downsample_slices
 from wsi_ipf.ct.scans.scan import Scan
 
 FAT_HU, BONE_HU = -50, 170
@@ -27,39 +27,39 @@ BEHIND = (DEGREES >= 0) & (DEGREES <= 90)  # clear of the spine, the heart and t
 RAYS_BETWEEN_RIBS = 15
 
 
-class Opacity(NamedTuple):
+class PleuralOpacity(NamedTuple):
     side: int
     voxels: Mask
-    in_the_lung: bool  # lung lies above, below and in front of it, so it is neither fluid nor the heart
+    is_intrapulmonary: bool  # lung lies above, below and in front of it, so it is neither fluid nor the heart
 
 
-def find_opacities(scan: Scan, lungs: Labels) -> list[Opacity]:
+def find_pleural_opacities(scan: Scan, lungs: LabelVolume) -> list[PleuralOpacity]:
     """Those that lie between aerated lung and the ribs, whether or not the mask holds them."""
-    tissue = coarsened(scan.hu, scan.spacing[1:])
+    tissue = downsample_slices(scan.hu, scan.spacing[1:])
     bone = ndimage.maximum_filter1d(_bone(scan, tissue, lungs), 2 * int(RIB_REACH_MM / scan.spacing[0]) + 1, axis=0)
     found = []
-    for side in (RIGHT, LEFT):
+    for side in (RIGHT_LUNG, LEFT_LUNG):
         if (lung := (lungs == side) & (scan.hu < FAT_HU)).any():
-            found += _opacities(_Rays(scan, lung, side), tissue, bone)
+            found += _opacities(_RayFan(scan, lung, side), tissue, bone)
     return found
 
 
-def _bone(scan: Scan, tissue: NDArray[np.float32], lungs: Labels) -> Mask:
+def _bone(scan: Scan, tissue: NDArray[np.float32], lungs: LabelVolume) -> Mask:
     """Vessels that hold contrast are as dense, but lie within a lung's outline or are small."""
-    small = coarsened_labels(lungs, tissue.shape)
-    outlines = np.array([convex(plane == RIGHT) | convex(plane == LEFT) for plane in small])
+    small = downsample_labels(lungs, tissue.shape)
+    outlines = np.array([convex_hull(plane == RIGHT_LUNG) | convex_hull(plane == LEFT_LUNG) for plane in small])
     parts = ndimage.label((tissue > BONE_HU) & ~outlines, np.ones((3, 3, 3)))[0]
     ml = np.bincount(parts.ravel()) * scan.voxel_ml * lungs.size / tissue.size
     return (ml > LEAST_BONE_ML)[parts] & (parts > 0)
 
 
-class _Rays:
+class _RayFan:
     """The same fan in every slice. Distances along it are in mm, and come as slices x rays."""
 
     def __init__(self, scan: Scan, lung: Mask, side: int) -> None:
         self.lung, self.side, self.interval_mm = lung, side, float(scan.spacing[0])
         self.middle = np.array(ndimage.center_of_mass(lung.sum(0)))
-        angles, outwards = np.radians(DEGREES), -1 if side == RIGHT else 1
+        angles, outwards = np.radians(DEGREES), -1 if side == RIGHT_LUNG else 1
         self.pixels_a_mm = np.column_stack([np.cos(angles), outwards * np.sin(angles)]) / scan.spacing[1:]
 
     def through(self, volume: NDArray[Any]) -> NDArray[Any]:
@@ -78,7 +78,7 @@ class _Rays:
         return found > 0
 
 
-def _opacities(rays: _Rays, tissue: NDArray[np.float32], bone: Mask) -> list[Opacity]:
+def _opacities(rays: _RayFan, tissue: NDArray[np.float32], bone: Mask) -> list[PleuralOpacity]:
     edge = (rays.through(rays.lung) * RADII_MM).max(2)
     beyond = RADII_MM - edge[..., None]
     stops = (rays.through(bone) & (beyond > 0)) | ((rays.through(tissue) < FAT_HU) & (beyond > BLURRED_EDGE_MM))
@@ -94,7 +94,7 @@ def _opacities(rays: _Rays, tissue: NDArray[np.float32], bone: Mask) -> list[Opa
     wall -= np.quantile((wall - edge)[judged], 0.25)  # the muscle of a healthy wall
     window = (round(8 / rays.interval_mm) | 1, 5)
     thickness = ndimage.median_filter((wall - edge) * judged, window)
-    if rays.side == LEFT:  # the heart, which runs on to the mediastinum
+    if rays.side == LEFT_LUNG:  # the heart, which runs on to the mediastinum
         thickness[np.logical_and.accumulate((thickness > THIN_MM)[:, ::-1], 1)[:, ::-1] & ~BEHIND] = 0
     if rays.interval_mm > RIB_REACH_MM / 2:  # the nearest ribs are then those of the same slice
         thickness = ndimage.grey_opening(thickness, (1, RAYS_BETWEEN_RIBS)) * (sections > sections.max() / 3)
@@ -106,6 +106,6 @@ def _opacities(rays: _Rays, tissue: NDArray[np.float32], bone: Mask) -> list[Opa
     found = []
     for number in 1 + np.flatnonzero(areas > LEAST_CM2):
         own = parts == number
-        in_the_lung = dented[own].mean() > 0.5 and not own[:, -1].any()
-        found.append(Opacity(rays.side, rays.voxels(own, edge - 1, wall), bool(in_the_lung)))
+        is_intrapulmonary = dented[own].mean() > 0.5 and not own[:, -1].any()
+        found.append(PleuralOpacity(rays.side, rays.voxels(own, edge - 1, wall), bool(is_intrapulmonary)))
     return found

@@ -1,5 +1,6 @@
 """Finding a backbone and its pretrained weights: by name, on the hub, or in a file."""
 
+import pickle
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,18 +9,23 @@ from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
-from classify.backbones import Encoder
-from classify.own_networks import NotRegisteredError, definition, is_own, timm_config
+from classify.backbones import Encoder, UnknownNetworkError, is_custom_network, network_definition, timm_config
 from classify.settings import EncoderSettings, Normalisation
-from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.digests import digest, full_file_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.experiment.foundation import FOUNDATIONS, SAFETENSORS, foundation_named
-from wsi_ipf.experiment.hub import HUB, WEIGHTS_FILES, WeightsError, from_hub, on_this_machine, weights_name
-from wsi_ipf.experiment.weight_files import PICKLES, tensor_names
+from wsi_ipf.experiment.foundation_models import FOUNDATION_MODELS, SAFETENSORS_FILE, find_foundation_model
+from wsi_ipf.experiment.hub import (
+    HUB_PREFIX,
+    WEIGHTS_FILES,
+    WeightsError,
+    fetch_hub_file,
+    find_local_hub_file,
+    weights_file_name,
+)
 
 # timm's default weights for a name can change between releases.
 PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
@@ -32,6 +38,8 @@ CONFIG_FILE = "config.json"
 BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
 
 Parameters = dict[str, torch.nn.Parameter]
+
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 
 class BackboneSettings(Settings):
@@ -69,11 +77,11 @@ def find_backbone(
     model keeps its own size.
     """
     repository = file = None
-    if foundation := foundation_named(name):
+    if foundation := find_foundation_model(name):
         name, encoder, repository = foundation.name, foundation.encoder, foundation.repository
-    elif name.startswith(HUB):
-        repository = name.removeprefix(HUB)
-        encoder = _described(from_hub(repository, CONFIG_FILE), input_px)
+    elif name.startswith(HUB_PREFIX):
+        repository = name.removeprefix(HUB_PREFIX)
+        encoder = _described(fetch_hub_file(repository, CONFIG_FILE), input_px)
     elif _is_local(name):
         name, encoder, file = _local(name, input_px)
     else:
@@ -81,7 +89,7 @@ def find_backbone(
     encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
     try:
         encoder, untrained, code = _fitted_to_size(encoder)
-    except NotRegisteredError as error:
+    except UnknownNetworkError as error:
         raise InputError(f"{name}: {error}") from error
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
@@ -93,9 +101,9 @@ def find_backbone(
         file = _declared_weights(name)
     if not file and not repository:
         raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
-    file = file or from_hub(str(repository), weights_name(str(repository)))
+    file = file or fetch_hub_file(str(repository), weights_file_name(str(repository)))
     try:
-        stored = [key for key in tensor_names(file) if not key.endswith(BUFFERS)]
+        stored = [key for key in read_tensor_names(file) if not key.endswith(BUFFERS)]
         # timm loads some models leniently, and would leave random weights in place.
         built = dict(_seeded(encoder, file).backbone.named_parameters())
         for key, loaded in built.items():
@@ -112,18 +120,22 @@ def find_backbone(
             "Check the file, and set backbone_arguments if the model's page builds it with arguments. "
             "Name a foundation model before its file, as in uni=FILE."
         ) from error
-    return Backbone(BackboneSettings(name=name, encoder=encoder, weights=whole_digest(file), code=code), file)
+    return Backbone(BackboneSettings(name=name, encoder=encoder, weights=full_file_digest(file), code=code), file)
 
 
 def _fitted_to_size(encoder: EncoderSettings) -> tuple[EncoderSettings, Parameters, str | None]:
     """At a size that it sees whole, with its random weights, and the digest of its code if that is the user's."""
     network = _seeded(encoder, None)
     if (encoder.architecture, encoder.size) != AS_PUBLISHED:
-        size = network.size_seen_whole(encoder.size)
+        size = network.uncropped_input_size(encoder.size)
         if size != encoder.size:
             encoder = replace(encoder, size=size)
             network = _seeded(encoder, None)
-    code = digest(definition(encoder.architecture, network.backbone)) if is_own(encoder.architecture) else None
+    code = (
+        digest(network_definition(encoder.architecture, network.backbone))
+        if is_custom_network(encoder.architecture)
+        else None
+    )
     return encoder, dict(network.backbone.named_parameters()), code
 
 
@@ -136,13 +148,13 @@ def _declared_weights(name: str) -> Path:
     return Path(file)
 
 
-def check_registered(backbone: BackboneSettings | None, model: Path, warn: Callable[[str], None]) -> None:
+def check_custom_network(backbone: BackboneSettings | None, model: Path, warn: Callable[[str], None]) -> None:
     """A model holds its weights, but not the code of a user's own network."""
     if not (backbone and backbone.code):
         return
     try:
         code = _fitted_to_size(backbone.encoder)[2]
-    except NotRegisteredError as error:
+    except UnknownNetworkError as error:
         raise InputError(f"{model}: is built on a network that is not registered here. {error}") from error
     if code != backbone.code:
         warn(f"The code of {backbone.encoder.architecture} is not what {model} was trained with. Check what changed.")
@@ -160,9 +172,9 @@ def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
         return replace(encoder, arguments={"global_pool": "avg", "fc_norm": False}), repository
     try:
         config = timm_config(f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name)
-    except (RuntimeError, NotRegisteredError) as error:  # the first is timm's, for an unknown tag
-        cause = error if isinstance(error, NotRegisteredError) else f"timm has no model named {name}."
-        raise InputError(f"{cause} Or try one of {', '.join([DINOV2, *PINNED_TAGS, *FOUNDATIONS])}.") from error
+    except (RuntimeError, UnknownNetworkError) as error:  # the first is timm's, for an unknown tag
+        cause = error if isinstance(error, UnknownNetworkError) else f"timm has no model named {name}."
+        raise InputError(f"{cause} Or try one of {', '.join([DINOV2, *PINNED_TAGS, *FOUNDATION_MODELS])}.") from error
     tagged = f"{config.architecture}.{config.tag}" if config.tag else str(config.architecture)
     return EncoderSettings(tagged, input_px), config.hf_hub_id
 
@@ -175,7 +187,7 @@ def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
         file = next(filter(Path.is_file, usual), usual[0])
     if not file.is_file():
         raise WeightsError(f"{file}: no such file of weights. Check the path.")
-    if foundation := foundation_named(architecture):
+    if foundation := find_foundation_model(architecture):
         return foundation.name, foundation.encoder, file
     name = file.parent.resolve().name if file.name in WEIGHTS_FILES else file.stem
     if not architecture and (file.parent / CONFIG_FILE).is_file():
@@ -195,8 +207,8 @@ def _of_architecture(architecture: str, file: Path, input_px: int) -> EncoderSet
         config = _config(beside)
         if config.get("architecture", untagged) == untagged and "mean" in config.get("pretrained_cfg", config):
             return _described(beside, input_px, encoder.architecture)
-    published = on_this_machine(repository, SAFETENSORS) if repository else None
-    if tag or is_own(architecture) or (published and whole_digest(published) == whole_digest(file)):
+    published = find_local_hub_file(repository, SAFETENSORS_FILE) if repository else None
+    if tag or is_custom_network(architecture) or (published and full_file_digest(published) == full_file_digest(file)):
         return encoder
     default = timm_config(encoder.architecture)
     raise InputError(
@@ -227,16 +239,33 @@ def _described(path: Path, input_px: int, architecture: str | None = None) -> En
         raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
 
 
-def hub_files(name: str) -> list[tuple[str, str]]:
+def backbone_hub_files(name: str) -> list[tuple[str, str]]:
     """The repository and name of each file that a backbone needs from the hub."""
-    if foundation := foundation_named(name):
-        return [(foundation.repository, weights_name(foundation.repository))]
-    if name.startswith(HUB):
-        repository = name.removeprefix(HUB)
-        return [(repository, CONFIG_FILE), (repository, weights_name(repository))]
+    if foundation := find_foundation_model(name):
+        return [(foundation.repository, weights_file_name(foundation.repository))]
+    if name.startswith(HUB_PREFIX):
+        repository = name.removeprefix(HUB_PREFIX)
+        return [(repository, CONFIG_FILE), (repository, weights_file_name(repository))]
     published = None if _is_local(name) else _named(name, 0)[1]
-    return [(published, SAFETENSORS)] if published else []
+    return [(published, SAFETENSORS_FILE)] if published else []
 
 
 def _is_local(name: str) -> bool:
-    return "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLES)
+    return "=" in name or Path(name).is_dir() or Path(name).suffix.lower() in (".safetensors", *PICKLE_SUFFIXES)
+
+
+def read_tensor_names(file: Path) -> list[str]:
+    """Refuses a pickle of anything but tensors, so call it before the file goes to timm."""
+    if file.suffix.lower() not in PICKLE_SUFFIXES:
+        with safe_open(file, "pt") as opened:
+            return list(opened.keys())
+    try:
+        content = torch.load(file, map_location="meta", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, IndexError, OSError) as error:
+        raise InputError(
+            f"{file}: is damaged, or is a pickle of more than tensors, which could run code. Download it again; "
+            "or, if you trust it, save its state dict alone with safetensors.torch.save_file."
+        ) from error
+    if not isinstance(content, Mapping):
+        raise InputError(f"{file}: holds no state dict. Save one with torch.save(model.state_dict(), FILE).")
+    return list(content.get("state_dict", content))

@@ -5,34 +5,34 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Protocol
 
-from wsi_ipf.core.listing import in_a_list
-from wsi_ipf.core.names import canonical, respelled
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import canonical_name, spelling_variants
 
 ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)  # how a spreadsheet saves a long id
 
 
-class Labelled(Protocol):
+class HasCaseAndLabel(Protocol):
     @property
     def case(self) -> str: ...
     @property
     def label(self) -> str: ...
 
 
-def case_problems(rows: Iterable[Labelled]) -> list[str]:
+def case_problems(rows: Iterable[HasCaseAndLabel]) -> list[str]:
     labels: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         if row.case:
             labels[row.case].add(row.label)
     problems = [
-        f"case {case} has the labels {in_a_list(sorted(found - {''}), before_last=' and ')}; "
+        f"case {case} has the labels {join_names(sorted(found - {''}), before_last=' and ')}; "
         "a case is a patient, and has one label"
         for case, found in labels.items()
-        if len(set(map(canonical, found - {""}))) > 1
+        if len(set(map(canonical_name, found - {""}))) > 1
     ]
     problems += [
         f"cases {' and '.join(found)} differ only in letter case, punctuation or zeros, so they may be one patient; "
         "spell one patient one way, or rename one"
-        for found in respelled(labels)
+        for found in spelling_variants(labels)
     ]
     problems += [
         f"case {case} is a number that a spreadsheet has rounded, so patients may have merged; format ids as text"

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wsi_ipf.workflow.records import Record
+from wsi_ipf.workflow.artifacts import Record
 
 
-class CtSettings(Record):
+class CtModelSettings(Record):
     method: str
     recipe: Mapping[str, Any]

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from wsi_ipf.core.names import canonical, usual_spellings
-from wsi_ipf.core.tables import NO_VALUE
+from wsi_ipf.core.names import canonical_name, preferred_spellings
+from wsi_ipf.core.tables import NO_VALUE_PATTERN
 
-MISSING = frozenset(
+MISSING_VALUES = frozenset(
     {"", "na", "nan", "none", "null", "-", "?"}
 )  # canonical forms of how programs and people mark no value
-FOLDS_BESIDE_SITES = "it has a `fold` column; remove it, or drop --site-folds"
+FOLD_COLUMN_CONFLICT = "it has a `fold` column; remove it, or drop --site-folds"
 
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
@@ -36,11 +36,11 @@ def site_folds(
     """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
     named = defaultdict(set)
     for case, site in given:
-        named[case].add("" if NO_VALUE.fullmatch(site) else canonical(site))
+        named[case].add("" if NO_VALUE_PATTERN.fullmatch(site) else canonical_name(site))
     problems = [
         f"case {case} needs one `site` in all its rows"
         for case, sites in named.items()
-        if len(sites) > 1 or sites & MISSING
+        if len(sites) > 1 or sites & MISSING_VALUES
     ]
     site_of = {case: max(sites) for case, sites in sorted(named.items())}
     held: list[Counter[str]] = [Counter() for _ in range(count)]
@@ -68,7 +68,7 @@ def choose_folds(
 ) -> tuple[dict[str, str], list[str]]:
     """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
     rows, named = list(given), defaultdict(set)
-    spelling = usual_spellings(fold for _, fold in rows)
+    spelling = preferred_spellings(fold for _, fold in rows)
     for case, fold in rows:
         named[case].add(spelling[fold])
     if not any(fold for folds in named.values() for fold in folds):
@@ -80,7 +80,7 @@ def choose_folds(
     problems = [
         f"case {case} needs the same `fold` in all its rows, and not a missing value"
         for case, folds in named.items()
-        if len(folds) > 1 or canonical(max(folds)) in MISSING or NO_VALUE.fullmatch(max(folds))
+        if len(folds) > 1 or canonical_name(max(folds)) in MISSING_VALUES or NO_VALUE_PATTERN.fullmatch(max(folds))
     ]
     chosen = {case: max(folds) for case, folds in named.items()}
     return chosen, problems + _untrainable(classes, chosen, "fold")

@@ -8,42 +8,42 @@ from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.experiment.foundation import SAFETENSORS, STATE_DICT, foundation_at
+from wsi_ipf.experiment.foundation_models import SAFETENSORS_FILE, STATE_DICT_FILE, foundation_model_for_repository
 
-HUB, WEIGHTS_FILES = "hf-hub:", (SAFETENSORS, STATE_DICT)
-FOLDER_VARIABLE = "WSI_IPF_WEIGHTS"
+HUB_PREFIX, WEIGHTS_FILES = "hf-hub:", (SAFETENSORS_FILE, STATE_DICT_FILE)
+WEIGHTS_DIR_VARIABLE = "WSI_IPF_WEIGHTS"
 
 
 class WeightsError(InputError):
     """Pretrained weights are neither on this machine nor within its reach."""
 
 
-def weights_name(repository: str) -> str:
+def weights_file_name(repository: str) -> str:
     """The file that is on this machine already, or else the one that the repository publishes."""
-    if present := next((name for name in WEIGHTS_FILES if on_this_machine(repository, name)), None):
+    if present := next((name for name in WEIGHTS_FILES if find_local_hub_file(repository, name)), None):
         return present
-    if foundation := foundation_at(repository):
+    if foundation := foundation_model_for_repository(repository):
         return foundation.file
     if not repository.startswith("timm/"):  # timm's own all have safetensors
         with suppress(Exception):  # `from_hub` explains a hub that is out of reach
-            if not file_exists(repository, SAFETENSORS) and file_exists(repository, STATE_DICT):
-                return STATE_DICT
-    return SAFETENSORS
+            if not file_exists(repository, SAFETENSORS_FILE) and file_exists(repository, STATE_DICT_FILE):
+                return STATE_DICT_FILE
+    return SAFETENSORS_FILE
 
 
-def on_this_machine(repository: str, name: str) -> Path | None:
-    fetched = Path(folder) / repository / name if (folder := os.environ.get(FOLDER_VARIABLE)) else None
+def find_local_hub_file(repository: str, name: str) -> Path | None:
+    fetched = Path(folder) / repository / name if (folder := os.environ.get(WEIGHTS_DIR_VARIABLE)) else None
     if fetched and fetched.is_file():
         return fetched
     cached = try_to_load_from_cache(repository, name)
     return Path(cached) if isinstance(cached, str) else None
 
 
-def from_hub(repository: str, name: str) -> Path:
+def fetch_hub_file(repository: str, name: str) -> Path:
     try:
-        return on_this_machine(repository, name) or Path(hf_hub_download(repository, name))
+        return find_local_hub_file(repository, name) or Path(hf_hub_download(repository, name))
     except Exception as error:  # the hub's errors depend on its version and on its HTTP library
-        known, access = foundation_at(repository), ""
+        known, access = foundation_model_for_repository(repository), ""
         if isinstance(error, GatedRepoError) or (known and known.gated):
             access = (
                 f"The model is gated: ask for access at https://huggingface.co/{repository}, wait until it is granted, "
@@ -52,6 +52,6 @@ def from_hub(repository: str, name: str) -> Path:
         raise WeightsError(
             f"{name} of {repository} is not on this machine and could not be downloaded ({type(error).__name__}). "
             f"{access}If this machine has no internet, run `wsi-ipf weights fetch --backbones "
-            f"{known.name if known else HUB + repository} -o DIR` on one that has. "
-            f"Copy DIR here, and set {FOLDER_VARIABLE} to it."
+            f"{known.name if known else HUB_PREFIX + repository} -o DIR` on one that has. "
+            f"Copy DIR here, and set {WEIGHTS_DIR_VARIABLE} to it."
         ) from error

@@ -10,8 +10,8 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from wsi_ipf.core.files import write_text
-from wsi_ipf.core.progress import counted
-from wsi_ipf.experiment.marks import MARKS
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 
 SECTION = re.compile(r'<h2(?: id="([^"]*)")?>(.*?)</h2>')
 CONTENTS = '<nav class="contents"></nav>'
@@ -29,16 +29,16 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "probability": probability_text, "counted": counted}
-    environment.globals["MARKS"] = MARKS
+    environment.filters |= {"metric": format_metric, "probability": format_probability, "pluralise": pluralise}
+    environment.globals["RESULT_CAVEATS"] = RESULT_CAVEATS
     return environment
 
 
-def figure(value: float | None) -> str:
+def format_metric(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 
 
-def probability_text(probability: float, digits: int = 2) -> str:
+def format_probability(probability: float, digits: int = 2) -> str:
     """Return a probability in so many digits. Rounding never lifts one to the threshold that it missed."""
     from classify.metrics import THRESHOLD  # it loads scipy, which `tile` and an idle study do without
 
@@ -47,7 +47,7 @@ def probability_text(probability: float, digits: int = 2) -> str:
     return f"{probability:.{digits}f}"
 
 
-def render(template: str, path: Path, **values: object) -> None:
+def render_page(template: str, path: Path, **values: object) -> None:
     write_text(path, _with_contents(_environment().get_template(template).render(values)))
 
 
@@ -65,7 +65,7 @@ def _with_contents(page: str) -> str:
     return page.replace(CONTENTS, listed if len(links) in SECTIONS_LISTED else "", 1)
 
 
-def embedded(image: Image.Image, kind: str = "png") -> str:
+def image_data_url(image: Image.Image, kind: str = "png") -> str:
     """A data URL, so that the page is one file."""
     buffer = io.BytesIO()
     image.convert("RGB").save(buffer, kind, quality=82)

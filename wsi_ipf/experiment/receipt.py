@@ -15,17 +15,16 @@ from pydantic import ValidationError
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.files import read_json, write_text
-from wsi_ipf.core.log import LOG
-from wsi_ipf.experiment.results import METRICS, Results
-from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.board import BOARD, WORK
-from wsi_ipf.workflow.records import Record
+from wsi_ipf.core.progress import LOG_FILE
+from wsi_ipf.experiment.results import METRICS_JSON, Results
+from wsi_ipf.workflow.artifacts import Artifact, Record
+from wsi_ipf.workflow.progress_file import TASK_LIST_FILE, WORK_DIR
 
 if TYPE_CHECKING:
     import pandas as pd
 
-RECEIPT = f"{WORK}/.receipt.json"
-WRITTEN_BY_EVERY_RUN = (LOG, BOARD, "__pycache__")  # as are the locks, whose names start with a dot
+RECEIPT = f"{WORK_DIR}/.receipt.json"
+WRITTEN_BY_EVERY_RUN = (LOG_FILE, TASK_LIST_FILE, "__pycache__")  # as are the locks, whose names start with a dot
 
 
 def stamps(paths: Iterable[Path]) -> dict[str, str]:
@@ -73,7 +72,7 @@ class Receipt(Record):
             key=Artifact.open(results.path).key,
             tasks=tasks,
             failures=results.failures,
-            marks=results.marks,
+            marks=results.caveat_keys,
             tables=json.dumps(tables),
         )
         text = receipt.model_dump_json()
@@ -90,7 +89,7 @@ class Receipt(Record):
             return None
 
     def results(self, folder: Path) -> Results:
-        return Results(folder, _Tables(self.tables), read_json(folder / METRICS), self.failures, self.marks)
+        return Results(folder, _Tables(self.tables), read_json(folder / METRICS_JSON), self.failures, self.marks)
 
 
 class _Tables(Mapping[str, "pd.DataFrame"]):

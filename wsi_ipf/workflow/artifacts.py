@@ -1,4 +1,4 @@
-"""Folders with a manifest."""
+"""Artifacts: folders with a manifest, and typed views of what it records."""
 
 import json
 import platform
@@ -10,12 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.records import Record
 
 Typed = TypeVar("Typed", bound=BaseModel)
 
@@ -24,7 +23,7 @@ MANIFEST = "manifest.json"
 FIELDS = {"wsi_ipf_format": int, "kind": str, "key": str} | dict.fromkeys(
     ("settings", "versions", "details", "lineage"), dict
 )
-MEET_NEW_INPUT = ("model", "generator")  # kinds whose lineage is compared with images that come later
+KINDS_WITH_PATCH_FINGERPRINTS = ("model", "generator")  # kinds whose lineage is compared with images that come later
 PACKAGES = (
     "wsi-ipf",
     "torch",
@@ -38,8 +37,14 @@ PACKAGES = (
 )
 
 
+class Record(BaseModel):
+    """A field that a released version did not write needs a default, which says what that version did."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
 @cache
-def versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -47,7 +52,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-class FileFacts(Record):
+class FileChecksum(Record):
     size: int
     digest: str
 
@@ -58,7 +63,7 @@ class Provenance(Record):
     version: int  # of its step
     inputs: dict[str, str]  # their keys
     details: str  # a digest of the manifest's
-    files: dict[str, FileFacts]  # what it wrote at the top of its folder
+    files: dict[str, FileChecksum]  # what it wrote at the top of its folder
     released_key: str | None = None  # its key in version 0.1, if that made it
 
 
@@ -140,7 +145,7 @@ class Artifact:
         return Lineage.from_json(self.manifest["lineage"])
 
 
-def kind_of(path: Path) -> str | None:
+def artifact_kind(path: Path) -> str | None:
     """The kind of artifact in a folder, if there is one."""
     manifest = _parsed(path)
     return manifest.get("kind") if manifest and (_is_newer(manifest) or _is_whole(manifest)) else None
@@ -155,9 +160,9 @@ def _is_whole(manifest: Mapping[str, Any]) -> bool:
     return typed and Lineage().to_json().keys() <= manifest["lineage"].keys()
 
 
-def is_damaged(path: Path) -> bool:
+def has_damaged_manifest(path: Path) -> bool:
     """Whether the folder has a manifest that cannot be read. Another program's is not damaged."""
-    if not (path / MANIFEST).is_file() or kind_of(path):
+    if not (path / MANIFEST).is_file() or artifact_kind(path):
         return False
     manifest = _parsed(path)
     return not manifest or "wsi_ipf_format" in manifest
@@ -171,7 +176,7 @@ def _parsed(path: Path) -> dict[str, Any] | None:
     return manifest if isinstance(manifest, dict) else None
 
 
-def new_manifest(
+def build_manifest(
     kind: str,
     key: str = "",
     settings: Mapping[str, Any] | None = None,
@@ -184,9 +189,11 @@ def new_manifest(
         "kind": kind,
         "key": key,
         "settings": settings or {},
-        "versions": versions(),
+        "versions": package_versions(),
         "details": details or {},
-        "lineage": (lineage if kind in MEET_NEW_INPUT else lineage.without_cuttings()).to_json(),
+        "lineage": (
+            lineage if kind in KINDS_WITH_PATCH_FINGERPRINTS else lineage.without_patch_fingerprints()
+        ).to_json(),
     }
 
 
@@ -198,4 +205,4 @@ def write_manifest(
     lineage: Lineage | None = None,
     details: Mapping[str, Any] | None = None,
 ) -> None:
-    write_json(folder / MANIFEST, new_manifest(kind, key, settings, lineage, details))
+    write_json(folder / MANIFEST, build_manifest(kind, key, settings, lineage, details))

@@ -13,7 +13,7 @@ import dask.config
 from distributed import Client, Future, KilledWorker, Nanny, Scheduler, Security, SpecCluster, as_completed, get_worker
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.progress import Update
+from wsi_ipf.core.progress import ProgressCallback
 from wsi_ipf.core.threads import available_cores
 from wsi_ipf.workflow.machines import Machines
 
@@ -31,7 +31,7 @@ class WorkerLostError(InputError):
 
 
 @contextmanager
-def connected(machines: Machines) -> Iterator[Client]:
+def connect_client(machines: Machines) -> Iterator[Client]:
     with ExitStack() as stack:
         cluster = machines.scheduler or stack.enter_context(_local_cluster(machines.workers))
         try:
@@ -68,14 +68,14 @@ def _seen_alone(device: str) -> str:
     return os.environ[VISIBLE].split(",")[int(number)].strip() if VISIBLE in os.environ else number
 
 
-def submit(client: Client, name: str, function: Callable[..., Any], *arguments: object) -> "Future[Any]":
+def submit_call(client: Client, name: str, function: Callable[..., Any], *arguments: object) -> "Future[Any]":
     """The function must be a module's own, and every path absolute."""
     torch = sys.modules.get("torch")
     call = _Call(function, arguments, torch.get_num_threads() if torch else 0)
     return client.submit(call, key=f"{name}-{uuid4().hex}")
 
 
-def result_of(future: "Future[Any]") -> Any:
+def future_result(future: "Future[Any]") -> Any:
     try:
         return future.result()
     except KilledWorker as error:
@@ -86,14 +86,14 @@ def result_of(future: "Future[Any]") -> Any:
 
 
 def map_on_workers(
-    machines: Machines, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]], update: Update
+    machines: Machines, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]], update: ProgressCallback
 ) -> list[Result]:
     """The result of each call, in order."""
-    with connected(machines) as client:
-        futures = [submit(client, function.__name__, function, *arguments) for arguments in calls]
+    with connect_client(machines) as client:
+        futures = [submit_call(client, function.__name__, function, *arguments) for arguments in calls]
         results = {}
         for future in as_completed(futures, loop=client.loop):
-            results[future.key] = result_of(future)
+            results[future.key] = future_result(future)
             update(len(results), len(futures))
         return [results[future.key] for future in futures]
 

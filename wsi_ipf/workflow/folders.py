@@ -9,15 +9,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, is_damaged, kind_of, write_manifest
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, artifact_kind, has_damaged_manifest, write_manifest
 
-LOCK, PARTIAL = ".lock", ".partial-"
-KEY_IN_NAME = 12  # characters
+LOCK_FILE, PARTIAL_INFIX = ".lock", ".partial-"
+SHORT_KEY_LENGTH = 12  # characters
 LOCK_WAIT_SECONDS = 0.3  # `status` takes a lock for an instant, to see whether it is free
 
 
 @contextmanager
-def locked(lock_file: Path, shown: Path) -> Iterator[None]:
+def hold_lock(lock_file: Path, shown: Path) -> Iterator[None]:
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
     try:
@@ -40,36 +40,36 @@ def is_locked(lock_file: Path) -> bool:
         return True
 
 
-def partial_of(path: Path, key: str) -> Path:
+def partial_path(path: Path, key: str) -> Path:
     """Where an artifact is until it is whole."""
     target = path.resolve()
-    return target.with_name(f"{target.name}{PARTIAL}{key[:KEY_IN_NAME]}")
+    return target.with_name(f"{target.name}{PARTIAL_INFIX}{key[:SHORT_KEY_LENGTH]}")
 
 
-def lock_of(partial: Path) -> Path:
+def lock_path(partial: Path) -> Path:
     """Beside the folder, as Windows does not rename one that holds an open file."""
-    return partial.with_name(f".{partial.name}{LOCK}")
+    return partial.with_name(f".{partial.name}{LOCK_FILE}")
 
 
 def is_finished(path: Path, key: str) -> bool:
     """Whether this very artifact is there. Anything else in its place is an error, as it would be lost."""
-    if kind := kind_of(path):
+    if kind := artifact_kind(path):
         if Artifact.open(path).key == key:
             return True
         raise InputError(
             f"{path}: holds another {kind}, made from other input or settings. Delete it, or choose another -o."
         )
     _require_readable_manifest(path, "Restore it, or delete its folder and run the same command again.")
-    if not is_free(path):
+    if not is_empty_or_missing(path):
         raise InputError(f"{path}: exists and is not an empty folder. Choose another -o.")
     return False
 
 
 @contextmanager
-def building(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
+def build_folder(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
     """A locked folder that becomes `path` when the block ends well. With `resume`, a stopped run's files stay in it."""
-    partial = partial_of(path, key)
-    with locked(lock_of(partial), path):
+    partial = partial_path(path, key)
+    with hold_lock(lock_path(partial), path):
         if partial.exists() and not resume:
             shutil.rmtree(partial)
         partial.mkdir(exist_ok=True)
@@ -77,50 +77,50 @@ def building(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
         if path.is_dir():
             path.resolve().rmdir()  # it is empty, but Windows replaces no folder
         partial.rename(path.resolve())
-    lock_of(partial).unlink(missing_ok=True)
+    lock_path(partial).unlink(missing_ok=True)
 
 
 @contextmanager
-def claimed(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
+def claim_folder(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
     """Lock a folder that is updated in place, provided that the names to be written are free or were ours."""
-    found = kind_of(folder)
+    found = artifact_kind(folder)
     if found not in (None, kind):
         raise InputError(f"{folder}: holds a result of another kind ({found}). Choose another -o.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file. Give -o a folder.")
     if not found:
-        if was_claimed(folder):
+        if is_own_folder(folder):
             _require_readable_manifest(folder, "Restore it, or delete it and run again: finished work is kept.")
-        taken = [name for name in (MANIFEST, *names) if not is_free(folder / name)]
-        if MANIFEST in taken or (taken and not was_claimed(folder)):
+        taken = [name for name in (MANIFEST, *names) if not is_empty_or_missing(folder / name)]
+        if MANIFEST in taken or (taken and not is_own_folder(folder)):
             raise InputError(
                 f"{folder}: already has {', '.join(taken)}, which would be overwritten. Choose another -o."
             )
-    with locked(folder / LOCK, folder):
+    with hold_lock(folder / LOCK_FILE, folder):
         if not found:
             write_manifest(folder, kind)
         yield
 
 
-def was_claimed(folder: Path) -> bool:
+def is_own_folder(folder: Path) -> bool:
     """Whether this program wrote the folder, judged without its manifest."""
     if any(folder.glob("parts/*/part.json")) or any(
-        kind_of(path.parent) for path in folder.glob(f"work/*/*/{MANIFEST}")
+        artifact_kind(path.parent) for path in folder.glob(f"work/*/*/{MANIFEST}")
     ):
         return True
-    return (folder / LOCK).exists() and any(kind_of(path.parent) for path in folder.glob(f"*/{MANIFEST}"))
+    return (folder / LOCK_FILE).exists() and any(artifact_kind(path.parent) for path in folder.glob(f"*/{MANIFEST}"))
 
 
-def set_aside(path: Path, suffix: str) -> Path:
+def move_aside(path: Path, suffix: str) -> Path:
     """Rename a file or folder, so that nothing is deleted to make way. Returns its new name."""
     names = (path.with_name(f"{path.name}.{suffix}-{number}") for number in count(1))
     return path.rename(next(name for name in names if not name.exists()))
 
 
 def _require_readable_manifest(folder: Path, remedy: str) -> None:
-    if is_damaged(folder):
+    if has_damaged_manifest(folder):
         raise InputError(f"{folder / MANIFEST}: is damaged. {remedy}")
 
 
-def is_free(path: Path) -> bool:
+def is_empty_or_missing(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))

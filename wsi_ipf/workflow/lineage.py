@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from wsi_ipf.workflow.likeness.fingerprints import is_of_slide
-from wsi_ipf.workflow.likeness.search import Catalogue
-from wsi_ipf.workflow.likeness.sketches import alike
+from wsi_ipf.workflow.near_duplicates.fingerprints import is_slide_fingerprint
+from wsi_ipf.workflow.near_duplicates.search import FingerprintIndex
+from wsi_ipf.workflow.near_duplicates.sketches import match_sketches
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Lineage:
     @cached_property
     def ready_made(self) -> frozenset[str]:
         """The fingerprints of the source images that are patches."""
-        return frozenset(fingerprint for fingerprint in self.fingerprints if not is_of_slide(fingerprint))
+        return frozenset(fingerprint for fingerprint in self.fingerprints if not is_slide_fingerprint(fingerprint))
 
-    def without_cuttings(self) -> "Lineage":
+    def without_patch_fingerprints(self) -> "Lineage":
         """They are most of its size, and only what may one day meet new patches needs them."""
         return replace(self, cuttings=frozenset())
 
-    def anonymous(self) -> "Lineage":
+    def anonymised(self) -> "Lineage":
         """What may leave the lab: digests of content. Those of ids can be guessed, and fingerprints show tissue."""
         return Lineage(sources=self.sources, patches=self.patches)
 
@@ -72,7 +72,7 @@ class Lineage:
             (other.ready_made, self.cuttings),
             (other.cuttings, self.ready_made),
         )
-        if any(alike(other.sketches, self.sketches)):
+        if any(match_sketches(other.sketches, self.sketches)):
             return True
         return any(_is_among(sought, listed) for sought, listed in pairs if sought and listed)
 
@@ -81,9 +81,9 @@ class Lineage:
 def _is_among(sought: frozenset[str], listed: frozenset[str]) -> bool:
     if not sought.isdisjoint(listed):
         return True
-    return any(lead.agreement().is_copy for lead in _catalogue(listed).leads_for(Catalogue(sought)))
+    return any(lead.compare().is_copy for lead in _catalogue(listed).find_candidates(FingerprintIndex(sought)))
 
 
 @lru_cache(maxsize=3)  # those of one lineage
-def _catalogue(fingerprints: frozenset[str]) -> Catalogue:
-    return Catalogue(fingerprints)
+def _catalogue(fingerprints: frozenset[str]) -> FingerprintIndex:
+    return FingerprintIndex(fingerprints)

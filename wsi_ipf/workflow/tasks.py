@@ -8,34 +8,33 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.core.digests import digest, whole_digest
+from wsi_ipf.core.digests import digest, full_file_digest
 from wsi_ipf.core.files import write_json
-from wsi_ipf.core.log import LOG
-from wsi_ipf.core.progress import Update
+from wsi_ipf.core.progress import LOG_FILE, ProgressCallback
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, FileFacts, Provenance, new_manifest
-from wsi_ipf.workflow.board import recording_progress
-from wsi_ipf.workflow.folders import building, is_finished
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, FileChecksum, Provenance, build_manifest
+from wsi_ipf.workflow.folders import build_folder, is_finished
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.progress_file import record_progress
 
 CHECKPOINT = "checkpoint.safetensors"
 LONG_SECONDS = 5  # a task that took longer may have left gigabytes in reference cycles
 
 
 @dataclass(frozen=True)
-class Context:
+class TaskContext:
     """All that a task is handed besides its settings."""
 
     folder: Path
     inputs: Mapping[str, Artifact]
     seed: int
     device: str
-    update: Update
+    update: ProgressCallback
     files: Mapping[str, Path]
     similar_tasks: int = 1  # that this process is expected to run, this one included; they share compiled code
 
 
-class Outcome(NamedTuple):
+class TaskResult(NamedTuple):
     """A task's result, apart from the files it wrote."""
 
     lineage: Lineage
@@ -47,7 +46,7 @@ class Step:
     """A module-level function that writes one kind of artifact. Raise `version` when its results change."""
 
     kind: str
-    function: Callable[[Context, Any], Outcome]
+    function: Callable[[TaskContext, Any], TaskResult]
     version: int
     needs_device: bool = True
 
@@ -75,10 +74,10 @@ class Task:
     @cached_property
     def key(self) -> str:
         inputs = sorted(source.key for source in self.inputs.values())
-        return digest(self.step.kind, self.step.version, self.settings.shaping(), self.seed, inputs)
+        return digest(self.step.kind, self.step.version, self.settings.key_fields(), self.seed, inputs)
 
     @property
-    def needs(self) -> list["Task"]:
+    def dependencies(self) -> list["Task"]:
         return [source for source in self.inputs.values() if isinstance(source, Task)]
 
     def provenance(self, folder: Path, details: Mapping[str, Any]) -> Provenance:
@@ -89,30 +88,35 @@ class Task:
             inputs={name: source.key for name, source in self.inputs.items()},
             details=digest(details),
             files={
-                path.name: FileFacts(size=path.stat().st_size, digest=whole_digest(path))
+                path.name: FileChecksum(size=path.stat().st_size, digest=full_file_digest(path))
                 for path in paths
-                if path.name not in (MANIFEST, LOG) and not path.name.endswith(CHECKPOINT)
+                if path.name not in (MANIFEST, LOG_FILE) and not path.name.endswith(CHECKPOINT)
             },
         )
 
 
-def count_similar(task: Task, pending: Iterable[Task]) -> int:
+def count_similar_tasks(task: Task, pending: Iterable[Task]) -> int:
     """Count the pending tasks that do the same step on the same pretrained networks, as a study's folds do."""
     return sum(other.step == task.step and other.files == task.files for other in pending)
 
 
-def execute(
-    task: Task, path: Path, inputs: Mapping[str, Artifact], device: str, update: Update, similar_tasks: int = 1
+def execute_task(
+    task: Task,
+    path: Path,
+    inputs: Mapping[str, Artifact],
+    device: str,
+    update: ProgressCallback,
+    similar_tasks: int = 1,
 ) -> Artifact:
     """Write the task's artifact, going on from a checkpoint if a stopped run left one."""
     started = time.monotonic()
     if not is_finished(path, task.key):
-        with building(path, task.key, resume=True) as folder:
-            with recording_progress(folder, update) as recorded:
-                context = Context(folder, inputs, task.seed, device, recorded, task.files, similar_tasks)
+        with build_folder(path, task.key, resume=True) as folder:
+            with record_progress(folder, update) as recorded:
+                context = TaskContext(folder, inputs, task.seed, device, recorded, task.files, similar_tasks)
                 outcome = task.step.function(context, task.settings)
             settings = task.settings.model_dump(mode="json") | {"seed": task.run_seed}
-            manifest = new_manifest(task.step.kind, task.key, settings, outcome.lineage, outcome.details)
+            manifest = build_manifest(task.step.kind, task.key, settings, outcome.lineage, outcome.details)
             write_json(folder / MANIFEST, manifest | {"task": task.provenance(folder, outcome.details).model_dump()})
             for checkpoint in folder.glob(f"*{CHECKPOINT}"):
                 checkpoint.unlink()

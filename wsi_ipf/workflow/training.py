@@ -1,4 +1,4 @@
-"""Driving any trainer to its end, with checkpoints, progress and a watch for divergence."""
+"""The training loop for any trainer, its checkpoints, and the timing of its steps."""
 
 import json
 import time
@@ -12,22 +12,32 @@ from safetensors.torch import save
 from torch import Tensor
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.files import replacing
-from wsi_ipf.core.progress import Update
-from wsi_ipf.workflow.replay import Trainer, quickest_step
+from wsi_ipf.core.files import atomic_write
+from wsi_ipf.core.progress import ProgressCallback
+from wsi_ipf.workflow.cuda_graphs import TrainerProtocol, select_fastest_step
 
 CHECKPOINT_SECONDS = 120.0
 DIVERGED = 1e8  # no healthy loss comes near
 CHECK_EVERY_STEPS = 50  # reading the loss makes the host wait for the GPU
 
+UNLIMITED_STEPS = 10**9  # steps
+SMALL_BATCH = 2
+SLOW_SECONDS = 5.0  # a full batch that would take longer is not timed, but scaled up from a small one
+TIMING_SECONDS = 0.1
+StepFunction = Callable[[], Tensor]
 
-def train_to_end(
-    trainer: Trainer, checkpoint: Path, update: Update, after_step: Callable[[], None] = lambda: None, runs: int = 0
+
+def run_training(
+    trainer: TrainerProtocol,
+    checkpoint: Path,
+    update: ProgressCallback,
+    after_step: Callable[[], None] = lambda: None,
+    runs: int = 0,
 ) -> None:
     """Train from the checkpoint, if there is one. Steps are compiled if `runs` runs like this one would repay it."""
     if checkpoint.exists():
         trainer.load_state_dict(load_state(checkpoint))
-    step, saved = quickest_step(trainer, runs), time.monotonic()
+    step, saved = select_fastest_step(trainer, runs), time.monotonic()
     while trainer.steps_done < trainer.total_steps:
         loss = step()
         due = time.monotonic() - saved >= CHECKPOINT_SECONDS
@@ -65,7 +75,7 @@ def save_state(state: dict[str, Any], path: Path) -> None:
         return {"value": value}
 
     metadata = {"outline": json.dumps(outline(state, ""))}
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(save(tensors, metadata))
 
 
@@ -85,3 +95,24 @@ def load_state(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}: is missing or damaged ({error}). Restore it, or delete its folder and run again."
         ) from error
+
+
+def random_image_batch(count: int, side: int, device: torch.device) -> Tensor:
+    """uint8, N x 3 x H x W and channels-last, as real batches are."""
+    return torch.randint(256, (count, side, side, 3), dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
+
+
+def seconds_per_step(stepper: Callable[[int], StepFunction], batch: int) -> float:
+    scaled = time_step(stepper(SMALL_BATCH)) * batch / SMALL_BATCH
+    return scaled if scaled > SLOW_SECONDS else time_step(stepper(batch))
+
+
+def time_step(step: StepFunction, least_seconds: float = TIMING_SECONDS) -> float:
+    """Rounds of steps double in length. The host waits for the device only between them, as it does in training."""
+    step().item()  # the first step chooses its kernels
+    started, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - started < least_seconds:
+        results = [step() for _ in range(max(1, count))]
+        results[-1].item()
+        count += len(results)
+    return (time.perf_counter() - started) / count

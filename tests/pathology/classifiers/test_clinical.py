@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from wsi_ipf.pathology.classifiers.clinical.regression import Regression, evidence_weights
+from wsi_ipf.pathology.classifiers.clinical import CovariateRegression, evidence_weights
 from wsi_ipf.pathology.cohort.covariates import Covariate
 
 
@@ -17,8 +17,8 @@ def test_no_other_case_shapes_the_filling_or_the_categories():
         ]
 
     plain, others = covariates({}, {}), covariates({"x": 62.0, "y": 20.0}, {"x": "pipe"})
-    fitted = Regression.fitted(plain, list("abcd"), np.array([0, 1, 0, 1]))
-    assert fitted == Regression.fitted(others, list("abcd"), np.array([0, 1, 0, 1]))
+    fitted = CovariateRegression.fitted(plain, list("abcd"), np.array([0, 1, 0, 1]))
+    assert fitted == CovariateRegression.fitted(others, list("abcd"), np.array([0, 1, 0, 1]))
     of_mean_age_and_a_new_category, of_nothing_known = fitted.logits(others, ["x", "z"])
     assert of_mean_age_and_a_new_category == pytest.approx(of_nothing_known)
 
@@ -31,7 +31,7 @@ def test_any_number_of_classes_is_learned():
         Covariate(name=name, numeric=True, values=dict(zip(cases, random.normal(half, 0.1).tolist(), strict=True)))
         for name, half in halves.items()
     ]
-    logits = Regression.fitted(covariates, cases[:40], truth[:40]).logits(covariates, cases[40:])
+    logits = CovariateRegression.fitted(covariates, cases[:40], truth[:40]).logits(covariates, cases[40:])
     assert list(logits.argmax(1)) == list(truth[40:])
 
 

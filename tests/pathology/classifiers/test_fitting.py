@@ -2,17 +2,17 @@
 
 import pytest
 import torch
-from made import TINY
 from safetensors.torch import load_file
+from sample_data import TINY_SETTINGS
 
 import wsi_ipf
-from classify.fitting import Fitter
+from classify.training import SupervisedTrainer
 from wsi_ipf.workflow import training
 
 
 def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
-    wsi_ipf.train(lab.root / "s-store", tmp_path / "unbroken", **TINY)
-    step, taken = Fitter.step, []
+    wsi_ipf.train(lab.root / "s-store", tmp_path / "unbroken", **TINY_SETTINGS)
+    step, taken = SupervisedTrainer.step, []
 
     def interrupted(fitter):
         taken.append(fitter.steps_done)
@@ -20,13 +20,13 @@ def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return step(fitter)
 
-    monkeypatch.setattr(Fitter, "step", interrupted)
+    monkeypatch.setattr(SupervisedTrainer, "step", interrupted)
     with monkeypatch.context() as patched:
         patched.setattr(training, "CHECKPOINT_SECONDS", 0)
         with pytest.raises(KeyboardInterrupt):
-            wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY)
+            wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY_SETTINGS)
     assert not (tmp_path / "resumed").exists()
-    wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY)
+    wsi_ipf.train(lab.root / "s-store", tmp_path / "resumed", **TINY_SETTINGS)
     assert taken == [*range(5), *range(4, 40)]
     torch.testing.assert_close(
         *(load_file(tmp_path / name / "model.safetensors") for name in ("unbroken", "resumed")), rtol=0, atol=0
@@ -52,4 +52,4 @@ def test_a_finished_model_is_skipped_and_never_replaced(lab, tiny_config, run):
 
 def test_divergence_stops_the_run(lab, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="diverged"):
-        wsi_ipf.train(lab.root / "s-store", tmp_path / "model", **TINY | {"finetune": {"learning_rate": 1e30}})
+        wsi_ipf.train(lab.root / "s-store", tmp_path / "model", **TINY_SETTINGS | {"finetune": {"learning_rate": 1e30}})

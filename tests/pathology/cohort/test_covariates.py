@@ -1,19 +1,18 @@
 """Clinical columns as labs write them."""
 
 import pytest
-from made import write_table
+from sample_data import write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.classifiers.clinical.regression import Clinical, Coding, Regression
-from wsi_ipf.pathology.cohort.columns import find_columns
-from wsi_ipf.pathology.cohort.covariates import read_covariates
-from wsi_ipf.pathology.prediction.covariates import one_patient
+from wsi_ipf.pathology.classifiers.clinical import ClinicalModel, CovariateEncoder, CovariateRegression
+from wsi_ipf.pathology.cohort.covariates import find_covariate_columns, parse_covariates
+from wsi_ipf.pathology.prediction.covariates import read_patient_values
 
 
 def read(tmp_path, cells, heading="x"):
     cases = [f"p{number}" for number in range(len(cells))]
     table = write_table(tmp_path / "t.csv", zip(cases, cells, strict=True), ("case", heading))
-    (covariate,) = read_covariates(find_columns(["x"], [table]), cases)
+    (covariate,) = parse_covariates(find_covariate_columns(["x"], [table]), cases)
     return [covariate.values.get(case) for case in cases], covariate.unit
 
 
@@ -75,29 +74,31 @@ def test_what_could_be_misread_is_refused(tmp_path, cells, cause):
 
 def test_a_cases_rows_may_leave_a_value_out_but_not_differ(tmp_path):
     rows = [("a", "", "M"), ("a", "61", "male"), ("a", "61,0", ""), ("b", "50", "F"), ("b", "51", "F")]
-    columns = find_columns(["age", "sex"], [write_table(tmp_path / "t.csv", rows, ("case", "age", "sex"))])
-    assert [covariate.values for covariate in read_covariates(columns, ["a"])] == [{"a": 61}, {"a": "male"}]
+    columns = find_covariate_columns(["age", "sex"], [write_table(tmp_path / "t.csv", rows, ("case", "age", "sex"))])
+    assert [covariate.values for covariate in parse_covariates(columns, ["a"])] == [{"a": 61}, {"a": "male"}]
     with pytest.raises(wsi_ipf.InputError, match=r"two values of `age`, 50 \(t.csv, row 5\) and 51 \(t.csv, row 6\)"):
-        read_covariates(columns, ["a", "b"])
+        parse_covariates(columns, ["a", "b"])
 
 
 @pytest.mark.parametrize("headings", [("FVC (L)", "FVC (%)"), ("fvc", "FVC")])
 def test_a_name_that_fits_two_columns_is_refused(tmp_path, headings):
     with pytest.raises(wsi_ipf.InputError, match="fvc fits the columns"):
-        find_columns(["fvc"], [write_table(tmp_path / "t.csv", [("a", "2", "70")], ("case", *headings))])
+        find_covariate_columns(["fvc"], [write_table(tmp_path / "t.csv", [("a", "2", "70")], ("case", *headings))])
 
 
 def test_a_lone_minus_is_a_result_to_a_model_that_learned_from_signs():
-    coding = Coding(name="ana", numeric=False, shares={"+": 0.5, "-": 0.5})
-    clinical = Clinical(regression=Regression(codings=[coding], weights=[[0, 0], [1, -1]], intercepts=[0, 0]))
-    (covariate,) = one_patient(clinical, {"ana": "-"})
+    coding = CovariateEncoder(name="ana", numeric=False, shares={"+": 0.5, "-": 0.5})
+    clinical = ClinicalModel(
+        regression=CovariateRegression(codings=[coding], weights=[[0, 0], [1, -1]], intercepts=[0, 0])
+    )
+    (covariate,) = read_patient_values(clinical, {"ana": "-"})
     assert list(covariate.values.values()) == ["-"]
 
 
 def test_the_volume_of_truncated_lungs_is_missing_and_their_density_is_not(tmp_path):
     rows = [("a", 5200, -850, "no"), ("b", 1989, -830, "yes")]
     table = write_table(tmp_path / "density.csv", rows, ("case", "lung_ml", "mean_hu", "truncated"))
-    volume, density = read_covariates(find_columns(["lung_ml", "mean_hu"], [table]), ["a", "b"])
+    volume, density = parse_covariates(find_covariate_columns(["lung_ml", "mean_hu"], [table]), ["a", "b"])
     assert (volume.values, density.values) == ({"a": 5200}, {"a": -850, "b": -830})
 
 

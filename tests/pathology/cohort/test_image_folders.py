@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import tifffile
-from made import texture, write_table
 from PIL import Image
+from sample_data import stain_texture, write_table
 
 import wsi_ipf
 
@@ -13,7 +13,7 @@ def pictures(root, *folders):
     for number, folder in enumerate(folders):
         (root / folder).mkdir(parents=True)
         for index in range(3):
-            Image.fromarray(texture(32, 32, 3 * number + index)).save(root / folder / f"{index}.png")
+            Image.fromarray(stain_texture(32, 32, 3 * number + index)).save(root / folder / f"{index}.png")
     return root
 
 
@@ -79,7 +79,7 @@ def test_an_exported_folder_is_read_with_or_without_its_records(lab, tmp_path):
 def tiff_patches(root, write=tifffile.imwrite):
     """Two class folders of two patches each. Returns their pixels by path."""
     pixels = {
-        root / label / f"{label}{n}.tif": texture(32, 32, n + len(label) * 2)
+        root / label / f"{label}{n}.tif": stain_texture(32, 32, n + len(label) * 2)
         for label in ("IPF", "NSIP")
         for n in (0, 1)
     }
@@ -107,7 +107,7 @@ def test_small_tiffs_without_a_scale_are_labelled_patches(write, tmp_path):
 
 def test_tiff_patches_can_be_listed_in_a_table_or_named_beside_pngs(tmp_path):
     paths = [*tiff_patches(tmp_path / "set"), tmp_path / "set/IPF/other.png"]
-    Image.fromarray(texture(32, 32, 99)).save(paths[-1])
+    Image.fromarray(stain_texture(32, 32, 99)).save(paths[-1])
     table = write_table(tmp_path / "cohort.csv", [(path.stem, path.parent.name, path) for path in paths])
     for number, given in enumerate([tmp_path / "set", table, paths]):
         store = wsi_ipf.tile(given, tmp_path / f"store{number}", size=32).store
@@ -130,7 +130,7 @@ def test_small_tiffs_are_still_cut_as_slides_when_told(options, tmp_path):
 
 def test_a_small_tiff_alone_or_beside_a_slide_is_a_slide_without_a_pixel_size(tmp_path):
     first, *_ = tiff_patches(tmp_path / "set")
-    tifffile.imwrite(tmp_path / "set/slide.tif", texture(64, 64), tile=(32, 32))
+    tifffile.imwrite(tmp_path / "set/slide.tif", stain_texture(64, 64), tile=(32, 32))
     for given in (first, tmp_path / "set"):
         with pytest.raises(wsi_ipf.InputError, match="pixel size is missing"):
             wsi_ipf.tile(given, tmp_path / "store")

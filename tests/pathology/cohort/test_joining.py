@@ -1,7 +1,7 @@
 """cohort init."""
 
 import pytest
-from made import write_table
+from sample_data import write_table
 
 import wsi_ipf
 from wsi_ipf.pathology.cohort.table import read_cohort

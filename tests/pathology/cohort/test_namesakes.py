@@ -1,11 +1,11 @@
 """A file that is found by a slide's name must not be another patient's."""
 
 import pytest
-from made import read_rows, small_slide, write_table
+from sample_data import read_rows, write_small_slide, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.cohort.table import Row
-from wsi_ipf.pathology.store.feature_intake import Folder
+from wsi_ipf.pathology.cohort.table import CohortRow
+from wsi_ipf.pathology.store.inspection import FeatureFolder
 
 
 def file_of(root, files, slides):
@@ -13,8 +13,8 @@ def file_of(root, files, slides):
     for name in files:
         (root / "features" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "features" / name).touch()
-    rows = [Row(root / path, case) for case, _, path in (slide.rpartition(" ") for slide in slides)]
-    return Folder(root / "features", rows).file_of(rows[0]).relative_to(root / "features").as_posix()
+    rows = [CohortRow(root / path, case) for case, _, path in (slide.rpartition(" ") for slide in slides)]
+    return FeatureFolder(root / "features", rows).find_file(rows[0]).relative_to(root / "features").as_posix()
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_a_slides_own_file_is_found(tmp_path, files, slides):
 def test_another_patients_folder_is_refused_when_it_is_given_itself(tmp_path):
     (tmp_path / "P77").mkdir()
     (tmp_path / "P77/HE.h5").touch()
-    row = Row(tmp_path / "slides/P12/HE.svs", "P12")
+    row = CohortRow(tmp_path / "slides/P12/HE.svs", "P12")
     with pytest.raises(wsi_ipf.SlideError, match="may be another slide's"):
-        Folder(tmp_path / "P77", [row]).file_of(row)
+        FeatureFolder(tmp_path / "P77", [row]).find_file(row)
 
 
 @pytest.mark.parametrize(("folder", "expected"), [("P12", "scans/regions/P12/HE.geojson"), ("P77", None)])
 def test_a_region_file_goes_to_no_other_patients_slide(tmp_path, folder, expected):
-    small_slide(tmp_path / "scans/P12/HE.svs")
+    write_small_slide(tmp_path / "scans/P12/HE.svs")
     (tmp_path / "scans/regions" / folder).mkdir(parents=True)
     (tmp_path / "scans/regions" / folder / "HE.geojson").write_text("{}")
     sheet = write_table(tmp_path / "sheet.csv", [("P12", "IPF")], ("case", "label"))

@@ -1,7 +1,7 @@
 """cohort init: the sheet's other columns, patterns, and tables without labels."""
 
 import pytest
-from made import patch_cohort, read_rows, write_table
+from sample_data import read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
 
@@ -75,7 +75,7 @@ def test_a_sheet_without_diagnoses_still_gives_cases_and_columns(tmp_path, run):
 
 
 def test_a_split_keeps_the_other_columns(tmp_path):
-    rows = [(*row.values(), f"6{row['case'][1]}") for row in read_rows(patch_cohort(tmp_path, 4, 1))]
+    rows = [(*row.values(), f"6{row['case'][1]}") for row in read_rows(write_patch_cohort(tmp_path, 4, 1))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "Age"))
     parts = wsi_ipf.split_cohort(table, tmp_path / "split")
     assert {row["case"]: row["Age"] for part in parts for row in read_rows(part)} == {row[0]: row[3] for row in rows}

@@ -5,14 +5,14 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from made import patch_cohort, read_rows, slide_cohort, write_table
 from PIL import Image
+from sample_data import read_rows, write_patch_cohort, write_slide_cohort, write_table
 
 from wsi_ipf.pathology.cohort.table import read_cohort
 
 
 def test_split_holds_out_whole_cases_of_each_label(tmp_path, run):
-    status, printed = run("cohort", "split", slide_cohort(tmp_path / "slides", 10), "-o", tmp_path / "split")
+    status, printed = run("cohort", "split", write_slide_cohort(tmp_path / "slides", 10), "-o", tmp_path / "split")
     assert status == 0, printed
     assert "Held out 2 of 10 cases" in (tmp_path / "split/run.log").read_text()
     (train, problems), (test, _) = (read_cohort(tmp_path / "split" / name) for name in ("train.csv", "test.csv"))
@@ -21,7 +21,8 @@ def test_split_holds_out_whole_cases_of_each_label(tmp_path, run):
 
 
 @pytest.mark.parametrize(
-    ("cohort", "original", "copy"), [(slide_cohort, "s0.svs", "s2.svs"), (patch_cohort, "s0-1.png", "s2-3.png")]
+    ("cohort", "original", "copy"),
+    [(write_slide_cohort, "s0.svs", "s2.svs"), (write_patch_cohort, "s0-1.png", "s2-3.png")],
 )
 def test_a_byte_copy_under_two_ids_cannot_be_waived(cohort, original, copy, tmp_path, run):
     table = cohort(tmp_path, prefix="s")
@@ -30,10 +31,10 @@ def test_a_byte_copy_under_two_ids_cannot_be_waived(cohort, original, copy, tmp_
     assert (status, "s0 and s2" in text, (tmp_path / "split").exists()) == (2, True, False), text
 
 
-@pytest.mark.parametrize("cohort", [slide_cohort, patch_cohort])
+@pytest.mark.parametrize("cohort", [write_slide_cohort, write_patch_cohort])
 def test_a_near_copy_under_two_ids_is_refused_unless_waived(cohort, tmp_path, run):
     table = cohort(tmp_path, prefix="s")
-    if cohort is slide_cohort:  # as a TIFF without a pixel size
+    if cohort is write_slide_cohort:  # as a TIFF without a pixel size
         tifffile.imwrite(tmp_path / "s2.svs", np.rot90(tifffile.imread(tmp_path / "s0.svs")), tile=(128, 128))
     else:
         Image.open(tmp_path / "s0-1.png").rotate(90).save(tmp_path / "s2-3.png")
@@ -44,7 +45,7 @@ def test_a_near_copy_under_two_ids_is_refused_unless_waived(cohort, tmp_path, ru
 
 
 def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
-    table = slide_cohort(tmp_path)
+    table = write_slide_cohort(tmp_path)
     (tmp_path / "s1.svs").write_bytes(b"cut short")
     status, text = run("cohort", "split", table, "-o", tmp_path / "split")
     assert (status, "s1.svs" in text) == (0, True), text
@@ -53,7 +54,7 @@ def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
 
 @pytest.mark.parametrize("name", ["copy.png", "copy.jpg"])
 def test_a_picture_of_a_slide_needs_no_pixel_size_to_be_known(name, tmp_path, run):
-    rows = [list(row.values()) for row in read_rows(slide_cohort(tmp_path))]
+    rows = [list(row.values()) for row in read_rows(write_slide_cohort(tmp_path))]
     Image.fromarray(tifffile.imread(tmp_path / "s0.svs")[30:, :350]).save(tmp_path / name)
     table = write_table(tmp_path / "mixed.csv", [*rows, ("again", "IPF", name)])
     status, text = run("cohort", "split", table, "-o", tmp_path / "split")
@@ -61,7 +62,7 @@ def test_a_picture_of_a_slide_needs_no_pixel_size_to_be_known(name, tmp_path, ru
 
 
 def test_a_patch_is_known_with_and_without_a_pixel_size(tmp_path, run):
-    rows = [[*row.values(), ""] for row in read_rows(patch_cohort(tmp_path))]
+    rows = [[*row.values(), ""] for row in read_rows(write_patch_cohort(tmp_path))]
     Image.open(tmp_path / "p0-1.png").rotate(90).save(tmp_path / "copy.png")
     header = ("case", "label", "path", "mpp")
     table = write_table(tmp_path / "mixed.csv", [*rows, ("again", "IPF", "copy.png", 15.4)], header)
@@ -71,7 +72,7 @@ def test_a_patch_is_known_with_and_without_a_pixel_size(tmp_path, run):
 
 @pytest.mark.parametrize("kind", [np.uint8, bool])
 def test_a_sound_image_that_is_not_in_colour_is_not_called_corrupt(kind, tmp_path, run):
-    table = slide_cohort(tmp_path)
+    table = write_slide_cohort(tmp_path)
     tifffile.imwrite(tmp_path / "s1.svs", np.eye(256, dtype=kind), tile=(128, 128))
     status, text = run("cohort", "split", table, "-o", tmp_path / "split")
     assert (status, "brightfield" in text, "corrupt" in text) == (0, True, False), text

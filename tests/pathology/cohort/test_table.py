@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import read_rows, small_slide, write_table
+from sample_data import read_rows, write_small_slide, write_table
 
 import wsi_ipf
 from wsi_ipf.core.tables import read_table, write_csv
@@ -89,7 +89,7 @@ def test_written_text_reads_back_and_is_no_formula(tmp_path_factory, text):
 
 def test_every_problem_is_reported_at_once_before_any_work(tmp_path, run):
     for seed, name in enumerate("abcd"):
-        small_slide(tmp_path / f"{name}.svs", seed)
+        write_small_slide(tmp_path / f"{name}.svs", seed)
     shutil.copy(tmp_path / "c.svs", tmp_path / "copy.svs")
     (tmp_path / "broken.svs").write_text("broken")
     rows = [("1", "IPF", "a.svs"), ("1", "NSIP", "b.svs"), ("2", "IPF", "c.svs"), ("3", "NSIP", "copy.svs")]

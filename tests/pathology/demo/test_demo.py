@@ -2,7 +2,7 @@
 
 import pandas as pd
 import pytest
-from made import TINY
+from sample_data import TINY_SETTINGS
 
 from wsi_ipf.pathology.demo import run as demo
 
@@ -19,7 +19,7 @@ def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tm
             "findings": {"input_px": 64},
             "synthetic_per_class": 32,
             "finetune": {"epochs": 1, "batch": 16},
-            "generator": TINY["generator"],
+            "generator": TINY_SETTINGS["generator"],
         },
     )
     status, text = run("demo", "-o", tmp_path)

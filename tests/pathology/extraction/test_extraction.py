@@ -4,9 +4,10 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from made import on_glass, patch_cohort, slide_cohort, small_slide, texture, write_czi, write_scn
 from PIL import Image
 from safetensors.torch import save_file
+from sample_data import stain_texture, tissue_on_glass, write_patch_cohort, write_slide_cohort, write_small_slide
+from sample_slides import write_czi, write_scn
 
 import wsi_ipf
 from classify.backbones import Encoder
@@ -31,7 +32,7 @@ def test_each_row_is_the_network_on_the_slide_at_its_coordinates(extract, tmp_pa
     torch.manual_seed(3)
     encoder = Encoder(EncoderSettings("test_resnet.r160_in1k", 16)).eval()
     save_file(encoder.backbone.state_dict(), tmp_path / "weights.safetensors")
-    pixels = on_glass(512, 384, (64, 64, 384, 256), grain=24)
+    pixels = tissue_on_glass(512, 384, (64, 64, 384, 256), grain=24)
     slide = write_scn(tmp_path / "leica.scn", pixels, 7.7, corner=(300, 200))  # its scanned area begins there
     (tmp_path / "own.toml").write_text("input_px = 16")
     backbone = f"test_resnet.r160_in1k={tmp_path / 'weights.safetensors'}"
@@ -51,7 +52,7 @@ def test_each_row_is_the_network_on_the_slide_at_its_coordinates(extract, tmp_pa
 
 
 def test_stamps_layout_is_in_microns(extract, tmp_path):
-    extract(small_slide(tmp_path / "a.svs"), "--format", "stamp")
+    extract(write_small_slide(tmp_path / "a.svs"), "--format", "stamp")
     with h5py.File(tmp_path / "out/a.h5") as file:
         assert file["feats"].shape == (12, 96)
         assert set(map(tuple, np.rint(file["coords"][:] / 7.7))) == CELLS
@@ -60,7 +61,7 @@ def test_stamps_layout_is_in_microns(extract, tmp_path):
 
 
 def test_a_store_gives_what_its_slides_do(tiny_config, tmp_path):
-    table, found = slide_cohort(tmp_path, 2), []
+    table, found = write_slide_cohort(tmp_path, 2), []
     for number, source in enumerate((table, wsi_ipf.tile(table, tmp_path / "store").store.path)):
         files = wsi_ipf.extract_features(source, tmp_path / f"out{number}", config=tiny_config).files
         found.append([h5py.File(path)["features"][:] for path in files])
@@ -68,27 +69,27 @@ def test_a_store_gives_what_its_slides_do(tiny_config, tmp_path):
 
 
 def test_a_rerun_keeps_its_files_and_replaces_none(extract, tmp_path):
-    slide = small_slide(tmp_path / "a.svs")
+    slide = write_small_slide(tmp_path / "a.svs")
     extract(slide)
     written = (tmp_path / "out/a.h5").stat().st_mtime_ns
-    extract(slide, small_slide(tmp_path / "b.svs", 1))
+    extract(slide, write_small_slide(tmp_path / "b.svs", 1))
     assert "other settings" in extract(slide, "--format", "stamp", status=2)
-    assert "another slide" in extract(small_slide(tmp_path / "other/a.svs", 2), status=2)
+    assert "another slide" in extract(write_small_slide(tmp_path / "other/a.svs", 2), status=2)
     assert (tmp_path / "out/a.h5").stat().st_mtime_ns == written
     assert sorted(path.name for path in (tmp_path / "out").glob("*.h5")) == ["a.h5", "b.h5"]
 
 
 def test_a_file_is_not_taken_for_that_of_another_czi_colour(tiny_config, tmp_path):
-    slide = write_czi(tmp_path / "a.czi", {0: (0, 0, texture(256, 256))}, 7.7)
+    slide = write_czi(tmp_path / "a.czi", {0: (0, 0, stain_texture(256, 256))}, 7.7)
     wsi_ipf.extract_features(slide, tmp_path / "out", config=tiny_config)
     with pytest.raises(wsi_ipf.InputError, match="other settings"):
         wsi_ipf.extract_features(slide, tmp_path / "out", config=tiny_config, czi_colour="stored")
 
 
 def test_a_bad_slide_is_named_and_the_others_are_written(extract, tmp_path):
-    small_slide(tmp_path / "slides/one/HE.svs", 0)
-    small_slide(tmp_path / "slides/two/HE.svs", 1)
-    small_slide(tmp_path / "slides/glass.svs", colour=(255, 255, 255))
+    write_small_slide(tmp_path / "slides/one/HE.svs", 0)
+    write_small_slide(tmp_path / "slides/two/HE.svs", 1)
+    write_small_slide(tmp_path / "slides/glass.svs", colour=(255, 255, 255))
     (tmp_path / "slides/broken.svs").write_bytes(b"II*\0")
     output = extract(tmp_path / "slides", "--min-tissue", "0.5", status=1)
     assert "broken.svs" in output, output
@@ -97,7 +98,7 @@ def test_a_bad_slide_is_named_and_the_others_are_written(extract, tmp_path):
 
 
 def test_ready_made_patches_give_a_file_a_case_and_no_invented_scale(extract, tmp_path):
-    table = patch_cohort(tmp_path / "patches", 2)
+    table = write_patch_cohort(tmp_path / "patches", 2)
     assert "no pixel size" in extract(table, "--format", "stamp", status=1)
     extract(table)
     with h5py.File(tmp_path / "out/p1.h5") as file:

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-from made_findings import SETTINGS, outlined_cohort
+from sample_findings import FINDINGS_SETTINGS, write_outlined_cohort
 
 import wsi_ipf
 
@@ -10,6 +10,6 @@ import wsi_ipf
 def studied(tmp_path_factory):
     """A findings study of six cases, of which c0 to c3 have outlines."""
     root = tmp_path_factory.mktemp("findings")
-    table, shapes = outlined_cohort(root / "slides")
-    results = wsi_ipf.study_findings(table, root / "out", **SETTINGS)
+    table, shapes = write_outlined_cohort(root / "slides")
+    results = wsi_ipf.study_findings(table, root / "out", **FINDINGS_SETTINGS)
     return SimpleNamespace(table=table, slides=table.parent, shapes=shapes, results=results, out=root / "out")

@@ -6,14 +6,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made_findings import SETTINGS, outlined_cohort, outlined_slide, table_of, write_outlines
+from sample_findings import (
+    FINDINGS_SETTINGS,
+    write_outlined_cohort,
+    write_outlined_slide,
+    write_outlined_table,
+    write_outlines,
+)
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.workflow.artifacts import Artifact
 
 CASES = 12
-ARM = SETTINGS | {"arms": ["findings"], "input_px": 16}
+ARM = FINDINGS_SETTINGS | {"arms": ["findings"], "input_px": 16}
 ORDER = [0, 11, 1, 10, 2, 9, 3, 8, 4, 7, 5, 6]  # so that the outlined cases have both labels
 
 
@@ -23,8 +29,8 @@ def diagnosed(tmp_path_factory):
     root = tmp_path_factory.mktemp("arm")
     # With no gap between the classes, a CPU's rounding would decide the order of the two cases at their border.
     widths = [*range(84, 126, 7), *range(184, 226, 7)]
-    shapes = {f"c{n}": outlined_slide(root / f"c{n}.svs", n, widths[n]) for n in ORDER}
-    table = table_of(root / "labelled.csv", shapes, 6, ["IPF" if n >= CASES / 2 else "NSIP" for n in ORDER])
+    shapes = {f"c{n}": write_outlined_slide(root / f"c{n}.svs", n, widths[n]) for n in ORDER}
+    table = write_outlined_table(root / "labelled.csv", shapes, 6, ["IPF" if n >= CASES / 2 else "NSIP" for n in ORDER])
     results = wsi_ipf.run_study(table, root / "out", **ARM)
     return SimpleNamespace(root=root, table=table, shapes=shapes, results=results, out=root / "out")
 
@@ -48,7 +54,7 @@ def test_each_folds_findings_model_is_blind_to_its_held_out_cases(diagnosed):
 
 
 def test_its_model_scores_new_slides_also_as_an_export(diagnosed, tmp_path):
-    outlined_cohort(tmp_path / "new", 6, seed=50)
+    write_outlined_cohort(tmp_path / "new", 6, seed=50)
     slides = [tmp_path / "new" / name for name in ("c0.svs", "c5.svs")]
     scored = wsi_ipf.predict(diagnosed.out / "model", slides, tmp_path / "scored").cases
     assert list(scored["call"]) == ["NSIP", "IPF"]
@@ -62,7 +68,7 @@ def test_its_model_scores_new_slides_also_as_an_export(diagnosed, tmp_path):
 
 def test_it_takes_any_number_of_classes(diagnosed, tmp_path):
     labels = [("HP", "NSIP", "IPF")[n * 3 // CASES] for n in ORDER]
-    table = table_of(diagnosed.root / "three.csv", diagnosed.shapes, 6, labels)
+    table = write_outlined_table(diagnosed.root / "three.csv", diagnosed.shapes, 6, labels)
     results = wsi_ipf.run_study(table, tmp_path, classes=["IPF", "NSIP", "HP"], **ARM)
     speaks_for = {row["finding"]: row["speaks_for"] for row in results.metrics["drivers"]["findings"]}
     assert (speaks_for["fibrosis"], speaks_for["lung"]) == ("IPF", "HP")
@@ -72,7 +78,7 @@ def test_it_stays_at_chance_on_random_labels(diagnosed, tmp_path):
     random, areas = np.random.default_rng(0), []
     for _ in range(3):
         labels = list(random.permutation(["IPF", "NSIP"] * (CASES // 2)))
-        table = table_of(diagnosed.root / "random.csv", diagnosed.shapes, CASES, labels)
+        table = write_outlined_table(diagnosed.root / "random.csv", diagnosed.shapes, CASES, labels)
         results = wsi_ipf.run_study(table, tmp_path, **ARM)
         areas.append(results.metrics["results"][0]["case"]["auc"])
         assert "may be luck" in (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -87,6 +93,6 @@ def test_a_changed_outline_is_learned_by_the_rerun(diagnosed):
 
 
 def test_it_is_refused_without_outlines(diagnosed, tmp_path):
-    table = table_of(diagnosed.root / "bare.csv", diagnosed.shapes, 0, ["IPF", "NSIP"] * 6)
+    table = write_outlined_table(diagnosed.root / "bare.csv", diagnosed.shapes, 0, ["IPF", "NSIP"] * 6)
     with pytest.raises(wsi_ipf.InputError, match="`findings` column"):
         wsi_ipf.run_study(table, tmp_path, **ARM)

@@ -5,17 +5,17 @@ import shutil
 import pandas as pd
 import pytest
 import shapely
-from made import patch_cohort
-from made_findings import SETTINGS, true_shares
+from sample_data import write_patch_cohort
+from sample_findings import FINDINGS_SETTINGS, true_shares
 
 import wsi_ipf
-from wsi_ipf.pathology.findings.names import NamedClusters
+from wsi_ipf.pathology.findings.clusters import NamedClusters
 
 
 @pytest.fixture(scope="module")
 def discovered(studied, tmp_path_factory):
     folder = tmp_path_factory.mktemp("clusters")
-    wsi_ipf.discover_findings(studied.table, folder, clusters=8, split=4, **SETTINGS)
+    wsi_ipf.discover_findings(studied.table, folder, clusters=8, split=4, **FINDINGS_SETTINGS)
     return folder
 
 
@@ -37,7 +37,7 @@ def test_named_clusters_teach_the_shares(studied, folder, tmp_path):
         return [name for name, shape in studied.shapes[tile["case"]] if shapely.contains_xy(shape, *centre)][-1]
 
     name_by(folder, truth)
-    results = wsi_ipf.study_findings(studied.table, tmp_path / "out", clusters=folder, **SETTINGS)
+    results = wsi_ipf.study_findings(studied.table, tmp_path / "out", clusters=folder, **FINDINGS_SETTINGS)
     expected = [true_shares(shapes)["fibrosis"] for shapes in studied.shapes.values()]
     assert list(results.cases["fibrosis_share"]) == pytest.approx(expected, abs=0.05)
     assert "Learned from named clusters" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
@@ -46,9 +46,9 @@ def test_named_clusters_teach_the_shares(studied, folder, tmp_path):
 def test_a_rerun_keeps_the_names_and_new_clusters_refuse_them(studied, folder):
     name_by(folder, lambda tile: f"finding {tile['cluster'] % 2}")
     named = (folder / "clusters.csv").read_bytes()
-    wsi_ipf.discover_findings(studied.table, folder, clusters=8, split=4, **SETTINGS)
+    wsi_ipf.discover_findings(studied.table, folder, clusters=8, split=4, **FINDINGS_SETTINGS)
     assert (folder / "clusters.csv").read_bytes() == named
-    wsi_ipf.discover_findings(studied.table, folder, clusters=7, split=4, **SETTINGS)
+    wsi_ipf.discover_findings(studied.table, folder, clusters=7, split=4, **FINDINGS_SETTINGS)
     assert (folder / "earlier-1/clusters.csv").read_bytes() == named
     (folder / "old.csv").write_bytes(named)
     with pytest.raises(wsi_ipf.InputError, match="another run"):
@@ -74,9 +74,9 @@ def test_a_table_that_cannot_be_meant_is_refused(folder, rows, message):
 
 
 def test_ready_made_patches_get_shares_but_no_areas(tmp_path):
-    table = patch_cohort(tmp_path / "patches", cases=4)
-    wsi_ipf.discover_findings(table, tmp_path / "clusters", clusters=2, **SETTINGS)
+    table = write_patch_cohort(tmp_path / "patches", cases=4)
+    wsi_ipf.discover_findings(table, tmp_path / "clusters", clusters=2, **FINDINGS_SETTINGS)
     name_by(tmp_path / "clusters", lambda tile: "pink" if int(tile["case"][1:]) % 2 else "purple")
-    cases = wsi_ipf.study_findings(table, tmp_path / "out", clusters=tmp_path / "clusters", **SETTINGS).cases
+    cases = wsi_ipf.study_findings(table, tmp_path / "out", clusters=tmp_path / "clusters", **FINDINGS_SETTINGS).cases
     assert list(cases["pink_share"]) == pytest.approx([0, 1, 0, 1], abs=0.02)
     assert cases["pink_mm2"].isna().all()

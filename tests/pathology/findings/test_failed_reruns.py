@@ -4,11 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
-from made import GLASS, read_rows, write_table
-from made_findings import MPP, SETTINGS
+from sample_data import GLASS, read_rows, write_table
+from sample_findings import FINDINGS_SETTINGS, MPP
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 
 
 @pytest.fixture
@@ -36,6 +36,6 @@ def test_a_study_moves_its_report_aside_before_its_store_changes(studied, glass,
     rows[-1]["path"] = glass
     table = write_table(lab / "slides/cohort.csv", [row.values() for row in rows], rows[0].keys())
     with pytest.raises(wsi_ipf.InputError, match="gave no patches"):
-        wsi_ipf.study_findings(table, lab / "out", **SETTINGS)
+        wsi_ipf.study_findings(table, lab / "out", **FINDINGS_SETTINGS)
     assert not (lab / "out/report.html").exists()
     assert (lab / "out/earlier-1/store/quality.html").read_text() == quality

@@ -6,18 +6,26 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
-from made import write_table
-from made_findings import MPP, SETTINGS, TISSUE, outlined_slide, table_of, true_shares, write_outlines
-from papers import assert_ready_for_a_paper
+from result_checks import assert_ready_for_a_paper
+from sample_data import write_table
+from sample_findings import (
+    FINDINGS_SETTINGS,
+    MPP,
+    TISSUE_BOX,
+    true_shares,
+    write_outlined_slide,
+    write_outlined_table,
+    write_outlines,
+)
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest
-from wsi_ipf.pathology.findings.outlines import LEFT_OUT, UNOUTLINED, Outline, painted
-from wsi_ipf.pathology.slides.annotations import Frame, drawn_regions
-from wsi_ipf.pathology.squares.lattice import Squares
+from wsi_ipf.pathology.findings.outlines import LEFT_OUT, UNOUTLINED, Outline, rasterise_outlines
+from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_annotations
+from wsi_ipf.pathology.squares.grid import SquareGrid
 from wsi_ipf.workflow.artifacts import Artifact
 
-TISSUE_MM2 = TISSUE[2] * TISSUE[3] * (MPP / 1000) ** 2
+TISSUE_MM2 = TISSUE_BOX[2] * TISSUE_BOX[3] * (MPP / 1000) ** 2
 
 
 def test_every_slide_gets_its_shares_and_areas(studied):
@@ -31,7 +39,7 @@ def test_every_slide_gets_its_shares_and_areas(studied):
 
 
 def test_foci_smaller_than_a_patch_are_mapped_where_they_are(studied):
-    regions = drawn_regions(studied.out / "overlays/c5.geojson", Frame(460, 330))
+    regions = read_annotations(studied.out / "overlays/c5.geojson", AnnotationFrame(460, 330))
     (mapped,) = (region.shape for region in regions if region.classes[0] == "focus")
     foci = shapely.union_all([shape for name, shape in studied.shapes["c5"] if name == "focus"])
     assert mapped.intersection(foci).area / mapped.union(foci).area > 0.6
@@ -49,7 +57,7 @@ def test_no_case_is_mapped_by_a_model_that_it_shaped(studied):
 
 def test_a_rerun_changes_nothing(studied):
     before = (studied.out / "report.html").stat().st_mtime_ns
-    again = wsi_ipf.study_findings(studied.table, studied.out, **SETTINGS)
+    again = wsi_ipf.study_findings(studied.table, studied.out, **FINDINGS_SETTINGS)
     assert (again.metrics, (studied.out / "report.html").stat().st_mtime_ns) == (studied.results.metrics, before)
 
 
@@ -73,9 +81,11 @@ def test_predict_gives_the_studys_shares_and_marks_training_cases(studied, tmp_p
     ids=["all but the lung", "foci alone", "examples of each"],
 )
 def test_unoutlined_tissue_is_a_finding_only_if_it_is_like_no_outline(studied, tmp_path, kept, unoutlined):
-    table = table_of(studied.slides / f"{tmp_path.name}.csv", {c: kept(s) for c, s in studied.shapes.items()})
+    table = write_outlined_table(
+        studied.slides / f"{tmp_path.name}.csv", {c: kept(s) for c, s in studied.shapes.items()}
+    )
     shutil.copytree(studied.out, tmp_path / "out")
-    row = wsi_ipf.study_findings(table, tmp_path / "out", **SETTINGS).cases.iloc[-1]
+    row = wsi_ipf.study_findings(table, tmp_path / "out", **FINDINGS_SETTINGS).cases.iloc[-1]
     assert ("other_share" in row) == bool(unoutlined)
     for name in {name for name, _ in kept(studied.shapes["c5"])}:
         assert row[f"{name}_share"] == pytest.approx(true_shares(studied.shapes["c5"])[name], abs=0.04)
@@ -86,21 +96,23 @@ def test_outlines_with_random_classes_stay_at_chance(studied, tmp_path):
     cells = [shapely.box(x, y, x + 32, y + 32) for x in range(64, 384, 32) for y in range(64, 256, 32)]
     shapes = {case: list(zip(random.permutation(["a", "b"] * 30), cells, strict=True)) for case in studied.shapes}
     shutil.copytree(studied.out, tmp_path / "out")
-    results = wsi_ipf.study_findings(table_of(studied.slides / "random.csv", shapes, 6), tmp_path / "out", **SETTINGS)
+    results = wsi_ipf.study_findings(
+        write_outlined_table(studied.slides / "random.csv", shapes, 6), tmp_path / "out", **FINDINGS_SETTINGS
+    )
     accuracy = results.metrics["accuracy"]
     assert accuracy["low"] < 0.5 < accuracy["high"]
     assert accuracy["value"] == pytest.approx(0.5, abs=0.08)
 
 
 def test_the_smaller_outline_wins_and_ignored_areas_teach_nothing():
-    squares = Squares(np.arange(4), np.arange(4) * 10.0, np.zeros(4), 10)
+    squares = SquareGrid(np.arange(4), np.arange(4) * 10.0, np.zeros(4), 10)
     outlines = [
         Outline("focus", shapely.box(0, 0, 10, 10)),
         Outline(None, shapely.box(20, -100, 30, 100)),
         Outline("fibrosis", shapely.box(0, 0, 30, 10)),
     ]
-    assert list(painted(squares, outlines, ["fibrosis", "focus"])) == [1, 0, LEFT_OUT, UNOUTLINED]
-    assert list(painted(squares, [Outline("focus", shapely.box(90, 0, 99, 9))], ["focus"])) == [LEFT_OUT] * 4
+    assert list(rasterise_outlines(squares, outlines, ["fibrosis", "focus"])) == [1, 0, LEFT_OUT, UNOUTLINED]
+    assert list(rasterise_outlines(squares, [Outline("focus", shapely.box(90, 0, 99, 9))], ["focus"])) == [LEFT_OUT] * 4
 
 
 def test_all_problems_of_the_outlines_are_named_before_any_work(studied, tmp_path, run):
@@ -119,12 +131,15 @@ def test_what_the_outlines_cannot_show_is_said(studied, tmp_path):
     shapes = dict.fromkeys(studied.shapes, (*examples, ("speck", shapely.box(200, 200, 202, 202))))
     shapes["c3"] = [("lung", shapely.box(400, 280, 450, 320))]  # on glass
     shutil.copytree(studied.out, tmp_path / "out")
-    table, settings = table_of(studied.slides / "few.csv", shapes), SETTINGS | {"findings": {"unoutlined": "unknown"}}
+    table, settings = (
+        write_outlined_table(studied.slides / "few.csv", shapes),
+        FINDINGS_SETTINGS | {"findings": {"unoutlined": "unknown"}},
+    )
     metrics = wsi_ipf.study_findings(table, tmp_path / "out", **settings).metrics
     assert metrics["measured_share"] == pytest.approx(3 / 4 * 70 / 320, abs=0.02)
     said = " ".join(metrics["warnings"])
     assert [text for text in ("c3: its outlines miss", "speck was not learned", "part alone") if text not in said] == []
-    table = table_of(studied.slides / "lung.csv", dict.fromkeys(studied.shapes, examples[:1]))
+    table = write_outlined_table(studied.slides / "lung.csv", dict.fromkeys(studied.shapes, examples[:1]))
     with pytest.raises(wsi_ipf.InputError, match="all tissue would be called that"):
         wsi_ipf.study_findings(table, tmp_path / "out", **settings)
 
@@ -133,18 +148,22 @@ def test_a_map_that_the_run_would_replace_is_no_outline(studied, tmp_path):
     rows = [(c, studied.slides / f"{c}.svs", studied.out / f"overlays/{c}.geojson") for c in ("c0", "c1")]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "path", "findings"))
     with pytest.raises(wsi_ipf.InputError, match="replaced by this run's own map"):
-        wsi_ipf.study_findings(table, studied.out, **SETTINGS)
+        wsi_ipf.study_findings(table, studied.out, **FINDINGS_SETTINGS)
 
 
 def test_one_outlined_case_cannot_be_validated(studied, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="outlines for 1 case"):
-        wsi_ipf.study_findings(table_of(studied.slides / "one.csv", studied.shapes, 1), tmp_path, **SETTINGS)
+        wsi_ipf.study_findings(
+            write_outlined_table(studied.slides / "one.csv", studied.shapes, 1), tmp_path, **FINDINGS_SETTINGS
+        )
 
 
 def test_names_stay_text_in_pages_and_spreadsheets(tmp_path):
     renamed = {"lung": "=1+1", "fibrosis": "<b>_$x$", "focus": "Fócus"}
-    shapes = {f"c{n}": [(renamed[k], s) for k, s in outlined_slide(tmp_path / f"c{n}.svs", n, 99)] for n in range(2)}
-    wsi_ipf.study_findings(table_of(tmp_path / "cohort.csv", shapes), tmp_path / "out", **SETTINGS)
+    shapes = {
+        f"c{n}": [(renamed[k], s) for k, s in write_outlined_slide(tmp_path / f"c{n}.svs", n, 99)] for n in range(2)
+    }
+    wsi_ipf.study_findings(write_outlined_table(tmp_path / "cohort.csv", shapes), tmp_path / "out", **FINDINGS_SETTINGS)
     assert "'=1+1_share" in pd.read_csv(tmp_path / "out/slides.csv")
     assert "<b>" not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
@@ -163,4 +182,4 @@ def test_a_fold_column_is_never_passed_over(studied, tmp_path, folds, settings, 
     rows = [(f"c{n}", studied.slides / f"c{n}.svs", outlines if n < 2 else "", n, folds[n]) for n in range(3)]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "path", "findings", "site", "fold"))
     with pytest.raises(wsi_ipf.InputError, match=cause):
-        wsi_ipf.study_findings(table, tmp_path / "out", **SETTINGS | settings)
+        wsi_ipf.study_findings(table, tmp_path / "out", **FINDINGS_SETTINGS | settings)

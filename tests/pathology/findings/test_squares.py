@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from made import GLASS, on_glass
-from made_findings import MPP, TISSUE, write_outlines
+from sample_data import GLASS, tissue_on_glass
+from sample_findings import MPP, TISSUE_BOX, write_outlines
 from scipy.ndimage import gaussian_filter
 
 import wsi_ipf
 from classify.settings import EncoderSettings
-from wsi_ipf.pathology.demo.drawing import write_svs
-from wsi_ipf.pathology.squares.encoding import SquareEncoder
-from wsi_ipf.pathology.squares.lattice import Squares, scored_squares
+from wsi_ipf.pathology.demo.slides import write_svs
+from wsi_ipf.pathology.squares.encoder import SquareEncoder
+from wsi_ipf.pathology.squares.grid import SquareGrid, tissue_squares
 
 
 def store_of(folder, pixels, **options):
@@ -22,23 +22,23 @@ def store_of(folder, pixels, **options):
 
 @pytest.mark.parametrize("overlap", [0, 0.5, 0.3])
 def test_air_spaces_count_as_tissue_and_wide_gaps_do_not(tmp_path, overlap):
-    pixels = on_glass(460, 330, TISSUE, grain=3)
+    pixels = tissue_on_glass(460, 330, TISSUE_BOX, grain=3)
     pixels[100:130, 100:130] = GLASS  # an alveolus of 230 µm
     pixels[64:256, 200:280] = GLASS  # between two pieces
     store = store_of(tmp_path, pixels, overlap=overlap)
-    assert len(scored_squares(store, store.entries[0])) * 8**2 == pytest.approx((320 - 80) * 192, rel=0.06)
+    assert len(tissue_squares(store, store.entries[0])) * 8**2 == pytest.approx((320 - 80) * 192, rel=0.06)
 
 
 def test_squares_outside_the_regions_are_not_scored(tmp_path):
     write_outlines(tmp_path / "roi.geojson", [("biopsy", shapely.box(64, 64, 168, 256))])
-    store = store_of(tmp_path, on_glass(460, 330, TISSUE, grain=3), roi=tmp_path / "roi.geojson")
-    assert len(scored_squares(store, store.entries[0])) * 8**2 == 104 * 192
+    store = store_of(tmp_path, tissue_on_glass(460, 330, TISSUE_BOX, grain=3), roi=tmp_path / "roi.geojson")
+    assert len(tissue_squares(store, store.entries[0])) * 8**2 == 104 * 192
 
 
 def test_averaging_is_a_gaussian_filter_away_from_the_edges():
     y, x = np.mgrid[0:60:10, 0:70:10].reshape(2, -1).astype(float)
     values = np.random.default_rng(0).random((6, 7))
-    averaged = (Squares(np.arange(42), x, y, 10).averaging(0.7) @ values.ravel()).reshape(6, 7)
+    averaged = (SquareGrid(np.arange(42), x, y, 10).smoothing_matrix(0.7) @ values.ravel()).reshape(6, 7)
     np.testing.assert_allclose(averaged[1:-1, 1:-1], gaussian_filter(values, 0.7, radius=1)[1:-1, 1:-1], atol=1e-6)
 
 
@@ -54,7 +54,7 @@ def test_averaging_is_a_gaussian_filter_away_from_the_edges():
     ids=["convolutions", "tokens", "channels last", "tiles"],
 )
 def test_a_spot_shows_in_the_features_of_its_own_square(tmp_path, settings, device):
-    pixels = on_glass(260, 260, (64, 64, 128, 64), grain=3)
+    pixels = tissue_on_glass(260, 260, (64, 64, 128, 64), grain=3)
     pixels[64:128, 128:192] = pixels[64:128, 64:128]
     pixels[80:88, 168:176] = 30, 30, 120  # row 2 and column 5 of the second patch
     torch.manual_seed(0)

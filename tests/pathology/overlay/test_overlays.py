@@ -11,35 +11,33 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiffslide
-from made import (
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from sample_data import (
     PINK,
     PURPLE,
-    TINY,
+    TINY_SETTINGS,
     area_average,
     psnr,
     read_rows,
-    serving,
-    slide_cohort,
-    texture,
-    write_czi,
-    write_scn,
+    serve_viewer,
+    stain_texture,
+    write_slide_cohort,
     write_table,
 )
-from made_slides import reduced, write_dicom, write_ome_tiff
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from sample_slides import downsample_image, write_czi, write_dicom_slide, write_ome_tiff, write_scn
 
 import wsi_ipf
-from wsi_ipf.core.digests import file_digest
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.core.digests import sampled_file_digest
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.overlay import figures
-from wsi_ipf.pathology.overlay.scored import probability_map
+from wsi_ipf.pathology.overlay.scores import probability_map
 
 CELL, MPP = 128, 3.85
-PIXELS = texture(1603, 1100, colour=PINK, grain=6)
+PIXELS = stain_texture(1603, 1100, colour=PINK, grain=6)
 MARKED = {(128, 128), (1408, 896)}  # the second is the last cell of the grid
 for x, y in MARKED:
-    PIXELS[y : y + CELL, x : x + CELL] = texture(CELL, CELL, colour=PURPLE, grain=6)
+    PIXELS[y : y + CELL, x : x + CELL] = stain_texture(CELL, CELL, colour=PURPLE, grain=6)
 SCENES = {2: (0, 0, 700, 1100), 5: (860, 200, 743, 900)}
 
 
@@ -60,8 +58,8 @@ def with_bounds(folder):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     root = tmp_path_factory.mktemp("model")
-    wsi_ipf.tile(slide_cohort(root, 4), root / "store", size=32)
-    return wsi_ipf.train(root / "store", root / "model", **TINY).path
+    wsi_ipf.tile(write_slide_cohort(root, 4), root / "store", size=32)
+    return wsi_ipf.train(root / "store", root / "model", **TINY_SETTINGS).path
 
 
 @pytest.fixture(scope="module", params=[svs, two_scenes, with_bounds])
@@ -149,14 +147,14 @@ def get(viewer, route, secret=None, **headers):
 
 @pytest.mark.parametrize(("reduction", "column", "row"), [(0, 5, 3), (1, 2, 1), (2, 0, 0)])
 def test_the_viewers_tiles_are_the_slides_pixels(predicted, reduction, column, row):
-    with serving(predicted[1].path) as viewer:
+    with serve_viewer(predicted[1].path) as viewer:
         tile = np.asarray(Image.open(io.BytesIO(get(viewer, f"slides/0/{reduction}/{column}/{row}.jpg")[1])))
     x, y, side = column * 256 << reduction, row * 256 << reduction, 160 << reduction
     assert psnr(tile[:160, :160], area_average(PIXELS[y : y + side, x : x + side], 160, 160)) > 27
 
 
 def test_the_viewer_serves_only_its_slides_and_only_to_its_owner(predicted):
-    with serving(predicted[1].path) as viewer:
+    with serve_viewer(predicted[1].path) as viewer:
         assert (viewer.server_address[0], get(viewer, "cases", Host="localhost:9")[0]) == ("127.0.0.1", 200)
         refused = [get(viewer, "cases", secret) for secret in ("/", "//", "/wrong/")]
         refused += [get(viewer, "cases", Host="elsewhere.example")]
@@ -171,12 +169,12 @@ def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_p
     wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")
     (tmp_path / "archive/2026").mkdir(parents=True)
     shutil.move(tmp_path / "a.svs", tmp_path / "archive/2026")
-    with serving(tmp_path / "out") as viewer:
+    with serve_viewer(tmp_path / "out") as viewer:
         assert re.search(b"no longer there.*--slides", get(viewer, "slides/0")[1])
         write_svs(tmp_path / "a.svs", PIXELS[::-1], MPP)
         assert b"not the slide that was scored" in get(viewer, "slides/0")[1]
         assert get(viewer, "slides/0/0/0/0.jpg")[0] == 409
-    with serving(tmp_path / "out", slides=tmp_path / "archive") as viewer:
+    with serve_viewer(tmp_path / "out", slides=tmp_path / "archive") as viewer:
         assert get(viewer, "slides/0/0/0/0.jpg")[0] == 200
         write_svs(tmp_path / "archive/2026/a.svs", PIXELS[::-1], MPP)  # while it is open
         assert b"not the slide that was scored" in get(viewer, "slides/0")[1]
@@ -185,10 +183,10 @@ def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_p
 def test_a_renamed_dicom_folder_is_found_but_not_without_its_finest_level(model, tmp_path):
     (tmp_path / "series").mkdir()
     for step in (1, 2):
-        write_dicom(tmp_path / f"series/{step}.dcm", reduced(PIXELS[:512, :512], step), MPP * step)
+        write_dicom_slide(tmp_path / f"series/{step}.dcm", downsample_image(PIXELS[:512, :512], step), MPP * step)
     wsi_ipf.predict(model, write_table(tmp_path / "t.csv", [("P1", "series")], ("case", "path")), tmp_path / "out")
     (tmp_path / "series").rename(tmp_path / "renamed")
-    with serving(tmp_path / "out") as viewer:
+    with serve_viewer(tmp_path / "out") as viewer:
         assert json.loads(get(viewer, "slides/0")[1])["problem"] is None
         (tmp_path / "renamed/1.dcm").unlink()
         assert b"Only a coarse overview" in get(viewer, "slides/0")[1]
@@ -196,10 +194,10 @@ def test_a_renamed_dicom_folder_is_found_but_not_without_its_finest_level(model,
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_browser(model, tmp_path):
-    write_svs(tmp_path / "b.svs", texture(700, 500, colour=PURPLE, grain=6), MPP)
+    write_svs(tmp_path / "b.svs", stain_texture(700, 500, colour=PURPLE, grain=6), MPP)
     table = write_table(tmp_path / "t.csv", [("<i>marked", "", two_scenes(tmp_path)), ("dense", "IPF", "b.svs")])
     patches = wsi_ipf.predict(model, table, tmp_path / "out").patches.query("slide == 'a'")["probability"]
-    with serving(tmp_path / "out") as viewer, sync_playwright() as playwright:
+    with serve_viewer(tmp_path / "out") as viewer, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         page, problems, asked = browser.new_page(), [], []
         page.on("pageerror", lambda error: problems.append(error))
@@ -239,8 +237,13 @@ def test_a_released_map_of_an_ome_file_lies_on_its_largest_image(model, tmp_path
     results = wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")
     write_ome_tiff(ome := tmp_path / "a.ome.tif", [("small", PIXELS[::-1, :500], MPP), ("large", PIXELS, MPP)])
     index = json.loads((results.path / "overlays/viewer.json").read_text())
-    index["slides"][0]["file"] = {"paths": [str(ome)], "scene": None, "digests": [file_digest(ome)], "overview": "none"}
+    index["slides"][0]["file"] = {
+        "paths": [str(ome)],
+        "scene": None,
+        "digests": [sampled_file_digest(ome)],
+        "overview": "none",
+    }
     (results.path / "overlays/viewer.json").write_text(json.dumps(index))
-    with serving(results.path) as viewer:
+    with serve_viewer(results.path) as viewer:
         tile = np.asarray(Image.open(io.BytesIO(get(viewer, "slides/0/0/2/1.jpg")[1])))
     assert psnr(tile, PIXELS[256:512, 512:768]) > 27

@@ -9,17 +9,17 @@ from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
-from made import PINK, PURPLE, TINY, read_rows, serving, texture, write_table
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from sample_data import PINK, PURPLE, TINY_SETTINGS, read_rows, serve_viewer, stain_texture, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 
 MPP, ODD = 3.85, "肺 4&x=1#"  # the case that is labelled NSIP and looks like IPF
-SETTINGS = TINY | {"arms": ["colour"], "folds": 2, "tiling": {"size": 32}, "skip_failed": True}
+SETTINGS = TINY_SETTINGS | {"arms": ["colour"], "folds": 2, "tiling": {"size": 32}, "skip_failed": True}
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def study(tmp_path_factory):
     (root / "slides").mkdir(parents=True)
     for number, case in enumerate([*(f"P{n}" for n in range(9)), ODD]):
         colour = PINK if number % 2 and case != ODD else PURPLE
-        write_svs(root / f"slides/s{number}.svs", texture(900, 700, number, colour, grain=6), MPP)
+        write_svs(root / f"slides/s{number}.svs", stain_texture(900, 700, number, colour, grain=6), MPP)
         rows.append((case, ("IPF", "NSIP")[number % 2], f"slides/s{number}.svs"))
     for case, name in (("P0", "cut"), ("Lost", "gone")):
         (root / f"slides/{name}.svs").write_text(name)
@@ -53,7 +53,7 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def url(study):
-    with serving(study.path) as viewer:
+    with serve_viewer(study.path) as viewer:
         yield viewer.url
 
 
@@ -189,22 +189,22 @@ def test_a_moved_study_finds_its_renamed_slides_and_remembers_where(page, study,
     for old, new in (("s2", "s4.svs"), ("s4", "s2.svs"), ("s6", "scan 0017.TIF")):
         shutil.copyfile(lab / f"slides/{old}.svs", tmp_path / "archive/2026" / new)
 
-    with serving(moved) as viewer:
+    with serve_viewer(moved) as viewer:
         page.goto(f"{viewer.url}#case=P2")
         settle(page)
         said = page.inner_text("#message")
         assert "Only a coarse overview is shown" in said
         assert shlex.split(said[said.index("wsi-ipf") :]) == ["wsi-ipf", "view", str(moved), "--slides", "FOLDER"]
-    with serving(moved, slides=tmp_path / "archive"):
+    with serve_viewer(moved, slides=tmp_path / "archive"):
         pass
-    with serving(moved) as viewer:
+    with serve_viewer(moved) as viewer:
         for number in (2, 4, 6):
             page.goto(f"{viewer.url}#case=P{number}&x=450&y=350&zoom=0&map=off")
             expect(page.locator("#title")).to_contain_text(f"slide s{number}")
             settle(page)
             shown = picture_of(page, "#mapped")
             top, left = len(shown) // 2 - 50, shown.shape[1] // 2 - 50
-            truth = texture(900, 700, number, PURPLE, grain=6)[300:400, 400:500]
+            truth = stain_texture(900, 700, number, PURPLE, grain=6)[300:400, 400:500]
             assert np.corrcoef(shown[top : top + 100, left : left + 100, 1].ravel(), truth[..., 1].ravel())[0, 1] > 0.8
             assert page.inner_text("#message") == ""
 
@@ -240,7 +240,7 @@ def test_results_of_the_first_release_show_their_calls(page, study, tmp_path):
     released = {"positive": "IPF", "marks": [], "colours": index["colours"], "slides": slides}
     (moved / "overlays/viewer.json").write_text(json.dumps(released))
     (moved / "metrics.json").write_text(json.dumps(study.metrics | {"warnings": ["Site predicts the label."]}))
-    with serving(moved) as viewer:
+    with serve_viewer(moved) as viewer:
         page.goto(f"{viewer.url}#slide=s9")
         expect(page.locator("#marks")).to_contain_text("Site predicts the label.")
         settle(page)

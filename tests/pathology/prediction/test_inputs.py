@@ -1,7 +1,8 @@
 """New input is cut as the training slides were."""
 
 import pytest
-from made import TINY, patch_cohort, small_slide, texture, write_czi, write_table
+from sample_data import TINY_SETTINGS, stain_texture, write_patch_cohort, write_small_slide, write_table
+from sample_slides import write_czi
 
 import wsi_ipf
 
@@ -11,15 +12,15 @@ def test_input_at_another_scale_or_none_is_refused(lab, tmp_path):
     for inputs, options in ((tmp_path / "store", {}), (lab.new, {"patch_um": 300}), (lab.new, {"patch_px": 32})):
         with pytest.raises(wsi_ipf.InputError, match="the model's 492"):
             wsi_ipf.predict(lab.model, inputs, tmp_path / "out", **options)
-    patches = patch_cohort(tmp_path / "patches")
+    patches = write_patch_cohort(tmp_path / "patches")
     with pytest.raises(wsi_ipf.InputError, match="no known scale"):
         wsi_ipf.predict(lab.model, patches, tmp_path / "out")
     assert len(wsi_ipf.predict(lab.model, patches, tmp_path / "out", patch_um=492.8).cases) == 6
 
 
 def test_a_model_of_ready_made_patches_needs_a_scale_for_slides(lab, tmp_path):
-    wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "store", size=32)
-    wsi_ipf.train(tmp_path / "store", tmp_path / "model", **TINY)
+    wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "store", size=32)
+    wsi_ipf.train(tmp_path / "store", tmp_path / "model", **TINY_SETTINGS)
     for inputs in (lab.new, lab.root / "new-store"):
         with pytest.raises(wsi_ipf.InputError, match="--patch-um"):
             wsi_ipf.predict(tmp_path / "model", inputs, tmp_path / "out")
@@ -28,9 +29,11 @@ def test_a_model_of_ready_made_patches_needs_a_scale_for_slides(lab, tmp_path):
 
 def test_a_model_trained_inside_regions_asks_for_them(lab, tmp_path):
     (tmp_path / "r.json").write_text('{"type": "Polygon", "coordinates": [[[0,0],[200,0],[200,200],[0,200],[0,0]]]}')
-    rows = [(n, label, small_slide(tmp_path / f"{n}.svs", n), "r.json") for n, label in enumerate(["IPF", "NSIP"])]
+    rows = [
+        (n, label, write_small_slide(tmp_path / f"{n}.svs", n), "r.json") for n, label in enumerate(["IPF", "NSIP"])
+    ]
     wsi_ipf.tile(write_table(tmp_path / "t.csv", rows, ("case", "label", "path", "roi")), tmp_path / "store", size=32)
-    wsi_ipf.train(tmp_path / "store", tmp_path / "model", **TINY)
+    wsi_ipf.train(tmp_path / "store", tmp_path / "model", **TINY_SETTINGS)
     with pytest.raises(wsi_ipf.InputError, match="--whole-slide"):
         wsi_ipf.predict(tmp_path / "model", lab.new, tmp_path / "out")
     assert len(wsi_ipf.predict(tmp_path / "model", lab.new, tmp_path / "out", whole_slide=True).patches) == 48
@@ -57,7 +60,7 @@ def test_settings_count_only_where_they_chose_patches_and_options_still_apply(la
 
 def test_other_region_classes_and_czi_colour_are_refused(lab, tmp_path):
     (tmp_path / "r.json").write_text('{"type": "Polygon", "coordinates": [[[0,0],[200,0],[200,200],[0,200],[0,0]]]}')
-    slide = write_czi(tmp_path / "a.czi", {0: (0, 0, texture(256, 256))}, 7.7)
+    slide = write_czi(tmp_path / "a.czi", {0: (0, 0, stain_texture(256, 256))}, 7.7)
     for name, options in (("roi_include", {"roi_include": ["Unclassified"]}), ("czi_colour", {"czi_colour": "stored"})):
         wsi_ipf.tile(slide, tmp_path / name, size=32, roi=tmp_path / "r.json", **options)
         with pytest.raises(wsi_ipf.InputError, match=f"was cut with {name}"):
@@ -67,7 +70,7 @@ def test_other_region_classes_and_czi_colour_are_refused(lab, tmp_path):
 
 
 def test_slides_and_unscaled_patches_are_scored_together_only_at_a_stated_width(lab, tmp_path):
-    inputs = [lab.new, patch_cohort(tmp_path / "patches", 2)]
+    inputs = [lab.new, write_patch_cohort(tmp_path / "patches", 2)]
     with pytest.raises(wsi_ipf.InputError, match="it mixes"):
         wsi_ipf.predict(lab.model, inputs, tmp_path / "out")
     with pytest.raises(wsi_ipf.InputError, match="no known scale"):
@@ -82,5 +85,5 @@ def test_an_export_is_judged_by_how_its_slides_were_cut(lab, tmp_path):
     for number, given in enumerate([exported, tmp_path / "again"]):
         with pytest.raises(wsi_ipf.InputError, match=r"was cut with min_tissue 0\.9"):
             wsi_ipf.evaluate(lab.model, given, tmp_path / f"refused-{number}")
-    wsi_ipf.train(tmp_path / "again", tmp_path / "model", **TINY)
+    wsi_ipf.train(tmp_path / "again", tmp_path / "model", **TINY_SETTINGS)
     assert wsi_ipf.predict(tmp_path / "model", tmp_path / "store", tmp_path / "scored").cases["patches"].sum() == 48

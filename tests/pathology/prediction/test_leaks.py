@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-from made import TINY, read_rows, texture, write_table
 from PIL import Image
+from sample_data import TINY_SETTINGS, read_rows, stain_texture, write_table
 
 import wsi_ipf
 
@@ -41,7 +41,7 @@ def test_a_match_on_id_alone_can_be_waived(lab, tmp_path, run):
 def test_lineage_follows_exported_synthetic_patches(lab, tmp_path):
     table = wsi_ipf.export(lab.root / "synthetic", tmp_path / "export")
     wsi_ipf.tile(table, tmp_path / "store", size=8)
-    wsi_ipf.train(lab.root / "s-store", tmp_path / "model", pretrain_on=tmp_path / "store", **TINY)
+    wsi_ipf.train(lab.root / "s-store", tmp_path / "model", pretrain_on=tmp_path / "store", **TINY_SETTINGS)
     with pytest.raises(wsi_ipf.LeakError, match="g0, g1"):
         wsi_ipf.evaluate(tmp_path / "model", lab.root / "g-store", tmp_path / "out")
     with pytest.raises(wsi_ipf.InputError, match="never scored as patients"):
@@ -54,7 +54,7 @@ def test_lineage_follows_exported_synthetic_patches(lab, tmp_path):
 @pytest.mark.parametrize(("store", "mpp", "refusal"), [("s-store", 15.9, "leak"), ("synthetic", 50, "never scored")])
 def test_a_pixel_size_does_not_launder_exported_patches(store, mpp, refusal, lab, tmp_path):
     patch = read_rows(wsi_ipf.export(lab.root / store, tmp_path))[0]["path"]
-    Image.fromarray(texture(64, 64)).save(tmp_path / patch)  # known by its name alone
+    Image.fromarray(stain_texture(64, 64)).save(tmp_path / patch)  # known by its name alone
     table = write_table(tmp_path / "new.csv", [("stranger", "IPF", patch)])
     with pytest.raises(wsi_ipf.InputError, match=refusal):
         wsi_ipf.evaluate(lab.model, table, tmp_path / "out", mpp=mpp, min_tissue=0)

@@ -6,31 +6,31 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from made import (
+from PIL import Image
+from sample_data import (
     GLASS,
     PURPLE,
-    TINY,
-    on_glass,
-    patch_cohort,
+    TINY_SETTINGS,
     read_rows,
-    slide_cohort,
-    small_slide,
-    write_czi,
+    tissue_on_glass,
+    write_patch_cohort,
+    write_slide_cohort,
+    write_small_slide,
     write_table,
 )
-from PIL import Image
+from sample_slides import write_czi
 
 import wsi_ipf
-from wsi_ipf.experiment.guard import require_held_out, require_separate
-from wsi_ipf.pathology.cohort.splitting import split_cohort
-from wsi_ipf.pathology.store.patients import patients_in
-from wsi_ipf.workflow.likeness.pieces import MOST_PIECES
+from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
+from wsi_ipf.pathology.cohort.split import split_cohort
+from wsi_ipf.pathology.store.cases import case_lineages
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.near_duplicates.fingerprints import MAX_TISSUE_PIECES
 
 
 def rescan(path, seed):
     """Of `small_slide`, on another scanner: in another format, pixel size and gamma, shifted, and turned by 95°."""
-    pixels = on_glass(400, 330, (64, 64, 256, 192), seed, PURPLE, grain=3)
+    pixels = tissue_on_glass(400, 330, (64, 64, 256, 192), seed, PURPLE, grain=3)
     matrix = cv2.getRotationMatrix2D((200, 165), 95, 1.4) + np.array([[0, 0, 71], [0, 0, 93]])
     pixels = cv2.warpAffine(pixels, matrix, (540, 520), flags=cv2.INTER_CUBIC, borderValue=(GLASS,) * 3)
     return write_czi(path, {0: (0, 0, (255 * (pixels / 255) ** 1.3).astype(np.uint8))}, 7.7 / 1.4)
@@ -53,22 +53,22 @@ def test_a_near_match_can_be_waived(lab, tmp_path, run):
 
 
 def test_a_study_refuses_a_rescan_before_any_training(tmp_path):
-    rows = [list(row.values()) for row in read_rows(slide_cohort(tmp_path, 10))]
+    rows = [list(row.values()) for row in read_rows(write_slide_cohort(tmp_path, 10))]
     table = write_table(tmp_path / "both.csv", [*rows, ("again", "IPF", rescan(tmp_path / "again.czi", [0, 4]))])
     with pytest.raises(wsi_ipf.LeakError, match="Cases again and s4 hold near copies"):
-        wsi_ipf.run_study(table, tmp_path / "study", **TINY)
+        wsi_ipf.run_study(table, tmp_path / "study", **TINY_SETTINGS)
     assert not list(tmp_path.glob("study/**/*.safetensors"))
 
 
 @pytest.mark.parametrize("mpp", [None, 15.4], ids=["ready-made", "with a pixel size"])
 def test_one_flipped_and_recompressed_patch_is_enough(mpp, tmp_path):
-    seen = wsi_ipf.tile(patch_cohort(tmp_path / "seen"), tmp_path / "seen-store", size=16).store.view().lineage
-    table = patch_cohort(tmp_path / "new", prefix="q", seed=1)
+    seen = wsi_ipf.tile(write_patch_cohort(tmp_path / "seen"), tmp_path / "seen-store", size=16).store.view().lineage
+    table = write_patch_cohort(tmp_path / "new", prefix="q", seed=1)
     flipped = Image.open(tmp_path / "seen/p3-2.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     flipped.save(tmp_path / "new/q1-0.png", "JPEG", quality=80)
     new = wsi_ipf.tile(table, tmp_path / "new-store", size=32, mpp=mpp).store.view()
     with pytest.raises(wsi_ipf.LeakError, match=r"generator: q1\. Remove"):
-        require_held_out(seen, patients_in(new))
+        require_held_out(seen, case_lineages(new))
 
 
 def forget_fingerprints(store):
@@ -78,7 +78,7 @@ def forget_fingerprints(store):
         path.write_text(json.dumps({name: records[name] for name in records.keys() - {"fingerprints", "cuttings"}}))
 
 
-@pytest.mark.parametrize("cohort", [slide_cohort, patch_cohort])
+@pytest.mark.parametrize("cohort", [write_slide_cohort, write_patch_cohort])
 def test_parts_without_fingerprints_get_them_from_their_pixels(cohort, tmp_path):
     store = wsi_ipf.tile(cohort(tmp_path / "images", 2), tmp_path / "store", size=32).store
     recorded = next(iter(store.view().by_case().values())).lineage
@@ -110,7 +110,7 @@ def flipped_patches(folder, case, view):
 
 
 def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
-    seen = tiled(tmp_path, "seen", [("a", "IPF", small_slide(tmp_path / "a.svs", [0, 0], PURPLE))], size=32)
+    seen = tiled(tmp_path, "seen", [("a", "IPF", write_small_slide(tmp_path / "a.svs", [0, 0], PURPLE))], size=32)
     new = tiled(tmp_path, "new", [("b", "NSIP", lab.root / "new/new1.svs")], size=32)
     rows = [*flipped_patches(tmp_path, "stranger", seen), *flipped_patches(tmp_path, "innocent", new)]
     table = write_table(tmp_path / "cohort.csv", rows)
@@ -120,7 +120,7 @@ def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from the pixels"])
 def test_one_edited_patch_and_its_slide_know_each_other(recorded, tmp_path):
-    slides = wsi_ipf.tile(slide_cohort(tmp_path / "slides"), tmp_path / "store", size=64).store
+    slides = wsi_ipf.tile(write_slide_cohort(tmp_path / "slides"), tmp_path / "store", size=64).store
     if not recorded:
         forget_fingerprints(slides)
     slides = wsi_ipf.Store.open(slides.path).view()
@@ -128,26 +128,26 @@ def test_one_edited_patch_and_its_slide_know_each_other(recorded, tmp_path):
     patches = tiled(tmp_path, "patches", rows, size=32)
     assert slides.lineage.match(patches.lineage) == "content"
     with pytest.raises(wsi_ipf.LeakError, match=r"generator: s3\. Remove"):
-        require_held_out(patches.lineage, patients_in(slides))
+        require_held_out(patches.lineage, case_lineages(slides))
     with pytest.raises(wsi_ipf.LeakError, match=r"leak\.\nCases again and s3 hold near copies[^\n]*$"):
-        require_separate(patients_in(slides) + patients_in(patches))
+        require_distinct_patients(case_lineages(slides) + case_lineages(patches))
 
 
 def test_no_patch_is_searched_where_all_cases_are_slides():
     unreadable = [Lineage(cuttings=frozenset({f"no fingerprint {case}"})) for case in "ab"]
-    require_separate(zip("ab", unreadable, strict=True))
+    require_distinct_patients(zip("ab", unreadable, strict=True))
     assert unreadable[0].match(unreadable[1]) is None
 
 
 def scattered(path, seeds, gap):
     """Fragments of 0.9 mm, each in a scene of its own, `gap` mm apart."""
-    scenes = [on_glass(300, 300, (40, 40, 220, 200), seed, grain=3) for seed in seeds]
+    scenes = [tissue_on_glass(300, 300, (40, 40, 220, 200), seed, grain=3) for seed in seeds]
     return write_czi(path, {n: (n * gap * 250, n % 2 * gap * 80, scene) for n, scene in enumerate(scenes)}, 4.0)
 
 
 @pytest.mark.parametrize("layout", ["nearer", "one alone", "a picture each"])
 def test_fragments_far_apart_are_known_in_any_layout(layout, tmp_path):
-    scenes = [np.rot90(on_glass(280, 260, (23, 31, 220, 200), seed, grain=3)) for seed in (1, 2)]
+    scenes = [np.rot90(tissue_on_glass(280, 260, (23, 31, 220, 200), seed, grain=3)) for seed in (1, 2)]
     copy = tmp_path / "copy.ome.tif"
     if layout == "nearer":
         copy = scattered(tmp_path / "copy.czi", (2, 1), 12)
@@ -159,11 +159,11 @@ def test_fragments_far_apart_are_known_in_any_layout(layout, tmp_path):
     view = tiled(tmp_path, "store", [(case, "IPF", path) for case, path in slides.items()], size=32)
     only_these = r"leak\.\nCases a and b hold near copies[^\n]*$"
     with pytest.raises(wsi_ipf.LeakError, match=only_these):
-        require_separate(patients_in(view))
+        require_distinct_patients(case_lineages(view))
     with pytest.raises(wsi_ipf.LeakError, match=only_these):
         split_cohort(tmp_path / "store.csv", tmp_path / "split")
 
 
 def test_a_slide_of_many_fragments_keeps_few_fingerprints(tmp_path):
     view = tiled(tmp_path, "store", [("a", "IPF", scattered(tmp_path / "a.czi", range(10), 3))], size=32)
-    assert len(view.lineage.fingerprints) == 1 + MOST_PIECES
+    assert len(view.lineage.fingerprints) == 1 + MAX_TISSUE_PIECES

@@ -8,8 +8,8 @@ import sys
 import pytest
 import timm
 import torch
-from made import TINY, patch_cohort, read_rows
 from safetensors.torch import load_file, save_file
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort
 from torch.utils.data import DataLoader
 
 import wsi_ipf
@@ -23,7 +23,7 @@ from torch import nn
 def lab_net(pretrained=False, **arguments):
     return nn.Sequential(nn.Conv2d(3, {width}, 3, padding=1), nn.{activation}())
 """
-SETTINGS = TINY | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 32}}
+SETTINGS = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 32}}
 pytestmark = pytest.mark.filterwarnings("ignore:Overwriting lab_net")
 
 
@@ -58,7 +58,7 @@ def test_a_loaded_model_scores_as_predict_does(tmp_path, lab, arm):
 
 
 def test_an_own_network_takes_its_weights_and_predicts_in_a_new_process(tmp_path, register):
-    file, table = register(), patch_cohort(tmp_path, 6, 2)
+    file, table = register(), write_patch_cohort(tmp_path, 6, 2)
     with pytest.raises(wsi_ipf.InputError, match=r"lab_net=weights\.safetensors, or set pretrained = false"):
         wsi_ipf.run_study(table, tmp_path / "out", **SETTINGS | {"backbones": ["lab_net"], "pretrained": True})
     save_file(weights := timm.create_model("lab_net").state_dict(), tmp_path / "lab.safetensors")
@@ -84,7 +84,7 @@ for networks in ("", {str(file)!r}):
 
 
 def test_a_change_to_an_own_network_is_noticed(tmp_path, register):
-    table, settings = patch_cohort(tmp_path, 6, 2), SETTINGS | {"backbones": ["lab_net"]}
+    table, settings = write_patch_cohort(tmp_path, 6, 2), SETTINGS | {"backbones": ["lab_net"]}
     register()
     first = wsi_ipf.run_study(table, tmp_path / "out", **settings)
     register(activation="Tanh")
@@ -98,7 +98,7 @@ def test_a_change_to_an_own_network_is_noticed(tmp_path, register):
 
 
 def test_feature_files_notice_a_change_to_an_own_network(tmp_path, register, tiny_config):
-    table = patch_cohort(tmp_path, 2, 2)
+    table = write_patch_cohort(tmp_path, 2, 2)
     register()
     wsi_ipf.extract_features(table, tmp_path / "out", backbone="lab_net", config=tiny_config)
     register(activation="Tanh")

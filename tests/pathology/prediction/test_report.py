@@ -11,27 +11,27 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from made import TINY, psnr, read_rows, small_slide, texture, write_table
 from PIL import Image
+from sample_data import TINY_SETTINGS, psnr, read_rows, stain_texture, write_small_slide, write_table
 from scipy.special import logit
 
 import wsi_ipf
-from wsi_ipf.pathology.classifiers import trained
-from wsi_ipf.pathology.prediction.reasons import page as report
-from wsi_ipf.pathology.prediction.reasons.deciding import votes_of
+from wsi_ipf.pathology.classifiers import predictor
+from wsi_ipf.pathology.prediction import report
+from wsi_ipf.pathology.prediction.explain import patch_contributions
 from wsi_ipf.workflow.artifacts import Artifact
 
 SIDE, SPOT = 128, 32
 # The new case's patches, by the row and column of their spot among 4 x 4.
 SPOTS = {"a": (0, 2), "b": (2, 1), "c": (3, 3), "plain": None}
-SETTINGS = TINY | {"input_px": SIDE, "folds": 2, "discriminant": True, "views": 2, "tiling": {"size": SIDE}}
+SETTINGS = TINY_SETTINGS | {"input_px": SIDE, "folds": 2, "discriminant": True, "views": 2, "tiling": {"size": SIDE}}
 
 
 def write_patch(path, seed, spot):
-    pixels = texture(SIDE, SIDE, seed)
+    pixels = stain_texture(SIDE, SIDE, seed)
     if spot:
         top, left = SPOT * np.array(spot)
-        pixels[top : top + SPOT, left : left + SPOT] = texture(SPOT, SPOT, [*seed, 1], (70, 30, 130))
+        pixels[top : top + SPOT, left : left + SPOT] = stain_texture(SPOT, SPOT, [*seed, 1], (70, 30, 130))
     Image.fromarray(pixels).save(path)
     return path
 
@@ -134,11 +134,11 @@ def test_the_alike_patches_are_the_nearest_that_trained_it(spots, tmp_path, feat
 
 
 def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, monkeypatch):
-    monkeypatch.setattr(trained, "FAMILIAR_PATCHES", 8)
+    monkeypatch.setattr(predictor, "REFERENCE_PATCHES", 8)
     store = spots.model.parent / "store"
-    model = wsi_ipf.train(store, tmp_path / "model", **TINY).path
+    model = wsi_ipf.train(store, tmp_path / "model", **TINY_SETTINGS).path
     view = wsi_ipf.Store.open(store).view()
-    one = view.balanced(8).entries[5].path
+    one = view.sample_balanced(8).entries[5].path
     page = predicted(model, one, tmp_path / "out", training_store=store)
     assert "among 8 of the 20 patches that trained it" in words(page)
     np.testing.assert_array_equal(pictures(page, "alike")[0], pictures(page, "patch")[0])
@@ -199,7 +199,7 @@ def test_a_damaged_training_store_costs_no_score(spots, tmp_path):
 
 def test_a_patch_for_any_other_class_counts_against_the_call():
     probabilities = np.array([[0.5, 0.4, 0.1], [0.9, 0.05, 0.05], [0.1, 0.01, 0.89], [0.4, 0.55, 0.05]])
-    votes = votes_of(probabilities, np.full(4, 0.25), call=0)
+    votes = patch_contributions(probabilities, np.full(4, 0.25), call=0)
     assert [(vote.number, vote.rival) for vote in votes.strongest] == [(1, 1), (0, 1), (2, 2), (3, 1)]
     assert (votes.agreeing, votes.opposing) == (2, 2)
 
@@ -241,7 +241,7 @@ def test_a_control_says_what_it_cannot_show(spots, tmp_path, arm, reason, patche
 def test_it_opens_with_every_caveat_and_spends_its_pictures_on_them(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "PATCH_BYTES", 1)
     (tmp_path / "bad.svs").write_text("bad")
-    brown = small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
+    brown = write_small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
     rows = [("sound", "", lab.root / "new/new0.svs"), ("odd", "", brown), ("lost", "", tmp_path / "bad.svs")]
     page = predicted(lab.model, write_table(tmp_path / "t.csv", rows), tmp_path / "out")
     opening, (_, sound, odd) = words(page.split("<h2")[0]), page.split("<section>")

@@ -6,12 +6,12 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
-from made import GLASS, small_slide, write_table
+from sample_data import GLASS, write_small_slide, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
+from wsi_ipf.pathology.prediction import report as page
 from wsi_ipf.pathology.prediction import run as prediction
-from wsi_ipf.pathology.prediction.reasons import page
 
 
 def shown(folder):
@@ -64,7 +64,7 @@ def test_a_refused_evaluation_leaves_them_alone(lab, tmp_path):
 
 def test_each_report_links_to_the_quality_page_of_its_own_slides(lab, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "PICTURE_BYTES", 1)  # so that the maps are linked
-    table = write_table(tmp_path / "t.csv", [("stored", "", small_slide(tmp_path / "stored.svs", 7))])
+    table = write_table(tmp_path / "t.csv", [("stored", "", write_small_slide(tmp_path / "stored.svs", 7))])
     store = wsi_ipf.tile(table, tmp_path / "other store", size=32).store.path
     out = tmp_path / "out"
     for given in (lab.root / "new/new0.svs", store, lab.root / "new/new1.svs"):

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from made import read_rows, small_slide, write_table
 from PIL import Image
+from sample_data import read_rows, write_small_slide, write_table
 from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
@@ -72,7 +72,7 @@ def test_predict_draws_an_overlay_of_a_real_slide(lab, shared_data, tmp_path):
 
 
 def test_cases_unlike_the_training_patches_are_marked(lab, tmp_path, run):
-    brown = small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
+    brown = write_small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
     status, text = run("predict", lab.model, brown, *lab.root.glob("new/*.svs"), "-o", tmp_path / "out")
     assert [row["case"] for row in read_rows(tmp_path / "out/cases.csv") if row["far_from_training"] == "yes"] == [
         "brown"

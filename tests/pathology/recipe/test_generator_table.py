@@ -32,7 +32,7 @@ def test_recorded_and_printed_settings_read_back(model, preset, tmp_path):
     (tmp_path / "c.toml").write_text(text, encoding="utf-8")
     assert Recipe.load(None, tmp_path / "c.toml").generator == recipe.generator
     lines = text.splitlines()
-    for key in FAMILIES[model].keys:
+    for key in FAMILIES[model].setting_names:
         at = next(n for n, line in enumerate(lines) if line.removeprefix("# ").startswith(f"{key} = "))
         assert lines[at - 1].endswith("."), f"{key} has no description"
 
@@ -41,8 +41,8 @@ def test_recorded_and_printed_settings_read_back(model, preset, tmp_path):
 def test_a_key_holds_the_familys_name_and_its_changed_values_alone(model):
     foreign = {"max_batch": 16, "augment": 0.1, "code_length": 5}
     job = GeneratorJob(cases={}, gan={"model": model, "batch": 6, **foreign})
-    own = {key: value for key, value in foreign.items() if key in FAMILIES[model].keys}
-    assert job.shaping() == {"cases": {}, "gan": {"model": model, "batch": 6, **own}}
+    own = {key: value for key, value in foreign.items() if key in FAMILIES[model].setting_names}
+    assert job.key_fields() == {"cases": {}, "gan": {"model": model, "batch": 6, **own}}
 
 
 @pytest.mark.parametrize("model", ["pggan", "dcgan", "stylegan"])
@@ -50,7 +50,7 @@ def test_a_released_manifest_lists_every_familys_keys_and_still_loads(model, rel
     recorded = json.loads((released / "generator/manifest.json").read_text())["settings"]["gan"]
     recorded |= {"model": model, "resolution": 16, "betas": (0.5, 0.9)}
     loaded = asdict(GeneratorJob(cases={}, gan=recorded).gan)
-    assert loaded == {key: recorded[key] for key in FAMILIES[model].keys}
+    assert loaded == {key: recorded[key] for key in FAMILIES[model].setting_names}
 
 
 @pytest.mark.parametrize("asked", [{"penalty": 5.0}, {"max_batch": 16}, {"resolution": 16}, {"resolution": 512}])

@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
-from made_scores import PAPERS_GAIN, paired, simulate
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 from scipy.special import expit
+from simulated_scores import PAPERS_GAIN, simulate_pairs, simulate_scores
 from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
-from classify.paired import reading
+from classify.comparison import comparison_verdict
 
 HEADER = ("case", "label", "probability", "fold")
 TRUTH = PAPERS_GAIN.truth
@@ -31,11 +31,13 @@ def tables(tmp_path):
 
 
 def test_tables_get_the_simulations_readings(tmp_path):
-    found, scores = [], simulate(PAPERS_GAIN, 12)[0].swapaxes(0, 1)
+    found, scores = [], simulate_scores(PAPERS_GAIN, 12)[0].swapaxes(0, 1)
     for pair in scores:
         files = [write_table(tmp_path / f"{n}.csv", rows_of(arm), HEADER) for n, arm in enumerate(pair)]
         found.append(wsi_ipf.compare(*files))
-    assert [one["reading"] for one in found] == [reading(pair.auc_difference()) for pair in paired(PAPERS_GAIN, 12)]
+    assert [one["reading"] for one in found] == [
+        comparison_verdict(pair.auc_difference()) for pair in simulate_pairs(PAPERS_GAIN, 12)
+    ]
     assert {one["reading"] for one in found} == {"higher", "cannot tell"}
     for one in found:
         assert one["auc"]["value"] == pytest.approx(one["first"]["auc"] - one["second"]["auc"])
@@ -123,8 +125,8 @@ def test_an_absent_positive_label_is_refused(tables):
 
 
 def test_studies_are_compared_as_their_own_reports_compare_arms(tmp_path):
-    settings = TINY | {"arms": ["colour", "count"], "folds": 2, "positive": "NSIP"}
-    study = wsi_ipf.run_study(patch_cohort(tmp_path, 12), tmp_path / "study", **settings)
+    settings = TINY_SETTINGS | {"arms": ["colour", "count"], "folds": 2, "positive": "NSIP"}
+    study = wsi_ipf.run_study(write_patch_cohort(tmp_path, 12), tmp_path / "study", **settings)
     (own,), found = study.metrics["comparisons"], wsi_ipf.compare(study.path, study.path, arms=("colour", "count"))
     assert (found["positive"], found["reading"], found["auc"]) == ("NSIP", "higher", own["auc"])
     assert any("Trial run" in warning for warning in found["warnings"])

@@ -5,15 +5,15 @@ import re
 
 import numpy as np
 import pytest
-from made import PINK, PURPLE, TINY, on_glass, write_table
+from sample_data import PINK, PURPLE, TINY_SETTINGS, tissue_on_glass, write_table
 
 import wsi_ipf
-from wsi_ipf.experiment.pages import probability_text
-from wsi_ipf.pathology.classifiers.trained import Trained
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.experiment.pages import format_probability
+from wsi_ipf.pathology.classifiers.predictor import Predictor
+from wsi_ipf.pathology.demo.slides import write_svs
 
 HEADER = ("case", "label", "path", "age")
-SETTINGS = TINY | {"folds": 2, "tiling": {"size": 32}, "mil": {"epochs": 1, "min_steps": 10}}
+SETTINGS = TINY_SETTINGS | {"folds": 2, "tiling": {"size": 32}, "mil": {"epochs": 1, "min_steps": 10}}
 ARMS = {
     "frozen": {"arms": ["frozen"]},
     "mil": {"arms": ["mil"]},
@@ -24,8 +24,8 @@ ARMS = {
 
 def mixed_slide(path, seed, purple, rows):
     """Of its four columns of cells, so many are purple and the others pink."""
-    pixels = on_glass(400, 330, (64, 64, 256, 64 * rows), seed, PINK, grain=3)
-    other = on_glass(400, 330, (64, 64, 256, 64 * rows), seed, PURPLE, grain=3)
+    pixels = tissue_on_glass(400, 330, (64, 64, 256, 64 * rows), seed, PINK, grain=3)
+    other = tissue_on_glass(400, 330, (64, 64, 256, 64 * rows), seed, PURPLE, grain=3)
     pixels[:, : 64 + 64 * purple] = other[:, : 64 + 64 * purple]
     write_svs(path, pixels, 7.7)
     return path
@@ -74,7 +74,7 @@ def test_a_printed_score_agrees_with_its_call(score, printed, call, lab, tmp_pat
     def scored(self, bag):
         return np.tile([1 - score, score], (len(bag), 1)), np.array([1 - score, score])
 
-    monkeypatch.setattr(Trained, "_probabilities", scored)
+    monkeypatch.setattr(Predictor, "_probabilities", scored)
     table = write_table(tmp_path / "t.csv", [("x", "IPF", lab.root / "new/new0.svs")])
     _, output = run("predict", lab.model, table, "-o", tmp_path / "predicted")
     assert f"x: {printed}, called {call}" in output
@@ -87,6 +87,6 @@ def test_a_printed_score_agrees_with_its_call(score, printed, call, lab, tmp_pat
 @pytest.mark.parametrize("digits", [2, 3])
 def test_rounding_keeps_every_score_on_its_side_of_the_threshold(digits):
     scores = 0.5 + np.random.default_rng(0).normal(0, 10.0**-digits, 200)
-    printed = np.array([float(probability_text(score, digits)) for score in scores])
+    printed = np.array([float(format_probability(score, digits)) for score in scores])
     np.testing.assert_array_equal(printed >= 0.5, scores >= 0.5)
     np.testing.assert_allclose(printed, scores, atol=10.0**-digits)

@@ -7,10 +7,10 @@ import threading
 
 import numpy as np
 import pytest
-from made import PINK, PURPLE, TINY, read_rows, small_slide, texture, write_table
-from papers import assert_ready_for_a_paper
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from result_checks import assert_ready_for_a_paper
+from sample_data import PINK, PURPLE, TINY_SETTINGS, read_rows, stain_texture, write_small_slide, write_table
 from sklearn import metrics as reference
 
 import wsi_ipf
@@ -18,7 +18,7 @@ import wsi_ipf
 COLOURS = {"NSIP": PINK, "IPF": PURPLE, "<b>COP/OP": (190, 90, 110)}
 NAMES = list(COLOURS)
 COLUMNS = [f"probability_{name}" for name in NAMES]
-BRIEF = TINY | {
+BRIEF = TINY_SETTINGS | {
     "classes": NAMES,
     "folds": 2,
     "tiling": {"size": 32},
@@ -32,7 +32,7 @@ def slides(folder, cases, prefix):
         (
             f"{prefix}{n}",
             label,
-            small_slide(folder / f"{prefix}{n}.svs", [ord(prefix), n], COLOURS[label]),
+            write_small_slide(folder / f"{prefix}{n}.svs", [ord(prefix), n], COLOURS[label]),
             50 + n * 7 % 11,
         )
         for n, label in enumerate(labels)
@@ -45,7 +45,7 @@ def patches(folder, labels):
     random, rows = np.random.default_rng(0), []
     for case, label in enumerate(labels):
         colour = random.integers(90, 200, 3)
-        Image.fromarray(texture(32, 32, case, colour, grain=2)).save(folder / f"{case}.png")
+        Image.fromarray(stain_texture(32, 32, case, colour, grain=2)).save(folder / f"{case}.png")
         rows.append((f"c{case}", label, f"{case}.png"))
     return write_table(folder / "cohort.csv", rows)
 

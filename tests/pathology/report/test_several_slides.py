@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from made import PINK, PURPLE, TINY, read_rows, slide_cohort, small_slide, write_table
 from matplotlib.figure import Figure
+from sample_data import PINK, PURPLE, TINY_SETTINGS, read_rows, write_slide_cohort, write_small_slide, write_table
 
 import wsi_ipf
 
@@ -13,7 +13,7 @@ PATIENTS = {"mixed": ("IPF", [PURPLE, PINK, PINK]), "alike": ("NSIP", [PINK, PIN
 
 def patients(folder):
     return [
-        (case, label, small_slide(folder / f"{case}-{number}.svs", [9, len(case), ord(case[0]), number], colour))
+        (case, label, write_small_slide(folder / f"{case}-{number}.svs", [9, len(case), ord(case[0]), number], colour))
         for case, (label, colours) in PATIENTS.items()
         for number, colour in enumerate(colours)
     ]
@@ -63,8 +63,8 @@ def test_an_evaluation_flags_them_and_counts_each_labels_calls(lab, tmp_path):
 
 
 def test_a_study_lists_each_models_slides_and_names_no_case_on_the_card(tmp_path):
-    rows = [(*row.values(),) for row in read_rows(slide_cohort(tmp_path, 4))] + patients(tmp_path)[:3]
-    settings = TINY | {"arms": ["real", "count"], "folds": 2, "repeats": 2, "tiling": {"size": 32}}
+    rows = [(*row.values(),) for row in read_rows(write_slide_cohort(tmp_path, 4))] + patients(tmp_path)[:3]
+    settings = TINY_SETTINGS | {"arms": ["real", "count"], "folds": 2, "repeats": 2, "tiling": {"size": 32}}
     results = wsi_ipf.run_study(write_table(tmp_path / "t.csv", rows), tmp_path / "out", **settings)
     means = results.patches.groupby(["slide", "repeat"])["probability"].mean().to_dict()
     assert results.slides.set_index(["slide", "repeat"])["probability"].to_dict() == pytest.approx(means)

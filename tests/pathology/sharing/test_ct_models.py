@@ -1,12 +1,12 @@
 """CT models that are networks alone can leave the lab."""
 
 import pytest
-from made import read_rows
+from sample_data import read_rows
 
 import wsi_ipf
 from wsi_ipf import ct
 from wsi_ipf.core.digests import case_digest
-from wsi_ipf.ct.demo.run import draw_cohorts
+from wsi_ipf.ct.demo import write_phantom_cohorts
 
 BRIEF = {"epochs": 1, "min_steps": 2}
 SETTINGS = {
@@ -17,7 +17,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize(("method", "diffuse", "graded"), [("patterns", 4, 0), ("nodules", 0, 4)])
 def test_a_copy_predicts_alike_and_names_no_case(method, diffuse, graded, tmp_path):
-    table = draw_cohorts(tmp_path / "phantoms", diffuse, graded)[method]
+    table = write_phantom_cohorts(tmp_path / "phantoms", diffuse, graded)[method]
     model = ct.run_study(method, table, tmp_path / "study", preset="quick", folds=2, **SETTINGS[method]).path / "model"
     copy, rows = wsi_ipf.export(model, tmp_path / "copy"), read_rows(table)
     content = b"".join(path.read_bytes() for path in copy.iterdir())
@@ -26,7 +26,7 @@ def test_a_copy_predicts_alike_and_names_no_case(method, diffuse, graded, tmp_pa
     assert not (copy / "estimators.safetensors").exists()
     scan = table.parent / rows[0]["path"]
     by_copy, by_model = (ct.predict(path, scan, tmp_path / f"by-{path.name}") for path in (copy, model))
-    assert set(by_copy.marks) - set(by_model.marks) == {"no-ids"}
+    assert set(by_copy.caveat_keys) - set(by_model.caveat_keys) == {"no-ids"}
     found, expected = by_copy.tables, by_model.tables
     assert [name for name in expected if not found[name].equals(expected[name])] == []
     with pytest.raises(wsi_ipf.LeakError):
@@ -34,7 +34,7 @@ def test_a_copy_predicts_alike_and_names_no_case(method, diffuse, graded, tmp_pa
 
 
 def test_a_copy_says_that_it_lacks_the_histogram_member_and_still_maps(tmp_path, run):
-    table, settings = draw_cohorts(tmp_path / "phantoms", 3, 0)["patterns"], SETTINGS["patterns"]
+    table, settings = write_phantom_cohorts(tmp_path / "phantoms", 3, 0)["patterns"], SETTINGS["patterns"]
     ct.run_study(
         "patterns", table, tmp_path / "study", preset="quick", folds=3, **settings | {"baselines": ["histogram"]}
     )

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest
-from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.classifiers.trained import Trained
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import Predictor
 from wsi_ipf.pathology.sharing.layouts import LAYOUTS
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -25,12 +25,12 @@ DIGEST = re.compile(rb"[0-9a-f]{32}")
 def clinic(tmp_path_factory):
     """Its cases are the accession numbers H24-04710 to H24-04715."""
     root = tmp_path_factory.mktemp("clinic")
-    table = patch_cohort(root / "patches", prefix=PREFIX)
+    table = write_patch_cohort(root / "patches", prefix=PREFIX)
     wsi_ipf.tile(table, root / "store", size=32)
-    wsi_ipf.tile(patch_cohort(root / "new", 4, prefix="new", seed=1), root / "new-store", size=32)
-    wsi_ipf.train_generator(root / "store", root / "generator", **TINY)
+    wsi_ipf.tile(write_patch_cohort(root / "new", 4, prefix="new", seed=1), root / "new-store", size=32)
+    wsi_ipf.train_generator(root / "store", root / "generator", **TINY_SETTINGS)
     wsi_ipf.sample(root / "generator", root / "synthetic", 8)
-    wsi_ipf.train(root / "store", root / "model", pretrain_on=root / "synthetic", **TINY)
+    wsi_ipf.train(root / "store", root / "model", pretrain_on=root / "synthetic", **TINY_SETTINGS)
     return SimpleNamespace(root=root, table=table, new=root / "new-store")
 
 
@@ -97,13 +97,17 @@ def assert_model_is_shared(model, clinic, tmp_path):
 
 def test_a_fine_tuned_model_scores_alike_and_still_refuses_its_images(clinic, tmp_path):
     copy = assert_model_is_shared(clinic.root / "model", clinic, tmp_path)
-    scores = Trained(Model.open(copy), "cpu").score(wsi_ipf.Store.open(clinic.new).view(), lambda done, total: None)
+    scores = Predictor(SavedModel.open(copy), "cpu").score(
+        wsi_ipf.Store.open(clinic.new).view(), lambda done, total: None
+    )
     assert scores.distances == {}
 
 
 @pytest.mark.parametrize("arm", ["frozen", "mil", "count"])
 def test_a_studys_model_keeps_its_evidence(arm, clinic, tmp_path):
-    results = wsi_ipf.run_study(clinic.table, tmp_path / "study", **TINY, arms=[arm], folds=2, mil={"epochs": 1})
+    results = wsi_ipf.run_study(
+        clinic.table, tmp_path / "study", **TINY_SETTINGS, arms=[arm], folds=2, mil={"epochs": 1}
+    )
     with pytest.raises(wsi_ipf.InputError, match="Its model is"):
         wsi_ipf.export(tmp_path / "study", tmp_path / "copy")
     model = shutil.move(tmp_path / "study/model", tmp_path / "moved")

@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 import webdataset
-from made import patch_cohort, read_rows, write_table
+from sample_data import read_rows, write_patch_cohort, write_table
 from torchvision.datasets import ImageFolder
 
 import wsi_ipf
@@ -19,7 +19,7 @@ LABELS = ["IPF?", "a/b", "a%2Fb", "特発性肺線維症", "..", "=<b>1</b>", "c
 @pytest.fixture(scope="module")
 def odd(tmp_path_factory):
     root = tmp_path_factory.mktemp("odd")
-    rows = read_rows(patch_cohort(root / "patches", len(LABELS), 2))
+    rows = read_rows(write_patch_cohort(root / "patches", len(LABELS), 2))
     table = write_table(root / "patches/odd.csv", [(r["case"], LABELS[int(r["case"][1:])], r["path"]) for r in rows])
     return wsi_ipf.tile(table, root / "store", size=32).store
 

@@ -5,23 +5,23 @@ from itertools import cycle
 
 import pytest
 import torch
-from made import TINY, patch_cohort
+from sample_data import TINY_SETTINGS, write_patch_cohort
 
 import wsi_ipf
 from wsi_ipf.pathology.sharing.layouts import LAYOUTS
-from wsi_ipf.pathology.store.verdicts import generator_verdict
-from wsi_ipf.pathology.synthesis.audit import measure
+from wsi_ipf.pathology.synthesis.audit import metrics
+from wsi_ipf.pathology.synthesis.verdicts import generator_verdict
 from wsi_ipf.workflow.artifacts import Artifact
 
 pytestmark = pytest.mark.usefixtures("small_audit_encoder")
 REFUSAL = "found copies of patients' tissue"
-SETTINGS = TINY | {"generator": TINY["generator"] | {"resolution": 32, "images": 16}}
+SETTINGS = TINY_SETTINGS | {"generator": TINY_SETTINGS["generator"] | {"resolution": 32, "images": 16}}
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     root = tmp_path_factory.mktemp("copies")
-    wsi_ipf.tile(patch_cohort(root / "patches"), root / "store", size=32)
+    wsi_ipf.tile(write_patch_cohort(root / "patches"), root / "store", size=32)
     wsi_ipf.train_generator(root / "store", root / "generator", **SETTINGS)
     return root
 
@@ -39,7 +39,7 @@ def memorise(original, monkeypatch):
     def sample(network, count, *arguments, **options):
         yield torch.stack([next(patches) for _ in range(count)])
 
-    return lambda: monkeypatch.setattr("gan.sampling.sample", sample)
+    return lambda: monkeypatch.setattr("gan.sampling.sample_images", sample)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_a_set_that_was_only_compared_is_refused_too(generator, memorise, origin
 def test_a_studys_generators_are_refused(original, memorise, tmp_path):
     memorise()
     brief = {"folds": 2, "arms": ["gan"], "audit": True, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
-    wsi_ipf.run_study(patch_cohort(tmp_path / "patches", patches=8), tmp_path / "study", **SETTINGS | brief)
+    wsi_ipf.run_study(write_patch_cohort(tmp_path / "patches", patches=8), tmp_path / "study", **SETTINGS | brief)
     (generator,) = tmp_path.glob("study/work/all-cases/generator*")
     assert_refused(shutil.copytree(generator, tmp_path / "elsewhere/generator"), tmp_path)
 
@@ -137,8 +137,8 @@ def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_pa
 @pytest.mark.parametrize("said", ["failed an audit", "passed an audit"])
 def test_a_generators_export_carries_its_audits_and_no_path(said, generator, original, monkeypatch, tmp_path):
     if said == "passed an audit":
-        monkeypatch.setattr(measure, "_likeness_failures", lambda *arguments: [])
-        monkeypatch.setattr(measure, "_pattern_failures", lambda *arguments: [])
+        monkeypatch.setattr(metrics, "_likeness_failures", lambda *arguments: [])
+        monkeypatch.setattr(metrics, "_pattern_failures", lambda *arguments: [])
     sample = wsi_ipf.sample(generator, tmp_path / "sample", 8).path
     audit(sample, original)
     sent = wsi_ipf.export(generator, tmp_path / "away/sent")

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.classifiers.clinical.regression import Clinical, Regression, clinical_of
-from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.classifiers.clinical import ClinicalModel, CovariateRegression, load_clinical_model
+from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.cohort.covariates import Covariate
-from wsi_ipf.pathology.sharing.clinical import suppress_small_groups
+from wsi_ipf.pathology.sharing.models import suppress_small_groups
 
 COLUMNS = {
     "age": [71, 55, 66, 67, 62, 49, 74, 60, 58, 52, 69, 63],
@@ -27,11 +27,11 @@ SECRETS = ["HIV+", "viral_load", "48213", "pack_years", "transplant"]
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("rare")
-    rows = read_rows(patch_cohort(root, 12, 1))
+    rows = read_rows(write_patch_cohort(root, 12, 1))
     rows = [(*row.values(), *values) for row, *values in zip(rows, *COLUMNS.values(), strict=True)]
     table = write_table(root / "cohort.csv", rows, ("case", "label", "path", *COLUMNS))
     settings = {"arms": ["clinical+slide"], "folds": 2, "tiling": {"size": 32}, "covariates": list(COLUMNS)}
-    return wsi_ipf.run_study(table, root / "out", **TINY | settings).path
+    return wsi_ipf.run_study(table, root / "out", **TINY_SETTINGS | settings).path
 
 
 def secrets_in(folder):
@@ -45,11 +45,11 @@ def test_rare_values_stay_behind_and_only_the_sender_is_told(study, tmp_path, ru
     assert status == 0, printed
     assert "viral_load; pack_years; transplant; comorbidity: HIV+" in printed
     assert secrets_in(tmp_path / "sent") == []
-    age, comorbidity = clinical_of(Model.open(tmp_path / "sent")).regression.codings
+    age, comorbidity = load_clinical_model(SavedModel.open(tmp_path / "sent")).regression.codings
     assert age.mean == pytest.approx(np.mean(COLUMNS["age"]))
     assert comorbidity.shares == pytest.approx({"diabetes": 6 / 11, "reflux": 5 / 11})
 
-    new = patch_cohort(tmp_path / "new", 1, 1, "n", seed=1)
+    new = write_patch_cohort(tmp_path / "new", 1, 1, "n", seed=1)
     values = write_table(tmp_path / "values.csv", [("n0", 66, "reflux")], ("case", "age", "comorbidity"))
     assert (
         wsi_ipf.predict(tmp_path / "sent", new, tmp_path / "scored", covariates_from=values).cases["call"][0] == "IPF"
@@ -57,13 +57,13 @@ def test_rare_values_stay_behind_and_only_the_sender_is_told(study, tmp_path, ru
 
 
 def test_a_model_that_recorded_no_counts_is_exported_alike_from_its_study_and_refused_elsewhere(study, tmp_path):
-    expected = clinical_of(Model.open(wsi_ipf.export(study / "model", tmp_path / "expected")))
+    expected = load_clinical_model(SavedModel.open(wsi_ipf.export(study / "model", tmp_path / "expected")))
     model = shutil.copytree(study, tmp_path / "older") / "model"
     manifest = json.loads((model / "manifest.json").read_text())
     for coding in manifest["details"]["clinical"]["regression"]["codings"]:
         del coding["cases"]
     (model / "manifest.json").write_text(json.dumps(manifest))
-    assert clinical_of(Model.open(wsi_ipf.export(model, tmp_path / "sent"))) == expected
+    assert load_clinical_model(SavedModel.open(wsi_ipf.export(model, tmp_path / "sent"))) == expected
     with pytest.raises(wsi_ipf.InputError, match="does not record how many patients"):
         wsi_ipf.export(model.rename(tmp_path / "alone"), tmp_path / "refused")
 
@@ -75,7 +75,7 @@ def fitted(classes=2, **columns):
         for name, values in columns.items()
     ]
     truth = np.random.default_rng(0).permutation(len(cases)) % classes
-    return Clinical(regression=Regression.fitted(covariates, cases, truth)), covariates, cases
+    return ClinicalModel(regression=CovariateRegression.fitted(covariates, cases, truth)), covariates, cases
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -2,12 +2,12 @@
 
 import pytest
 import tifffile
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
-from wsi_ipf.experiment.marks import MARKS, NO_FINGERPRINTS, NO_IDS, RECEIVED_SET, UNCHECKED
+from wsi_ipf.experiment.caveats import NO_FINGERPRINTS, NO_IDS, RECEIVED_SET, RESULT_CAVEATS, UNCHECKED_LEAK_CAVEATS
 
-BRIEF = TINY | {"finetune": TINY["finetune"] | {"min_steps": 2}}
+BRIEF = TINY_SETTINGS | {"finetune": TINY_SETTINGS["finetune"] | {"min_steps": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -18,11 +18,11 @@ def received(lab, tmp_path_factory):
 
 
 def assert_marked(results, mark):
-    assert [found for found in results.marks if found in UNCHECKED] == [mark]
+    assert [found for found in results.caveat_keys if found in UNCHECKED_LEAK_CAVEATS] == [mark]
     report = (results.path / "report.html").read_text()
-    assert MARKS[mark].title in report
+    assert RESULT_CAVEATS[mark].title in report
     assert "unseen case" not in report
-    assert all(MARKS[mark].title in row["caveat"] for row in read_rows(results.path / "results.csv"))
+    assert all(RESULT_CAVEATS[mark].title in row["caveat"] for row in read_rows(results.path / "results.csv"))
 
 
 def test_an_exported_model_on_its_training_slides_saved_again(lab, tmp_path, run):
@@ -37,18 +37,18 @@ def test_an_exported_model_on_its_training_slides_saved_again(lab, tmp_path, run
     sent = wsi_ipf.export(lab.model, tmp_path / "sent")
     assert_marked(wsi_ipf.evaluate(sent, table, tmp_path / "evaluated"), NO_IDS)
     _, printed = run("predict", sent, rows[0][2], "-o", tmp_path / "predicted")
-    assert MARKS[NO_IDS].sentence in printed
-    assert MARKS[NO_IDS].title in (tmp_path / "predicted/report.html").read_text()
+    assert RESULT_CAVEATS[NO_IDS].sentence in printed
+    assert RESULT_CAVEATS[NO_IDS].title in (tmp_path / "predicted/report.html").read_text()
 
 
 def test_a_model_of_format_1_cannot_know_near_copies(released, tmp_path):
-    new = patch_cohort(tmp_path / "new", 2, 1, "n", seed=1)
+    new = write_patch_cohort(tmp_path / "new", 2, 1, "n", seed=1)
     assert_marked(wsi_ipf.evaluate(released / "model", new, tmp_path / "out"), NO_FINGERPRINTS)
 
 
 def test_a_model_that_was_pretrained_on_a_received_set(lab, received, tmp_path):
     model = wsi_ipf.train(lab.root / "s-store", tmp_path / "model", pretrain_on=received, **BRIEF).path
-    assert MARKS[RECEIVED_SET].title in (model / "model_card.html").read_text()
+    assert RESULT_CAVEATS[RECEIVED_SET].title in (model / "model_card.html").read_text()
     assert_marked(wsi_ipf.evaluate(model, lab.root / "new-store", tmp_path / "out"), RECEIVED_SET)
 
 
@@ -61,9 +61,12 @@ def test_a_set_of_the_models_own_training_cases_needs_no_mark(lab, received, tmp
 def test_a_study_of_a_received_set_and_its_model(sender, lab, received, tmp_path):
     cohort, new = lab.root / "s-store", lab.root / "new-store"
     if sender == "another program":
-        drawn = patch_cohort(tmp_path / "drawn", 2, prefix="d", seed=2)
+        drawn = write_patch_cohort(tmp_path / "drawn", 2, prefix="d", seed=2)
         received = wsi_ipf.tile(drawn, tmp_path / "foreign", size=32).store.path
-        cohort, new = patch_cohort(tmp_path / "ours", 4, 2), patch_cohort(tmp_path / "new", 2, 1, "n", seed=1)
+        cohort, new = (
+            write_patch_cohort(tmp_path / "ours", 4, 2),
+            write_patch_cohort(tmp_path / "new", 2, 1, "n", seed=1),
+        )
     settings = BRIEF | {"arms": ["gan"], "folds": 2, "tiling": {"size": 32}}
     assert_marked(wsi_ipf.run_study(cohort, tmp_path / "study", synthetic=received, **settings), RECEIVED_SET)
     assert_marked(wsi_ipf.evaluate(tmp_path / "study/model", new, tmp_path / "out"), RECEIVED_SET)

@@ -5,20 +5,20 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import shapely
-from made import small_slide
+from sample_data import write_small_slide
 
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.annotations import Frame, embedded_regions, read_regions
+from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_embedded_roi, read_roi
 
-FRAME = Frame(1000, 800)
-BOUNDED = Frame(1000, 800, bounds_origin=(5000, 7000))
-NDPI = Frame(1000, 800, mpp=0.5, centre_offset_nm=(2_000_000, -1_000_000))
-LARGE = Frame(120_000, 120_000)
+FRAME = AnnotationFrame(1000, 800)
+BOUNDED = AnnotationFrame(1000, 800, bounds_origin=(5000, 7000))
+NDPI = AnnotationFrame(1000, 800, mpp=0.5, centre_offset_nm=(2_000_000, -1_000_000))
+LARGE = AnnotationFrame(120_000, 120_000)
 LEFT_SCENE, RIGHT_SCENE = (0, 0, 300, 300), (600, 400, 400, 400)
 
 
 def two_scenes(chosen=None):
-    return Frame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=chosen)
+    return AnnotationFrame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=chosen)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def read(tmp_path):
         if not isinstance(content, bytes):
             content = (content if isinstance(content, str) else json.dumps(content)).encode()
         path.write_bytes(content)
-        shape = read_regions(path, frame, **classes)
+        shape = read_roi(path, frame, **classes)
         assert shape.is_valid
         assert shape.geom_type in ("Polygon", "MultiPolygon")
         return shape
@@ -189,7 +189,7 @@ def test_qupath_counts_from_the_bounds_and_the_others_from_level_0(read):
 def test_qupath_counts_from_the_chosen_scene(read):
     assert read(SQUARE, two_scenes(RIGHT_SCENE)).bounds == (610, 420, 710, 520)
     assert read(polygon(square(250, 0, 500)), two_scenes(LEFT_SCENE)).bounds == (250, 0, 750, 500)
-    assert read(SQUARE, Frame(300, 300, scenes=(LEFT_SCENE,))).bounds == (10, 20, 110, 120)
+    assert read(SQUARE, AnnotationFrame(300, 300, scenes=(LEFT_SCENE,))).bounds == (10, 20, 110, 120)
     with pytest.raises(SlideError, match="`scene` column or with --scene"):
         read(SQUARE, two_scenes())
     with pytest.raises(SlideError, match="misses the slide"):
@@ -353,14 +353,14 @@ def test_graphics_inside_a_czi_count_from_the_corner_of_all_scenes():
         return '<?xml version="1.0" encoding="utf-16"?>' + fields(ImageDocument=body)
 
     both = metadata((10, 10), (580, 500))
-    assert embedded_regions(both, "a.czi", two_scenes()).area == 5000
-    assert embedded_regions(both, "a.czi", two_scenes(RIGHT_SCENE)).bounds == (580, 500, 630, 550)
+    assert read_embedded_roi(both, "a.czi", two_scenes()).area == 5000
+    assert read_embedded_roi(both, "a.czi", two_scenes(RIGHT_SCENE)).bounds == (580, 500, 630, 550)
     with pytest.raises(SlideError, match=r"a\.czi: .*outside the scene"):
-        embedded_regions(both, "a.czi", two_scenes(RIGHT_SCENE), include=["µ10"])
+        read_embedded_roi(both, "a.czi", two_scenes(RIGHT_SCENE), include=["µ10"])
     with pytest.raises(SlideError, match="misses the slide"):
-        embedded_regions(metadata((10, 10), (400, 10)), "a.czi", two_scenes())
+        read_embedded_roi(metadata((10, 10), (400, 10)), "a.czi", two_scenes())
     with pytest.raises(SlideError, match="no region"):
-        embedded_regions(metadata(), "a.czi", two_scenes())
+        read_embedded_roi(metadata(), "a.czi", two_scenes())
 
 
 BAD_FILES = [
@@ -412,11 +412,11 @@ def test_files_that_are_not_opened(tmp_path):
         sparse.truncate(200_000_001)
     for name, cause in {"huge.json": "200 MB", "absent.xml": "no such file", "a.qpdata": r"\.geojson"}.items():
         with pytest.raises(SlideError, match=cause):
-            read_regions(tmp_path / name, FRAME)
+            read_roi(tmp_path / name, FRAME)
 
 
 def test_real_imagescope_file_has_the_area_that_imagescope_recorded(shared_data):
-    shape = read_regions(shared_data / "annotations/aperio-negative-regions.xml", LARGE)
+    shape = read_roi(shared_data / "annotations/aperio-negative-regions.xml", LARGE)
     # Two of the three negative regions stick out of the outline, by less than a tenth.
     assert 0.9 * (109_652 + 79_695) + 48_707 < 172_764_736 - shape.area < 109_652 + 79_695 + 48_707
     assert len(shape.interiors) == 1
@@ -424,15 +424,15 @@ def test_real_imagescope_file_has_the_area_that_imagescope_recorded(shared_data)
 
 @pytest.mark.parametrize(("layer", "label"), [("CaP", "Tumor"), ("Layer 3", "Negative"), ("Layer 4", "Other")])
 def test_real_imagescope_and_qupath_files_of_one_slide_agree(shared_data, layer, label):
-    from_xml = read_regions(shared_data / "annotations/tcga-5519-aperio.xml", LARGE, [layer])
-    from_json = read_regions(shared_data / "annotations/tcga-5519-qupath-list.json", LARGE, [label])
+    from_xml = read_roi(shared_data / "annotations/tcga-5519-aperio.xml", LARGE, [layer])
+    from_json = read_roi(shared_data / "annotations/tcga-5519-qupath-list.json", LARGE, [label])
     assert from_xml.symmetric_difference(from_json).area < 1e-4 * from_json.area
 
 
 def test_real_qupath_files(shared_data):
-    holed = read_regions(shared_data / "annotations/qupath-one-feature-hole.geojson", LARGE)
+    holed = read_roi(shared_data / "annotations/qupath-one-feature-hole.geojson", LARGE)
     assert (holed.bounds, len(holed.interiors)) == ((10_098, 16_763, 13_369, 19_491), 1)
-    assert len(read_regions(shared_data / "annotations/qupath-collection.geojson", LARGE, ["I"]).geoms) == 2
+    assert len(read_roi(shared_data / "annotations/qupath-collection.geojson", LARGE, ["I"]).geoms) == 2
 
 
 @pytest.mark.parametrize("name", ["asap-polygons-spline.xml", "asap-rectangles-dot.xml"])
@@ -440,25 +440,25 @@ def test_real_asap_regions_reach_all_their_vertices(shared_data, name):
     path = shared_data / "annotations" / name
     nodes = ElementTree.parse(path).iterfind(".//Annotation[@PartOfGroup='malignant']//Coordinate")
     vertices = shapely.points([(float(node.get("X")), float(node.get("Y"))) for node in nodes])
-    assert read_regions(path, LARGE, ["malignant"]).distance(vertices).max() < 1e-6
+    assert read_roi(path, LARGE, ["malignant"]).distance(vertices).max() < 1e-6
 
 
 def test_real_zen_rectangles_hold_all_the_markers_placed_in_them(shared_data):
     path = shared_data / "annotations/zen-rotated-rectangles.cz"
     nodes = ElementTree.parse(path).iterfind("Elements/Marker/Geometry")
     markers = [(float(node.findtext("X")), float(node.findtext("Y"))) for node in nodes]
-    shape = read_regions(path, LARGE)
+    shape = read_roi(path, LARGE)
     assert shapely.contains_xy(shape, markers).sum() == 288
     assert shape.area == pytest.approx(3 * 21_236.4764 * 10_680.9091)
 
 
 def test_ndpa_example(shared_data):
-    frame = Frame(2000, 4000, mpp=0.5, centre_offset_nm=(0, 0))
-    assert read_regions(shared_data / "annotations/ndpa-mixed.ndpa", frame).bounds == (300, 1000, 500, 1400)
+    frame = AnnotationFrame(2000, 4000, mpp=0.5, centre_offset_nm=(0, 0))
+    assert read_roi(shared_data / "annotations/ndpa-mixed.ndpa", frame).bounds == (300, 1000, 500, 1400)
 
 
 def test_tiling_says_that_an_open_line_was_skipped(tmp_path, run):
-    small_slide(tmp_path / "a.tif")
+    write_small_slide(tmp_path / "a.tif")
     (tmp_path / "a.geojson").write_text(json.dumps([polygon(square(0, 0, 5000)), LINE]))
     _, printed = run("tile", tmp_path / "a.tif", "--roi", tmp_path / "a.geojson", "-o", tmp_path / "store")
     assert "a.geojson: skipped 1 open line" in printed

@@ -5,14 +5,21 @@ import json
 import numpy as np
 import pytest
 import tifffile
-from made import psnr, texture
-from made_slides import RGB_TILES, reduced, section, seen, write_bioformats2raw, write_ome_tiff
+from sample_data import psnr, stain_texture
+from sample_slides import (
+    RGB_TILES,
+    downsample_image,
+    read_whole_slide,
+    tissue_section,
+    write_bioformats2raw,
+    write_ome_tiff,
+)
 
 import wsi_ipf
 
 MPP = 3.85  # a cell is 128 px
-FIRST, SECOND = section(400, 300), section(530, 270, seed=1)
-PHOTO = texture(300, 200, seed=2, colour=(60, 200, 60))
+FIRST, SECOND = tissue_section(400, 300), tissue_section(530, 270, seed=1)
+PHOTO = stain_texture(300, 200, seed=2, colour=(60, 200, 60))
 
 
 @pytest.fixture(params=[(write_ome_tiff, "a.ome.tif"), (write_bioformats2raw, "a.zarr")], ids=["tiff", "zarr"])
@@ -87,7 +94,7 @@ def test_a_scan_may_have_such_a_word_in_its_name(names, label, tmp_path):
     scans = [(name, pixels, MPP) for name, pixels in zip(names, (FIRST, SECOND), strict=False)]
     path = write_ome_tiff(tmp_path / "a.ome.tif", scans + label)
     assert list(scenes(path)) == ([0, 1] if len(names) == 2 else [])
-    np.testing.assert_array_equal(seen(path, scene=0), FIRST)
+    np.testing.assert_array_equal(read_whole_slide(path, scene=0), FIRST)
 
 
 def test_a_tiny_scene_with_the_scans_pixel_size_is_kept(write):
@@ -116,14 +123,18 @@ def test_pages_that_only_their_tags_describe_must_be_chosen(ome, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match=r"tissue or a label.*--scene"):
         tiled(path)
     assert len(tiled(path, scene=0)) == 6
-    np.testing.assert_array_equal(seen(path, scene=1), SECOND)
+    np.testing.assert_array_equal(read_whole_slide(path, scene=1), SECOND)
 
 
 def test_a_plain_tiffs_label_and_thumbnail_are_no_scenes(tmp_path):
-    others = [(PHOTO, {"description": "label 300x200"}), (PHOTO[:99], {"subfiletype": 1}), (reduced(FIRST, 7), {})]
+    others = [
+        (PHOTO, {"description": "label 300x200"}),
+        (PHOTO[:99], {"subfiletype": 1}),
+        (downsample_image(FIRST, 7), {}),
+    ]
     path = write_pages(tmp_path / "a.tif", [(FIRST, {}), *others])
     assert scenes(path) == {}
-    np.testing.assert_array_equal(seen(path), FIRST)
+    np.testing.assert_array_equal(read_whole_slide(path), FIRST)
 
 
 def test_resolution_tags_serve_only_where_the_ome_xml_has_no_pixel_size(tmp_path):
@@ -137,7 +148,7 @@ def test_resolution_tags_serve_only_where_the_ome_xml_has_no_pixel_size(tmp_path
 def test_one_scan_beside_its_label_is_a_plain_slide(write):
     path = write(("label", PHOTO, None), ("scan", FIRST, MPP))
     assert scenes(path) == {}  # so its content digest is the file's, as in released stores
-    np.testing.assert_array_equal(seen(path), FIRST)
+    np.testing.assert_array_equal(read_whole_slide(path), FIRST)
 
 
 def test_a_lone_label_is_refused(write):
@@ -146,12 +157,15 @@ def test_a_lone_label_is_refused(write):
 
 
 def test_levels_that_were_written_as_images_are_not_scenes(write):
-    same_shape = section(200, 150, seed=3)
+    same_shape = tissue_section(200, 150, seed=3)
     path = write(
-        ("#1", FIRST, MPP), ("#2", reduced(FIRST, 2), MPP), ("#3", reduced(FIRST, 4), None), ("#4", same_shape, MPP)
+        ("#1", FIRST, MPP),
+        ("#2", downsample_image(FIRST, 2), MPP),
+        ("#3", downsample_image(FIRST, 4), None),
+        ("#4", same_shape, MPP),
     )
     assert list(scenes(path)) == [0, 3]
-    assert psnr(seen(path, 4, scene=0), reduced(FIRST, 4)) > 60
+    assert psnr(read_whole_slide(path, 4, scene=0), downsample_image(FIRST, 4)) > 60
 
 
 def test_scenes_of_different_pixel_sizes_are_cut_one_by_one(write):
@@ -200,4 +214,4 @@ def test_a_file_that_lost_its_last_bytes_is_not_taken_for_a_plain_tiff(tmp_path)
 
 def test_deep_brightfield_samples(write):
     path = write(("scan", FIRST.astype("u2") * 16, MPP, {"IlluminationType": "Transmitted"}))
-    assert psnr(seen(path), FIRST) > 45
+    assert psnr(read_whole_slide(path), FIRST) > 45

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from made import TINY, psnr, write_table
-from made_slides import section, seen, write_raw_czi
+from sample_data import TINY_SETTINGS, psnr, write_table
+from sample_slides import read_whole_slide, tissue_section, write_raw_czi
 
 import wsi_ipf
 
-SHOWN = section(320, 256)
+SHOWN = tissue_section(320, 256)
 
 
 def linear(gamma=0.45, white=255, low=0.0, high=1.0, shown=SHOWN):
@@ -16,7 +16,7 @@ def linear(gamma=0.45, white=255, low=0.0, high=1.0, shown=SHOWN):
 
 
 def assert_shown(path):
-    assert np.abs(seen(path).astype(int) - SHOWN).max() <= 3
+    assert np.abs(read_whole_slide(path).astype(int) - SHOWN).max() <= 3
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_the_cameras_gamma_serves_only_without_a_display_setting(tmp_path):
 def test_a_drawn_curve_passes_through_its_points(tmp_path):
     greys = np.tile(np.array([0, 51, 153, 255], np.uint8)[:, None, None], (1, 4, 3))
     path = write_raw_czi(tmp_path / "a.czi", greys, display="<Mode>Spline</Mode><Points>0.2,0.4 0.6,0.8</Points>")
-    assert seen(path)[:, 0, 0].tolist() == [0, 102, 204, 255]
+    assert read_whole_slide(path)[:, 0, 0].tolist() == [0, 102, 204, 255]
 
 
 @pytest.mark.parametrize("declared", [None, 8, 12, 14, 16])
@@ -49,7 +49,7 @@ def test_the_bits_in_use_set_the_brightness_whatever_is_declared(used, declared,
 def test_an_unscanned_border_of_65535_is_white_and_darkens_nothing(declared, tmp_path):
     samples = linear(white=4095)
     samples[:20] = 65535
-    pixels = seen(write_raw_czi(tmp_path / "a.czi", samples, declared, "<Gamma>0.45</Gamma>"))
+    pixels = read_whole_slide(write_raw_czi(tmp_path / "a.czi", samples, declared, "<Gamma>0.45</Gamma>"))
     assert pixels[:20].min() == 255
     assert np.abs(pixels[20:].astype(int) - SHOWN[20:]).max() <= 3
 
@@ -64,23 +64,25 @@ def test_a_white_point_may_count_from_the_cameras_range_or_the_sample_types(high
 def test_stored_colour_ignores_the_display_setting(white, bits, scale, tmp_path):
     samples = linear(white=white)
     path = write_raw_czi(tmp_path / "a.czi", samples, bits, "<High>0.6</High><Gamma>0.45</Gamma>")
-    np.testing.assert_array_equal(seen(path, czi_colour="stored"), np.rint(samples * scale))
+    np.testing.assert_array_equal(read_whole_slide(path, czi_colour="stored"), np.rint(samples * scale))
 
 
 @pytest.mark.parametrize("compression", [1, 4])
 def test_a_raw_block_that_is_flagged_as_compressed_is_read(compression, tmp_path):
-    np.testing.assert_array_equal(seen(write_raw_czi(tmp_path / "a.czi", SHOWN, compression=compression)), SHOWN)
+    np.testing.assert_array_equal(
+        read_whole_slide(write_raw_czi(tmp_path / "a.czi", SHOWN, compression=compression)), SHOWN
+    )
 
 
 def test_a_released_model_gets_stored_pixels_and_a_new_one_displayed_ones(released, tmp_path):
     rows = []
     for case in range(4):
-        samples = linear(shown=section(320, 256, seed=case))
+        samples = linear(shown=tissue_section(320, 256, seed=case))
         write_raw_czi(tmp_path / f"{case}.czi", samples, display="<Gamma>0.45</Gamma>", mpp=7.7)
         rows.append((f"new{case}", ("IPF", "NSIP")[case % 2], f"{case}.czi"))
     wsi_ipf.tile(write_table(tmp_path / "cohort.csv", rows), tmp_path / "store", size=16)
-    wsi_ipf.train(tmp_path / "store", tmp_path / "new", **TINY)
-    shown = section(320, 256, seed=9)
+    wsi_ipf.train(tmp_path / "store", tmp_path / "new", **TINY_SETTINGS)
+    shown = tissue_section(320, 256, seed=9)
     slide = write_raw_czi(tmp_path / "unseen.czi", linear(shown=shown), display="<Gamma>0.45</Gamma>", mpp=7.7)
 
     for model, expected in ((released / "model", linear(shown=shown)), (tmp_path / "new", shown)):

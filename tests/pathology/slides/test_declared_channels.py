@@ -5,12 +5,11 @@ from html import escape
 import numpy as np
 import pytest
 import tifffile
-from made import write_scn
-from made_slides import RGB_TILES, section, seen, write_ome_tiff, write_raw_czi
+from sample_slides import RGB_TILES, read_whole_slide, tissue_section, write_ome_tiff, write_raw_czi, write_scn
 
 import wsi_ipf
 
-PIXELS = section(320, 256)
+PIXELS = tissue_section(320, 256)
 BRIGHTFIELD = [
     {},
     {"Fluor": "TL Brightfield"},
@@ -52,7 +51,7 @@ def assert_refused(path, cause):
 @pytest.mark.parametrize("write", [ome_tiff, czi])
 def test_channel_fields(write, tmp_path):
     for fields in BRIGHTFIELD:
-        np.testing.assert_array_equal(seen(write(tmp_path, fields)), PIXELS, str(fields))
+        np.testing.assert_array_equal(read_whole_slide(write(tmp_path, fields)), PIXELS, str(fields))
     for fields in FLUORESCENT:
         assert_refused(write(tmp_path, fields), "a fluorescence channel")
 
@@ -65,7 +64,7 @@ def test_imagej_composites(scale, one_directory, tmp_path):
         tifffile.imwrite(tmp_path / "a.tif", planes, imagej=True, truncate=one_directory, metadata=metadata)
         return tmp_path / "a.tif"
 
-    np.testing.assert_array_equal(seen(write("Red", "Green", "Blue")), PIXELS)
+    np.testing.assert_array_equal(read_whole_slide(write("Red", "Green", "Blue")), PIXELS)
     assert_refused(write("DAPI", "FITC", "Cy5"), "a fluorescence channel")
 
 
@@ -80,7 +79,7 @@ def test_qptiff(tmp_path):
         tifffile.imwrite(tmp_path / "a.qptiff", PIXELS, description=xml, software="PerkinElmer-QPI", **RGB_TILES)
         return tmp_path / "a.qptiff"
 
-    np.testing.assert_array_equal(seen(write("Brightfield")), PIXELS)
+    np.testing.assert_array_equal(read_whole_slide(write("Brightfield")), PIXELS)
     assert_refused(write("Fluorescence"), "a fluorescence channel")
 
 

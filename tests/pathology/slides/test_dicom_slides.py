@@ -1,38 +1,48 @@
 """DICOM slides that OpenSlide alone would misread."""
 
 import pytest
-from made import psnr, read_rows, write_table
-from made_slides import filled_out, item, jpeg, reduced, section, seen, write_dicom
+from sample_data import psnr, read_rows, write_table
+from sample_slides import (
+    dicom_dataset,
+    downsample_image,
+    encode_jpeg,
+    pad_to_multiple,
+    read_whole_slide,
+    tissue_section,
+    write_dicom_slide,
+)
 
 import wsi_ipf
 
-PIXELS = section(600, 440)
-FLUORESCENT = [item(IlluminationTypeCodeSequence=[item(CodeValue="111743")])]
+PIXELS = tissue_section(600, 440)
+FLUORESCENT = [dicom_dataset(IlluminationTypeCodeSequence=[dicom_dataset(CodeValue="111743")])]
 
 
 def test_padded_levels_take_their_scale_from_their_spacing(tmp_path):
     for factor in (1, 2, 4):
-        write_dicom(tmp_path / f"{factor}.dcm", filled_out(reduced(PIXELS, factor), 128), 0.25 * factor)
+        write_dicom_slide(
+            tmp_path / f"{factor}.dcm", pad_to_multiple(downsample_image(PIXELS, factor), 128), 0.25 * factor
+        )
     assert [level["downsample"] for level in wsi_ipf.slide_info(tmp_path / "2.dcm")["levels"]] == [1, 2, 4]
-    assert psnr(seen(tmp_path / "1.dcm", 4)[:110, :150], reduced(PIXELS, 4)) > 32
+    assert psnr(read_whole_slide(tmp_path / "1.dcm", 4)[:110, :150], downsample_image(PIXELS, 4)) > 32
 
 
 @pytest.mark.parametrize("options", [{}, {"colorspace": "rgb", "outcolorspace": "rgb"}], ids=["jfif", "rgb"])
 def test_frames_that_are_tagged_rgb(options, tmp_path):
-    path = write_dicom(
-        tmp_path / "a.dcm", PIXELS, 1, lambda tile: jpeg(tile, **options), PhotometricInterpretation="RGB"
+    path = write_dicom_slide(
+        tmp_path / "a.dcm", PIXELS, 1, lambda tile: encode_jpeg(tile, **options), PhotometricInterpretation="RGB"
     )
-    assert psnr(seen(path), PIXELS) > 33
+    assert psnr(read_whole_slide(path), PIXELS) > 33
 
 
 def test_a_folder_of_one_series_is_a_slide(tmp_path):
-    write_dicom(tmp_path / "0-label", PIXELS[:128, :128], 40, ImageType=["ORIGINAL", "PRIMARY", "LABEL", "NONE"])
-    write_dicom(tmp_path / "1-level", PIXELS, 1)
+    write_dicom_slide(tmp_path / "0-label", PIXELS[:128, :128], 40, ImageType=["ORIGINAL", "PRIMARY", "LABEL", "NONE"])
+    write_dicom_slide(tmp_path / "1-level", PIXELS, 1)
     (tmp_path / "notes.txt").write_text("scanned twice")
-    assert psnr(seen(tmp_path), PIXELS) > 33
-    write_dicom(tmp_path / "other.dcm", PIXELS, 1, SeriesInstanceUID="2.25.8")
+    assert psnr(read_whole_slide(tmp_path), PIXELS) > 33
+    write_dicom_slide(tmp_path / "other.dcm", PIXELS, 1, SeriesInstanceUID="2.25.8")
     with pytest.raises(wsi_ipf.InputError, match="2 DICOM slides"):
-        seen(tmp_path)
+        read_whole_slide(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -42,19 +52,19 @@ def test_a_folder_of_one_series_is_a_slide(tmp_path):
         ({"NumberOfOpticalPaths": 3}, "3 channels"),
         ({"TotalPixelMatrixFocalPlanes": 3}, "focus stack of 3"),
         ({"SOPClassUID": "1.2.840.10008.5.1.4.1.1.2"}, "not a whole slide"),
-        ({"encode": lambda tile: jpeg(tile, colorspace="rgb", outcolorspace="rgb")}, "tagged as YCbCr"),
+        ({"encode": lambda tile: encode_jpeg(tile, colorspace="rgb", outcolorspace="rgb")}, "tagged as YCbCr"),
     ],
 )
 def test_refusals_name_their_cause(fields, cause, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match=rf"a\.dcm: .*{cause}"):
-        seen(write_dicom(tmp_path / "a.dcm", PIXELS, 1, **fields))
+        read_whole_slide(write_dicom_slide(tmp_path / "a.dcm", PIXELS, 1, **fields))
 
 
 def test_planes_in_files_of_their_own_are_a_focus_stack(tmp_path):
     for name in "ab":
-        write_dicom(tmp_path / f"{name}.dcm", PIXELS, 1)
+        write_dicom_slide(tmp_path / f"{name}.dcm", PIXELS, 1)
     with pytest.raises(wsi_ipf.InputError, match="focus stack of 2"):
-        seen(tmp_path / "a.dcm")
+        read_whole_slide(tmp_path / "a.dcm")
 
 
 def write_archive(folder, names):
@@ -62,9 +72,9 @@ def write_archive(folder, names):
     for number, (case, files) in enumerate(zip(("1", "2"), names, strict=True)):
         (folder / case).mkdir(parents=True)
         for factor, name in zip((1, 2), files, strict=True):
-            pixels = reduced(section(600, 440, number), factor)
-            write_dicom(folder / case / name, pixels, 4 * factor, SeriesInstanceUID=f"2.25.{case}")
-    write_dicom(folder / "CT0001", PIXELS, 1, SOPClassUID="1.2.840.10008.5.1.4.1.1.2")
+            pixels = downsample_image(tissue_section(600, 440, number), factor)
+            write_dicom_slide(folder / case / name, pixels, 4 * factor, SeriesInstanceUID=f"2.25.{case}")
+    write_dicom_slide(folder / "CT0001", PIXELS, 1, SOPClassUID="1.2.840.10008.5.1.4.1.1.2")
     (folder / "README").write_text("exported")
     return folder
 
@@ -89,7 +99,7 @@ def test_files_without_the_suffix_are_slides_in_a_folder_and_a_table(names, tmp_
 
 def test_slides_whose_uids_differ_only_at_the_end_are_different_cases(tmp_path):
     for number, (name, _) in enumerate(UIDS):
-        write_dicom(tmp_path / name, section(600, 440, number), 4, SeriesInstanceUID=f"2.25.{number}")
+        write_dicom_slide(tmp_path / name, tissue_section(600, 440, number), 4, SeriesInstanceUID=f"2.25.{number}")
     rows = wsi_ipf.init_cohort(tmp_path, None, tmp_path / "cohort.csv").rows
     assert [row.case for row in rows] == [name for name, _ in UIDS]
 

@@ -1,16 +1,16 @@
 """A pyramid whose levels disagree is refused, and no sound one is."""
 
 import cv2
-import made
 import numpy as np
 import pytest
-from made import GLASS, on_glass, write_czi
-from made_slides import reduced, section, write_pyramid
+import sample_slides
 from PIL import Image
+from sample_data import GLASS, tissue_on_glass
+from sample_slides import downsample_image, tissue_section, write_czi, write_pyramid
 
 import wsi_ipf
 
-PIXELS = section(1280, 1024)
+PIXELS = tissue_section(1280, 1024)
 FAULTS = {
     "shifted": lambda level: np.roll(level, 6, 1),
     "shifted far": lambda level: np.roll(level, 40, 0),
@@ -22,7 +22,9 @@ FAULTS = {
     "two thirds shifted": lambda level: np.where(
         np.arange(len(level))[:, None, None] < len(level) // 3, level, np.roll(level, 20, 1)
     ),
-    "another slide's": lambda level: cv2.resize(section(1280, 1024, seed=1), level.shape[1::-1], interpolation=3),
+    "another slide's": lambda level: cv2.resize(
+        tissue_section(1280, 1024, seed=1), level.shape[1::-1], interpolation=3
+    ),
 }
 
 
@@ -33,7 +35,7 @@ def level_count(path, levels, **options):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("spoilt", [1, 2])
 def test_a_level_that_disagrees_is_refused_by_name(fault, spoilt, tmp_path):
-    levels = [reduced(PIXELS, factor) for factor in (1, 2, 4)]
+    levels = [downsample_image(PIXELS, factor) for factor in (1, 2, 4)]
     levels[spoilt] = FAULTS[fault](levels[spoilt])
     with pytest.raises(wsi_ipf.InputError, match=r"a\.tif: its pyramid level at downsample [24] does not match"):
         level_count(tmp_path / "a.tif", levels)
@@ -42,8 +44,8 @@ def test_a_level_that_disagrees_is_refused_by_name(fault, spoilt, tmp_path):
 @pytest.mark.parametrize("fault", ["shifted far", "blank"])
 @pytest.mark.parametrize("corner", [(330, 340), (2700, 900), (1100, 1700)])
 def test_a_little_tissue_is_found_wherever_it_lies(corner, fault, tmp_path):
-    pixels = on_glass(3072, 2048, (*corner, 200, 160), grain=12)
-    coarse = reduced(pixels, 2)
+    pixels = tissue_on_glass(3072, 2048, (*corner, 200, 160), grain=12)
+    coarse = downsample_image(pixels, 2)
     assert level_count(tmp_path / "sound.tif", [pixels, coarse], compression="jpeg") == 2
     with pytest.raises(wsi_ipf.InputError, match="downsample 2 does not match"):
         level_count(tmp_path / "a.tif", [pixels, FAULTS[fault](coarse)], compression="jpeg")
@@ -51,13 +53,13 @@ def test_a_little_tissue_is_found_wherever_it_lies(corner, fault, tmp_path):
 
 @pytest.mark.parametrize("fault", ["shifted far", "red for blue"])
 def test_a_czi_is_refused_when_tiled_and_when_described(fault, tmp_path, monkeypatch):
-    average = made.area_average
+    average = sample_slides.area_average
 
     def spoilt(pixels, width, height):
         return pixels if width == pixels.shape[1] else FAULTS[fault](average(pixels, width, height))
 
-    monkeypatch.setattr(made, "area_average", spoilt)
-    path = write_czi(tmp_path / "a.czi", {0: (0, 0, section())}, 1.76)
+    monkeypatch.setattr(sample_slides, "area_average", spoilt)
+    path = write_czi(tmp_path / "a.czi", {0: (0, 0, tissue_section())}, 1.76)
     with pytest.raises(wsi_ipf.InputError, match="downsample 4 does not match"):
         wsi_ipf.tile(path, tmp_path / "store", size=32)
     with pytest.raises(wsi_ipf.InputError, match="does not match"):
@@ -74,14 +76,14 @@ def sound_slides():
         "blank": np.full_like(PIXELS, GLASS),
         "grainy glass": noise.integers(230, 250, PIXELS.shape, np.uint8),
         "noise": noise.integers(0, 255, PIXELS.shape, np.uint8),
-        "speck": on_glass(1280, 1024, (700, 300, 20, 20)),
+        "speck": tissue_on_glass(1280, 1024, (700, 300, 20, 20)),
         "thin walls": thin,
         "repeating": np.tile(PIXELS[100:132, 100:132], (32, 40, 1)),
     }
 
 
 REDUCERS = {
-    "average": reduced,
+    "average": downsample_image,
     "nearest": lambda pixels, factor: pixels[::factor, ::factor],
     "stretched": lambda pixels, factor: cv2.resize(pixels[:-3, :-3], (1280 // factor, 1024 // factor), interpolation=3),
 }

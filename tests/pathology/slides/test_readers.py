@@ -9,18 +9,19 @@ import openslide
 import pytest
 import tifffile
 import zarr
-from made import area_average, on_glass, psnr, texture, write_czi, write_scn
 from PIL import Image
 from pylibCZIrw import czi
+from sample_data import area_average, psnr, stain_texture, tissue_on_glass
+from sample_slides import write_czi, write_scn
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.slides import canvas
-from wsi_ipf.pathology.slides.base import Box, on_white, true_downsample
+from wsi_ipf.pathology.slides.base import Box, composite_on_white, level_downsample
 from wsi_ipf.pathology.slides.formats import open_slide
 
 MPP = 1.76  # a cell is 280 px, and is stored at 32 px: the paper's reduction of 8.75
-PIXELS = texture(1403, 843, grain=12)
+PIXELS = stain_texture(1403, 843, grain=12)
 
 
 def reduced(pixels, factor):
@@ -151,7 +152,7 @@ def test_the_test_czi_is_one_that_libczi_reads(tmp_path):
 
 
 def test_one_scene_keeps_the_grid_of_all_scenes(tmp_path):
-    scenes = {2: (-900, -50, texture(560, 280)), 4: (-60, 230, texture(560, 560, 1))}
+    scenes = {2: (-900, -50, stain_texture(560, 280)), 4: (-60, 230, stain_texture(560, 560, 1))}
     path = write_czi(tmp_path / "a.czi", scenes, MPP)
     assert wsi_ipf.slide_info(path)["scenes"][1] == {"scene": 4, "x": 840, "y": 280, "width": 560, "height": 560}
     assert set(tiled(path, tmp_path, size=32, scene=4)) == {(x, y, 280) for x in (840, 1120) for y in (280, 560)}
@@ -176,12 +177,12 @@ def test_a_small_cache_changes_nothing(tmp_path, monkeypatch):
     ],
 )
 def test_a_rounded_level_keeps_its_whole_downsample(full, level, expected):
-    assert true_downsample(full, level) == expected
+    assert level_downsample(full, level) == expected
 
 
 def test_transparent_pixels_turn_white():
     rgba = np.array([[[0, 0, 0, 0], [10, 20, 30, 255], [55, 55, 55, 51]]], np.uint8)
-    assert on_white(rgba).tolist() == [[[255] * 3, [10, 20, 30], [215] * 3]]
+    assert composite_on_white(rgba).tolist() == [[[255] * 3, [10, 20, 30], [215] * 3]]
 
 
 @pytest.mark.parametrize("dpi", [72, 96, 300, 600, 1200])
@@ -207,7 +208,7 @@ def test_fluorescence_is_refused_but_black_surroundings_are_not(tmp_path):
         with pytest.raises(wsi_ipf.InputError, match="fluorescence"):
             wsi_ipf.tile(tmp_path / name, tmp_path / "refused", mpp=MPP)
     framed = np.zeros((3000, 3000, 3), np.uint8)
-    framed[560:1680, 560:1680] = on_glass(1120, 1120, (280, 280, 560, 560))
+    framed[560:1680, 560:1680] = tissue_on_glass(1120, 1120, (280, 280, 560, 560))
     write_svs(tmp_path / "framed.svs", framed, MPP)
     assert set(tiled(tmp_path / "framed.svs", tmp_path, size=32)) == {
         (x, y, 280) for x in (840, 1120) for y in (840, 1120)
@@ -282,7 +283,7 @@ def test_info_tile_and_help_never_import_torch(tmp_path):
     [{"photometric": "rgb", "planarconfig": "separate"}, {"metadata": {"axes": "CYX"}, "photometric": "minisblack"}],
 )
 def test_planar_colours_read_as_interleaved_ones(layout, chunks, tmp_path):
-    pixels = on_glass(400, 330, (64, 64, 256, 192))
+    pixels = tissue_on_glass(400, 330, (64, 64, 256, 192))
     tifffile.imwrite(tmp_path / "a.ome.tif", pixels.transpose(2, 0, 1), **layout, **chunks)
     tifffile.imwrite(tmp_path / "b.ome.tif", pixels, photometric="rgb")
     planar, interleaved = (

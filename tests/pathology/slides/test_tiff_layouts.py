@@ -5,22 +5,31 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from made import psnr
-from made_slides import RGB_TILES, filled_out, jpeg, reduced, section, seen, tiles_of, write_pyramid
+from sample_data import psnr
+from sample_slides import (
+    RGB_TILES,
+    downsample_image,
+    encode_jpeg,
+    pad_to_multiple,
+    read_whole_slide,
+    split_into_tiles,
+    tissue_section,
+    write_pyramid,
+)
 
 import wsi_ipf
 from wsi_ipf.pathology.slides import openslide_reader
 from wsi_ipf.pathology.slides.base import WindowLevel
 from wsi_ipf.pathology.slides.formats import open_slide
 
-PIXELS = section(600, 440)
-LEVELS = [PIXELS, reduced(PIXELS, 2), reduced(PIXELS, 4)]
+PIXELS = tissue_section(600, 440)
+LEVELS = [PIXELS, downsample_image(PIXELS, 2), downsample_image(PIXELS, 4)]
 CODECS = ["none", "lzw", "packbits", "adobe_deflate", "deflate", "zstd", "lzma", "webp", "png", "jpegxl", "jpegxr"]
 
 
 def assert_right(path, expected=PIXELS, least=33):
     for downsample in (1, 4):
-        assert psnr(seen(path, downsample), reduced(expected, downsample)) > least, downsample
+        assert psnr(read_whole_slide(path, downsample), downsample_image(expected, downsample)) > least, downsample
 
 
 def retag(path, name, value):
@@ -34,7 +43,9 @@ def ycbcr(pixels):
 
 
 def jpeg_2000(level):
-    return [bytes(imagecodecs.jpeg2k_encode(tile, codecformat="j2k", reversible=True)) for tile in tiles_of(level)]
+    return [
+        bytes(imagecodecs.jpeg2k_encode(tile, codecformat="j2k", reversible=True)) for tile in split_into_tiles(level)
+    ]
 
 
 @pytest.mark.parametrize("codec", [*CODECS, "jpeg", "jpeg2000"])
@@ -56,7 +67,7 @@ def test_an_unscanned_border_of_65535_is_white_and_darkens_nothing(bits, tmp_pat
     samples, expected = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2"), PIXELS.copy()
     samples[:150], expected[:150] = 65535, 255
     tifffile.imwrite(tmp_path / "a.tif", samples, **RGB_TILES)
-    np.testing.assert_array_equal(seen(tmp_path / "a.tif"), expected)
+    np.testing.assert_array_equal(read_whole_slide(tmp_path / "a.tif"), expected)
 
 
 @pytest.mark.parametrize("codec", ["jpeg", "lzw"])
@@ -64,7 +75,7 @@ def test_a_white_hole_in_a_coarse_level_is_made_from_the_finer_one(codec, tmp_pa
     holed = LEVELS[1].copy()
     holed[:128, 128:256] = 255
     path = write_pyramid(tmp_path / "a.tif", [PIXELS, holed], compression=codec)
-    assert psnr(seen(path, 2), LEVELS[1]) > 33
+    assert psnr(read_whole_slide(path, 2), LEVELS[1]) > 33
 
 
 @pytest.mark.parametrize("bits", [12, 16])
@@ -72,7 +83,7 @@ def test_a_white_hole_in_a_coarse_level_is_made_from_the_finer_one(codec, tmp_pa
 def test_deep_samples_are_scaled_by_the_bits_in_use(bits, byteorder, tmp_path):
     samples = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2")
     tifffile.imwrite(tmp_path / "a.tif", samples, byteorder=byteorder, **RGB_TILES)
-    np.testing.assert_array_equal(seen(tmp_path / "a.tif"), PIXELS)
+    np.testing.assert_array_equal(read_whole_slide(tmp_path / "a.tif"), PIXELS)
 
 
 @pytest.mark.parametrize("kind", ["unassalpha", "assocalpha", "unspecified"])
@@ -92,18 +103,18 @@ def test_jpeg_2000_of_rgb_as_bio_formats_writes_it(code, tmp_path):
 
 
 def test_jpeg_2000_as_libvips_writes_it(tmp_path):
-    twice_converted = reduced(ycbcr(ycbcr(PIXELS).copy()), 2)
+    twice_converted = downsample_image(ycbcr(ycbcr(PIXELS).copy()), 2)
     assert_right(write_pyramid(tmp_path / "a.tif", [ycbcr(PIXELS), twice_converted], jpeg_2000, compression=33004))
 
 
 def test_a_real_libvips_file(shared_data):
-    colour = seen(shared_data / "slides/libvips-jpeg2000.tif", 4)[:246, :370].mean((0, 1))
+    colour = read_whole_slide(shared_data / "slides/libvips-jpeg2000.tif", 4)[:246, :370].mean((0, 1))
     assert colour == pytest.approx([180, 139, 168], abs=2)
 
 
 @pytest.mark.parametrize("samples", [PIXELS, ycbcr(PIXELS)], ids=["rgb", "ycbcr"])
 def test_planar_jpeg_that_is_tagged_ycbcr(samples, tmp_path):
-    tiles = [jpeg(tile[..., plane]) for plane in range(3) for tile in tiles_of(samples)]
+    tiles = [encode_jpeg(tile[..., plane]) for plane in range(3) for tile in split_into_tiles(samples)]
     options = RGB_TILES | {"planarconfig": "separate", "compression": "jpeg"}
     tifffile.imwrite(tmp_path / "a.tif", iter(tiles), shape=(3, 440, 600), dtype="u1", **options)
     assert_right(retag(tmp_path / "a.tif", "PhotometricInterpretation", 6))
@@ -116,20 +127,24 @@ def without_app_marker(stream):
 @pytest.mark.parametrize(
     "encode",
     [
-        jpeg,
-        lambda tile: without_app_marker(jpeg(tile, subsampling="420")),
-        lambda tile: without_app_marker(jpeg(tile, colorspace="ycbcr", subsampling="444")),  # as Aperio stores RGB
+        encode_jpeg,
+        lambda tile: without_app_marker(encode_jpeg(tile, subsampling="420")),
+        lambda tile: without_app_marker(
+            encode_jpeg(tile, colorspace="ycbcr", subsampling="444")
+        ),  # as Aperio stores RGB
     ],
     ids=["jfif", "subsampled", "unconverted"],
 )
 def test_jpeg_that_is_tagged_rgb(encode, tmp_path):
-    path = write_pyramid(tmp_path / "a.tif", [PIXELS], lambda level: map(encode, tiles_of(level)), compression="jpeg")
+    path = write_pyramid(
+        tmp_path / "a.tif", [PIXELS], lambda level: map(encode, split_into_tiles(level)), compression="jpeg"
+    )
     assert_right(retag(path, "PhotometricInterpretation", 2))
 
 
 def test_jpeg_tiles_that_stop_at_the_edge_are_not_stretched(tmp_path):
     def encode(level):
-        return [jpeg(level[y : y + 128, x : x + 128]) for y in range(0, 440, 128) for x in range(0, 600, 128)]
+        return [encode_jpeg(level[y : y + 128, x : x + 128]) for y in range(0, 440, 128) for x in range(0, 600, 128)]
 
     assert_right(write_pyramid(tmp_path / "a.tif", [PIXELS], encode, compression="jpeg"))
 
@@ -139,21 +154,21 @@ def test_an_empty_tile_comes_from_the_finer_level_or_is_white(sparse, tmp_path):
     widths = [LEVELS[number].shape[1] for number in sparse]
 
     def encode(level):
-        tiles = [jpeg(tile) for tile in tiles_of(level)]
+        tiles = [encode_jpeg(tile) for tile in split_into_tiles(level)]
         return [b"", *tiles[1:]] if level.shape[1] in widths else tiles
 
     path = write_pyramid(tmp_path / "a.tif", LEVELS, encode, compression="jpeg")
     holed = PIXELS.copy()
     holed[:128, :128] = 255
-    assert psnr(seen(path), holed if 0 in sparse else PIXELS) > 33
-    assert psnr(seen(path, 4), reduced(holed if sparse == (0, 1, 2) else PIXELS, 4)) > 33
+    assert psnr(read_whole_slide(path), holed if 0 in sparse else PIXELS) > 33
+    assert psnr(read_whole_slide(path, 4), downsample_image(holed if sparse == (0, 1, 2) else PIXELS, 4)) > 33
 
 
 def test_levels_that_are_padded_to_whole_tiles_keep_their_scale(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
         file.write(PIXELS, subifds=2, tile=(128, 128))
         for level in LEVELS[1:]:
-            file.write(filled_out(level, 128), subfiletype=1, tile=(128, 128))
+            file.write(pad_to_multiple(level, 128), subfiletype=1, tile=(128, 128))
     assert [level["downsample"] for level in wsi_ipf.slide_info(tmp_path / "a.ome.tif")["levels"]] == [1, 2, 4]
     assert_right(tmp_path / "a.ome.tif")
 

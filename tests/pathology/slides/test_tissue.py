@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 import wsi_ipf
-from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score, stained_share
+from wsi_ipf.pathology.slides.tissue import find_tissue, focus_score, tissue_fraction
 
 MPP = 15.4
 CELL = 32
@@ -296,7 +296,7 @@ def test_tiny_images(shape, mpp, colour):
 
 
 def test_stained_share():
-    assert stained_share(noisy(slide(PINK), 2)) == pytest.approx(block().mean())
+    assert tissue_fraction(noisy(slide(PINK), 2)) == pytest.approx(block().mean())
 
 
 def test_focus_falls_with_blur_but_not_with_area_or_stain():

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import zarr
-from made import psnr
-from made_slides import reduced, section, seen
+from sample_data import psnr
+from sample_slides import downsample_image, read_whole_slide, tissue_section
 
 import wsi_ipf
 
-PIXELS = section(640, 512)
+PIXELS = tissue_section(640, 512)
 
 
 def write_zarr(path, levels, version=2, labels=("Red", "Green", "Blue"), **options):
@@ -33,7 +33,7 @@ def write_zarr(path, levels, version=2, labels=("Red", "Green", "Blue"), **optio
 @pytest.mark.parametrize("bits", [12, 16])
 def test_deep_samples_are_scaled_by_the_bits_in_use(bits, tmp_path):
     samples = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2")
-    np.testing.assert_array_equal(seen(write_zarr(tmp_path / "a.zarr", [samples])), PIXELS)
+    np.testing.assert_array_equal(read_whole_slide(write_zarr(tmp_path / "a.zarr", [samples])), PIXELS)
 
 
 @pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(16)], ids=["8 bits", "12 bits"])
@@ -43,9 +43,9 @@ def test_unwritten_chunks_are_white_at_every_level_and_ink_stays_black(layout, s
     stored[40:60, 40:60] = 0
     expected = stored.copy()
     stored[:, 384:], expected[:, 384:] = 0, 255
-    path = write_zarr(tmp_path / "a.zarr", [stored * scale, reduced(stored, 2) * scale], **layout)
+    path = write_zarr(tmp_path / "a.zarr", [stored * scale, downsample_image(stored, 2) * scale], **layout)
     for downsample in (1, 2):
-        assert psnr(seen(path, downsample), reduced(expected, downsample)) > 45, downsample
+        assert psnr(read_whole_slide(path, downsample), downsample_image(expected, downsample)) > 45, downsample
 
 
 @pytest.mark.parametrize("codec", ["zlib", "gzip", "lzma", "bz2", "zstd", "blosc"])
@@ -63,15 +63,15 @@ def test_rgba_is_laid_on_white(labels, version, tmp_path):
     stored[:, 400:] = 0
     expected = PIXELS.copy()
     expected[:, 400:] = 255
-    path = write_zarr(tmp_path / "a.zarr", [stored, reduced(stored, 2)], version, labels)
-    np.testing.assert_array_equal(seen(path), expected)
+    path = write_zarr(tmp_path / "a.zarr", [stored, downsample_image(stored, 2)], version, labels)
+    np.testing.assert_array_equal(read_whole_slide(path), expected)
     assert len(wsi_ipf.tile(tmp_path, tmp_path.with_name(f"{tmp_path.name}-store"), size=32).store) > 0
 
 
 def test_rgba_of_16_bits_is_opaque_at_the_greatest_value(tmp_path):
     stored = np.dstack([np.rint(PIXELS / 255 * 4095), np.full(PIXELS.shape[:2], 65535)]).astype("u2")
     path = write_zarr(tmp_path / "a.zarr", [stored], labels=("Red", "Green", "Blue", "Alpha"))
-    np.testing.assert_array_equal(seen(path), PIXELS)
+    np.testing.assert_array_equal(read_whole_slide(path), PIXELS)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from made import patch_cohort, slide_cohort
+from sample_data import write_patch_cohort, write_slide_cohort
 from torch.utils.data import DataLoader
 
 import wsi_ipf
@@ -13,7 +13,11 @@ import wsi_ipf
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_read_what_the_view_loads(tmp_path, start):
-    view = wsi_ipf.tile(slide_cohort(tmp_path, 3), tmp_path / "store", size=32).store.view().take([30, 2, 17, 13, 35])
+    view = (
+        wsi_ipf.tile(write_slide_cohort(tmp_path, 3), tmp_path / "store", size=32)
+        .store.view()
+        .take([30, 2, 17, 13, 35])
+    )
     loader = DataLoader(view.dataset(16), batch_size=2, num_workers=1, multiprocessing_context=start)
     images, targets = map(torch.cat, zip(*loader, strict=True))
     assert np.array_equal(images.permute(0, 2, 3, 1), view.load(16))
@@ -22,7 +26,7 @@ def test_workers_read_what_the_view_loads(tmp_path, start):
 
 
 def test_views_of_one_store_number_their_labels_alike(tmp_path):
-    view = wsi_ipf.tile(patch_cohort(tmp_path, 2, 1), tmp_path / "store", size=32).store.view(["p1"])
+    view = wsi_ipf.tile(write_patch_cohort(tmp_path, 2, 1), tmp_path / "store", size=32).store.view(["p1"])
     assert [target for _, target in view.dataset()] == [1]
     assert view.dataset(transform=torch.numel, classes=["nsip", "IPF"])[0] == (3 * 32 * 32, 0)
     with pytest.raises(wsi_ipf.InputError, match="labels NSIP, which are not among the classes IPF"):
@@ -31,7 +35,7 @@ def test_views_of_one_store_number_their_labels_alike(tmp_path):
 
 def test_a_copy_outlives_a_change_of_folder_and_a_new_tiling(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    table = patch_cohort(tmp_path, 2, 1)
+    table = write_patch_cohort(tmp_path, 2, 1)
     dataset = pickle.loads(pickle.dumps(wsi_ipf.tile(table, "store", size=32).store.view().dataset()))
     monkeypatch.chdir(tmp_path.parent)
     wsi_ipf.tile(table, tmp_path / "store", size=48)

@@ -3,41 +3,43 @@
 import numpy as np
 import pytest
 import torch
-from made import patch_cohort, texture
+from sample_data import stain_texture, write_patch_cohort
 
 import wsi_ipf
 from classify.backbones import Encoder
-from classify.pixels import colour_moments
 from classify.settings import EncoderSettings
+from classify.transforms import colour_moments
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.pathology.classifiers.features import describe
-from wsi_ipf.pathology.slides.canvas import resized
+from wsi_ipf.pathology.classifiers.features import encode_with_colour
+from wsi_ipf.pathology.slides.canvas import resize_pixels
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.feeding import Resizer, fed
-from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.pathology.store.loader import BatchResizer, iter_batches
+from wsi_ipf.workflow.devices import ComputeConfig
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
 def view(tmp_path):
-    return wsi_ipf.tile(patch_cohort(tmp_path / "cohort", 5, 5), tmp_path / "store").store.view()
+    return wsi_ipf.tile(write_patch_cohort(tmp_path / "cohort", 5, 5), tmp_path / "store").store.view()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("size", "side"), [(256, 224), (256, 64), (256, 128), (224, 70), (256, 299), (32, 32)])
 def test_a_device_resizes_as_training_does(size, side, device):
-    patches = np.stack([texture(size, size, seed, grain=1) for seed in range(2)])
-    found = Resizer(size, side, torch.device(device))(torch.from_numpy(patches).to(device).permute(0, 3, 1, 2))
-    error = found.permute(0, 2, 3, 1).cpu().numpy() - np.stack([resized(p, side, side) for p in patches]).astype(int)
+    patches = np.stack([stain_texture(size, size, seed, grain=1) for seed in range(2)])
+    found = BatchResizer(size, side, torch.device(device))(torch.from_numpy(patches).to(device).permute(0, 3, 1, 2))
+    error = found.permute(0, 2, 3, 1).cpu().numpy() - np.stack([resize_pixels(p, side, side) for p in patches]).astype(
+        int
+    )
     assert abs(error).max() <= 1
     assert abs(error).mean() < 0.05
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_patch_comes_once_and_in_order(view, device):
-    long = View.joined([view] * 47)
-    batches = list(fed(long, view.size, Compute.on(device)))
+    long = View.concat([view] * 47)
+    batches = list(iter_batches(long, view.size, ComputeConfig.for_device(device)))
     assert len(batches) > 1
     assert np.array_equal(torch.cat(batches).permute(0, 2, 3, 1).cpu(), np.tile(view.load(), (47, 1, 1, 1)))
 
@@ -47,8 +49,10 @@ def test_features_and_colour_are_those_of_a_plain_loop(view, device):
     torch.manual_seed(0)
     encoder, pixels = Encoder(EncoderSettings("test_resnet", 24)).eval(), view.load(24)
     expected = encoder(torch.from_numpy(pixels).permute(0, 3, 1, 2)).detach().repeat(43, 1)
-    compute, reports = Compute(torch.device(device), None), []
-    features, colours = describe(encoder, 24, View.joined([view] * 43), compute, lambda *report: reports.append(report))
+    compute, reports = ComputeConfig(torch.device(device), None), []
+    features, colours = encode_with_colour(
+        encoder, 24, View.concat([view] * 43), compute, lambda *report: reports.append(report)
+    )
     assert (features - expected).abs().max() < 0.01 * expected.abs().max()
     moments = np.hstack([pixels.mean((1, 2)), pixels.std((1, 2), ddof=1)])
     np.testing.assert_allclose(colours, np.tile(moments, (43, 1)), atol=0.1)
@@ -63,4 +67,4 @@ def test_a_plain_image_has_no_deviation(value):
 def test_damage_found_on_a_thread_reaches_the_caller(view):
     next(view.path.rglob("pixels.zarr/c/0/0/0/0")).write_bytes(b"")
     with pytest.raises(InputError, match="missing or damaged"):
-        list(fed(view, 24, Compute.on("cpu")))
+        list(iter_batches(view, 24, ComputeConfig.for_device("cpu")))

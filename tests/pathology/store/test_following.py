@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from made import read_rows, small_slide, write_table
+from sample_data import read_rows, write_small_slide, write_table
 
 import wsi_ipf
 
@@ -14,7 +14,7 @@ ROWS = [("1", "IPF", "a.svs"), ("2", "NSIP", "b.svs"), ("3", "IPF", "c.svs")]
 @pytest.fixture
 def folder(tmp_path):
     for seed, name in enumerate("abcde"):
-        small_slide(tmp_path / f"lab/{name}.svs", seed)
+        write_small_slide(tmp_path / f"lab/{name}.svs", seed)
     wsi_ipf.tile(write_table(tmp_path / "lab/cohort.csv", ROWS), tmp_path / "store", size=16)
     return tmp_path / "lab"
 
@@ -96,12 +96,12 @@ def test_sameness_holds_across_tables(folder, tmp_path):
 
 
 def test_loose_slides_with_like_names_stay_separate_cases(tmp_path):
-    slides = [small_slide(tmp_path / "007.svs"), small_slide(tmp_path / "7.svs", 1)]
+    slides = [write_small_slide(tmp_path / "007.svs"), write_small_slide(tmp_path / "7.svs", 1)]
     assert [entry.case for entry in wsi_ipf.tile(slides, tmp_path / "store", size=16).store.entries] == ["007", "7-2"]
 
 
 def test_a_table_that_was_corrected_and_saved_under_another_name_is_followed(tmp_path):
-    rows = [(f"c{n}", "IPF", small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+    rows = [(f"c{n}", "IPF", write_small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
     wsi_ipf.tile(write_table(tmp_path / "a.csv", rows[:3]), tmp_path / "store", size=16)
     corrected = write_table(tmp_path / "a_v2.csv", [*rows[:2], ("c2", "IPF", "3.svs")])
     store = wsi_ipf.tile(corrected, tmp_path / "store", size=16).store
@@ -110,7 +110,7 @@ def test_a_table_that_was_corrected_and_saved_under_another_name_is_followed(tmp
 
 @pytest.mark.parametrize(("edited", "left"), [("first", ["1", "2", "3"]), ("second", ["0", "1", "2", "3"])])
 def test_a_slide_in_two_tables_follows_the_first(edited, left, tmp_path):
-    rows = [(f"c{n}", "IPF", small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+    rows = [(f"c{n}", "IPF", write_small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
     tables = {"first": rows[:3], "second": [rows[0], rows[3]]}
     for name, listed in [*tables.items(), (edited, tables[edited][1:])]:
         store = wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / "store", size=16).store

@@ -8,12 +8,12 @@ import shutil
 
 import numpy as np
 import pytest
-from made import GLASS, PINK, on_glass, small_slide, write_table
 from PIL import Image
+from sample_data import GLASS, PINK, tissue_on_glass, write_small_slide, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
-from wsi_ipf.pathology.store import quality_page
+from wsi_ipf.pathology.demo.slides import write_svs
+from wsi_ipf.pathology.store import quality
 
 
 def text_of(store):
@@ -34,14 +34,14 @@ def broken(path):
 
 @pytest.mark.parametrize("released_picture", [False, True])
 def test_an_air_space_between_kept_cells_does_not_look_kept(tmp_path, released_picture):
-    pixels = on_glass(448, 320, (64, 64, 320, 192), grain=3)
+    pixels = tissue_on_glass(448, 320, (64, 64, 320, 192), grain=3)
     pixels[128:192, 128:192] = GLASS  # a whole cell, which is dropped
     pixels[140:180, 268:308] = GLASS  # the middle of a cell, which is kept
     write_svs(tmp_path / "a.svs", pixels, 7.7)
     store = wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", size=32).store
     if released_picture:
         part = store.folder(store.entries[0])
-        (part / "part.json").write_text(json.dumps(store.facts(store.entries[0]) | {"shaded": False}))
+        (part / "part.json").write_text(json.dumps(store.part_metadata(store.entries[0]) | {"shaded": False}))
         shutil.copyfile(part / "overview.jpg", part / "cells.jpg")
         wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", size=32)
     (picture,) = pictures_of(store)
@@ -51,14 +51,14 @@ def test_an_air_space_between_kept_cells_does_not_look_kept(tmp_path, released_p
 
 
 def test_the_outlines_of_tiny_cells_do_not_hide_the_tissue(tmp_path):
-    write_svs(tmp_path / "a.svs", on_glass(1600, 120, (200, 20, 1200, 80), grain=3), 7.7)
+    write_svs(tmp_path / "a.svs", tissue_on_glass(1600, 120, (200, 20, 1200, 80), grain=3), 7.7)
     (picture,) = pictures_of(wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", size=16, patch_px=6).store)
     middle = picture[len(picture) // 3 : -len(picture) // 3, picture.shape[1] // 3 : -picture.shape[1] // 3]
     np.testing.assert_allclose(middle.mean((0, 1)), PINK, atol=8)
 
 
 def test_a_check_that_was_not_made_counts_no_cells_and_thresholds_are_stated(tmp_path):
-    slide = small_slide(tmp_path / "a.svs")
+    slide = write_small_slide(tmp_path / "a.svs")
     unchecked = text_of(wsi_ipf.tile(slide, tmp_path / "one", size=32).store)
     checked = text_of(wsi_ipf.tile(slide, tmp_path / "two", size=32, min_focus=0.001, min_tissue=0.25).store)
     assert "a a 12 18 not checked 0 not checked" in unchecked
@@ -68,15 +68,15 @@ def test_a_check_that_was_not_made_counts_no_cells_and_thresholds_are_stated(tmp
 
 
 def test_many_slides_get_smaller_pictures(tmp_path, monkeypatch):
-    monkeypatch.setattr(quality_page, "PICTURES_BYTES", 60_000)
-    slides = [small_slide(tmp_path / f"{number}.svs", number) for number in range(3)]
+    monkeypatch.setattr(quality, "PICTURES_BYTES", 60_000)
+    slides = [write_small_slide(tmp_path / f"{number}.svs", number) for number in range(3)]
     store = wsi_ipf.tile(slides, tmp_path / "store", size=32).store
     assert len(pictures_of(store)) == 3
     assert (store.path / "quality.html").stat().st_size < 60_000 * 4 / 3 + 10_000
 
 
 def test_failed_slides_are_listed_until_they_are_mended_or_removed(tmp_path):
-    small_slide(tmp_path / "good.svs")
+    write_small_slide(tmp_path / "good.svs")
     write_svs(tmp_path / "glass.svs", np.full((330, 400, 3), GLASS, np.uint8), 7.7)
     rows = [("P1", "IPF", "good.svs"), ("P1", "IPF", "glass.svs")]
     rows += [(case, "NSIP", broken(tmp_path / f"{name}.svs").name) for case, name in (("<b>P2", "cut"), ("P3", "lost"))]
@@ -85,13 +85,13 @@ def test_failed_slides_are_listed_until_they_are_mended_or_removed(tmp_path):
         return wsi_ipf.tile(inputs, tmp_path / "store", size=32).store
 
     tiled(write_table(tmp_path / "t.csv", rows))
-    store = tiled(small_slide(tmp_path / "other.svs", 1), broken(tmp_path / "loose/good.svs"))
+    store = tiled(write_small_slide(tmp_path / "other.svs", 1), broken(tmp_path / "loose/good.svs"))
     assert [entry.case for entry in store.left_out] == ["<b>P2", "P3", "good-2", "P1"]
     said = ("4 slides left out", "Case &lt;b&gt;P2 , cut.svs: cannot be read", "Case P1 , glass.svs: gave no patches")
     assert [words for words in said if words not in text_of(store)] == []
     assert str(tmp_path) not in text_of(store)
 
-    small_slide(tmp_path / "cut.svs", 2)
+    write_small_slide(tmp_path / "cut.svs", 2)
     (tmp_path / "loose/good.svs").unlink()
     store = tiled(write_table(tmp_path / "t.csv", [rows[0], rows[2]]))
     assert store.left_out == []

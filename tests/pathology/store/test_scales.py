@@ -1,18 +1,25 @@
 """Pixel sizes, and images that have none."""
 
 import pytest
-from made import on_glass, patch_cohort, slide_cohort, small_slide, texture, write_table
 from PIL import Image
+from sample_data import (
+    stain_texture,
+    tissue_on_glass,
+    write_patch_cohort,
+    write_slide_cohort,
+    write_small_slide,
+    write_table,
+)
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.store.uniformity import pretraining_problems, training_problems
 
 COLUMNS = ("case", "label", "path", "mpp")
 
 
 def jpeg_slide(path, seed=0):
-    Image.fromarray(on_glass(400, 330, (64, 64, 256, 192), seed)).save(path)
+    Image.fromarray(tissue_on_glass(400, 330, (64, 64, 256, 192), seed)).save(path)
     return path
 
 
@@ -22,9 +29,9 @@ def cell_sizes(store):
 
 @pytest.mark.parametrize("command", ["tile", "study"])
 def test_mpp_fills_only_what_is_missing(command, tmp_path, run):
-    small_slide(tmp_path / "recorded.svs")
-    small_slide(tmp_path / "overridden.svs", 1)
-    write_svs(tmp_path / "missing.svs", texture(256, 256, 2), 0)
+    write_small_slide(tmp_path / "recorded.svs")
+    write_small_slide(tmp_path / "overridden.svs", 1)
+    write_svs(tmp_path / "missing.svs", stain_texture(256, 256, 2), 0)
     jpeg_slide(tmp_path / "picture.jpg", 3)
     rows = [("1", "IPF", "recorded.svs", ""), ("2", "IPF", "overridden.svs", "15.4")]
     rows += [("3", "NSIP", "missing.svs", ""), ("4", "NSIP", "picture.jpg", "")]
@@ -37,14 +44,14 @@ def test_mpp_fills_only_what_is_missing(command, tmp_path, run):
 
 
 def test_mpp_turns_no_ready_made_patch_into_a_slide(tmp_path):
-    store = wsi_ipf.tile(slide_cohort(tmp_path / "slides", 2), tmp_path / "store", size=64).store
+    store = wsi_ipf.tile(write_slide_cohort(tmp_path / "slides", 2), tmp_path / "store", size=64).store
     wsi_ipf.export(store.path, tmp_path / "export")
     inputs = [tmp_path / "export", jpeg_slide(tmp_path / "new.jpg", 9)]
     both = wsi_ipf.tile(inputs, tmp_path / "both", mpp=7.7, size=64).store
     assert [entry.kind for entry in both.entries].count("patch") == 24
     assert not training_problems(both.view())
     with pytest.raises(wsi_ipf.InputError, match="If it is a ready-made patch"):
-        wsi_ipf.tile(patch_cohort(tmp_path / "patches", 2), tmp_path / "other", mpp=0.5)
+        wsi_ipf.tile(write_patch_cohort(tmp_path / "patches", 2), tmp_path / "other", mpp=0.5)
 
 
 def test_a_slide_never_becomes_one_patch_unasked(tmp_path, run):
@@ -66,7 +73,7 @@ def test_one_empty_mpp_cell_is_refused_before_any_cutting(command, tmp_path, run
 
 
 def test_scaled_and_unscaled_images_never_meet_in_a_store(tmp_path):
-    slides, patches = slide_cohort(tmp_path / "slides", 2), patch_cohort(tmp_path / "patches", 2)
+    slides, patches = write_slide_cohort(tmp_path / "slides", 2), write_patch_cohort(tmp_path / "patches", 2)
     scaled = wsi_ipf.tile(slides, tmp_path / "scaled", size=32).store
     unscaled = wsi_ipf.tile(patches, tmp_path / "unscaled", size=32).store
     new = tmp_path / "new"
@@ -85,8 +92,8 @@ def test_scaled_and_unscaled_images_never_meet_in_a_store(tmp_path):
 
 
 def test_slides_cut_by_pixels_are_trained_on_only_if_all_or_none_have_a_scale(tmp_path):
-    small_slide(tmp_path / "a.svs")
-    write_svs(tmp_path / "b.svs", texture(256, 256, 2), 0)
+    write_small_slide(tmp_path / "a.svs")
+    write_svs(tmp_path / "b.svs", stain_texture(256, 256, 2), 0)
     table = write_table(tmp_path / "t.csv", [("1", "IPF", "a.svs"), ("2", "NSIP", "b.svs")])
     wsi_ipf.tile(table, tmp_path / "store", patch_px=64, size=16)
     with pytest.raises(wsi_ipf.InputError, match="it mixes"):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from made import small_slide, write_table
+from sample_data import write_small_slide, write_table
 
 import wsi_ipf
 
@@ -26,7 +26,7 @@ def regions(path, *classes):
 def test_a_misspelt_region_class_is_an_error_that_lists_the_classes(command, option, tmp_path):
     roi = regions(tmp_path / "r.geojson", "Fibrosis", "Vessel")
     table = write_table(
-        tmp_path / "t.csv", [(1, "IPF", small_slide(tmp_path / "a.svs"), roi)], ("case", "label", "path", "roi")
+        tmp_path / "t.csv", [(1, "IPF", write_small_slide(tmp_path / "a.svs"), roi)], ("case", "label", "path", "roi")
     )
     call, settings = wsi_ipf.tile, {option: ["Vesel"]}
     if command == "study":
@@ -37,7 +37,7 @@ def test_a_misspelt_region_class_is_an_error_that_lists_the_classes(command, opt
 
 def test_a_slide_that_joins_a_store_need_not_have_each_excluded_class(tmp_path):
     for seed, classes in enumerate([("Fibrosis", "Vessel"), ("Fibrosis",)]):
-        slide, roi = small_slide(tmp_path / f"{seed}.svs", seed), regions(tmp_path / f"{seed}.geojson", *classes)
+        slide, roi = write_small_slide(tmp_path / f"{seed}.svs", seed), regions(tmp_path / f"{seed}.geojson", *classes)
         store = wsi_ipf.tile(slide, tmp_path / "store", roi=roi, roi_exclude=["vessel"], size=16).store
     assert [entry.count for entry in store.entries] == [11, 12]
 
@@ -62,7 +62,7 @@ def test_every_command_says_why_a_store_has_no_patches(lab, tmp_path, run):
 
 @pytest.mark.parametrize(("cases", "cause"), [("007", "takes a list"), (["7"], "no case '7'"), ([7], "no case 7")])
 def test_a_view_of_unknown_cases_is_refused(cases, cause, tmp_path):
-    store = wsi_ipf.tile(small_slide(tmp_path / "007.svs"), tmp_path / "store", size=16).store
+    store = wsi_ipf.tile(write_small_slide(tmp_path / "007.svs"), tmp_path / "store", size=16).store
     assert len(store.view(["007"])) == 12
     with pytest.raises(wsi_ipf.InputError, match=cause):
         store.view(cases)

@@ -8,24 +8,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made import (
-    on_glass,
-    patch_cohort,
-    read_rows,
-    small_slide,
-    texture,
-    write_czi,
-    write_scn,
-    write_table,
-)
 from PIL import Image
+from sample_data import read_rows, stain_texture, tissue_on_glass, write_patch_cohort, write_small_slide, write_table
+from sample_slides import write_czi, write_scn
 
 import wsi_ipf
-from wsi_ipf.pathology.demo.drawing import write_svs
-from wsi_ipf.pathology.slides.grid import Grid
-from wsi_ipf.pathology.store import cutting
+from wsi_ipf.pathology.demo.slides import write_svs
+from wsi_ipf.pathology.slides.tiler import PatchGrid
+from wsi_ipf.pathology.store import writer
 from wsi_ipf.workflow.artifacts import write_manifest
-from wsi_ipf.workflow.folders import LOCK, locked
+from wsi_ipf.workflow.folders import LOCK_FILE, hold_lock
 
 TISSUE_CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}
 
@@ -52,13 +44,15 @@ def test_shares_match_a_count_of_pixels(width, height, size, stride):
         for x in range(0, width, stride)
         if x + size <= width and y + size <= height
     ]
-    grid = Grid.over(width, height, size, stride)
+    grid = PatchGrid.from_size(width, height, size, stride)
     assert list(zip(grid.x, grid.y, strict=True)) == places
-    np.testing.assert_allclose(grid.share_of(mask, 1), [mask[y : y + size, x : x + size].mean() for x, y in places])
+    np.testing.assert_allclose(
+        grid.mask_fractions(mask, 1), [mask[y : y + size, x : x + size].mean() for x, y in places]
+    )
 
 
 def test_tile_writes_the_documented_store(tmp_path, run):
-    status, printed = run("tile", small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")
+    status, printed = run("tile", write_small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")
     assert status == 0, printed
     rows = read_rows(tmp_path / "store/patches.csv")
     assert list(rows[0])[:7] == ["case", "label", "slide", "x", "y", "size", "tissue"]
@@ -69,32 +63,32 @@ def test_tile_writes_the_documented_store(tmp_path, run):
 
 @pytest.mark.parametrize(("extra", "kept"), [(16, False), (40, True)])
 def test_a_patch_needs_a_tenth_of_tissue(extra, kept, tmp_path):
-    write_svs(tmp_path / "a.svs", on_glass(1024, 768, (256, 256, 256 + extra, 256)), 1.925)
+    write_svs(tmp_path / "a.svs", tissue_on_glass(1024, 768, (256, 256, 256 + extra, 256)), 1.925)
     wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store")
     assert cells(tmp_path / "store") == {(256, 256), *([(512, 256)] if kept else [])}
 
 
 def test_an_empty_or_tiny_slide_gives_no_patches(tmp_path, run):
     write_svs(tmp_path / "glass.svs", np.full((400, 400, 3), 240, np.uint8), 7.7)
-    write_svs(tmp_path / "tiny.svs", texture(400, 400), 0.25)
+    write_svs(tmp_path / "tiny.svs", stain_texture(400, 400), 0.25)
     status, text = run("tile", tmp_path, "-o", tmp_path / "store")
     assert (status, text.count("gave no patches"), cells(tmp_path / "store")) == (1, 2, set()), text
 
 
 def test_overlap_halves_the_stride(tmp_path):
-    wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store", overlap=0.5, min_tissue=0.8, size=16)
+    wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store", overlap=0.5, min_tissue=0.8, size=16)
     assert cells(tmp_path / "store") == {(x, y) for x in range(64, 257, 32) for y in range(64, 193, 32)}
 
 
 def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
-    pixels = texture(2560, 1024, grain=2)
+    pixels = stain_texture(2560, 1024, grain=2)
     pixels[:, 1830:2000] = (20, 140, 70)
     pixels[:, :256] = cv2.GaussianBlur(pixels[:, :256], (0, 0), 3)
     write_svs(tmp_path / "a.svs", pixels, 1.925)
     store = wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", min_focus=0.15).store
     columns = {x // 256 for x, _ in cells(store.path)}
     assert {1, 2, 3, 4, 5, 9} <= columns <= {1, 2, 3, 4, 5, 6, 8, 9}
-    assert store.facts(store.entries[0])["cells"]["out_of_focus"] == 4
+    assert store.part_metadata(store.entries[0])["cells"]["out_of_focus"] == 4
     assert len(store.view().load()) == len(cells(store.path))
     assert "out of focus: 4" in (store.path / "quality.html").read_text()
 
@@ -102,7 +96,7 @@ def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
 @pytest.mark.parametrize(("right", "columns"), [(159, {64}), (160, {64, 128})])
 def test_a_patch_belongs_when_half_of_it_is_inside(right, columns, tmp_path):
     wsi_ipf.tile(
-        small_slide(tmp_path / "a.svs"),
+        write_small_slide(tmp_path / "a.svs"),
         tmp_path / "store",
         roi=rectangle(tmp_path / "a.json", 0, 0, right, 330),
         size=16,
@@ -112,7 +106,9 @@ def test_a_patch_belongs_when_half_of_it_is_inside(right, columns, tmp_path):
 
 def test_qupath_regions_count_from_their_scene(tmp_path):
     """Scene 1 lies at (640, 128) in the image, so its (64, 128) is the image's (704, 256)."""
-    write_czi(tmp_path / "a.czi", {0: (-1000, 300, texture(256, 256)), 1: (-360, 428, texture(256, 256, 1))}, 7.7)
+    write_czi(
+        tmp_path / "a.czi", {0: (-1000, 300, stain_texture(256, 256)), 1: (-360, 428, stain_texture(256, 256, 1))}, 7.7
+    )
     region = rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)
     wsi_ipf.tile(tmp_path / "a.czi", tmp_path / "store", roi=region, scene=1, size=16)
     assert cells(tmp_path / "store") == {(704, 256)}
@@ -121,7 +117,7 @@ def test_qupath_regions_count_from_their_scene(tmp_path):
 
 
 def test_qupath_counts_from_the_bounds_and_asap_from_the_glass(tmp_path):
-    slide = write_scn(tmp_path / "a.scn", texture(256, 256), 7.7, (1000, 500))
+    slide = write_scn(tmp_path / "a.scn", stain_texture(256, 256), 7.7, (1000, 500))
     corners = [(1064, 628), (1128, 628), (1128, 692), (1064, 692)]
     points = "".join(f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>' for n, (x, y) in enumerate(corners))
     (tmp_path / "a.xml").write_text(
@@ -133,12 +129,12 @@ def test_qupath_counts_from_the_bounds_and_asap_from_the_glass(tmp_path):
 
 
 def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
-    small_slide(tmp_path / "good.svs")
-    data = small_slide(tmp_path / "whole.svs", 1).read_bytes()
+    write_small_slide(tmp_path / "good.svs")
+    data = write_small_slide(tmp_path / "whole.svs", 1).read_bytes()
     (tmp_path / "whole.svs").unlink()
     (tmp_path / "cut.svs").write_bytes(data[: len(data) // 3])
     (tmp_path / "holed.svs").write_bytes(data[:3000] + bytes(6000) + data[9000:])
-    czi = write_czi(tmp_path / "cut.czi", {0: (0, 0, texture(256, 256))}, 7.7)
+    czi = write_czi(tmp_path / "cut.czi", {0: (0, 0, stain_texture(256, 256))}, 7.7)
     czi.write_bytes(czi.read_bytes()[:20_000])
     (tmp_path / "text.ndpi").write_text("not a slide")
     (tmp_path / "nothing.tif").touch()
@@ -149,9 +145,9 @@ def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
 
 
 def test_only_new_or_changed_slides_are_tiled(tmp_path, monkeypatch):
-    first, second = small_slide(tmp_path / "x/a.svs"), small_slide(tmp_path / "y/a.svs", 1)
-    opened, open_slide = [], cutting.open_slide
-    monkeypatch.setattr(cutting, "open_slide", lambda path, *rest: opened.append(path) or open_slide(path, *rest))
+    first, second = write_small_slide(tmp_path / "x/a.svs"), write_small_slide(tmp_path / "y/a.svs", 1)
+    opened, open_slide = [], writer.open_slide
+    monkeypatch.setattr(writer, "open_slide", lambda path, *rest: opened.append(path) or open_slide(path, *rest))
     wsi_ipf.tile(first, tmp_path / "store", size=16)
     wsi_ipf.tile(second, tmp_path / "store", size=16)
     store = wsi_ipf.tile([second, first], tmp_path / "store", size=16).store
@@ -159,19 +155,19 @@ def test_only_new_or_changed_slides_are_tiled(tmp_path, monkeypatch):
     assert [(entry.name, entry.case, entry.count) for entry in store.entries] == [("a", "a", 12), ("a-2", "a-2", 12)]
     key = store.key
     del store  # parts stay while someone may read them
-    small_slide(first, 2)
+    write_small_slide(first, 2)
     assert wsi_ipf.tile(first, tmp_path / "store", size=16).store.key != key
     assert len(list((tmp_path / "store/parts").iterdir())) == 2
 
 
 def test_moved_slides_are_not_added_twice(tmp_path):
-    small_slide(tmp_path / "x/a.svs")
+    write_small_slide(tmp_path / "x/a.svs")
     before = wsi_ipf.tile(tmp_path / "x", tmp_path / "store", size=16).store
     assert wsi_ipf.tile((tmp_path / "x").rename(tmp_path / "y"), tmp_path / "store", size=16).store.key == before.key
 
 
 def test_changed_settings_never_reuse_or_lose_patches(tmp_path):
-    slides = [small_slide(tmp_path / "a.svs"), small_slide(tmp_path / "b.svs", 1)]
+    slides = [write_small_slide(tmp_path / "a.svs"), write_small_slide(tmp_path / "b.svs", 1)]
     wsi_ipf.tile(slides, tmp_path / "store", size=16)
     with pytest.raises(wsi_ipf.InputError, match="other settings"):
         wsi_ipf.tile(slides[0], tmp_path / "store", size=32)
@@ -179,8 +175,8 @@ def test_changed_settings_never_reuse_or_lose_patches(tmp_path):
 
 
 def test_patches_and_stores_merge(tmp_path):
-    first = wsi_ipf.tile(patch_cohort(tmp_path / "patches", 2), tmp_path / "first", size=32, min_tissue=0.9).store
-    more = patch_cohort(tmp_path / "more", 3, prefix="q", seed=1)
+    first = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches", 2), tmp_path / "first", size=32, min_tissue=0.9).store
+    more = write_patch_cohort(tmp_path / "more", 3, prefix="q", seed=1)
     merged = wsi_ipf.tile([first.path, more], tmp_path / "merged", size=32).store
     shutil.rmtree(first.path)
     assert len(merged) == 8 + 12
@@ -189,30 +185,33 @@ def test_patches_and_stores_merge(tmp_path):
 
 
 def test_a_picture_beside_slides_may_be_a_label_and_is_left_out(tmp_path):
-    small_slide(tmp_path / "a.svs")
-    Image.fromarray(texture(64, 64)).save(tmp_path / "a_label.jpg")
+    write_small_slide(tmp_path / "a.svs")
+    Image.fromarray(stain_texture(64, 64)).save(tmp_path / "a_label.jpg")
     assert [entry.name for entry in wsi_ipf.tile(tmp_path, tmp_path / "store", size=16).store.entries] == ["a"]
 
 
 def test_a_lost_chunk_is_noticed(tmp_path):
-    store = wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store", size=16).store
+    store = wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store", size=16).store
     next(store.path.glob("parts/*/pixels.zarr/c/0/0/0/0")).unlink()
     with pytest.raises(wsi_ipf.InputError, match="missing or damaged"):
         store.view().load()
 
 
 def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
-    slide = small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
+    slide = write_small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
     (tmp_path / "patches.csv").write_text("mine")
     with pytest.raises(wsi_ipf.InputError, match="would be overwritten"):
         wsi_ipf.tile(slide, tmp_path)
     assert (tmp_path / "patches.csv").read_text() == "mine"
-    with locked(tmp_path / "store" / LOCK, tmp_path / "store"), pytest.raises(wsi_ipf.InputError, match="another run"):
+    with (
+        hold_lock(tmp_path / "store" / LOCK_FILE, tmp_path / "store"),
+        pytest.raises(wsi_ipf.InputError, match="another run"),
+    ):
         wsi_ipf.tile(slide, tmp_path / "store")
 
 
 def test_users_text_stays_text(tmp_path):
-    small_slide(tmp_path / "a.svs")
+    write_small_slide(tmp_path / "a.svs")
     table = write_table(tmp_path / "cohort.csv", [("=1+1", "<script>x</script>", "a.svs")])
     store = wsi_ipf.tile(table, tmp_path / "store", size=16).store
     assert read_rows(store.path / "patches.csv")[0]["case"] == "'=1+1"
@@ -222,7 +221,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
-    small_slide(tmp_path / "a.svs")
+    write_small_slide(tmp_path / "a.svs")
     for change, name in ((None, "a.svs"), (shutil.move, "b.svs"), (shutil.copy, "c.svs")):
         if change:
             change(next(tmp_path.glob("*.svs")), tmp_path / name)
@@ -231,10 +230,10 @@ def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
 
 
 def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
-    small_slide(tmp_path / "elsewhere/linked.svs")
-    small_slide(tmp_path / "scans/results/beside.svs", 1)
+    write_small_slide(tmp_path / "elsewhere/linked.svs")
+    write_small_slide(tmp_path / "scans/results/beside.svs", 1)
     write_manifest(tmp_path / "scans/results", "prediction")
-    small_slide(tmp_path / "scans/results/overlays/ours.ome.tif", 2)
+    write_small_slide(tmp_path / "scans/results/overlays/ours.ome.tif", 2)
     (tmp_path / "scans/link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "scans/loop").symlink_to(tmp_path / "scans")
     (tmp_path / "scans/olympus.vsi").touch()
@@ -247,7 +246,7 @@ def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
 
 
 def test_regions_are_never_ignored_in_silence(tmp_path, run):
-    slide = small_slide(tmp_path / "a.svs")
+    slide = write_small_slide(tmp_path / "a.svs")
     (tmp_path / "r.geojson").write_text(
         '{"type": "Polygon", "coordinates": [[[0, 0], [200, 0], [200, 200], [0, 200]]]}'
     )
@@ -262,15 +261,15 @@ def test_regions_are_never_ignored_in_silence(tmp_path, run):
 
 
 def test_a_slide_past_the_size_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("wsi_ipf.pathology.cohort.sources.MAX_SIDE_PX", 399)
+    monkeypatch.setattr("wsi_ipf.pathology.cohort.sources.MAX_SLIDE_SIDE_PX", 399)
     with pytest.raises(wsi_ipf.InputError, match="limit of 399 pixels"):
-        wsi_ipf.tile(small_slide(tmp_path / "a.svs"), tmp_path / "store")
+        wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store")
 
 
 def test_a_store_keeps_its_key_when_a_new_version_cuts_the_same_patches(tmp_path, monkeypatch):
-    slide = small_slide(tmp_path / "a.svs")
+    slide = write_small_slide(tmp_path / "a.svs")
     before = wsi_ipf.tile(slide, tmp_path / "store").store
-    monkeypatch.setattr(cutting, "VERSION", cutting.VERSION + 1)
+    monkeypatch.setattr(writer, "SLIDE_PART_VERSION", writer.SLIDE_PART_VERSION + 1)
     after = wsi_ipf.tile(slide, tmp_path / "store").store
     assert after.entries[0].part != before.entries[0].part
     assert after.key == before.key

@@ -4,31 +4,30 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
-from papers import assert_ready_for_a_paper
+from result_checks import assert_ready_for_a_paper
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_table
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import wsi_ipf
+from classify.comparison import comparison_verdict
 from classify.intervals import Estimate
-from classify.paired import reading
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.folds import site_folds
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.study.arms import ARMS
-from wsi_ipf.pathology.study.comparisons import compare
-from wsi_ipf.pathology.study.plan import Plan
+from wsi_ipf.pathology.study.conclusions import compare_arms, study_conclusions
+from wsi_ipf.pathology.study.fold import SharedTasks
+from wsi_ipf.pathology.study.plan import StudyPlan
 from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.study.shared_tasks import SharedTasks
-from wsi_ipf.pathology.study.wording import study_findings
+from wsi_ipf.workflow.artifact_cache import topological_order
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.shelf import in_order
 
 PLAIN_ARMS = [name for name in ARMS if "clinical" not in name and name != "findings"]  # those need more than slides
-BRIEF = TINY | {
+BRIEF = TINY_SETTINGS | {
     "folds": 2,
-    "finetune": TINY["finetune"] | {"min_steps": 20},
+    "finetune": TINY_SETTINGS["finetune"] | {"min_steps": 20},
     "mil": {"epochs": 1, "min_steps": 20, "learning_rate": 3e-3},
 }
 
@@ -37,7 +36,7 @@ BRIEF = TINY | {
 def study(tmp_path_factory):
     """Every arm, twice over. The label is told by the site, and by colour."""
     root = tmp_path_factory.mktemp("arms")
-    rows = [(*row.values(), f"<b>{row['label']} clinic") for row in read_rows(patch_cohort(root, 12))]
+    rows = [(*row.values(), f"<b>{row['label']} clinic") for row in read_rows(write_patch_cohort(root, 12))]
     table = write_table(root / "cohort.csv", rows, ("case", "label", "path", "site"))
     return wsi_ipf.run_study(table, root / "out", **BRIEF, arms=PLAIN_ARMS, repeats=2)
 
@@ -55,7 +54,7 @@ def planned(study, preset):
     backbones = dict.fromkeys(recipe.backbones, find_backbone("test_resnet", 32, pretrained=False))
     classes = Classes(positive="IPF", negative=["NSIP"])
     shared = SharedTasks(recipe, Artifact.open(study.path / "store"), classes, cases, backbones)
-    return Plan(shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
+    return StudyPlan(shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
 
 
 def test_every_arm_scores_each_case_once_a_repeat(study):
@@ -133,9 +132,9 @@ def test_the_report_says_what_else_explains_the_result(study):
 def test_the_finding_follows_the_interval_and_the_audit(difference, passed, said, study):
     plan = planned(study, "standard")
     area = Estimate(*difference)
-    found = {"auc": area._asdict(), "reading": reading(area), "needed": None}
+    found = {"auc": area._asdict(), "reading": comparison_verdict(area), "needed": None}
     measured = dict.fromkeys(plan.runs, SimpleNamespace(minus=lambda other: found.copy()))
-    finding = study_findings(study.metrics | {"comparisons": compare(plan, measured, passed)})["finding"]
+    finding = study_conclusions(study.metrics | {"comparisons": compare_arms(plan, measured, passed)})["finding"]
     assert said in finding[1]
 
 
@@ -150,9 +149,9 @@ def test_the_primary_arms_figure_and_the_permutation_tests_p_have_a_sentence_eac
 def test_a_study_audits_any_model_and_concludes_nothing_from_a_failed_one(
     model, generators, small_audit_encoder, tmp_path
 ):
-    generator = TINY["generator"] | {"model": model, "resolution": 16, "images": 32}
+    generator = TINY_SETTINGS["generator"] | {"model": model, "resolution": 16, "images": 32}
     results = wsi_ipf.run_study(
-        patch_cohort(tmp_path, 8), tmp_path / "out", **BRIEF | {"generator": generator}, audit=True
+        write_patch_cohort(tmp_path, 8), tmp_path / "out", **BRIEF | {"generator": generator}, audit=True
     )
     assert len(artifacts(results, "fold-1/generator*")) == generators
     assert "failed the audit" in results.metrics["finding"][1]
@@ -162,22 +161,22 @@ def test_a_study_audits_any_model_and_concludes_nothing_from_a_failed_one(
 @pytest.mark.parametrize("arm", ["frozen", "mil", "count"])
 def test_a_pooling_arm_can_be_the_final_model(arm, tmp_path):
     wsi_ipf.run_study(
-        slide_cohort(tmp_path / "ours", 4), tmp_path / "out", **BRIEF, arms=[arm], normalisation="reinhard"
+        write_slide_cohort(tmp_path / "ours", 4), tmp_path / "out", **BRIEF, arms=[arm], normalisation="reinhard"
     )
-    outside = slide_cohort(tmp_path / "theirs", 2, "t", seed=1)
+    outside = write_slide_cohort(tmp_path / "theirs", 2, "t", seed=1)
     results = wsi_ipf.evaluate(tmp_path / "out/model", outside, tmp_path / "evaluated")
     assert results.metrics["results"][0]["case"]["auc"] == (0.5 if arm == "count" else 1)
     assert "cannot tell the model from chance" in results.metrics["finding"][1]
 
 
 def test_site_folds_keep_each_site_together(tmp_path):
-    rows = [(*row.values(), "aabbccDd"[int(row["case"][1:])]) for row in read_rows(patch_cohort(tmp_path, 8))]
+    rows = [(*row.values(), "aabbccDd"[int(row["case"][1:])]) for row in read_rows(write_patch_cohort(tmp_path, 8))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "site"))
-    cases = wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=["colour"], site_folds=True).cases
+    cases = wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS, arms=["colour"], site_folds=True).cases
     assert sorted(cases.groupby("fold")["case"].agg(sorted)) == [[f"p{n}", f"p{n + 1}"] for n in (0, 2, 4, 6)]
     write_table(table, [(*row[:3], row[1]) for row in rows], ("case", "label", "path", "site"))
     with pytest.raises(wsi_ipf.InputError, match="more than one `site`"):
-        wsi_ipf.run_study(table, tmp_path / "out", **TINY, site_folds=True)
+        wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS, site_folds=True)
 
 
 def test_sites_of_one_class_are_spread_over_the_folds():
@@ -187,23 +186,27 @@ def test_sites_of_one_class_are_spread_over_the_folds():
 
 
 def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
-    rows = [(*row.values(), "xxyzyz"[int(row["case"][1:])]) for row in read_rows(patch_cohort(tmp_path))]
+    rows = [(*row.values(), "xxyzyz"[int(row["case"][1:])]) for row in read_rows(write_patch_cohort(tmp_path))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "fold"))
-    first, second = (wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=[arm]) for arm in ("count", "colour"))
+    first, second = (
+        wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS, arms=[arm]) for arm in ("count", "colour")
+    )
     assert "rest on 2 of the 6 cases" in first.metrics["warnings"][0]
-    assert set(second.marks) - set(first.marks) == {"primary-changed"}
+    assert set(second.caveat_keys) - set(first.caveat_keys) == {"primary-changed"}
 
 
 def test_the_paper_preset_plans_its_whole_grid(study):
     plan = planned(study, "paper")
-    kinds = [task.step.kind for task in in_order(scoring.task for scoring in plan.scorings)]
+    kinds = [task.step.kind for task in topological_order(scoring.task for scoring in plan.scorings)]
     assert (kinds.count("generator"), kinds.count("scores")) == (10, 210)
 
 
 def test_the_paper_presets_report_has_its_tables_and_figures(tmp_path):
     small = BRIEF | {"preset": "paper", "backbones": ["test_resnet", "test_byobnet"], "repeats": 2, "audit": False}
     small["finetune"] = {"epochs": 1}
-    report = (wsi_ipf.run_study(slide_cohort(tmp_path, 4), tmp_path / "out", **small).path / "report.html").read_text()
+    report = (
+        wsi_ipf.run_study(write_slide_cohort(tmp_path, 4), tmp_path / "out", **small).path / "report.html"
+    ).read_text()
     for part in ("Table 1a", "Table 1b", "Table 2", "Figure 7", "Figure 8", "Figure 9", "test_byobnet gan", "±"):
         assert part in report
 

@@ -2,17 +2,17 @@
 
 import numpy as np
 import pytest
-from made import TINY, texture, write_table
 from PIL import Image
+from sample_data import TINY_SETTINGS, stain_texture, write_table
 from timm.models import register_model
 from torch import nn
 
 import wsi_ipf
-from classify.metrics import auc
+from classify.metrics import roc_auc
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.cohort.covariates import Covariate
-from wsi_ipf.pathology.cohort.table import Row
-from wsi_ipf.pathology.study.baseline import cohort_by_class, covariate_warnings, study_covariates
+from wsi_ipf.pathology.cohort.table import CohortRow
+from wsi_ipf.pathology.study.covariates import baseline_table, covariate_warnings, join_covariates
 
 LABELS = {f"p{number}": ("IPF", "NSIP", "IPF", "COP")[number % 4] for number in range(16)}
 
@@ -23,9 +23,9 @@ LABELS = {f"p{number}": ("IPF", "NSIP", "IPF", "COP")[number % 4] for number in 
 )
 def test_the_label_in_other_words_is_refused(tmp_path, recoded):
     table = write_table(tmp_path / "t.csv", [(case, recoded[label]) for case, label in LABELS.items()], ("case", "mdt"))
-    rows = [Row(tmp_path, case, label) for case, label in LABELS.items()]
+    rows = [CohortRow(tmp_path, case, label) for case, label in LABELS.items()]
     with pytest.raises(wsi_ipf.InputError, match="`mdt` is the label itself"):
-        study_covariates(["mdt"], [table], rows, Classes(positive="IPF", negative=("COP", "NSIP")))
+        join_covariates(["mdt"], [table], rows, Classes(positive="IPF", negative=("COP", "NSIP")))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_doubtful_columns_are_named_in_the_report(values, doubt):
 
 def test_a_number_with_two_values_is_counted():
     sex = Covariate(name="sex", numeric=True, values={"a": 1.0, "b": 0.0, "c": 1.0})
-    (column,) = cohort_by_class([sex], {"IPF": ["a", "c"], "NSIP": ["b", "d"]})["columns"]
+    (column,) = baseline_table([sex], {"IPF": ["a", "c"], "NSIP": ["b", "d"]})["columns"]
     assert column["by_class"]["NSIP"] == {"missing": 1, "counts": {"0": 1, "1": 0}}
 
 
@@ -60,12 +60,17 @@ def test_random_labels_stay_at_chance_with_covariates_a_store_and_an_own_network
     """Both the patches and the covariates are rich enough to learn every training case by heart."""
     random, cases, names = np.random.default_rng(0), [f"p{n}" for n in range(90)], [f"x{n}" for n in range(40)]
     for number, case in enumerate(cases):
-        Image.fromarray(texture(32, 32, number, grain=4)).save(tmp_path / f"{case}.png")
+        Image.fromarray(stain_texture(32, 32, number, grain=4)).save(tmp_path / f"{case}.png")
     table = write_table(tmp_path / "c.csv", [(case, f"{case}.png") for case in cases], ("case", "path"))
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store
     values = np.where(random.random((90, 40)) < 0.1, np.nan, random.normal(size=(90, 40))).round(4)
     groups, areas = random.choice(list("abcdefgh"), 90), []
-    settings = TINY | {"arms": ["frozen"], "backbones": ["wide_lab_net"], "folds": 2, "covariates": ["group", *names]}
+    settings = TINY_SETTINGS | {
+        "arms": ["frozen"],
+        "backbones": ["wide_lab_net"],
+        "folds": 2,
+        "covariates": ["group", *names],
+    }
     for labels in random.permuted([["IPF", "NSIP"] * 45] * 3, axis=1):
         rows = zip(cases, labels, groups, *values.T, strict=True)
         sheet = write_table(tmp_path / "labels.csv", rows, ("case", "label", "group", *names))
@@ -74,4 +79,4 @@ def test_random_labels_stay_at_chance_with_covariates_a_store_and_an_own_network
     # One cross-validated AUC of 90 cases deviates by about 0.08, so this is three deviations of the mean.
     assert np.mean(areas, 0) == pytest.approx([0.5] * 3, abs=0.14), areas
     seen = wsi_ipf.predict(tmp_path / "out/model", store.path, tmp_path / "seen").cases.set_index("case")
-    assert auc(labels == "IPF", seen["probability"][cases].to_numpy(), np.zeros(90)) > 0.9
+    assert roc_auc(labels == "IPF", seen["probability"][cases].to_numpy(), np.zeros(90)) > 0.9

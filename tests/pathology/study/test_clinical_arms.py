@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -14,7 +14,12 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import wsi_ipf
 
-SETTINGS = TINY | {"arms": ["clinical+slide"], "folds": 2, "tiling": {"size": 32}, "covariates": ["age", "sex", "fvc"]}
+SETTINGS = TINY_SETTINGS | {
+    "arms": ["clinical+slide"],
+    "folds": 2,
+    "tiling": {"size": 32},
+    "covariates": ["age", "sex", "fvc"],
+}
 HEADER = ("case", "label", "path", "Age (years)", "<b>", "Sex")
 AGES = [71, 55, 66, 67, None, 49, 74, 60, 58, 52, 69, 63]
 SEXES = ["M", "f", "m", "F", "male", "M", "F", "f", "M", "Female", "m", "m"]
@@ -29,7 +34,7 @@ def with_columns(table, ages=AGES):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("clinical")
-    table = with_columns(patch_cohort(root, 12, 2))
+    table = with_columns(write_patch_cohort(root, 12, 2))
     rows = [(f"P-0{n}", f"{value}".replace(".", ",") + " %") for n, value in enumerate(FVC) if value]
     joined = write_table(root / "lungs.csv", [*rows, ("someone else", "not a number")], ("case", "FVC"))
     results = wsi_ipf.run_study(table, root / "out", covariates_from=joined, **SETTINGS)
@@ -70,7 +75,7 @@ def test_the_report_describes_the_cohort_and_compares_the_arms(study):
 def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_path, run):
     assert "60.5" not in (study.model / "manifest.json").read_text()
     wsi_ipf.export(study.model, tmp_path / "sent")
-    new = patch_cohort(tmp_path, 2, 1, "n", seed=1)
+    new = write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
     status, output = run("predict", tmp_path / "sent", tmp_path / "n0-0.png", "-o", tmp_path / "scored")
     assert (status, "age, sex, fvc" in output) == (2, True), output
 
@@ -94,11 +99,11 @@ def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_
 
 
 def test_a_store_finds_its_tables_columns_and_a_changed_value_is_noticed(tmp_path):
-    table = with_columns(patch_cohort(tmp_path, 8, 1))
+    table = with_columns(write_patch_cohort(tmp_path, 8, 1))
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
     settings = SETTINGS | {"covariates": ["age"]}
     first = wsi_ipf.run_study(store, tmp_path / "out", **settings)
-    with_columns(patch_cohort(tmp_path, 8, 1), [30, *AGES[1:]])
+    with_columns(write_patch_cohort(tmp_path, 8, 1), [30, *AGES[1:]])
     second = wsi_ipf.run_study(store, tmp_path / "out", **settings)
     assert (
         json.loads((tmp_path / "out/metrics.json").read_text())["covariates"]["columns"][0]["by_class"]["IPF"]["least"]
@@ -119,14 +124,14 @@ def test_a_store_finds_its_tables_columns_and_a_changed_value_is_noticed(tmp_pat
 )
 def test_covariates_are_checked_before_anything_is_written(tmp_path, arguments, cause):
     with pytest.raises(wsi_ipf.InputError, match=cause):
-        wsi_ipf.run_study(with_columns(patch_cohort(tmp_path, 12, 1)), tmp_path / "out", **SETTINGS | arguments)
+        wsi_ipf.run_study(with_columns(write_patch_cohort(tmp_path, 12, 1)), tmp_path / "out", **SETTINGS | arguments)
     assert not (tmp_path / "out").exists()
 
 
 def test_slides_and_a_covariate_together_tell_four_diagnoses_apart(tmp_path):
     """Colour parts the diagnoses into two pairs, and age parts each pair."""
     names = ["IPF", "NSIP", "COP", "HP"]
-    store = wsi_ipf.tile(patch_cohort(tmp_path, 24, 1), tmp_path / "store", size=32).store.path
+    store = wsi_ipf.tile(write_patch_cohort(tmp_path, 24, 1), tmp_path / "store", size=32).store.path
     rows = [(f"p{n}", names[n % 4], 50 + n // 4 + 20 * (n % 4 // 2)) for n in range(24)]
     labels = write_table(tmp_path / "labels.csv", rows, ("case", "label", "age"))
     settings = SETTINGS | {"covariates": ["age"], "classes": names}

@@ -6,11 +6,11 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_small_slide, write_table
 
 import wsi_ipf
 from wsi_ipf.pathology.store import feature_parts
-from wsi_ipf.workflow.likeness.sketches import EXTREMES, alike, sketches_of
+from wsi_ipf.workflow.near_duplicates.sketches import EXTREMES_PREFIX, match_sketches, sketch_features
 
 CORNERS = np.array([(x, y) for y in (64, 128, 192) for x in (64, 128, 192, 256)])  # the tissue of `small_slide`
 QUICK = {"preset": "quick", "folds": 2, "arms": ["frozen"]}
@@ -51,7 +51,7 @@ def tiles(path):
 @pytest.mark.parametrize(("layout", "with_slides"), [("trident", False), ("clam", False), ("stamp", True)])
 def test_each_layout_gives_statistics_and_overlays_in_place(layout, with_slides, tmp_path):
     if with_slides:
-        slide_cohort(tmp_path, 4)
+        write_slide_cohort(tmp_path, 4)
     cohort(tmp_path, 4, layout)
     assert study(tmp_path).metrics["results"][0]["case"]["auc"] == 1
     assert tiles(tmp_path / "study/overlays/s1.geojson") == {(x, y, x + 64, y + 64) for x, y in CORNERS}
@@ -124,7 +124,7 @@ def test_blank_patches_in_two_slides_are_no_leak(tmp_path):
 )
 def test_a_bad_file_is_named(damage, cause, tmp_path):
     cohort(tmp_path)
-    small_slide(tmp_path / "s1.svs")
+    write_small_slide(tmp_path / "s1.svs")
     damage(tmp_path / "features/s1.h5")
     with pytest.raises(wsi_ipf.InputError, match=cause):
         study(tmp_path)
@@ -158,33 +158,33 @@ def test_the_command_runs_the_arms_that_need_no_pixels_and_its_model_takes_such_
     write(tmp_path / "other.h5", bag(12), "stamp", encoder="virchow2")
     for given, cause in (
         (tmp_path / "other.h5", "not the encoder uni_v1"),
-        (small_slide(tmp_path / "x.svs"), "no encoder"),
+        (write_small_slide(tmp_path / "x.svs"), "no encoder"),
     ):
         with pytest.raises(wsi_ipf.InputError, match=cause):
             wsi_ipf.predict(model, given, tmp_path / "refused")
 
 
 def test_own_files_carry_their_slides_to_the_guard(tiny_config, tmp_path):
-    table = slide_cohort(tmp_path, 4)
+    table = write_slide_cohort(tmp_path, 4)
     wsi_ipf.extract_features(table, tmp_path / "features", config=tiny_config)
     lineage = wsi_ipf.tile(table, tmp_path / "store").store.view().lineage
     for slide in tmp_path.glob("*.svs"):
         slide.unlink()
-    assert "random-start" in study(tmp_path).marks
+    assert "random-start" in study(tmp_path).caveat_keys
     known = wsi_ipf.Store.open(tmp_path / "study/store").view().lineage
     assert lineage.sources <= known.sources
     assert lineage.fingerprints <= known.fingerprints
-    small_slide(tmp_path / "s0.svs", seed=77)
+    write_small_slide(tmp_path / "s0.svs", seed=77)
     with pytest.raises(wsi_ipf.InputError, match="made from another slide"):
         study(tmp_path)
 
 
 def test_own_files_of_ready_made_patches_serve_their_table(tiny_config, tmp_path):
-    table = patch_cohort(tmp_path, 4)
+    table = write_patch_cohort(tmp_path, 4)
     wsi_ipf.extract_features(table, tmp_path / "features", config=tiny_config)
     assert list(study(tmp_path).cases["patches"]) == [4] * 4
     with pytest.raises(wsi_ipf.InputError, match="has no pixels"):
-        wsi_ipf.train(tmp_path / "study/store", tmp_path / "model", **TINY)
+        wsi_ipf.train(tmp_path / "study/store", tmp_path / "model", **TINY_SETTINGS)
     with pytest.raises(wsi_ipf.InputError, match="has no pixels"):
         wsi_ipf.export(tmp_path / "study/store", tmp_path / "exported")
     write_table(table, [tuple(row.values()) for row in read_rows(table)[1:]])
@@ -193,7 +193,7 @@ def test_own_files_of_ready_made_patches_serve_their_table(tiny_config, tmp_path
 
 
 def test_files_of_ready_made_patches_follow_their_table(tiny_config, tmp_path):
-    rows = [(*row.values(), 50 + int(row["case"][1:]) ** 2) for row in read_rows(patch_cohort(tmp_path, 5, 2))]
+    rows = [(*row.values(), 50 + int(row["case"][1:]) ** 2) for row in read_rows(write_patch_cohort(tmp_path, 5, 2))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "age"))
     wsi_ipf.extract_features(table, tmp_path / "features", config=tiny_config)
     wsi_ipf.tile_study(table, tmp_path / "study", features=tmp_path / "features", **QUICK)
@@ -212,7 +212,7 @@ def test_files_that_state_no_scale_are_checked_by_their_slides_pixel_sizes(tmp_p
 
 
 def test_regions_choose_among_another_programs_patches(tmp_path):
-    table = slide_cohort(tmp_path, 4)
+    table = write_slide_cohort(tmp_path, 4)
     cohort(tmp_path, 4)
     ring = [[0, 0], [192, 0], [192, 300], [0, 300], [0, 0]]
     outline = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": {}}
@@ -226,10 +226,12 @@ def test_a_slide_is_known_after_another_extraction_that_kept_other_patches(kept)
     random = np.random.default_rng(0)
     blanks = random.normal(9, 0.01, (20, 5, 64))
     slides = np.concatenate([random.normal(size=(20, 300, 64)), blanks], axis=1).astype(np.float32)
-    known = {sketch: number for number, slide in enumerate(slides) for sketch in sketches_of(slide)}
+    known = {sketch: number for number, slide in enumerate(slides) for sketch in sketch_features(slide)}
     for number, slide in enumerate(slides):
         again = random.permutation(slide + random.normal(0, 0.02, slide.shape))[: int(kept * len(slide))]
-        assert {known[sketch] for _, sketch in alike(sketches_of(again.astype(np.float32)), known)} == {number}
+        assert {known[sketch] for _, sketch in match_sketches(sketch_features(again.astype(np.float32)), known)} == {
+            number
+        }
 
 
 def test_two_versions_of_stamp_name_one_encoder(tmp_path):
@@ -241,7 +243,7 @@ def test_two_versions_of_stamp_name_one_encoder(tmp_path):
 
 def test_a_file_that_kept_the_glass_too_is_not_taken_for_misplaced(tmp_path):
     table = cohort(tmp_path, 4)
-    small_slide(tmp_path / "s0.svs")
+    write_small_slide(tmp_path / "s0.svs")
     corners = np.array([(x, y) for y in range(0, 320, 64) for x in range(0, 384, 64)])
     write(tmp_path / "features/s0.h5", np.random.default_rng(9).normal(size=(30, 16)), corners=corners)
     assert len(wsi_ipf.tile_study(table, tmp_path / "out", features=tmp_path / "features", **QUICK).store) == 66
@@ -249,12 +251,12 @@ def test_a_file_that_kept_the_glass_too_is_not_taken_for_misplaced(tmp_path):
 
 def test_a_released_store_gains_the_sketch_of_extremes_and_keeps_its_key(tmp_path, monkeypatch):
     def as_released(features):
-        return frozenset(sketch for sketch in sketches_of(features) if not sketch.startswith(EXTREMES))
+        return frozenset(sketch for sketch in sketch_features(features) if not sketch.startswith(EXTREMES_PREFIX))
 
     arguments = cohort(tmp_path, 4), tmp_path / "out"
     with monkeypatch.context() as patched:
-        patched.setattr(feature_parts, "VERSION", 1)
-        patched.setattr(feature_parts, "sketches_of", as_released)
+        patched.setattr(feature_parts, "FEATURE_PART_VERSION", 1)
+        patched.setattr(feature_parts, "sketch_features", as_released)
         before = wsi_ipf.tile_study(*arguments, features=tmp_path / "features", **QUICK).store
     after = wsi_ipf.tile_study(*arguments, features=tmp_path / "features", **QUICK).store
     assert after.key == before.key

@@ -5,21 +5,21 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
 from wsi_ipf.experiment.labels import Classes
-from wsi_ipf.pathology.cohort.table import Row
-from wsi_ipf.pathology.study.baseline import study_covariates
-from wsi_ipf.pathology.study.stored_cohort import StoredCohort
+from wsi_ipf.pathology.cohort.table import CohortRow
+from wsi_ipf.pathology.study.cohort import StoredCohort
+from wsi_ipf.pathology.study.covariates import join_covariates
 
-SETTINGS = TINY | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 32}}
+SETTINGS = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 32}}
 LABELS = {f"p{n}": ("IPF", "NSIP")[n % 2] for n in range(10)}
 
 
 def joined(table, name="x", **options):
-    rows = [Row(table, case, label) for case, label in LABELS.items()]
-    return study_covariates([name], [table], rows, Classes(positive="IPF", negative=("NSIP",)), **options)
+    rows = [CohortRow(table, case, label) for case, label in LABELS.items()]
+    return join_covariates([name], [table], rows, Classes(positive="IPF", negative=("NSIP",)), **options)
 
 
 def values(path, name="x", /, **columns):
@@ -66,14 +66,14 @@ def test_a_shared_id_can_be_waived_and_the_clinics_own_columns_need_no_waiver(tm
 )
 def test_a_scans_caveats_come_with_its_values(tmp_path, name, flag, said):
     (caveat,) = joined(values(tmp_path / "t.csv", name, **{flag: "yes"}), name).caveats
-    assert caveat.with_cases == f"The covariate {name} {said}: 1 case (p0)."
+    assert caveat.text_with_ids == f"The covariate {name} {said}: 1 case (p0)."
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     """Its labels leave out p10, and its CT table lacks p9 and comes from a model of phantoms."""
     root = tmp_path_factory.mktemp("joins")
-    store = wsi_ipf.tile(patch_cohort(root, 11, 1), root / "store", size=32).store.path
+    store = wsi_ipf.tile(write_patch_cohort(root, 11, 1), root / "store", size=32).store.path
     labels = write_table(root / "labels.csv", LABELS.items(), ("case", "label"))
     rows = [(f"p{n}", n % 3, "no" if n else "yes", "Trained on drawn phantoms") for n in range(9)]
     scans = write_table(root / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))
@@ -104,25 +104,26 @@ def test_the_tables_name_them_too_and_the_model_does_not(study):
 
 
 def test_a_columns_marks_reach_the_results_and_the_model(study):
-    assert "phantom" in study.results.marks
+    assert "phantom" in study.results.caveat_keys
     assert "phantom" in json.loads((study.results.path / "model/manifest.json").read_text())["settings"]["marks"]
 
 
 def test_marks_are_found_beside_a_table_of_results(study):
-    assert set(joined(study.results.path / "cases.csv", "patches").marks) == set(study.results.marks)
+    assert set(joined(study.results.path / "cases.csv", "patches").caveat_keys) == set(study.results.caveat_keys)
 
 
 def test_evaluate_refuses_a_covariate_that_its_cases_shaped(study, tmp_path):
     rows = [("n0", 1, "content"), ("n1", 2, "no")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "seen_in_training"))
-    new = patch_cohort(tmp_path, 2, 1, "n", seed=1)
+    new = write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
     with pytest.raises(wsi_ipf.LeakError, match=r"learned from 1 case \(n0\)"):
         wsi_ipf.evaluate(study.results.path / "model", new, tmp_path / "out", covariates_from=scans)
 
 
 def test_no_conclusion_is_drawn_against_a_clinic_whose_cells_are_mostly_empty(tmp_path):
     rows = [
-        (*row.values(), 60 + n % 3 if n < 6 else "") for n, row in enumerate(read_rows(patch_cohort(tmp_path, 40, 1)))
+        (*row.values(), 60 + n % 3 if n < 6 else "")
+        for n, row in enumerate(read_rows(write_patch_cohort(tmp_path, 40, 1)))
     ]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "age"))
     metrics = wsi_ipf.run_study(table, tmp_path / "out", covariates=["age"], **SETTINGS).metrics
@@ -145,7 +146,7 @@ def labels_in(store):
 
 
 def test_a_second_question_follows_a_corrected_label_and_id(tmp_path):
-    table = patch_cohort(tmp_path, 6, 1)
+    table = write_patch_cohort(tmp_path, 6, 1)
     wsi_ipf.tile_study(table, tmp_path / "first", **SETTINGS)
     rows = [list(row.values()) for row in read_rows(table)]
     rows[0][1], rows[5][0] = "NSIP", "p3"
@@ -160,7 +161,7 @@ def test_a_second_question_follows_a_corrected_label_and_id(tmp_path):
 
 
 def test_labels_from_another_table_are_not_undone_by_the_cohort_table(tmp_path):
-    table, reviewed = patch_cohort(tmp_path, 10, 1), LABELS | {"p0": "NSIP"}
+    table, reviewed = write_patch_cohort(tmp_path, 10, 1), LABELS | {"p0": "NSIP"}
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
     labels = write_table(tmp_path / "labels.csv", reviewed.items(), ("case", "label"))
     second = wsi_ipf.tile_study(store, tmp_path / "second", labels=labels, **SETTINGS).store.path
@@ -169,7 +170,7 @@ def test_labels_from_another_table_are_not_undone_by_the_cohort_table(tmp_path):
 
 
 def test_a_store_that_does_not_say_where_its_labels_came_from_follows_no_table(tmp_path):
-    table = patch_cohort(tmp_path, 10, 1)
+    table = write_patch_cohort(tmp_path, 10, 1)
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
     labels = write_table(tmp_path / "labels.csv", (LABELS | {"p0": "NSIP"}).items(), ("case", "label"))
     second = wsi_ipf.tile_study(store, tmp_path / "second", labels=labels, **SETTINGS).store.path
@@ -191,9 +192,9 @@ def test_a_score_that_was_pasted_under_another_name_is_refused(tmp_path):
 def test_caveats_and_marks_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
     rows = [("n0", 1, "yes", "Drawn slides"), ("n1", 2, "no", "Drawn slides")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))
-    model, new = study.results.path / "model", patch_cohort(tmp_path, 2, 1, "n", seed=1)
+    model, new = study.results.path / "model", write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
     evaluated = wsi_ipf.evaluate(model, new, tmp_path / "evaluated", covariates_from=scans)
-    assert "drawn" in evaluated.marks
+    assert "drawn" in evaluated.caveat_keys
     assert "lung mask is in doubt: 1 case (n0)" in " ".join(evaluated.metrics["warnings"])
     wsi_ipf.predict(model, new, tmp_path / "scored", covariates_from=scans)
     doubted, _ = read_rows(tmp_path / "scored/cases.csv")

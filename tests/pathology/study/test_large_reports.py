@@ -4,19 +4,19 @@ import html
 import re
 from urllib.parse import unquote
 
-from made import TINY, read_rows, slide_cohort, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_slide_cohort, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.report import overlays
+from wsi_ipf.pathology.report import page as overlays
 
 
 def test_past_its_budget_a_report_shows_the_worst_case_and_links_to_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(overlays, "BUDGET_BYTES", 1)
-    rows = read_rows(slide_cohort(tmp_path, 4))
+    rows = read_rows(write_slide_cohort(tmp_path, 4))
     for row in rows:
         row["path"] = (tmp_path / row["path"]).rename(tmp_path / f"{row['case']} #1 & 50%.svs").name
     table = write_table(tmp_path / "cohort.csv", [row.values() for row in rows])
-    results = wsi_ipf.run_study(table, tmp_path / "out", **TINY, arms=["frozen"], folds=2)
+    results = wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS, arms=["frozen"], folds=2)
     page, cases = (results.path / "report.html").read_text(), results.cases
     worst = cases["case"][(cases["probability"] - (cases["label"] == "IPF")).abs().idxmax()]
     assert re.findall(r'alt="Probability map of (s\d)', page) == [worst]

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-from made import read_rows, slide_cohort, small_slide, write_table
 from safetensors.torch import save_file
+from sample_data import read_rows, write_slide_cohort, write_small_slide, write_table
 from timm import create_model
 
 import wsi_ipf
-from wsi_ipf.pathology.store.cutting import Cutter
+from wsi_ipf.pathology.store.writer import PartWriter
 from wsi_ipf.pathology.study import run as study_run
 
 SETTINGS = {"preset": "quick", "arms": ["frozen"], "folds": 2, "input_px": 32, "tiling": {"size": 32}}
@@ -28,7 +28,7 @@ class Planned(Exception):
 def lab(tmp_path_factory):
     root = tmp_path_factory.mktemp("nothing")
     rows = [
-        (f"00{n}", row["label"], row["path"]) for n, row in enumerate(read_rows(slide_cohort(root, 4)))
+        (f"00{n}", row["label"], row["path"]) for n, row in enumerate(read_rows(write_slide_cohort(root, 4)))
     ]  # ids that CSV readers take for numbers
     save_file(create_model("test_resnet").state_dict(), weights := root / "net.safetensors")
     table, backbone = write_table(root / "cohort.csv", rows), f"test_resnet.r160_in1k={weights}"
@@ -50,7 +50,7 @@ def test_the_same_request_gives_the_same_results_without_a_plan(lab, monkeypatch
     forbid_planning(monkeypatch)
     again = lab.study()
     assert json.dumps(again.metrics) == json.dumps(lab.first.metrics)
-    assert (again.marks, list(again.tables)) == (lab.first.marks, list(lab.first.tables))
+    assert (again.caveat_keys, list(again.tables)) == (lab.first.caveat_keys, list(lab.first.tables))
     for name, table in lab.first.tables.items():
         pd.testing.assert_frame_equal(again.tables[name], table, check_exact=True)
     assert wsi_ipf.status(lab.out).finished
@@ -74,7 +74,7 @@ def swap_two_labels(lab):
 
 CHANGES = {
     "labels": swap_two_labels,
-    "slide": lambda lab: small_slide(lab.root / "s1.svs", seed=9),
+    "slide": lambda lab: write_small_slide(lab.root / "s1.svs", seed=9),
     "weights": lambda lab: flip_a_byte_unseen(lab.root / "net.safetensors"),
     "result": lambda lab: flip_a_byte_unseen(lab.out / "cases.csv"),
     "task": lambda lab: shutil.rmtree(next(lab.out.glob("work/fold-1/*"))),
@@ -93,7 +93,7 @@ def test_any_change_is_planned_for(lab, change, monkeypatch):
 
 
 def test_a_slide_that_failed_to_be_cut_is_tried_again(lab, tmp_path, monkeypatch):
-    table, write = slide_cohort(tmp_path, 6), Cutter._write_slide
+    table, write = write_slide_cohort(tmp_path, 6), PartWriter._write_slide
     settings = SETTINGS | {"backbones": [lab.backbone], "skip_failed": True}
 
     def unreliable(cutter, folder, source):
@@ -102,7 +102,7 @@ def test_a_slide_that_failed_to_be_cut_is_tried_again(lab, tmp_path, monkeypatch
         return write(cutter, folder, source)
 
     with monkeypatch.context() as patched:
-        patched.setattr(Cutter, "_write_slide", unreliable)
+        patched.setattr(PartWriter, "_write_slide", unreliable)
         assert len(wsi_ipf.run_study(table, tmp_path / "out", **settings).cases) == 5
     assert len(wsi_ipf.run_study(table, tmp_path / "out", **settings).cases) == 6
 

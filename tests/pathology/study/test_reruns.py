@@ -6,15 +6,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_small_slide, write_table
 
 import wsi_ipf
-from gan.families import ZERO_PADDED
-from wsi_ipf.core.digests import whole_digest
+from gan.families import ZERO_PADDED_PRESET
+from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.workflow.artifacts import Artifact
 
-SETTINGS = TINY | {"folds": 2, "tiling": {"size": 32}, "finetune": TINY["finetune"] | {"min_steps": 5}}
+SETTINGS = TINY_SETTINGS | {
+    "folds": 2,
+    "tiling": {"size": 32},
+    "finetune": TINY_SETTINGS["finetune"] | {"min_steps": 5},
+}
 OTHER_TILING = SETTINGS | {"tiling": {"size": 24}}
 RESULTS = ("cases.csv", "patches.csv", "metrics.json", "report.html", "model/model.safetensors", "overlays/s0.png")
 
@@ -31,8 +35,8 @@ class Listener(Reporter):
 def original(tmp_path_factory):
     """Four cases, the first with two slides."""
     root = tmp_path_factory.mktemp("finished")
-    rows = [tuple(row.values()) for row in read_rows(slide_cohort(root, 4))]
-    table = write_table(root / "cohort.csv", [*rows, ("s0", "IPF", small_slide(root / "second.svs", 99).name)])
+    rows = [tuple(row.values()) for row in read_rows(write_slide_cohort(root, 4))]
+    table = write_table(root / "cohort.csv", [*rows, ("s0", "IPF", write_small_slide(root / "second.svs", 99).name)])
     wsi_ipf.run_study(table, root / "out", **SETTINGS)
     return root
 
@@ -44,7 +48,7 @@ def study(original, tmp_path):
 
 
 def digests(folder, names=RESULTS):
-    return {name: whole_digest(folder / name) for name in names}
+    return {name: full_file_digest(folder / name) for name in names}
 
 
 def pending(study, **settings):
@@ -81,7 +85,7 @@ def test_the_plan_says_why_work_is_redone(study):
     assert all("-gan" in name for name in longer), longer
     assert pending(study, seed=1)["fold-1/synthetic"] == ["seed changed from 0 to 1"]
     assert not any(pending(study, arms=["count"]).values())  # new work needs no excuse
-    small_slide(study.root / "s1.svs", seed=5)
+    write_small_slide(study.root / "s1.svs", seed=5)
     wsi_ipf.plan_study(study.table, study.out, reporter=(said := Listener()), **SETTINGS)
     assert "must run again: the store's patches, cases or labels changed" in said.text, said.text
 
@@ -154,7 +158,7 @@ def test_a_damaged_original_never_replaces_a_sound_model(study):
     (study.out / "report.html").unlink()
     wsi_ipf.run_study(study.table, study.out, **SETTINGS)
     assert digests(study.out) == before
-    assert whole_digest(original) == before["model/model.safetensors"]
+    assert full_file_digest(original) == before["model/model.safetensors"]
 
 
 @pytest.mark.parametrize("content", ['{"wsi_ipf_format": 1, "ki', "[]", None])
@@ -204,10 +208,10 @@ def test_work_may_lie_on_another_disk(study):
 
 
 def test_a_study_keeps_the_generator_recipe_of_its_release(tmp_path):
-    table, out = patch_cohort(tmp_path / "patches", 4, 2), tmp_path / "out"
+    table, out = write_patch_cohort(tmp_path / "patches", 4, 2), tmp_path / "out"
     brief = {"max_channels": 4, "critic_channels": 8, "images": 2, "batch": 4}
-    settings = TINY | {"arms": ["gan"], "folds": 2, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
-    wsi_ipf.run_study(table, out, **settings | {"generator": brief | ZERO_PADDED})
+    settings = TINY_SETTINGS | {"arms": ["gan"], "folds": 2, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
+    wsi_ipf.run_study(table, out, **settings | {"generator": brief | ZERO_PADDED_PRESET})
     assert not wsi_ipf.plan_study(table, out, **settings | {"generator": brief}).tasks
     longer = wsi_ipf.run_study(table, out, **settings | {"generator": brief | {"images": 4}})
     assert Artifact.open(longer.path).settings["generator"]["periodic"]

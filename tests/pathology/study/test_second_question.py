@@ -7,15 +7,15 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
 from safetensors.torch import save_file
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_table
 
 import wsi_ipf
 from classify.backbones import Encoder
 from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.study.request import Request
+from wsi_ipf.pathology.study.request import StudyRequest
 
-FROZEN = TINY | {"arms": ["frozen"], "folds": 2}
+FROZEN = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2}
 
 
 @pytest.fixture
@@ -33,7 +33,9 @@ def encoded(monkeypatch):
 
 
 def test_a_second_question_needs_no_slide_and_encodes_nothing(tmp_path, encoded):
-    rows = [(*row.values(), "ab"[n // 4]) for n, row in enumerate(read_rows(slide_cohort(tmp_path / "slides", 8)))]
+    rows = [
+        (*row.values(), "ab"[n // 4]) for n, row in enumerate(read_rows(write_slide_cohort(tmp_path / "slides", 8)))
+    ]
     table = write_table(tmp_path / "slides/cohort.csv", rows, ("case", "label", "path", "fold"))
     first = wsi_ipf.run_study(table, tmp_path / "first", tiling={"size": 32, "min_tissue": 0.3}, **FROZEN)
     assert sum(encoded) == 8 * 12
@@ -48,7 +50,7 @@ def test_a_second_question_needs_no_slide_and_encodes_nothing(tmp_path, encoded)
 
 
 def test_other_labels_give_what_their_own_table_would(tmp_path, encoded, capsys):
-    rows = read_rows(patch_cohort(tmp_path, 10))
+    rows = read_rows(write_patch_cohort(tmp_path, 10))
     store = wsi_ipf.tile(tmp_path / "cohort.csv", tmp_path / "store", size=32).store
     wsi_ipf.run_study(store.path, tmp_path / "first", **FROZEN)
     other = {f"p{number}": "IPF" if number < 4 else "HP" for number in range(9)}
@@ -65,7 +67,7 @@ def test_other_labels_give_what_their_own_table_would(tmp_path, encoded, capsys)
 
 
 def test_a_renamed_file_of_weights_encodes_nothing(tmp_path, encoded):
-    store = wsi_ipf.tile(patch_cohort(tmp_path, 4, 1), tmp_path / "store", size=32).store
+    store = wsi_ipf.tile(write_patch_cohort(tmp_path, 4, 1), tmp_path / "store", size=32).store
     for name in ("old", "new"):
         torch.manual_seed(1)
         save_file(timm.create_model("test_resnet").state_dict(), tmp_path / f"{name}.safetensors")
@@ -75,10 +77,10 @@ def test_a_renamed_file_of_weights_encodes_nothing(tmp_path, encoded):
 
 
 def test_only_new_cases_and_damaged_features_are_encoded(tmp_path, encoded):
-    wsi_ipf.run_study(patch_cohort(tmp_path, 6), tmp_path / "out", tiling={"size": 32}, **FROZEN)
+    wsi_ipf.run_study(write_patch_cohort(tmp_path, 6), tmp_path / "out", tiling={"size": 32}, **FROZEN)
     damaged = next((tmp_path / "out/store/encoded").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\2\3\4")
-    wsi_ipf.run_study(patch_cohort(tmp_path, 7), tmp_path / "out", tiling={"size": 32}, **FROZEN)
+    wsi_ipf.run_study(write_patch_cohort(tmp_path, 7), tmp_path / "out", tiling={"size": 32}, **FROZEN)
     assert sum(encoded) == (6 + 2) * 4
 
 
@@ -92,13 +94,15 @@ def test_only_new_cases_and_damaged_features_are_encoded(tmp_path, encoded):
     ],
 )
 def test_what_a_store_cannot_answer_is_refused(tmp_path, arguments, cause):
-    store = wsi_ipf.tile(patch_cohort(tmp_path, 4, 1), tmp_path / "store", size=32).store
+    store = wsi_ipf.tile(write_patch_cohort(tmp_path, 4, 1), tmp_path / "store", size=32).store
     with pytest.raises(wsi_ipf.InputError, match=cause):
         wsi_ipf.tile_study(store.path, tmp_path / "out", **FROZEN | arguments)
 
 
 def test_a_study_never_relabels_the_store_that_it_was_given(tmp_path):
-    before = wsi_ipf.tile_study(patch_cohort(tmp_path, 4, 1), tmp_path / "out", tiling={"size": 32}, **FROZEN).store
+    before = wsi_ipf.tile_study(
+        write_patch_cohort(tmp_path, 4, 1), tmp_path / "out", tiling={"size": 32}, **FROZEN
+    ).store
     labels = write_table(tmp_path / "l.csv", [(f"p{n}", ("IPF", "HP")[n // 2]) for n in range(4)], ("case", "label"))
     with pytest.raises(wsi_ipf.InputError, match="would lose its labels"):
         wsi_ipf.tile_study(before.path, tmp_path / "out", labels=labels, **FROZEN)
@@ -111,7 +115,7 @@ def first(tmp_path_factory):
     root = tmp_path_factory.mktemp("first")
     labels = ["IPF", "NSIP", "COP"] * 4 + ["IPF?"]
     rows = [(f"p{n}", label, f"p{n}-0.png") for n, label in enumerate(labels)]
-    table = write_table(patch_cohort(root, 13, 1), rows)
+    table = write_table(write_patch_cohort(root, 13, 1), rows)
     ages = write_table(root / "ages.csv", [(f"p{n}", 50 + n) for n in range(13)], ("case", "age"))
     save_file(timm.create_model("test_resnet").state_dict(), root / "ours.safetensors")
     settings = FROZEN | {"backbones": [f"test_resnet.r160_in1k={root}/ours.safetensors"], "pretrained": True}
@@ -120,7 +124,7 @@ def first(tmp_path_factory):
 
 
 def asked_of(study, **arguments):
-    return Request.of(study, study.parent / "second", arguments)
+    return StudyRequest.of(study, study.parent / "second", arguments)
 
 
 def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_path):
@@ -154,7 +158,7 @@ def test_a_settings_file_replaces_what_is_kept_key_by_key(first, tmp_path):
     recipe = asked_of(first.path, config=tmp_path / "other.toml").recipe
     assert recipe.seed == 1
     assert recipe.finetune.epochs == 7
-    assert recipe.finetune.batch == TINY["finetune"]["batch"]
+    assert recipe.finetune.batch == TINY_SETTINGS["finetune"]["batch"]
 
 
 def test_a_study_of_a_released_version_is_asked_as_it_was_run(released, tmp_path):

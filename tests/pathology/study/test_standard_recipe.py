@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from made import TINY, patch_cohort, read_rows
 from safetensors.torch import save_file
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort
 
 import wsi_ipf
 from classify.backbones import Encoder
@@ -23,7 +23,7 @@ def with_weights(folder, name):
 def brief(tmp_path_factory):
     root = tmp_path_factory.mktemp("standard")
     settings = {"backbones": [with_weights(root, "small")], "input_px": 32, "folds": 2, "arms": ["real", "frozen"]}
-    return patch_cohort(root, 8), settings | {"finetune": {"min_steps": 2, "epochs": 0.1, "learning_rate": 1e-12}}
+    return write_patch_cohort(root, 8), settings | {"finetune": {"min_steps": 2, "epochs": 0.1, "learning_rate": 1e-12}}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def test_the_frozen_arm_is_shipped_and_gives_a_case_the_mean_of_its_patches(stud
     for page in ("report.html", "model/model_card.html"):
         assert "averaged over 2 flips and turns" in (study.path / page).read_text()
     wsi_ipf.export(study.path / "model", tmp_path / "exported")
-    scored = wsi_ipf.evaluate(tmp_path / "exported", patch_cohort(tmp_path, prefix="new", seed=1), tmp_path / "out")
+    scored = wsi_ipf.evaluate(
+        tmp_path / "exported", write_patch_cohort(tmp_path, prefix="new", seed=1), tmp_path / "out"
+    )
     means = scored.patches.groupby("case")["probability"].mean()
     np.testing.assert_allclose(scored.cases.set_index("case")["probability"], means, atol=1e-4)
     assert (means > 0.5).tolist() == [True, False] * 3
@@ -58,7 +60,9 @@ def test_an_encoder_serves_the_frozen_arm_alone_and_another_primary_arm_is_shipp
     assert {(row["arm"], row["backbone"]) for row in rows} == {("real", "small"), ("frozen", "large")}
     assert study.metrics["model"]["arm"] == "real"
     assert "used large instead" in (study.path / "report.html").read_text()
-    scored = wsi_ipf.evaluate(study.path / "model", patch_cohort(tmp_path, prefix="new", seed=1), tmp_path / "scored")
+    scored = wsi_ipf.evaluate(
+        study.path / "model", write_patch_cohort(tmp_path, prefix="new", seed=1), tmp_path / "scored"
+    )
     assert (scored.cases["probability"] > 0.5).tolist() == [True, False] * 3
 
 
@@ -79,7 +83,7 @@ def test_the_settings_alone_fix_the_primary_arm(preset, settings, primary):
 @pytest.mark.parametrize("primary", ["mil", "pooled-gan"])
 def test_the_primary_arm_must_be_run_and_honest(primary):
     with pytest.raises(wsi_ipf.InputError, match="primary"):
-        StudyRecipe.load(TINY["preset"], None, arms=["real", "pooled-gan"], primary=primary)
+        StudyRecipe.load(TINY_SETTINGS["preset"], None, arms=["real", "pooled-gan"], primary=primary)
 
 
 @pytest.mark.parametrize(

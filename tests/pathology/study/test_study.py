@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from made import TINY, patch_cohort, read_rows, slide_cohort, texture, write_table
 from PIL import Image
+from sample_data import TINY_SETTINGS, read_rows, stain_texture, write_patch_cohort, write_slide_cohort, write_table
 from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest, pixel_digest
-from wsi_ipf.pathology.demo.drawing import write_svs
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.store import views
-from wsi_ipf.pathology.study.shared_tasks import SharedTasks
+from wsi_ipf.pathology.study.fold import SharedTasks
 from wsi_ipf.workflow import runner
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -25,7 +25,7 @@ from wsi_ipf.workflow.artifacts import Artifact
 def study(tmp_path_factory):
     """A finished study of ten slides, with the digest of every patch that each task read from disk."""
     root, read, current = tmp_path_factory.mktemp("study"), {}, []
-    execute, read_patch = runner.execute, views.read_patch
+    execute, read_patch = runner.execute_task, views.read_patch
 
     def watched_task(task, *arguments):
         current.append(read.setdefault(task.name, set()))
@@ -39,10 +39,10 @@ def study(tmp_path_factory):
         return patch
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "execute", watched_task)
+        patch.setattr(runner, "execute_task", watched_task)
         patch.setattr(views, "read_patch", watched_pixels)
-        table = slide_cohort(root / "slides", 10)
-        results = wsi_ipf.run_study(table, root / "out", **TINY)
+        table = write_slide_cohort(root / "slides", 10)
+        results = wsi_ipf.run_study(table, root / "out", **TINY_SETTINGS)
     return SimpleNamespace(table=table, out=root / "out", results=results, read=read)
 
 
@@ -72,7 +72,7 @@ def test_the_guard_stops_a_plan_that_leaks_through_its_generators(study, tmp_pat
         SharedTasks, "synthetic", lambda self, split, cases: synthetic(self, split, list(self.class_of))
     )
     with pytest.raises(wsi_ipf.LeakError):
-        wsi_ipf.run_study(study.table, tmp_path, **TINY | {"arms": ["gan"]})
+        wsi_ipf.run_study(study.table, tmp_path, **TINY_SETTINGS | {"arms": ["gan"]})
 
 
 def test_a_study_writes_the_documented_files(study):
@@ -115,7 +115,7 @@ def test_a_changed_setting_redoes_only_what_it_touches(study, tmp_path, tiny_con
 
 def test_a_model_outlives_its_work_folder(study, tmp_path):
     shutil.copytree(study.out, tmp_path / "out", ignore=shutil.ignore_patterns("work"))
-    wsi_ipf.run_study(study.table, tmp_path / "out", **TINY, arms=["colour"])
+    wsi_ipf.run_study(study.table, tmp_path / "out", **TINY_SETTINGS, arms=["colour"])
     assert Artifact.open(tmp_path / "out/earlier-1/model").key == Artifact.open(study.out / "model").key
 
 
@@ -136,9 +136,13 @@ def test_a_study_never_runs_on_fewer_slides_unless_told(study, tmp_path, tiny_co
 
 def test_several_negative_labels_make_one_class_and_keep_their_text(tmp_path):
     labels = {"p1": "$CO_P^$", "p3": "<NSIP>", "p5": "$CO_P^$", "p7": "IPF?"}
-    rows = [(row["case"], labels.get(row["case"], "IPF"), row["path"]) for row in read_rows(patch_cohort(tmp_path, 8))]
+    rows = [
+        (row["case"], labels.get(row["case"], "IPF"), row["path"]) for row in read_rows(write_patch_cohort(tmp_path, 8))
+    ]
     options = {"negative": ["$co_p^$", "<NSIP>"], "exclude": ["IPF?"], "folds": 2}
-    results = wsi_ipf.run_study(write_table(tmp_path / "cohort.csv", rows), tmp_path / "out", **TINY, **options)
+    results = wsi_ipf.run_study(
+        write_table(tmp_path / "cohort.csv", rows), tmp_path / "out", **TINY_SETTINGS, **options
+    )
     assert set(results.cases["label"]) == {"IPF", "$CO_P^$", "<NSIP>"}
     assert {row["label"] for row in read_rows(next(tmp_path.glob("out/work/fold-1/synthetic-*/patches.csv")))} == {
         "IPF",
@@ -152,12 +156,12 @@ def test_exported_patches_of_one_slide_cannot_pose_as_two_cases(study, tmp_path)
     rows[0]["case"] = "stranger"
     table = write_table(tmp_path / "export/cohort.csv", [(row["case"], row["label"], row["path"]) for row in rows])
     with pytest.raises(wsi_ipf.LeakError, match="s0 and stranger"):
-        wsi_ipf.run_study(table, tmp_path / "out", **TINY)
+        wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS)
 
 
 def test_tell_tale_cases_with_random_labels_score_at_chance(tmp_path):
     """Each case has a tint of its own. Split by patch, the same settings learn the tints, so this check can fail."""
-    recipe = TINY | {
+    recipe = TINY_SETTINGS | {
         "folds": 2,
         "tiling": {"size": 16},
         "finetune": {"min_steps": 120, "epochs": 1, "learning_rate": 5e-3},
@@ -169,7 +173,7 @@ def test_tell_tale_cases_with_random_labels_score_at_chance(tmp_path):
         for case, label in enumerate(random.permutation(["IPF", "NSIP"] * 20)):
             tint = random.uniform(40, 215, 3)
             for number in range(8):
-                Image.fromarray(texture(16, 16, [seed, case, number], tint, grain=1)).save(
+                Image.fromarray(stain_texture(16, 16, [seed, case, number], tint, grain=1)).save(
                     folder / f"{case}_{number}.png"
                 )
                 rows.append((case, label, f"{case}_{number}.png"))

@@ -4,22 +4,22 @@ import json
 import shutil
 
 import pytest
-from made import TINY, patch_cohort, read_rows, write_table
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
-from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.synthesis.audit import measure
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.synthesis.audit import metrics as measure
 
-BRIEF = TINY | {"folds": 2, "finetune": TINY["finetune"] | {"min_steps": 10}, "tiling": {"size": 32}}
+BRIEF = TINY_SETTINGS | {"folds": 2, "finetune": TINY_SETTINGS["finetune"] | {"min_steps": 10}, "tiling": {"size": 32}}
 
 
 @pytest.fixture(scope="module")
 def labs(tmp_path_factory):
     """Our cohort, and a set from generators of another laboratory's patients."""
     root = tmp_path_factory.mktemp("labs")
-    patch_cohort(root / "ours", 8, patches=6)
-    wsi_ipf.tile(patch_cohort(root / "theirs", 4, prefix="t", seed=1), root / "their-store", size=32)
-    wsi_ipf.train_generator(root / "their-store", root / "generator", **TINY)
+    write_patch_cohort(root / "ours", 8, patches=6)
+    wsi_ipf.tile(write_patch_cohort(root / "theirs", 4, prefix="t", seed=1), root / "their-store", size=32)
+    wsi_ipf.train_generator(root / "their-store", root / "generator", **TINY_SETTINGS)
     wsi_ipf.sample(root / "generator", root / "received", 40)
     return root
 
@@ -63,7 +63,7 @@ def test_a_model_pretrained_on_a_failed_set_is_not_shipped(arms, shipped, said, 
 def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_path):
     results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, audit=True)
     assert final_models(results) == ["test_resnet-gan", "test_resnet-gan-pretrain"]
-    assert Model.open(tmp_path / "model").training.pretraining
+    assert SavedModel.open(tmp_path / "model").training.pretraining
     assert "whether synthetic patches helped" in results.metrics["finding"][1]
 
 
@@ -72,7 +72,7 @@ def test_a_received_set_is_cross_validated_against_as_many_real_steps(labs, pass
     settings = BRIEF | {"arms": ["gan", "real-long"], "audit": True, "synthetic": received}
     results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, reporter=wsi_ipf.Terminal(), **settings)
     assert not list(tmp_path.glob("work/*/generator*"))
-    pretrained = [Model.open(path).training for path in tmp_path.glob("work/fold-1/*-pretrain-*")]
+    pretrained = [SavedModel.open(path).training for path in tmp_path.glob("work/fold-1/*-pretrain-*")]
     assert [training.steps for training in pretrained] == [5, 5]  # 80 patches in batches of 16
     assert "whether the received synthetic patches helped" in results.metrics["finding"][1]
     assert results.metrics["synthetic"]["standing"] == "likeness only"
@@ -92,10 +92,10 @@ def test_a_received_set_of_the_cohorts_own_patients_is_refused_before_training(l
 
 def test_a_failed_verdict_follows_the_set_into_train_and_study(labs, small_audit_encoder, tmp_path):
     received = shutil.copytree(labs / "received", tmp_path / "received")
-    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY)
+    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY_SETTINGS)
     assert "pretrain: done" in (tmp_path / "model/run.log").read_text()
     wsi_ipf.audit_synthetic(received, labs / "their-store", tmp_path / "audit")
-    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY)
+    wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY_SETTINGS)
     assert "Pretrained on a failed set" in (tmp_path / "model/model_card.html").read_text()
     wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path / "out", **BRIEF, synthetic=received)
     metrics = json.loads((tmp_path / "out/metrics.json").read_text())

@@ -1,16 +1,16 @@
 """Without a GPU, `standard` leaves out the arms that train networks, unless they are named."""
 
 import pytest
-from made import TINY, patch_cohort
+from sample_data import TINY_SETTINGS, write_patch_cohort
 
 import wsi_ipf
 from wsi_ipf.pathology.study import run as study_run
-from wsi_ipf.pathology.study.request import Request
-from wsi_ipf.pathology.study.without_gpu import arms_to_leave_out
+from wsi_ipf.pathology.study.recipe import arms_to_leave_out
+from wsi_ipf.pathology.study.request import StudyRequest
 from wsi_ipf.workflow.machines import Machines
 
 NETWORK_ARMS = ("real", "gan", "real-long")
-SMALL = TINY | {
+SMALL = TINY_SETTINGS | {
     "preset": "standard",
     "folds": 2,
     "audit": False,
@@ -26,7 +26,7 @@ def arms_of(results):
 
 
 def left_out(folder, machines=None, **arguments):
-    request = Request.of(folder / "cohort.csv", folder / "out", arguments)
+    request = StudyRequest.of(folder / "cohort.csv", folder / "out", arguments)
     return arms_to_leave_out(request.needing_gpu, machines or Machines(), request.output)
 
 
@@ -70,7 +70,7 @@ def test_the_printed_settings_name_no_more_than_their_options_did(tmp_path, sett
 
 
 def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path, monkeypatch):
-    table, out = patch_cohort(tmp_path, 4), tmp_path / "out"
+    table, out = write_patch_cohort(tmp_path, 4), tmp_path / "out"
     first = wsi_ipf.run_study(table, out, **SMALL)
     assert arms_of(first) == {"frozen", "colour", "count"}
     assert first.metrics["arms_left_out"] == list(NETWORK_ARMS)
@@ -86,7 +86,7 @@ def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path,
             wsi_ipf.run_study(table, out, **SMALL)
 
     whole = wsi_ipf.run_study(table, out, **SMALL, arms=[*NETWORK_ARMS, "colour", "count", "frozen"])
-    assert "primary-changed" not in whole.marks
+    assert "primary-changed" not in whole.caveat_keys
     report = (out / "report.html").read_bytes()
     assert arms_of(wsi_ipf.run_study(table, out, **SMALL)) == arms_of(whole)
     assert (out / "report.html").read_bytes() == report

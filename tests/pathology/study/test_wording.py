@@ -1,6 +1,6 @@
 import pytest
 
-from wsi_ipf.pathology.study.wording import study_findings
+from wsi_ipf.pathology.study.conclusions import study_conclusions
 
 
 def run(arm, auc):
@@ -24,5 +24,5 @@ def test_a_warning_about_a_control_gives_the_figures_in_the_order_of_their_names
         "comparisons": [{"first": frozen, "second": colour, "primary": False, "auc": {"low": -0.1}}],
         **dict.fromkeys(("permutation_test", "site")),
     }
-    (warning,) = study_findings(metrics)["warnings"]
+    (warning,) = study_conclusions(metrics)["warnings"]
     assert said in warning

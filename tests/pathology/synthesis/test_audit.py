@@ -6,26 +6,26 @@ import json
 import numpy as np
 import pytest
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, write_table
 from PIL import Image, ImageEnhance, ImageFilter
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_table
 from scipy.linalg import sqrtm
 from sklearn.metrics.pairwise import polynomial_kernel
 
 import wsi_ipf
 from gan import quality
-from wsi_ipf.pathology.synthesis.audit import measure
+from wsi_ipf.pathology.synthesis.audit import metrics
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     root = tmp_path_factory.mktemp("real")
-    return wsi_ipf.tile(slide_cohort(root, 4), root / "store").store
+    return wsi_ipf.tile(write_slide_cohort(root, 4), root / "store").store
 
 
 def test_the_distances_agree_with_their_definitions():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(40, 6)), random.normal(0.5, 2, size=(30, 6))
-    found = quality.likeness(torch.tensor(x), torch.tensor(y))
+    found = quality.compare_distributions(torch.tensor(x), torch.tensor(y))
     within = [polynomial_kernel(a)[~np.eye(len(a), dtype=bool)].mean() for a in (x, y)]
     assert found.kernel_distance == pytest.approx(sum(within) - 2 * polynomial_kernel(x, y).mean())
     first, second = np.cov(x.T), np.cov(y.T)
@@ -35,7 +35,9 @@ def test_the_distances_agree_with_their_definitions():
 
 def test_a_lost_mode_costs_recall_and_not_precision():
     torch.manual_seed(0)
-    found = quality.likeness(torch.cat([torch.randn(300, 2), torch.randn(300, 2) + 50]), torch.randn(600, 2))
+    found = quality.compare_distributions(
+        torch.cat([torch.randn(300, 2), torch.randn(300, 2) + 50]), torch.randn(600, 2)
+    )
     assert (found.precision, found.recall) == pytest.approx((1, 0.5), abs=0.06)
 
 
@@ -77,9 +79,9 @@ def test_planted_copies_are_caught_and_unseen_patches_are_not(shared_data, small
 
 
 def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encoder, tmp_path):
-    wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY)
+    wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY_SETTINGS)
     wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 8)
-    other = wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
+    other = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=store.path)
     figures = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)
@@ -87,7 +89,7 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
 
 
 def test_dinov2_passes_unseen_patches_and_fails_blurred_and_repeated_ones(shared_data, downloadable, tmp_path):
-    downloadable(measure.ENCODER)
+    downloadable(metrics.AUDIT_ENCODER)
     rows = [row for row in read_rows(shared_data / "colon/cohort.csv") if row["label"] == "benign"]
     cases = sorted({row["case"] for row in rows})
     seen, unseen = ([row for row in rows if row["case"] in cases[start::2]] for start in (0, 1))

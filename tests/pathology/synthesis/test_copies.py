@@ -6,12 +6,12 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from made import read_rows, write_table
 from PIL import Image, ImageEnhance
+from sample_data import read_rows, write_table
 
 import wsi_ipf
-from gan.memorisation import Images, TrainingSet
-from wsi_ipf.pathology.synthesis.audit.copies import CopyFinder
+from gan.memorisation import SearchImages, TrainingImageIndex
+from wsi_ipf.pathology.synthesis.audit.metrics import CopyFinder
 
 
 def cropped(image, share, random):
@@ -53,7 +53,7 @@ def colon(request, shared_data, tmp_path_factory):
     training = wsi_ipf.tile(write_table(root / "seen.csv", seen), root / "seen", size=side).store.view()
     return SimpleNamespace(
         finder=CopyFinder({"benign": training}, {}, side, "cpu"),
-        seen=[Image.fromarray(patch) for patch in training.evenly_spaced(30)],
+        seen=[Image.fromarray(patch) for patch in training.load_evenly_spaced(30)],
         unseen=[Image.open(path).resize((side, side), Image.Resampling.BOX) for *_, path in unseen[::2]],
     )
 
@@ -88,6 +88,6 @@ def test_the_closest_pairs_show_the_whole_training_patch_and_where_it_matches(co
 def test_blank_patches_match_nothing():
     noise = torch.randint(0, 256, (3, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
     blank = torch.full((2, 3, 32, 32), 240).byte()
-    training = TrainingSet(Images.of([noise, blank]))
+    training = TrainingImageIndex(SearchImages.from_batches([noise, blank]))
     for search in (training.nearest_whole, training.nearest_moved):
-        assert search(Images.of([blank])).similarity.max() < 0.05
+        assert search(SearchImages.from_batches([blank])).similarity.max() < 0.05

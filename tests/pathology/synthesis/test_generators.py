@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from made import TINY, patch_cohort, read_rows, slide_cohort, small_slide, write_table
 from PIL import Image
+from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_small_slide, write_table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import wsi_ipf
 from gan.families import CRITIC_VIT, FAMILIES
-from gan.pggan import Pggan
-from wsi_ipf.core.digests import whole_digest
+from gan.pggan import PgganTrainer
+from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 from wsi_ipf.workflow import training
 
@@ -20,7 +20,7 @@ FEW_STEPS = "pretrained = false\ngenerator = { max_channels = 4, images = 3, max
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     root = tmp_path_factory.mktemp("real")
-    return wsi_ipf.tile(slide_cohort(root, 4), root / "store").store
+    return wsi_ipf.tile(write_slide_cohort(root, 4), root / "store").store
 
 
 @pytest.mark.parametrize("model", FAMILIES)
@@ -42,12 +42,12 @@ def test_each_model_trains_and_samples_at_256_px(model, store, tmp_path, run):
 
 
 def test_one_labels_generator_knows_only_its_cases(store, tmp_path):
-    generator = wsi_ipf.train_generator(store.path, tmp_path / "g", label="ipf", **TINY)
+    generator = wsi_ipf.train_generator(store.path, tmp_path / "g", label="ipf", **TINY_SETTINGS)
     assert generator.lineage == store.view(["s0", "s2"]).lineage
 
 
 def test_divergence_keeps_the_last_good_checkpoint(store, tmp_path, monkeypatch):
-    step = Pggan.step
+    step = PgganTrainer.step
 
     def spoiled(trainer):
         loss = step(trainer)
@@ -55,10 +55,10 @@ def test_divergence_keeps_the_last_good_checkpoint(store, tmp_path, monkeypatch)
             next(trainer.generator.parameters()).data.fill_(torch.nan)
         return loss
 
-    monkeypatch.setattr(Pggan, "step", spoiled)
+    monkeypatch.setattr(PgganTrainer, "step", spoiled)
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(wsi_ipf.InputError, match="diverged by step 3"):
-        wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY)
+        wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY_SETTINGS)
     assert training.load_state(next(tmp_path.glob("g.partial-*/*checkpoint*")))["steps_done"] == 2
     assert not (tmp_path / "g").exists()
 
@@ -68,7 +68,7 @@ def test_a_generator_is_the_same_whatever_the_other_cases_hold(tmp_path):
     found = []
     for seed in (1, 2):
         ours, theirs = (
-            read_rows(patch_cohort(tmp_path / p, 2, 20, p, n)) for p, n in (("ours", 0), (f"t{seed}", seed))
+            read_rows(write_patch_cohort(tmp_path / p, 2, 20, p, n)) for p, n in (("ours", 0), (f"t{seed}", seed))
         )
         rows = [(row["case"], row["label"], f"ours/{row['path']}") for row in ours if row["label"] == "IPF"]
         rows += [(row["case"], "other", f"t{seed}/{row['path']}") for row in theirs]
@@ -89,27 +89,27 @@ def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloada
     file = downloadable(FAMILIES["projected"].weights, 64).weights
     trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
     untaught = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **BRIEF)
-    assert [TrainedGenerator.of(one).job.weights for one in (trained, untaught)] == [whole_digest(file), None]
+    assert [TrainedGenerator.of(one).job.weights for one in (trained, untaught)] == [full_file_digest(file), None]
     assert trained.key != untaught.key
     settings = BRIEF | {"generator": BRIEF["generator"] | {"vit": True}}
     with_vit = wsi_ipf.train_generator(store.path, tmp_path / "vit", **settings)
-    assert TrainedGenerator.of(with_vit).job.second_weights == whole_digest(downloadable(CRITIC_VIT, 64).weights)
+    assert TrainedGenerator.of(with_vit).job.second_weights == full_file_digest(downloadable(CRITIC_VIT, 64).weights)
     request.getfixturevalue("offline")
     assert len(wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 2)) == 4
 
 
 def test_patches_too_small_for_the_model_are_refused(tmp_path):
-    store = wsi_ipf.tile(patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
+    store = wsi_ipf.tile(write_patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
     with pytest.raises(wsi_ipf.InputError, match=r"too small.*from 32 to 256"):
         wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
 
 
 def test_a_generator_learns_no_mix_of_scales(tmp_path):
     rows = [
-        ("a", "IPF", small_slide(tmp_path / "a.svs", 1).name, ""),
-        ("b", "IPF", small_slide(tmp_path / "b.svs", 2).name, 2),
+        ("a", "IPF", write_small_slide(tmp_path / "a.svs", 1).name, ""),
+        ("b", "IPF", write_small_slide(tmp_path / "b.svs", 2).name, 2),
     ]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "mpp"))
     wsi_ipf.tile(table, tmp_path / "store", patch_px=64, size=16)
     with pytest.raises(wsi_ipf.InputError, match="µm wide"):
-        wsi_ipf.train_generator(tmp_path / "store", tmp_path / "generator", **TINY)
+        wsi_ipf.train_generator(tmp_path / "store", tmp_path / "generator", **TINY_SETTINGS)

@@ -2,22 +2,22 @@
 
 import numpy as np
 import pytest
-from made import PINK, PURPLE, TINY, patch_cohort
+from sample_data import PINK, PURPLE, TINY_SETTINGS, write_patch_cohort
 from toy_family import TOY
 
 import wsi_ipf
-from gan.families import FAMILIES, register
+from gan.families import FAMILIES, register_family
 
 
 @pytest.fixture
 def toy():
-    register(TOY)
-    yield TINY | {"generator": {"model": "toy", "resolution": 8, "images": 240}, "arms": ["gan"], "folds": 2}
+    register_family(TOY)
+    yield TINY_SETTINGS | {"generator": {"model": "toy", "resolution": 8, "images": 240}, "arms": ["gan"], "folds": 2}
     del FAMILIES[TOY.name]
 
 
 def test_a_study_runs_with_a_family_that_has_no_critic(toy, tmp_path):
-    arguments = patch_cohort(tmp_path), tmp_path / "out"
+    arguments = write_patch_cohort(tmp_path), tmp_path / "out"
     assert "# Deviation of the noise on the colour.\n# grain = 0.05" in wsi_ipf.settings_file(**toy)
     assert wsi_ipf.plan_study(*arguments, **toy).tasks
     assert len(wsi_ipf.run_study(*arguments, **toy).cases) == 6

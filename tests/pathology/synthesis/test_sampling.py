@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from made import TINY, slide_cohort
+from sample_data import TINY_SETTINGS, write_slide_cohort
 
 import wsi_ipf
 from wsi_ipf.core.digests import pixel_digest
 from wsi_ipf.experiment.labels import Classes
-from wsi_ipf.pathology.store.parts import PIXELS, write_batches
-from wsi_ipf.pathology.synthesis.received import ReceivedSet
+from wsi_ipf.pathology.store.parts import PIXELS_ARRAY, write_pixel_batches
+from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
 
 BRIEF = {"max_channels": 8, "images": 4, "batch": 4}
 
@@ -18,7 +18,7 @@ BRIEF = {"max_channels": 8, "images": 4, "batch": 4}
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     root = tmp_path_factory.mktemp("real")
-    return wsi_ipf.tile(slide_cohort(root, 4), root / "store", size=32).store
+    return wsi_ipf.tile(write_slide_cohort(root, 4), root / "store", size=32).store
 
 
 def trained(store, folder, model="projected", **changes):
@@ -52,7 +52,7 @@ def test_a_store_of_large_images_opens_and_exports_but_is_no_set_of_patches(stor
     with pytest.raises(wsi_ipf.InputError, match="without --size"):
         wsi_ipf.audit_synthetic(large.path, store.path, tmp_path / "audit")
     with pytest.raises(wsi_ipf.InputError, match="without --size"):
-        ReceivedSet.open(large.path, Classes(positive="IPF", negative=("NSIP",))).require_like(store.view())
+        ReceivedSet.open(large.path, Classes(positive="IPF", negative=("NSIP",))).require_compatible(store.view())
     with pytest.raises(wsi_ipf.InputError, match="size 1100"):
         wsi_ipf.tile(large.path, tmp_path / "merged", size=1024)
 
@@ -91,7 +91,7 @@ def test_a_set_that_the_disk_cannot_hold_is_refused_before_it_is_drawn(generator
 
 
 def test_other_generators_say_what_they_cannot_do(store, tmp_path):
-    loaded = wsi_ipf.load_generator(wsi_ipf.train_generator(store.path, tmp_path / "pggan", **TINY).path)
+    loaded = wsi_ipf.load_generator(wsi_ipf.train_generator(store.path, tmp_path / "pggan", **TINY_SETTINGS).path)
     assert loaded.sample("NSIP", 2).shape == (2, 3, 8, 8)
     with pytest.raises(wsi_ipf.InputError, match="cannot morph"):
         loaded.morph("IPF", "NSIP", 3)
@@ -102,6 +102,6 @@ def test_other_generators_say_what_they_cannot_do(store, tmp_path):
 @pytest.mark.parametrize(("count", "batch"), [(1, 1), (17, 1), (50, 7), (70, 64)])
 def test_batches_that_threads_write_are_what_zarr_reads(count, batch, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(count, 8, 8, 3), dtype=np.uint8)
-    columns = write_batches(tmp_path, np.split(pixels, range(batch, count, batch)), count, 8)
-    assert np.array_equal(zarr.open_array(tmp_path / PIXELS)[:], pixels)
+    columns = write_pixel_batches(tmp_path, np.split(pixels, range(batch, count, batch)), count, 8)
+    assert np.array_equal(zarr.open_array(tmp_path / PIXELS_ARRAY)[:], pixels)
     assert columns["digest"] == [pixel_digest(patch) for patch in pixels]

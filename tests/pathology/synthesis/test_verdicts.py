@@ -5,16 +5,17 @@ import json
 import shutil
 
 import pytest
-from made import patch_cohort, read_rows, write_table
+from sample_data import read_rows, write_patch_cohort, write_table
 
 import wsi_ipf
 from wsi_ipf.core.progress import SILENT
-from wsi_ipf.pathology.store import verdicts
-from wsi_ipf.pathology.store.audit_record import Audit
-from wsi_ipf.pathology.synthesis.audit import measure
+from wsi_ipf.pathology.store import sidecar
+from wsi_ipf.pathology.store.audits import Audit
+from wsi_ipf.pathology.synthesis.audit import metrics
 from wsi_ipf.pathology.synthesis.audit.run import audit_task
+from wsi_ipf.pathology.synthesis.verdicts import AuditVerdict
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.runner import run_alone
+from wsi_ipf.workflow.runner import run_single_task
 
 pytestmark = pytest.mark.usefixtures("small_audit_encoder")
 
@@ -30,8 +31,8 @@ def easy(monkeypatch):
     """Call it, and the noise of a generator that has hardly trained is enough."""
 
     def accept_noise():
-        monkeypatch.setattr(measure, "_likeness_failures", lambda synthetic, real: [])
-        monkeypatch.setattr(measure, "_pattern_failures", lambda pattern: [])
+        monkeypatch.setattr(metrics, "_likeness_failures", lambda synthetic, real: [])
+        monkeypatch.setattr(metrics, "_pattern_failures", lambda pattern: [])
 
     return accept_noise
 
@@ -57,7 +58,7 @@ def test_the_verdict_comes_back_with_an_export(standing, lab, synthetic, easy, t
     wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
     again = wsi_ipf.tile(wsi_ipf.export(synthetic, tmp_path / "export"), tmp_path / "again", size=32).store
     assert wsi_ipf.verdict_of(again) == wsi_ipf.verdict_of(synthetic)
-    verdicts.keep_arrived_audits(again)
+    sidecar.save_inherited_audits(again)
     shutil.rmtree(tmp_path / "export")
     merged = wsi_ipf.tile(again.path, tmp_path / "merged", size=32).store
     assert wsi_ipf.verdict_of(merged).standing == standing
@@ -75,7 +76,7 @@ def test_a_store_that_cannot_be_written_is_still_audited(lab, synthetic, run, tm
     def read_only(*arguments):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(verdicts, "write_json", read_only)
+    monkeypatch.setattr("wsi_ipf.pathology.store.audits.write_json", read_only)
     status, output = run("gan", "audit", synthetic, "--train", lab.root / "g-store", "-o", tmp_path / "audit")
     assert (status, "not recorded with the set" in output) == (1, True), output
     assert "not recorded with the set" in (tmp_path / "audit/report.html").read_text()
@@ -96,7 +97,7 @@ def test_a_received_set_is_judged_on_likeness_and_never_passes_in_full(lab, synt
 
 def test_a_set_without_lineage_can_be_declared_received(lab, easy, tmp_path):
     easy()
-    foreign = wsi_ipf.tile(patch_cohort(tmp_path / "patches"), tmp_path / "foreign", size=32).store.path
+    foreign = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "foreign", size=32).store.path
     for received, passed in ((True, None), (False, True)):
         found = wsi_ipf.audit_synthetic(foreign, lab.root / "s-store", tmp_path / "audit", received=received)["IPF"]
         assert (found["passed"], "could not be checked" in found["caveat"]) == (passed, True)
@@ -122,12 +123,15 @@ def test_a_study_audits_a_received_set_with_its_own_labels_and_size(lab, synthet
     with pytest.raises(wsi_ipf.InputError, match=r"labelled their IPF.*rename them"):
         wsi_ipf.audit_synthetic(received.path, lab.root / "s-store", tmp_path / "refused")
     own, cases = Artifact.open(lab.root / "s-store"), {}
-    for entry in wsi_ipf.Store.of(own).entries:
+    for entry in wsi_ipf.Store.from_artifact(own).entries:
         cases.setdefault(entry.label, []).append(entry.case)
     labels = {f"their {label}": label for label in cases}
-    task = audit_task("audit", received.artifact, own, cases, measure.find_encoder(), labels)
-    audit = Audit.of(run_alone(task, tmp_path / "task", "cpu", SILENT))
-    assert (audit.verdict.failures.keys(), audit.labels["IPF"].searched) == (cases.keys(), "other images")
+    task = audit_task("audit", received.artifact, own, cases, metrics.find_audit_encoder(), labels)
+    audit = Audit.from_artifact(run_single_task(task, tmp_path / "task", "cpu", SILENT))
+    assert (AuditVerdict(audits=[audit]).failures.keys(), audit.labels["IPF"].searched) == (
+        cases.keys(),
+        "other images",
+    )
     assert audit.against.endswith("of 4 cases, at 32 px")
 
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from classify.settings import FitSettings
-from wsi_ipf.ct.nodules.candidates import MAX_CANDIDATES, SearchName
-from wsi_ipf.ct.study.method import CtRecipe
+from wsi_ipf.ct.base.method import CtRecipe
+from wsi_ipf.ct.nodules.candidates import MAX_CANDIDATES, CandidateSearch
 
 QUICK_FIT = {"epochs": 1, "min_steps": 80, "batch": 24}
-PRESETS: dict[str, dict[str, Any]] = {
+NODULES_PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"folds": 3, "candidates": 100, "backbone": "test_resnet", "pretrained": False, "input_px": 64}
     | {"fit": QUICK_FIT | {"learning_rate": 3e-4}, "ground_glass_fit": QUICK_FIT | {"learning_rate": 5e-3}},
     "standard": {
@@ -24,7 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 class NodulesRecipe(CtRecipe):
     min_readers: int = Field(default=3, ge=1, le=4)
     candidates: int = Field(default=MAX_CANDIDATES, ge=1, le=MAX_CANDIDATES)
-    search: SearchName = "shells"
+    search: CandidateSearch = "shells"
     detector: Literal["alexnet", "googlenet"] = "alexnet"
     backbone: str = Field(default="resnet50", pattern=r"^[\w.:/-]+$")
     pretrained: bool = True

@@ -1,7 +1,8 @@
-"""The slices or frames of a DICOM series as one evenly spaced volume, or a refusal that names what is in the way."""
+"""Stacking the slices of a DICOM series into one evenly spaced volume."""
 
 import re
 import struct
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,29 +10,26 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import SimpleITK as sitk
-from pydicom import uid
+from pydicom import Dataset, uid
 from pydicom.pixels.utils import get_expected_length
 
-from wsi_ipf.core.arrays import Floats, Hounsfield
+from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.core.errors import ScanError
-from wsi_ipf.ct.scans.frames import Frame
-from wsi_ipf.ct.scans.grids import MAX_TILT_DEGREES, require_one_volume
-from wsi_ipf.ct.scans.interleaving import alternating_tag
-from wsi_ipf.ct.scans.itk import memory_errors
-from wsi_ipf.ct.scans.scan import AIR, Acquisition
+from wsi_ipf.ct.scans.scan import AIR_HU, MAX_TILT_DEGREES, AcquisitionInfo, itk_memory_errors, require_one_volume
 from wsi_ipf.ct.scans.series import (
-    CONVERT,
-    MAX_FILES,
-    NO_GEOMETRY,
-    ONE_SERIES,
-    Image,
-    normal_of,
-    numbers_in,
-    plane_of,
-    position_of,
-    reading_tags,
-    series_of,
-    slices_in,
+    CONVERT_TO_NIFTI,
+    KEEP_ONE_SERIES,
+    MAX_DICOM_FILES,
+    NO_SLICE_GEOMETRY,
+    DicomFrame,
+    DicomHeader,
+    dicom_tag_errors,
+    find_series_slices,
+    read_numeric_tag,
+    series_uid,
+    slice_geometry,
+    slice_normal,
+    slice_position,
 )
 
 READING_THREADS, DECODER_BYTES = 4, 2**27
@@ -41,7 +39,7 @@ MAX_LEVELS, LEVELS_APART_MM = 10, (15, 100.01)  # HRCT at a few chosen levels, w
 TENTH_MM, WHOLE_MM = 0.101, 1.001  # to which positions may be rounded
 # Without spaces or dots. US is "unspecified", which ITK writes; the values themselves are checked later.
 HOUNSFIELD_TYPES = re.compile(r"|HU|HOUNSFIELD.*|US|UNSPECIFIED|UNKNOWN|NONE")
-TWO_AT_ONE_PLACE = f"has two different slices at one position, as two acquisitions give. {ONE_SERIES}"
+TWO_AT_ONE_PLACE = f"has two different slices at one position, as two acquisitions give. {KEEP_ONE_SERIES}"
 DECODED = {
     *uid.UncompressedTransferSyntaxes,
     *uid.JPEGTransferSyntaxes,
@@ -49,64 +47,73 @@ DECODED = {
     *(uid.JPEG2000Lossless, uid.JPEG2000, uid.RLELossless),
 }
 
+TELLING_TAGS = (
+    *("AcquisitionNumber", "AcquisitionUID", "IrradiationEventUID", "SeriesNumber", "FrameOfReferenceUID"),
+    *("AcquisitionDate", "AcquisitionTime", "AcquisitionDateTime", "ContentTime", "TemporalPositionIdentifier"),
+    *("ConvolutionKernel", "KVP", "ContrastBolusAgent", "InstanceNumber"),
+)
+MAX_PERIOD = 8  # slices, after which the first acquisition comes round again
 
-def read_series(path: Path, at_most: int = MAX_FILES) -> tuple[sitk.Image, Acquisition, int]:
+
+def read_dicom_series(path: Path, at_most: int = MAX_DICOM_FILES) -> tuple[sitk.Image, AcquisitionInfo, int]:
     """With the number of its slices. If there are more than `at_most`, so many span the same field in the image."""
-    with reading_tags():
-        slices, origin, spacing, direction = _stacked(slices_in(path))
+    with dicom_tag_errors():
+        slices, origin, spacing, direction = _stacked(find_series_slices(path))
         first, levels = slices[0], _uneven_levels(slices, direction[:, 2], spacing[2])
         require_one_volume((len(slices), first.Rows, first.Columns))
         _require_hounsfield(slices)
         chosen = np.linspace(0, len(slices) - 1, min(at_most, len(slices))).round().astype(int)
         spacing[2] *= (len(slices) - 1) / (len(chosen) - 1)
         with ThreadPoolExecutor(READING_THREADS) as pool:
-            image = sitk.GetImageFromArray(np.stack(list(pool.map(_pixels, [slices[n] for n in chosen]))))
+            image = sitk.GetImageFromArray(np.stack(list(pool.map(_decode_slice, [slices[n] for n in chosen]))))
         thickness = {round(mm, 2) for mm in _stated(slices, "SliceThickness")}
         kernel = first.get("ConvolutionKernel") or ""
     image.SetOrigin(origin.tolist())
     image.SetSpacing(spacing.tolist())
     image.SetDirection(direction.ravel().tolist())
     kernel = kernel if isinstance(kernel, str) else kernel[0]
-    return image, Acquisition(tuple(sorted(thickness)), kernel, series_of(first), levels), len(slices)
+    return image, AcquisitionInfo(tuple(sorted(thickness)), kernel, series_uid(first), levels), len(slices)
 
 
-def _uneven_levels(slices: list[Image], normal: Floats, interval: float) -> tuple[float, ...]:
+def _uneven_levels(slices: list[DicomHeader], normal: Floats, interval: float) -> tuple[float, ...]:
     """From the feet up, in intervals. Nothing if the slices are even."""
-    heights = np.sort([position_of(image) @ normal * np.sign(normal[2]) for image in slices])
+    heights = np.sort([slice_position(image) @ normal * np.sign(normal[2]) for image in slices])
     levels = (heights - heights[0]) / interval
     is_uneven = interval >= LEVELS_APART_MM[0] and np.abs(levels - np.arange(len(slices))).max() * interval > WHOLE_MM
     return tuple(levels.tolist()) if is_uneven else ()
 
 
-def _stated(slices: list[Image], tag: str) -> list[float]:
+def _stated(slices: list[DicomHeader], tag: str) -> list[float]:
     """Each length that the tag gives."""
-    lengths = np.abs([numbers_in(image, tag)[0] for image in slices])
+    lengths = np.abs([read_numeric_tag(image, tag)[0] for image in slices])
     return np.unique(lengths[lengths > 0]).tolist()
 
 
-def _stacked(slices: list[Image]) -> tuple[list[Image], Floats, Floats, Floats]:
+def _stacked(slices: list[DicomHeader]) -> tuple[list[DicomHeader], Floats, Floats, Floats]:
     """In order of position, with the origin, spacing and direction."""
-    plane = plane_of(slices[0])
-    across, down, pixel, normal = plane[:3], plane[3:6], plane[6:8], normal_of(plane)
+    plane = slice_geometry(slices[0])
+    across, down, pixel, normal = plane[:3], plane[3:6], plane[6:8], slice_normal(plane)
     if not (pixel > 0).all() or not abs(np.linalg.norm(normal) - 1) < 0.01:
-        raise ScanError(NO_GEOMETRY)
-    slices = _without_copies(sorted(slices, key=lambda image: float(position_of(image) @ normal)))
-    positions = np.array([position_of(image) for image in slices])
+        raise ScanError(NO_SLICE_GEOMETRY)
+    slices = _without_copies(sorted(slices, key=lambda image: float(slice_position(image) @ normal)))
+    positions = np.array([slice_position(image) for image in slices])
     stated = _stated(slices, "SpacingBetweenSlices") + _stated(slices, "SliceThickness")
     interval = _interval(positions @ normal, stated, float(np.abs(normal).sum()))
-    if tag := alternating_tag(slices):
-        raise ScanError(f"interleaves two acquisitions or more in one series: their {tag} alternates. {ONE_SERIES}")
+    if tag := find_alternating_tag(slices):
+        raise ScanError(
+            f"interleaves two acquisitions or more in one series: their {tag} alternates. {KEEP_ONE_SERIES}"
+        )
     _require_upright(positions, normal, float(pixel.max()))
     return slices, positions[0], np.array([pixel[1], pixel[0], interval]), np.column_stack([across, down, normal])
 
 
-def _without_copies(slices: list[Image]) -> list[Image]:
+def _without_copies(slices: list[DicomHeader]) -> list[DicomHeader]:
     """Return the ordered slices, less each that repeats the position and the voxels of the one before."""
     kept = slices[:1]
     for image in slices[1:]:
-        if np.linalg.norm(position_of(image) - position_of(kept[-1])) >= SAME_PLACE_MM:
+        if np.linalg.norm(slice_position(image) - slice_position(kept[-1])) >= SAME_PLACE_MM:
             kept.append(image)
-        elif not np.array_equal(_pixels(image), _pixels(kept[-1])):
+        elif not np.array_equal(_decode_slice(image), _decode_slice(kept[-1])):
             raise ScanError(TWO_AT_ONE_PLACE)
     if len(kept) < 2:
         raise ScanError("holds only copies of one slice. Export the whole series.")
@@ -143,12 +150,16 @@ def _require_upright(positions: Floats, normal: Floats, pixel_mm: float) -> None
     sideways = np.linalg.norm(np.cross(travel, normal), axis=1)
     tilt = np.degrees(np.arctan2(sideways[-1], travel[-1] @ normal))
     if tilt > MAX_TILT_DEGREES and sideways[-1] > 2 * TENTH_MM:
-        raise ScanError(f"has a gantry tilt of {tilt:.1f} degrees. {CONVERT}, and use its corrected _Tilt file.")
+        raise ScanError(
+            f"has a gantry tilt of {tilt:.1f} degrees. {CONVERT_TO_NIFTI}, and use its corrected _Tilt file."
+        )
     if sideways.max() > sideways[-1] + max(pixel_mm, WHOLE_MM):
-        raise ScanError(f"has slices shifted {sideways.max():.1f} mm sideways, as two acquisitions give. {ONE_SERIES}")
+        raise ScanError(
+            f"has slices shifted {sideways.max():.1f} mm sideways, as two acquisitions give. {KEEP_ONE_SERIES}"
+        )
 
 
-def _require_hounsfield(slices: list[Image]) -> None:
+def _require_hounsfield(slices: list[DicomHeader]) -> None:
     for name in {str(image.get("RescaleType") or "").upper() for image in slices}:
         if not HOUNSFIELD_TYPES.fullmatch(re.sub(r"[\s.]", "", name)):
             raise ScanError(f"is not in Hounsfield units: its RescaleType is {name}. Give the conventional CT series.")
@@ -156,20 +167,43 @@ def _require_hounsfield(slices: list[Image]) -> None:
         raise ScanError("lacks the rescale tags that give Hounsfield units in some slices. Export it again.")
 
 
-def _pixels(image: Image) -> Hounsfield:
+def _decode_slice(image: DicomHeader) -> Hounsfield:
     """One file at a time, as series readers apply the first slice's number type to all."""
     syntax = image.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
     try:
-        with image.as_file() if isinstance(image, Frame) else nullcontext(str(image.filename)) as path:
+        with image.as_file() if isinstance(image, DicomFrame) else nullcontext(str(image.filename)) as path:
             whole = pydicom.dcmread(path, force=True)  # GDCM fills in a slice that is cut short
             least = get_expected_length(whole) if syntax in uid.UncompressedTransferSyntaxes else 1
             if len(whole.get("PixelData") or b"") < least:
                 raise EOFError
-            with memory_errors():
+            with itk_memory_errors():
                 values = sitk.GetArrayFromImage(sitk.ReadImage(str(path), sitk.sitkFloat32, "GDCMImageIO"))
-        return values.reshape(image.Rows, image.Columns).round().clip(AIR, 2**15 - 1).astype(np.int16)
+        return values.reshape(image.Rows, image.Columns).round().clip(AIR_HU, 2**15 - 1).astype(np.int16)
     except (RuntimeError, ValueError, EOFError, AttributeError, KeyError, struct.error) as error:
         np.empty(DECODER_BYTES, np.uint8)  # a decoder out of memory fails as on a bad file, so see if there is any
         if syntax not in DECODED:
             raise ScanError(f"is compressed as {syntax.name}, which is not read. Export it uncompressed.") from error
         raise ScanError("holds a slice whose pixels cannot be decoded. Copy the series again.") from error
+
+
+def find_alternating_tag(slices: Sequence[Dataset]) -> str | None:
+    """Of slices in order of position."""
+    for tag in TELLING_TAGS:
+        ranks = _ranks([str(image.get(tag) or "") for image in slices])
+        if tag == "InstanceNumber" and len(set(ranks)) < len(ranks):  # it may start again with each step of the table
+            continue
+        periods = range(2, min(MAX_PERIOD, len(ranks) // 3) + 1)
+        if any(4 * _change(ranks, period) < _change(ranks, 1) for period in periods):
+            return tag
+    return None
+
+
+def _ranks(texts: list[str]) -> Ints:
+    try:
+        return np.unique(np.array(texts, float), return_inverse=True)[1]
+    except ValueError:
+        return np.unique(texts, return_inverse=True)[1]
+
+
+def _change(ranks: Ints, apart: int) -> float:
+    return float(np.abs(ranks[apart:] - ranks[:-apart]).mean())

@@ -1,1 +1,1 @@
-"""What the four methods share: tasks, cross-validation, scoring and reports."""
+"""Running any CT method: cross-validation, evaluation and prediction."""

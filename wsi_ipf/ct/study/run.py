@@ -1,68 +1,68 @@
-"""From a table of scans to a report: cross-validation by case, or the evaluation of a finished model."""
+"""From a table of scans to published results: cross-validation by case, or the evaluation of a fitted model."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os.path import exists
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.core.errors import InputError, refuse
-from wsi_ipf.core.listing import grouped, in_grouped_lines
-from wsi_ipf.core.progress import SILENT, Reporter, counted
-from wsi_ipf.ct.caveats import warnings_about
-from wsi_ipf.ct.study.method import ALL_GROUPS, CROPS, Tables, method_named
-from wsi_ipf.ct.study.outputs import MEASURED_NAMES, SCANS, write_marked_tables, write_report
-from wsi_ipf.ct.study.prepared import Prepared
-from wsi_ipf.ct.study.record import CtModel, ScanFacts
-from wsi_ipf.ct.study.result_rows import ct_results
-from wsi_ipf.ct.study.summary import as_json
+from classify.metrics import THRESHOLD
+from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.listing import format_messages, group_messages
+from wsi_ipf.core.progress import SILENT, Reporter, pluralise
+from wsi_ipf.ct.base.method import ALL_GROUPS, ResultTables
+from wsi_ipf.ct.base.records import CtModel, PreparedScan, ScanDetails
+from wsi_ipf.ct.base.report import (
+    CT_STUDY_OUTPUTS,
+    SCANS_FOLDER,
+    estimates_to_json,
+    write_ct_report,
+    write_tables_with_caveats,
+)
+from wsi_ipf.ct.quality_flags import format_quality_warnings
+from wsi_ipf.ct.study.registry import AnyMethod, ct_model_caveats, get_method_class, open_ct_model, restore_method
 from wsi_ipf.ct.study.tasks import (
-    AnyMethod,
-    Weights,
-    fit_task,
-    joined,
-    marks_of,
-    method_of,
-    patients_in,
-    prepare_task,
-    read_scores,
-    score_task,
+    PretrainedFiles,
+    concat_tables,
+    make_ct_fit_task,
+    make_ct_prepare_task,
+    make_ct_score_task,
+    read_score_tables,
+    scan_lineages,
 )
 from wsi_ipf.ct.table import ScanRow
 from wsi_ipf.experiment.folds import choose_folds, fold_names, stratified_folds
-from wsi_ipf.experiment.guard import require_held_out, require_separate
-from wsi_ipf.experiment.publishing import Publisher, looks_warning, publishing
-from wsi_ipf.experiment.results import MODEL, Results, write_metrics
-from wsi_ipf.experiment.results_table import write_results
+from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
+from wsi_ipf.experiment.publisher import Publisher, earlier_looks_warning, open_publisher
+from wsi_ipf.experiment.results import MODEL_DIR, ResultRow, Results, write_metrics, write_results_csv, yes_or_no
+from wsi_ipf.workflow.artifact_cache import ArtifactCache, report_rerun_reasons, rerun_reasons
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.board import WORK
 from wsi_ipf.workflow.devices import default_device
-from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
-from wsi_ipf.workflow.reasons import reasons_for, say_why
+from wsi_ipf.workflow.machines import DaskScheduler, Devices, Machines
+from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.runner import Runner, open_runner
-from wsi_ipf.workflow.shelf import Shelf
 from wsi_ipf.workflow.tasks import Task
 
 
-class Split(NamedTuple):
+class CtSplit(NamedTuple):
     repeat: int
     fold: str
     trained_on: str
 
 
-class Cohort(NamedTuple):
-    scans: list[Prepared]
+class PreparedCohort(NamedTuple):
+    scans: list[PreparedScan]
     left_out: list[str]
 
 
-class Scored(NamedTuple):
+class ScoredCohort(NamedTuple):
     """All that is published of a study or an evaluation."""
 
-    cohort: Cohort
-    tables: Tables
+    cohort: PreparedCohort
+    tables: ResultTables
     scores: Sequence[Artifact]
     fits: Sequence[Artifact]
-    marks: tuple[str, ...]
+    caveat_keys: tuple[str, ...]
     design: str  # for the report's methods
 
 
@@ -75,33 +75,33 @@ def run_study(
     config: Path | str | None = None,
     skip_failed: bool = False,
     devices: Devices = None,
-    scheduler: Scheduler = None,
+    scheduler: DaskScheduler = None,
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> Results:
     """Cross-validate by case, and fit a model to all cases. A rerun skips what is finished."""
     table, output = Path(table), Path(output)
-    chosen = method_named(method).for_table(table).chosen(preset, config, settings)
+    chosen = get_method_class(method).for_table(table).from_preset(preset, config, settings)
     rows, problems = _checked(chosen, table)
-    refuse(problems + _fold_problems(chosen, rows), table)
-    weights, machines = Weights.of(chosen), Machines.chosen(devices, scheduler)
+    raise_if_problems(problems + _fold_problems(chosen, rows), table)
+    weights, machines = PretrainedFiles.of(chosen), Machines.select(devices, scheduler)
     with (
-        publishing(output, f"ct {method} study", MEASURED_NAMES, reporter, scratch=[WORK]) as publisher,
-        open_runner(shelf := Shelf(output / WORK, publisher.reporter), machines) as runner,
+        open_publisher(output, f"ct {method} study", CT_STUDY_OUTPUTS, reporter, scratch=[WORK_DIR]) as publisher,
+        open_runner(artifact_cache := ArtifactCache(output / WORK_DIR, publisher.reporter), machines) as runner,
     ):
         cohort = _prepared(chosen, rows, runner, skip_failed)
-        refuse(_fold_problems(chosen, [scan.row for scan in cohort.scans]), table)
+        raise_if_problems(_fold_problems(chosen, [scan.row for scan in cohort.scans]), table)
         _require_separate(cohort.scans)
         scorings = _cross_validation(chosen, cohort.scans, weights)
-        final = fit_task("all-cases/model", chosen, cohort.scans, weights)
+        final = make_ct_fit_task("all-cases/model", chosen, cohort.scans, weights)
         goals = [*scorings.values(), final]
-        shelf.check(final, every_byte=True)  # model/ is copied from it
-        publisher.reporter.say(f"Plan: preset {chosen.recipe.preset}; {counted(len(goals), 'model')} on {machines}.")
-        say_why(reasons_for(shelf.pending(goals), shelf).values(), publisher.reporter)
+        artifact_cache.check(final, every_byte=True)  # model/ is copied from it
+        publisher.reporter.say(f"Plan: preset {chosen.recipe.preset}; {pluralise(len(goals), 'model')} on {machines}.")
+        report_rerun_reasons(rerun_reasons(artifact_cache.pending(goals), artifact_cache).values(), publisher.reporter)
         runner.run(goals)
-        scores = [shelf.result(task) for task in scorings.values()]
-        tables = joined(
-            {name: part.assign(**split._asdict()) for name, part in read_scores(score).items()}
+        scores = [artifact_cache.result(task) for task in scorings.values()]
+        tables = concat_tables(
+            {name: part.assign(**split._asdict()) for name, part in read_score_tables(score).items()}
             for split, score in zip(scorings, scores, strict=True)
         )
         design = (
@@ -110,10 +110,14 @@ def run_study(
             "further model, fitted to all cases."
         )
         fits = [
-            shelf.result(task.inputs["model"]) for split, task in scorings.items() if split.trained_on == ALL_GROUPS
+            artifact_cache.result(task.inputs["model"])
+            for split, task in scorings.items()
+            if split.trained_on == ALL_GROUPS
         ]
-        model = CtModel.open(shutil.copytree(shelf.path(final), publisher.stage / MODEL))
-        return _published(chosen, publisher, Scored(cohort, tables, scores, fits, marks_of(model), design))
+        model = CtModel.open(shutil.copytree(artifact_cache.path(final), publisher.stage / MODEL_DIR))
+        return _published(
+            chosen, publisher, ScoredCohort(cohort, tables, scores, fits, ct_model_caveats(model), design)
+        )
 
 
 def evaluate(
@@ -128,43 +132,37 @@ def evaluate(
     reporter: Reporter = SILENT,
 ) -> Results:
     """Measure a model on labelled scans. Raises `LeakError` if any of them shaped it."""
-    trained, output = open_model(Path(model), method), Path(output)
-    chosen = method_of(trained)
+    trained, output = open_ct_model(Path(model), method), Path(output)
+    chosen = restore_method(trained)
     if exclude:
         settings = chosen.recipe.model_dump()
         chosen.recipe = chosen.recipe.resolve(settings, {"exclude": [*settings.get("exclude", ()), *exclude]})
     rows, problems = _checked(chosen, Path(table))
-    refuse(problems, table)
-    with publishing(output, "ct evaluation", MEASURED_NAMES, reporter, scratch=[WORK]) as publisher:
-        runner = Runner(Shelf(output / WORK, publisher.reporter), Machines((default_device(),)))
+    raise_if_problems(problems, table)
+    with open_publisher(output, "ct evaluation", CT_STUDY_OUTPUTS, reporter, scratch=[WORK_DIR]) as publisher:
+        runner = Runner(ArtifactCache(output / WORK_DIR, publisher.reporter), Machines((default_device(),)))
         cohort = _prepared(chosen, rows, runner, skip_failed)
-        require_held_out(trained.artifact.lineage, patients_in(cohort.scans), different_patients)
+        require_held_out(trained.artifact.lineage, scan_lineages(cohort.scans), different_patients)
         _require_separate(cohort.scans)
-        runner.run([task := score_task("scores", trained.artifact, cohort.scans, True, different_patients)])
-        scores = runner.shelf.result(task)
-        marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
+        runner.run([task := make_ct_score_task("scores", trained.artifact, cohort.scans, True, different_patients)])
+        scores = runner.artifact_cache.result(task)
+        caveat_keys = (
+            (*ct_model_caveats(trained), "different-patients") if different_patients else ct_model_caveats(trained)
+        )
         design = (
-            f"The model was fitted to {counted(trained.facts.cases, 'case')}, and no scan scored here was "
+            f"The model was fitted to {pluralise(trained.details.cases, 'case')}, and no scan scored here was "
             "recognised as one of theirs. A patient who was scanned again under a new id would go unnoticed."
         )
-        scored = Scored(cohort, read_scores(scores), [scores], [trained.artifact], marks, design)
+        scored = ScoredCohort(cohort, read_score_tables(scores), [scores], [trained.artifact], caveat_keys, design)
         return _published(chosen, publisher, scored)
 
 
-def open_model(path: Path, method: str | None) -> CtModel:
-    model = CtModel.open(path)
-    command = "nodules" if model.settings.method == CROPS else model.settings.method
-    if method and command != method:
-        raise InputError(f"{path}: is a model of `ct {command}`, not of `ct {method}`. Use that command.")
-    return model
-
-
 def _checked(method: AnyMethod, table: Path) -> tuple[list[ScanRow], list[str]]:
-    rows, problems = method.rows(table)
+    rows, problems = method.read_rows(table)
     for row in rows:
         try:
             if all(map(exists, row.files.values())):
-                method.check(row)
+                method.check_row(row)
         except InputError as error:
             problems.append(f"row {row.line}: {error}" if row.line else str(error))
     return rows, problems
@@ -173,46 +171,52 @@ def _checked(method: AnyMethod, table: Path) -> tuple[list[ScanRow], list[str]]:
 def _fold_problems(method: AnyMethod, rows: Sequence[ScanRow]) -> list[str]:
     given = [(row.case, row.cells.get("fold", "")) for row in rows]
     problems = choose_folds({row.case: "the table" for row in rows}, given, method.recipe.folds, 0)[1]
-    if len({bool(row.cells.get(method.grouped_by)) for row in rows}) > 1:
-        problems.append(f"only some rows have a `{method.grouped_by}`; give it for all or for none")
-    if any(row.cells.get(method.grouped_by) == ALL_GROUPS for row in rows):
-        problems.append(f"a `{method.grouped_by}` is named {ALL_GROUPS}, as results name them all together; rename it")
+    if len({bool(row.cells.get(method.group_column)) for row in rows}) > 1:
+        problems.append(f"only some rows have a `{method.group_column}`; give it for all or for none")
+    if any(row.cells.get(method.group_column) == ALL_GROUPS for row in rows):
+        problems.append(
+            f"a `{method.group_column}` is named {ALL_GROUPS}, as results name them all together; rename it"
+        )
     return problems
 
 
-def _prepared(method: AnyMethod, rows: Sequence[ScanRow], runner: Runner, skip_failed: bool) -> Cohort:
-    tasks = [prepare_task(method, row) for row in rows]
-    _forget_failures(tasks, runner.shelf)  # those of a run that was stopped, or of version 0.1
+def _prepared(method: AnyMethod, rows: Sequence[ScanRow], runner: Runner, skip_failed: bool) -> PreparedCohort:
+    tasks = [make_ct_prepare_task(method, row) for row in rows]
+    _forget_failures(tasks, runner.artifact_cache)  # those of a run that was stopped, or of version 0.1
     runner.run(tasks)
-    scans = [Prepared(runner.shelf.result(task), row) for task, row in zip(tasks, rows, strict=True)]
-    _forget_failures(tasks, runner.shelf)
-    left_out = {f"{s.row.name} (case {s.case}): {s.facts.left_out}": s for s in scans if s.facts.left_out}
-    failed = [reason for reason, scan in left_out.items() if not scan.facts.ineligible]
+    scans = [PreparedScan(runner.artifact_cache.result(task), row) for task, row in zip(tasks, rows, strict=True)]
+    _forget_failures(tasks, runner.artifact_cache)
+    left_out = {f"{s.row.name} (case {s.case}): {s.details.left_out}": s for s in scans if s.details.left_out}
+    failed = [reason for reason, scan in left_out.items() if not scan.details.ineligible]
     if len(left_out) == len(scans):
-        raise InputError(in_grouped_lines("No scan can be used.", *left_out))
+        raise InputError(format_messages("No scan can be used.", *left_out))
     if failed and not skip_failed:
-        raise InputError(in_grouped_lines(*failed, "Mend or remove these, or give --skip-failed."))
-    for reason in grouped(left_out):
+        raise InputError(format_messages(*failed, "Mend or remove these, or give --skip-failed."))
+    for reason in group_messages(left_out):
         runner.reporter.say(f"Left out: {reason}")
-    return Cohort([scan for scan in scans if not scan.facts.left_out], list(left_out))
+    return PreparedCohort([scan for scan in scans if not scan.details.left_out], list(left_out))
 
 
-def _forget_failures(tasks: Sequence[Task], shelf: Shelf) -> None:
+def _forget_failures(tasks: Sequence[Task], artifact_cache: ArtifactCache) -> None:
     """The cause may pass, as a lack of memory does, so such a scan is tried again by the next run."""
-    for task in set(tasks).difference(shelf.pending(tasks)):
-        facts = shelf.result(task).details_as(ScanFacts)
+    for task in set(tasks).difference(artifact_cache.pending(tasks)):
+        facts = artifact_cache.result(task).details_as(ScanDetails)
         if facts.left_out and not facts.ineligible:
-            shutil.rmtree(shelf.path(task))
+            shutil.rmtree(artifact_cache.path(task))
 
 
-def _require_separate(scans: Sequence[Prepared]) -> None:
+def _require_separate(scans: Sequence[PreparedScan]) -> None:
     """Scan by scan, as one that is listed twice would also count twice."""
-    require_separate(((f"{s.case} (scan {s.row.name})", s.artifact.lineage) for s in scans), different_patients=True)
+    require_distinct_patients(
+        ((f"{s.case} (scan {s.row.name})", s.artifact.lineage) for s in scans), different_patients=True
+    )
 
 
-def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: Weights) -> dict[Split, Task]:
+def _cross_validation(
+    method: AnyMethod, scans: Sequence[PreparedScan], weights: PretrainedFiles
+) -> dict[CtSplit, Task]:
     """Each repeat deals the cases again, unless the table gives folds. Every model scores all held-out scans."""
-    group_of = {scan.row.name: scan.row.cells.get(method.grouped_by, "") for scan in scans}
+    group_of = {scan.row.name: scan.row.cells.get(method.group_column, "") for scan in scans}
     groups = sorted(set(group_of.values())) if len(set(group_of.values())) > 1 else []
     strata = method.strata(scans)
     for case, group in {scan.case: group_of[scan.row.name] for scan in scans}.items():
@@ -227,51 +231,103 @@ def _cross_validation(method: AnyMethod, scans: Sequence[Prepared], weights: Wei
                 training = [s for s in scans if folds[s.case] != fold and group in (ALL_GROUPS, group_of[s.row.name])]
                 if not training:
                     raise InputError(
-                        f"Every case of {group} is in fold {fold}. Add cases, or drop `{method.grouped_by}`."
+                        f"Every case of {group} is in fold {fold}. Add cases, or drop `{method.group_column}`."
                     )
-                name = f"fold-{number}/repeat-{repeat}" + (f"-{method.grouped_by}-{index}" if index else "")
-                model = fit_task(name, method, training, weights)
+                name = f"fold-{number}/repeat-{repeat}" + (f"-{method.group_column}-{index}" if index else "")
+                model = make_ct_fit_task(name, method, training, weights)
                 whole_scans = (repeat, group) == (1, ALL_GROUPS)
-                scorings[Split(repeat, fold, group)] = score_task(f"{name}-scores", model, held_out, whole_scans, False)
+                scorings[CtSplit(repeat, fold, group)] = make_ct_score_task(
+                    f"{name}-scores", model, held_out, whole_scans, False
+                )
     return scorings
 
 
-def _published(method: AnyMethod, publisher: Publisher, scored: Scored) -> Results:
+def _published(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) -> Results:
     stage, cohort = publisher.stage, scored.cohort
-    for folder in (score.path / SCANS for score in scored.scores if (score.path / SCANS).exists()):
-        shutil.copytree(folder, stage / SCANS, dirs_exist_ok=True)
-    write_marked_tables(stage, scored.tables, scored.marks)
+    for folder in (score.path / SCANS_FOLDER for score in scored.scores if (score.path / SCANS_FOLDER).exists()):
+        shutil.copytree(folder, stage / SCANS_FOLDER, dirs_exist_ok=True)
+    write_tables_with_caveats(stage, scored.tables, scored.caveat_keys)
     earlier_looks = publisher.count_look(sorted(fit.key for fit in scored.fits))
     summary = method.summarise(scored.tables, scored.fits)
     cases = len({scan.case for scan in cohort.scans})
     metrics: dict[str, Any] = {
         "method": method.name,
-        "finding": summary.finding,
+        "finding": summary.conclusions,
         "warnings": [
-            *looks_warning(earlier_looks),
+            *earlier_looks_warning(earlier_looks),
             *method.warnings([scan.row for scan in cohort.scans]),
-            *warnings_about(scored.tables["cases"].to_dict("records")),
+            *format_quality_warnings(scored.tables["cases"].to_dict("records")),
         ],
         "earlier_looks": earlier_looks,
-        "marks": list(scored.marks),
+        "marks": list(scored.caveat_keys),
         "left_out": cohort.left_out,
         "cases": cases,
         "scans": len(cohort.scans),
-        **as_json(summary.metrics),
+        **estimates_to_json(summary.metrics),
     }
-    results = Results(publisher.folder, scored.tables, metrics, cohort.left_out, scored.marks)
+    results = Results(publisher.folder, scored.tables, metrics, cohort.left_out, scored.caveat_keys)
     settings = method.recipe.model_dump(mode="json")
     write_metrics(stage, metrics)
-    write_results(stage, ct_results(metrics), metrics)
-    write_report(
+    write_results_csv(stage, ct_result_rows(metrics), metrics)
+    write_ct_report(
         stage,
         results,
         summary,
         title=method.title,
-        limits=method.limits,
+        limits=method.limitations,
         left_out=cohort.left_out,
-        design=f"{counted(len(cohort.scans), 'scan')} of {counted(cases, 'case')}. {scored.design}",
+        design=f"{pluralise(len(cohort.scans), 'scan')} of {pluralise(cases, 'case')}. {scored.design}",
         settings=settings,
     )
     publisher.publish(settings=settings)
     return results
+
+
+def ct_result_rows(metrics: Mapping[str, Any]) -> Iterator[ResultRow]:
+    """Each method has some of these keys."""
+    primary = metrics.get("primary")
+
+    def of_models(result: ResultRow, models: Mapping[str, Any]) -> Iterator[ResultRow]:
+        for name, figures in models.items():
+            yield from _each(result._replace(name=name, primary=yes_or_no(name == primary) if primary else ""), figures)
+
+    if "classes" in metrics:  # of labelled points
+        for design, models in metrics["results"].items():
+            yield from of_models(ResultRow(level="point", group=design), models)
+        for number, (design, row) in enumerate(metrics["comparisons"].items()):
+            pair = ResultRow(metrics["primary"], minus=row["minus"], level="point", group=design)
+            figures = {f"{key}_difference": found for key, found in row.items() if isinstance(found, Mapping)}
+            yield from _each(pair._replace(primary=yes_or_no(number == 0)), figures | {"p": row["p"]})
+        yield ResultRow("always one pattern", level="point").with_value("chance", metrics["chance"])
+    else:
+        yield from of_models(ResultRow(level="case" if primary else "nodule"), metrics.get("results", {}))
+    yield from of_models(ResultRow(level="case", group="whole lungs"), metrics.get("agreement", {}))
+    yield from _each(ResultRow("ILA score", level="case"), metrics.get("ila_score", {}))
+    if "weighted_kappa" in metrics:
+        yield ResultRow("the two readers", level="case").with_value("weighted_kappa", metrics["weighted_kappa"])
+    yield from _of_nodules(metrics)
+
+
+def _of_nodules(metrics: Mapping[str, Any]) -> Iterator[ResultRow]:
+    detector, network = ResultRow("detector", level="nodule"), ResultRow("network", level="nodule")
+    if "false_positives_per_scan" in metrics:
+        yield detector._replace(level="scan").with_value(
+            "false_positives_per_scan", metrics["false_positives_per_scan"]
+        )
+    for rate, found in metrics.get("froc", {}).items():
+        at_rate = detector._replace(group=f"at {rate} false positives a scan")
+        yield detector.with_value("froc_score", found) if rate == "score" else at_rate.with_value("sensitivity", found)
+    for size, row in metrics.get("by_size", {}).items():
+        yield detector._replace(group=size, n=row["found"] + row["missed"]).with_value(
+            "sensitivity", row["sensitivity"]
+        )
+    if "auc_difference" in metrics:
+        yield network._replace(minus="mean density").with_value("auc_difference", metrics["auc_difference"])
+    for row in metrics.get("ground_glass", ()):
+        threshold = row["threshold"]
+        at = network._replace(group=f"ground glass from {threshold}", primary=yes_or_no(threshold == THRESHOLD))
+        yield from _each(at, {key: row[key] for key in ("sensitivity", "specificity", "precision", "f_score")})
+
+
+def _each(result: ResultRow, figures: Mapping[str, Any]) -> Iterator[ResultRow]:
+    return (result.with_value(measure, found) for measure, found in figures.items())

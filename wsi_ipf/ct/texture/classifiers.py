@@ -14,9 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from wsi_ipf.core.arrays import Floats, Ints
-from wsi_ipf.ct.study.estimators import answers, as_arrays
+from wsi_ipf.ct.base.estimators import estimator_to_arrays, predict_from_arrays
 
-CLASSIFIERS = ("stacking", "voting", "bagging", "forest", "svm", "bayes")
+TEXTURE_CLASSIFIERS = ("stacking", "voting", "bagging", "forest", "svm", "bayes")
 BASES = ("svm", "forest", "bayes")
 COSTS, GAMMAS = (1, 10, 100), (0.01, 0.05, 0.25)
 INNER_FOLDS, BAGS = 3, 10
@@ -25,14 +25,14 @@ SELECTION_PATIENCE = 2  # additions in a row that may fail to help
 Splits = list[tuple[Ints, Ints]]
 
 
-class Options(NamedTuple):
+class TextureFitOptions(NamedTuple):
     trees: int
     select_features: bool
     seed: int
 
 
-def fit_classifiers(
-    features: Floats, classes: Ints, cases: NDArray[np.str_], count: int, options: Options
+def fit_texture_classifiers(
+    features: Floats, classes: Ints, cases: NDArray[np.str_], count: int, options: TextureFitOptions
 ) -> dict[str, Any]:
     """`count` is the number of classes in the vocabulary. The result holds only arrays and numbers."""
     scaler = StandardScaler().fit(features)
@@ -52,27 +52,29 @@ def fit_classifiers(
     # Each bag is a resampling within the classes, so that none goes missing from it.
     random, members = np.random.default_rng(options.seed), [np.flatnonzero(classes == value) for value in set(classes)]
     bags = [np.concatenate([random.choice(rows, len(rows)) for rows in members]) for _ in range(BAGS)]
-    return {name: as_arrays(base.fit(x, classes)) for name, base in bases.items()} | {
+    return {name: estimator_to_arrays(base.fit(x, classes)) for name, base in bases.items()} | {
         "mean": scaler.mean_,
         "scale": scaler.scale_,
         "chosen": chosen,
-        "bags": {number: as_arrays(clone(svm).fit(x[bag], classes[bag])) for number, bag in enumerate(bags)},
-        "stacker": as_arrays(LogisticRegression(C=10, max_iter=1000).fit(unseen, classes)),
+        "bags": {number: estimator_to_arrays(clone(svm).fit(x[bag], classes[bag])) for number, bag in enumerate(bags)},
+        "stacker": estimator_to_arrays(LogisticRegression(C=10, max_iter=1000).fit(unseen, classes)),
     }
 
 
-def calls(model: dict[str, Any], features: Floats, count: int, wanted: tuple[str, ...]) -> dict[str, Ints]:
+def predict_texture_classes(
+    model: dict[str, Any], features: Floats, count: int, wanted: tuple[str, ...]
+) -> dict[str, Ints]:
     """The wanted classifiers' class for each row."""
     if not len(features):
         return dict.fromkeys(wanted, np.zeros(0, np.int64))
     x = ((features - model["mean"]) / model["scale"])[:, model["chosen"]]
-    votes = {name: answers(model[name], x, count) for name in BASES}
+    votes = {name: predict_from_arrays(model[name], x, count) for name in BASES}
     found = {name: vote.argmax(1) for name, vote in votes.items()}
     # Where all three disagree, the SVM decides.
     found["voting"] = np.where(found["forest"] == found["bayes"], found["forest"], found["svm"])
-    found["stacking"] = answers(model["stacker"], np.hstack(list(votes.values())), count).argmax(1)
+    found["stacking"] = predict_from_arrays(model["stacker"], np.hstack(list(votes.values())), count).argmax(1)
     if "bagging" in wanted:
-        found["bagging"] = np.sum([answers(bag, x, count) for bag in model["bags"].values()], 0).argmax(1)
+        found["bagging"] = np.sum([predict_from_arrays(bag, x, count) for bag in model["bags"].values()], 0).argmax(1)
     return {name: found[name] for name in wanted}
 
 
@@ -96,7 +98,9 @@ def _unseen_votes(estimator: Any, x: Floats, classes: Ints, splits: Splits, coun
     votes = np.zeros((len(x), count))
     for train, test in splits:
         if len(set(classes[train])) > 1:
-            votes[test] = answers(as_arrays(estimator.fit(x[train], classes[train])), x[test], count)
+            votes[test] = predict_from_arrays(
+                estimator_to_arrays(estimator.fit(x[train], classes[train])), x[test], count
+            )
     return votes
 
 

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 
-WINDOW = 20
+TEXTURE_WINDOW_PX = 20
 BINNED_HU = -1024, 200
 COOCCURRENCE_LEVELS, RUN_LEVELS = 32, 196
 LOW_ATTENUATION_HU = -950
 TOP_HAT_PX = 7
 DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))
 COOCCURRENCE = ("angular second moment", "contrast", "correlation", "inverse difference moment", "entropy", "inertia")
-NAMES = (
+TEXTURE_FEATURE_NAMES = (
     *("mean", "deviation", "skewness", "kurtosis"),
     *(
         f"{name} {summary}"
@@ -28,30 +28,30 @@ NAMES = (
     *(f"{name} {summary}" for name in COOCCURRENCE for summary in ("mean", "deviation")),
     *("low-attenuation share", "low-attenuation areas", "area mean", "area deviation"),
 )
-OUTSIDE = 255  # a level that belongs to no pair and no run
+IGNORED_LEVEL = 255  # a level that belongs to no pair and no run
 
 Levels = NDArray[np.uint8]
 compiled = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 
 
-def window_features(plane: Hounsfield, centres: Ints) -> Floats:
+def compute_texture_features(plane: Hounsfield, centres: Ints) -> Floats:
     """A row of `NAMES` for each centre, given as y, x. The window starts ten pixels before it."""
-    half, reach = WINDOW // 2, WINDOW // 2 + TOP_HAT_PX
+    half, reach = TEXTURE_WINDOW_PX // 2, TEXTURE_WINDOW_PX // 2 + TOP_HAT_PX
     first, last = centres.min(0) - reach, centres.max(0) + reach
     for axis in range(2):
         plane = plane.take(np.arange(first[axis], last[axis]), axis, mode="clip")
-    levels = binned(plane, COOCCURRENCE_LEVELS), binned(plane, RUN_LEVELS)
-    return _features(filtered(plane), *levels, np.ascontiguousarray(centres - first - half))
+    levels = quantise_hu(plane, COOCCURRENCE_LEVELS), quantise_hu(plane, RUN_LEVELS)
+    return _features(apply_filter_bank(plane), *levels, np.ascontiguousarray(centres - first - half))
 
 
-def filtered(plane: Hounsfield) -> NDArray[np.float32]:
+def apply_filter_bank(plane: Hounsfield) -> NDArray[np.float32]:
     """The slice, its gradient's magnitude, and its white and black top-hats."""
     image, disc = plane.astype(np.float32), cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (TOP_HAT_PX, TOP_HAT_PX))
     hats = [cv2.morphologyEx(image, kind, disc) for kind in (cv2.MORPH_TOPHAT, cv2.MORPH_BLACKHAT)]
     return np.stack([image, np.hypot(*np.gradient(image)), *hats])
 
 
-def binned(plane: Hounsfield, levels: int) -> Levels:
+def quantise_hu(plane: Hounsfield, levels: int) -> Levels:
     low, high = BINNED_HU
     return ((plane.astype(np.int32) - low) * levels // (high - low)).clip(0, levels - 1).astype(np.uint8)
 
@@ -60,27 +60,30 @@ def binned(plane: Hounsfield, levels: int) -> Levels:
 def _features(images: NDArray[np.float32], coarse: Levels, fine: Levels, corners: Ints) -> Floats:
     found, directed = np.empty((len(corners), 28)), np.empty((4, 6))
     # Loops over flat copies of the window are several times as fast as those over slices.
-    values, levels = np.empty((4, WINDOW**2), np.float32), np.empty((2, WINDOW, WINDOW), np.uint8)
+    values, levels = (
+        np.empty((4, TEXTURE_WINDOW_PX**2), np.float32),
+        np.empty((2, TEXTURE_WINDOW_PX, TEXTURE_WINDOW_PX), np.uint8),
+    )
     for number in range(len(corners)):
         top, left, row = np.uint32(corners[number, 0]), np.uint32(corners[number, 1]), found[number]
-        for y in range(WINDOW):
-            for x in range(WINDOW):
+        for y in range(TEXTURE_WINDOW_PX):
+            for x in range(TEXTURE_WINDOW_PX):
                 levels[0, y, x], levels[1, y, x] = coarse[top + y, left + x], fine[top + y, left + x]
                 for image in range(4):
-                    values[image, y * WINDOW + x] = images[image, top + y, left + x]
-        row[0], row[1], row[2], row[3] = moments(values[0])
+                    values[image, y * TEXTURE_WINDOW_PX + x] = images[image, top + y, left + x]
+        row[0], row[1], row[2], row[3] = intensity_moments(values[0])
         for image in range(1, 4):
-            row[2 + 2 * image], row[3 + 2 * image], _, _ = moments(values[image])
-        row[10], row[11] = run_emphases(levels[1])
-        cooccurrence(levels[0], directed)
+            row[2 + 2 * image], row[3 + 2 * image], _, _ = intensity_moments(values[image])
+        row[10], row[11] = run_length_emphases(levels[1])
+        cooccurrence_features(levels[0], directed)
         for feature in range(6):
-            row[12 + 2 * feature], row[13 + 2 * feature], _, _ = moments(directed[:, feature])
+            row[12 + 2 * feature], row[13 + 2 * feature], _, _ = intensity_moments(directed[:, feature])
         row[24], row[25], row[26], row[27] = _clusters(values[0])
     return found
 
 
 @compiled
-def moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
+def intensity_moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
     """Mean, deviation, skewness and excess kurtosis."""
     total = second = third = fourth = 0.0
     for number in range(len(values)):
@@ -96,10 +99,10 @@ def moments(values: NDArray[Any]) -> tuple[float, float, float, float]:
 
 
 @compiled
-def run_emphases(levels: Levels) -> tuple[float, float]:
+def run_length_emphases(levels: Levels) -> tuple[float, float]:
     """Short- and long-run emphasis, averaged over the four directions."""
     height, width = levels.shape
-    pixels, short, long = np.count_nonzero(levels != OUTSIDE), 0.0, 0.0
+    pixels, short, long = np.count_nonzero(levels != IGNORED_LEVEL), 0.0, 0.0
     lengths = np.empty((height, width), np.float32)
     for down, across in DIRECTIONS:
         # Each pixel starts as a run. One that lengthens another from n - 1 to n replaces that run's term in each sum.
@@ -107,7 +110,7 @@ def run_emphases(levels: Levels) -> tuple[float, float]:
         for y in range(height - down):
             for x in range(max(0, -across), width - max(0, across)):
                 here, ahead = (np.uint32(y), np.uint32(x)), (np.uint32(y + down), np.uint32(x + across))
-                if levels[here] == levels[ahead] and levels[here] != OUTSIDE:
+                if levels[here] == levels[ahead] and levels[here] != IGNORED_LEVEL:
                     lengths[ahead] = length = lengths[here] + 1
                     inverse, squares = inverse + 1 / length**2 - 1 / (length - 1) ** 2, squares + 2 * length - 1
                     runs -= 1
@@ -116,7 +119,7 @@ def run_emphases(levels: Levels) -> tuple[float, float]:
 
 
 @compiled
-def cooccurrence(levels: Levels, out: Floats) -> None:
+def cooccurrence_features(levels: Levels, out: Floats) -> None:
     """Fills in `COOCCURRENCE` for each direction, from the symmetric matrix of neighbouring levels."""
     height, width = levels.shape
     counts = np.zeros((COOCCURRENCE_LEVELS, COOCCURRENCE_LEVELS), np.int32)
@@ -126,7 +129,7 @@ def cooccurrence(levels: Levels, out: Floats) -> None:
             for x in range(max(0, -across), width - max(0, across)):
                 one, other = levels[np.uint32(y), np.uint32(x)], levels[np.uint32(y + down), np.uint32(x + across)]
                 low, high = min(one, other), max(one, other)
-                if high != OUTSIDE:
+                if high != IGNORED_LEVEL:
                     counts[low, high] += 1
                     pairs, lowest, highest = pairs + 1, min(lowest, low), max(highest, high)
         energy = contrast = homogeneity = entropy = mean = square = 0.0
@@ -147,11 +150,11 @@ def cooccurrence(levels: Levels, out: Floats) -> None:
 @compiled
 def _clusters(hu: NDArray[np.float32]) -> tuple[float, float, float, float]:
     """Of the low-attenuation pixels: their share, and the number, mean and deviation of their 4-connected areas."""
-    side = WINDOW + 2
+    side = TEXTURE_WINDOW_PX + 2
     waiting, stack = np.zeros(side * side, np.bool_), np.empty(hu.size, np.int64)
-    for y in range(WINDOW):
-        for x in range(WINDOW):
-            waiting[(y + 1) * side + x + 1] = hu[y * WINDOW + x] < LOW_ATTENUATION_HU
+    for y in range(TEXTURE_WINDOW_PX):
+        for x in range(TEXTURE_WINDOW_PX):
+            waiting[(y + 1) * side + x + 1] = hu[y * TEXTURE_WINDOW_PX + x] < LOW_ATTENUATION_HU
     count = total = squares = 0
     for start in range(side * side):
         if not waiting[start]:

@@ -8,55 +8,53 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from classify.fitting import Fitter
-from classify.logistic import permutation_test
+from classify.linear import permutation_test
 from classify.pooling import AttentionPooling, MeanPooling, PatchPooling
-from classify.sampling import BalancedSampler
 from classify.settings import FitSettings
+from classify.training import BalancedSampler, SupervisedTrainer
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.experiment.guard import require_held_out
 from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.experiment.leak_guard import require_held_out
 from wsi_ipf.pathology.classifiers.features import ENCODER, read_bags
-from wsi_ipf.pathology.classifiers.record import FeatureJob, ModelJob, Pooling, Purpose, Training
-from wsi_ipf.pathology.classifiers.trained import POOLINGS, WEIGHTS, save_familiar_bags
+from wsi_ipf.pathology.classifiers.model import FeatureJob, ModelJob, Pooling, TrainingDetails, TrainingSpec
+from wsi_ipf.pathology.classifiers.predictor import POOLINGS, WEIGHTS, save_ood_reference_from_bags
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.patients import patients_in
-from wsi_ipf.pathology.store.selection import view_of
-from wsi_ipf.workflow.devices import Compute
+from wsi_ipf.pathology.store.cases import case_lineages, open_view
+from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import CHECKPOINT, Context, Outcome, Step, Task
-from wsi_ipf.workflow.training import save_state, train_to_end
+from wsi_ipf.workflow.tasks import CHECKPOINT, Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.training import run_training, save_state
 
 BAG_PATCHES = 128  # drawn from a case at each step of fitting attention
 
 
-def pool_task(name: str, features: Task, purpose: Purpose, pooling: Pooling, recipe: Recipe) -> Task:
+def pool_task(name: str, features: Task, spec: TrainingSpec, pooling: Pooling, recipe: Recipe) -> Task:
     assert isinstance(features.settings, FeatureJob)
     store = features.inputs["store"]
     job = ModelJob(
-        **purpose.job_fields(store),
+        **spec.job_fields(store),
         backbone=features.settings.backbone,
-        marks=recipe.marks,
+        marks=recipe.caveat_keys,
         pooling=pooling,
         fit=recipe.mil if pooling == "attention" else None,
     )
     return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed, features.files)
 
 
-def labelled_bags(context: Context, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:
+def labelled_bags(context: TaskContext, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:
     """Each case's features, and the number of its class."""
     parts = dict(sorted(view.by_case().items()))
-    truth = np.array([classes.number_of(part.entries[0].label) for part in parts.values()])
+    truth = np.array([classes.class_index(part.entries[0].label) for part in parts.values()])
     return read_bags(context.inputs["features"], parts), truth
 
 
-def _fit(context: Context, job: ModelJob) -> Outcome:
+def _fit(context: TaskContext, job: ModelJob) -> TaskResult:
     assert job.pooling
-    store, compute = context.inputs["store"], Compute.on(context.device, job.side)
-    view = view_of(store, job.cases)
+    store, compute = context.inputs["store"], ComputeConfig.for_device(context.device, job.side)
+    view = open_view(store, job.cases)
     by_case, truth = labelled_bags(context, view, job.classes)
     bags = list(by_case.values())
     width = bags[0].shape[1]
@@ -67,15 +65,15 @@ def _fit(context: Context, job: ModelJob) -> Outcome:
     else:
         assert job.fit
         fitter = _attention_fitter(model, bags, truth, job.fit, context)
-        train_to_end(fitter, context.folder / CHECKPOINT, context.update)
+        run_training(fitter, context.folder / CHECKPOINT, context.update)
     save_state(model.state_dict(), context.folder / WEIGHTS)
     if job.for_use:
         if job.backbone:
             shutil.copyfile(context.inputs["features"].path / ENCODER, context.folder / ENCODER)
-        save_familiar_bags(context.folder, by_case, job.side, view, compute)
+        save_ood_reference_from_bags(context.folder, by_case, job.side, view, compute)
     # A fold's head keeps no encoder, so it never scores new input.
-    lineage = view.lineage.without_cuttings() if job.backbone and not job.for_use else view.lineage
-    return Outcome(lineage, Training.on(view, store, job.classes, width=width).model_dump(mode="json"))
+    lineage = view.lineage.without_patch_fingerprints() if job.backbone and not job.for_use else view.lineage
+    return TaskResult(lineage, TrainingDetails.on(view, store, job.classes, width=width).model_dump(mode="json"))
 
 
 @torch.no_grad()
@@ -91,8 +89,8 @@ def held_out_logits(
 
 
 def _attention_fitter(
-    model: AttentionPooling, bags: list[Tensor], truth: np.ndarray, fit: FitSettings, context: Context
-) -> Fitter:
+    model: AttentionPooling, bags: list[Tensor], truth: np.ndarray, fit: FitSettings, context: TaskContext
+) -> SupervisedTrainer:
     deviation, model.mean = torch.std_mean(torch.cat(bags), 0)
     model.deviation = deviation + 0.1 * deviation.mean() + 1e-6
     sampler = BalancedSampler(truth, np.arange(len(bags)), context.seed)
@@ -102,7 +100,9 @@ def _attention_fitter(
         drawn = [bags[case][random.integers(len(bags[case]), size=BAG_PATCHES)] for case in chosen]
         return torch.stack(drawn), torch.from_numpy(truth[chosen]).long()
 
-    return Fitter(model.to(context.device), batches, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed)
+    return SupervisedTrainer(
+        model.to(context.device), batches, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed
+    )
 
 
 class PermutationJob(Settings):
@@ -115,10 +115,10 @@ def permutation_task(name: str, features: Task, job: PermutationJob, seed: int) 
     return Task(name, PERMUTE, job, {"features": features, "store": features.inputs["store"]}, seed)
 
 
-def _permute(context: Context, job: PermutationJob) -> Outcome:
-    view = view_of(context.inputs["store"], job.folds)
+def _permute(context: TaskContext, job: PermutationJob) -> TaskResult:
+    view = open_view(context.inputs["store"], job.folds)
     # Every arm's scoring searches these same folds for near copies, which would take ten times as long as the test.
-    patients = [(case, Lineage(own.cases, own.sources, own.patches)) for case, own in patients_in(view)]
+    patients = [(case, Lineage(own.cases, own.sources, own.patches)) for case, own in case_lineages(view)]
     fold_of = {case: job.folds[case_digest(case)] for case, _ in patients}
     for fold in set(fold_of.values()):
         training = Lineage.union(own for case, own in patients if fold_of[case] != fold)
@@ -128,7 +128,7 @@ def _permute(context: Context, job: PermutationJob) -> Outcome:
     bags, truth = labelled_bags(context, view, job.classes)
     means = torch.stack([bag.double().mean(0) for bag in bags.values()]).numpy()
     tested = permutation_test(means, truth, np.array([fold_of[case] for case in bags]), context.seed)
-    return Outcome(view.lineage, tested._asdict() if tested else {})
+    return TaskResult(view.lineage, tested._asdict() if tested else {})
 
 
 POOL = Step("model", _fit, version=1)

@@ -6,35 +6,33 @@ import numpy as np
 from torch import Tensor
 
 from wsi_ipf.core.files import read_json, write_json
-from wsi_ipf.core.progress import Update
+from wsi_ipf.core.progress import ProgressCallback
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.experiment.guard import require_held_out
-from wsi_ipf.pathology.classifiers.clinical.regression import clinical_of
-from wsi_ipf.pathology.classifiers.clinical.tasks import covariates_of
+from wsi_ipf.experiment.leak_guard import require_held_out
+from wsi_ipf.pathology.classifiers.clinical import load_clinical_model, read_saved_covariates
 from wsi_ipf.pathology.classifiers.features import read_bags
-from wsi_ipf.pathology.classifiers.record import Model
-from wsi_ipf.pathology.classifiers.trained import Scores, Trained, slide_means
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import Predictor, Scores, slide_means
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.patients import patients_in
-from wsi_ipf.pathology.store.selection import digests_of, view_of
+from wsi_ipf.pathology.store.cases import case_lineages, hash_case_ids, open_view
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.shelf import Shelf
-from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
+from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
 SCORES = "scores.json"
 
 
 def score_held_out(
-    model: Trained,
+    model: Predictor,
     view: View,
     different_patients: bool,
-    update: Update,
+    update: ProgressCallback,
     bags: Mapping[str, Tensor] | None = None,
     fitted_on: Lineage | None = None,
 ) -> Scores:
     """The one exception: `fitted_on` stands in for the model's lineage, to overlook a leaking arm's generators."""
-    require_held_out(fitted_on or model.model.artifact.lineage, patients_in(view), different_patients)
+    require_held_out(fitted_on or model.model.artifact.lineage, case_lineages(view), different_patients)
     return model.score(view, update, bags)
 
 
@@ -46,30 +44,34 @@ class ScoreJob(Settings):
 
 def score_task(model: Task, cases: Collection[str], different_patients: bool, leaking_generators: bool) -> Task:
     job = ScoreJob(
-        cases=digests_of(cases), different_patients=different_patients, leaking_generators=leaking_generators
+        cases=hash_case_ids(cases), different_patients=different_patients, leaking_generators=leaking_generators
     )
     inputs = {name: source for name, source in model.inputs.items() if name in ("store", "features", "covariates")}
     return Task(f"{model.name}-scores", SCORE, job, {"model": model, **inputs}, model.run_seed)
 
 
-def _score(context: Context, job: ScoreJob) -> Outcome:
-    model, store, features = Model.of(context.inputs["model"]), context.inputs["store"], context.inputs.get("features")
-    view = view_of(store, job.cases)
+def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
+    model, store, features = (
+        SavedModel.of(context.inputs["model"]),
+        context.inputs["store"],
+        context.inputs.get("features"),
+    )
+    view = open_view(store, job.cases)
     bags = read_bags(features, view.by_case()) if features else None
-    fitted_on = view_of(store, model.job.cases).lineage if job.leaking_generators else None
-    clinical = clinical_of(model)
+    fitted_on = open_view(store, model.job.cases).lineage if job.leaking_generators else None
+    clinical = load_clinical_model(model)
     if clinical and not features:
-        require_held_out(model.artifact.lineage, patients_in(view), job.different_patients)
+        require_held_out(model.artifact.lineage, case_lineages(view), job.different_patients)
         scores = _undecided(view, len(model.job.classes.names))
     else:
-        trained = Trained(model, context.device)
+        trained = Predictor(model, context.device)
         scores = score_held_out(trained, view, job.different_patients, context.update, bags, fitted_on)
     if clinical:
-        covariates = covariates_of(context.inputs["covariates"], scores.cases)
+        covariates = read_saved_covariates(context.inputs["covariates"], scores.cases)
         scores = scores._replace(cases=clinical.probabilities(covariates, scores.cases))
     cases = {case: probabilities.tolist() for case, probabilities in scores.cases.items()}
     write_json(context.folder / SCORES, {"patches": scores.patches.tolist(), "cases": cases}, indent=None)
-    return Outcome(model.artifact.lineage, {"patches": len(view)})
+    return TaskResult(model.artifact.lineage, {"patches": len(view)})
 
 
 def _undecided(view: View, classes: int) -> Scores:
@@ -86,22 +88,22 @@ def read_scores(artifact: Artifact) -> Scores:
     return Scores(patches, dict(zip(written["cases"], cases, strict=True)), {})
 
 
-def with_slide_scores(scores: Scores, view: View, task: Task, shelf: Shelf) -> Scores:
+def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: ArtifactCache) -> Scores:
     """Add to a finished task's scores the score that each of its slides would get alone.
 
     They are not kept with the others, as slides can be renamed, and a small model of fixed features takes no time.
     """
-    model = Model.of(shelf.result(task.inputs["model"]))
+    model = SavedModel.of(artifact_cache.result(task.inputs["model"]))
     if model.job.pooling:
-        bags = read_bags(shelf.result(task.inputs["features"]), view.by_case())
-        slides = Trained(model, "cpu").slide_probabilities(view, bags, scores.patches)
+        bags = read_bags(artifact_cache.result(task.inputs["features"]), view.by_case())
+        slides = Predictor(model, "cpu").slide_probabilities(view, bags, scores.patches)
     else:
         slides = slide_means(view, scores.patches)
-    if clinical := clinical_of(model):
+    if clinical := load_clinical_model(model):
         slides = clinical.slide_probabilities(
-            covariates_of(shelf.result(task.inputs["covariates"]), scores.cases), slides
+            read_saved_covariates(artifact_cache.result(task.inputs["covariates"]), scores.cases), slides
         )
     return scores._replace(slides=slides)
 
 
-SCORE = Step("scores", _score, version=1)
+SCORE = Step("scores", _score_fold, version=1)

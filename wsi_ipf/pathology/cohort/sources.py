@@ -1,5 +1,6 @@
-"""Checking each image, and what it will be cut by, before any long work."""
+"""Validate each source image before tiling, and identify it by digests and fingerprints."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,27 +9,36 @@ from typing import NamedTuple
 
 import shapely
 
-from wsi_ipf.core.digests import digest, file_digest
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.digests import digest, sampled_file_digest
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.core.listing import in_a_list
-from wsi_ipf.core.progress import counted
-from wsi_ipf.core.threads import Workers
-from wsi_ipf.pathology.cohort.table import Row
-from wsi_ipf.pathology.slides.annotations import Frame, embedded_regions, read_regions
-from wsi_ipf.pathology.slides.base import Box, Slide
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.core.threads import ThreadPool
+from wsi_ipf.pathology.cohort.table import CohortRow
+from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_embedded_roi, read_roi
+from wsi_ipf.pathology.slides.base import Box, Slide, translate_read_errors
+from wsi_ipf.pathology.slides.canvas import SlideCanvas
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
-from wsi_ipf.pathology.slides.refusals import reading
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tiler import require_brightfield
+from wsi_ipf.workflow.near_duplicates.fingerprints import (
+    TissuePiece,
+    find_tissue_pieces,
+    select_pieces_to_fingerprint,
+    slide_fingerprint,
+)
 
-MIN_CELL_PX, MAX_SIDE_PX = 4, 2_000_000
+MIN_CELL_PX, MAX_SLIDE_SIDE_PX = 4, 2_000_000
 MAX_READY_MADE_PX = 2560  # a little over the paper's patches; a larger picture is taken for a slide
 SQUARE_WITHIN = 1.1
 
+FINGERPRINT_OVERVIEW_PX = 2048  # along the longer side
+
 
 @dataclass(frozen=True)
-class Source:
-    row: Row
+class InspectedImage:
+    row: CohortRow
     digests: tuple[str, ...]  # one for the file, or for each scene that is used
     modified: int
     mpp: float | None = None
@@ -39,56 +49,58 @@ class Source:
     exported_um: float | None = None  # the width that a ready-made patch's export records
 
 
-class Failure(NamedTuple):
+class ImageFailure(NamedTuple):
     """Of a single image."""
 
-    row: Row
+    row: CohortRow
     message: str
-    others: Sequence[Path] = ()  # what the message may name, besides the row's files
+    related_paths: Sequence[Path] = ()  # what the message may name, besides the row's files
 
 
-def messages(failed: Sequence[Failure]) -> list[str]:
+def failure_messages(failed: Sequence[ImageFailure]) -> list[str]:
     return list(dict.fromkeys(failure.message for failure in failed))
 
 
 @dataclass
 class Inspection:
-    rows: Sequence[Row] = ()  # all, whether they can be read or not
-    sources: list[Source] = field(default_factory=list)
-    failed: list[Failure] = field(default_factory=list)
+    rows: Sequence[CohortRow] = ()  # all, whether they can be read or not
+    sources: list[InspectedImage] = field(default_factory=list)
+    failed: list[ImageFailure] = field(default_factory=list)
     classes: set[str] = field(default_factory=set)  # of all regions, in lower case
     notices: list[str] = field(default_factory=list)  # what the user is to be told before cutting
 
     @property
     def failures(self) -> list[str]:
-        return messages(self.failed)
+        return failure_messages(self.failed)
 
 
-def inspect(rows: Sequence[Row], settings: TileSettings, workers: Workers, mpp: float | None = None) -> Inspection:
+def inspect_rows(
+    rows: Sequence[CohortRow], settings: TileSettings, workers: ThreadPool, mpp: float | None = None
+) -> Inspection:
     """`mpp` is for the slides whose pixel size neither their row nor their file gives."""
     inspection = Inspection(rows)
     for row in rows:
         try:
             if (shown := str(row.path.resolve()).encode(errors="replace").decode()) != str(row.path.resolve()):
                 raise SlideError(f"{shown}: its name is not valid UTF-8. Rename it.")
-            with reading(row.path):
+            with translate_read_errors(row.path):
                 modified = row.path.stat().st_mtime_ns
-                plain = Source(row, (file_digest(row.path),), modified)
+                plain = InspectedImage(row, (sampled_file_digest(row.path),), modified)
             if row.ready_made:
                 inspection.sources.append(_inspect_patch(plain))
             else:
                 inspection.sources.append(_inspect_slide(plain, settings, workers, inspection, mpp))
         except SlideError as error:
-            inspection.failed.append(Failure(row, str(error)))
+            inspection.failed.append(ImageFailure(row, str(error)))
     if squeezed := [source.row.path for source in inspection.sources if source.squeezed]:
         inspection.notices.append(
-            f"Squeezing {counted(len(squeezed), 'picture')} to a square patch each, such as {squeezed[0]}. "
+            f"Squeezing {pluralise(len(squeezed), 'picture')} to a square patch each, such as {squeezed[0]}. "
             "To cut them as slides, give their pixel size with --mpp."
         )
     return inspection
 
 
-def _inspect_patch(plain: Source) -> Source:
+def _inspect_patch(plain: InspectedImage) -> InspectedImage:
     path = plain.row.path
     if plain.row.roi:
         raise SlideError(f"{path}: a ready-made patch takes no regions. Give it --mpp, or an `mpp` in the table.")
@@ -104,14 +116,18 @@ def _inspect_patch(plain: Source) -> Source:
 
 
 def _inspect_slide(
-    plain: Source, settings: TileSettings, workers: Workers, inspection: Inspection, default_mpp: float | None
-) -> Source:
+    plain: InspectedImage,
+    settings: TileSettings,
+    workers: ThreadPool,
+    inspection: Inspection,
+    default_mpp: float | None,
+) -> InspectedImage:
     row = plain.row
     with open_slide(row.path, row.scene, settings.czi_colour) as slide:
-        if slide.unusable:
-            raise SlideError(f"{row.path}: {slide.unusable}.")
-        if max(slide.width, slide.height) > MAX_SIDE_PX:
-            raise SlideError(f"{row.path}: is over the limit of {MAX_SIDE_PX:,} pixels a side. Check the file.")
+        if slide.unusable_reason:
+            raise SlideError(f"{row.path}: {slide.unusable_reason}.")
+        if max(slide.width, slide.height) > MAX_SLIDE_SIDE_PX:
+            raise SlideError(f"{row.path}: is over the limit of {MAX_SLIDE_SIDE_PX:,} pixels a side. Check the file.")
         mpp = row.mpp or slide.mpp or default_mpp
         cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
         if cell_px is None:
@@ -129,26 +145,26 @@ def _inspect_slide(
             )
         digests = content_digests(slide, plain.digests[0])
         regions = _regions(slide, row.roi, settings, inspection) if row.roi else None
-        return Source(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
+        return InspectedImage(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
 
 
 def content_digests(slide: Slide, of_file: str) -> tuple[str, ...]:
     identity = digest(slide.identity) if slide.identity else of_file
-    if slide.separate_scenes:  # version 0.1 read the largest image alone, and its models know it by the file
+    if slide.has_separate_scenes:  # version 0.1 read the largest image alone, and its models know it by the file
         largest = largest_scene(slide)
-        return tuple(identity if scene == largest else digest(identity, scene) for scene in slide.scenes_shown)
-    return tuple(digest(identity, scene) for scene in slide.scenes_shown) or (identity,)
+        return tuple(identity if scene == largest else digest(identity, scene) for scene in slide.selected_scenes)
+    return tuple(digest(identity, scene) for scene in slide.selected_scenes) or (identity,)
 
 
 def largest_scene(slide: Slide) -> int:
     return max(slide.scenes, key=lambda scene: slide.scenes[scene].width * slide.scenes[scene].height)
 
 
-def frame_of(slide: Slide) -> Frame:
+def make_annotation_frame(slide: Slide) -> AnnotationFrame:
     def whole(box: Box) -> tuple[int, int, int, int]:
         return int(box.x), int(box.y), int(box.width), int(box.height)
 
-    return Frame(
+    return AnnotationFrame(
         slide.width,
         slide.height,
         slide.mpp,
@@ -160,18 +176,18 @@ def frame_of(slide: Slide) -> Frame:
 
 
 def _regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspection) -> shapely.Geometry:
-    frame = replace(frame_of(slide), classes_met=inspection.classes)
+    frame = replace(make_annotation_frame(slide), seen_classes=inspection.classes)
     if slide.graphics_xml and path.samefile(slide.path):
-        regions = embedded_regions(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
+        regions = read_embedded_roi(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
     else:
-        regions = read_regions(path, frame, settings.roi_include, settings.roi_exclude)
+        regions = read_roi(path, frame, settings.roi_include, settings.roi_exclude)
     if frame.open_lines:
-        skipped = counted(len(frame.open_lines), "open line")
+        skipped = pluralise(len(frame.open_lines), "open line")
         inspection.notices.append(f"{path}: skipped {skipped}. If one is an outline, join its ends.")
     return regions
 
 
-def class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[str]:
+def roi_class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[str]:
     """Region classes that choose nothing. Those `in_use` chose on other slides, so these need not have them."""
     known = inspection.classes | {name.strip().casefold() for name in in_use}
     unknown = [name for name in (*settings.roi_include, *settings.roi_exclude) if name.strip().casefold() not in known]
@@ -179,14 +195,14 @@ def class_problems(inspection: Inspection, settings: TileSettings, in_use: Seque
         return ["it has no regions for --roi-include or --roi-exclude to choose from; give a `roi` column or --roi"]
     if not inspection.classes:  # no region file could be read, and each is named as a failure
         return []
-    found = in_a_list(sorted(inspection.classes))
+    found = join_names(sorted(inspection.classes))
     return [
         f"no region file has the class {name} (the classes are {found}); check --roi-include and --roi-exclude"
         for name in unknown
     ]
 
 
-def duplicate_problems(sources: Sequence[Source]) -> list[str]:
+def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[str]:
     """One image under two cases, by content and whatever its name; or one file listed twice."""
     by_content = defaultdict(list)
     for source in sources:
@@ -197,11 +213,31 @@ def duplicate_problems(sources: Sequence[Source]) -> list[str]:
         if len(rows) == 1:
             continue
         cases = sorted({row.case for row in rows} - {""})
-        places = in_a_list(f"{row.place}: {row.path.name}" if row.line else row.place for row in rows)
+        places = join_names(f"{row.place}: {row.path.name}" if row.line else row.place for row in rows)
         if len(cases) > 1:
             problems.append(
-                f"the same image is under cases {in_a_list(cases, before_last=' and ')} ({places}); keep it under one"
+                f"the same image is under cases {join_names(cases, before_last=' and ')} ({places}); keep it under one"
             )
         elif len({row.path.resolve() for row in rows}) < len(rows):
             problems.append(f"the same file is listed twice ({places}); list it once")
     return list(dict.fromkeys(problems))
+
+
+def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> list[str | None]:
+    """Of all its tissue, and of each large piece that this shows too coarsely."""
+    pieces = []
+    for image in slide.image_bounds:
+        left, top = math.ceil(image.x / downsample), math.ceil(image.y / downsample)
+        right, bottom = int((image.x + image.width) / downsample), int((image.y + image.height) / downsample)
+        if (part := overview[top:bottom, left:right]).size:
+            pieces += [
+                piece.transformed(left * downsample, top * downsample, downsample) for piece in find_tissue_pieces(part)
+            ]
+    close_ups = (_read_tissue_piece(slide, piece) for piece in select_pieces_to_fingerprint(pieces, downsample))
+    return [slide_fingerprint(overview), *map(slide_fingerprint, close_ups)]
+
+
+def _read_tissue_piece(slide: Slide, piece: TissuePiece) -> Pixels:
+    canvas = SlideCanvas(slide, piece.shrink)
+    left, top, right, bottom = (round(edge / canvas.downsample) for edge in piece[:4])
+    return canvas.read(left, top, right - left, bottom - top)

@@ -8,25 +8,25 @@ from os.path import exists
 from pathlib import Path
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.files import locate
-from wsi_ipf.core.listing import in_a_list
-from wsi_ipf.core.names import usual_spellings
-from wsi_ipf.core.tables import NO_VALUE, Record, composed, read_table, write_csv
-from wsi_ipf.experiment.cases import Labelled, case_problems
+from wsi_ipf.core.files import resolve_user_path
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import normalise_unicode, preferred_spellings
+from wsi_ipf.core.tables import NO_VALUE_PATTERN, TableRecord, read_table, write_csv
+from wsi_ipf.experiment.cases import HasCaseAndLabel, case_problems
 from wsi_ipf.pathology.slides.base import MPP_RANGE
-from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, are_tiff_patches
+from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, is_tiff_patch_set
 
 OPTIONAL_COLUMNS = ("roi", "mpp", "scene", "site", "fold", "findings")
-OWN_COLUMNS = ("case", "label", "path", *OPTIONAL_COLUMNS)
-SEVERAL = " | "  # between the values of a cell on which a patient's rows disagree
+COHORT_COLUMNS = ("case", "label", "path", *OPTIONAL_COLUMNS)
+VALUE_SEPARATOR = " | "  # between the values of a cell on which a patient's rows disagree
 NO_PATH = "(row {})"
 NO_CASE = "(no case)"  # begins the case of labelled images whose patients are unknown
 
-Place = tuple[str, int | None]  # an image's file, resolved, and its scene
+ImageKey = tuple[str, int | None]  # an image's file, resolved, and its scene
 
 
 @dataclass(frozen=True)
-class Row:
+class CohortRow:
     """One slide, or one ready-made patch. Without a case, it becomes a case of its own."""
 
     path: Path
@@ -40,11 +40,11 @@ class Row:
     line: int | None = None
     table: Path | None = None  # that lists it, resolved
     findings: Path | None = None  # a region file whose classes are findings
-    others: tuple[tuple[str, str], ...] = ()  # the name and cell of each other column, such as age
-    tiff_patch: bool = False  # see `with_tiff_patches`
+    extra_columns: tuple[tuple[str, str], ...] = ()  # the name and cell of each other column, such as age
+    tiff_patch: bool = False  # see `flag_tiff_patches`
 
     @cached_property
-    def image(self) -> Place:
+    def image(self) -> ImageKey:
         return str(self.path.resolve()), self.scene
 
     @property
@@ -56,7 +56,7 @@ class Row:
         return f"row {self.line}" if self.line else str(self.path)
 
 
-def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[Row], list[str]]:
+def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[CohortRow], list[str]]:
     """The table's rows, and every problem that the table alone reveals."""
     required = ("case", "label", "path") if labelled else ("case", "path")
     records = read_table(path, required, ("label", *OPTIONAL_COLUMNS), others=True)
@@ -64,27 +64,29 @@ def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> 
         raise InputError(f"{path}: has no rows under its header. Add a row for each slide.")
     problems: list[str] = []
     resolved = path.resolve()
-    rows = in_usual_spellings([replace(_parse(r, path.parent, required, problems), table=resolved) for r in records])
-    rows = with_tiff_patches(rows)
-    return rows, problems + missing_files(rows if check_files else []) + case_problems(rows) + region_problems(rows)
+    rows = unify_row_spellings([replace(_parse(r, path.parent, required, problems), table=resolved) for r in records])
+    rows = flag_tiff_patches(rows)
+    return rows, problems + missing_file_problems(rows if check_files else []) + case_problems(rows) + _roi_problems(
+        rows
+    )
 
 
-def in_usual_spellings(rows: Sequence[Row]) -> list[Row]:
+def unify_row_spellings(rows: Sequence[CohortRow]) -> list[CohortRow]:
     """With one spelling for each label, site and fold."""
-    labels = usual_spellings(row.label for row in rows)
-    sites = usual_spellings(row.site for row in rows)
-    folds = usual_spellings(row.fold for row in rows)
+    labels = preferred_spellings(row.label for row in rows)
+    sites = preferred_spellings(row.site for row in rows)
+    folds = preferred_spellings(row.fold for row in rows)
     return [replace(row, label=labels[row.label], site=sites[row.site], fold=folds[row.fold]) for row in rows]
 
 
-def with_tiff_patches(rows: Sequence[Row]) -> list[Row]:
+def flag_tiff_patches(rows: Sequence[CohortRow]) -> list[CohortRow]:
     """Return the rows with their TIFF files marked as ready-made patches, unless any row is a slide."""
-    if any(row.mpp or row.roi for row in rows) or not are_tiff_patches([row.path for row in rows]):
+    if any(row.mpp or row.roi for row in rows) or not is_tiff_patch_set([row.path for row in rows]):
         return list(rows)
     return [replace(row, tiff_patch=True) for row in rows]
 
 
-def caseless_problems(images: Iterable[Labelled]) -> list[str]:
+def missing_case_problems(images: Iterable[HasCaseAndLabel]) -> list[str]:
     """For what is to be scored by case."""
     if labels := sorted({image.label for image in images if image.case.startswith(NO_CASE)}):
         return [
@@ -94,15 +96,15 @@ def caseless_problems(images: Iterable[Labelled]) -> list[str]:
     return []
 
 
-def _parse(record: Record, folder: Path, required: Sequence[str], problems: list[str]) -> Row:
+def _parse(record: TableRecord, folder: Path, required: Sequence[str], problems: list[str]) -> CohortRow:
     cells, place = record.cells, f"row {record.line}"
     problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
 
-    if NO_VALUE.fullmatch(cells["case"]):  # the rows of all such patients would become one case
+    if NO_VALUE_PATTERN.fullmatch(cells["case"]):  # the rows of all such patients would become one case
         problems.append(f"{place}: `case` is {cells['case']!r}; give the patient's id")
 
     def file(column: str) -> Path | None:
-        return locate(folder, cells[column]) if cells[column] else None
+        return resolve_user_path(folder, cells[column]) if cells[column] else None
 
     def number(column: str, acceptable: Callable[[float], bool], wanted: str) -> float | None:
         if not cells[column]:
@@ -118,9 +120,9 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
     low, high = MPP_RANGE
     mpp = number("mpp", lambda value: low <= value <= high, f"microns per pixel, from {low} to {high:g}")
     scene = number("scene", float.is_integer, "a scene number as `wsi-ipf info` lists it")
-    case, label, site = (composed(cells[name]) for name in ("case", "label", "site"))
+    case, label, site = (normalise_unicode(cells[name]) for name in ("case", "label", "site"))
     path = file("path") or folder / NO_PATH.format(record.line)
-    return Row(
+    return CohortRow(
         path,
         case,
         label,
@@ -131,11 +133,11 @@ def _parse(record: Record, folder: Path, required: Sequence[str], problems: list
         fold=cells["fold"],
         line=record.line,
         findings=file("findings"),
-        others=tuple((name, cell) for name, cell in cells.items() if name not in OWN_COLUMNS),
+        extra_columns=tuple((name, cell) for name, cell in cells.items() if name not in COHORT_COLUMNS),
     )
 
 
-def missing_files(rows: Iterable[Row]) -> list[str]:
+def missing_file_problems(rows: Iterable[CohortRow]) -> list[str]:
     return [
         f"{row.place}: {path} does not exist; `{column}` is relative to the table"
         for row in rows
@@ -144,23 +146,23 @@ def missing_files(rows: Iterable[Row]) -> list[str]:
     ]
 
 
-def region_problems(rows: Sequence[Row]) -> list[str]:
+def _roi_problems(rows: Sequence[CohortRow]) -> list[str]:
     slides = [row for row in rows if row.roi or not row.ready_made]
     without = [row.place for row in slides if not row.roi]
     if 0 < len(without) < len(slides):
-        return [f"only some slides have regions (not {in_a_list(without)}); give `roi` for all or for none"]
+        return [f"only some slides have regions (not {join_names(without)}); give `roi` for all or for none"]
     return []
 
 
-def require_new(*paths: Path) -> None:
+def require_new_files(*paths: Path) -> None:
     for path in paths:
         if path.exists():
             raise InputError(f"{path}: exists and would be overwritten. Delete it, or choose another -o.")
 
 
-def write_cohort(path: Path, rows: Sequence[Row]) -> None:
+def write_cohort(path: Path, rows: Sequence[CohortRow]) -> None:
     optional = [name for name in OPTIONAL_COLUMNS if any(getattr(row, name) not in (None, "") for row in rows)]
-    others = list(dict.fromkeys(name for row in rows for name, _ in row.others))
+    others = list(dict.fromkeys(name for row in rows for name, _ in row.extra_columns))
 
     def cell(value: object) -> object:
         if not isinstance(value, Path):
@@ -169,7 +171,7 @@ def write_cohort(path: Path, rows: Sequence[Row]) -> None:
 
     own = ("case", "label", "path", *optional)
     table = (
-        [*(cell(getattr(row, name)) for name in own), *map(dict(row.others).get, others)]
-        for row in in_usual_spellings(rows)
+        [*(cell(getattr(row, name)) for name in own), *map(dict(row.extra_columns).get, others)]
+        for row in unify_row_spellings(rows)
     )
     write_csv(path, (*own, *others), table)

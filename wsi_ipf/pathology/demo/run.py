@@ -1,4 +1,4 @@
-"""Drawing a cohort and running a study on it."""
+"""The `demo` command: draw a cohort, run a study on it, and map its findings."""
 
 from pathlib import Path
 from typing import Any
@@ -7,26 +7,23 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from classify.metrics import auc
-from wsi_ipf.core.digests import digest
+from classify.metrics import roc_auc
 from wsi_ipf.core.progress import SILENT, Reporter
-from wsi_ipf.core.tables import write_csv
-from wsi_ipf.core.threads import Workers
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.hub import WeightsError
-from wsi_ipf.experiment.results import Results
-from wsi_ipf.pathology.demo.drawing import FIBROSIS, MPP, draw_lung, write_svs
-from wsi_ipf.pathology.demo.findings import OUTLINED, show_findings, write_outlines
+from wsi_ipf.experiment.results import REPORT_HTML, Results
+from wsi_ipf.pathology.cohort.table import read_cohort, write_cohort
+from wsi_ipf.pathology.demo.slides import MASK_DOWNSAMPLE, draw_cohort, fibrosis_mask_path
+from wsi_ipf.pathology.findings.discover import PAGE, discover_findings
+from wsi_ipf.pathology.findings.request import STORE
+from wsi_ipf.pathology.findings.study import study_findings
 from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.study.run import NAMES, run_study
-from wsi_ipf.pathology.synthesis.generators import pretrained_networks
-from wsi_ipf.workflow.artifacts import write_manifest
-from wsi_ipf.workflow.folders import building, claimed, is_finished
+from wsi_ipf.pathology.synthesis.training import find_critic_networks
+from wsi_ipf.workflow.folders import claim_folder
 
 CASES_PER_LABEL = 8
 SLIDES = "slides"
-TRUTH_DOWNSAMPLE = 16
-DRAWING_VERSION = 2
 # To keep to a few minutes, it has fewer folds and lighter classifiers than the quick preset.
 SETTINGS: dict[str, Any] = {
     "folds": 3,
@@ -37,15 +34,18 @@ SETTINGS: dict[str, Any] = {
     "drawn": True,
 }
 
+FINDINGS, CLUSTERS, TABLE = "findings", "clusters", "findings.csv"
+MAPPED_SLIDES = 7  # the last has no outlines
+
 
 def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Results:
     """Draw lung-like slides into `output/slides`, run a quick study on them, and map their findings."""
     output, recipe, pretrained = Path(output), StudyRecipe.load("quick", None), True
-    with claimed(output, "study", (SLIDES, *NAMES)):
+    with claim_folder(output, "study", (SLIDES, *NAMES)):
         table = draw_cohort(output / SLIDES, CASES_PER_LABEL, reporter)
     try:
         find_backbone(recipe.backbones[0], recipe.input_px)
-        pretrained_networks(recipe)
+        find_critic_networks(recipe)
     except WeightsError:
         reporter.say(
             "ImageNet weights could not be had, so the demo goes on from random weights. A study would stop here."
@@ -53,7 +53,7 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
         pretrained = False
     settings = {"preset": "quick", "pretrained": pretrained, "backbones": recipe.backbones, **SETTINGS}
     results = run_study(table, output, arms=[*recipe.arms, "findings"], reporter=reporter, **settings)
-    show_findings(table, output, settings, reporter)
+    run_findings_demo(table, output, settings, reporter)
     fibrotic, spared, area = fibrosis_scores(results.patches[results.patches["arm"] == "gan"], output / SLIDES)
     reporter.say(
         f"Within the drawn IPF slides, the overlays average {fibrotic:.2f} on fibrosis and {spared:.2f} on spared lung "
@@ -62,52 +62,24 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
     return results
 
 
-def draw_cohort(folder: Path | str, per_label: int, reporter: Reporter = SILENT) -> Path:
-    """Write the slides, a mask of each one's fibrosis, outlines of the first few, and their table, which it returns."""
-    folder, key = Path(folder), digest("drawn", DRAWING_VERSION, per_label)
-    rows = [
-        (f"{number + 1:02d}", "non-IPF" if number % 2 else "IPF", f"drawn-{number + 1:02d}.svs", _outlines(number))
-        for number in range(2 * per_label)
-    ]
-    if not is_finished(folder, key):
-        with (
-            building(folder, key) as partial,
-            Workers(2) as workers,
-            reporter.working(f"Drawing {len(rows)} slides") as update,
-        ):
-
-            def draw(row: tuple[str, str, str, str]) -> None:
-                case, label, name, outlines = row
-                pixels, findings = draw_lung(label == "IPF", int(case))
-                write_svs(partial / name, pixels, MPP)
-                fibrosis = findings[FIBROSIS][::TRUTH_DOWNSAMPLE, ::TRUTH_DOWNSAMPLE]
-                Image.fromarray(fibrosis).save(_truth(partial, Path(name).stem))
-                if outlines:
-                    write_outlines(partial / outlines, findings)
-
-            for done, _ in enumerate(workers.stream(draw, rows), 1):
-                update(done, len(rows))
-            write_csv(partial / "cohort.csv", ("case", "label", "path", "findings"), rows)
-            write_manifest(partial, "drawn cohort", key)
-    return folder / "cohort.csv"
-
-
-def _outlines(number: int) -> str:
-    return f"drawn-{number + 1:02d}.geojson" if number < OUTLINED else ""
-
-
-def _truth(folder: Path, slide: str) -> Path:
-    return folder / f"{slide}.fibrosis.png"
-
-
 def fibrosis_scores(patches: pd.DataFrame, slides: Path) -> tuple[float, float, float | None]:
     """Within IPF slides: the mean score of patches that are mostly fibrosis, that of the rest, and the AUC."""
     fibrotic, scores = [], []
     for slide, rows in patches[patches["label"] == "IPF"].groupby("slide"):
-        with Image.open(_truth(slides, slide)) as image:
+        with Image.open(fibrosis_mask_path(slides, slide)) as image:
             truth = np.asarray(image)
-        for x, y, size in (rows[["x", "y", "size"]] // TRUTH_DOWNSAMPLE).itertuples(index=False):
+        for x, y, size in (rows[["x", "y", "size"]] // MASK_DOWNSAMPLE).itertuples(index=False):
             fibrotic.append(truth[y : y + size, x : x + size].mean() >= 0.5)
         scores += list(rows["probability"])
     mostly, values = np.array(fibrotic), np.array(scores)
-    return float(values[mostly].mean()), float(values[~mostly].mean()), auc(mostly, values)
+    return float(values[mostly].mean()), float(values[~mostly].mean()), roc_auc(mostly, values)
+
+
+def run_findings_demo(cohort: Path, output: Path, settings: dict[str, Any], reporter: Reporter) -> None:
+    rows, _ = read_cohort(cohort)
+    write_cohort(table := cohort.with_name(TABLE), rows[:MAPPED_SLIDES])
+    mapped = study_findings(table, output / FINDINGS, reporter=reporter, **settings)
+    discover_findings(output / FINDINGS / STORE, output / CLUSTERS, clusters=8, reporter=reporter, **settings)
+    assert mapped.metrics
+    reporter.say(f"Findings: {mapped.metrics['finding'][0]} The maps are in {mapped.path / REPORT_HTML}")
+    reporter.say(f"Clusters that were found without outlines are in {output / CLUSTERS / PAGE}")

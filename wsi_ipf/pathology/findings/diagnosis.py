@@ -12,73 +12,75 @@ from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.features import BAGS
-from wsi_ipf.pathology.classifiers.record import ModelJob, Purpose, Training
+from wsi_ipf.pathology.classifiers.model import ModelJob, TrainingDetails, TrainingSpec
 from wsi_ipf.pathology.findings.features import SquareFeatures
-from wsi_ipf.pathology.findings.record import FinderJob, FindingsModel
-from wsi_ipf.pathology.squares.finder import FINDER, SQUARE_ENCODER, Finder, counts_by_patch
-from wsi_ipf.pathology.store.selection import view_of
-from wsi_ipf.workflow.artifacts import Artifact
+from wsi_ipf.pathology.findings.model import FindingsJob, FindingsModel
+from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER, SquareClassifier, counts_by_patch
+from wsi_ipf.pathology.store.cases import open_view
+from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.records import Record
-from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
+from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
 
-class Weights(Record):
+class FindingWeights(Record):
     """Part of a diagnosing model's details."""
 
     # By finding, for each class: its log odds against the others, for one deviation of the share among training cases.
     finding_weights: dict[str, list[float]]
 
 
-def diagnosis_task(name: str, finder: Task, purpose: Purpose) -> Task:
+def diagnosis_task(name: str, finder: Task, spec: TrainingSpec) -> Task:
     """`finder` fits the findings model, on the same training cases."""
-    assert isinstance(finder.settings, FinderJob)
+    assert isinstance(finder.settings, FindingsJob)
     store, seed = finder.inputs["store"], finder.run_seed
     counts = Task(f"{finder.name}-counts", COUNT, Settings(), {"finder": finder, **finder.inputs}, seed)
     backbone, marks = finder.settings.backbone, finder.settings.marks
-    job = ModelJob(**purpose.job_fields(store), backbone=backbone, marks=marks, pooling="shares")
+    job = ModelJob(**spec.job_fields(store), backbone=backbone, marks=marks, pooling="shares")
     return Task(name, DIAGNOSE, job, {"features": counts, "finder": finder, "store": store}, seed)
 
 
-def _count(context: Context, job: Settings) -> Outcome:
+def _count(context: TaskContext, job: Settings) -> TaskResult:
     """Each case's bag holds, for each patch, its squares of each finding. No label is read."""
     model = FindingsModel.of(context.inputs["finder"])
-    features, finder = SquareFeatures(context.inputs["store"], context.inputs["squares"]), Finder.load(model.path)
+    features, finder = (
+        SquareFeatures(context.inputs["store"], context.inputs["squares"]),
+        SquareClassifier.load(model.path),
+    )
     cases, bags = features.store.view().by_case(), {}
     for case, view in cases.items():
         calls = [features.calls(entry, finder) for entry in view.entries]
         bags[case_digest(case)] = counts_by_patch(calls, len(model.job.findings))
         context.update(len(bags), len(cases))
     (context.folder / BAGS).write_bytes(save(bags))
-    return Outcome(model.artifact.lineage, {})
+    return TaskResult(model.artifact.lineage, {})
 
 
-def _diagnose(context: Context, job: ModelJob) -> Outcome:
+def _diagnose(context: TaskContext, job: ModelJob) -> TaskResult:
     import torch
 
     from classify.pooling import SharePooling
     from wsi_ipf.pathology.classifiers.pooled import labelled_bags
-    from wsi_ipf.pathology.classifiers.trained import WEIGHTS
+    from wsi_ipf.pathology.classifiers.predictor import WEIGHTS
     from wsi_ipf.workflow.training import save_state
 
     store, finder = context.inputs["store"], FindingsModel.of(context.inputs["finder"])
-    view, width, classes = view_of(store, job.cases), len(finder.job.findings), len(job.classes.names)
+    view, width, classes = open_view(store, job.cases), len(finder.job.findings), len(job.classes.names)
     bags, truth = labelled_bags(context, view, job.classes)
     model = SharePooling(width, classes)
     model.fit(list(bags.values()), truth)
     save_state(model.state_dict(), context.folder / WEIGHTS)
-    for name in (FINDER, SQUARE_ENCODER) if job.for_use else ():
+    for name in (SQUARE_CLASSIFIER, SQUARE_ENCODER) if job.for_use else ():
         shutil.copyfile(finder.path / name, context.folder / name)
 
-    deviations = torch.cat([model.pooled(bag[None]) for bag in bags.values()]).std(0).numpy()
+    deviations = torch.cat([model.pool(bag[None]) for bag in bags.values()]).std(0).numpy()
     slopes = np.vstack([np.zeros(width), model.linear.weight.detach().numpy()]) * deviations
     against_others = (slopes - slopes.mean(0)) * classes / (classes - 1)
-    weights = Weights(finding_weights=dict(zip(finder.findings, against_others.T.tolist(), strict=False)))
-    details = Training.on(view, store, job.classes, width=width).model_dump(mode="json") | weights.model_dump()
-    return Outcome(Lineage.union([view.lineage, finder.artifact.lineage]), details)
+    weights = FindingWeights(finding_weights=dict(zip(finder.findings, against_others.T.tolist(), strict=False)))
+    details = TrainingDetails.on(view, store, job.classes, width=width).model_dump(mode="json") | weights.model_dump()
+    return TaskResult(Lineage.union([view.lineage, finder.artifact.lineage]), details)
 
 
-class Diagnosed(NamedTuple):
+class FoldDiagnosis(NamedTuple):
     """One fold's artifacts, and its held-out cases."""
 
     model: Artifact
@@ -86,9 +88,11 @@ class Diagnosed(NamedTuple):
     cases: Sequence[str]
 
 
-def drivers(folds: Sequence[Diagnosed], classes: Classes, class_of: Mapping[str, str]) -> list[dict[str, Any]]:
+def finding_importances(
+    folds: Sequence[FoldDiagnosis], classes: Classes, class_of: Mapping[str, str]
+) -> list[dict[str, Any]]:
     """For each finding, the weightiest first: its mean held-out share in each class, and its weight for each."""
-    weights = [fold.model.details_as(Weights).finding_weights for fold in folds]
+    weights = [fold.model.details_as(FindingWeights).finding_weights for fold in folds]
     held_out: dict[str, object] = {}
     for fold in folds:
         bags = load_file(fold.counts.path / BAGS)

@@ -11,16 +11,15 @@ import shapely
 
 from wsi_ipf.core.arrays import Ints
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import SlideError, refuse
-from wsi_ipf.core.listing import in_a_list
-from wsi_ipf.core.names import canonical, usual_spellings
-from wsi_ipf.core.tables import composed
-from wsi_ipf.pathology.cohort.sources import Source, frame_of
-from wsi_ipf.pathology.cohort.table import Place
-from wsi_ipf.pathology.slides.annotations import drawn_regions
-from wsi_ipf.pathology.slides.annotations.regions import IGNORED_CLASS, NO_CLASS, Region
+from wsi_ipf.core.errors import SlideError, raise_if_problems
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
+from wsi_ipf.pathology.cohort.sources import InspectedImage, make_annotation_frame
+from wsi_ipf.pathology.cohort.table import ImageKey
+from wsi_ipf.pathology.slides.annotations import read_annotations
+from wsi_ipf.pathology.slides.annotations.geometry import IGNORED_CLASS, UNCLASSIFIED, SlideAnnotation
 from wsi_ipf.pathology.slides.formats import open_slide
-from wsi_ipf.pathology.squares.lattice import Squares
+from wsi_ipf.pathology.squares.grid import SquareGrid
 from wsi_ipf.pathology.store import Entry
 
 MAX_FINDINGS = 20
@@ -34,10 +33,10 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outlined:
+class CohortOutlines:
     """A cohort's outlines. An image without any is not listed."""
 
-    by_image: Mapping[Place, Sequence[Outline]]
+    by_image: Mapping[ImageKey, Sequence[Outline]]
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -45,12 +44,14 @@ class Outlined:
         names = {outline.finding for outlines in self.by_image.values() for outline in outlines}
         return sorted(filter(None, names), key=str.casefold)
 
-    def digest_of(self, image: Place) -> str:
+    def digest_of(self, image: ImageKey) -> str:
         return digest(sorted((finding or "", shape.wkb_hex) for finding, shape in self.by_image[image]))
 
-    def on(self, entries: Sequence[Entry]) -> "Outlined":
+    def on(self, entries: Sequence[Entry]) -> "CohortOutlines":
         """Without the images that gave no patches."""
-        return Outlined({e.image: self.by_image[e.image] for e in entries if e.image in self.by_image}, self.notices)
+        return CohortOutlines(
+            {e.image: self.by_image[e.image] for e in entries if e.image in self.by_image}, self.notices
+        )
 
 
 def image_digest(entry: Entry) -> str:
@@ -58,9 +59,9 @@ def image_digest(entry: Entry) -> str:
     return digest(entry.sources)
 
 
-def read_outlines(sources: Sequence[Source], ignored: Sequence[str]) -> tuple[Outlined, list[str]]:
+def read_outlines(sources: Sequence[InspectedImage], ignored: Sequence[str]) -> tuple[CohortOutlines, list[str]]:
     """With every problem. Classes that are `ignored` count as not drawn."""
-    drawn: dict[Place, list[Region]] = {}
+    drawn: dict[ImageKey, list[SlideAnnotation]] = {}
     problems, notices = [], []
     for row in (source.row for source in sources if source.row.findings):
         assert row.findings
@@ -72,17 +73,17 @@ def read_outlines(sources: Sequence[Source], ignored: Sequence[str]) -> tuple[Ou
             try:
                 with open_slide(row.path, row.scene) as slide:
                     embedded = slide.graphics_xml if row.findings.samefile(row.path) else None
-                    drawn[row.image] = drawn_regions(row.findings, frame_of(slide), embedded)
+                    drawn[row.image] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
             except SlideError as error:
                 problems.append(f"{row.place}: {error}")
-    spelling = usual_spellings(_class_of(region) for regions in drawn.values() for region in regions)
-    met, unwanted = set(map(canonical, spelling)), set(map(canonical, ignored))
+    spelling = preferred_spellings(_class_of(region) for regions in drawn.values() for region in regions)
+    met, unwanted = set(map(canonical_name, spelling)), set(map(canonical_name, ignored))
     if spelling and not problems:
         problems += [
-            f"no outline has the class {name} (the classes are {in_a_list(sorted(set(spelling.values())))}); "
+            f"no outline has the class {name} (the classes are {join_names(sorted(set(spelling.values())))}); "
             "check findings.ignore"
             for name in ignored
-            if canonical(name) not in met
+            if canonical_name(name) not in met
         ]
     by_image = {}
     for image, regions in drawn.items():
@@ -92,22 +93,22 @@ def read_outlines(sources: Sequence[Source], ignored: Sequence[str]) -> tuple[Ou
             by_image[image] = outlines + [Outline(None, s) for name, s in named if name.casefold() == IGNORED_CLASS]
         else:
             notices.append(f"{image[0]}: its `findings` file outlines no finding, so it teaches nothing.")
-    if NO_CLASS in spelling:
+    if UNCLASSIFIED in spelling:
         notices.append("Outlines without a class are passed over.")
-    outlined = Outlined(by_image, notices)
-    return outlined, problems + too_many(outlined.findings)
+    outlined = CohortOutlines(by_image, notices)
+    return outlined, problems + finding_count_problems(outlined.findings)
 
 
-def outlines_for_diagnosis(sources: Sequence[Source], ignored: Sequence[str], cohort: Path) -> Outlined:
+def outlines_for_diagnosis(sources: Sequence[InspectedImage], ignored: Sequence[str], cohort: Path) -> CohortOutlines:
     """For a study's arm, which cannot do without."""
     outlined, problems = read_outlines(sources, ignored)
     if not (outlined.by_image or problems):
         problems.append("the findings arm needs outlines; give a cohort table with region files in a `findings` column")
-    refuse(problems, cohort)
+    raise_if_problems(problems, cohort)
     return outlined
 
 
-def too_many(findings: Sequence[str]) -> list[str]:
+def finding_count_problems(findings: Sequence[str]) -> list[str]:
     if len(findings) <= MAX_FINDINGS:
         return []
     return [
@@ -116,17 +117,19 @@ def too_many(findings: Sequence[str]) -> list[str]:
     ]
 
 
-def _class_of(region: Region) -> str:
+def _class_of(region: SlideAnnotation) -> str:
     """ImageScope's layers often have no name, and the class then stands with the region."""
-    return composed(next((name for name in region.classes if not UNNAMED_LAYER.fullmatch(name)), region.classes[0]))
+    return normalise_unicode(
+        next((name for name in region.classes if not UNNAMED_LAYER.fullmatch(name)), region.classes[0])
+    )
 
 
 def _is_finding(name: str, unwanted: set[str]) -> bool:
     """QuPath marks the classes that it leaves out of measurements with a star, as in Region*."""
-    return name != NO_CLASS and not name.endswith("*") and canonical(name) not in unwanted
+    return name != UNCLASSIFIED and not name.endswith("*") and canonical_name(name) not in unwanted
 
 
-def painted(squares: Squares, outlines: Sequence[Outline], findings: Sequence[str]) -> Ints:
+def rasterise_outlines(squares: SquareGrid, outlines: Sequence[Outline], findings: Sequence[str]) -> Ints:
     """The number of the finding at each square's centre. The smaller outline wins, as a focus lies within fibrosis.
 
     An image whose outlines all miss its tissue is left out whole, or all of it would pass for `other`.

@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from classify.multiclass import Agreement
-from classify.resampling import share_over_cases
+from classify.intervals import bootstrap_ratio
+from classify.metrics import MulticlassMetrics
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.core.progress import counted
-from wsi_ipf.experiment.results_table import Result
-from wsi_ipf.pathology.findings.mapped import MappedImage
-from wsi_ipf.pathology.findings.outlines import UNOUTLINED, Outlined, painted
-from wsi_ipf.pathology.findings.record import OTHER
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.experiment.results import ResultRow
+from wsi_ipf.pathology.findings.maps import MappedImage
+from wsi_ipf.pathology.findings.model import OTHER
+from wsi_ipf.pathology.findings.outlines import UNOUTLINED, CohortOutlines, rasterise_outlines
 
 LARGE_ERROR = 0.1  # of a share
 FEW_CASES = 3
 MOSTLY_OUTLINED = 0.5  # of the outlined slides' tissue
 
 
-def validated(images: Sequence[MappedImage], outlined: Outlined, rest_is_other: bool, source: str) -> dict[str, Any]:
+def validation_metrics(
+    images: Sequence[MappedImage], outlined: CohortOutlines, rest_is_other: bool, source: str
+) -> dict[str, Any]:
     """Within the outlines, and outside them too if that tissue is the last finding. Intervals are over cases.
 
     `source` is what the report calls the outlines.
@@ -27,14 +29,14 @@ def validated(images: Sequence[MappedImage], outlined: Outlined, rest_is_other: 
     findings, truths, calls, owners = images[0].findings, [], [], []
     taught = [image for image in images if image.entry.image in outlined.by_image]
     for image in taught:
-        truth = painted(image.scored, outlined.by_image[image.entry.image], findings)
+        truth = rasterise_outlines(image.scored, outlined.by_image[image.entry.image], findings)
         if rest_is_other:
             truth[truth == UNOUTLINED] = len(findings) - 1
         truths.append(truth[truth >= 0])
         calls.append(image.found[truth >= 0])
         owners.append(np.full(len(truths[-1]), image.entry.case))
     cases, case_numbers = np.unique(np.concatenate(owners), return_inverse=True)
-    agreement = Agreement(
+    agreement = MulticlassMetrics(
         case_numbers, np.concatenate(truths), np.concatenate(calls), len(findings), cross_validated=True
     )
     metrics = {
@@ -49,13 +51,13 @@ def validated(images: Sequence[MappedImage], outlined: Outlined, rest_is_other: 
     return metrics | {"finding": _in_words(metrics, source), "warnings": _warnings(metrics, missed, source)}
 
 
-def findings_results(metrics: Mapping[str, Any]) -> Iterator[Result]:
+def findings_result_rows(metrics: Mapping[str, Any]) -> Iterator[ResultRow]:
     """The rows of results.csv. `n` counts the cases."""
-    result = Result("findings", level="tissue", n=metrics["outlined_cases"])
-    yield from (result.of(measure, metrics[measure]) for measure in ("accuracy", "balanced_accuracy"))
+    result = ResultRow("findings", level="tissue", n=metrics["outlined_cases"])
+    yield from (result.with_value(measure, metrics[measure]) for measure in ("accuracy", "balanced_accuracy"))
     for name, figures in metrics["by_finding"].items():
         own = result._replace(group=name, n=figures["cases"])
-        yield from (own.of(measure, found) for measure, found in figures.items() if measure != "cases")
+        yield from (own.with_value(measure, found) for measure, found in figures.items() if measure != "cases")
 
 
 def _of_finding(by_case: Floats, number: int) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def _of_finding(by_case: Floats, number: int) -> dict[str, Any]:
 
 def _ratio(parts: Floats, wholes: Floats) -> dict[str, float] | None:
     held = wholes > 0
-    return share_over_cases(parts[held], wholes[held], cross_validated=True)._asdict() if held.any() else None
+    return bootstrap_ratio(parts[held], wholes[held], cross_validated=True)._asdict() if held.any() else None
 
 
 def _in_words(metrics: Mapping[str, Any], source: str) -> list[str]:
@@ -82,9 +84,9 @@ def _in_words(metrics: Mapping[str, Any], source: str) -> list[str]:
     mean = np.mean([row["mean_share_error"] for row in by_finding.values()])
     largest = max(row["largest_share_error"] for row in by_finding.values())
     return [
-        f"A model learned from the {source} to map {counted(len(by_finding), 'kind')} of tissue: "
+        f"A model learned from the {source} to map {pluralise(len(by_finding), 'kind')} of tissue: "
         f"{', '.join(by_finding)}.",
-        f"In {counted(metrics['outlined_cases'], 'case')} that it had not learned from, its maps agree with the "
+        f"In {pluralise(metrics['outlined_cases'], 'case')} that it had not learned from, its maps agree with the "
         f"{source} on {accuracy['value']:.1%} of the area (95% interval {accuracy['low']:.1%} to "
         f"{accuracy['high']:.1%}); calling everything {list(by_finding)[areas.argmax()]} would give "
         f"{areas.max() / areas.sum():.1%}.",
@@ -105,7 +107,9 @@ def _warnings(metrics: Mapping[str, Any], missed: Sequence[str], source: str) ->
         if not row["cases"] and name != OTHER:
             warnings.append(f"{name} was not learned, as its outlines are too small or miss the tissue. Ignore its 0%.")
         elif 0 < row["cases"] < FEW_CASES:
-            warnings.append(f"{name} is marked in only {counted(row['cases'], 'case')}, too few to learn and test it.")
+            warnings.append(
+                f"{name} is marked in only {pluralise(row['cases'], 'case')}, too few to learn and test it."
+            )
         elif row["mean_share_error"] > LARGE_ERROR or (row["dice"] and row["dice"]["value"] < 0.5):
             warnings.append(f"{name} is mapped poorly, so do not trust its shares. Mark it in more cases.")
     return warnings

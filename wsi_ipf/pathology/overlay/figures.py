@@ -12,16 +12,22 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.experiment.lettering import set_footnote, set_title, shortened
-from wsi_ipf.experiment.marks import MARKS
-from wsi_ipf.experiment.pages import probability_text
-from wsi_ipf.experiment.plots import new_figure, write_png
-from wsi_ipf.pathology.overlay.calls import Call, how_called
-from wsi_ipf.pathology.overlay.scored import ScoredSlide, StoredSlide, colour_scale, coloured, probability_map
+from wsi_ipf.experiment.caveats import RESULT_CAVEATS
+from wsi_ipf.experiment.pages import format_probability
+from wsi_ipf.experiment.plots import new_figure, set_footnote, set_title, shorten_label, write_png
+from wsi_ipf.pathology.overlay.scores import (
+    CaseCall,
+    ScoredSlide,
+    StoredSlide,
+    apply_colour_scale,
+    colour_scale,
+    describe_call_rule,
+    probability_map,
+)
 from wsi_ipf.pathology.store.quality import MANY_OUTLINES
 
-OPACITY = 0.65
-ALPHA = round(255 * OPACITY)
+MAP_OPACITY = 0.65
+ALPHA = round(255 * MAP_OPACITY)
 PANEL_INCHES, DPI = 5.5, 150
 MAX_COMPARED = 6
 PANELS_A_ROW = 3
@@ -30,31 +36,31 @@ NAME_EMS = 29  # two fit on the title's first line
 CLASS_EMS = 8  # a wider name gets a line of its own, over a panel or along the colour bar
 
 
-def write_figure(path: Path, slide: ScoredSlide, marks: Sequence[str], model: str) -> None:
+def write_overlay_figure(path: Path, slide: ScoredSlide, caveat_keys: Sequence[str], model: str) -> None:
     classes, entry, own = slide.classes, slide.entry, slide.probabilities
-    figure, panels = beside_maps(slide, [_map_of(slide, name) for name in classes.columns])
+    figure, panels = plot_slide_with_maps(slide, [_map_of(slide, name) for name in classes.columns])
     for axes, name in zip(panels, classes.columns, strict=True):
-        if classes.apart:
-            scores = f"slide {probability_text(own[name])}, case {probability_text(slide.case_probabilities[name])}"
-            axes.set_title(f"{shortened(name)}:{_gap(name)}{scores}", fontsize=11)
-    _colour_bar(figure, panels, None if classes.apart else classes.positive)
-    if classes.apart:
-        scores = f"This slide alone would be called {Call.of(classes, own, '').name}."
+        if classes.is_multiclass:
+            scores = f"slide {format_probability(own[name])}, case {format_probability(slide.case_probabilities[name])}"
+            axes.set_title(f"{shorten_label(name)}:{_gap(name)}{scores}", fontsize=11)
+    _colour_bar(figure, panels, None if classes.is_multiclass else classes.positive)
+    if classes.is_multiclass:
+        scores = f"This slide alone would be called {CaseCall.from_probabilities(classes, own, '').name}."
     else:
-        of_slide, of_case = (probability_text(found[classes.positive]) for found in (own, slide.case_probabilities))
+        of_slide, of_case = (format_probability(found[classes.positive]) for found in (own, slide.case_probabilities))
         scores = f"Slide probability {of_slide}, case probability {of_case}."
-    names = f"Case {shortened(entry.case, NAME_EMS)}, slide {shortened(entry.name, NAME_EMS)}"
+    names = f"Case {shorten_label(entry.case, NAME_EMS)}, slide {shorten_label(entry.name, NAME_EMS)}"
     set_title(figure, names, f"{scores} {slide.call.sentence}", slide.caveat)
     if slide.call.wrong:
         figure.set(edgecolor=WRONG_COLOUR, linewidth=4)
-    save_figure(figure, path, slide, marks, how_called(classes, model))
+    save_overlay_figure(figure, path, slide, caveat_keys, describe_call_rule(classes, model))
 
 
 def _gap(name: str) -> str:
-    return " " if shortened(name, CLASS_EMS) == name else "\n"
+    return " " if shorten_label(name, CLASS_EMS) == name else "\n"
 
 
-def beside_maps(slide: StoredSlide, maps: Sequence[Pixels]) -> tuple[Figure, list[Axes]]:
+def plot_slide_with_maps(slide: StoredSlide, maps: Sequence[Pixels]) -> tuple[Figure, list[Axes]]:
     """The slide with its scale bar, and the axes of its maps. Each is RGBA, and as large as the overview."""
     picture, facts = slide.overview(), slide.facts
     rows = math.ceil((len(maps) + 1) / PANELS_A_ROW)
@@ -75,15 +81,17 @@ def beside_maps(slide: StoredSlide, maps: Sequence[Pixels]) -> tuple[Figure, lis
     return figure, mapped
 
 
-def save_figure(figure: Figure, path: Path, slide: StoredSlide, marks: Sequence[str], rule: str = "") -> None:
-    notes = [MARKS[mark].title for mark in marks]
+def save_overlay_figure(
+    figure: Figure, path: Path, slide: StoredSlide, caveat_keys: Sequence[str], rule: str = ""
+) -> None:
+    notes = [RESULT_CAVEATS[mark].title for mark in caveat_keys]
     if slide.facts["regions"]:
         notes.append("Regions are outlined")
     set_footnote(figure, rule, ". ".join([*notes, "Uncoloured areas were not scored."]))
     write_png(path, figure, DPI)
 
 
-def maps_side_by_side(runs: Mapping[str, Sequence[ScoredSlide]]) -> Figure | None:
+def plot_map_comparison(runs: Mapping[str, Sequence[ScoredSlide]]) -> Figure | None:
     """The first two slides of each label, and each run's map of the first class."""
     slides = next(iter(runs.values()))
     labels = [slide.entry.label for slide in slides]
@@ -94,11 +102,13 @@ def maps_side_by_side(runs: Mapping[str, Sequence[ScoredSlide]]) -> Figure | Non
     grid = figure.subplots(len(runs) + 1, len(chosen), squeeze=False)
     for column, number in zip(grid.T, chosen, strict=True):
         _show_slide(column[0], slides[number])
-        column[0].set_title(f"{shortened(slides[number].entry.name)}\n{shortened(labels[number] or '')}", fontsize=9)
+        column[0].set_title(
+            f"{shorten_label(slides[number].entry.name)}\n{shorten_label(labels[number] or '')}", fontsize=9
+        )
         for axes, scored in zip(column[1:], runs.values(), strict=True):
             _show_slide(axes, scored[number], _map_of(scored[number], slides[0].classes.positive))
     for axes, name in zip(grid[1:, 0], runs, strict=True):
-        axes.set_ylabel(shortened(name, 13))
+        axes.set_ylabel(shorten_label(name, 13))
     _colour_bar(figure, list(grid.ravel()), slides[0].classes.positive)
     return figure
 
@@ -119,14 +129,14 @@ def _show_slide(axes: Axes, slide: StoredSlide, colours: Pixels | None = None) -
 
 def _map_of(slide: ScoredSlide, name: str) -> Pixels:
     shape, downsample = slide.overview().size[::-1], slide.facts["overview_downsample"]
-    scores = probability_map(slide.mapped, shape, downsample, slide.classes.columns[name])
-    return np.dstack([coloured(scores), np.where(np.isnan(scores), 0, 255).astype(np.uint8)])
+    scores = probability_map(slide.map_patches, shape, downsample, slide.classes.columns[name])
+    return np.dstack([apply_colour_scale(scores), np.where(np.isnan(scores), 0, 255).astype(np.uint8)])
 
 
 def _colour_bar(figure: Figure, beside: list[Axes], positive: str | None) -> None:
-    label = f"Probability of{_gap(positive)}{shortened(positive)}" if positive else "Probability"
+    label = f"Probability of{_gap(positive)}{shorten_label(positive)}" if positive else "Probability"
     scale = ScalarMappable(Normalize(0, 1), _colours())
-    figure.colorbar(scale, ax=beside, label=label, fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1], alpha=OPACITY)
+    figure.colorbar(scale, ax=beside, label=label, fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1], alpha=MAP_OPACITY)
 
 
 def _colours() -> ListedColormap:

@@ -1,26 +1,37 @@
-"""The viewer's server. It listens on loopback, and answers only under a secret path."""
+"""The viewer's tile server. It listens on loopback, and answers only under a secret path."""
 
 import json
+import math
 import re
 import secrets
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import resources
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import InputError, SlideError
 from wsi_ipf.core.progress import SILENT, Reporter
-from wsi_ipf.experiment.results import OVERLAYS, REPORT
-from wsi_ipf.pathology.overlay.index import read_index
-from wsi_ipf.pathology.overlay.pyramid import Pyramid
-from wsi_ipf.pathology.overlay.searching import SlideFinder
-from wsi_ipf.pathology.store.index import PARTS, QUALITY_PAGE
-from wsi_ipf.pathology.store.quality import CELLS
+from wsi_ipf.experiment.results import OVERLAYS_DIR, REPORT_HTML
+from wsi_ipf.pathology.overlay.index import SlideFinder, read_viewer_index
+from wsi_ipf.pathology.slides.base import WHITE, Box, Slide
+from wsi_ipf.pathology.slides.canvas import SlideCanvas, resample_window, resize_pixels
+from wsi_ipf.pathology.store.index import PARTS_FOLDER, QUALITY_PAGE
+from wsi_ipf.pathology.store.parts import CELLS_IMAGE
 from wsi_ipf.workflow.artifacts import Artifact
+
+TILE_PX = 256
+CACHED_LEVELS, LEVEL_CACHE_BYTES = 4, 64 * 2**20
 
 OPEN_SLIDES = 3
 LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # any port, for the sake of tunnels
@@ -40,7 +51,7 @@ KINDS = {
     ".jpg": "image/jpeg",
     ".otf": "font/otf",
 }
-PAGES = {"Report": REPORT, "Patch quality": f"store/{QUALITY_PAGE}"}
+PAGES = {"Report": REPORT_HTML, "Patch quality": f"store/{QUALITY_PAGE}"}
 SHOW_SERVED_LINKS = b"<style>.served { display: revert; } .unserved { display: none; }</style>"
 LISTED = ("name", "case", "label", "of_case", "of_slide", "call", "wrong", "verdict", "shortfall", "caveat")
 HEADERS = {
@@ -52,8 +63,70 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 
-Answer = tuple[HTTPStatus, str, bytes]
-NOT_FOUND: Answer = HTTPStatus.NOT_FOUND, "text/plain", b"Not found. Use the whole address that `wsi-ipf view` printed."
+HttpResponse = tuple[HTTPStatus, str, bytes]
+NOT_FOUND: HttpResponse = (
+    HTTPStatus.NOT_FOUND,
+    "text/plain",
+    b"Not found. Use the whole address that `wsi-ipf view` printed.",
+)
+
+
+class TilePyramid:
+    """At reduction r, a tile's pixel spans 2 ** r of the slide's. Without the slide, its stored overview stands in."""
+
+    def __init__(self, folder: Path, described: Mapping[str, Any], finder: SlideFinder) -> None:
+        self.width, self.height = described["width"], described["height"]
+        self.reductions = max(0, math.ceil(math.log2(max(self.width, self.height) / TILE_PX)))
+        # The stored overview spares a slide without a pyramid from being read whole.
+        overview, self.overview_downsample = folder / described["file"]["overview"], described["overview_downsample"]
+        self.overview = np.asarray(Image.open(overview)) if overview.is_file() else None
+        self._lock = threading.Lock()
+        self.slide: Slide | None = None
+        self.problem: str | None = None
+        try:
+            slide, self._covered = finder.open(described["file"], (self.width, self.height))
+            self.slide = slide
+            # It does not refer to self, so its memory is freed as soon as another slide is chosen.
+            self._canvas = lru_cache(CACHED_LEVELS)(lambda scale: SlideCanvas(slide, scale, LEVEL_CACHE_BYTES))
+        except SlideError as error:
+            if self.overview is None:
+                raise
+            self.problem = f"Only a coarse overview is shown. {error}"
+
+    @property
+    def finest(self) -> int:
+        """The least reduction that has any detail of its own."""
+        return 0 if self.slide else min(self.reductions, max(0, math.floor(math.log2(self.overview_downsample))))
+
+    def tile(self, reduction: int, column: int, row: int) -> bytes | None:
+        """A JPEG file, or None beyond the slide."""
+        if reduction < self.finest:
+            raise SlideError(self.problem)
+        if reduction > self.reductions:
+            return None
+        span = TILE_PX << reduction
+        if column * span >= self.width or row * span >= self.height:
+            return None
+        box = Box(column * span, row * span, span, span)
+        if self.overview is not None and (2**reduction >= self.overview_downsample or not self.slide):
+            pixels = self._from_overview(self.overview, box, 2**reduction)
+        else:
+            with self._lock:
+                canvas = self._canvas(2**reduction)
+            x, y, side = np.divide((box.x + self._covered.x, box.y + self._covered.y, span), canvas.downsample)
+            block = canvas.read(int(x), int(y), math.ceil(x % 1 + side), math.ceil(y % 1 + side))
+            pixels = resample_window(block, Box(x % 1, y % 1, side, side), TILE_PX, TILE_PX)
+            # A file's last tiles may be padded with black.
+            pixels[math.ceil((self.height - box.y) / 2**reduction) :] = WHITE
+            pixels[:, math.ceil((self.width - box.x) / 2**reduction) :] = WHITE
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 90)
+
+    def _from_overview(self, overview: Pixels, box: Box, scale: int) -> Pixels:
+        rows, columns = (max(1, round(side * self.overview_downsample / scale)) for side in overview.shape[:2])
+        part = resize_pixels(overview, columns, rows)[int(box.y) // scale :, int(box.x) // scale :][:TILE_PX, :TILE_PX]
+        pixels = np.full((TILE_PX, TILE_PX, 3), WHITE, np.uint8)
+        pixels[: part.shape[0], : part.shape[1]] = part
+        return pixels
 
 
 class Viewer(ThreadingHTTPServer):
@@ -66,11 +139,11 @@ class Viewer(ThreadingHTTPServer):
         self, folder: Path | str, *, slides: Path | str | None = None, port: int = 0, reporter: Reporter = SILENT
     ) -> None:
         folder = Artifact.open(folder).path
-        self.index, self.secret = read_index(folder), secrets.token_urlsafe(24)
+        self.index, self.secret = read_viewer_index(folder), secrets.token_urlsafe(24)
         finder = SlideFinder(folder, Path(slides) if slides else None, reporter.say)
-        self._pyramid = lru_cache(OPEN_SLIDES)(lambda number: Pyramid(folder, self.index["slides"][number], finder))
-        files = [*(folder / page for page in PAGES.values()), *(folder / OVERLAYS).glob("*.png")]
-        files += folder.glob(f"store/{PARTS}/*/{CELLS}")  # the quality page of version 0.1 links to them
+        self._pyramid = lru_cache(OPEN_SLIDES)(lambda number: TilePyramid(folder, self.index["slides"][number], finder))
+        files = [*(folder / page for page in PAGES.values()), *(folder / OVERLAYS_DIR).glob("*.png")]
+        files += folder.glob(f"store/{PARTS_FOLDER}/*/{CELLS_IMAGE}")  # the quality page of version 0.1 links to them
         self._files = {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
         self._opening = threading.Lock()
         try:
@@ -79,7 +152,7 @@ class Viewer(ThreadingHTTPServer):
             raise InputError(f"Port {port} cannot be used ({error.strerror}). Choose another --port.") from error
         self.url = f"http://127.0.0.1:{self.server_port}/{self.secret}/"
 
-    def answer(self, host: str, path: str) -> Answer:
+    def answer(self, host: str, path: str) -> HttpResponse:
         # The secret keeps out the machine's other users. The host check keeps out pages that rebind their own name.
         secret, slash, route = path.partition("?")[0].removeprefix("/").partition("/")
         if not (
@@ -106,7 +179,7 @@ class Viewer(ThreadingHTTPServer):
         except SlideError as error:
             return HTTPStatus.CONFLICT, "text/plain; charset=utf-8", str(error).encode(errors="replace")
 
-    def _of_slide(self, number: int, *tile: int) -> Answer:
+    def _of_slide(self, number: int, *tile: int) -> HttpResponse:
         """A tile, or else the slide's description."""
         with self._opening:
             if not tile:  # it is sought anew whenever it is chosen, as its file may be back, or be another by now
@@ -118,7 +191,7 @@ class Viewer(ThreadingHTTPServer):
         return _json(self.index["slides"][number] | {"file": None} | state)
 
 
-def _json(content: object) -> Answer:
+def _json(content: object) -> HttpResponse:
     return HTTPStatus.OK, "application/json", json.dumps(content).encode()
 
 

@@ -10,76 +10,74 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.errors import InputError, refuse
-from wsi_ipf.core.progress import SILENT, Reporter, counted
-from wsi_ipf.experiment.backbones import check_registered
-from wsi_ipf.experiment.guard import require_held_out
-from wsi_ipf.experiment.labels import Classes, place_classes, place_labels
-from wsi_ipf.experiment.publishing import STORE, Publisher, looks_warning, publishing
+from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.progress import SILENT, Reporter, pluralise
+from wsi_ipf.experiment.backbones import check_custom_network
+from wsi_ipf.experiment.labels import Classes, resolve_binary_classes, resolve_multiclass
+from wsi_ipf.experiment.leak_guard import require_held_out
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, earlier_looks_warning, open_publisher
 from wsi_ipf.experiment.results import (
-    CASES,
-    FOR_A_PAPER,
-    METRICS,
-    OVERLAYS,
-    PATCHES,
-    REPORT,
-    SLIDES,
+    CASES_CSV,
+    METRICS_JSON,
+    OVERLAYS_DIR,
+    PAPER_OUTPUTS,
+    PATCHES_CSV,
+    REPORT_HTML,
+    SLIDES_CSV,
     Results,
-    with_note,
-    with_seen,
+    add_caveat_column,
+    add_seen_column,
     write_metrics,
+    write_results_csv,
     write_tables,
 )
-from wsi_ipf.experiment.results_table import write_results
-from wsi_ipf.pathology.classifiers.card import marks_of, name_of, shown_of
-from wsi_ipf.pathology.classifiers.record import Model
+from wsi_ipf.pathology.classifiers.card import describe_model, model_caveats, model_template_values
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import DistributedPredictor, Predictor, Scores
 from wsi_ipf.pathology.classifiers.scoring import score_held_out
-from wsi_ipf.pathology.classifiers.spreading import Scorer
-from wsi_ipf.pathology.classifiers.trained import Scores, Trained
-from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
-from wsi_ipf.pathology.overlay.folder import write_overlays
-from wsi_ipf.pathology.overlay.scored import scored_slides
-from wsi_ipf.pathology.prediction.covariates import CaseValues, ClinicalInput
-from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for
-from wsi_ipf.pathology.prediction.reasons.alike import training_patches
-from wsi_ipf.pathology.prediction.reasons.page import Prediction, write_prediction_report
-from wsi_ipf.pathology.report.measures import Measured, site_check
-from wsi_ipf.pathology.report.page import Scored, write_report
-from wsi_ipf.pathology.report.result_rows import evaluation_results
+from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
+from wsi_ipf.pathology.overlay.exports import write_overlays
+from wsi_ipf.pathology.overlay.scores import collect_scored_slides
+from wsi_ipf.pathology.prediction.covariates import ClinicalInput, ClinicalValues
+from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for_model
+from wsi_ipf.pathology.prediction.neighbours import open_training_patches
+from wsi_ipf.pathology.prediction.report import Prediction, write_prediction_report
+from wsi_ipf.pathology.report.metrics import Metrics, check_site_confounding
+from wsi_ipf.pathology.report.page import ReportData, write_results_report
+from wsi_ipf.pathology.report.summary import summarise_evaluation
 from wsi_ipf.pathology.report.tables import (
-    called,
+    called_class_names,
     case_table,
-    disagreeing,
-    noting_disagreement,
+    cases_with_disagreement,
+    evaluation_result_rows,
+    flag_slide_disagreement,
     patch_table,
     slide_table,
-    whole_slides,
+    whole_slide_rows,
 )
-from wsi_ipf.pathology.report.wording import evaluation_findings
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.store.coverage import Coverage
-from wsi_ipf.pathology.store.patients import patients_in
-from wsi_ipf.pathology.store.tiling import tile_settings, update_store
-from wsi_ipf.workflow.artifacts import kind_of
+from wsi_ipf.pathology.store.cases import CaseCoverage, case_lineages
+from wsi_ipf.pathology.store.tiling import resolve_tile_settings, update_store
+from wsi_ipf.workflow.artifacts import artifact_kind
 from wsi_ipf.workflow.devices import default_device
-from wsi_ipf.workflow.machines import Devices, Machines, Scheduler
+from wsi_ipf.workflow.machines import DaskScheduler, Devices, Machines
 
 OVERLAP_STORE = "overlap-store"
-PREDICTED = (CASES, SLIDES, PATCHES, OVERLAYS, REPORT)
-EVALUATED = (*PREDICTED, METRICS, *FOR_A_PAPER)
+PREDICTED = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, OVERLAYS_DIR, REPORT_HTML)
+EVALUATED = (*PREDICTED, METRICS_JSON, *PAPER_OUTPUTS)
 
 
 def predict(
     model: Path | str,
-    inputs: Paths,
+    inputs: InputPaths,
     output: Path | str,
     *,
     whole_slide: bool = False,
     overlap: float = 0,
-    covariates_from: Paths = (),
+    covariates_from: InputPaths = (),
     training_store: Path | str | None = None,
     devices: Devices = None,
-    scheduler: Scheduler = None,
+    scheduler: DaskScheduler = None,
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
@@ -89,91 +87,93 @@ def predict(
     with `features`, the folder of their files. The results hold nothing of the model's training cases, unless
     `training_store` names their store or study: the report then shows its most alike patches.
     """
-    tile_settings({}, {"overlap": overlap})
-    if overlap and any(kind_of(path) == "store" for path in as_paths(inputs)):
+    resolve_tile_settings({}, {"overlap": overlap})
+    if overlap and any(artifact_kind(path) == "store" for path in as_paths(inputs)):
         raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
-    trained, output = Model.open(model), Path(output)
+    trained, output = SavedModel.open(model), Path(output)
     if overlap and trained.training.features:
         raise InputError(f"{model}: takes features, whose patches are cut already, so --overlap cannot apply.")
-    check_registered(trained.job.backbone, trained.path, reporter.say)
+    check_custom_network(trained.job.backbone, trained.path, reporter.say)
     clinical = ClinicalInput(trained, inputs, covariates_from)
-    scorer, tiling["scheduler"] = Scorer(Machines.chosen(devices, scheduler), trained), scheduler
-    training = training_patches(trained, training_store)
-    with publishing(output, "prediction", PREDICTED, reporter, scratch=(STORE, OVERLAP_STORE)) as publisher:
+    scorer, tiling["scheduler"] = DistributedPredictor(Machines.select(devices, scheduler), trained), scheduler
+    training = open_training_patches(trained, training_store)
+    with open_publisher(output, "prediction", PREDICTED, reporter, scratch=(STORE_DIR, OVERLAP_STORE)) as publisher:
         reporter = publisher.reporter
-        own_store = ResultStore(output / STORE)
-        tiled = tile_for(trained, inputs, own_store.update, False, reporter, **tiling)
+        own_store = ResultStore(output / STORE_DIR)
+        tiled = tile_for_model(trained, inputs, own_store.update, False, reporter, **tiling)
         view = tiled.store.view()
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
         values, between = clinical.of(view, scored_against_labels=False), None
-        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
+        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as update:
             by_tissue = scorer.score(view, update)
         if overlap:
             update_denser = partial(update_store, output / OVERLAP_STORE)
-            denser = tile_for(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
+            denser = tile_for_model(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
             between = _score_between(scorer, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
-        tables = _tables(trained, view, values.applied_to(by_tissue))
-        marks = values.marks_with(marks_of(trained))
-        cases, patches = values.noted_in(tables["cases"]), tables["patches"]
+        tables = _tables(trained, view, values.combine_with_scores(by_tissue))
+        caveat_keys = values.marks_with(model_caveats(trained))
+        cases, patches = values.annotate_cases(tables["cases"]), tables["patches"]
         seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
-        coverage = Coverage(tiled.store)
-        tables = with_seen(tables | {"cases": cases}, seen)
-        tables["cases"] = cases = coverage.noted_in(tables["cases"])
-        write_tables(publisher.stage, tables | {"cases": with_note(cases, marks)})
-        slides = scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
-        overlays = write_overlays(publisher, slides, marks, name_of(trained), coverage)
+        coverage = CaseCoverage(tiled.store)
+        tables = add_seen_column(tables | {"cases": cases}, seen)
+        tables["cases"] = cases = coverage.annotate_cases(tables["cases"])
+        write_tables(publisher.stage, tables | {"cases": add_caveat_column(cases, caveat_keys)})
+        slides = collect_scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
+        overlays = write_overlays(publisher, slides, caveat_keys, describe_model(trained), coverage)
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
         write_prediction_report(publisher, predicted, training)
         publisher.publish()
         own_store.commit()
-    return Results(output, tables, None, tiled.failures + tiled.empty, marks)
+    return Results(output, tables, None, tiled.failures + tiled.empty, caveat_keys)
 
 
 def evaluate(
     model: Path | str,
-    inputs: Paths,
+    inputs: InputPaths,
     output: Path | str,
     *,
     negative: tuple[str, ...] | None = None,
     exclude: tuple[str, ...] | None = None,
     different_patients: bool = False,
     whole_slide: bool = False,
-    covariates_from: Paths = (),
+    covariates_from: InputPaths = (),
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
     """Measure a model on labelled cases. Raises `LeakError` if any of them shaped it."""
-    trained, output = Model.open(model), Path(output)
-    check_registered(trained.job.backbone, trained.path, reporter.say)
+    trained, output = SavedModel.open(model), Path(output)
+    check_custom_network(trained.job.backbone, trained.path, reporter.say)
     clinical = ClinicalInput(trained, inputs, covariates_from)
     known, device = trained.job.classes, default_device()
-    with publishing(output, "evaluation", EVALUATED, reporter, scratch=[STORE]) as publisher:
+    with open_publisher(output, "evaluation", EVALUATED, reporter, scratch=[STORE_DIR]) as publisher:
         reporter = publisher.reporter
-        own_store = ResultStore(output / STORE)
-        tiled = tile_for(trained, inputs, own_store.update, True, reporter, **tiling)
+        own_store = ResultStore(output / STORE_DIR)
+        tiled = tile_for_model(trained, inputs, own_store.update, True, reporter, **tiling)
         whole, excluded = tiled.store.view(), Classes(positive="", negative=exclude or ())
-        coverage = Coverage(tiled.store, lambda entry: not (entry.label and excluded.includes(entry.label)))
+        coverage = CaseCoverage(tiled.store, lambda entry: not (entry.label and excluded.includes(entry.label)))
         view = whole.where(coverage.wanted)
         require_held_out(
-            trained.artifact.lineage, patients_in(view), different_patients
+            trained.artifact.lineage, case_lineages(view), different_patients
         )  # the gravest refusal comes first
         classes, problems = _placed([entry.label for entry in whole.entries], known, negative or (), exclude or ())
         problems += [
             f"case {case} has no label; tile it from a cohort table"
             for case in view.where(lambda e: not e.label).by_case()
         ]
-        refuse(problems or ([] if len(view) else ["every case is excluded"]), "The input")
+        raise_if_problems(problems or ([] if len(view) else ["every case is excluded"]), "The input")
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
         values = clinical.of(view, different_patients=different_patients)
-        with reporter.working(f"Scoring {counted(len(view), 'patch')}") as update:
-            scores = values.applied_to(score_held_out(Trained(trained, device), view, different_patients, update))
-        marks = (*marks_of(trained), "different-patients") if different_patients else marks_of(trained)
+        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as update:
+            scores = values.combine_with_scores(
+                score_held_out(Predictor(trained, device), view, different_patients, update)
+            )
+        caveat_keys = (*model_caveats(trained), "different-patients") if different_patients else model_caveats(trained)
         tables = _tables(trained, view, scores)
-        tables["cases"] = values.noted_in(tables["cases"])
-        results = Results(output, tables, None, tiled.failures + tiled.empty, values.marks_with(marks))
+        tables["cases"] = values.annotate_cases(tables["cases"])
+        results = Results(output, tables, None, tiled.failures + tiled.empty, values.marks_with(caveat_keys))
         results = _publish_evaluation(publisher, results, trained, coverage, classes, values)
         own_store.commit()
     return results
@@ -183,67 +183,78 @@ def _placed(
     labels: list[str], known: Classes, negative: Sequence[str], exclude: Sequence[str]
 ) -> tuple[Classes, list[str]]:
     """The input's labels among the model's classes, and the problems."""
-    if known.apart and negative:
-        raise InputError(f"--negative is for a model of two classes, and this one calls {known.in_words}.")
-    if known.apart:
-        return place_classes(labels, known.names, exclude, strict=False)
+    if known.is_multiclass and negative:
+        raise InputError(f"--negative is for a model of two classes, and this one calls {known.description}.")
+    if known.is_multiclass:
+        return resolve_multiclass(labels, known.names, exclude, strict=False)
     left_out = Classes(positive="", negative=tuple(exclude))
     against = [label for label in (*known.negative, *negative) if not left_out.includes(label)]
-    return place_labels(labels, known.positive, against, exclude, strict=False)
+    return resolve_binary_classes(labels, known.positive, against, exclude, strict=False)
 
 
 def _publish_evaluation(
-    publisher: Publisher, scored: Results, model: Model, coverage: Coverage, classes: Classes, values: CaseValues
+    publisher: Publisher,
+    scored: Results,
+    model: SavedModel,
+    coverage: CaseCoverage,
+    classes: Classes,
+    values: ClinicalValues,
 ) -> Results:
     cases, patches, view = scored.cases, scored.patches, coverage.store.view(list(scored.cases["case"]))
-    tables = {**scored.tables, "cases": coverage.noted_in(cases)}
+    tables = {**scored.tables, "cases": coverage.annotate_cases(cases)}
     write_tables(publisher.stage, tables)
     encoder = model.job.backbone or model.training.features
     backbone = encoder.name if encoder else "none"
-    measures = {"case": Measured(cases, classes).measures(), "patch": Measured(patches, classes).measures()}
+    measures = {"case": Metrics(cases, classes).compute(), "patch": Metrics(patches, classes).compute()}
     metrics: dict[str, Any] = {
         **classes.model_dump(),
-        "marks": list(scored.marks),
+        "marks": list(scored.caveat_keys),
         "left_out": coverage.reasons,
         "earlier_looks": publisher.count_look(),
         "results": [{"name": "model", "backbone": backbone, **measures}],
-        "site": site_check(view, classes),
+        "site": check_site_confounding(view, classes),
     }
-    metrics |= evaluation_findings(
-        metrics, list(cases["case"][cases["far_from_training"] == "yes"]), disagreeing(cases)
+    metrics |= summarise_evaluation(
+        metrics, list(cases["case"][cases["far_from_training"] == "yes"]), cases_with_disagreement(cases)
     )
-    metrics["warnings"] += [caveat.with_cases for caveat in values.caveats]
-    metrics["warnings"] += looks_warning(metrics["earlier_looks"])
-    write_tables(publisher.stage, {"cases": with_note(tables["cases"], scored.marks)})  # a note makes no new look
+    metrics["warnings"] += [caveat.text_with_ids for caveat in values.caveats]
+    metrics["warnings"] += earlier_looks_warning(metrics["earlier_looks"])
+    write_tables(
+        publisher.stage, {"cases": add_caveat_column(tables["cases"], scored.caveat_keys)}
+    )  # a note makes no new look
     write_metrics(publisher.stage, metrics)
-    write_results(publisher.stage, evaluation_results(metrics), metrics)
+    write_results_csv(publisher.stage, evaluation_result_rows(metrics), metrics)
     own = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too
     known = own.model_copy(update={"negative": (*own.negative, *filterfalse(own.includes, classes.negative))})
-    slides = scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
-    overlays = write_overlays(publisher, slides, scored.marks, name_of(model), coverage)
-    shown = Scored(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
-    write_report("evaluation.html", publisher.stage, metrics, shown, **shown_of(model))
+    slides = collect_scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
+    overlays = write_overlays(publisher, slides, scored.caveat_keys, describe_model(model), coverage)
+    shown = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
+    write_results_report("evaluation.html", publisher.stage, metrics, shown, **model_template_values(model))
     publisher.publish()
     return replace(scored, tables=tables, metrics=metrics)
 
 
-def _score_between(scorer: Scorer, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
+def _score_between(scorer: DistributedPredictor, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
     """The overlapping patches that have no score yet."""
     known = {row[2:5] for row in scored.rows()}
     view = denser.take([number for number, row in enumerate(denser.rows()) if row[2:5] not in known])
     if not len(view):
         return None
-    with reporter.working(f"Scoring {counted(len(view), 'overlapping patch')}") as update:
+    with reporter.track(f"Scoring {pluralise(len(view), 'overlapping patch')}") as update:
         return patch_table(view, scorer.score(view, update), scorer.model.job.classes)
 
 
-def _tables(model: Model, view: View, scores: Scores) -> dict[str, pd.DataFrame]:
+def _tables(model: SavedModel, view: View, scores: Scores) -> dict[str, pd.DataFrame]:
     classes = model.job.classes
     cases, patches = case_table(view, scores, classes), patch_table(view, scores, classes)
     slides, distance = slide_table(view, scores, classes), cases["case"].map(scores.distances)
     cases = cases.assign(
-        call=called(cases, classes),
+        call=called_class_names(cases, classes),
         distance=distance.round(3),
         far_from_training=(distance > 1).map({True: "yes", False: "no"}).where(distance.notna(), "unknown"),
     )
-    return {"cases": noting_disagreement(cases, whole_slides(slides, view)), "slides": slides, "patches": patches}
+    return {
+        "cases": flag_slide_disagreement(cases, whole_slide_rows(slides, view)),
+        "slides": slides,
+        "patches": patches,
+    }

@@ -1,1 +1,1 @@
-"""Measures of scores, and the page that shows them."""
+"""Metrics, tables and HTML reports of a model's scores."""

@@ -1,21 +1,31 @@
-"""Tables of scores: of patches, slides and cases. `classes.columns` names their columns of probabilities."""
+"""The tables of a result: scores by patch, slide and case, and the rows of results.csv."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from classify.metrics import THRESHOLD, called_classes
+from classify.metrics import THRESHOLD, predicted_classes
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.experiment.labels import Classes
-from wsi_ipf.experiment.results import SLIDES_DISAGREE
+from wsi_ipf.experiment.results import SLIDES_DISAGREE, ResultRow, yes_or_no
+from wsi_ipf.pathology.report.metrics import MetricsDict
 from wsi_ipf.pathology.store import View
 
 if TYPE_CHECKING:
-    from wsi_ipf.pathology.classifiers.trained import Scores
+    from wsi_ipf.pathology.classifiers.predictor import Scores
+
 
 PLACE_COLUMNS = ["slide", "x", "y", "size"]
 ROUNDING_ERROR = 1e-9  # of a probability
+
+METRIC_NAMES = ("auc", "auc_pooled", "accuracy", "sensitivity", "specificity", "brier")
+LEAKING = "Leaking: its generators saw the held-out cases, so this is no estimate of accuracy"
+OF_STANDING = {
+    "failed": "Its synthetic patches failed the audit",
+    "not audited": "Its synthetic patches were not audited",
+}
 
 
 def patch_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
@@ -28,8 +38,8 @@ def case_table(view: View, scores: "Scores", classes: Classes, **run: object) ->
     parts = view.by_case()
     table = pd.DataFrame({"case": list(parts), "label": [part.entries[0].label for part in parts.values()]})
     table = table.assign(**_in_columns(np.array([scores.cases[case] for case in parts]), classes))
-    if classes.apart:
-        table["call"] = called(table, classes)
+    if classes.is_multiclass:
+        table["call"] = called_class_names(table, classes)
     return table.assign(**run, patches=[len(part) for part in parts.values()])
 
 
@@ -39,15 +49,15 @@ def slide_table(view: View, scores: "Scores", classes: Classes, **run: object) -
     table = pd.DataFrame(names, columns=["case", "slide"])
     table = table.assign(**_in_columns(np.array([scores.slides[name] for name in names]), classes))
     counts, labels = [entry.count for entry in view.entries], [entry.label for entry in view.entries]
-    return table.assign(patches=counts, call=called(table, classes), label=labels, **run)
+    return table.assign(patches=counts, call=called_class_names(table, classes), label=labels, **run)
 
 
-def whole_slides(slides: pd.DataFrame, view: View) -> pd.DataFrame:
+def whole_slide_rows(slides: pd.DataFrame, view: View) -> pd.DataFrame:
     """Without the rows of ready-made patches, each of which is an image of its own."""
     return slides[slides["slide"].isin({entry.name for entry in view.entries if entry.kind == "slide"})]
 
 
-def noting_disagreement(cases: pd.DataFrame, slides: pd.DataFrame) -> pd.DataFrame:
+def flag_slide_disagreement(cases: pd.DataFrame, slides: pd.DataFrame) -> pd.DataFrame:
     """Where some case has several `whole_slides`, a column says whether the calls of each case's slides differ."""
     keys = [name for name in ("case", "repeat") if name in cases]
     if not slides.duplicated(keys).any():
@@ -56,20 +66,20 @@ def noting_disagreement(cases: pd.DataFrame, slides: pd.DataFrame) -> pd.DataFra
     return cases.assign(**{SLIDES_DISAGREE: np.where(different_calls > 1, "yes", "no")})
 
 
-def disagreeing(cases: pd.DataFrame) -> list[str]:
+def cases_with_disagreement(cases: pd.DataFrame) -> list[str]:
     return list(cases["case"][cases[SLIDES_DISAGREE] == "yes"]) if SLIDES_DISAGREE in cases else []
 
 
-def by_class(table: pd.DataFrame, classes: Classes) -> pd.DataFrame:
+def probabilities_by_class(table: pd.DataFrame, classes: Classes) -> pd.DataFrame:
     """A column of probabilities under each class's name, the negative one's too."""
     found = pd.DataFrame({name: table[column] for name, column in classes.columns.items()})
-    if not classes.apart:
+    if not classes.is_multiclass:
         found[classes.negative_name] = 1 - found[classes.positive]
     return found
 
 
-def called(table: pd.DataFrame, classes: Classes) -> list[str]:
-    numbers = called_classes(table[list(classes.columns.values())].to_numpy(float))
+def called_class_names(table: pd.DataFrame, classes: Classes) -> list[str]:
+    numbers = predicted_classes(table[list(classes.columns.values())].to_numpy(float))
     return [classes.names[number] for number in numbers]
 
 
@@ -77,3 +87,65 @@ def _in_columns(probabilities: Floats, classes: Classes) -> dict[str, Floats]:
     # A model that knows nothing of a case gives 0.5, and no rounding error may decide its call or its rank.
     probabilities = np.where(np.abs(probabilities - THRESHOLD) < ROUNDING_ERROR, THRESHOLD, probabilities)
     return {column: probabilities[:, classes.names.index(name)] for name, column in classes.columns.items()}
+
+
+def study_result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
+    runs = {run["name"]: run for run in metrics["results"]}
+    synthetic_arms = metrics["synthetic"]["arms"] if metrics["synthetic"] else ()
+
+    def caveat(*names: str) -> str:
+        leaking = any(runs[name]["leaking"] for name in names)
+        synthetic = any(runs[name]["arm"] in synthetic_arms for name in names)
+        of_audit = OF_STANDING.get(metrics["synthetic"]["standing"]) if synthetic else None
+        return "; ".join(filter(None, [LEAKING if leaking else None, of_audit]))
+
+    for name, run in runs.items():
+        primary = yes_or_no(metrics["primary"].items() <= run.items())
+        yield from _of_run(ResultRow(name, run["backbone"], run["arm"], primary=primary, caveat=caveat(name)), run)
+    for row in metrics["comparisons"]:
+        first, second = row["first"], row["second"]["name"]
+        pair = ResultRow(first["name"], first["backbone"], first["arm"], second, primary=yes_or_no(row["primary"]))
+        yield from difference_rows(pair._replace(caveat=caveat(pair.name, second)), row, runs[second]["case"]["count"])
+    if tested := metrics["permutation_test"]:
+        test = ResultRow("permutation test", level="case", caveat="Of a regression on fixed features, not of any arm")
+        yield test.with_value("permutation_auc", tested["auc"])
+        yield test.with_value("permutation_p", tested["p"])
+    yield from _of_site(metrics)
+
+
+def evaluation_result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
+    for run in metrics["results"]:
+        yield from _of_run(ResultRow(run["name"], run["backbone"], primary="yes"), run)
+    yield from _of_site(metrics)
+
+
+def metric_rows(result: ResultRow, measures: MetricsDict) -> Iterator[ResultRow]:
+    """Of all classes, and then of each against the rest. A figure that cannot be measured is left empty."""
+    result = result._replace(n=measures["count"])
+    for name in dict.fromkeys([*METRIC_NAMES, *measures["intervals"]]):
+        low, high = measures["intervals"].get(name, (None, None))
+        yield result.with_value(name, measures[name])._replace(low=low, high=high)
+    for label, found in (measures.get("by_label") or {}).items():
+        (low, high), share = found["interval"], found["called_positive"] / found["cases"]
+        yield result.with_value("share_called_positive", share)._replace(
+            group=label, low=low, high=high, n=found["cases"]
+        )
+    for name, own in measures.get("classes", {}).items():
+        yield from metric_rows(result._replace(group=name), own)
+
+
+def difference_rows(pair: ResultRow, found: MetricsDict, cases: int) -> Iterator[ResultRow]:
+    pair = pair._replace(level="case", n=cases)
+    yield pair.with_value("auc_difference", found["auc"])._replace(reading=found["reading"])
+    yield pair.with_value("accuracy_difference", found["accuracy"])
+
+
+def _of_run(result: ResultRow, run: MetricsDict) -> Iterator[ResultRow]:
+    for level in ("case", "patch"):
+        if run[level]:
+            yield from metric_rows(result._replace(level=level), run[level])
+
+
+def _of_site(metrics: MetricsDict) -> Iterator[ResultRow]:
+    if metrics["site"]:
+        yield ResultRow("site against label", level="case").with_value("site_p", metrics["site"]["p"])

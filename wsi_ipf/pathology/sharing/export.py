@@ -19,16 +19,19 @@ def export(store: Path | str, output: Path | str, *, format: str | None = None, 
     if source.kind == "store":
         if (format or "png") not in LAYOUTS:
             raise InputError(f"--format is {format}. Choose from {', '.join(LAYOUTS)}.")
-        return export_patches(Store.of(source), output, format or "png", reporter)
+        return export_patches(Store.from_artifact(source), output, format or "png", reporter)
 
-    from wsi_ipf.pathology.sharing.networks import COPIES, export_copy  # patches need no torch
+    from wsi_ipf.pathology.sharing.models import (
+        MODEL_EXPORTS,
+        export_model,  # patches need no torch
+    )
 
-    if source.kind not in COPIES:
+    if source.kind not in MODEL_EXPORTS:
         hint = f"Its model is {source.path / 'model'}." if source.kind.endswith("study") else "Check the path."
         raise InputError(
             f"{source.path}: is a folder of the kind '{source.kind}', not a store, a model or a generator. {hint}"
         )
     if format:
         raise InputError(f"{source.path}: is a {source.kind}, and --format is for patches. Leave it out.")
-    export_copy(COPIES[source.kind](source), output, reporter)
+    export_model(MODEL_EXPORTS[source.kind](source), output, reporter)
     return output

@@ -10,7 +10,7 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_ipf.core.digests import folded
+from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.tables import write_csv
 
 UNLABELLED = "unlabelled"
@@ -22,7 +22,7 @@ UNFIT = re.compile(r"[\x00-\x1f/\\]|^[.~=@+-]" + (r'|[<>:"|?*]|\.$' if os.name =
 OWN_FILES = re.compile(r"(?i)\.(?=(csv|json|html|log)$)")
 
 
-class Listed(NamedTuple):
+class ExportedPatch(NamedTuple):
     """A patch as an export shows it."""
 
     number: int  # in the store's view
@@ -32,61 +32,61 @@ class Listed(NamedTuple):
     stem: str  # its path in the png format, without the suffix
 
 
-class Placed(NamedTuple):
-    patch: Listed
+class PatchFile(NamedTuple):
+    patch: ExportedPatch
     path: str
 
 
-class Layout(NamedTuple):
-    paths: Callable[[Sequence[Listed]], list[str]]
-    write: Callable[[Path, Sequence[Placed], Iterator[bytes]], None]  # given the content of each PNG file
+class ExportLayout(NamedTuple):
+    paths: Callable[[Sequence[ExportedPatch]], list[str]]
+    write: Callable[[Path, Sequence[PatchFile], Iterator[bytes]], None]  # given the content of each PNG file
     shuffled: bool = False
 
 
-def class_names(patches: Iterable[Listed]) -> list[str]:
+def exported_class_names(patches: Iterable[ExportedPatch]) -> list[str]:
     """A class's number is its place here."""
     return sorted({patch.label or UNLABELLED for patch in patches})
 
 
-def class_folders(names: Iterable[str]) -> dict[str, str]:
+def class_folder_names(names: Iterable[str]) -> dict[str, str]:
     """Each class's own name, with what a folder's cannot hold written as in a URL: `a/b` becomes `a%2Fb`."""
     folders: dict[str, str] = {}
     for name in names:
         wanted = name
         for pattern in (UNFIT, OWN_FILES):
             wanted = pattern.sub(lambda found: f"%{ord(found[0]):02X}", wanted)
-        taken = set(map(folded, folders.values()))
+        taken = set(map(fold_case, folders.values()))
         spellings = (wanted[:NAME_CHARACTERS] + (f" ({number})" if number > 1 else "") for number in count(1))
-        folders[name] = next(spelling for spelling in spellings if folded(spelling) not in taken)
+        folders[name] = next(spelling for spelling in spellings if fold_case(spelling) not in taken)
     return folders
 
 
-def _by_image(patches: Sequence[Listed]) -> list[str]:
+def _by_image(patches: Sequence[ExportedPatch]) -> list[str]:
     return [f"{patch.stem}.png" for patch in patches]
 
 
-def _by_class(patches: Sequence[Listed]) -> list[str]:
-    folders = class_folders(class_names(patches))
+def _by_class(patches: Sequence[ExportedPatch]) -> list[str]:
+    folders = class_folder_names(exported_class_names(patches))
     return [f"{folders[patch.label or UNLABELLED]}/{patch.number:07d}.png" for patch in patches]
 
 
-def _in_shards(patches: Sequence[Listed]) -> list[str]:
+def _in_shards(patches: Sequence[ExportedPatch]) -> list[str]:
     return [f"{patch.number:07d}.png" for patch in patches]
 
 
-def _write_files(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
+def _write_files(folder: Path, placed: Sequence[PatchFile], contents: Iterator[bytes]) -> None:
     for (_, path), content in zip(placed, contents, strict=True):
         (folder / path).parent.mkdir(exist_ok=True)
         (folder / path).write_bytes(content)
 
 
-def _write_image_folder(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
+def _write_image_folder(folder: Path, placed: Sequence[PatchFile], contents: Iterator[bytes]) -> None:
     _write_files(folder, placed, contents)
     write_csv(folder / METADATA, ("file_name", "label"), ((path, patch.label) for patch, path in placed))
 
 
-def _write_shards(folder: Path, placed: Sequence[Placed], contents: Iterator[bytes]) -> None:
-    classes = {name: number for number, name in enumerate(class_names(patch for patch, _ in placed))}
+def _write_shards(folder: Path, placed: Sequence[PatchFile], contents: Iterator[bytes]) -> None:
+    classes = {name: number for number, name in enumerate(exported_class_names(patch for patch, _ in placed))}
     samples = enumerate(zip(placed, contents, strict=True))
     for shard, members in groupby(samples, lambda sample: sample[0] // SHARD_PATCHES):
         with tarfile.open(folder / f"shard-{shard:06d}.tar", "w") as archive:
@@ -104,7 +104,7 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
 
 
 LAYOUTS = {
-    "png": Layout(_by_image, _write_files),
-    "imagefolder": Layout(_by_class, _write_image_folder),
-    "webdataset": Layout(_in_shards, _write_shards, shuffled=True),  # shards are read as a stream
+    "png": ExportLayout(_by_image, _write_files),
+    "imagefolder": ExportLayout(_by_class, _write_image_folder),
+    "webdataset": ExportLayout(_in_shards, _write_shards, shuffled=True),  # shards are read as a stream
 }

@@ -1,33 +1,131 @@
-"""A store as PNG files, with their lineage, a cohort table and a datasheet."""
+"""Export a store as PNG files, with their lineage, a cohort table and a datasheet."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from random import Random
+from typing import Any, Literal, Self
 
 from PIL import Image, PngImagePlugin
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.file_names import file_name
-from wsi_ipf.core.progress import Reporter, Update, counted
+from wsi_ipf.core.files import fit_file_name, write_json
+from wsi_ipf.core.progress import ProgressCallback, Reporter, pluralise
 from wsi_ipf.core.tables import write_csv
-from wsi_ipf.core.threads import Workers
-from wsi_ipf.pathology.sharing.datasheet import Datasheet
-from wsi_ipf.pathology.sharing.folder import Exported, count_files, exporting, is_exported
-from wsi_ipf.pathology.sharing.layouts import LAYOUTS, Listed, Placed
+from wsi_ipf.core.threads import ThreadPool
+from wsi_ipf.experiment.pages import render_page
+from wsi_ipf.pathology.sharing.folder import ExportDetails, count_exported_files, is_export_finished, open_export_folder
+from wsi_ipf.pathology.sharing.layouts import (
+    LAYOUTS,
+    UNLABELLED,
+    ExportedPatch,
+    PatchFile,
+    class_folder_names,
+    exported_class_names,
+)
 from wsi_ipf.pathology.store import Entry, Store, View
-from wsi_ipf.pathology.store.audit_record import AuditVerdict
-from wsi_ipf.pathology.store.index import TABLE_COLUMNS, lineage_name
-from wsi_ipf.pathology.store.samples import generators_of
-from wsi_ipf.pathology.store.sidecar import SYNTHETIC_MARK, Origin, Selection, Sidecar, synthetic_name
-from wsi_ipf.pathology.store.verdicts import generator_verdict, proven_copies, verdict_of
-from wsi_ipf.workflow.artifacts import write_manifest
+from wsi_ipf.pathology.store.audits import Audit, AuditStanding
+from wsi_ipf.pathology.store.index import PATCH_TABLE_COLUMNS, lineage_name
+from wsi_ipf.pathology.store.sidecar import (
+    SYNTHETIC_PNG_TAG,
+    ExportSidecar,
+    PatchOrigin,
+    PatchSelection,
+    synthetic_entry_name,
+)
+from wsi_ipf.pathology.synthesis.verdicts import (
+    AuditVerdict,
+    copy_failures,
+    find_generators,
+    generator_verdict,
+    verdict_of,
+)
+from wsi_ipf.workflow.artifacts import Record, package_versions, write_manifest
 from wsi_ipf.workflow.lineage import Lineage
 
-TABLE = "cohort.csv"
+DATASHEET_PAGE, DATASHEET_JSON = "datasheet.html", "datasheet.json"
+
+COHORT_TABLE = "cohort.csv"
+
+
+class ClassCounts(Record):
+    name: str
+    folder: str | None  # in the imagefolder format
+    real: int
+    synthetic: int
+
+
+class Datasheet(Record):
+    content: Literal["real", "synthetic"]  # a mix counts as real
+    format: str
+    size_px: int
+    patch_um: list[float | None]  # each width that occurs; None is unknown
+    classes: list[ClassCounts]  # in the order of their numbers in shards
+    real_cases: int
+    settings: dict[str, Any]
+    audit: AuditStanding
+    verdict: str
+    audits: Sequence[Audit]
+
+    @classmethod
+    def of(cls, store: Store, patches: Sequence[ExportedPatch], format: str, verdict: AuditVerdict) -> Self:
+        view, names = store.view(), exported_class_names(patches)
+        counts = Counter(view.per_patch(lambda entry: (entry.label or UNLABELLED, entry.synthetic)))
+        folders = class_folder_names(names) if format == "imagefolder" else {}
+        real_cases = len(view.where(lambda entry: not entry.synthetic).by_case())
+        return cls(
+            content="real" if real_cases else "synthetic",
+            format=format,
+            size_px=store.size,
+            patch_um=list(dict.fromkeys(entry.patch_um for entry in view.entries)),
+            classes=[
+                ClassCounts(name=name, folder=folders.get(name), real=counts[name, False], synthetic=counts[name, True])
+                for name in names
+            ],
+            real_cases=real_cases,
+            settings=_settings(store),
+            audit=verdict.standing,
+            verdict=verdict.sentence,
+            audits=verdict.audits,
+        )
+
+    @property
+    def notices(self) -> list[str]:
+        """What the sender and the receiver should both be told first."""
+        if self.content == "synthetic":
+            return ["These patches are synthetic. The export names no case.", self.verdict]
+        real = (
+            f"This export holds real patches of {pluralise(self.real_cases, 'case')}, with their ids and the names of "
+            "their images. Share it only where patients' data may go."
+        )
+        if any(counts.synthetic for counts in self.classes):
+            return [f"The set mixes real and synthetic patches, so it counts as real. {real}", self.verdict]
+        return [real, self.verdict] if self.audits else [real]
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / DATASHEET_JSON, self.model_dump(mode="json"))
+        render_page("datasheet.html", folder / DATASHEET_PAGE, sheet=self, versions=package_versions())
+
+
+def _settings(store: Store) -> dict[str, Any]:
+    """How the patches were made, as far as the store knows."""
+    entries = store.view().entries
+    settings: dict[str, Any] = {}
+    if any(entry.kind == "slide" for entry in entries):
+        settings["tiling"] = store.tiling.model_dump(mode="json")
+    if generated := [entry for entry in entries if entry.kind == "generated"]:
+        facts = {entry.label: store.part_metadata(entry) for entry in generated}
+        settings["generators"] = {
+            label: recorded.get("generator", {"model": recorded["model"], "resolution": store.size})
+            for label, recorded in facts.items()
+        }
+        if store.artifact and "per_class" in store.artifact.settings:
+            settings["sampling"] = dict(store.artifact.settings)
+    return settings
 
 
 def export_patches(store: Store, output: Path, format: str, reporter: Reporter) -> Path:
@@ -36,70 +134,70 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
     view.require_pixels()
     _require_no_copies(store, verdict)
     patches = list(_listed(store))
-    placed = list(map(Placed, patches, layout.paths(patches)))
+    placed = list(map(PatchFile, patches, layout.paths(patches)))
     sidecar, datasheet = _sidecar(store, placed), Datasheet.of(store, patches, format, verdict)
     sidecar.audits = list(verdict.audits)
     # Not the store's key: that is made from case ids, and from digests that the export shows.
     key = digest("export", placed, sidecar.patches, list(map(asdict, sidecar.origins)), datasheet.model_dump())
-    if is_exported(output, key, reporter):
-        return output / TABLE
+    if is_export_finished(output, key, reporter):
+        return output / COHORT_TABLE
 
     order = Random(0).sample(placed, len(placed)) if layout.shuffled else placed
-    with exporting(output, key, reporter) as (folder, log):
-        with log.working(f"Writing {counted(len(placed), 'patch')}") as update:
+    with open_export_folder(output, key, reporter) as (folder, log):
+        with log.track(f"Writing {pluralise(len(placed), 'patch')}") as update:
             layout.write(folder, order, _encoded(view, order, update))
         sidecar.write(folder)
         rows = (
             (patch.case, patch.label, patch.image, *row[3:], path)
             for (patch, path), row in zip(placed, view.rows(), strict=True)
         )
-        write_csv(folder / TABLE, (*TABLE_COLUMNS, "path"), rows)
+        write_csv(folder / COHORT_TABLE, (*PATCH_TABLE_COLUMNS, "path"), rows)
         datasheet.write(folder)
         for sentence in datasheet.notices:
             log.say(sentence)
         lineage = Lineage.union([*sidecar.lineages.values(), _real_lineage(view)])
-        details = Exported(exported_files=count_files(folder)).model_dump()
+        details = ExportDetails(exported_files=count_exported_files(folder)).model_dump()
         write_manifest(folder, "export", key, {"format": format}, lineage, details)
-    return output / TABLE
+    return output / COHORT_TABLE
 
 
 def _require_no_copies(store: Store, verdict: AuditVerdict) -> None:
     """Refuse a set that copies patients, and one that was never searched though its generator is known to copy."""
-    if copies := proven_copies(verdict):
+    if copies := copy_failures(verdict):
         raise InputError(
             f"{store.path}: cannot be exported, as an audit found copies of patients' tissue in it "
             f"({'; '.join(copies)}). Train a generator on more cases or for fewer images, and audit its sample."
         )
     if any(figures.searched != "other images" for audit in verdict.audits for figures in audit.labels.values()):
         return
-    for generator in generators_of(store):
-        if copies := proven_copies(generator_verdict(generator)):
+    for generator in find_generators(store):
+        if copies := copy_failures(generator_verdict(generator)):
             raise InputError(
                 f"{store.path}: cannot be exported, as an audit found copies of patients' tissue in another sample of "
                 f"{generator.path} ({'; '.join(copies)}). Audit this set against the generator's training store first."
             )
 
 
-def _listed(store: Store) -> Iterator[Listed]:
+def _listed(store: Store) -> Iterator[ExportedPatch]:
     """Synthetic patches are named anew, as a user may have tiled them under a patient's id."""
     entries, numbers = store.view().entries, count()
     labels = dict.fromkeys(entry.label for entry in entries if entry.synthetic)
-    sets = {label: (synthetic_name(place, label), count()) for place, label in enumerate(labels, 1)}
+    sets = {label: (synthetic_entry_name(place, label), count()) for place, label in enumerate(labels, 1)}
     for entry in entries:
         for x, y in zip(store.column(entry, "x"), store.column(entry, "y"), strict=True):
             if entry.synthetic:
                 name, drawn = sets[entry.label]
-                yield Listed(next(numbers), name, entry.label, name, f"{name}/{next(drawn):06d}")
+                yield ExportedPatch(next(numbers), name, entry.label, name, f"{name}/{next(drawn):06d}")
             else:
-                name = file_name(entry.name, spare_bytes=len(".png"))
+                name = fit_file_name(entry.name, spare_bytes=len(".png"))
                 stem = f"{name}/{x}_{y}" if entry.kind == "slide" else f"patches/{name}"
-                yield Listed(next(numbers), entry.case, entry.label, entry.name, stem)
+                yield ExportedPatch(next(numbers), entry.case, entry.label, entry.name, stem)
 
 
-def _sidecar(store: Store, placed: Sequence[Placed]) -> Sidecar:
-    sidecar, upcoming = Sidecar({}, [], {}), iter(placed)
-    numbers: dict[Origin, int] = {}
-    anonymous = {name: lineage.anonymous() for name, lineage in store.inherited.items()}
+def _sidecar(store: Store, placed: Sequence[PatchFile]) -> ExportSidecar:
+    sidecar, upcoming = ExportSidecar({}, [], {}), iter(placed)
+    numbers: dict[PatchOrigin, int] = {}
+    anonymous = {name: lineage.anonymised() for name, lineage in store.inherited.items()}
     # A lineage's name is its digest, which would confirm a guess at the ids that were taken out of it.
     renamed = {name: lineage_name(lineage) for name, lineage in anonymous.items()}
     for entry in store.view().entries:
@@ -109,12 +207,12 @@ def _sidecar(store: Store, placed: Sequence[Placed]) -> Sidecar:
             lineage = _own_lineage(store, entry)
             name = lineage_name(lineage)
         sidecar.lineages[name] = lineage
-        number = numbers.setdefault(Origin(name, entry.synthetic, entry.patch_um, entry.in_regions), len(numbers))
+        number = numbers.setdefault(PatchOrigin(name, entry.synthetic, entry.patch_um, entry.in_regions), len(numbers))
         for pixel_digest in store.column(entry, "digest"):
             sidecar.patches |= {next(upcoming).path.removesuffix(".png"): number, pixel_digest: number}
     sidecar.origins = list(numbers)
     if any(entry.is_exported or (entry.kind == "slide" and not entry.synthetic) for entry in store.entries):
-        sidecar.selection = Selection.model_validate(store.tiling.model_dump())
+        sidecar.selection = PatchSelection.model_validate(store.tiling.model_dump())
     return sidecar
 
 
@@ -127,17 +225,17 @@ def _real_lineage(view: View) -> Lineage:
     return view.where(lambda entry: not entry.synthetic).lineage
 
 
-def _encoded(view: View, placed: Sequence[Placed], update: Update) -> Iterator[bytes]:
+def _encoded(view: View, placed: Sequence[PatchFile], update: ProgressCallback) -> Iterator[bytes]:
     read, synthetic = view.reader(), view.per_patch(lambda entry: entry.synthetic)
 
     def encode(number: int) -> bytes:
         text, content = PngImagePlugin.PngInfo(), io.BytesIO()
         if synthetic[number]:
-            text.add_text(*SYNTHETIC_MARK)
+            text.add_text(*SYNTHETIC_PNG_TAG)
         Image.fromarray(read(number)).save(content, "png", pnginfo=text, compress_level=1)
         return content.getvalue()
 
-    with Workers() as workers:
-        for done, content in enumerate(workers.stream(encode, [patch.number for patch, _ in placed])):
+    with ThreadPool() as workers:
+        for done, content in enumerate(workers.imap(encode, [patch.number for patch, _ in placed])):
             update(done, len(placed))
             yield content

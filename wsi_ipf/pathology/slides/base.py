@@ -1,10 +1,13 @@
 """What every reader provides: levels made of tiles that can be decoded from any thread."""
 
+import lzma
 import math
+import struct
 import threading
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,7 +15,24 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides.settings import CziColour
+
+# What the decoders raise between them when a file is damaged.
+DECODER_ERRORS = (
+    OSError,
+    ValueError,
+    RuntimeError,
+    LookupError,
+    SyntaxError,
+    EOFError,
+    TypeError,
+    ArithmeticError,
+    struct.error,
+    zlib.error,
+    lzma.LZMAError,
+)
+CONVERSION_ADVICE = "Export it again from the scanner's software, or as a tiled RGB OME-TIFF from QuPath"
 
 MPP_RANGE = (0.02, 50.0)
 WHITE = 255
@@ -23,6 +43,52 @@ MICRONS_PER_UNIT = {
     **dict.fromkeys(("cm", "centimeter"), 1e4),
     **dict.fromkeys(("m", "meter"), 1e6),
 }
+
+
+class UnsupportedLayoutError(Exception):
+    """Names a layout that a reader does not take, in a file that may well be sound."""
+
+
+@contextmanager
+def translate_read_errors(path: Path) -> Iterator[None]:
+    """Turns what a reader or its library raises into an error that names the file."""
+    try:
+        yield
+    except (UnsupportedLayoutError, NotImplementedError) as error:
+        raise SlideError(f"{path}: {unsupported_layout_message(error)}.") from error
+    except (PermissionError, FileNotFoundError) as error:
+        raise SlideError(f"{path}: cannot be read ({error.strerror}). Check its path and permissions.") from error
+    except DECODER_ERRORS as error:
+        raise damaged_file_error(path, error) from error
+
+
+def damaged_file_error(path: Path, cause: object) -> SlideError:
+    return SlideError(f"{path}: cannot be read ({cause}). If it is truncated or corrupt, copy or export it again.")
+
+
+def mismatched_level_error(path: Path, downsample: float) -> SlideError:
+    return SlideError(
+        f"{path}: its pyramid level at downsample {downsample:.4g} does not match the finer one "
+        f"in place, scale or colour. {CONVERSION_ADVICE}."
+    )
+
+
+def missing_scene_error(path: Path, scene: int, scenes: Iterable[int]) -> SlideError:
+    return SlideError(f"{path}: has no scene {scene}. Choose from {', '.join(map(str, scenes))}.")
+
+
+def unsupported_layout_message(layout: object) -> str:
+    return f"its layout is not supported ({layout}). {CONVERSION_ADVICE}"
+
+
+def not_brightfield_message(what: str) -> str:
+    return f"it holds {what}. Only brightfield RGB images can be tiled, not fluorescence or other multichannel ones"
+
+
+def multiple_planes_message(axis: str, count: int) -> str:
+    if axis.upper() == "Z":
+        return f"it is a focus stack of {count} planes. Export one plane, or merge them into one sharp image"
+    return f"it holds {count} planes along {axis.upper()}, as a time series or focus stack does. Export one plane"
 
 
 class Box(NamedTuple):
@@ -110,7 +176,7 @@ class WindowLevel(GridLevel):
         row, column = divmod(tile.number, self.columns)
         x, y = column * self.tile_width, row * self.tile_height
         width, height = min(self.tile_width, self.width - x), min(self.tile_height, self.height - y)
-        return padded(self.read(x, y, width, height), self.tile_width, self.tile_height)
+        return pad_to_size(self.read(x, y, width, height), self.tile_width, self.tile_height)
 
 
 @dataclass
@@ -124,25 +190,25 @@ class Slide:
     mpp: float | None
     levels: Sequence[Level]
     resources: ExitStack = field(default_factory=ExitStack)
-    unusable: str | None = None  # why it cannot be tiled, though it can be described
+    unusable_reason: str | None = None  # why it cannot be tiled, though it can be described
     identity: str | None = None  # of a slide that is spread over several files
     scenes: dict[int, Box] = field(default_factory=dict)
     scene: int | None = None  # the only scene that the levels show
-    separate_scenes: bool = False  # each is an image of its own, and their places here are only a layout
-    large_tiles: bool = False  # too slow to decode twice, so its levels are checked as it is tiled
+    has_separate_scenes: bool = False  # each is an image of its own, and their places here are only a layout
+    has_large_tiles: bool = False  # too slow to decode twice, so its levels are checked as it is tiled
     origin: tuple[int, int] = (0, 0)  # the image's corner in the file's own coordinates
     centre_offset_nm: tuple[float, float] | None = None
     graphics_xml: str | None = None
 
     @property
-    def scenes_shown(self) -> list[int]:
+    def selected_scenes(self) -> list[int]:
         return sorted(self.scenes) if self.scene is None else [self.scene]
 
     @property
-    def images(self) -> list[Box]:
+    def image_bounds(self) -> list[Box]:
         """The areas that each get a grid of their own."""
-        if self.separate_scenes:
-            return [self.scenes[number] for number in self.scenes_shown]
+        if self.has_separate_scenes:
+            return [self.scenes[number] for number in self.selected_scenes]
         return [Box(0, 0, self.width, self.height)]
 
     def __enter__(self) -> Self:
@@ -153,7 +219,7 @@ class Slide:
 
 
 @dataclass(frozen=True)
-class Request:
+class OpenRequest:
     """What a reader is asked to open. It puts whatever must be closed on `resources`."""
 
     path: Path
@@ -178,7 +244,7 @@ class SharedFile:
             return self.file.read(length)
 
 
-def plausible_mpp(across: float | str | None, down: float | str | None) -> float | None:
+def parse_mpp(across: float | str | None, down: float | str | None) -> float | None:
     """The pixel size, unless it is missing, absurd or not square."""
     if not across:
         return None
@@ -186,7 +252,7 @@ def plausible_mpp(across: float | str | None, down: float | str | None) -> float
     return x if MPP_RANGE[0] <= x <= MPP_RANGE[1] and math.isclose(x, y, rel_tol=0.02) else None
 
 
-def whole_downsample(full: tuple[int, int], level: tuple[int, int]) -> float | None:
+def integer_downsample(full: tuple[int, int], level: tuple[int, int]) -> float | None:
     """The whole factor that a level's size was rounded from, if there is one."""
     ratio = max(full) / max(level)
     for factor in (2.0 ** round(math.log2(ratio)), float(max(1, round(ratio)))):
@@ -195,19 +261,19 @@ def whole_downsample(full: tuple[int, int], level: tuple[int, int]) -> float | N
     return None
 
 
-def true_downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
+def level_downsample(full: tuple[int, int], level: tuple[int, int]) -> float:
     """Whole where it can be: the bare ratio of rounded sizes would drift towards the far corner."""
-    return whole_downsample(full, level) or max(full) / max(level)
+    return integer_downsample(full, level) or max(full) / max(level)
 
 
-def padded(pixels: Pixels, width: int, height: int) -> Pixels:
+def pad_to_size(pixels: Pixels, width: int, height: int) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
     pixels = pixels[:height, :width]
     return np.pad(pixels, ((0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)), mode="edge")
 
 
-def on_white(pixels: Pixels) -> Pixels:
+def composite_on_white(pixels: Pixels) -> Pixels:
     """RGB from RGB or RGBA. Dropping the alpha would turn unscanned areas black."""
     if pixels.shape[2] == 3 or pixels[..., 3].min() == WHITE:
         return np.ascontiguousarray(pixels[..., :3])

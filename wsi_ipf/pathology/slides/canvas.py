@@ -11,15 +11,14 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Mask, Pixels
-from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, Tile
-from wsi_ipf.pathology.slides.refusals import reading
+from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, Tile, translate_read_errors
 
 CACHE_BYTES = 256 * 2**20
 BLOCK_PX = 1024
 LEVEL_TOLERANCE = 1.01  # a level this much coarser than wanted still serves
 
 
-class Placed(NamedTuple):
+class DecodedTile(NamedTuple):
     """A tile on the canvas's pixel lattice."""
 
     left: int
@@ -28,14 +27,14 @@ class Placed(NamedTuple):
     scanned: Mask | None
 
 
-def resized(pixels: Pixels, width: int, height: int) -> Pixels:
+def resize_pixels(pixels: Pixels, width: int, height: int) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
     method = cv2.INTER_AREA if width * height < pixels.shape[0] * pixels.shape[1] else cv2.INTER_CUBIC
     return np.asarray(cv2.resize(pixels, (width, height), interpolation=method))
 
 
-def resampled(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
+def resample_window(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
     """A window that may begin and end between pixels, reduced by less than two."""
     across, down = window.width / width, window.height / height
     matrix = np.array([[across, 0, window.x + (across - 1) / 2], [0, down, window.y + (down - 1) / 2]])
@@ -44,7 +43,7 @@ def resampled(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
     return np.asarray(cv2.warpAffine(pixels, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE))
 
 
-class Canvas:
+class SlideCanvas:
     """Safe to read from several threads. Unscanned areas are white."""
 
     def __init__(self, slide: Slide, downsample: float, cache_bytes: int | None = None) -> None:
@@ -53,7 +52,7 @@ class Canvas:
         self.level = max((x for x in slide.levels if x.downsample <= wanted), key=lambda x: x.downsample)
         self.shrink: int = 2 ** math.floor(math.log2(wanted / self.level.downsample))
         self.downsample = self.level.downsample * self.shrink
-        self._cache: OrderedDict[int, Placed] = OrderedDict()
+        self._cache: OrderedDict[int, DecodedTile] = OrderedDict()
         self._cached_bytes = 0
         self._lock = threading.Lock()
         self._decoding: dict[int, threading.Lock] = {}
@@ -91,12 +90,12 @@ class Canvas:
             x, y = corner
             columns, rows = min(step, width - x), min(step, height - y)
             block = self.read(x * factor, y * factor, columns * factor, rows * factor)
-            picture[y : y + rows, x : x + columns] = resized(block, columns, rows)
+            picture[y : y + rows, x : x + columns] = resize_pixels(block, columns, rows)
 
         list(pool.map(paint, [(x, y) for y in range(0, height, step) for x in range(0, width, step)]))
         return picture, exact
 
-    def _tile(self, tile: Tile, wait: bool) -> Placed | None:
+    def _tile(self, tile: Tile, wait: bool) -> DecodedTile | None:
         with self._lock:
             if placed := self._cache.get(tile.number):
                 self._cache.move_to_end(tile.number)
@@ -119,11 +118,11 @@ class Canvas:
 
     def _from_finer_levels(self, box: Box) -> Pixels:
         levels = [level for level in self.slide.levels if level.downsample < self.level.downsample]
-        finer = Canvas(replace(self.slide, levels=levels), self.downsample)
+        finer = SlideCanvas(replace(self.slide, levels=levels), self.downsample)
         return finer.read(*(round(value / finer.downsample) for value in box))
 
-    def _place(self, tile: Tile) -> Placed:
-        with reading(self.slide.path):
+    def _place(self, tile: Tile) -> DecodedTile:
+        with translate_read_errors(self.slide.path):
             pixels = self.level.decode(tile, self.shrink)
         if pixels is None:
             pixels = self._from_finer_levels(tile.box)
@@ -131,16 +130,16 @@ class Canvas:
         x, y, width, height = tile.box.x / scale, tile.box.y / scale, tile.box.width / scale, tile.box.height / scale
         left, top = round(x), round(y)
         columns, rows = max(1, round(x + width) - left), max(1, round(y + height) - top)
-        pixels = resized(pixels, max(1, round(width)), max(1, round(height)))
+        pixels = resize_pixels(pixels, max(1, round(width)), max(1, round(height)))
         if (x, y, width, height) != (left, top, columns, rows):
             across, down = pixels.shape[1] / width, pixels.shape[0] / height
             window = Box((left - x) * across, (top - y) * down, columns * across, rows * down)
-            pixels = resampled(pixels, window, columns, rows)
+            pixels = resample_window(pixels, window, columns, rows)
         if (boxes := self.level.scanned(tile)) is None:
-            return Placed(left, top, pixels, None)
+            return DecodedTile(left, top, pixels, None)
         scanned = np.zeros((rows, columns), bool)
         for box in boxes:
             x0, x1 = (max(0, round(edge / scale) - left) for edge in (box.x, box.x + box.width))
             y0, y1 = (max(0, round(edge / scale) - top) for edge in (box.y, box.y + box.height))
             scanned[y0:y1, x0:x1] = True
-        return Placed(left, top, pixels, None if scanned.all() else scanned)
+        return DecodedTile(left, top, pixels, None if scanned.all() else scanned)

@@ -14,15 +14,22 @@ from pydicom.misc import is_dicom
 
 from wsi_ipf.core.errors import SlideError
 from wsi_ipf.pathology.slides import colour, openslide_reader
-from wsi_ipf.pathology.slides.base import Request, Slide, whole_downsample
-from wsi_ipf.pathology.slides.openslide_reader import Correction
-from wsi_ipf.pathology.slides.refusals import DECODER_ERRORS, UnsupportedError, not_brightfield, several_planes
+from wsi_ipf.pathology.slides.base import (
+    DECODER_ERRORS,
+    OpenRequest,
+    Slide,
+    UnsupportedLayoutError,
+    integer_downsample,
+    multiple_planes_message,
+    not_brightfield_message,
+)
+from wsi_ipf.pathology.slides.openslide_reader import LevelCorrection
 
 EPIFLUORESCENCE = "111743"
 PIXEL_DATA_HEADER_BYTES = 12
 
 
-class Instance(NamedTuple):
+class DicomInstance(NamedTuple):
     """One file: a level of the pyramid, or a photograph."""
 
     path: Path
@@ -41,7 +48,7 @@ class Instance(NamedTuple):
         return None
 
 
-def load(request: Request) -> Slide:
+def load(request: OpenRequest) -> Slide:
     levels = [instance for instance in _series(request.path) if "VOLUME" in instance.header.get("ImageType", [])]
     if not levels:
         raise SlideError(f"{request.path}: its series holds only label or overview images. Copy all of its files.")
@@ -53,7 +60,7 @@ def load(request: Request) -> Slide:
     return replace(openslide_reader.load(replace(request, path=first_file), corrections), path=request.path)
 
 
-def is_slide_file(path: Path) -> bool:
+def has_slide_sop_class(path: Path) -> bool:
     """Return whether a DICOM file says that it belongs to a slide, even if the rest of it is damaged."""
     try:
         return _is_slide(read_file_meta_info(path))
@@ -65,7 +72,7 @@ def _is_slide(file_meta: pydicom.Dataset) -> bool:
     return bool(file_meta.get("MediaStorageSOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage)
 
 
-def _series(path: Path) -> list[Instance]:
+def _series(path: Path) -> list[DicomInstance]:
     if path.is_dir():
         by_series = _slides_in(path)
         if len(by_series) != 1:
@@ -95,33 +102,33 @@ def _series_of_neighbour(path: Path, modified: int) -> str | None:
         return None  # OpenSlide passes over it too
 
 
-def _instance(path: Path) -> Instance:
+def _instance(path: Path) -> DicomInstance:
     if not is_dicom(path):
         raise ValueError("it has no DICOM header")
     with path.open("rb") as file:
         try:
-            return Instance(path, pydicom.dcmread(file, stop_before_pixels=True), file.tell())
+            return DicomInstance(path, pydicom.dcmread(file, stop_before_pixels=True), file.tell())
         except BytesLengthException as error:
             raise ValueError("its header is damaged") from error
 
 
-def _slide_series(instance: Instance) -> str | None:
+def _slide_series(instance: DicomInstance) -> str | None:
     is_slide = _is_slide(instance.header.file_meta)
     if is_slide and "Rows" not in instance.header:
         raise EOFError("the file ends within its header")
     return str(instance.header.get("SeriesInstanceUID")) if is_slide else None
 
 
-def _why_unusable(finest: Instance, levels: list[Instance]) -> str | None:
+def _why_unusable(finest: DicomInstance, levels: list[DicomInstance]) -> str | None:
     header = finest.header
     for optical_path in header.get("OpticalPathSequence", []):
         for code in optical_path.get("IlluminationTypeCodeSequence", []):
             if code.get("CodeValue") == EPIFLUORESCENCE or "fluoresc" in code.get("CodeMeaning", "").lower():
-                return not_brightfield("a fluorescence channel")
+                return not_brightfield_message("a fluorescence channel")
     if (paths := header.get("NumberOfOpticalPaths") or 1) > 1:
-        return not_brightfield(f"{paths} channels")
+        return not_brightfield_message(f"{paths} channels")
     if header.get("SamplesPerPixel") == 1:
-        return not_brightfield("grey levels")
+        return not_brightfield_message("grey levels")
     # Planes lie in one file or in one each. The parts of a concatenation are one plane.
     wholes = {
         level.header.get("ConcatenationUID") or level.header.get("SOPInstanceUID")
@@ -129,30 +136,30 @@ def _why_unusable(finest: Instance, levels: list[Instance]) -> str | None:
         if level.size == finest.size and level.spacing == finest.spacing
     }
     if (planes := len(wholes) * (header.get("TotalPixelMatrixFocalPlanes") or 1)) > 1:
-        return several_planes("Z", planes)
+        return multiple_planes_message("Z", planes)
     return None
 
 
-def _correction(level: Instance, finest: Instance) -> Correction:
-    correction = Correction(_downsample(level, finest))
+def _correction(level: DicomInstance, finest: DicomInstance) -> LevelCorrection:
+    correction = LevelCorrection(_downsample(level, finest))
     if level.header.file_meta.get("TransferSyntaxUID") != uid.JPEGBaseline8Bit:
         return correction
     with level.path.open("rb") as file:
         file.seek(level.pixels_at + PIXEL_DATA_HEADER_BYTES)
         frames = generate_frames(file, number_of_frames=int(level.header.get("NumberOfFrames", 1)))
-        is_ycbcr = colour.jpeg_is_ycbcr(next(frames, b""))
+        is_ycbcr = colour.is_ycbcr_jpeg(next(frames, b""))
     tagged_rgb = level.header.get("PhotometricInterpretation") == "RGB"
     if is_ycbcr is False and not tagged_rgb:
-        raise UnsupportedError("JPEG frames of RGB that are tagged as YCbCr")
-    return correction._replace(recolour=colour.rgb_from_ycbcr) if is_ycbcr and tagged_rgb else correction
+        raise UnsupportedLayoutError("JPEG frames of RGB that are tagged as YCbCr")
+    return correction._replace(recolour=colour.ycbcr_to_rgb) if is_ycbcr and tagged_rgb else correction
 
 
-def _downsample(level: Instance, finest: Instance) -> float | None:
+def _downsample(level: DicomInstance, finest: DicomInstance) -> float | None:
     """Philips pads each level to whole tiles, so its size misleads and only its pixel spacing tells."""
     if level is finest or not (level.spacing and finest.spacing) or level.spacing <= finest.spacing:
         return None
     ratio = level.spacing / finest.spacing
-    by_size = whole_downsample(finest.size, level.size) or max(finest.size) / max(level.size)
+    by_size = integer_downsample(finest.size, level.size) or max(finest.size) / max(level.size)
     if abs(ratio - round(ratio)) < 0.001 * ratio:
         return float(round(ratio))
     return by_size if abs(by_size / ratio - 1) < 0.01 else ratio  # spacings are written with few digits

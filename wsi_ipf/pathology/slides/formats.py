@@ -1,6 +1,6 @@
 """Which reader opens a file.
 
-A reader is a module of this folder with `load(request: Request) -> Slide`, and a line in `READER_OF_SUFFIX`.
+A reader is a module of this folder with `load(request: OpenRequest) -> Slide`, and a line in `READERS_BY_SUFFIX`.
 """
 
 import logging
@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Request, Slide
+from wsi_ipf.pathology.slides.base import DECODER_ERRORS, OpenRequest, Slide, damaged_file_error, translate_read_errors
 from wsi_ipf.pathology.slides.level_check import require_matching_levels
-from wsi_ipf.pathology.slides.refusals import DECODER_ERRORS, damaged, reading
 from wsi_ipf.pathology.slides.settings import CziColour
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg"})
 PLAIN_TIFF_SUFFIXES = frozenset({".tif", ".tiff"})
 TIFF_SUFFIXES = PLAIN_TIFF_SUFFIXES | {".svs", ".btf", ".tf2", ".tf8", ".qptiff", ".scn", ".bif", ".ndpi"}
 # Each is imported on demand, as together they take a second to load.
-READER_OF_SUFFIX = {
+READERS_BY_SUFFIX = {
     ".czi": "czi_reader",
     ".dcm": "dicom_reader",
     ".zarr": "zarr_reader",
@@ -29,13 +28,13 @@ READER_OF_SUFFIX = {
     **dict.fromkeys(TIFF_SUFFIXES, "tiff_reader"),
     **dict.fromkeys((".vms", ".vmu", ".mrxs", ".svslide"), "openslide_reader"),
 }
-READER_OF_VENDOR = {
+READERS_BY_VENDOR = {
     "dicom": "dicom_reader",
     "zeiss": "czi_reader",
     "aperio": "tiff_reader",
     "generic-tiff": "tiff_reader",
 }
-SLIDE_SUFFIXES = frozenset(READER_OF_SUFFIX) - IMAGE_SUFFIXES
+SLIDE_SUFFIXES = frozenset(READERS_BY_SUFFIX) - IMAGE_SUFFIXES
 FORMATS_WITH_SCENES = ("czi", "ome-tiff", "ome-zarr")
 DICOM_PREAMBLE_BYTES = 128
 MAX_TIFF_PATCH_PX = 1024  # a larger TIFF without a pixel size is more likely a slide that has lost it
@@ -49,12 +48,12 @@ def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "di
     """Open a slide of any supported format, or one of its scenes."""
     if not path.exists():
         raise SlideError(f"{path}: no such file. Check the path.")
-    with ExitStack() as resources, reading(path):
+    with ExitStack() as resources, translate_read_errors(path):
         reader = import_module(f"{__package__}.{_reader_of(path)}")
-        slide: Slide = reader.load(Request(path, scene, czi_colour, resources))
+        slide: Slide = reader.load(OpenRequest(path, scene, czi_colour, resources))
         if scene is not None and not slide.scenes and slide.format not in FORMATS_WITH_SCENES:
             raise SlideError(f"{path}: has no scenes to choose from. Leave `scene` empty.")
-        if not slide.unusable and not slide.large_tiles:
+        if not slide.unusable_reason and not slide.has_large_tiles:
             _check_levels_once(slide)
         slide.resources = resources.pop_all()
     return slide
@@ -62,19 +61,19 @@ def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "di
 
 def is_dicom_slide(path: Path) -> bool:
     """Return whether a file is part of a DICOM slide. Archives name those by a number or a UID, without a suffix."""
-    if path.suffix.lower() in READER_OF_SUFFIX:
+    if path.suffix.lower() in READERS_BY_SUFFIX:
         return path.suffix.lower() == ".dcm"
     if not (os.access(path, os.R_OK) and path.is_file()):
         return False
     with path.open("rb") as file:
         if file.read(DICOM_PREAMBLE_BYTES + 4)[DICOM_PREAMBLE_BYTES:] != b"DICM":
             return False
-    from wsi_ipf.pathology.slides.dicom_reader import is_slide_file
+    from wsi_ipf.pathology.slides.dicom_reader import has_slide_sop_class
 
-    return is_slide_file(path)
+    return has_slide_sop_class(path)
 
 
-def are_tiff_patches(paths: Sequence[Path]) -> bool:
+def is_tiff_patch_set(paths: Sequence[Path]) -> bool:
     """Return whether these are several ready-made patches, some of them TIFF files, with no slide among them.
 
     Such a TIFF is one small image that has no tiles and no pixel size. A damaged file counts neither way.
@@ -82,12 +81,12 @@ def are_tiff_patches(paths: Sequence[Path]) -> bool:
     others = [path for path in paths if path.suffix.lower() not in IMAGE_SUFFIXES]
     if len(paths) < 2 or not others or any(path.suffix.lower() not in PLAIN_TIFF_SUFFIXES for path in others):
         return False
-    from wsi_ipf.pathology.slides.tiff_reader import is_plain_picture
+    from wsi_ipf.pathology.slides.tiff_reader import is_tiff_patch
 
     found = False
     for path in others:
         with suppress(*DECODER_ERRORS):
-            if not is_plain_picture(path, MAX_TIFF_PATCH_PX):
+            if not is_tiff_patch(path, MAX_TIFF_PATCH_PX):
                 return False
             found = True
     return found
@@ -107,25 +106,25 @@ def _reader_of(path: Path) -> str:
     suffix = path.suffix.lower()
     if path.is_dir():
         return "zarr_reader" if suffix == ".zarr" else "dicom_reader"
-    reader = READER_OF_SUFFIX.get(suffix)
+    reader = READERS_BY_SUFFIX.get(suffix)
     if reader in (None, "openslide_reader", "tiff_reader"):
-        from wsi_ipf.pathology.slides.openslide_reader import vendor
+        from wsi_ipf.pathology.slides.openslide_reader import detect_vendor
 
-        if (found := vendor(path)) in READER_OF_VENDOR:
-            return READER_OF_VENDOR[found]
+        if (found := detect_vendor(path)) in READERS_BY_VENDOR:
+            return READERS_BY_VENDOR[found]
         if found:
             return reader or "openslide_reader"
     if reader == "openslide_reader":
-        raise damaged(path, f"it is not a {suffix} slide, or the files that belong beside it are missing")
+        raise damaged_file_error(path, f"it is not a {suffix} slide, or the files that belong beside it are missing")
     if reader is None:
-        raise SlideError(f"{path}: is not a slide in a supported format ({' '.join(sorted(READER_OF_SUFFIX))}).")
+        raise SlideError(f"{path}: is not a slide in a supported format ({' '.join(sorted(READERS_BY_SUFFIX))}).")
     return reader
 
 
 def slide_info(path: Path | str) -> dict[str, Any]:
     """A slide's format, size in pixels, microns per pixel (None if not recorded), levels and scenes."""
     with open_slide(Path(path)) as slide:
-        if slide.large_tiles and not slide.unusable:
+        if slide.has_large_tiles and not slide.unusable_reason:
             require_matching_levels(slide)
         return {
             "format": slide.format,
@@ -134,5 +133,5 @@ def slide_info(path: Path | str) -> dict[str, Any]:
             "mpp": slide.mpp,
             "levels": [{"width": x.width, "height": x.height, "downsample": x.downsample} for x in slide.levels],
             "scenes": [{"scene": number, **box._asdict()} for number, box in slide.scenes.items()],
-            "unusable": slide.unusable,
+            "unusable": slide.unusable_reason,
         }

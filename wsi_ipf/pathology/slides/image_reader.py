@@ -10,10 +10,16 @@ from PIL import Image
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white
-from wsi_ipf.pathology.slides.canvas import Canvas
+from wsi_ipf.pathology.slides.base import (
+    OpenRequest,
+    Slide,
+    WindowLevel,
+    composite_on_white,
+    not_brightfield_message,
+    translate_read_errors,
+)
+from wsi_ipf.pathology.slides.canvas import SlideCanvas
 from wsi_ipf.pathology.slides.formats import PLAIN_TIFF_SUFFIXES, open_slide
-from wsi_ipf.pathology.slides.refusals import not_brightfield, reading
 
 # Large images are expected here. Pillow still refuses those past twice the size it warns at.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -30,22 +36,22 @@ def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
     """The pixels, and a PNG file's text fields."""
     if path.suffix.lower() in PLAIN_TIFF_SUFFIXES:
         return _read_tiff(path), {}
-    with reading(path), _open(path) as image:
+    with translate_read_errors(path), _open(path) as image:
         if image.mode.startswith(("I", "F")):
-            raise SlideError(f"{path}: {not_brightfield('grey levels of more than 8 bits')}.")
+            raise SlideError(f"{path}: {not_brightfield_message('grey levels of more than 8 bits')}.")
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-        return on_white(pixels), dict(getattr(image, "text", {}))
+        return composite_on_white(pixels), dict(getattr(image, "text", {}))
 
 
 def _read_tiff(path: Path) -> Pixels:
     """Return the pixels as a slide's are read, since Pillow would take 12-bit samples for nearly black ones."""
     with open_slide(path) as slide:
-        if slide.unusable:
-            raise SlideError(f"{path}: {slide.unusable}.")
-        return Canvas(slide, 1).read(0, 0, slide.width, slide.height)
+        if slide.unusable_reason:
+            raise SlideError(f"{path}: {slide.unusable_reason}.")
+        return SlideCanvas(slide, 1).read(0, 0, slide.width, slide.height)
 
 
-def load(request: Request) -> Slide:
+def load(request: OpenRequest) -> Slide:
     path = request.path
     with _open(path) as image:
         size, kind = image.size, str(image.format).lower()

@@ -15,9 +15,8 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Pixels
-from wsi_ipf.pathology.slides.base import Box, Level, Slide
-from wsi_ipf.pathology.slides.canvas import Canvas, resampled, resized
-from wsi_ipf.pathology.slides.refusals import mismatched_level
+from wsi_ipf.pathology.slides.base import Box, Level, Slide, mismatched_level_error
+from wsi_ipf.pathology.slides.canvas import SlideCanvas, resample_window, resize_pixels
 
 WINDOW_PX, SMALLEST_WINDOW_PX = 64, 32  # in pixels of the coarser level, like the next two
 SLACK_PX = 2  # scanners round the sizes and places of their levels
@@ -33,41 +32,41 @@ MOST_TINT_SHIFT = 15  # between two colours; reducing and compressing move all t
 MOST_DISAGREEING = 0.25  # a share of the windows
 
 
-class Square(NamedTuple):
+class _Window(NamedTuple):
     box: Box
     detail: float
     stain: float
 
 
 def require_matching_levels(slide: Slide) -> None:
-    if level := misplaced_level(slide):
-        raise mismatched_level(slide.path, level.downsample)
+    if level := find_mismatched_level(slide):
+        raise mismatched_level_error(slide.path, level.downsample)
 
 
-def require_matching_canvases(slide: Slide, in_use: Sequence[Canvas]) -> None:
+def require_matching_canvases(slide: Slide, in_use: Sequence[SlideCanvas]) -> None:
     """Only the levels that are being read, coarsest first, and the finest: that costs one more tile."""
-    finest = Canvas(slide, 1, CACHE_BYTES)
+    finest = SlideCanvas(slide, 1, CACHE_BYTES)
     reduced = {canvas.level: canvas for canvas in in_use if canvas.level is not finest.level}
     if level := _misplaced_among(slide, [*reduced.values(), finest], windows=1):
-        raise mismatched_level(slide.path, level.downsample)
+        raise mismatched_level_error(slide.path, level.downsample)
 
 
-def misplaced_level(slide: Slide) -> Level | None:
+def find_mismatched_level(slide: Slide) -> Level | None:
     """The first level that disagrees with the next finer one. Blank levels agree."""
     small = replace(slide, levels=[level.for_small_reads() for level in slide.levels])
     downsamples = sorted({level.downsample for level in slide.levels}, reverse=True)
-    return _misplaced_among(slide, [Canvas(small, downsample, CACHE_BYTES) for downsample in downsamples], WINDOWS)
+    return _misplaced_among(slide, [SlideCanvas(small, downsample, CACHE_BYTES) for downsample in downsamples], WINDOWS)
 
 
-def _misplaced_among(slide: Slide, canvases: list[Canvas], windows: int) -> Level | None:
-    for image in slide.images:
+def _misplaced_among(slide: Slide, canvases: list[SlideCanvas], windows: int) -> Level | None:
+    for image in slide.image_bounds:
         large_enough = [c for c in canvases if min(image.width, image.height) >= SMALLEST_WINDOW_PX * c.downsample]
         if len(large_enough) > 1 and (level := _misplaced_within(image, large_enough, windows)):
             return level
     return None
 
 
-def _misplaced_within(image: Box, canvases: list[Canvas], windows: int) -> Level | None:
+def _misplaced_within(image: Box, canvases: list[SlideCanvas], windows: int) -> Level | None:
     """One odd window, as over a tile that the scanner left out, does not condemn a level, but calls for more."""
     verdicts: dict[Level, list[bool]] = defaultdict(list)
     telling = 0
@@ -84,7 +83,7 @@ def _misplaced_within(image: Box, canvases: list[Canvas], windows: int) -> Level
     return None
 
 
-def _windows(canvases: list[Canvas], image: Box) -> Iterator[Box]:
+def _windows(canvases: list[SlideCanvas], image: Box) -> Iterator[Box]:
     """On the coarsest level's tissue; on the next one's if that is blank; failing both, in the middle."""
     side = min(WINDOW_PX * canvases[0].downsample, image.width, image.height)
     blank = True
@@ -103,11 +102,11 @@ def _around(part: Box, side: float, image: Box) -> Box:
     return Box(x, y, side, side)
 
 
-def _detailed_squares(canvas: Canvas, image: Box) -> Iterator[Square]:
+def _detailed_squares(canvas: SlideCanvas, image: Box) -> Iterator[_Window]:
     """The most stained of each tile, and then the others. Shuffled, so that the first few lie all over the slide."""
     shuffler, tiles = random.Random(0), canvas.level.tiles(image)
     shuffler.shuffle(tiles)
-    others: list[Square] = []
+    others: list[_Window] = []
     searched = 0
     for tile in tiles:
         part = _overlap(tile.box, image)
@@ -131,7 +130,7 @@ def _overlap(first: Box, second: Box) -> Box:
     return Box(x, y, right - x, bottom - y)
 
 
-def _squares(area: Box, pixels: Pixels) -> list[Square]:
+def _squares(area: Box, pixels: Pixels) -> list[_Window]:
     """Windows that cover the area, the most stained first."""
     rows, columns = pixels.shape[:2]
     side, scale, grey = min(WINDOW_PX, rows, columns), area.width / columns, _grey(pixels)
@@ -141,29 +140,29 @@ def _squares(area: Box, pixels: Pixels) -> list[Square]:
             part = np.s_[y : y + side, x : x + side]
             box = Box(area.x + x * scale, area.y + y * scale, side * scale, side * scale)
             colour = _mean_colour(pixels[part])
-            squares.append(Square(box, cv2.meanStdDev(grey[part])[1].item(), max(colour) - min(colour)))
+            squares.append(_Window(box, cv2.meanStdDev(grey[part])[1].item(), max(colour) - min(colour)))
     return sorted(squares, key=lambda square: -square.stain)
 
 
-def _follow(window: Box, canvases: list[Canvas]) -> Iterator[tuple[Level, bool]]:
+def _follow(window: Box, canvases: list[SlideCanvas]) -> Iterator[tuple[Level, bool]]:
     """Whether each level agrees with the next, where there is enough to tell."""
     for number, (coarse, fine) in enumerate(pairwise(canvases)):
         found, detailed = _read(coarse, window), _read(fine, window)
-        if (agrees := _agree(found, resized(detailed, *found.shape[1::-1]))) is not None:
+        if (agrees := _agree(found, resize_pixels(detailed, *found.shape[1::-1]))) is not None:
             yield coarse.level, agrees
         if still_finer := canvases[number + 2 :]:
             window = _telling_part(_squares(window, detailed), still_finer)
 
 
-def _read(canvas: Canvas, window: Box) -> Pixels:
+def _read(canvas: SlideCanvas, window: Box) -> Pixels:
     x, y, width, height = (value / canvas.downsample for value in window)
     block = canvas.read(int(x), int(y), math.ceil(x % 1 + width), math.ceil(y % 1 + height))
     if block.shape[:2] == (height, width):
         return block
-    return resampled(block, Box(x % 1, y % 1, width, height), round(width), round(height))
+    return resample_window(block, Box(x % 1, y % 1, width, height), round(width), round(height))
 
 
-def _telling_part(squares: list[Square], still_finer: list[Canvas]) -> Box:
+def _telling_part(squares: list[_Window], still_finer: list[SlideCanvas]) -> Box:
     """Of the parts with much detail, the one that takes the fewest tiles to follow."""
     most = max(square.detail for square in squares)
     rich = [square.box for square in squares if square.detail >= most / 2]

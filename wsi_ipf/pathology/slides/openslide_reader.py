@@ -10,25 +10,34 @@ import openslide
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white, plausible_mpp, true_downsample
-from wsi_ipf.pathology.slides.refusals import UnsupportedError, damaged, not_brightfield
+from wsi_ipf.pathology.slides.base import (
+    OpenRequest,
+    Slide,
+    UnsupportedLayoutError,
+    WindowLevel,
+    composite_on_white,
+    damaged_file_error,
+    level_downsample,
+    not_brightfield_message,
+    parse_mpp,
+)
 
 MANY_FILE_FORMATS = ("dicom", "mirax")
 OLDEST_LIBRARY = (4, 0, 1)  # older ones give wrong colours and swapped pixel sizes for some DICOM
 
 
-class Correction(NamedTuple):
+class LevelCorrection(NamedTuple):
     """What is known of a level that OpenSlide gets wrong."""
 
     downsample: float | None = None
     recolour: Callable[[Pixels], Pixels] = np.asarray
 
 
-def vendor(path: Path) -> str | None:
+def detect_vendor(path: Path) -> str | None:
     return openslide.OpenSlide.detect_format(path)
 
 
-def load(request: Request, corrections: Mapping[tuple[int, int], Correction] | None = None) -> Slide:
+def load(request: OpenRequest, corrections: Mapping[tuple[int, int], LevelCorrection] | None = None) -> Slide:
     """`corrections` are by a level's width and height."""
     path, handle = request.path, _open(request)
     properties = handle.properties
@@ -39,17 +48,19 @@ def load(request: Request, corrections: Mapping[tuple[int, int], Correction] | N
 
     def level(index: int) -> WindowLevel:
         reported, whole = handle.level_downsamples[index], handle.level_dimensions[index]
-        correction = (corrections or {}).get(whole, Correction())
-        factor = correction.downsample or true_downsample(handle.dimensions, whole)
+        correction = (corrections or {}).get(whole, LevelCorrection())
+        factor = correction.downsample or level_downsample(handle.dimensions, whole)
         first_x, first_y = math.floor(left / factor), math.floor(top / factor)
 
         def read(x: int, y: int, columns: int, rows: int) -> Pixels:
             # OpenSlide divides the position by its own downsample, so multiply by the same.
             position = round((first_x + x) * reported), round((first_y + y) * reported)
             try:
-                return on_white(correction.recolour(np.asarray(handle.read_region(position, index, (columns, rows)))))
+                return composite_on_white(
+                    correction.recolour(np.asarray(handle.read_region(position, index, (columns, rows))))
+                )
             except openslide.OpenSlideError as error:
-                raise damaged(path, error) from error
+                raise damaged_file_error(path, error) from error
 
         size = (max(1, int((left + width) / factor) - first_x), max(1, int((top + height) / factor) - first_y))
         return WindowLevel(*size, factor, read, (first_x * factor - left, first_y * factor - top))
@@ -62,16 +73,16 @@ def load(request: Request, corrections: Mapping[tuple[int, int], Correction] | N
         kind,
         width,
         height,
-        plausible_mpp(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")),
+        parse_mpp(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")),
         [level(index) for index in range(handle.level_count)],
-        unusable=not_brightfield("a fluorescence channel") if fluorescent else None,
+        unusable_reason=not_brightfield_message("a fluorescence channel") if fluorescent else None,
         identity=properties.get("openslide.quickhash-1") if kind in MANY_FILE_FORMATS else None,
         origin=(left, top),
         centre_offset_nm=(float(centre_x), float(centre_y)) if centre_x and centre_y else None,
     )
 
 
-def _open(request: Request) -> openslide.OpenSlide:
+def _open(request: OpenRequest) -> openslide.OpenSlide:
     version = openslide.__library_version__
     if tuple(int(part) for part in version.partition("+")[0].split(".")[:3]) < OLDEST_LIBRARY:
         oldest = ".".join(map(str, OLDEST_LIBRARY))
@@ -82,4 +93,4 @@ def _open(request: Request) -> openslide.OpenSlide:
     try:
         return request.resources.enter_context(openslide.OpenSlide(request.path))
     except openslide.OpenSlideError as error:
-        raise UnsupportedError(f"OpenSlide says: {error}") from error
+        raise UnsupportedLayoutError(f"OpenSlide says: {error}") from error

@@ -8,7 +8,7 @@ from pydantic import Field
 from wsi_ipf.core.settings import Settings
 
 PAPER_PATCH_UM = 492.8  # 2240 px at 0.22 µm
-SMALLEST_PATCH_PX = 8
+MIN_PATCH_PX = 8
 
 CziColour = Literal["displayed", "stored"]  # as ZEN shows it, with the file's gamma, or as the camera wrote it
 
@@ -18,7 +18,7 @@ class TileSettings(Settings):
     patch_px: int | None = Field(
         default=None, ge=4, le=100_000, description="Width in full-resolution pixels; replaces patch_um."
     )
-    size: int = Field(default=256, ge=SMALLEST_PATCH_PX, le=1024, description="Stored width in pixels.")
+    size: int = Field(default=256, ge=MIN_PATCH_PX, le=1024, description="Stored width in pixels.")
     min_tissue: float = Field(default=0.1, ge=0, le=1, description="Least share of tissue in a patch.")
     min_focus: float = Field(default=0.0, ge=0, description="Patches with a lower focus score are dropped.")
     overlap: float = Field(
@@ -32,6 +32,6 @@ class TileSettings(Settings):
     )
 
     @classmethod
-    def recorded(cls, written: Mapping[str, Any]) -> Self:
+    def from_manifest(cls, written: Mapping[str, Any]) -> Self:
         """From a manifest. One that names no colour policy is from before there was a choice."""
         return cls.model_validate({"czi_colour": "stored", **written})

@@ -13,9 +13,17 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.pathology.slides import colour
-from wsi_ipf.pathology.slides.base import WHITE, Box, GridLevel, SharedFile, Tile, on_white, padded
-from wsi_ipf.pathology.slides.colour import Samples
-from wsi_ipf.pathology.slides.refusals import UnsupportedError
+from wsi_ipf.pathology.slides.base import (
+    WHITE,
+    Box,
+    GridLevel,
+    SharedFile,
+    Tile,
+    UnsupportedLayoutError,
+    composite_on_white,
+    pad_to_size,
+)
+from wsi_ipf.pathology.slides.colour import RawPixels
 
 PLAIN_CODECS = {
     *(COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.PACKBITS, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE),
@@ -33,7 +41,7 @@ BAND_ROWS = 256  # thin strips are joined, so that they can be averaged when red
 def require_tested_layout(series: Any) -> None:
     for level in series.levels:
         if any(plane is None or plane.parent is not series.keyframe.parent for plane in level.pages):
-            raise UnsupportedError("channels that lie in other files")
+            raise UnsupportedLayoutError("channels that lie in other files")
         _require_tested_page(level.keyframe)
 
 
@@ -44,12 +52,12 @@ def _require_tested_page(page: Any) -> None:
     if page.compression in JPEG_2000 | {COMPRESSION.JPEG}:
         colours.add(PHOTOMETRIC.YCBCR)
     elif page.compression not in PLAIN_CODECS:
-        raise UnsupportedError(f"TIFF compression {getattr(page.compression, 'name', page.compression)}")
+        raise UnsupportedLayoutError(f"TIFF compression {getattr(page.compression, 'name', page.compression)}")
     if page.photometric not in colours or page.bitspersample not in depths:
         name = getattr(page.photometric, "name", page.photometric)
-        raise UnsupportedError(f"{page.bitspersample}-bit {name} colours")
+        raise UnsupportedLayoutError(f"{page.bitspersample}-bit {name} colours")
     if page.compression == COMPRESSION.APERIO_JP2000_YCBC and page.parent.is_svs:
-        raise UnsupportedError("Aperio's JPEG 2000 with subsampled colours")
+        raise UnsupportedLayoutError("Aperio's JPEG 2000 with subsampled colours")
 
 
 class TiffLevel(GridLevel):
@@ -107,23 +115,23 @@ class TiffLevel(GridLevel):
                 return simplejpeg.decode_jpeg(stream, min_width=width, min_height=height)
         first = tile.number * self.chunks_per_tile
         chunks = range(first, min(first + self.chunks_per_tile, self.sizes.shape[1]))
-        return padded(np.concatenate([self._pixels(chunk) for chunk in chunks]), self.tile_width, self.tile_height)
+        return pad_to_size(np.concatenate([self._pixels(chunk) for chunk in chunks]), self.tile_width, self.tile_height)
 
     def _pixels(self, chunk: int) -> Pixels:
         if not self.sizes[:, chunk].all():
             return np.full((self.chunk_rows, self.tile_width, 3), WHITE, np.uint8)
-        pixels = colour.scaled(self._samples(chunk), self._white)
+        pixels = colour.scale_to_uint8(self._samples(chunk), self._white)
         if self.holds_ycbcr:
-            pixels = colour.rgb_from_ycbcr(pixels)
+            pixels = colour.ycbcr_to_rgb(pixels)
         if self.page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,):
             return np.asarray(cv2.add(pixels[..., :3], WHITE - pixels[..., [3, 3, 3]]))
-        return on_white(pixels[..., :3] if self.page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,) else pixels)
+        return composite_on_white(pixels[..., :3] if self.page.extrasamples == (EXTRASAMPLE.UNSPECIFIED,) else pixels)
 
-    def _samples(self, chunk: int) -> Samples:
+    def _samples(self, chunk: int) -> RawPixels:
         planes = [self._decoded(self._bytes(plane, chunk), chunk) for plane in range(len(self.sizes))]
         return np.dstack(planes)[: self.chunk_rows, : self.tile_width]
 
-    def _decoded(self, data: bytes, chunk: int) -> Samples:
+    def _decoded(self, data: bytes, chunk: int) -> RawPixels:
         if self.page.compression in JPEG_2000:
             return imagecodecs.jpeg2k_decode(data)
         if self.interleaved_jpeg:
@@ -143,7 +151,7 @@ class TiffLevel(GridLevel):
         """What a tile says of its own colours counts for more than the TIFF tag."""
         tables = (self.page.jpegtables or b"")[2:-2]
         tagged_rgb = self.page.photometric == PHOTOMETRIC.RGB
-        if tagged_rgb and not colour.jpeg_is_ycbcr(JPEG_START + tables + self._bytes(0, self.sizes[0].argmax())[2:]):
+        if tagged_rgb and not colour.is_ycbcr_jpeg(JPEG_START + tables + self._bytes(0, self.sizes[0].argmax())[2:]):
             return JPEG_START + RGB_MARKER + tables
         return JPEG_START + tables
 
@@ -151,7 +159,7 @@ class TiffLevel(GridLevel):
     def _white(self) -> int:
         if self.finer:
             return self.finer._white
-        return WHITE if self.page.bitspersample == 8 else colour.full_scale(self._some_samples())
+        return WHITE if self.page.bitspersample == 8 else colour.estimate_white_level(self._some_samples())
 
     @cached_property
     def holds_ycbcr(self) -> bool:
@@ -161,11 +169,11 @@ class TiffLevel(GridLevel):
             return False
         if self.finer and self.finer.page.compression == self.page.compression:
             return self.finer.holds_ycbcr
-        return colour.holds_ycbcr(colour.scaled(samples, self._white) for samples in self._some_samples())
+        return colour.is_ycbcr_data(colour.scale_to_uint8(samples, self._white) for samples in self._some_samples())
 
-    def _some_samples(self) -> Iterator[Samples]:
+    def _some_samples(self) -> Iterator[RawPixels]:
         """Chunks from the smallest, which is glass, to the largest, which is tissue."""
         by_size = [int(chunk) for chunk in np.argsort(self.sizes.min(0), kind="stable") if self.sizes[:, chunk].all()]
-        for chunk in colour.a_few_of(by_size):
+        for chunk in colour.sample_evenly(by_size):
             row, column = divmod(chunk, self.columns)
             yield self._samples(chunk)[: self.height - row * self.chunk_rows, : self.width - column * self.tile_width]

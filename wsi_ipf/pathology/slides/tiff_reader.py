@@ -11,11 +11,20 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides import containers, ome, openslide_reader, tiff_metadata
-from wsi_ipf.pathology.slides.base import Level, Request, SharedFile, Slide, true_downsample, whole_downsample
-from wsi_ipf.pathology.slides.channels import Channel, why_unusable
-from wsi_ipf.pathology.slides.containers import Member
-from wsi_ipf.pathology.slides.refusals import UnsupportedError, not_brightfield, unsupported
+from wsi_ipf.pathology.slides import metadata, openslide_reader, scenes
+from wsi_ipf.pathology.slides.base import (
+    Level,
+    OpenRequest,
+    SharedFile,
+    Slide,
+    UnsupportedLayoutError,
+    integer_downsample,
+    level_downsample,
+    not_brightfield_message,
+    unsupported_layout_message,
+)
+from wsi_ipf.pathology.slides.metadata import ChannelMetadata, find_unusable_reason
+from wsi_ipf.pathology.slides.scenes import ImageSeries
 from wsi_ipf.pathology.slides.tiff_levels import TiffLevel, require_tested_layout
 
 UNSTITCHED_VENDORS = ("aperio", "generic-tiff", None)  # as OpenSlide names them; each level is one plain grid
@@ -23,47 +32,54 @@ TIFFSLIDE_VENDORS = (*UNSTITCHED_VENDORS, "ventana", "hamamatsu")
 COLOURS_FOR_LIBRARIES = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.PALETTE)  # CMYK would need its profile
 
 
-def load(request: Request) -> Slide:
+def load(request: OpenRequest) -> Slide:
     tiff = request.resources.enter_context(tifffile.TiffFile(request.path))
     if not tiff.pages:
         raise EOFError("the file ends before its first image")
     if ".ome." in request.path.name.lower() and _lost_its_description(tiff):
         raise EOFError("the file ends before its OME-XML does")
-    channels = tiff_metadata.declared_channels(tiff)
-    if tiff.is_scn or tiff.is_ndpi or tiff.is_bif or openslide_reader.vendor(request.path) not in UNSTITCHED_VENDORS:
-        if any(channel.fluorescent for channel in channels):
-            raise SlideError(f"{request.path}: {not_brightfield('a fluorescence channel')}.")
+    channels = metadata.read_tiff_channels(tiff)
+    if (
+        tiff.is_scn
+        or tiff.is_ndpi
+        or tiff.is_bif
+        or openslide_reader.detect_vendor(request.path) not in UNSTITCHED_VENDORS
+    ):
+        if any(channel.is_fluorescent for channel in channels):
+            raise SlideError(f"{request.path}: {not_brightfield_message('a fluorescence channel')}.")
         return _through_libraries(request, tiff)
     file = SharedFile(request.path, request.resources)
     if tiff.is_ome and tiff.series[0].kind == "ome":
-        return containers.slide_of(list(_ome_members(request, tiff, file)), request)
+        return scenes.assemble_slide(list(_ome_members(request, tiff, file)), request)
     # The label and the overview are series too, and can come first.
     largest = max(tiff.series, key=lambda series: series.keyframe.size)
     pages = {number: series for number, series in enumerate(tiff.series) if series is largest or _may_be_scan(series)}
     if len(pages) > 1 and not (tiff.is_svs or tiff.is_qpi):
-        return containers.slide_of(list(_plain_members(request, file, pages, largest)), request)
-    return _image(request, file, largest, tiff_metadata.recorded_mpp(tiff, largest.keyframe), channels)
+        return scenes.assemble_slide(list(_plain_members(request, file, pages, largest)), request)
+    return _image(request, file, largest, metadata.read_tiff_mpp(tiff, largest.keyframe), channels)
 
 
-def is_plain_picture(path: Path, max_px: int) -> bool:
+def is_tiff_patch(path: Path, max_px: int) -> bool:
     """Return whether a TIFF is one untiled image of at most `max_px` a side, without a pixel size."""
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
         if page.is_tiled or page.subifds or len(tiff.pages) > 1 or tiff.is_ome or tiff.is_svs:
             return False
-        return max(_size(page)) <= max_px and tiff_metadata.recorded_mpp(tiff, page) is None
+        return max(_size(page)) <= max_px and metadata.read_tiff_mpp(tiff, page) is None
 
 
 def _may_be_scan(series: Any) -> bool:
     return "S" in series.axes and not series.keyframe.is_reduced
 
 
-def _plain_members(request: Request, file: SharedFile, pages: Mapping[int, Any], largest: Any) -> Iterator[Member]:
+def _plain_members(
+    request: OpenRequest, file: SharedFile, pages: Mapping[int, Any], largest: Any
+) -> Iterator[ImageSeries]:
     for number, series in pages.items():
         page = series.keyframe
         name = "" if series is largest else f"{series.name} {page.tags.valueof('PageName', '')} {page.description}"
-        image = _image(request, file, series, tiff_metadata.recorded_mpp(page.parent, page), [])
-        yield Member(number, name, image, scaled_by_tags=True)
+        image = _image(request, file, series, metadata.read_tiff_mpp(page.parent, page), [])
+        yield ImageSeries(number, name, image, has_mpp_from_tags=True)
 
 
 def _lost_its_description(tiff: Any) -> bool:
@@ -74,8 +90,8 @@ def _lost_its_description(tiff: Any) -> bool:
     return not page.description and len(page.tags) < listed
 
 
-def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Member]:
-    images = ome.described_images(tiff.ome_metadata)
+def _ome_members(request: OpenRequest, tiff: Any, file: SharedFile) -> Iterator[ImageSeries]:
+    images = metadata.parse_ome_xml(tiff.ome_metadata)
     unscaled = not any(image.states_pixel_size for image in images)
     described = enumerate(images)
     for series in tiff.series:
@@ -83,34 +99,36 @@ def _ome_members(request: Request, tiff: Any, file: SharedFile) -> Iterator[Memb
         for number, image in described:
             if image.size == _size(series.keyframe) and series.name in (image.name, ""):
                 if series.keyframe.parent is tiff:
-                    tagged = tiff_metadata.recorded_mpp(tiff, series.keyframe) if unscaled else None
+                    tagged = metadata.read_tiff_mpp(tiff, series.keyframe) if unscaled else None
                     slide = _image(request, file, series, image.mpp or tagged, image.channels)
-                    yield Member(number, image.name, slide, scaled_by_tags=tagged is not None)
+                    yield ImageSeries(number, image.name, slide, has_mpp_from_tags=tagged is not None)
                 break
         else:
-            raise UnsupportedError("OME-XML that does not describe the file's images")
+            raise UnsupportedLayoutError("OME-XML that does not describe the file's images")
 
 
-def _image(request: Request, file: SharedFile, series: Any, mpp: float | None, channels: Sequence[Channel]) -> Slide:
+def _image(
+    request: OpenRequest, file: SharedFile, series: Any, mpp: float | None, channels: Sequence[ChannelMetadata]
+) -> Slide:
     page, sizes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
     tiff, dtype = page.parent, series.dtype
     if page.photometric == PHOTOMETRIC.PALETTE and "C" not in sizes:
         sizes["S"] = 3
-    unusable = why_unusable(sizes, dtype, channels)
+    unusable_reason = find_unusable_reason(sizes, dtype, channels)
     own = _own_levels(file, series, sizes.get("C", 1))
     levels: Sequence[Level] = own
-    if not unusable:
+    if not unusable_reason:
         try:
             require_tested_layout(series)
             if page.compression == COMPRESSION.JPEG_2000_LOSSY and own[0].holds_ycbcr:
                 levels = own[:1]  # libvips makes each coarser level from YCbCr that it takes for RGB
-        except UnsupportedError as layout:
+        except UnsupportedLayoutError as layout:
             try:
                 levels = _library_levels(request, series)
-            except UnsupportedError:
-                unusable = unsupported(layout)
+            except UnsupportedLayoutError:
+                unusable_reason = unsupported_layout_message(layout)
     kind = "aperio" if tiff.is_svs else "ome-tiff" if tiff.is_ome else "tiff"
-    return Slide(request.path, kind, *_size(page), mpp, levels, unusable=unusable)
+    return Slide(request.path, kind, *_size(page), mpp, levels, unusable_reason=unusable_reason)
 
 
 def _own_levels(file: SharedFile, series: Any, channels: int) -> list[TiffLevel]:
@@ -136,34 +154,36 @@ def _planes(level: Any, channels: int) -> list[Any]:
 
 def _downsample(full: tuple[int, int], page: Any, finer: float) -> float:
     """Some programs pad each level to whole tiles, and its size then misleads."""
-    if page.is_tiled and not whole_downsample(full, _size(page)):
+    if page.is_tiled and not integer_downsample(full, _size(page)):
         tile = page.tilewidth, page.tilelength
         for factor in (2 * finer, 4 * finer, 8 * finer):
             filled = tuple(math.ceil(side // factor / step) * step for side, step in zip(full, tile, strict=True))
             if filled == _size(page):
                 return factor
-    return true_downsample(full, _size(page))
+    return level_downsample(full, _size(page))
 
 
-def _library_levels(request: Request, series: Any) -> Sequence[Level]:
+def _library_levels(request: OpenRequest, series: Any) -> Sequence[Level]:
     """The libraries see only a file's first image, and only in 8 bits and one page."""
     page = series.keyframe
     if page.offset != page.parent.pages.first.offset or series.dtype != np.uint8 or len(series.pages) > 1:
-        raise UnsupportedError
+        raise UnsupportedLayoutError
     if page.photometric not in COLOURS_FOR_LIBRARIES:
-        raise UnsupportedError
+        raise UnsupportedLayoutError
     return _through_libraries(request, page.parent).levels
 
 
-def _through_libraries(request: Request, tiff: Any) -> Slide:
+def _through_libraries(request: OpenRequest, tiff: Any) -> Slide:
     try:
         return openslide_reader.load(request)
-    except UnsupportedError as refusal:
+    except UnsupportedLayoutError as refusal:
         from wsi_ipf.pathology.slides import tiffslide_reader
 
         if not tiff.is_ndpi:  # whose offsets wrap round at 4 GB
             _require_whole(tiff)
-        if openslide_reader.vendor(request.path) not in TIFFSLIDE_VENDORS or not tiffslide_reader.reads_rightly(tiff):
+        if openslide_reader.detect_vendor(request.path) not in TIFFSLIDE_VENDORS or not tiffslide_reader.is_supported(
+            tiff
+        ):
             raise refusal from None
         return tiffslide_reader.load(request)
 

@@ -9,11 +9,18 @@ import tiffslide
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.pathology.slides import tiff_metadata
-from wsi_ipf.pathology.slides.base import Request, Slide, WindowLevel, on_white, plausible_mpp, true_downsample
+from wsi_ipf.pathology.slides import metadata
+from wsi_ipf.pathology.slides.base import (
+    OpenRequest,
+    Slide,
+    WindowLevel,
+    composite_on_white,
+    level_downsample,
+    parse_mpp,
+)
 
 
-def reads_rightly(tiff: Any) -> bool:
+def is_supported(tiff: Any) -> bool:
     """tiffslide returns samples as they are stored: it converts no colours, stitches nothing and leaves gaps black."""
     series = tiff.series[0]
     overlaps = re.findall(r'Overlap[XY]="([^"]*)"', _ventana_xml(tiff))
@@ -30,7 +37,7 @@ def reads_rightly(tiff: Any) -> bool:
     )
 
 
-def load(request: Request) -> Slide:
+def load(request: OpenRequest) -> Slide:
     handle = request.resources.enter_context(tiffslide.TiffSlide(request.path))
     with warnings.catch_warnings(action="ignore"):  # about vendors' metadata, which is not taken from it
         full, sizes = handle.dimensions, handle.level_dimensions
@@ -40,15 +47,15 @@ def load(request: Request) -> Slide:
             # tiffslide divides the position by its own downsample and rounds down.
             left, top = (int((value + 0.999) * handle.level_downsamples[index]) for value in (x, y))
             window = handle.read_region((left, top), index, (width, height), as_array=True)
-            return on_white(np.asarray(window, np.uint8))
+            return composite_on_white(np.asarray(window, np.uint8))
 
-        return WindowLevel(*sizes[index], true_downsample(full, sizes[index]), read)
+        return WindowLevel(*sizes[index], level_downsample(full, sizes[index]), read)
 
     tiff = handle.ts_tifffile
     if scan := re.search(r'ScanRes="([^"]*)"', _ventana_xml(tiff)):
-        mpp = plausible_mpp(scan[1], None)
+        mpp = parse_mpp(scan[1], None)
     else:
-        mpp = tiff_metadata.recorded_mpp(tiff, tiff.series[0].keyframe)
+        mpp = metadata.read_tiff_mpp(tiff, tiff.series[0].keyframe)
     kind = "ventana" if tiff.is_bif else "hamamatsu" if tiff.is_ndpi else "tiff"
     return Slide(request.path, kind, *full, mpp, [level(index) for index in range(len(sizes))])
 

@@ -12,21 +12,21 @@ from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Mask, Pixels
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.pathology.slides import colour, containers, ome
+from wsi_ipf.pathology.slides import colour, metadata, scenes
 from wsi_ipf.pathology.slides.base import (
     MICRONS_PER_UNIT,
     WHITE,
-    Request,
+    OpenRequest,
     Slide,
     WindowLevel,
-    on_white,
-    plausible_mpp,
-    true_downsample,
-    whole_downsample,
+    composite_on_white,
+    integer_downsample,
+    level_downsample,
+    parse_mpp,
 )
-from wsi_ipf.pathology.slides.channels import Channel, why_unusable
-from wsi_ipf.pathology.slides.colour import Samples
-from wsi_ipf.pathology.slides.containers import Member
+from wsi_ipf.pathology.slides.colour import RawPixels
+from wsi_ipf.pathology.slides.metadata import ChannelMetadata, find_unusable_reason
+from wsi_ipf.pathology.slides.scenes import ImageSeries
 
 SAMPLE_PX = 1024
 ALPHA_NAMES = ("a", "alpha", "opacity", "transparency")
@@ -57,11 +57,11 @@ class Multiscale:
     def downsample(self, level: int) -> float:
         """A padded level's size misleads, and then only its scale tells."""
         declared = self.scale(level, "X") / self.scale(0, "X")
-        if whole_downsample(self.size(0), self.size(level)) or declared <= 1:
-            return true_downsample(self.size(0), self.size(level))
+        if integer_downsample(self.size(0), self.size(level)) or declared <= 1:
+            return level_downsample(self.size(0), self.size(level))
         return declared
 
-    def read(self, level: int, x: int, y: int, width: int, height: int) -> Samples:
+    def read(self, level: int, x: int, y: int, width: int, height: int) -> RawPixels:
         window = {"C": slice(None), "Y": slice(y, y + height), "X": slice(x, x + width)}
         kept = [axis for axis in self.axes if axis in window]
         samples = self.arrays[level][tuple(window.get(axis, 0) for axis in self.axes)]
@@ -81,7 +81,7 @@ class Multiscale:
         by_place = np.moveaxis(np.reshape(exists, counts), [self.axes.index(axis) for axis in "YX"], [0, 1])
         return np.asarray(by_place.reshape(*by_place.shape[:2], -1).any(2))
 
-    def _unscanned(self, level: int, x: int, y: int, samples: Samples) -> Mask:
+    def _unscanned(self, level: int, x: int, y: int, samples: RawPixels) -> Mask:
         """What was never written reads as black, and coarser levels were made from that black."""
 
         def files(first: int, count: int, axis: str) -> NDArray[np.intp]:
@@ -94,9 +94,9 @@ class Multiscale:
     def white(self) -> int:
         if self.arrays[0].dtype == np.uint8:
             return WHITE
-        return colour.full_scale(self._sampled_tiles())
+        return colour.estimate_white_level(self._sampled_tiles())
 
-    def has_alpha(self, channels: Sequence[Channel]) -> bool:
+    def has_alpha(self, channels: Sequence[ChannelMetadata]) -> bool:
         """Return whether there are four channels, of which the last is opacity, by its name or else by its samples."""
         finest = self.arrays[0]
         if dict(zip(self.axes, finest.shape, strict=True)).get("C") != 4 or finest.dtype.kind != "u":
@@ -107,12 +107,12 @@ class Multiscale:
         opaque = last == np.iinfo(finest.dtype).max
         return bool(opaque.any() and np.mean(opaque | (last == 0)) >= LEAST_BINARY_SHARE)
 
-    def _sampled_tiles(self) -> Iterator[Samples]:
-        for row, column in colour.a_few_of(np.argwhere(self.written).tolist()):
+    def _sampled_tiles(self) -> Iterator[RawPixels]:
+        for row, column in colour.sample_evenly(np.argwhere(self.written).tolist()):
             yield self.read(0, column * self.file_shape["X"], row * self.file_shape["Y"], SAMPLE_PX, SAMPLE_PX)
 
 
-def load(request: Request) -> Slide:
+def load(request: OpenRequest) -> Slide:
     path = request.path
     try:
         root = zarr.open_group(path, mode="r")
@@ -121,12 +121,12 @@ def load(request: Request) -> Slide:
     members = list(_members(path, root))
     if not members:
         raise _not_ome_zarr(path)
-    return containers.slide_of(members, request)
+    return scenes.assemble_slide(members, request)
 
 
-def _members(path: Path, root: Any) -> Iterator[Member]:
+def _members(path: Path, root: Any) -> Iterator[ImageSeries]:
     xml = path / "OME" / "METADATA.ome.xml"
-    declared = dict(enumerate(ome.described_images(xml.read_bytes()))) if xml.is_file() else {}
+    declared = dict(enumerate(metadata.parse_ome_xml(xml.read_bytes()))) if xml.is_file() else {}
     pyramids = [
         (group, described) for group in _image_groups(root) for described in _attributes(group).get("multiscales", [])
     ]
@@ -136,10 +136,10 @@ def _members(path: Path, root: Any) -> Iterator[Member]:
         number = int(group.basename) if group.basename.isdecimal() else position
         name = described.get("name") or group.basename
         shown = _attributes(group).get("omero", {}).get("channels", [])
-        channels = [Channel(name=channel.get("label") or "") for channel in shown]
+        channels = [ChannelMetadata(name=channel.get("label") or "") for channel in shown]
         if number in declared:
             name, channels = declared[number].name or name, declared[number].channels + channels
-        yield Member(number, name, _image(path, Multiscale(path, group, described), channels))
+        yield ImageSeries(number, name, _image(path, Multiscale(path, group, described), channels))
 
 
 def _image_groups(root: Any) -> list[Any]:
@@ -150,11 +150,11 @@ def _image_groups(root: Any) -> list[Any]:
     return [root[name] for name in sorted(root.group_keys(), key=lambda name: (len(name), name))]
 
 
-def _image(path: Path, pyramid: Multiscale, channels: list[Channel]) -> Slide:
+def _image(path: Path, pyramid: Multiscale, channels: list[ChannelMetadata]) -> Slide:
     white = cache(pyramid.white)
 
     def reader(level: int) -> Callable[[int, int, int, int], Pixels]:
-        return lambda *window: on_white(colour.scaled(pyramid.read(level, *window), white()))
+        return lambda *window: composite_on_white(colour.scale_to_uint8(pyramid.read(level, *window), white()))
 
     finest = pyramid.arrays[0]
     sizes = dict(zip(pyramid.axes, finest.shape, strict=True))
@@ -164,9 +164,9 @@ def _image(path: Path, pyramid: Multiscale, channels: list[Channel]) -> Slide:
         path,
         "ome-zarr",
         *pyramid.size(0),
-        plausible_mpp(pyramid.microns("X"), pyramid.microns("Y")),
+        parse_mpp(pyramid.microns("X"), pyramid.microns("Y")),
         [WindowLevel(*pyramid.size(n), pyramid.downsample(n), reader(n)) for n in range(len(pyramid.arrays))],
-        unusable=why_unusable(sizes, finest.dtype, channels),
+        unusable_reason=find_unusable_reason(sizes, finest.dtype, channels),
     )
 
 

@@ -1,9 +1,10 @@
-"""A slide's features in an HDF5 file, as TRIDENT, CLAM and STAMP keep them."""
+"""HDF5 feature files in the layouts of TRIDENT, CLAM and STAMP, and the feature space that each states."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -12,23 +13,71 @@ from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Ints
 from wsi_ipf.core.errors import SlideError
-from wsi_ipf.core.files import replacing
-from wsi_ipf.core.progress import counted
-from wsi_ipf.pathology.store.feature_space import FeatureSpace
-from wsi_ipf.workflow.records import Record
+from wsi_ipf.core.files import atomic_write
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.workflow.artifacts import Record
 
 if TYPE_CHECKING:
     import h5py
 
-SUFFIX, OWN_ATTRIBUTE = ".h5", "wsi_ipf"
+
+SCALE_TOLERANCE = 0.05
+# Up to version 2.3, STAMP ended an extractor's name with a hash of its own code, which says nothing of the encoder.
+CODE_HASH = re.compile(r"-[0-9a-f]{8}$")
+WORDING = {
+    "width": "{} features a patch",
+    "encoder": "the encoder {}",
+    "patch_um": "patches of {:g} µm",
+    "patch_px": "patches of {} px",
+    "magnification": "a magnification of {:g}",
+    "settings": "weights and settings of the digest {:.8}",
+}
+
+FEATURE_SUFFIX, OWN_ATTRIBUTE = ".h5", "wsi_ipf"
 MAX_VALUES = 2**30  # in one file
 UM_AT_1X = 10  # a pixel's width, by the convention that 20x is 0.5 µm
 
-Layout = Literal["trident", "stamp"]
-Features = NDArray[np.float32]  # patches x width
+FeatureLayout = Literal["trident", "stamp"]
+FeatureMatrix = NDArray[np.float32]  # patches x width
 
 
-class Origin(Record):
+@dataclass(frozen=True)
+class FeatureSpace:
+    """None stands for what the file does not say."""
+
+    width: int
+    encoder: str | None = None
+    patch_um: float | None = None
+    patch_px: int | None = None  # as the encoder was given it
+    magnification: float | None = None  # nominal, so no pixel size
+    settings: str | None = None  # a digest of all that shaped them, in a file of `wsi-ipf features`
+    pretrained: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.encoder or "features"
+
+    def describe_difference(self, expected: "FeatureSpace") -> str | None:
+        """The first of what both state, as in `patches of 256 µm, not patches of 128 µm`."""
+        for name, wording in WORDING.items():
+            own, other = getattr(self, name), getattr(expected, name)
+            if own is None or other is None:
+                continue
+            if not _agree(name, own, other):
+                return f"{wording.format(own)}, not {wording.format(other)}"
+        return None
+
+    def fill_missing_from(self, other: "FeatureSpace") -> "FeatureSpace":
+        return replace(self, **{name: value for name, value in asdict(other).items() if getattr(self, name) is None})
+
+
+def _agree(name: str, own: Any, other: Any) -> bool:
+    if name == "encoder":
+        return CODE_HASH.sub("", own.casefold()) == CODE_HASH.sub("", other.casefold())
+    return math.isclose(own, other, rel_tol=SCALE_TOLERANCE) if isinstance(own, float) else own == other
+
+
+class FeatureProvenance(Record):
     """What `wsi-ipf features` adds to a file, and other programs pass over. It names no case or label."""
 
     key: str
@@ -51,16 +100,20 @@ class FeatureFile:
     unit: Literal["px", "um"] | None  # of its coordinates, if it has any that can be placed
     cell_px: int | None = None  # a patch's width at full resolution
     extent: tuple[int, int] | None = None  # of the whole slide
-    origin: Origin | None = None
+    origin: FeatureProvenance | None = None
 
     @classmethod
     def open(cls, path: Path) -> "FeatureFile":
-        with _opened(path) as file:
+        with _open_hdf5(path) as file:
             dataset = next((name for name in ("features", "feats") if name in file), None)
             if not dataset:
                 raise SlideError(f"{path}: has no `features` or `feats`. Give the folder of features, not of patches.")
             width = _width(path, file, dataset)
-            origin = Origin.model_validate_json(file.attrs[OWN_ATTRIBUTE]) if OWN_ATTRIBUTE in file.attrs else None
+            origin = (
+                FeatureProvenance.model_validate_json(file.attrs[OWN_ATTRIBUTE])
+                if OWN_ATTRIBUTE in file.attrs
+                else None
+            )
             if origin and origin.space.width != width:
                 raise SlideError(f"{path}: its features were changed. Delete its attribute `{OWN_ATTRIBUTE}`.")
             if dataset == "feats":
@@ -81,9 +134,9 @@ class FeatureFile:
             unit = "px" if "coords" in file else None
             return cls(path, dataset, origin.space if origin else space, unit, cell_px, extent, origin)
 
-    def load(self) -> tuple[Features, Floats | None]:
+    def load(self) -> tuple[FeatureMatrix, Floats | None]:
         """With their coordinates, row by row of the slide, whatever the order in the file."""
-        with _opened(self.path) as file:
+        with _open_hdf5(self.path) as file:
             features = file[self.dataset].astype(np.float32)[:].reshape(-1, self.space.width)
             coordinates = file["coords"].astype(np.float64)[:].reshape(-1, 2) if "coords" in file else None
         if not np.isfinite(features).all() or (coordinates is not None and not np.isfinite(coordinates).all()):
@@ -95,7 +148,7 @@ class FeatureFile:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["h5py.File"]:
+def _open_hdf5(path: Path) -> Iterator["h5py.File"]:
     import h5py
 
     try:
@@ -114,7 +167,7 @@ def _width(path: Path, file: "h5py.File", dataset: str) -> int:
         raise SlideError(f"{path}: has {math.prod(shape):,} values, and needs from 1 to {MAX_VALUES:,}. Check it.")
     if "coords" in file and (file["coords"].shape[-1], file["coords"].size) != (2, 2 * shape[-2]):
         raise SlideError(
-            f"{path}: has {counted(shape[-2], 'row')} of features, and `coords` of the shape {file['coords'].shape}. "
+            f"{path}: has {pluralise(shape[-2], 'row')} of features, and `coords` of the shape {file['coords'].shape}. "
             "Extract it again."
         )
     return shape[-1]
@@ -143,19 +196,21 @@ def _whole(attributes: Mapping[str, Any], name: str) -> int | None:
     return round(_number(attributes, name) or 0) or None
 
 
-class Cells(NamedTuple):
+class PatchCoordinates(NamedTuple):
     corners: Ints  # N x 2, in full-resolution pixels from the corner of the scanned area
     size: int
     whole: tuple[int, int]  # the width and height of the slide, with what was not scanned
     overlap: float = 0  # as a share
 
 
-def write_features(path: Path, layout: Layout, features: Features, cells: Cells, origin: Origin) -> None:
+def write_feature_file(
+    path: Path, layout: FeatureLayout, features: FeatureMatrix, cells: PatchCoordinates, origin: FeatureProvenance
+) -> None:
     import h5py
 
     space, coordinates = origin.space, cells.corners + np.array(origin.corner)
     assert space.patch_px
-    with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
+    with atomic_write(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
         file.attrs[OWN_ATTRIBUTE] = origin.model_dump_json()
         if layout == "stamp":
             assert origin.mpp

@@ -1,5 +1,8 @@
-"""A part: one zarr array of patches, and a record of each."""
+"""A store's immutable parts: their pixels, metadata, fingerprints and read locks."""
 
+import os
+import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -15,14 +18,24 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import pixel_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
-from wsi_ipf.core.threads import Workers, available_cores
+from wsi_ipf.core.threads import ThreadPool, available_cores
+from wsi_ipf.pathology.cohort.sources import slide_fingerprints
+from wsi_ipf.pathology.slides.base import Slide
+from wsi_ipf.pathology.slides.formats import open_slide
+from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.tiler import Patch
+from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint
 
-PIXELS, FEATURES, RECORDS = "pixels.zarr", "features.npy", "part.json"
+if sys.platform != "win32":
+    import fcntl
+
+PIXELS_ARRAY, FEATURES_FILE, METADATA_FILE = "pixels.zarr", "features.npy", "part.json"
 COLUMNS = ("x", "y", "size", "tissue", "focus", "digest", "blank")
 CHUNK_PATCHES = 16
 MAX_WRITERS = 4  # more would only hold more batches in memory
 BLANK_RANGE = 16  # a patch with less contrast than this could come from any slide
+
+OVERVIEW_IMAGE, CELLS_IMAGE = "overview.jpg", "cells.jpg"
 
 
 def write_pixels(folder: Path, patches: Iterable[Patch], at_most: int, size: int) -> dict[str, list[Any]]:
@@ -38,7 +51,7 @@ def write_pixels(folder: Path, patches: Iterable[Patch], at_most: int, size: int
     return _by_column(records)
 
 
-def write_batches(folder: Path, batches: Iterable[Pixels], count: int, size: int) -> dict[str, list[Any]]:
+def write_pixel_batches(folder: Path, batches: Iterable[Pixels], count: int, size: int) -> dict[str, list[Any]]:
     """Store `count` patches that come in batches, and return their records by column.
 
     Threads hash and write them, so the caller's thread is free to make the next batch.
@@ -55,13 +68,13 @@ def write_batches(folder: Path, batches: Iterable[Pixels], count: int, size: int
         start, batch = item
         return _write_patches(folder, start, [Patch(pixels, pixel_digest(pixels)) for pixels in batch], chunk)
 
-    with Workers(min(available_cores(), MAX_WRITERS)) as writers:
-        return _by_column([record for records in writers.stream(write, numbered()) for record in records])
+    with ThreadPool(min(available_cores(), MAX_WRITERS)) as writers:
+        return _by_column([record for records in writers.imap(write, numbered()) for record in records])
 
 
 def _create_array(folder: Path, count: int, size: int) -> "zarr.Array[Any]":
     return zarr.create_array(
-        folder / PIXELS,
+        folder / PIXELS_ARRAY,
         shape=(count, size, size, 3),
         chunks=(max(1, min(CHUNK_PATCHES, count)), size, size, 3),
         dtype="uint8",
@@ -70,7 +83,7 @@ def _create_array(folder: Path, count: int, size: int) -> "zarr.Array[Any]":
 
 
 def _chunk_file(folder: Path, chunk: int) -> Path:
-    return folder / PIXELS / f"c/{chunk}/0/0/0"
+    return folder / PIXELS_ARRAY / f"c/{chunk}/0/0/0"
 
 
 def _write_patches(folder: Path, start: int, patches: Sequence[Patch], chunk: int) -> list[dict[str, Any]]:
@@ -101,13 +114,13 @@ def _by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [record[name] for record in records] for name in COLUMNS}
 
 
-def write_records(folder: Path, columns: Mapping[str, list[Any]], **facts: Any) -> None:
-    write_json(folder / RECORDS, {"patches": columns, **facts}, indent=None)
+def write_part_metadata(folder: Path, columns: Mapping[str, list[Any]], **facts: Any) -> None:
+    write_json(folder / METADATA_FILE, {"patches": columns, **facts}, indent=None)
 
 
-def read_records(folder: Path) -> dict[str, Any]:
+def read_part_metadata(folder: Path) -> dict[str, Any]:
     """Do not change them: the last few are shared."""
-    path = (folder / RECORDS).absolute()
+    path = (folder / METADATA_FILE).absolute()
     found = path.stat() if path.exists() else None
     return _records(path, found and (found.st_ino, found.st_size, found.st_ctime_ns))
 
@@ -131,10 +144,10 @@ def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
     raise _damaged(folder)
 
 
-def read_features(folder: Path, digest: str) -> NDArray[np.float32]:
+def read_part_features(folder: Path, digest: str) -> NDArray[np.float32]:
     """Of a part that holds features in place of pixels."""
     with suppress(OSError, ValueError, EOFError):
-        features = np.load(folder / FEATURES)
+        features = np.load(folder / FEATURES_FILE)
         if pixel_digest(features.view(np.uint8)) == digest:
             return features
     raise _damaged(folder)
@@ -142,3 +155,50 @@ def read_features(folder: Path, digest: str) -> NDArray[np.float32]:
 
 def _damaged(folder: Path) -> InputError:
     return InputError(f"{folder}: its patches are missing or damaged. Delete that folder and make the store again.")
+
+
+def overview_fingerprints(slide: Slide, overview: Pixels, downsample: float, cells: int) -> list[str | None]:
+    """An image of one cell is a patch that was given a pixel size."""
+    return [patch_fingerprint(overview)] if cells == 1 else slide_fingerprints(slide, overview, downsample)
+
+
+# Version 0.1 recorded no fingerprints. Parts never change, so these two can keep theirs by path.
+
+
+@lru_cache(maxsize=4096)
+def compute_overview_fingerprints(part: Path) -> list[str | None]:
+    cells = sum(read_part_metadata(part)["cells"].values())
+    with open_slide(part / OVERVIEW_IMAGE) as picture:
+        return overview_fingerprints(picture, read_image(picture.path)[0], 1, cells)
+
+
+@lru_cache(maxsize=4096)
+def compute_patch_fingerprints(part: Path, size: int) -> list[str | None]:
+    digests = read_part_metadata(part)["patches"]["digest"]
+    return [patch_fingerprint(read_patch(part, index, size, digest)) for index, digest in enumerate(digests)]
+
+
+def hold_read_lock(parts: Path, reader: object) -> None:
+    """Until `reader` is gone, or its process."""
+    if (descriptor := _lock(parts, shared=True)) is not None:
+        weakref.finalize(reader, os.close, descriptor)
+
+
+def is_unlocked(parts: Path) -> bool:
+    """False also where that cannot be told."""
+    if (descriptor := _lock(parts, shared=False)) is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def _lock(folder: Path, shared: bool) -> int | None:
+    """The folder itself is locked, which needs no right to write."""
+    if sys.platform == "win32" or not folder.is_dir():
+        return None
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum
 
-from wsi_ipf.core.listing import in_a_list
-from wsi_ipf.core.progress import counted
-from wsi_ipf.pathology.cohort.sources import Source
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.progress import pluralise
+from wsi_ipf.pathology.cohort.sources import InspectedImage
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Entry, View
-from wsi_ipf.pathology.store.views import same_scale
+from wsi_ipf.pathology.store.index import is_same_scale
 
 MAX_NAMED = 5
 NOMINAL_SPREAD = 1.5  # scanners differ by less than this at one nominal magnification
 
 
-class Scale(Enum):
+class ScaleKind(Enum):
     KNOWN = "of known scale"
     UNSCALED_SLIDE = "cut by pixels, with no pixel size"
     UNSCALED_PATCH = "ready-made, of no known scale"
@@ -23,7 +23,7 @@ class Scale(Enum):
 
 def training_problems(view: View) -> list[str]:
     """Differences in how slides were cut, which a network could learn in place of the disease."""
-    problems = mixed_scales(view.entries)
+    problems = mixed_scale_problems(view.entries)
     if {True, False} <= {entry.in_regions for entry in view.entries}:
         problems.append("only some slides were cut inside regions; give regions for all or for none")
     if view.patch_um is None and (widths := [entry.patch_um for entry in view.entries if entry.patch_um]):
@@ -37,7 +37,7 @@ def _unlike_feature_files(view: View) -> list[str]:
     """CLAM's files state no scale, but the slides' pixel sizes show one cut at 20x beside another at 40x."""
     widths = {}
     for entry in view.entries:
-        if entry.features and (facts := view.facts(entry))["mpp"] and (cell_px := facts["patches"]["size"][0]):
+        if entry.features and (facts := view.part_metadata(entry))["mpp"] and (cell_px := facts["patches"]["size"][0]):
             widths[round(cell_px * facts["mpp"])] = entry.name
     if not widths or max(widths) <= NOMINAL_SPREAD * min(widths):
         return []
@@ -48,7 +48,7 @@ def _unlike_feature_files(view: View) -> list[str]:
 def pretraining_problems(view: View, real_um: float | None) -> list[str]:
     """For a store that is learned before real patches of this width."""
     problems = training_problems(view) + oversized_problems(view)
-    alike = same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
+    alike = is_same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
     if not problems and not alike:
         own, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
         problems.append(f"its patches are {own} and the real ones {real}; use one scale")
@@ -57,7 +57,7 @@ def pretraining_problems(view: View, real_um: float | None) -> list[str]:
 
 def oversized_problems(view: View) -> list[str]:
     """Return a problem if the view was sampled with `--size`. Where no pixel size is known, nothing else shows it."""
-    generators = [view.facts(entry).get("generator", {}) for entry in view.entries if entry.kind == "generated"]
+    generators = [view.part_metadata(entry).get("generator", {}) for entry in view.entries if entry.kind == "generated"]
     resolution = min((generator.get("resolution", view.size) for generator in generators), default=view.size)
     if resolution >= view.size:
         return []
@@ -67,16 +67,16 @@ def oversized_problems(view: View) -> list[str]:
     ]
 
 
-def mixed_scales(images: Sequence[Entry | Source], only_ready_made: bool = False) -> list[str]:
+def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_made: bool = False) -> list[str]:
     """A problem if only some have a scale. `only_ready_made` lets slides that are cut by pixels differ."""
     names = defaultdict(list)
     for image in images:
         scale, name = _scale_and_name(image)
         names[scale].append(name)
-    if len(names) < 2 or (only_ready_made and Scale.UNSCALED_PATCH not in names):
+    if len(names) < 2 or (only_ready_made and ScaleKind.UNSCALED_PATCH not in names):
         return []
     kinds = " and ".join(
-        f"{counted(len(found), 'image')} {scale.value} ({in_a_list(found, MAX_NAMED)})"
+        f"{pluralise(len(found), 'image')} {scale.value} ({join_names(found, MAX_NAMED)})"
         for scale, found in names.items()
     )
     return [
@@ -85,7 +85,7 @@ def mixed_scales(images: Sequence[Entry | Source], only_ready_made: bool = False
     ]
 
 
-def _scale_and_name(image: Entry | Source) -> tuple[Scale, str]:
+def _scale_and_name(image: Entry | InspectedImage) -> tuple[ScaleKind, str]:
     if isinstance(image, Entry):
         known, ready_made, name = image.patch_um, image.kind != "slide", image.name
     else:
@@ -93,11 +93,11 @@ def _scale_and_name(image: Entry | Source) -> tuple[Scale, str]:
         known, ready_made = image.mpp or image.exported_um, row.ready_made
         name = f"{row.place}: {row.path.name}" if row.line else row.path.name
     if known:
-        return Scale.KNOWN, name
-    return Scale.UNSCALED_PATCH if ready_made else Scale.UNSCALED_SLIDE, name
+        return ScaleKind.KNOWN, name
+    return ScaleKind.UNSCALED_PATCH if ready_made else ScaleKind.UNSCALED_SLIDE, name
 
 
-def differing_settings(cut_by: TileSettings, wanted: TileSettings, entries: Sequence[Entry]) -> list[str]:
+def differing_tile_settings(cut_by: TileSettings, wanted: TileSettings, entries: Sequence[Entry]) -> list[str]:
     """The names of the settings that differ, among those that shaped these entries."""
     slides = [entry for entry in entries if entry.kind == "slide"]
     unused = set[str]()
@@ -121,7 +121,7 @@ def _compared(setting: object) -> object:
     return {name.strip().casefold() for name in setting} if isinstance(setting, tuple) else setting
 
 
-def described(settings: TileSettings, names: Sequence[str]) -> str:
+def format_tile_settings(settings: TileSettings, names: Sequence[str]) -> str:
     """As in `min_tissue 0.1, roi_exclude Vessel`."""
     values = {name: getattr(settings, name) for name in names}
     shown = {name: "+".join(value) if isinstance(value, tuple) else value for name, value in values.items()}

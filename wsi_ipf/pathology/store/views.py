@@ -1,34 +1,193 @@
-"""Part of a store, with the lineage of exactly that part."""
+"""A patch store, and views of some of its patches with the lineage of exactly those."""
 
-import math
 import statistics
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import reduce
 from itertools import accumulate, groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.digests import case_digests, digest
+from wsi_ipf.core.digests import case_digest_variants, digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.pathology.slides.canvas import resized
-from wsi_ipf.pathology.store.feature_space import SCALE_TOLERANCE, FeatureSpace
-from wsi_ipf.pathology.store.fingerprints import cuttings_of, fingerprints_of
-from wsi_ipf.pathology.store.index import Entry, Store
-from wsi_ipf.pathology.store.parts import read_features, read_patch
+from wsi_ipf.core.listing import format_messages, join_names
+from wsi_ipf.core.names import preferred_spellings
+from wsi_ipf.core.tables import write_csv
+from wsi_ipf.pathology.slides.canvas import resize_pixels
+from wsi_ipf.pathology.slides.settings import MIN_PATCH_PX, TileSettings
+from wsi_ipf.pathology.store.feature_files import FeatureSpace
+from wsi_ipf.pathology.store.index import (
+    PARTS_FOLDER,
+    PATCH_TABLE,
+    PATCH_TABLE_COLUMNS,
+    QUALITY_PAGE,
+    STORE_KIND,
+    Entry,
+    StoreIndex,
+    is_same_scale,
+)
+from wsi_ipf.pathology.store.parts import (
+    compute_overview_fingerprints,
+    compute_patch_fingerprints,
+    hold_read_lock,
+    read_part_features,
+    read_part_metadata,
+    read_patch,
+)
+from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.tasks import TaskResult
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.store.dataset import PatchDataset, Transform
 
+DROP_REASONS = {
+    "little_tissue": "had too little tissue for --min-tissue",
+    "outside_regions": "lay outside the regions",
+    "ink": "held ink or dirt",
+    "out_of_focus": "were out of focus by --min-focus",
+}
 
-def same_scale(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=SCALE_TOLERANCE)
+_HELD: WeakValueDictionary[int, Artifact] = WeakValueDictionary()  # by id
+
+
+class Store:
+    def __init__(
+        self,
+        path: Path,
+        size: int,
+        entries: Sequence[Entry],
+        inherited: Mapping[str, Lineage],
+        key: str = "",
+        tiling: TileSettings | None = None,
+        unread: Sequence[Entry] = (),
+    ) -> None:
+        self.unread = unread  # images that were named for it and could not be read; they have no part
+        self.path, self.size, self.entries, self.inherited, self.key = path, size, entries, inherited, key
+        # Not validated, as synthetic images may be larger than any patch that is cut.
+        self.tiling = tiling or TileSettings.model_construct(size=max(size, MIN_PATCH_PX))
+        if not any(entry.is_czi for entry in entries):
+            self.tiling = self.tiling.model_copy(update={"czi_colour": "displayed"})  # no other policy was applied
+        self.artifact: Artifact | None = None  # that it was opened from
+        self._parts: dict[str, dict[str, Any]] = {}
+
+    @classmethod
+    def open(cls, path: Path | str) -> "Store":
+        return cls.from_artifact(Artifact.open(path, STORE_KIND))
+
+    @classmethod
+    def from_artifact(cls, artifact: Artifact) -> "Store":
+        """Its patches stay readable for as long as it or the artifact is in use, even if it is tiled again."""
+        store = cls.from_manifest(artifact)
+        store.artifact = artifact
+        if id(artifact) not in _HELD:
+            _HELD[id(artifact)] = artifact
+            hold_read_lock(artifact.path / PARTS_FOLDER, artifact)
+        return store
+
+    @classmethod
+    def from_manifest(cls, artifact: Artifact) -> "Store":
+        if not artifact.details:
+            raise InputError(f"{artifact.path}: has no patches, as tiling did not finish. Run `tile` again.")
+        index = artifact.details_as(StoreIndex)
+        inherited = {name: Lineage.from_json(content) for name, content in index.inherited.items()}
+        # The settings of a sampled store are those of its sampling.
+        tiling = TileSettings.from_manifest(artifact.settings) if "patch_um" in artifact.settings else None
+        sites = preferred_spellings(entry.site for entry in index.entries)
+        entries = [e if e.site == sites[e.site] else replace(e, site=sites[e.site]) for e in index.entries]
+        return cls(artifact.path, index.size, entries, inherited, artifact.key, tiling, index.unread)
+
+    def __len__(self) -> int:
+        return sum(entry.count for entry in self.entries)
+
+    def view(self, cases: Collection[str] | None = None) -> "View":
+        """The patches of these cases, or of all. A store that has none is refused, with the cause."""
+        if isinstance(cases, str):
+            raise InputError(f"Store.view takes a list of cases, as in view([{cases!r}]).")
+        self.require_patches()
+        held = {entry.case for entry in self.entries}
+        wanted = held if cases is None else set(cases)
+        if unknown := sorted(map(repr, wanted - held)):
+            raise InputError(
+                f"{self.path}: has no case {join_names(unknown)}. "
+                f"Ids are text, spelled as in its {PATCH_TABLE}, such as {min(held)!r}."
+            )
+        return self._view_of(wanted)
+
+    def _view_of(self, cases: Collection[str]) -> "View":
+        return View(self, [entry for entry in self.entries if entry.count and entry.case in cases])
+
+    def require_patches(self) -> None:
+        if not len(self):
+            raise InputError(format_messages(f"{self.path}: has no patches.", *self.no_patch_messages(self.entries)))
+
+    def no_patch_messages(self, entries: Sequence[Entry]) -> list[str]:
+        """A message for each of these that gave no patch."""
+        return [
+            f"{self.no_patch_message(entry)} See {self.path / QUALITY_PAGE}." for entry in entries if not entry.count
+        ]
+
+    @property
+    def left_out(self) -> list[Entry]:
+        """The images that could not be read or gave no patch, each with its `reason`."""
+        empty = [entry for entry in self.entries if not entry.count]
+        reasons = [f"{Path(entry.path or entry.name).name}: {self._emptiness(entry)}" for entry in empty]
+        return [*self.unread, *(replace(entry, reason=reason) for entry, reason in zip(empty, reasons, strict=True))]
+
+    def no_patch_message(self, entry: Entry) -> str:
+        return f"{entry.path}: {self._emptiness(entry)}"
+
+    def _emptiness(self, entry: Entry) -> str:
+        cells = Counter(self.part_metadata(entry)["cells"])
+        causes = ", ".join(f"{cells[name]} {cause}" for name, cause in DROP_REASONS.items() if cells[name])
+        cause = f"Of its cells, {causes}" if causes else "It is narrower than one patch; check its pixel size"
+        return f"gave no patches. {cause}."
+
+    def folder(self, entry: Entry) -> Path:
+        return self.path / PARTS_FOLDER / entry.part
+
+    def part_metadata(self, entry: Entry) -> dict[str, Any]:
+        """What was recorded with the entry's part."""
+        if entry.part not in self._parts:
+            self._parts[entry.part] = read_part_metadata(self.folder(entry))
+        return self._parts[entry.part]
+
+    def column(self, entry: Entry, name: str) -> list[Any]:
+        return self.part_metadata(entry)["patches"][name][entry.start : entry.start + entry.count]
+
+    def rows(self, entries: Sequence[Entry]) -> Iterator[tuple[Any, ...]]:
+        """A row of PATCH_TABLE_COLUMNS for each patch."""
+        for entry in entries:
+            for values in zip(*(self.column(entry, name) for name in PATCH_TABLE_COLUMNS[3:]), strict=True):
+                yield (entry.case, entry.label, entry.name, *values)
+
+    def content_digest(self, entry: Entry) -> str:
+        """A digest that changes with its patches, case or label, and with no name or path."""
+        facts = (entry.case, entry.label, entry.sources, entry.inherited, entry.synthetic, entry.patch_um)
+        return digest(*facts, entry.in_regions, [self.column(entry, name) for name in ("digest", "x", "y")])
+
+    def write_patch_table(self) -> TaskResult:
+        """Write the table of patches, and return the rest of the index for the manifest."""
+        write_csv(self.path / PATCH_TABLE, PATCH_TABLE_COLUMNS, self.rows(self.entries))
+        return self.to_outcome()
+
+    def to_outcome(self) -> TaskResult:
+        used = sorted({entry.inherited for entry in self.entries if entry.inherited})
+        details = {
+            "size": self.size,
+            "colour_profile": "not applied",
+            "entries": [asdict(entry) for entry in self.entries],
+            "inherited": {name: self.inherited[name].to_json() for name in used},
+            "unread": [asdict(entry) for entry in self.unread],
+        }
+        return TaskResult(self._view_of({entry.case for entry in self.entries}).lineage, details)
 
 
 class View:
@@ -39,7 +198,7 @@ class View:
         self.size, self.path, self.tiling = store.size, store.path, store.tiling
 
     @staticmethod
-    def joined(views: Sequence["View"]) -> "View":
+    def concat(views: Sequence["View"]) -> "View":
         """Views of one store, end to end."""
         return View(views[0]._store, [entry for view in views for entry in view.entries])
 
@@ -59,15 +218,15 @@ class View:
             grouped[entry.case].append(entry)
         return {case: View(self._store, entries) for case, entries in grouped.items()}
 
-    def case_by_case(self) -> "View":
+    def grouped_by_case(self) -> "View":
         """The same patches in the order of `by_case`."""
-        return View.joined(list(self.by_case().values()))
+        return View.concat(list(self.by_case().values()))
 
     def per_patch(self, value: Callable[[Entry], Any]) -> list[Any]:
         return [value(entry) for entry in self.entries for _ in range(entry.count)]
 
-    def facts(self, entry: Entry) -> dict[str, Any]:
-        return self._store.facts(entry)
+    def part_metadata(self, entry: Entry) -> dict[str, Any]:
+        return self._store.part_metadata(entry)
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         return self._store.rows(self.entries)
@@ -76,7 +235,7 @@ class View:
     def patch_um(self) -> float | None:
         """The patches' width in microns, if those that have one agree."""
         widths = [entry.patch_um for entry in self.entries if entry.patch_um]
-        return statistics.median_low(widths) if widths and same_scale(min(widths), max(widths)) else None
+        return statistics.median_low(widths) if widths and is_same_scale(min(widths), max(widths)) else None
 
     @property
     def patches_digest(self) -> str:
@@ -88,10 +247,10 @@ class View:
     def lineage(self) -> Lineage:
         store, real = self._store, [entry for entry in self.entries if not entry.synthetic]
         own = Lineage(
-            cases=frozenset(digest for case in {entry.case for entry in real} for digest in case_digests(case)),
+            cases=frozenset(digest for case in {entry.case for entry in real} for digest in case_digest_variants(case)),
             sources=frozenset(source for entry in self.entries for source in entry.sources),
-            fingerprints=frozenset(fingerprint for entry in real for fingerprint in fingerprints_of(store, entry)),
-            cuttings=frozenset(fingerprint for entry in real for fingerprint in cuttings_of(store, entry)),
+            fingerprints=frozenset(fingerprint for entry in real for fingerprint in _source_fingerprints(store, entry)),
+            cuttings=frozenset(fingerprint for entry in real for fingerprint in _patch_fingerprints(store, entry)),
             patches=frozenset(
                 digest
                 for entry in real
@@ -112,14 +271,14 @@ class View:
     def feature_space(self) -> FeatureSpace | None:
         """If it was made from feature files. It then has `features`, and no pixels."""
         spaces = [entry.features for entry in self.entries if entry.features]
-        return reduce(FeatureSpace.completed_by, dict.fromkeys(spaces)) if spaces else None
+        return reduce(FeatureSpace.fill_missing_from, dict.fromkeys(spaces)) if spaces else None
 
     def features(self) -> NDArray[np.float32]:
         """N x width, in the order of `rows`."""
         runs = []
         for _, group in groupby(self.entries, lambda entry: entry.part):
             entries = list(group)
-            of_part = read_features(self._store.folder(entries[0]), self.facts(entries[0])["content"])
+            of_part = read_part_features(self._store.folder(entries[0]), self.part_metadata(entries[0])["content"])
             runs += [of_part[entry.start : entry.start + entry.count].copy() for entry in entries]
         return np.concatenate(runs)
 
@@ -136,14 +295,16 @@ class View:
             owner = bisect_right(starts, number) - 1
             entry = self.entries[owner]
             index = entry.start + number - starts[owner]
-            return read_patch(store.folder(entry), index, self.size, store.facts(entry)["patches"]["digest"][index])
+            return read_patch(
+                store.folder(entry), index, self.size, store.part_metadata(entry)["patches"]["digest"][index]
+            )
 
         return read
 
     def patches(self, size: int | None = None) -> Iterator[Pixels]:
         """One by one, in the order of `rows`."""
         side = size or self.size
-        return (resized(patch, side, side) for patch in map(self.reader(), range(len(self))))
+        return (resize_pixels(patch, side, side) for patch in map(self.reader(), range(len(self))))
 
     def load(self, size: int | None = None) -> Pixels:
         """All in memory, N x size x size x 3."""
@@ -159,7 +320,10 @@ class View:
         """
         from wsi_ipf.pathology.store.dataset import PatchDataset
 
-        return PatchDataset(self._store, self.entries, size or self.size, transform, classes)
+        classes = classes or sorted({entry.label for entry in self._store.entries} - {""})
+        digests = [digest for entry in self.entries for digest in self._store.column(entry, "digest")]
+        folder = self.path / PARTS_FOLDER
+        return PatchDataset(folder, self.size, self.entries, digests, size or self.size, transform, classes)
 
     def take(self, indices: Sequence[int]) -> "View":
         """These patches, counted in the order of `rows`."""
@@ -175,18 +339,39 @@ class View:
             ],
         )
 
-    def balanced(self, at_most: int) -> "View":
+    def sample_balanced(self, at_most: int) -> "View":
         """Patches at random from the cases in turn, so that no large biopsy dominates."""
-        return self.take(self.balanced_numbers(at_most))
+        return self.take(self.balanced_indices(at_most))
 
-    def balanced_numbers(self, at_most: int) -> list[int]:
+    def balanced_indices(self, at_most: int) -> list[int]:
         cases, turn = np.array(self.per_patch(lambda entry: entry.case)), np.zeros(len(self))
         random = np.random.default_rng(0)
         for case in np.unique(cases):
             turn[cases == case] = random.permutation(np.count_nonzero(cases == case))
         return sorted(np.argsort(turn, kind="stable")[:at_most].tolist())
 
-    def evenly_spaced(self, count: int, size: int | None = None) -> Pixels:
+    def load_evenly_spaced(self, count: int, size: int | None = None) -> Pixels:
         """Up to `count` patches, evenly spaced through the view."""
         count = min(count, len(self))
         return self.take([int((n + 0.5) * len(self) / count) for n in range(count)]).load(size)
+
+
+def _source_fingerprints(store: Store, entry: Entry) -> list[str]:
+    """Of a real entry's source image. A synthetic patch is known by its generators' lineage."""
+    recorded = store.part_metadata(entry).get("fingerprints")
+    if entry.kind == "slide":
+        return list(filter(None, recorded or compute_overview_fingerprints(store.folder(entry))))
+    return _slice_fingerprints(entry, recorded or compute_patch_fingerprints(store.folder(entry), store.size))
+
+
+def _patch_fingerprints(store: Store, entry: Entry) -> list[str]:
+    """Of the patches that were cut from the entry's slide."""
+    if entry.kind != "slide":
+        return []
+    return _slice_fingerprints(
+        entry, store.part_metadata(entry).get("cuttings") or compute_patch_fingerprints(store.folder(entry), store.size)
+    )
+
+
+def _slice_fingerprints(entry: Entry, of_part: Sequence[str | None]) -> list[str]:
+    return list(filter(None, of_part[entry.start : entry.start + entry.count]))

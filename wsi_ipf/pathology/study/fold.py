@@ -1,15 +1,117 @@
-"""The pieces from which an arm builds one model."""
+"""The tasks from which an arm builds one fold's model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from wsi_ipf.pathology.classifiers.fitting import Learner
+from wsi_ipf.experiment.backbones import Backbone
+from wsi_ipf.experiment.foundation_models import describe_encoding_scale
+from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.classifiers.clinical import covariate_task
+from wsi_ipf.pathology.classifiers.features import feature_task
+from wsi_ipf.pathology.classifiers.finetune import FineTuner
+from wsi_ipf.pathology.classifiers.model import Pooling, TrainingSpec
 from wsi_ipf.pathology.classifiers.pooled import pool_task
-from wsi_ipf.pathology.classifiers.record import Pooling, Purpose
-from wsi_ipf.pathology.study.shared_tasks import ALL_CASES, SharedTasks, slug
-from wsi_ipf.pathology.synthesis.received import ReceivedSet
+from wsi_ipf.pathology.cohort.covariates import Covariate
+from wsi_ipf.pathology.findings.features import squares_task
+from wsi_ipf.pathology.findings.outlines import CohortOutlines
+from wsi_ipf.pathology.findings.training import FindingsTrainer
+from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store.feature_files import FeatureSpace
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
+from wsi_ipf.pathology.synthesis.sampling import sample_task
+from wsi_ipf.pathology.synthesis.training import find_critic_networks, generator_tasks
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Task
+
+ALL_CASES, NO_BACKBONE = "all-cases", "none"
+
+
+@dataclass
+class SharedTasks:
+    recipe: StudyRecipe
+    store: Artifact
+    classes: Classes
+    class_of: Mapping[str, str]  # by case
+    backbones: Mapping[str, Backbone]
+    received: ReceivedSet | None = None  # takes the place of each fold's generators
+    covariates: Sequence[Covariate] = ()
+    encoder: Backbone | None = None  # takes the place of the backbones in the arms that leave theirs frozen
+    outlined: CohortOutlines | None = None
+    covariate_marks: Sequence[str] = ()
+    findings_trainers: dict[str, FindingsTrainer] = field(default_factory=dict)  # by backbone
+    synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
+    feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
+
+    @property
+    def networks(self) -> dict[str, Backbone]:
+        """The backbones and the encoder, by name."""
+        return {**self.backbones, **({self.encoder.settings.name: self.encoder} if self.encoder else {})}
+
+    @property
+    def synthetic_patches(self) -> int:
+        """In one set."""
+        return len(self.received.view) if self.received else len(self.classes.names) * self.recipe.synthetic_per_class
+
+    @cached_property
+    def critic_networks(self) -> dict[str, Backbone]:
+        """The pretrained networks that generators train with. Checking their weights takes seconds."""
+        return find_critic_networks(self.recipe)
+
+    @cached_property
+    def covariate_set(self) -> Task:
+        return covariate_task(f"{ALL_CASES}/covariates", self.covariates)
+
+    @cached_property
+    def given_features(self) -> FeatureSpace | None:
+        """If the store was made from feature files. There are then no backbones."""
+        return Store.from_artifact(self.store).view().feature_space
+
+    @property
+    def scale_notes(self) -> list[str]:
+        """How each foundation model sees the patches, where its features are used."""
+        patch_um = Store.from_artifact(self.store).view().patch_um
+        used = [self.networks[name].settings for name in self.feature_sets if name in self.networks]
+        return [
+            note for backbone in used if (note := describe_encoding_scale(backbone.name, backbone.encoder, patch_um))
+        ]
+
+    def by_class(self, cases: Sequence[str]) -> dict[str, list[str]]:
+        return {name: [case for case in cases if self.class_of[case] == name] for name in self.classes.roles}
+
+    def features(self, backbone: str) -> Task:
+        """Without a backbone, those of colour. Those of feature files serve every arm."""
+        if self.given_features:
+            backbone = self.given_features.name
+        if backbone not in self.feature_sets:
+            name = f"{ALL_CASES}/{'colour' if backbone == NO_BACKBONE else slugify(backbone)}-features"
+            self.feature_sets[backbone] = feature_task(name, self.store, self.networks.get(backbone))
+        return self.feature_sets[backbone]
+
+    def findings_trainer(self, backbone: str) -> FindingsTrainer:
+        """Of findings."""
+        if backbone not in self.findings_trainers:
+            assert self.outlined
+            name, input_px = f"{ALL_CASES}/{slugify(backbone)}-squares", self.recipe.findings.input_px
+            squares = squares_task(self.store, self.networks[backbone], input_px, name)
+            self.findings_trainers[backbone] = FindingsTrainer(squares, self.outlined, self.recipe)
+        return self.findings_trainers[backbone]
+
+    def synthetic(self, split: str, cases: Sequence[str]) -> Task:
+        if split not in self.synthetic_sets:
+            recipe = self.recipe
+            generators = generator_tasks(
+                split, self.store, self.by_class(cases), self.classes.roles, recipe, self.critic_networks
+            )
+            per_class = recipe.synthetic_per_class
+            self.synthetic_sets[split] = sample_task(f"{split}/synthetic", generators, per_class, recipe.seed)
+        return self.synthetic_sets[split]
+
+
+def slugify(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)
 
 
 @dataclass(frozen=True)
@@ -29,22 +131,22 @@ class Fold:
         return f"{self._seed_name}-{self.arm}"
 
     @property
-    def purpose(self) -> Purpose:
-        return Purpose(self.shared.classes, self.cases, for_use=self.split == ALL_CASES)
+    def spec(self) -> TrainingSpec:
+        return TrainingSpec(self.shared.classes, self.cases, for_use=self.split == ALL_CASES)
 
     def finetuned(self, start: Task | None = None) -> Task:
-        task = self._learner.finetuning(self.name, self.shared.store, self.purpose, start)
+        task = self._learner.finetune_task(self.name, self.shared.store, self.spec, start)
         return replace(task, seed_name=self._seed_name)
 
     def pretrained_on(self, synthetic: Task | ReceivedSet) -> Task:
         if isinstance(synthetic, ReceivedSet):
-            return self._pretraining(synthetic.artifact, Purpose(self.shared.classes, synthetic.view.by_case()))
-        return self._pretraining(synthetic, Purpose(self.shared.classes, None))
+            return self._pretraining(synthetic.artifact, TrainingSpec(self.shared.classes, synthetic.view.by_case()))
+        return self._pretraining(synthetic, TrainingSpec(self.shared.classes, None))
 
     def pretrained_on_real(self) -> Task:
         """For as many steps as on a synthetic set."""
-        purpose = Purpose(self.shared.classes, self.cases)
-        return self._pretraining(self.shared.store, purpose, self.shared.synthetic_patches)
+        spec = TrainingSpec(self.shared.classes, self.cases)
+        return self._pretraining(self.shared.store, spec, self.shared.synthetic_patches)
 
     def synthetic(self) -> Task | ReceivedSet:
         """The set that the study was given, or else one from generators of the training cases."""
@@ -55,18 +157,18 @@ class Fold:
         return self.shared.synthetic(ALL_CASES, list(self.shared.class_of))
 
     def pooled(self, pooling: Pooling) -> Task:
-        return pool_task(self.name, self.shared.features(self.backbone), self.purpose, pooling, self.shared.recipe)
+        return pool_task(self.name, self.shared.features(self.backbone), self.spec, pooling, self.shared.recipe)
 
-    def _pretraining(self, store: Task | Artifact, purpose: Purpose, examples: int | None = None) -> Task:
-        task = self._learner.pretraining(f"{self.name}-pretrain", store, purpose, examples)
+    def _pretraining(self, store: Task | Artifact, spec: TrainingSpec, examples: int | None = None) -> Task:
+        task = self._learner.pretraining(f"{self.name}-pretrain", store, spec, examples)
         return replace(task, seed_name=f"{self._seed_name}-pretrain")
 
     @property
-    def _learner(self) -> Learner:
-        return Learner(self.shared.backbones[self.backbone], self.shared.recipe)
+    def _learner(self) -> FineTuner:
+        return FineTuner(self.shared.backbones[self.backbone], self.shared.recipe)
 
     @property
     def _seed_name(self) -> str:
         """It leaves the arm out, so that fine-tuned arms draw the same batches."""
-        stem = f"{self.split}/{slug(self.backbone)}"
+        stem = f"{self.split}/{slugify(self.backbone)}"
         return stem if self.repeat == 1 else f"{stem}-repeat-{self.repeat}"

@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from wsi_ipf.experiment.publishing import Publisher
-from wsi_ipf.pathology.cohort.caveats import Caveat
-from wsi_ipf.pathology.study.second_question import Arguments
+from wsi_ipf.experiment.publisher import Publisher
+from wsi_ipf.pathology.cohort.caveats import CohortCaveat
+from wsi_ipf.pathology.study.second_question import StudyArguments
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.machines import Machines
-from wsi_ipf.workflow.shelf import Shelf
 
 if TYPE_CHECKING:  # it loads torch
-    from wsi_ipf.pathology.study.plan import Plan
+    from wsi_ipf.pathology.study.plan import StudyPlan
 
 
-class Study(NamedTuple):
+class PlannedStudy(NamedTuple):
     """A study that is tiled and planned, with its folder claimed."""
 
-    plan: "Plan"
+    plan: "StudyPlan"
     machines: Machines
-    shelf: Shelf
+    artifact_cache: ArtifactCache
     publisher: Publisher
     left_out: list[str]
-    marks: list[str]
+    caveat_keys: list[str]
     folds: str  # how they were made: "stratified", "site" or "given"
     arms_left_out: tuple[str, ...]  # for want of a GPU
-    arguments: Arguments
-    caveats: Sequence[Caveat]
+    arguments: StudyArguments
+    caveats: Sequence[CohortCaveat]

@@ -1,20 +1,27 @@
-"""A study's settings, with its arms checked."""
+"""A study's settings, and which of its arms run without a GPU."""
 
+import os
 import re
+import shutil
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from gan.families import default_family
-from wsi_ipf.core.names import canonical
-from wsi_ipf.core.settings import chosen_settings, overridden
-from wsi_ipf.pathology.recipe.file import commented
+from wsi_ipf.core.files import read_json
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.settings import merge_overrides, read_preset_and_config
+from wsi_ipf.experiment.results import METRICS_JSON
+from wsi_ipf.pathology.recipe.config_file import format_settings_file
 from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
-from wsi_ipf.pathology.study.arms import ARMS
-from wsi_ipf.pathology.study.arms.arm import Arm
-from wsi_ipf.pathology.study.arms.clinical import CLINICAL, CLINICAL_AND_SLIDE, CLINICAL_ARMS
-from wsi_ipf.pathology.study.without_gpu import GPU_PRESET, arms_needing_gpu, named_arms
+from wsi_ipf.pathology.study.arms import ARMS, CLINICAL, CLINICAL_AND_SLIDE, CLINICAL_ARMS, GAN, Arm
+from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
+from wsi_ipf.workflow.machines import Machines
+
+GPU_PRESET = "standard"
 
 
 class StudyRecipe(Recipe):
@@ -43,7 +50,7 @@ class StudyRecipe(Recipe):
     @field_validator("covariates")
     @classmethod
     def _are_named_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple({canonical(name): name for name in names}.values())
+        return tuple({canonical_name(name): name for name in names}.values())
 
     @model_validator(mode="after")
     def _has_what_its_arms_need(self) -> Self:
@@ -91,7 +98,7 @@ class StudyRecipe(Recipe):
 def settings_file(*, preset: str | None = None, config: Path | str | None = None, **settings: Any) -> str:
     """Every setting that a study would use, as TOML to edit and give to `--config`."""
     recipe = StudyRecipe.load(preset, config, **settings)
-    text = commented(recipe)
+    text = format_settings_file(recipe)
     if not arms_needing_gpu(recipe.preset, recipe.arms, named_arms(given_settings(preset, config, settings))):
         return text
     # Left in force, these two lines would name the arms that a machine without a GPU is to leave out.
@@ -100,5 +107,67 @@ def settings_file(*, preset: str | None = None, config: Path | str | None = None
 
 def given_settings(preset: str | None, config: Path | str | None, settings: dict[str, Any]) -> dict[str, Any]:
     """Return what the settings file and the options say, without the preset's values."""
-    written = chosen_settings(preset, config, PRESETS)[1]
-    return overridden(written, {**settings, "preset": preset})
+    written = read_preset_and_config(preset, config, PRESETS)[1]
+    return merge_overrides(written, {**settings, "preset": preset})
+
+
+def named_arms(given: Mapping[str, Any], synthetic: object = None) -> list[str]:
+    """Return the arms that the given settings ask for, by name or through an option that serves only them.
+
+    The gan arm brings its controls, without which its result would say nothing.
+    """
+    named = [given.get("primary")]
+    for key in ("arms", "comparison"):
+        if isinstance(given.get(key), list | tuple):
+            named += given[key]
+    if synthetic or names_generator(given):
+        named.append(GAN.name)
+    if GAN.name in named:
+        named += GAN.compared_with
+    return [name for name in ARMS if name in named]
+
+
+def names_generator(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get("generator"), Mapping) and "model" in given["generator"]
+
+
+def arms_needing_gpu(preset: str, arms: Sequence[str], named: Collection[str]) -> tuple[str, ...]:
+    """Return those of a study's arms that run only if there is a GPU."""
+    if preset != GPU_PRESET:
+        return ()
+    return tuple(name for name in arms if ARMS[name].trains_network and name not in named)
+
+
+def arms_to_leave_out(needing_gpu: Sequence[str], machines: Machines, output: Path) -> tuple[str, ...]:
+    """Return the arms that these machines do not run. One whose results are in `output` already stays."""
+    if machines.scheduler or set(machines.devices) != {"cpu"}:
+        return ()
+    published = _published_arms(output)
+    return tuple(name for name in needing_gpu if name not in published)
+
+
+def _published_arms(output: Path) -> Collection[str]:
+    """Return the arms of the folder's results, unless another preset made those."""
+    settings = Artifact.open(output).settings if artifact_kind(output) == "study" else {}
+    if settings:
+        return settings["arms"] if settings["preset"] == GPU_PRESET else ()
+    if not (output / METRICS_JSON).is_file():
+        return ()
+    metrics = read_json(output / METRICS_JSON)  # the manifest was lost, or the last run was stopped as it published
+    return () if "trial" in metrics.get("marks", ()) else [run.get("arm") for run in metrics.get("results", ())]
+
+
+def left_out_notice(left_out: Sequence[str], arms: Sequence[str]) -> str:
+    """Return what the plan and the report say of the arms that were left out. `arms` are those that run."""
+    every_arm = ",".join(name for name in ARMS if name in {*left_out, *arms})
+    return (
+        f"No GPU is in use, so the arms that train networks are left out: {join_names(left_out, before_last=' and ')}. "
+        "On a CPU they can take weeks. To add them, run the same command on a machine with a GPU, or name them with "
+        f"--arms {every_arm}. Finished work is kept."
+    )
+
+
+def signs_of_gpus() -> tuple[object, ...]:
+    """Return values that change when a GPU comes within reach. Counting the GPUs would mean loading torch."""
+    cards = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
+    return cards, shutil.which("nvidia-smi"), os.environ.get("CUDA_VISIBLE_DEVICES")

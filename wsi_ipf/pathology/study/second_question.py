@@ -7,26 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.names import canonical
-from wsi_ipf.experiment.results import MODEL
+from wsi_ipf.core.names import canonical_name
+from wsi_ipf.experiment.results import MODEL_DIR
 from wsi_ipf.pathology.recipe.settings import PRESETS
 from wsi_ipf.pathology.store import Entry
-from wsi_ipf.pathology.study.arms import ARMS
-from wsi_ipf.pathology.study.arms.clinical import CLINICAL_ARMS
-from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.study.without_gpu import arms_needing_gpu, named_arms
-from wsi_ipf.workflow.artifacts import Artifact, kind_of
-from wsi_ipf.workflow.records import Record
+from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS
+from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_needing_gpu, named_arms
+from wsi_ipf.workflow.artifacts import Artifact, Record, artifact_kind
 
 if TYPE_CHECKING:
     from wsi_ipf.experiment.backbones import Backbone
 
-ARGUMENTS = "arguments"  # their key among the settings in a study's manifest
+ARGUMENTS_KEY = "arguments"  # their key among the settings in a study's manifest
 # The settings that a preset decides, and those that go with its arms and its backbones.
-OF_PRESET = {"arms", "primary", "comparison", "generator", "backbone_arguments"}.union(*PRESETS.values())
+PRESET_SETTINGS = {"arms", "primary", "comparison", "generator", "backbone_arguments"}.union(*PRESETS.values())
 
 
-class Arguments(Record):
+class StudyArguments(Record):
     """What a study was given beyond the settings that its report shows. Its paths are absolute."""
 
     backbones: tuple[str, ...] = ()  # the report shows a file of weights by its name alone
@@ -36,10 +33,10 @@ class Arguments(Record):
     needing_gpu: tuple[str, ...] = ()  # the arms that nobody named
 
 
-class Recorded(Record):
+class RecordedSettings(Record):
     """The part of a study's settings that holds its arguments. Earlier releases recorded none."""
 
-    arguments: Arguments | None = None
+    arguments: StudyArguments | None = None
 
 
 @dataclass(frozen=True)
@@ -48,24 +45,26 @@ class FirstStudy:
 
     path: Path
     recipe: StudyRecipe
-    arguments: Arguments
+    arguments: StudyArguments
     keeps_backbones: bool = True  # the second question names no others
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
         """Return None unless the folder holds a study's results."""
-        if kind_of(path) != "study" or not (artifact := Artifact.open(path)).settings:
+        if artifact_kind(path) != "study" or not (artifact := Artifact.open(path)).settings:
             return None
         # A setting that is newer than the study takes its declared default, which is how that study behaved.
         recipe = artifact.settings_as(StudyRecipe)
-        if arguments := artifact.settings_as(Recorded).arguments:
+        if arguments := artifact.settings_as(RecordedSettings).arguments:
             return cls(path, recipe, arguments)
         usual = StudyRecipe.load(recipe.preset, None, covariates=recipe.covariates).arms
         unnamed = arms_needing_gpu(
             recipe.preset, usual, named_arms(recipe.model_dump(include={"primary", "comparison"}))
         )
         needing_gpu = unnamed if recipe.arms == usual else ()
-        return cls(path, recipe, Arguments(backbones=recipe.backbones, encoder=recipe.encoder, needing_gpu=needing_gpu))
+        return cls(
+            path, recipe, StudyArguments(backbones=recipe.backbones, encoder=recipe.encoder, needing_gpu=needing_gpu)
+        )
 
     def kept_settings(self, given: Mapping[str, Any], named: Sequence[str], entries: Sequence[Entry]) -> dict[str, Any]:
         """Return the study's settings, less those that the `given` ones make obsolete.
@@ -74,7 +73,7 @@ class FirstStudy:
         """
         kept = self.recipe.model_dump(mode="json", exclude={"tiling", "positive", "negative", "classes", "exclude"})
         kept |= {"backbones": self.arguments.backbones, "encoder": self.arguments.encoder}
-        kept |= self._kept_question(given, {canonical(entry.label) for entry in entries})
+        kept |= self._kept_question(given, {canonical_name(entry.label) for entry in entries})
         kept |= self._kept_arms(given, named)
         obsolete = self._obsolete(given)
         if any(entry.fold for entry in entries):
@@ -89,7 +88,7 @@ class FirstStudy:
         """Return the settings that were chosen to suit one that now has another value."""
         recipe, obsolete = self.recipe, set[str]()
         if given.get("preset", recipe.preset) != recipe.preset:
-            obsolete |= OF_PRESET | {"pretrained"}
+            obsolete |= PRESET_SETTINGS | {"pretrained"}
         if given.get("backbones", self.arguments.backbones) not in (self.arguments.backbones, [*recipe.backbones]):
             obsolete |= {"backbone_arguments", "pretrained"}
         if any(given.get(key, getattr(recipe, key)) != getattr(recipe, key) for key in ("discriminant", "pretrained")):
@@ -102,13 +101,13 @@ class FirstStudy:
     def _kept_question(self, given: Mapping[str, Any], labels: Collection[str]) -> dict[str, Any]:
         """Return how the study placed its labels, for those that are still there and that are not placed anew."""
         anew = {
-            canonical(str(label))
+            canonical_name(str(label))
             for key in ("positive", "negative", "classes", "exclude")
             for label in (given[key] if isinstance(given.get(key), list | tuple) else [given.get(key, "")])
         }
 
         def still_placed(names: Sequence[str]) -> list[str]:
-            return [name for name in names if canonical(name) in labels and canonical(name) not in anew]
+            return [name for name in names if canonical_name(name) in labels and canonical_name(name) not in anew]
 
         kept: dict[str, Any] = {"exclude": still_placed(self.recipe.exclude)}
         if given.get("positive") or given.get("classes"):
@@ -146,15 +145,15 @@ class FirstStudy:
 
     def require_same_weights(self, backbones: Collection["Backbone"]) -> None:
         """Refuse a kept backbone whose name now stands for other weights than those of the study's model."""
-        model = self.path / MODEL
-        used = Artifact.open(model).settings.get("backbone") if kind_of(model) else None
+        model = self.path / MODEL_DIR
+        used = Artifact.open(model).settings.get("backbone") if artifact_kind(model) else None
         for backbone in backbones:
             if used and backbone.settings.name == used["name"] and backbone.settings.weights != used["weights"]:
                 raise InputError(f"{model}: was made with other weights than those now found for {used['name']}.")
 
 
 @contextmanager
-def explaining_kept(first: FirstStudy | None, remedy: str) -> Iterator[None]:
+def explain_inherited_setting(first: FirstStudy | None, remedy: str) -> Iterator[None]:
     """Add to an error that the setting behind it comes from the first study, if there is one."""
     try:
         yield

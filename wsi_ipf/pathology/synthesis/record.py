@@ -4,26 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gan.families import FAMILIES, Family
+from gan.families import FAMILIES, GanFamily
 from gan.settings import GanSettings
-from gan.training import Generator
+from gan.training import BaseGenerator
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.pathology.recipe.generator import GeneratorSettings
-from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.records import Record
+from wsi_ipf.pathology.recipe.settings import GanSettingsField
+from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.training import load_state
 
-KIND = "generator"
+GENERATOR_KIND = "generator"
 
 
 class GeneratorJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
-    gan: GeneratorSettings
+    gan: GanSettingsField
     weights: str | None = None  # the digest of the pretrained network that it trains with, if any
     second_weights: str | None = None  # likewise, of its settings' second network
 
     @property
-    def family(self) -> Family:
+    def family(self) -> GanFamily:
         return FAMILIES[self.gan.model]
 
     @property
@@ -33,14 +32,14 @@ class GeneratorJob(Settings):
         return [numbers] if self.family.conditional else [[number] for number in numbers]
 
 
-class LearnedClass(Record):
+class GeneratorClass(Record):
     label: str
     patches: int
     patch_um: float | None
 
 
-class Learned(Record):
-    classes: list[LearnedClass]
+class GeneratorDetails(Record):
+    classes: list[GeneratorClass]
 
 
 def network_file(folder: Path, numbers: list[int]) -> Path:
@@ -51,21 +50,21 @@ def network_file(folder: Path, numbers: list[int]) -> Path:
 class TrainedGenerator:
     artifact: Artifact
     job: GeneratorJob
-    classes: list[LearnedClass]
+    classes: list[GeneratorClass]
 
     @classmethod
     def of(cls, artifact: Artifact) -> "TrainedGenerator":
-        return cls(artifact, artifact.settings_as(GeneratorJob), artifact.details_as(Learned).classes)
+        return cls(artifact, artifact.settings_as(GeneratorJob), artifact.details_as(GeneratorDetails).classes)
 
     @classmethod
     def open(cls, path: Path | str) -> "TrainedGenerator":
-        return cls.of(Artifact.open(path, KIND))
+        return cls.of(Artifact.open(path, GENERATOR_KIND))
 
     @property
     def settings(self) -> GanSettings:
         return self.job.gan
 
-    def network_of(self, learned: LearnedClass, device: str) -> tuple[Generator, int]:
+    def load_network(self, learned: GeneratorClass, device: str) -> tuple[BaseGenerator, int]:
         """The network that draws a class, and that class's number within it."""
         number = self.classes.index(learned)
         numbers = next(numbers for numbers in self.job.networks if number in numbers)

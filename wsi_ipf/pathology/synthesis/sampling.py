@@ -11,23 +11,23 @@ from torch import Tensor
 from gan import sampling
 from gan.projected.generator import ProjectedGenerator
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.digests import digest, folded
+from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.names import canonical
+from wsi_ipf.core.names import canonical_name, fold_case
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
+from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
 from wsi_ipf.pathology.store import Entry, Store
-from wsi_ipf.pathology.store.index import PARTS, lineage_name
-from wsi_ipf.pathology.store.parts import write_batches, write_records
-from wsi_ipf.pathology.store.samples import link_to_generators
-from wsi_ipf.pathology.store.sidecar import synthetic_name
-from wsi_ipf.pathology.synthesis.record import LearnedClass, TrainedGenerator
+from wsi_ipf.pathology.store.index import PARTS_FOLDER, lineage_name
+from wsi_ipf.pathology.store.parts import write_part_metadata, write_pixel_batches
+from wsi_ipf.pathology.store.sidecar import synthetic_entry_name
+from wsi_ipf.pathology.synthesis.record import GeneratorClass, TrainedGenerator
+from wsi_ipf.pathology.synthesis.verdicts import link_to_generators
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.devices import Compute, default_device
-from wsi_ipf.workflow.folders import building
-from wsi_ipf.workflow.runner import run_alone
-from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task, task_seed
+from wsi_ipf.workflow.devices import ComputeConfig, default_device
+from wsi_ipf.workflow.folders import build_folder
+from wsi_ipf.workflow.runner import run_single_task
+from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult, task_seed
 
 MAX_SAMPLES, MAX_SIZE = 1_000_000, 4096
 TASK_NAME = "synthetic"
@@ -43,32 +43,32 @@ def sample_task(
 ) -> Task:
     """Return the task that draws a synthetic store from these generators."""
     inputs = {str(number): generator for number, generator in enumerate(generators)}
-    return Task(name, SAMPLE, SampleJob(per_class=per_class, size=size), inputs, seed)
+    return Task(name, SAMPLE_STEP, SampleJob(per_class=per_class, size=size), inputs, seed)
 
 
 def _draw(
-    generator: TrainedGenerator, learned: LearnedClass, count: int, seed: int, size: int | None, device: str
+    generator: TrainedGenerator, learned: GeneratorClass, count: int, seed: int, size: int | None, device: str
 ) -> Iterator[Tensor]:
     """Yield uint8 batches of one class, N x H x W x 3."""
-    network, number = generator.network_of(learned, device)
+    network, number = generator.load_network(learned, device)
     seed = _class_seed(seed, learned)
     autocast = _autocast(generator, device)
     if not size:
-        return sampling.sample(network, count, seed, label=number, autocast=autocast)
+        return sampling.sample_images(network, count, seed, label=number, autocast=autocast)
     assert isinstance(network, ProjectedGenerator)
-    return sampling.sample_large(network, count, seed, number, size, autocast)
+    return sampling.sample_large_images(network, count, seed, number, size, autocast)
 
 
-def _class_seed(seed: int, learned: LearnedClass) -> int:
+def _class_seed(seed: int, learned: GeneratorClass) -> int:
     return int(digest(seed, learned.label)[:12], 16)
 
 
 def _autocast(generator: TrainedGenerator, device: str) -> torch.dtype | None:
     """Return the precision to sample in. CPUs keep to float32, so that all of them draw the same patches."""
-    return None if device == "cpu" else Compute.on(device).autocast_for(generator.job.family.float16)
+    return None if device == "cpu" else ComputeConfig.for_device(device).autocast_for(generator.job.family.float16)
 
 
-def _sample(context: Context, job: SampleJob) -> Outcome:
+def _sample(context: TaskContext, job: SampleJob) -> TaskResult:
     generators = [TrainedGenerator.of(artifact) for artifact in context.inputs.values()]
     sources = [(generator, learned) for generator in generators for learned in generator.classes]
     resolution = generators[0].settings.resolution
@@ -76,7 +76,7 @@ def _sample(context: Context, job: SampleJob) -> Outcome:
     entries: list[Entry] = []
     inherited = {}
 
-    def batches(generator: TrainedGenerator, learned: LearnedClass) -> Iterator[Pixels]:
+    def batches(generator: TrainedGenerator, learned: GeneratorClass) -> Iterator[Pixels]:
         done = len(entries) * job.per_class
         for batch in _draw(generator, learned, job.per_class, context.seed, job.size, context.device):
             yield batch.numpy()
@@ -86,15 +86,15 @@ def _sample(context: Context, job: SampleJob) -> Outcome:
     for generator, learned in sources:
         artifact, label = generator.artifact, learned.label
         part = digest(artifact.key, label, context.seed, job.per_class, *([job.size] if job.size else []))
-        if not (context.folder / PARTS / part).exists():
+        if not (context.folder / PARTS_FOLDER / part).exists():
             _require_disk((len(sources) - len(entries)) * job.per_class, size, context.folder)
-            with building(context.folder / PARTS / part, part) as folder:
-                written = write_batches(folder, batches(generator, learned), job.per_class, size)
+            with build_folder(context.folder / PARTS_FOLDER / part, part) as folder:
+                written = write_pixel_batches(folder, batches(generator, learned), job.per_class, size)
                 settings = generator.job.model_dump(mode="json")["gan"]  # for the datasheet of an export
-                write_records(folder, written, model=generator.settings.model, generator=settings)
+                write_part_metadata(folder, written, model=generator.settings.model, generator=settings)
         lineage = lineage_name(artifact.lineage)
         inherited[lineage] = artifact.lineage
-        name = synthetic_name(len(entries) + 1, label)
+        name = synthetic_entry_name(len(entries) + 1, label)
         entries.append(
             Entry(
                 name,
@@ -109,14 +109,14 @@ def _sample(context: Context, job: SampleJob) -> Outcome:
                 patch_um=learned.patch_um and learned.patch_um * size / resolution,
             )
         )
-    return Store(context.folder, size, entries, inherited).describe()
+    return Store(context.folder, size, entries, inherited).write_patch_table()
 
 
-SAMPLE = Step("store", _sample, version=1)
+SAMPLE_STEP = Step("store", _sample, version=1)
 
 
 def sample(
-    generators: Paths,
+    generators: InputPaths,
     output: Path | str,
     count: int,
     *,
@@ -140,7 +140,7 @@ def sample(
     _require_count("-n", count)
     opened = [TrainedGenerator.open(path) for path in as_paths(generators)]
     labels = [learned.label for generator in opened for learned in generator.classes]
-    if len(set(map(folded, labels))) < len(labels):
+    if len(set(map(fold_case, labels))) < len(labels):
         raise InputError(f"Two generators share a label (they have {', '.join(labels)}). Give one for each label.")
     if len({generator.settings.resolution for generator in opened}) != 1:
         raise InputError("The generators differ in resolution, which would give the label away. Train them alike.")
@@ -148,7 +148,7 @@ def sample(
         size = _larger_size(generator, size)
     artifacts = [generator.artifact for generator in opened]
     task = sample_task(TASK_NAME, artifacts, count, seed, size)
-    store = Store.of(run_alone(task, Path(output), default_device(), reporter))
+    store = Store.from_artifact(run_single_task(task, Path(output), default_device(), reporter))
     link_to_generators(store, artifacts)
     return store
 
@@ -199,16 +199,16 @@ class LoadedGenerator:
         model = self._trained.settings.model
         if not self._trained.job.family.conditional:
             raise InputError(f"A {model} generator has a network for each label, so it cannot morph. Train projected.")
-        network, first_number = self._trained.network_of(start, self._device)
+        network, first_number = self._trained.load_network(start, self._device)
         second_number = self._trained.classes.index(end)
         seed = _class_seed(task_seed(seed, TASK_NAME), start)
         autocast = _autocast(self._trained, self._device)
-        batches = sampling.morph(network, first_number, second_number, steps, seed, autocast)
+        batches = sampling.morph_images(network, first_number, second_number, steps, seed, autocast)
         return _collected(batches, steps, self.resolution)
 
-    def _class_named(self, label: str) -> LearnedClass:
+    def _class_named(self, label: str) -> GeneratorClass:
         for learned in self._trained.classes:
-            if canonical(learned.label) == canonical(str(label)):
+            if canonical_name(learned.label) == canonical_name(str(label)):
                 return learned
         raise InputError(f"The generator has no label {label}. Give one of {', '.join(self.labels)}.")
 

@@ -1,6 +1,11 @@
 """The regions a pathologist drew, as one shape in image coordinates."""
 
-from wsi_ipf.pathology.slides.annotations.reading import REGION_SUFFIXES, drawn_regions, embedded_regions, read_regions
-from wsi_ipf.pathology.slides.annotations.regions import Frame
+from wsi_ipf.pathology.slides.annotations.geometry import AnnotationFrame
+from wsi_ipf.pathology.slides.annotations.readers import (
+    ANNOTATION_SUFFIXES,
+    read_annotations,
+    read_embedded_roi,
+    read_roi,
+)
 
-__all__ = ["REGION_SUFFIXES", "Frame", "drawn_regions", "embedded_regions", "read_regions"]
+__all__ = ["ANNOTATION_SUFFIXES", "AnnotationFrame", "read_annotations", "read_embedded_roi", "read_roi"]

@@ -8,10 +8,20 @@ from typing import Any
 
 import shapely
 
-from wsi_ipf.pathology.slides.annotations.regions import Frame, Rectangle, Region, RegionError, class_names
-from wsi_ipf.pathology.slides.annotations.shapes import EXPORT_AGAIN, line_outline, outline, points, unknown_shape
+from wsi_ipf.pathology.slides.annotations.geometry import (
+    EXPORT_ADVICE,
+    AnnotationError,
+    AnnotationFrame,
+    Rectangle,
+    SlideAnnotation,
+    clean_class_names,
+    close_polyline,
+    make_polygon,
+    parse_points,
+    unknown_shape_error,
+)
 
-Feature = dict[str, Any]
+GeoJsonFeature = dict[str, Any]
 
 NOT_GEOJSON = 'it is not valid GeoJSON. In QuPath, use "Export objects as GeoJSON".'
 KNOWN_GEOMETRIES = ("LineString", "MultiLineString", "Polygon", "MultiPolygon", "GeometryCollection")
@@ -21,24 +31,24 @@ QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*["]"""
 NAME_IN_TEXT = re.compile(rf"""["']names?["']\s*:\s*(?:array\()?({QUOTED}|\[(?:{QUOTED}|[\s,])*\])""")
 
 
-def shown_image(frame: Frame) -> Rectangle:
+def qupath_image_bounds(frame: AnnotationFrame) -> Rectangle:
     """What QuPath opens: it makes an image of each scene."""
     if frame.scene is None and len(frame.scenes) > 1:
-        raise RegionError(
+        raise AnnotationError(
             f"QuPath regions belong to one scene, and the slide has {len(frame.scenes)}. "
             "Name the scene they were drawn on in the `scene` column or with --scene."
         )
     return frame.scene or (0, 0, frame.width, frame.height)
 
 
-def read(document: object, frame: Frame) -> list[Region]:
+def parse_geojson(document: object, frame: AnnotationFrame) -> list[SlideAnnotation]:
     features = list(_features(document))
     annotations = [feature for feature in features if _is_annotation(feature)]
     others = [feature for feature in features if not _is_annotation(feature)]
     return _regions(annotations, frame) or _regions(others, frame)
 
 
-def _features(node: Any) -> Iterator[Feature]:
+def _features(node: Any) -> Iterator[GeoJsonFeature]:
     match node:
         case list(members) | {"type": "FeatureCollection", "features": list(members)}:
             for member in members:
@@ -46,24 +56,24 @@ def _features(node: Any) -> Iterator[Feature]:
         case {"type": "Feature"}:
             properties = node.get("properties") or {}
             if not isinstance(properties, dict):
-                raise RegionError(NOT_GEOJSON)
+                raise AnnotationError(NOT_GEOJSON)
             yield {"id": node.get("id"), "geometry": node.get("geometry"), "properties": properties}
             yield from _features(properties.get("childObjects") or [])
         case {"coordinates": _} | {"geometries": _}:
             yield {"geometry": node, "properties": {}}
         case _:
-            raise RegionError(NOT_GEOJSON)
+            raise AnnotationError(NOT_GEOJSON)
 
 
-def _is_annotation(feature: Feature) -> bool:
+def _is_annotation(feature: GeoJsonFeature) -> bool:
     """The kind of object has moved between versions. What other programs write has none, and counts."""
     properties = feature["properties"]
     kind = properties.get("objectType", properties.get("object_type", "annotation"))
     return kind == "annotation" and feature.get("id") not in OLD_OTHER_OBJECTS
 
 
-def _regions(features: list[Feature], frame: Frame) -> list[Region]:
-    regions = (Region(_shape(item.get("geometry"), frame), _classes(item["properties"])) for item in features)
+def _regions(features: list[GeoJsonFeature], frame: AnnotationFrame) -> list[SlideAnnotation]:
+    regions = (SlideAnnotation(_shape(item.get("geometry"), frame), _classes(item["properties"])) for item in features)
     return [region for region in regions if not region.shape.is_empty]
 
 
@@ -80,7 +90,7 @@ def _classes(properties: dict[str, Any]) -> tuple[str, ...]:
         case _:
             name = ""
     # A derived class such as "Tumor: Positive" also answers to its parts.
-    return class_names(name, *name.split(":"))
+    return clean_class_names(name, *name.split(":"))
 
 
 def _name_in_text(classification: str) -> str:
@@ -91,29 +101,29 @@ def _name_in_text(classification: str) -> str:
     except (ValueError, SyntaxError):
         names = []
     if not names:
-        raise RegionError(f"the classification {classification!r:.60} has no readable name. {EXPORT_AGAIN}")
+        raise AnnotationError(f"the classification {classification!r:.60} has no readable name. {EXPORT_ADVICE}")
     return ": ".join(names)
 
 
-def _shape(geometry: object, frame: Frame) -> shapely.Geometry:
-    corner = shown_image(frame)[:2]
+def _shape(geometry: object, frame: AnnotationFrame) -> shapely.Geometry:
+    corner = qupath_image_bounds(frame)[:2]
     match geometry:
         case None | {"type": "Point" | "MultiPoint"}:
             return shapely.Polygon()
         case {"type": "LineString", "coordinates": list(line)}:
-            return line_outline(points(line) + corner, frame)
+            return close_polyline(parse_points(line) + corner, frame)
         case {"type": "MultiLineString", "coordinates": list(lines)}:
-            strokes = [vertices + corner for vertices in map(points, lines) if len(vertices) > 1]
+            strokes = [vertices + corner for vertices in map(parse_points, lines) if len(vertices) > 1]
             joined = shapely.get_parts(shapely.line_merge(shapely.MultiLineString(strokes)))
-            return shapely.union_all([line_outline(shapely.get_coordinates(line), frame) for line in joined])
+            return shapely.union_all([close_polyline(shapely.get_coordinates(line), frame) for line in joined])
         case {"type": "Polygon", "coordinates": list(rings)}:
-            areas = [outline(points(ring) + corner) for ring in rings] or [shapely.Polygon()]
+            areas = [make_polygon(parse_points(ring) + corner) for ring in rings] or [shapely.Polygon()]
             return areas[0].difference(shapely.union_all(areas[1:])) if areas[1:] else areas[0]
         case {"type": "MultiPolygon", "coordinates": list(polygons)}:
             return shapely.union_all([_shape({"type": "Polygon", "coordinates": rings}, frame) for rings in polygons])
         case {"type": "GeometryCollection", "geometries": list(members)}:
             return shapely.union_all([_shape(member, frame) for member in members])
         case {"type": str(kind)} if kind not in KNOWN_GEOMETRIES:
-            raise unknown_shape(kind)
+            raise unknown_shape_error(kind)
         case _:
-            raise RegionError(f"a geometry lacks its type or its coordinates. {EXPORT_AGAIN}")
+            raise AnnotationError(f"a geometry lacks its type or its coordinates. {EXPORT_ADVICE}")

@@ -8,10 +8,9 @@ import numpy as np
 import shapely
 from matplotlib.axes import Axes
 
-from wsi_ipf.experiment.lettering import shortened
-from wsi_ipf.experiment.plots import new_figure, write_png
+from wsi_ipf.experiment.plots import new_figure, shorten_label, write_png
 from wsi_ipf.pathology.store import View
-from wsi_ipf.pathology.synthesis.audit.copies import Pair
+from wsi_ipf.pathology.synthesis.audit.metrics import NearestPair
 
 ACROSS = 8
 CELL_INCHES = 1.15
@@ -20,20 +19,22 @@ OUTLINE_COLOUR = "#00e05a"  # which no usual stain has
 NAME_EMS = 11  # left of a row
 
 
-def write_sheet(path: Path, rows: Mapping[str, Mapping[str, View]], side: int) -> None:
+def write_contact_sheet(path: Path, rows: Mapping[str, Mapping[str, View]], side: int) -> None:
     """For each label, a row of each source's patches: evenly spaced, never chosen."""
     strips = [(label, source, view) for label, sources in rows.items() for source, view in sources.items()]
     figure = new_figure(ACROSS * CELL_INCHES + 1.6, len(strips) * CELL_INCHES + 0.1)
     for axes, (label, source, view) in zip(figure.subplots(len(strips), squeeze=False)[:, 0], strips, strict=True):
-        axes.imshow(np.hstack([_framed(patch) for patch in view.evenly_spaced(ACROSS, side)]), interpolation="lanczos")
+        axes.imshow(
+            np.hstack([_framed(patch) for patch in view.load_evenly_spaced(ACROSS, side)]), interpolation="lanczos"
+        )
         axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
         axes.set_ylabel(
-            f"{shortened(label, NAME_EMS)}\n{shortened(source, NAME_EMS)}", rotation=0, ha="right", va="center"
+            f"{shorten_label(label, NAME_EMS)}\n{shorten_label(source, NAME_EMS)}", rotation=0, ha="right", va="center"
         )
     write_png(path, figure)
 
 
-def write_pairs(path: Path, pairs: Mapping[str, Sequence[Pair]]) -> None:
+def write_nearest_pairs(path: Path, pairs: Mapping[str, Sequence[NearestPair]]) -> None:
     """Draw synthetic patches above their nearest training patches, both whole, with the matched piece outlined."""
     figure = new_figure(ACROSS * CELL_INCHES + 1.6, len(pairs) * (2 * CELL_INCHES + 0.3))
     for axes, (label, found) in zip(figure.subplots(len(pairs), squeeze=False)[:, 0], pairs.items(), strict=True):
@@ -42,24 +43,24 @@ def write_pairs(path: Path, pairs: Mapping[str, Sequence[Pair]]) -> None:
             _draw_patch(axes, pair.synthetic, matched.on_synthetic, column, row=0)
             _draw_patch(axes, pair.real, matched.on_real, column, row=1)
         axes.set_xticks(np.arange(len(found)) + 0.5, [f"{pair.similarity:.2f}" for pair in found])
-        axes.set_yticks([0.5, 1.5], [f"{shortened(label, NAME_EMS)}\nsynthetic", "nearest in\ntraining"])
+        axes.set_yticks([0.5, 1.5], [f"{shorten_label(label, NAME_EMS)}\nsynthetic", "nearest in\ntraining"])
         axes.set(xlim=(0, len(found)), ylim=(2, 0), frame_on=False, anchor="W")
         axes.tick_params(length=0)
     write_png(path, figure)
 
 
-class MatchedPiece(NamedTuple):
+class MatchedRegion(NamedTuple):
     """What two patches have in common, as x and y from -1 to 1 on each."""
 
     on_synthetic: np.ndarray
     on_real: np.ndarray
 
 
-def _matched_piece(outline: np.ndarray) -> MatchedPiece:
+def _matched_piece(outline: np.ndarray) -> MatchedRegion:
     overlap = shapely.Polygon(outline) & shapely.box(-1, -1, 1, 1)
     on_real = shapely.get_coordinates(overlap)
     axes = np.stack([outline[1] - outline[0], outline[3] - outline[0]]) / 2
-    return MatchedPiece((on_real - outline.mean(0)) @ np.linalg.pinv(axes), on_real)
+    return MatchedRegion((on_real - outline.mean(0)) @ np.linalg.pinv(axes), on_real)
 
 
 def _draw_patch(axes: Axes, patch: np.ndarray, outline: np.ndarray, column: int, row: int) -> None:

@@ -1,42 +1,128 @@
 """Auditing a synthetic store: on its own, or as a task of a study."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
-from gan.quality import MIN_SET
-from wsi_ipf.core.errors import InputError
+from gan.quality import MIN_SET_SIZE
+from wsi_ipf.core.errors import InputError, LeakError, raise_if_problems
 from wsi_ipf.core.files import write_json
-from wsi_ipf.core.names import canonical
-from wsi_ipf.core.progress import SILENT, Reporter, Update
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.progress import SILENT, ProgressCallback, Reporter
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
-from wsi_ipf.experiment.pages import embedded, render
-from wsi_ipf.experiment.publishing import publishing
-from wsi_ipf.pathology.cohort.inputs import Paths, as_paths
+from wsi_ipf.experiment.pages import image_data_url, render_page
+from wsi_ipf.experiment.publisher import open_publisher
+from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
 from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.store.audit_record import Audit
-from wsi_ipf.pathology.store.selection import digests_of, view_of
-from wsi_ipf.pathology.store.verdicts import record_audit, record_compared_copies, verdict_of
-from wsi_ipf.pathology.synthesis.audit.measure import Auditor, find_encoder
-from wsi_ipf.pathology.synthesis.audit.pictures import write_pairs, write_sheet
-from wsi_ipf.pathology.synthesis.audit.sets import (
-    RealPatches,
-    SyntheticSet,
-    by_label,
-    family_of,
-    require_comparable,
-    searched_in,
-    spelt_as,
-)
+from wsi_ipf.pathology.store.audits import Audit, SearchedImages
+from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
+from wsi_ipf.pathology.store.index import is_same_scale
+from wsi_ipf.pathology.store.uniformity import oversized_problems
+from wsi_ipf.pathology.synthesis.audit.metrics import Auditor, find_audit_encoder
+from wsi_ipf.pathology.synthesis.audit.pictures import write_contact_sheet, write_nearest_pairs
+from wsi_ipf.pathology.synthesis.training import UNLABELLED
+from wsi_ipf.pathology.synthesis.verdicts import AuditVerdict, record_audit, record_compared_copies, verdict_of
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import default_device
-from wsi_ipf.workflow.tasks import Context, Outcome, Step, Task
+from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+
+ViewsByLabel = Mapping[str, View]
 
 FIGURES, SHEET, PAIRS, PAGE = "audit.json", "sheet.png", "pairs.png", "report.html"
+
+
+class RealPatches(NamedTuple):
+    training: ViewsByLabel
+    held_out: ViewsByLabel
+
+
+class SyntheticSet(NamedTuple):
+    name: str
+    labels: ViewsByLabel
+    searched: SearchedImages
+
+
+def _group_by_label(view: View, name_of: Callable[[str], str | None]) -> dict[str, View]:
+    """Labels to which `name_of` gives no name are left out."""
+    members = defaultdict(set)
+    for label in {entry.label for entry in view.entries}:
+        if name := name_of(label or UNLABELLED):
+            members[name].add(label)
+
+    def holding(labels: set[str]) -> View:
+        return view.where(lambda entry: entry.label in labels)
+
+    return {name: holding(labels) for name, labels in sorted(members.items())}
+
+
+def _label_speller(training: ViewsByLabel) -> Callable[[str], str]:
+    known = {canonical_name(label): label for label in training}
+    return lambda label: known.get(canonical_name(label), label)
+
+
+def _generator_family(store: Store) -> str | None:
+    """Of the generators that drew it. Patches that were tiled from files do not say."""
+    return store.part_metadata(store.view().entries[0]).get("model")
+
+
+def _generator_lineage(synthetic: View) -> Lineage:
+    return synthetic.where(lambda entry: entry.synthetic).inherited
+
+
+def _copy_search_scope(real: View, synthetic: View, received: bool) -> SearchedImages:
+    """`received` decides for a set that does not record what its generators saw."""
+    seen = _generator_lineage(synthetic).sources
+    if not seen:
+        return "other images" if received else "presumed training images"
+    return "training images" if seen <= real.lineage.sources else "other images"
+
+
+def _require_comparable(synthetic: View, labels: ViewsByLabel, real: RealPatches) -> None:
+    raise_if_problems(oversized_problems(synthetic), synthetic.path)
+    everyone = View.concat(list(real.training.values()))
+    problems = _label_problems(labels, real, everyone)
+    seen, given = _generator_lineage(synthetic), everyone.lineage
+    if seen.anonymised().match(given) and not seen.sources <= given.sources:
+        problems.append(
+            f"{everyone.path} holds only some of the images that its generators saw, so copies would be missed; "
+            "give --train the whole training store"
+        )
+    if any(entry.synthetic for view in (everyone, *real.held_out.values()) for entry in view.entries):
+        problems.append("--train and --held-out must hold real patches only")
+    widths = [view.patch_um for view in (synthetic, everyone, *real.held_out.values()) if view.patch_um]
+    if widths and not is_same_scale(min(widths), max(widths)):
+        problems.append(
+            f"the stores' patches are from {min(widths)} to {max(widths)} µm wide; tile the real ones to match"
+        )
+    raise_if_problems(problems, synthetic.path)
+    for view in real.held_out.values():
+        if Lineage.union([given, seen]).match(view.lineage):
+            raise LeakError(
+                f"{view.path}: shares cases or images with {everyone.path}, or with what the generators saw. "
+                "Hold cases out with `cohort split`."
+            )
+
+
+def _label_problems(labels: ViewsByLabel, real: RealPatches, everyone: View) -> list[str]:
+    problems = []
+    if foreign := [label for label in labels if label not in real.training]:
+        problems.append(
+            f"it has patches labelled {join_names(foreign)}, and {everyone.path} has only {', '.join(real.training)}; "
+            "give --train a store with the same labels, or rename them in the set's table and tile that again"
+        )
+    for label in sorted(labels.keys() & real.training.keys()):
+        if min(len(labels[label]), len(real.training[label])) < MIN_SET_SIZE:
+            problems.append(f"{label} needs at least {MIN_SET_SIZE} synthetic and {MIN_SET_SIZE} training patches")
+        elif len(everyone.by_case()) < 2 and len(real.held_out.get(label, ())) < MIN_SET_SIZE:
+            problems.append(f"with one training case, nothing shows how near unseen {label} comes; give --held-out")
+    return problems
 
 
 def audit_synthetic(
@@ -45,7 +131,7 @@ def audit_synthetic(
     output: Path | str,
     *,
     held_out: Path | str | None = None,
-    compare: Paths = (),
+    compare: InputPaths = (),
     received: bool = False,
     reporter: Reporter = SILENT,
 ) -> dict[str, Any]:
@@ -56,21 +142,21 @@ def audit_synthetic(
     """
     stores = [_with_patches(path) for path in [Path(store), *as_paths(compare)]]
     everyone = _with_patches(train).view()
-    training = by_label(everyone, spelt_as({}))
-    unseen = by_label(Store.open(held_out).view(), spelt_as(training)) if held_out else {}
+    training = _group_by_label(everyone, _label_speller({}))
+    unseen = _group_by_label(Store.open(held_out).view(), _label_speller(training)) if held_out else {}
     sets: list[SyntheticSet] = []
     for opened in stores:
-        labels = by_label(opened.view(), spelt_as(training))
-        require_comparable(opened.view(), labels, RealPatches(training, unseen))
-        name = family_of(opened) or opened.path.resolve().name
+        labels = _group_by_label(opened.view(), _label_speller(training))
+        _require_comparable(opened.view(), labels, RealPatches(training, unseen))
+        name = _generator_family(opened) or opened.path.resolve().name
         if name in ("real", *(other.name for other in sets)):
             name = f"{name} ({opened.path})"
-        sets.append(SyntheticSet(name, labels, searched_in(everyone, opened.view(), received)))
-    real = RealPatches(training, {label: view for label, view in unseen.items() if len(view) >= MIN_SET})
-    encoder = find_encoder()
-    with publishing(Path(output), "audit", (FIGURES, SHEET, PAIRS, PAGE), reporter) as publisher:
+        sets.append(SyntheticSet(name, labels, _copy_search_scope(everyone, opened.view(), received)))
+    real = RealPatches(training, {label: view for label, view in unseen.items() if len(view) >= MIN_SET_SIZE})
+    encoder = find_audit_encoder()
+    with open_publisher(Path(output), "audit", (FIGURES, SHEET, PAIRS, PAGE), reporter) as publisher:
         stage = publisher.stage
-        with publisher.reporter.working("Auditing") as update:
+        with publisher.reporter.track("Auditing") as update:
             audit = _audit(stage, sets, real, encoder, default_device(), update)
         notes = _record(stores[0], audit)
         for other, compared in zip(stores[1:], sets[1:], strict=True):
@@ -79,13 +165,13 @@ def audit_synthetic(
         for line in [*_summary(audit), *notes]:
             publisher.reporter.say(line)
         shown = {"name": sets[0].name, "audit": audit.labels, "held_out": real.held_out, "notes": notes}
-        render("audit.html", stage / PAGE, **shown, **pictures(stage))
+        render_page("audit.html", stage / PAGE, **shown, **embed_audit_pictures(stage))
         publisher.publish(lineage=everyone.lineage)
     return audit.model_dump(mode="json")
 
 
-def pictures(folder: Path) -> dict[str, str]:
-    return {Path(name).stem: embedded(Image.open(folder / name), "jpeg") for name in (SHEET, PAIRS)}
+def embed_audit_pictures(folder: Path) -> dict[str, str]:
+    return {Path(name).stem: image_data_url(Image.open(folder / name), "jpeg") for name in (SHEET, PAIRS)}
 
 
 def _with_patches(path: Path | str) -> Store:
@@ -98,7 +184,7 @@ def _record(store: Store, audit: Audit) -> list[str]:
     """Returns what the user should know besides the figures."""
     notes = [audit.caveat] if audit.caveat else []
     earlier = verdict_of(store)
-    if earlier.failed and not audit.verdict.failed:
+    if earlier.failed and not AuditVerdict(audits=[audit]).failed:
         notes.append(f"An earlier failure stays on record, and remains the verdict. {earlier.sentence}")
     try:
         record_audit(store, audit)
@@ -126,7 +212,12 @@ def _summary(audit: Audit) -> list[str]:
 
 
 def _audit(
-    folder: Path, sets: Sequence[SyntheticSet], real: RealPatches, encoder: Backbone, device: str, update: Update
+    folder: Path,
+    sets: Sequence[SyntheticSet],
+    real: RealPatches,
+    encoder: Backbone,
+    device: str,
+    update: ProgressCallback,
 ) -> Audit:
     """The first set is the one audited; the others' figures go under `compared`."""
     audited, *others = sets
@@ -142,8 +233,8 @@ def _audit(
         rows[label] = {"real": real.training[label]} | {one.name: one.labels[label] for one in (audited, *alike)}
     audit = Audit(labels)
     write_json(folder / FIGURES, audit.model_dump(mode="json"))
-    write_sheet(folder / SHEET, rows, side)
-    write_pairs(folder / PAIRS, pairs)
+    write_contact_sheet(folder / SHEET, rows, side)
+    write_nearest_pairs(folder / PAIRS, pairs)
     return audit
 
 
@@ -161,29 +252,31 @@ def audit_task(
     encoder: Backbone,
     labels: Mapping[str, str] | None = None,
 ) -> Task:
-    """A study's audit reads training cases only. `Audit.of` reads its artifact.
+    """A study's audit reads training cases only. `Audit.from_artifact` reads its artifact.
 
     `labels` places a received set's labels among the classes of `cases`; those that it omits are left out.
     """
-    digests = {label: digests_of(found) for label, found in cases.items()}
+    digests = {label: hash_case_ids(found) for label, found in cases.items()}
     job = AuditJob(cases=digests, encoder=encoder.settings, labels=labels)
-    return Task(name, AUDIT, job, {"synthetic": synthetic, "store": store}, 0, encoder.files)
+    return Task(name, AUDIT_STEP, job, {"synthetic": synthetic, "store": store}, 0, encoder.files)
 
 
-def _audit_fold(context: Context, job: AuditJob) -> Outcome:
-    training = {label: view_of(context.inputs["store"], cases) for label, cases in job.cases.items()}
-    synthetic = Store.of(context.inputs["synthetic"])
-    placed = {canonical(label): name for label, name in (job.labels or {name: name for name in training}).items()}
-    labels = by_label(synthetic.view(), lambda label: placed.get(canonical(label)))
-    if scarce := [name for name in training if len(labels.get(name, ())) < MIN_SET]:
-        raise InputError(f"{synthetic.path}: needs at least {MIN_SET} patches of {', '.join(scarce)} to be audited.")
-    searched = searched_in(View.joined(list(training.values())), synthetic.view(), received=True)
-    sets = [SyntheticSet(family_of(synthetic) or "received", labels, searched)]
+def _audit_fold(context: TaskContext, job: AuditJob) -> TaskResult:
+    training = {label: open_view(context.inputs["store"], cases) for label, cases in job.cases.items()}
+    synthetic = Store.from_artifact(context.inputs["synthetic"])
+    placed = {canonical_name(label): name for label, name in (job.labels or {name: name for name in training}).items()}
+    labels = _group_by_label(synthetic.view(), lambda label: placed.get(canonical_name(label)))
+    if scarce := [name for name in training if len(labels.get(name, ())) < MIN_SET_SIZE]:
+        raise InputError(
+            f"{synthetic.path}: needs at least {MIN_SET_SIZE} patches of {', '.join(scarce)} to be audited."
+        )
+    searched = _copy_search_scope(View.concat(list(training.values())), synthetic.view(), received=True)
+    sets = [SyntheticSet(_generator_family(synthetic) or "received", labels, searched)]
     encoder = Backbone(job.encoder, context.files.get("weights"))
     audit = _audit(context.folder, sets, RealPatches(training, {}), encoder, context.device, context.update)
     with suppress(OSError):  # a received store may be read-only; the study still has this artifact
         record_audit(synthetic, audit)
-    return Outcome(synthetic.view().lineage, audit.model_dump(mode="json"))
+    return TaskResult(synthetic.view().lineage, audit.model_dump(mode="json"))
 
 
-AUDIT = Step("audit", _audit_fold, version=4)
+AUDIT_STEP = Step("audit", _audit_fold, version=4)

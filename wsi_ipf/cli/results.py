@@ -1,0 +1,89 @@
+"""The commands that read a run's folder: `status`, `compare`, `view` and `export`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import wsi_ipf
+from wsi_ipf.cli import options
+from wsi_ipf.cli.messages import finish_command
+from wsi_ipf.cli.options import split_commas
+from wsi_ipf.core.progress import Terminal, format_duration
+
+SCORES_HELP = "A folder of results, or a table with the columns case, label, probability and fold."
+
+FORMAT_HELP = "For a store: png (the default), imagefolder or webdataset."
+
+
+def status(folder: Annotated[Path, Argument(metavar="DIR", help="The -o of a command.")]) -> None:
+    """Show how far a run has come."""
+    found = wsi_ipf.status(folder)
+    if found.active:
+        print(f"{folder}: running.")
+    elif found.finished:
+        print(f"{folder}: finished.")
+    else:
+        print(f"{folder}: not running. The same command goes on from here.")
+    if found.done or found.running or found.left:
+        print(f"Tasks: {len(found.done)} done, {len(found.running)} running, {len(found.left)} left.")
+    for task in found.running:
+        print(f"  {task.name}: {task.share:.0%}")
+    if found.running or found.left:
+        print(
+            "Time left: not known yet."
+            if found.seconds_left is None
+            else f"Time left: about {format_duration(found.seconds_left)}."
+        )
+    if found.sample_grid:
+        print(f"Last sample grid: {found.sample_grid}")
+    if found.log:
+        print(f"Log: {found.log}")
+
+
+def compare(
+    first: Annotated[Path, Argument(metavar="A", help=SCORES_HELP)],
+    second: Annotated[Path, Argument(metavar="B", help="Another, of the same cases.")],
+    output: Annotated[Path | None, Option("--output", "-o", help="A folder for the report.")] = None,
+    positive: Annotated[
+        str | None, Option(metavar="LABEL", help="The positive label. Default: the folders' own, or IPF.")
+    ] = None,
+    arms: Annotated[
+        str | None, Option(metavar="A,B", help="An arm of each study. Default: their primary arms.")
+    ] = None,
+) -> None:
+    """Test whether A separates the classes better than B, on the same cases."""
+    found = wsi_ipf.compare(first, second, output, positive, arms=split_commas(arms), reporter=Terminal())
+    lines = [*found["finding"], *found["warnings"]]
+    if output:
+        finish_command(output, [*lines, f"The report is {output / 'report.html'}"])
+    else:
+        print(*lines, sep="\n")
+
+
+def view(
+    folder: Annotated[Path, Argument(metavar="DIR", help="From `study`, `predict` or `evaluate`.")],
+    slides: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Where the slides are now, under any names. It is remembered."),
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="Default: any free one.")] = 0,
+) -> None:
+    """Look at the slides under their probability maps, in a browser."""
+    with wsi_ipf.Viewer(folder, slides=slides, port=port, reporter=Terminal()) as viewer, suppress(KeyboardInterrupt):
+        # No browser is started: the machine's other users could read the address from its command line.
+        port = viewer.server_port
+        print(f"Open {viewer.url}\nFrom another computer, first run: ssh -N -L {port}:127.0.0.1:{port} THIS_MACHINE")
+        print("The address is a password. Ctrl-C stops the viewer.", flush=True)
+        viewer.serve_forever()
+
+
+def export(
+    source: Annotated[Path, Argument(metavar="STORE|MODEL|GENERATOR")],
+    output: options.Output,
+    format: Annotated[str | None, Option(metavar="NAME", help=FORMAT_HELP)] = None,
+) -> None:
+    """Write patches, a model or a generator for other people. Only real patches carry case ids."""
+    written = wsi_ipf.export(source, output, format=format, reporter=Terminal())
+    print(f"The copy is {written}" if written == output else f"The patches are listed in {written}")

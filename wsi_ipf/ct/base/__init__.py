@@ -1,0 +1,1 @@
+"""What every CT method builds on: its interface, records, networks, estimators and report."""

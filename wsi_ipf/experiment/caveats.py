@@ -1,0 +1,69 @@
+"""Caveats that are shown wherever a result is. Files and settings list their keys under `marks`."""
+
+from typing import NamedTuple
+
+
+class ResultCaveat(NamedTuple):
+    title: str
+    text: str
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.title}. {self.text}"
+
+
+# The marks that say what the leak guard could not check. Under any of them, no case is called unseen.
+UNCHECKED_LEAK_CAVEATS = NO_IDS, NO_FINGERPRINTS, RECEIVED_SET = "no-ids", "no-fingerprints", "received-set"
+
+RESULT_CAVEATS = {
+    "trial": ResultCaveat(
+        "Trial run",
+        "The quick preset trains small networks briefly at low resolution. It shows that the pipeline works; "
+        "do not report its figures or judge synthetic patches by them.",
+    ),
+    "drawn": ResultCaveat(
+        "Drawn slides", "These slides were drawn by a program. The figures say nothing about patients."
+    ),
+    "small-trial": ResultCaveat(
+        "Trial run", "The quick preset fits small models briefly. It shows that the pipeline works; do not report it."
+    ),
+    "phantom": ResultCaveat(
+        "Trained on drawn phantoms", "The model learned from scans drawn by a program. It says nothing about patients."
+    ),
+    "random-start": ResultCaveat("No ImageNet weights", "The networks started from random weights."),
+    "leaking": ResultCaveat(
+        "Leaking", "The primary arm's generators saw the held-out cases, so its figures are no estimate of accuracy."
+    ),
+    "named-clusters": ResultCaveat(
+        "Learned from named clusters",
+        "The clusters were formed and named across all cases, so none was wholly held out. The figures measure "
+        "agreement with the names, not with the tissue, and may flatter.",
+    ),
+    "failed-audit": ResultCaveat(
+        "Pretrained on a failed set", "Its synthetic patches failed their audit: they are unlike tissue, or copy it."
+    ),
+    "primary-changed": ResultCaveat(
+        "Primary changed",
+        "This folder earlier held results with another primary arm, backbone or comparison. "
+        "A choice made after seeing results is exploratory.",
+    ),
+    "different-patients": ResultCaveat(
+        "Ids and near copies not checked",
+        "Cases that share an id with a training case, or look like its copy, were declared to be different patients.",
+    ),
+    NO_IDS: ResultCaveat(
+        "Overlap with training not ruled out",
+        "The model keeps no ids or fingerprints of its training cases, as an export leaves those behind. So a training "
+        "patient whose images were scanned or saved again passes as new, and would flatter the model.",
+    ),
+    NO_FINGERPRINTS: ResultCaveat(
+        "Near copies not checked",
+        "The model keeps no fingerprints of its training images, so only their ids and identical images are "
+        "recognised. One that was scanned or saved again under a new id passes as new, and would flatter the model.",
+    ),
+    RECEIVED_SET: ResultCaveat(
+        "Overlap with the synthetic set not ruled out",
+        "The synthetic patches came without the ids or fingerprints of the patients behind them. One of those "
+        "patients whose images were scanned or saved again passes as new, and would flatter a model that used the set.",
+    ),
+}

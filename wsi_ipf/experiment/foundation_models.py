@@ -1,0 +1,124 @@
+"""Pathology foundation models: how each is built, and how its input is scaled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from classify.settings import EncoderSettings, TokenPooling
+
+TILE_PX = 224
+SAFETENSORS_FILE, STATE_DICT_FILE = "model.safetensors", "pytorch_model.bin"
+SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
+LAYER_SCALE = {"init_values": 1e-5}
+
+Colours = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class FoundationModel:
+    name: str
+    repository: str  # on huggingface.co
+    architecture: str  # timm's name
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    mean: Colours = (0.485, 0.456, 0.406)
+    deviation: Colours = (0.229, 0.224, 0.225)
+    pooling: TokenPooling = "own"
+    tile_um: float = 0.5 * TILE_PX  # the width of the tissue in one input
+    file: str = STATE_DICT_FILE
+    gated: bool = True
+
+    @property
+    def encoder(self) -> EncoderSettings:
+        return EncoderSettings(
+            self.architecture,
+            TILE_PX,
+            dict(self.arguments),
+            self.mean,
+            self.deviation,
+            pooling=self.pooling,
+            tile_um=self.tile_um,
+        )
+
+
+def _kaiko(size: str, architecture: str) -> FoundationModel:
+    """kaiko.ai publishes on GitHub; these repositories are a third party's copies."""
+    repository, half = f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", (0.5, 0.5, 0.5)
+    return FoundationModel(
+        f"kaiko-{size}", repository, architecture, mean=half, deviation=half, file=SAFETENSORS_FILE, gated=False
+    )
+
+
+UNI2_SHAPE = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
+FOUNDATION_MODELS = {
+    model.name: model
+    for model in (
+        # UNI and UNI2-h take 256 px at 0.5 µm, shrunk to 224.
+        FoundationModel("uni", "MahmoodLab/UNI", "vit_large_patch16_224", LAYER_SCALE, tile_um=128),
+        FoundationModel(
+            "uni2-h",
+            "MahmoodLab/UNI2-h",
+            "vit_giant_patch14_224",
+            {**UNI2_SHAPE, **LAYER_SCALE, **SWIGLU, "reg_tokens": 8, "no_embed_class": True},
+            tile_um=128,
+        ),
+        FoundationModel(
+            "virchow2",
+            "paige-ai/Virchow2",
+            "vit_huge_patch14_224",
+            {**LAYER_SCALE, **SWIGLU, "mlp_ratio": 5.3375, "reg_tokens": 4, "global_pool": ""},
+            pooling="class+mean",
+        ),
+        FoundationModel(
+            "h-optimus-0",
+            "bioptimus/H-optimus-0",
+            "vit_giant_patch14_reg4_dinov2",
+            LAYER_SCALE,
+            mean=(0.707223, 0.578729, 0.703617),
+            deviation=(0.211883, 0.230117, 0.177517),
+        ),
+        FoundationModel(
+            "prov-gigapath",
+            "prov-gigapath/prov-gigapath",
+            "vit_giant_patch14_dinov2",
+            {**LAYER_SCALE, "patch_size": 16, "mlp_ratio": 5.33334},
+        ),
+        _kaiko("vits16", "vit_small_patch16_224"),
+        _kaiko("vits8", "vit_small_patch8_224"),
+        _kaiko("vitb16", "vit_base_patch16_224"),
+        _kaiko("vitb8", "vit_base_patch8_224"),
+        _kaiko("vitl14", "vit_large_patch14_reg4_dinov2"),
+    )
+}
+# With the names that TRIDENT and STAMP use.
+OTHER_NAMES = {
+    "uni_v1": "uni",
+    "uni_v2": "uni2-h",
+    "uni2": "uni2-h",
+    "hoptimus0": "h-optimus-0",
+    "h_optimus_0": "h-optimus-0",
+    "gigapath": "prov-gigapath",
+    "kaiko": "kaiko-vitb16",
+    # Their config.json alone does not say how to build them.
+    **{f"hf-hub:{model.repository.lower()}": model.name for model in FOUNDATION_MODELS.values() if model.gated},
+}
+
+
+def find_foundation_model(name: str) -> FoundationModel | None:
+    """In any letter case."""
+    return FOUNDATION_MODELS.get(OTHER_NAMES.get(name.lower(), name.lower()))
+
+
+def foundation_model_for_repository(repository: str) -> FoundationModel | None:
+    return next((model for model in FOUNDATION_MODELS.values() if model.repository == repository), None)
+
+
+def describe_encoding_scale(name: str, encoder: EncoderSettings, patch_um: float | None) -> str | None:
+    """How a foundation model's features of such patches come about. None for any other network."""
+    if not encoder.tile_um:
+        return None
+    if not patch_um:
+        expected = encoder.tile_um / encoder.size
+        return f"{name} expects {expected:.2f} µm a pixel. These patches have no known scale, so each is encoded whole."
+    tiled = encoder.for_patches_of(patch_um)
+    shape = f"as the mean of {tiled.tiles} x {tiled.tiles} tiles" if tiled.tiles > 1 else "whole"
+    return f"{name} encodes each patch {shape}, at {patch_um / tiled.side:.2f} µm a pixel."

@@ -1,1 +1,0 @@
-"""Models of clinical covariates, alone and beside a slide."""

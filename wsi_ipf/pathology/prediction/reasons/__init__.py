@@ -1,1 +1,0 @@
-"""The report of `predict`: why each case got its call."""

@@ -1,0 +1,309 @@
+"""The `compare` command: read two models' scores of the same cases, and test their difference."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from classify.comparison import CANNOT_TELL, HIGHER, LOWER
+from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.files import read_json
+from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import canonical_name, preferred_spellings
+from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.tables import TableRecord as Row
+from wsi_ipf.core.tables import parse_number_cell, read_table
+from wsi_ipf.experiment.caveats import RESULT_CAVEATS
+from wsi_ipf.experiment.folds import MISSING_VALUES
+from wsi_ipf.experiment.labels import DEFAULT_POSITIVE, PROBABILITY_COLUMN, Classes
+from wsi_ipf.experiment.pages import render_page
+from wsi_ipf.experiment.plots import plot_roc_curves, write_plot
+from wsi_ipf.experiment.publisher import open_publisher
+from wsi_ipf.experiment.results import (
+    CASES_CSV,
+    METRICS_JSON,
+    NOT_SCORED,
+    PAPER_OUTPUTS,
+    REPORT_HTML,
+    SLIDES_SCORED,
+    ResultRow,
+    write_metrics,
+    write_results_csv,
+    write_tables,
+)
+from wsi_ipf.pathology.report.metrics import Metrics, MetricsDict
+from wsi_ipf.pathology.report.summary import describe_cases_needed, describe_difference
+from wsi_ipf.pathology.report.tables import difference_rows, metric_rows
+from wsi_ipf.workflow.artifacts import Record, artifact_kind
+
+SIDES = ("first", "second")
+MAX_CASES = 10_000  # every pair of cases is held in memory
+
+OPTIONAL = ("fold", "repeat", "arm", "backbone", "leaking", "seen_in_training", SLIDES_SCORED)
+NO_DIAGNOSIS = MISSING_VALUES - {"none", "-"}  # those two can name a negative class
+
+
+def compare(
+    first: Path | str,
+    second: Path | str,
+    output: Path | str | None = None,
+    positive: str | None = None,
+    *,
+    arms: Sequence[str] | None = None,
+    reporter: Reporter = SILENT,
+) -> dict[str, Any]:
+    """Whether the first separates the classes better than the second: its `reading` is higher, lower or cannot tell.
+
+    Each is a folder of results, or a table with the columns case, label, probability and, if cross-validated, fold.
+    `positive` is by default the folders' own, or else IPF. `arms` names one of each study, in place of its primary arm.
+    """
+    if arms and len(arms) != len(SIDES):
+        raise InputError("--arms takes two names, one for each side, as in --arms gan,frozen.")
+    sides = [CaseScoreTable.open(path, arm) for path, arm in zip((first, second), arms or (None, None), strict=True)]
+    question = classes_to_compare(sides, positive)
+    tables, warnings = zip(*(side.read(question) for side in sides), strict=True)
+    classes = _classes_of(sides, tables, question)
+    names = [side.name for side in sides] if sides[0].name != sides[1].name else list(SIDES)
+    both = [Metrics(table, classes) for table in tables]
+    metrics: dict[str, Any] = {
+        **classes.model_dump(),
+        **both[0].difference_from(both[1]),
+        **{side: {"name": name, **one.compute()} for side, name, one in zip(SIDES, names, both, strict=True)},
+        "warnings": _by_side(names, warnings),
+    }
+    metrics["finding"] = [_finding(metrics)]
+    if output is not None:
+        _publish(Path(output), metrics, classes, tables, reporter)
+    return metrics
+
+
+def _by_side(names: Sequence[str], warnings: Sequence[Sequence[str]]) -> list[str]:
+    """One that applies to both is given once."""
+    return [
+        f"{' and '.join(name for name, own in zip(names, warnings, strict=True) if warning in own)}: {warning}"
+        for warning in dict.fromkeys([*warnings[0], *warnings[1]])
+    ]
+
+
+class ResultsMetadata(Record):
+    """What a folder's metrics.json says of its table of cases."""
+
+    positive: str = ""
+    negative: tuple[str, ...] = ()
+    apart: bool = False
+    primary: dict[str, str] | str = ""  # a study of slides names its backbone and arm
+    marks: tuple[str, ...] = ()
+    synthetic: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class CaseScoreTable:
+    path: Path  # of the table
+    described: ResultsMetadata
+    arm: str | None = None  # in place of the primary one
+
+    @classmethod
+    def open(cls, path: Path | str, arm: str | None = None) -> "CaseScoreTable":
+        table = Path(path) / CASES_CSV if Path(path).is_dir() else Path(path)
+        if Path(path).is_dir() and not table.is_file():
+            raise InputError(
+                f"{path}: has no {CASES_CSV}. Give the folder of a finished study or evaluation, or a table."
+            )
+        has_metrics = (
+            table.name == CASES_CSV and artifact_kind(table.parent) and table.with_name(METRICS_JSON).is_file()
+        )
+        return cls(
+            table, ResultsMetadata.model_validate(read_json(table.with_name(METRICS_JSON)) if has_metrics else {}), arm
+        )
+
+    @property
+    def name(self) -> str:
+        name = self.path.resolve().parent.name if self.path.name == CASES_CSV else self.path.stem
+        return f"{name} ({self.chosen_arm})" if self.chosen_arm else name
+
+    @property
+    def chosen_arm(self) -> str | None:
+        primary = self.described.primary
+        return self.arm or (primary["arm"] if isinstance(primary, dict) else None)
+
+    def read(self, classes: Classes) -> tuple[pd.DataFrame, list[str]]:
+        """A row for each case and repeat, with its id in canonical form; and what the reader must be warned of."""
+        sources = self._sources(classes)
+        rows = self._of_one_model(read_table(self.path, ["case", "label", *sources.values()], OPTIONAL))
+        rows = [row for row in rows if row.cells[SLIDES_SCORED] != NOT_SCORED]
+        raise_if_problems(_problems(rows, list(sources.values())), self.path)
+        folds = preferred_spellings(row.cells["fold"] for row in rows)
+        table = pd.DataFrame(
+            {
+                "case": canonical_name(row.cells["case"]),
+                "id": row.cells["case"],
+                "label": row.cells["label"],
+                "fold": folds[row.cells["fold"]],
+                "repeat": row.cells["repeat"],
+                **{column: parse_number_cell(row, source) for column, source in sources.items()},
+            }
+            for row in rows
+        )
+        return table.sort_values(["repeat", "case"], ignore_index=True), self._warnings(rows)
+
+    def _sources(self, classes: Classes) -> dict[str, str]:
+        """For each of the classes' columns, the one in this table."""
+        known = self.described
+        if not known.apart:
+            if known.positive and not classes.is_positive(known.positive):
+                raise InputError(
+                    f"{self.path}: gives the probability of {known.positive}, not of {classes.positive}. "
+                    "Compare results of one question."
+                )
+            return {PROBABILITY_COLUMN: PROBABILITY_COLUMN}
+        own = {canonical_name(name): name for name in (known.positive, *known.negative)}
+        if missing := [name for name in classes.columns if canonical_name(name) not in own]:
+            raise InputError(f"{self.path}: has no class {missing[0]}. Name one that both have with --positive.")
+        return {
+            column: f"{PROBABILITY_COLUMN}_{own[canonical_name(name)]}".lower()
+            for name, column in classes.columns.items()
+        }
+
+    def _of_one_model(self, rows: list[Row]) -> list[Row]:
+        arms, primary = sorted({row.cells["arm"] for row in rows}), self.described.primary
+        if self.chosen_arm:
+            rows = [row for row in rows if row.cells["arm"] == self.chosen_arm]
+        if (self.chosen_arm and not rows) or (not self.chosen_arm and len(arms) > 1):
+            held = (
+                f"holds the arms {', '.join(arms)}; choose with --arms" if any(arms) else "names no arms; drop --arms"
+            )
+            raise InputError(f"{self.path}: {held}.")
+        if isinstance(primary, dict) and len({row.cells["backbone"] for row in rows}) > 1:
+            rows = [row for row in rows if row.cells["backbone"] == primary["backbone"]]
+        return rows
+
+    def _warnings(self, rows: Sequence[Row]) -> list[str]:
+        warnings = [RESULT_CAVEATS[mark].sentence for mark in self.described.marks if mark in RESULT_CAVEATS]
+        if any(row.cells["leaking"] == "yes" or row.cells["seen_in_training"] not in ("", "no") for row in rows):
+            warnings.append("Some of these cases shaped its model, so its figures are no estimate of accuracy.")
+        if not self.described.positive and not any(row.cells["fold"] for row in rows):
+            warnings.append(
+                "It has no `fold`, so its scores are taken to come from one model that learned from none of these "
+                "cases. If they were cross-validated, add that column, or the intervals are too narrow."
+            )
+        synthetic = self.described.synthetic or {}
+        if self.chosen_arm in synthetic.get("arms", ()) and synthetic["standing"] not in ("passed", "likeness only"):
+            warnings.append("Its synthetic patches did not pass an audit, so draw no conclusion about them.")
+        return warnings
+
+
+def _classes_of(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame], question: Classes) -> Classes:
+    """Refuses tables whose cases, or the classes of those, differ."""
+    labels = [dict(zip(table["case"], table["label"], strict=True)) for table in tables]
+    ids = {case: spelled for table in tables for case, spelled in zip(table["case"], table["id"], strict=True)}
+    problems = []
+    for side, own, other in zip(sides, labels, labels[::-1], strict=True):
+        if extra := [ids[case] for case in own if case not in other]:
+            problems.append(f"only {side.path} has {join_names(extra)}; both need the same cases")
+    class_of = canonical_name if question.is_multiclass else question.is_positive
+    problems += [
+        f"case {ids[case]} is {label} in the first and {labels[1][case]} in the second; mend one"
+        for case, label in labels[0].items()
+        if case in labels[1] and class_of(label) != class_of(labels[1][case])
+    ]
+    present = sorted(set(preferred_spellings(labels[0].values()).values()))
+    others = tuple(label for label in present if not question.is_positive(label))
+    if not question.is_multiclass and len(others) == len(present):
+        problems.append(
+            f"no case is labelled {question.positive} (the labels are {join_names(present)}); use --positive"
+        )
+    elif len(present) == 1:
+        problems.append(f"every case is labelled {present[0]}; an AUC needs two classes")
+    if len(ids) > MAX_CASES:
+        problems.append(f"it has over {MAX_CASES:,} cases; give one row for each patient, not for each patch")
+    raise_if_problems(problems, "The comparison")
+    return question if question.is_multiclass else Classes(positive=question.positive, negative=others)
+
+
+def _finding(metrics: MetricsDict) -> str:
+    first, second = (metrics[side]["name"] for side in SIDES)
+    if not metrics["auc"]:
+        return f"The data cannot tell {first} from {second}, as no fold holds two classes."
+    opening = {
+        HIGHER: f"The scores of {first} separate the classes better than those of {second}",
+        LOWER: f"The scores of {first} separate the classes worse than those of {second}",
+        CANNOT_TELL: f"The data cannot tell {first} from {second}",
+    }[metrics["reading"]]
+    figures = describe_difference({metrics[side]["name"]: metrics[side] for side in SIDES}, metrics)
+    return f"{opening}: {figures}.{describe_cases_needed(metrics)}"
+
+
+def _publish(
+    folder: Path, metrics: MetricsDict, classes: Classes, tables: Sequence[pd.DataFrame], reporter: Reporter
+) -> None:
+    cases = tables[0].drop_duplicates("case").set_index("case")[["id", "label"]].rename(columns={"id": "case"})
+    for side, table in zip(SIDES, tables, strict=True):
+        cases = cases.join(table.groupby("case")[list(classes.columns.values())].mean().add_prefix(f"{side}_"))
+    with open_publisher(
+        folder, "comparison", (CASES_CSV, METRICS_JSON, REPORT_HTML, *PAPER_OUTPUTS), reporter
+    ) as publisher:
+        write_tables(publisher.stage, {"cases": cases})
+        write_metrics(publisher.stage, metrics)
+        write_results_csv(publisher.stage, _results(metrics), {})
+        curves = {metrics[side]["name"]: {"case": metrics[side]} for side in SIDES if "roc" in metrics[side]}
+        roc = curves and write_plot(
+            publisher.stage, "roc", plot_roc_curves(curves, ["case"]), notes=metrics["warnings"]
+        )
+        render_page(
+            "comparison.html", publisher.stage / REPORT_HTML, metrics=metrics, classes=classes, cases=cases, roc=roc
+        )
+        publisher.publish()
+
+
+def _results(metrics: MetricsDict) -> Iterator[ResultRow]:
+    """The warnings hold each side's marks."""
+    first, second = (metrics[side] for side in SIDES)
+    result = ResultRow(level="case", caveat=" ".join(metrics["warnings"]))
+    for side in (first, second):
+        yield from metric_rows(result._replace(name=side["name"]), side)
+    yield from difference_rows(result._replace(name=first["name"], minus=second["name"]), metrics, first["count"])
+
+
+def classes_to_compare(sides: Sequence[CaseScoreTable], positive: str | None) -> Classes:
+    """Every class where both sides have several and none is asked for, and otherwise one against the rest."""
+    first, second = (side.described for side in sides)
+    if first.apart and second.apart and not positive:
+        return Classes(positive=first.positive, negative=first.negative, apart=True)
+    of_two = (known.positive for known in (first, second) if known.positive and not known.apart)
+    return Classes(positive=positive or next(of_two, DEFAULT_POSITIVE), negative=())
+
+
+def _problems(rows: Sequence[Row], columns: Sequence[str]) -> list[str]:
+    if not rows:
+        return ["it has no rows"]
+    problems, has_folds = [], any(row.cells["fold"] for row in rows)
+    for row in rows:
+        problems += [f"row {row.line} has no `{name}`" for name in ("case", "label") if not row.cells[name]]
+        if row.cells["label"] and canonical_name(row.cells["label"]) in NO_DIAGNOSIS:
+            problems.append(f"row {row.line}: `label` is {row.cells['label']!r}; give the diagnosis, or delete the row")
+        if has_folds and canonical_name(row.cells["fold"]) in MISSING_VALUES:
+            problems.append(f"row {row.line} has no `fold`, though others do")
+        try:
+            if not all(0 <= parse_number_cell(row, column) <= 1 for column in columns):
+                problems.append(f"row {row.line}: a probability must lie between 0 and 1")
+        except ValueError as error:
+            problems.append(str(error))
+    return problems or _repeat_problems(rows)
+
+
+def _repeat_problems(rows: Sequence[Row]) -> list[str]:
+    spelled = {canonical_name(row.cells["case"]): row.cells["case"] for row in rows}
+    counts = Counter((canonical_name(row.cells["case"]), row.cells["repeat"]) for row in rows)
+    repeats = {repeat for _, repeat in counts}
+    facts = Counter(
+        case
+        for case, *_ in {tuple(canonical_name(row.cells[name]) for name in ("case", "label", "fold")) for row in rows}
+    )
+    return [
+        f"case {spelled[case]} needs one row{' in each repeat, with one label and fold' if len(repeats) > 1 else ''}"
+        for case in spelled
+        if facts[case] > 1 or any(counts[case, repeat] != 1 for repeat in repeats)
+    ]

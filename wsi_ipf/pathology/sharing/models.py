@@ -1,0 +1,273 @@
+"""Export models and generators without anything that belongs to one patient or to a small group."""
+
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wsi_ipf.core.digests import digest, full_file_digest
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.files import write_json
+from wsi_ipf.core.progress import Reporter, pluralise
+from wsi_ipf.experiment.ct_record import CtModelSettings
+from wsi_ipf.experiment.pages import render_page
+from wsi_ipf.pathology.classifiers.card import card_metrics, write_card
+from wsi_ipf.pathology.classifiers.clinical import (
+    ClinicalDetails,
+    ClinicalModel,
+    CovariateEncoder,
+    CovariateJob,
+    CovariateRegression,
+    load_clinical_model,
+)
+from wsi_ipf.pathology.classifiers.features import ENCODER
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import WEIGHTS
+from wsi_ipf.pathology.sharing.folder import ExportDetails, count_exported_files, is_export_finished, open_export_folder
+from wsi_ipf.pathology.sharing.patches import DATASHEET_PAGE
+from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER
+from wsi_ipf.pathology.store.audits import Audit
+from wsi_ipf.pathology.synthesis.record import TrainedGenerator
+from wsi_ipf.pathology.synthesis.verdicts import copy_failures, generator_verdict, write_audits
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, artifact_kind, build_manifest
+from wsi_ipf.workflow.folders import SHORT_KEY_LENGTH
+from wsi_ipf.workflow.progress_file import WORK_DIR
+from wsi_ipf.workflow.training import load_state
+
+# Of CT models: their SVMs, forests and nearest-neighbour baselines.
+CT_ESTIMATORS, CT_BASELINE = "estimators.safetensors", "histogram"
+
+MIN_PATIENTS = 5
+
+
+@dataclass(frozen=True)
+class ModelExport:
+    """All that is taken from the original. Its log, its curves and its key stay behind."""
+
+    source: Artifact
+    weights: Sequence[Path]
+    settings: Mapping[str, Any]
+    details: Mapping[str, Any]
+    pictures: Sequence[Path] = ()
+    describe: Callable[[Artifact], None] | None = None  # writes a page into the copy
+    notice: str = ""
+    for_sender: str = ""  # said on the terminal, and kept out of the copy's log
+    audits: Sequence[Audit] = ()  # of a generator's samples
+
+
+def export_model(copy: ModelExport, output: Path, reporter: Reporter) -> None:
+    source, lineage = copy.source, copy.source.lineage.anonymised()
+    files = _whole_weights(copy)
+    audits = [audit.model_dump(mode="json") for audit in copy.audits]
+    key = digest("export", source.kind, files, copy.settings, copy.details, lineage.to_json(), *audits)
+    if is_export_finished(output, key, reporter):
+        return
+    with open_export_folder(output, key, reporter) as (folder, log):
+        with log.track(f"Copying {pluralise(len(copy.weights) + len(copy.pictures), 'file')}"):
+            for path in (*copy.weights, *copy.pictures):
+                target = folder / path.relative_to(source.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+        write_audits(folder, copy.audits)
+        manifest = build_manifest(source.kind, key, copy.settings, lineage, copy.details)
+        manifest["versions"] = source.versions  # those that trained it
+        if copy.describe:
+            copy.describe(Artifact(folder, manifest))
+        details = {**copy.details, **ExportDetails(exported_files=count_exported_files(folder)).model_dump()}
+        write_json(folder / MANIFEST, manifest | {"details": details})
+        log.say(f"The copy holds no case id and no real patch's features. {copy.notice}".strip())
+    if copy.for_sender:
+        reporter.say(copy.for_sender)
+
+
+def _whole_weights(copy: ModelExport) -> dict[str, str]:
+    """Their digests. A damaged file would only be noticed by the receiver."""
+    if not copy.weights:
+        raise InputError(f"{copy.source.path}: its weights are gone. Restore them, or train it again.")
+    recorded, digests = copy.source.provenance.files if copy.source.provenance else {}, {}
+    for path in copy.weights:
+        load_state(path)
+        digests[path.name] = full_file_digest(path)
+        if path.name in recorded and recorded[path.name].digest != digests[path.name]:
+            raise InputError(f"{path}: has changed since it was written. Restore it, or train it again.")
+    return digests
+
+
+def _weights_in(source: Artifact, pattern: str) -> list[Path]:
+    """With those that it should have, but has lost."""
+    written = [source.path / name for name in (source.provenance.files if source.provenance else ())]
+    return sorted({path for path in (*written, *source.path.glob(pattern)) if path.match(pattern)})
+
+
+def _model(source: Artifact) -> ModelExport:
+    model = SavedModel.of(source)
+    keeps_encoder = model.job.pooling and model.job.backbone and model.job.for_use
+    beneath = (SQUARE_CLASSIFIER, SQUARE_ENCODER) if model.job.pooling == "shares" else (ENCODER,)
+    details, evidence, for_sender = {**source.details, "exported": True}, card_metrics(model), ""
+    if clinical := load_clinical_model(model):
+        suppressed = suppress_small_groups(model, clinical)
+        details |= ClinicalDetails(clinical=suppressed.clinical).model_dump(mode="json")
+        evidence = evidence and drop_warnings_about(suppressed.covariates, evidence)
+        if left_out := [*suppressed.covariates, *suppressed.categories]:
+            for_sender = (
+                f"Left out, as fewer than {MIN_PATIENTS} patients stand behind each: {'; '.join(left_out)}. "
+                "The copy's scores can therefore differ from the original's."
+            )
+    return ModelExport(
+        source,
+        [source.path / name for name in ((WEIGHTS, *beneath) if keeps_encoder else (WEIGHTS,))],
+        {**source.settings, "cases": []},
+        details,
+        describe=lambda copied: write_card(SavedModel.of(copied), evidence),
+        notice="It cannot tell whether a case lies far from its training patches.",
+        for_sender=for_sender,
+    )
+
+
+def _findings_model(source: Artifact) -> ModelExport:
+    weights = [source.path / name for name in (SQUARE_CLASSIFIER, SQUARE_ENCODER)]
+    return ModelExport(source, weights, {**source.settings, "cases": []}, source.details)
+
+
+def _generator(source: Artifact) -> ModelExport:
+    generator = TrainedGenerator.of(source)
+    settings = {**source.settings, "cases": {label: [] for label in generator.job.cases}}
+    verdict = generator_verdict(source)
+    if copies := copy_failures(verdict):
+        raise InputError(
+            f"{source.path}: cannot be exported, as an audit found copies of patients' tissue in its sample "
+            f"({'; '.join(copies)}). Train a generator on more cases or for fewer images, and audit its sample."
+        )
+    if verdict.audits:
+        notice = f"A set that it drew was audited. {verdict.sentence}"
+    else:
+        notice = (
+            "The generator is not audited. It can repeat its training patches, and only their owner can check that."
+        )
+
+    def describe(copied: Artifact) -> None:
+        shown = {name: value for name, value in settings.items() if name != "cases"}
+        facts = {"classes": generator.classes, "settings": shown, "verdict": verdict, "notice": notice}
+        render_page("generator_datasheet.html", copied.path / DATASHEET_PAGE, **facts)
+
+    return ModelExport(
+        source,
+        _weights_in(source, "generator-*.safetensors"),
+        settings,
+        source.details,
+        pictures=sorted(source.path.glob("samples/[0-9]*-[0-9]*.png")),
+        describe=describe,
+        notice=notice,
+        audits=verdict.audits,
+    )
+
+
+def _ct_model(source: Artifact) -> ModelExport:
+    settings = source.settings_as(CtModelSettings)
+    method, recipe, notice = settings.method, dict(settings.recipe), ""
+    if method not in ("patterns", "nodules", "nodule-crops"):
+        raise InputError(
+            f"{source.path}: a model of `ct {method}` cannot be exported, as its support vectors and trees are "
+            "real patients' features, and it does not work without them. Share its folder only where their data may go."
+        )
+    if CT_BASELINE in recipe.get("baselines", ()):
+        recipe["baselines"] = [name for name in recipe["baselines"] if name != CT_BASELINE]
+        notice = f"The {CT_BASELINE} baseline is left out, as it consists of real examples."
+        if recipe.get("combined"):
+            notice += (
+                " The ensemble's other members take its weight, so the copy's maps can differ from the original's."
+            )
+    weights = [path for path in _weights_in(source, "*.safetensors") if path.name != CT_ESTIMATORS]
+    return ModelExport(source, weights, {"method": method, "recipe": recipe}, source.details, notice=notice)
+
+
+MODEL_EXPORTS: dict[str, Callable[[Artifact], ModelExport]] = {
+    "model": _model,
+    "generator": _generator,
+    "ct model": _ct_model,
+    "findings model": _findings_model,
+}
+
+
+class SuppressionResult(NamedTuple):
+    clinical: ClinicalModel  # what may be exported
+    covariates: list[str]  # the names of those that are left out
+    categories: list[str]  # those left out of the other covariates, as in `smoking: pipe`
+
+
+def suppress_small_groups(model: SavedModel, clinical: ClinicalModel) -> SuppressionResult:
+    """Leave out each covariate and category that fewer than `MIN_PATIENTS` training cases stand behind.
+
+    A patient whose categories all stay gets the same score as before, unless a whole covariate goes.
+    """
+    regression = clinical.regression
+    widths = [len(coding.columns(None)) for coding in regression.codings]
+    blocks = np.split(np.array(regression.weights), np.cumsum(widths)[:-1], axis=1)  # each is classes x columns
+    intercepts = np.array(regression.intercepts)
+    codings, weights, covariates, categories = [], [], [], []
+    for coding, block in zip(_counted(model, regression.codings), blocks, strict=True):
+        assert coding.cases is not None
+        if coding.numeric:
+            if coding.cases < MIN_PATIENTS:
+                covariates.append(coding.name)
+                continue
+            codings.append(coding)
+            weights.append(block)
+            continue
+        shares = np.array(list(coding.shares.values()))
+        counts = np.rint(shares * coding.cases)
+        common = counts >= MIN_PATIENTS
+        if not common.all() and common.any():
+            # Shares sum to 1 and weights to 0, which would give the missing ones away. So centre both again.
+            kept_shares = counts[common] / counts[common].sum()
+            centre = block[:, common] @ kept_shares
+            intercepts = intercepts + centre - block @ shares
+            block, shares = block[:, common] - centre[:, None], kept_shares
+        if common.sum() < 2:  # one category alone says nothing, except that there was another
+            covariates.append(coding.name)
+            continue
+        kept = [name for name, is_common in zip(coding.shares, common, strict=True) if is_common]
+        categories += [f"{coding.name}: {name}" for name in coding.shares if name not in kept]
+        changed = {"shares": dict(zip(kept, shares.tolist(), strict=True)), "cases": int(counts[common].sum())}
+        codings.append(coding.model_copy(update=changed))
+        weights.append(block)
+    if not codings:
+        raise InputError(
+            f"{model.path}: cannot be exported, as what it learned of each covariate ({', '.join(covariates)}) rests "
+            f"on fewer than {MIN_PATIENTS} patients. Run its study with other covariates, or with none."
+        )
+    shared = CovariateRegression(codings=codings, weights=np.hstack(weights).tolist(), intercepts=intercepts.tolist())
+    return SuppressionResult(clinical.model_copy(update={"regression": shared}), covariates, categories)
+
+
+def drop_warnings_about(covariates: Sequence[str], evidence: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a study's evidence without the warnings that name these covariates."""
+    names = [re.compile(rf"(?<!\w){re.escape(name)}(?!\w)") for name in covariates]
+    warnings = [warning for warning in evidence["warnings"] if not any(name.search(warning) for name in names)]
+    return {**evidence, "warnings": warnings}
+
+
+def _counted(model: SavedModel, codings: Sequence[CovariateEncoder]) -> list[CovariateEncoder]:
+    """Return the codings with their numbers of cases. A model that did not record them has them in its study's work."""
+    if all(coding.cases is not None for coding in codings):
+        return list(codings)
+    provenance = model.artifact.provenance
+    key = provenance.inputs["covariates"] if provenance else None
+    studies = [folder for folder in model.path.resolve().parents if artifact_kind(folder) == "study"]
+    found = [
+        path for study in studies if key for path in (study / WORK_DIR).glob(f"*/covariates-{key[:SHORT_KEY_LENGTH]}")
+    ]
+    if not found:
+        raise InputError(
+            f"{model.path}: does not record how many patients had each covariate, so an export could give one away. "
+            "Export the model that lies in its study's folder, beside `work`."
+        )
+    covariates = Artifact.open(found[0]).settings_as(CovariateJob).covariates
+    return [
+        coding.model_copy(update={"cases": CovariateEncoder.of(covariate, model.job.cases or ()).cases})
+        for coding, covariate in zip(codings, covariates, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Recognising an image or a feature file after it was rotated, cropped, rescanned, recoloured or computed again."""
