@@ -1,11 +1,17 @@
 """What a user reads after a mistake."""
 
+import pickle
+from pathlib import Path
+
 import pytest
+from PIL import Image
 from sample_data import write_slide_cohort, write_table
 
+import wsi_ipf
 from wsi_ipf.cli import app
-from wsi_ipf.cli.messages import adapt_advice_to_command
-from wsi_ipf.core.listing import group_messages, join_names
+from wsi_ipf.cli.messages import option_wording
+from wsi_ipf.core.errors import Problem, SlideError, TileOption, as_problem, group_messages, render_text
+from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.labels import resolve_binary_classes, resolve_multiclass
 
@@ -24,26 +30,73 @@ def test_one_mistake_in_every_row_is_one_line_and_hides_no_other(tmp_path, run):
 
 
 @pytest.mark.parametrize(
-    "message",
+    "make_problem",
     [
-        "{}.svs: gave no patches. Of its cells, 18 had too little tissue. See out/quality.html.",
-        "scans/{}: its name fits no case in sheet.csv",
-        "{} does not exist",
-        "table.csv: `age` is {!r}; give a number",
+        lambda name: Problem(f"scans/{name}", "its name fits no case in sheet.csv"),
+        lambda name: Problem(f"{name}.svs", f"has {len(name)} scenes.", "Choose one.", kind="several scenes"),
+        lambda name: Problem(name, f"{name} does not exist", kind="missing input", inline=True),
+        lambda name: Problem(f"{name}.xml", "is empty.").at(f"{name}.nii"),
     ],
 )
-def test_messages_that_differ_in_a_name_are_one_line(message):
-    (line,) = group_messages(map(message.format, NAMES))
-    assert line.startswith(f"{message.format(NAMES[0])} [7 like this: ")
+def test_problems_of_one_kind_are_one_line(make_problem):
+    (line,) = group_messages(map(make_problem, NAMES))
+    assert line.startswith(f"{make_problem(NAMES[0])} [7 like this: ")
     assert all(name in line for name in NAMES)
 
 
 def test_other_causes_and_other_columns_stay_apart():
-    causes = ["`case` is empty; fill it in", "`label` is empty; fill it in", "is damaged. Check the file."]
-    causes.append("is over the limit of 9 pixels. Check the file.")
-    lines = group_messages(f"row {row}: {cause}" for row in (2, 3, 4, 7, 9, 10) for cause in causes)
-    assert lines == [f"row 2: {cause} [6 like this: rows 2 to 4, 7, 9, 10]" for cause in causes]
-    assert group_messages(few := [f"row {row}: {causes[0]}" for row in range(5)]) == few
+    parts = {
+        "`case` is empty; fill it in": ("`case` is empty", "fill it in"),
+        "`label` is empty; fill it in": ("`label` is empty", "fill it in"),
+        "is damaged. Check the file.": ("is damaged.", "Check the file."),
+        "is over the limit of 9 pixels. Check the file.": ("is over the limit of 9 pixels.", "Check the file."),
+    }
+    lines = group_messages(Problem(None, *own, row=row) for row in (2, 3, 4, 7, 9, 10) for own in parts.values())
+    assert lines == [f"row 2: {text} [6 like this: rows 2 to 4, 7, 9, 10]" for text in parts]
+    few = [Problem(None, "`case` is empty", "fill it in", row=row) for row in range(2, 7)]
+    assert group_messages(few) == [f"row {row}: `case` is empty; fill it in" for row in range(2, 7)]
+
+
+def test_a_value_that_ends_in_a_full_stop_keeps_the_semicolon():
+    assert str(Problem("a.csv", "its label is n.s.i.p.", "rename it")) == "a.csv: its label is n.s.i.p.; rename it"
+
+
+def test_errors_keep_their_parts_when_pickled():
+    problem = Problem(Path("a.svs"), "has no pixel size.", ("Give ", TileOption("mpp"), "."))
+    copy = pickle.loads(pickle.dumps(SlideError(problem, subject="The input")))
+    assert type(copy) is SlideError
+    assert as_problem(copy) == problem
+    assert str(copy) == "The input has a problem:\n  - a.svs: has no pixel size. Give --mpp."
+
+
+def test_missing_inputs_are_one_line(tmp_path, run):
+    status, output = run("tile", *(tmp_path / f"{name}.svs" for name in NAMES), "-o", tmp_path / "out")
+    assert status == 2
+    assert "has a problem:" in output
+    assert "does not exist [7 like this: " in output
+
+
+def test_slides_without_tissue_are_one_line_and_plain_text_in_python(tmp_path, run):
+    (slides := tmp_path / "slides").mkdir()
+    for number in range(6):
+        Image.new("RGB", (128 + 64 * number, 128), "white").save(slides / f"{number}.png")
+    output = run("tile", slides, "-o", tmp_path / "out", "--mpp", "8")[1]
+    assert output.count("gave no patches") == 1
+    assert "6 like this" in output
+    tiled = wsi_ipf.tile(slides, tmp_path / "out", mpp=8)
+    assert [type(message) for message in tiled.empty] == [str] * 6
+
+
+def test_ct_rows_and_scans_are_grouped_by_cause(tmp_path, run):
+    pytest.importorskip("SimpleITK")
+    rows = [(f"p{number}", f"{number}.{suffix}") for number, suffix in enumerate(["nrrd"] * 6 + ["txt"] * 6)]
+    table = write_table(tmp_path / "scans.csv", rows, ("case", "path"))
+    assert "[12 like this: rows 2 to 13]" in run("ct", "density", table, "-o", tmp_path / "out.csv")[1]
+    for _, name in rows:
+        (tmp_path / name).write_text(name)
+    status, output = run("ct", "density", table, "-o", tmp_path / "out.csv")
+    assert status == 2
+    assert output.count("[6 like this: ") == 2
 
 
 def test_failed_slides_are_one_line_and_all_in_the_log(tmp_path, run):
@@ -83,10 +136,8 @@ def test_a_wrong_setting_is_told_in_the_words_of_the_file(written, said, tmp_pat
     ],
 )
 def test_advice_names_what_the_command_offers(command, said):
-    assert (
-        adapt_advice_to_command("Raise --patch-um, or check the `roi` column or --roi.", app, [*command.split(), "x"])
-        == said
-    )
+    remedy = ("Raise ", TileOption("patch_um"), ", or check the `roi` column", TileOption("roi", " or "), ".")
+    assert render_text(remedy, option_wording(app, [*command.split(), "x"])) == said
 
 
 def test_lists_and_counts_read_as_sentences():

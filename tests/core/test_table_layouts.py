@@ -26,10 +26,10 @@ def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
 def test_a_missing_value_is_no_fold(cell):
     given = list(zip("abcde", ["1", "2", "1", "2", cell], strict=True))
     _, problems = choose_folds(dict.fromkeys("abcde", "IPF"), given, 2, 0)
-    assert [problem.partition(" in all")[0] for problem in problems] == ["case e needs the same `fold`"]
+    assert [str(problem).partition(" in all")[0] for problem in problems] == ["case e needs the same `fold`"]
 
 
 def test_words_for_a_missing_value_are_no_site():
     sites = list(zip("abcd", ["North", "South", "[Not Available]", "unknown"], strict=True))
     _, problems = site_folds(dict.fromkeys("abcd", "IPF"), sites, 2)
-    assert problems == [f"case {case} needs one `site` in all its rows" for case in "cd"]
+    assert list(map(str, problems)) == [f"case {case} needs one `site` in all its rows" for case in "cd"]

@@ -32,7 +32,7 @@ def scan_table(folder, rows, header):
 @pytest.mark.parametrize("ids", [("007", "7"), ("P-9", "P9"), ("7.0", "7")])
 def test_one_patient_under_two_spellings_is_a_problem(tmp_path, ids):
     (problem,) = scan_table(tmp_path, [[case] for case in ids], ["case"])[1]
-    assert "may be one patient" in problem
+    assert "may be one patient" in str(problem)
 
 
 def test_scanners_kernels_folds_and_grades_each_get_one_spelling(tmp_path):
@@ -96,7 +96,7 @@ def test_only_a_table_with_luna16s_columns_can_serve_two_scans_of_a_case(tmp_pat
     write_table(tmp_path / "annotations.csv", [(1, 2, 3, 4)], ("x", "y", "z", "diameter_mm"))
     assert scan_table(tmp_path, [("a", "luna.csv")] * 2, ("case", "nodules"))[1] == []
     (problem,) = scan_table(tmp_path, [("a", "annotations.csv")] * 2, ("case", "nodules"))[1]
-    assert "2 scans of case a share" in problem
+    assert "2 scans of case a share" in str(problem)
 
 
 def test_a_nodule_of_no_series_is_refused(tmp_path):

@@ -47,4 +47,4 @@ def test_folds_are_stratified_and_even(positives, negatives, count, seed):
 def test_the_users_folds_are_kept_and_checked():
     classes, given_folds = dict(zip("abcd", "PPNN", strict=True)), list(zip("abcd", "xyxy", strict=True))
     assert choose_folds(classes, given_folds, 5, 0) == (dict(given_folds), [])
-    assert "case a needs the same `fold`" in choose_folds(classes, [*given_folds, ("a", "y")], 5, 0)[1][0]
+    assert "case a needs the same `fold`" in str(choose_folds(classes, [*given_folds, ("a", "y")], 5, 0)[1][0])

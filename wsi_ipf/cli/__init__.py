@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from wsi_ipf.cli import cohort, ct, findings, gan, machine, models, results, slides, study
-from wsi_ipf.cli.messages import PartialFailureError, adapt_advice_to_command
+from wsi_ipf.cli.messages import PartialFailureError, option_wording
 from wsi_ipf.core.errors import InputError
 
 INTERRUPTED = 130
@@ -58,10 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(f"\nStopped. {KEPT}", file=sys.stderr)
         raise
     except PartialFailureError as error:
-        print(adapt_advice_to_command(str(error), app, arguments or sys.argv[1:]), file=sys.stderr)
+        print(error.render(option_wording(app, arguments or sys.argv[1:])), file=sys.stderr)
         sys.exit(1)
     except InputError as error:
-        _fail(adapt_advice_to_command(str(error), app, arguments or sys.argv[1:]))
+        _fail(error.render(option_wording(app, arguments or sys.argv[1:])))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             _fail(f"The disk is full ({error}). Make room. {KEPT}")

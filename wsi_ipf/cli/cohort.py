@@ -42,7 +42,7 @@ def init(
         f"{output} lists {pluralise(len(joined.rows), 'image')} of {pluralise(cases, 'case')}. "
         "Read it before you use it."
     )
-    messages.raise_on_failures(joined.unmatched, "Not matched")
+    messages.raise_on_failures(joined.problems, "Not matched")
 
 
 @app.command()

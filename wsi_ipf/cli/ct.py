@@ -64,7 +64,7 @@ def density(scans: ScanPaths, output: OutputFile, mask: MaskPath = None) -> None
     )
     for warning in format_quality_warnings(measured.table.to_dict("records")):
         print(warning)
-    raise_on_failures(measured.failures)
+    raise_on_failures(measured.problems)
 
 
 @app.command()

@@ -103,7 +103,7 @@ def discover(
         f"and name them in {output / 'clusters.csv'}",
         f"Then run: wsi-ipf findings study COHORT --clusters {shlex.quote(str(output))} -o DIR",
     ]
-    finish_command(output, lines, results.failures, "Left out")
+    finish_command(output, lines, results.problems, "Left out")
 
 
 @app.command()
@@ -142,4 +142,4 @@ def predict(
     place = (
         f"The shares and areas of {pluralise(len(results.tables['slides']), 'slide')} are in {output / 'slides.csv'}"
     )
-    finish_command(output, [*lines, *caveat_lines(results), place], results.failures)
+    finish_command(output, [*lines, *caveat_lines(results), place], results.problems)

@@ -1,6 +1,5 @@
 """What a command prints when it ends: its results, its failures, and advice that fits its options."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Typer
 from typer.main import get_command
 
-from wsi_ipf.cli.options import TILING_OPTIONS
-from wsi_ipf.core.errors import MAX_LISTED_PROBLEMS
-from wsi_ipf.core.listing import MAX_EXAMPLES, group_messages
+from wsi_ipf.core.errors import MAX_EXAMPLES, MAX_LISTED_PROBLEMS, Message, OptionWording, TileOption, group_messages
 from wsi_ipf.core.progress import LoggingReporter, Terminal, pluralise
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 
@@ -19,20 +16,34 @@ if TYPE_CHECKING:
 
 
 OF_ONE_SLIDE = ("mpp", "roi", "scene")  # a table has a column for each; the other options of `tile` are settings
-QUOTED_OR_OPTION = re.compile(r"`[^`]*`|(?P<alternative>,? or(?: with)?)? --(?P<option>[a-z-]+)")
 
 
 class PartialFailureError(Exception):
-    """The rest was done. Its text names what failed."""
+    """Some inputs failed, and the rest were done."""
+
+    def __init__(self, failures: Sequence[Message], heading: str, examples: int) -> None:
+        super().__init__(failures, heading, examples)
+        self.failures = failures
+        self.heading = heading
+        self.examples = examples
+
+    def render(self, word_option: OptionWording) -> str:
+        """Return a line for each failure, or for each group of like failures."""
+        lines = group_messages(self.failures, self.examples, word_option)
+        return "\n".join(f"{self.heading}: {line}" for line in lines)
 
 
-def raise_on_failures(failures: Sequence[str], heading: str = "Failed", examples: int = MAX_LISTED_PROBLEMS) -> None:
+def raise_on_failures(
+    failures: Sequence[Message], heading: str = "Failed", examples: int = MAX_LISTED_PROBLEMS
+) -> None:
     """Name what failed, and exit with 1 if anything did."""
     if failures:
-        raise PartialFailureError("\n".join(f"{heading}: {failure}" for failure in group_messages(failures, examples)))
+        raise PartialFailureError(failures, heading, examples)
 
 
-def finish_command(folder: Path, lines: Iterable[str], failures: Iterable[str] = (), heading: str = "Failed") -> None:
+def finish_command(
+    folder: Path, lines: Iterable[str], failures: Iterable[Message] = (), heading: str = "Failed"
+) -> None:
     """Exits with 1 if anything failed."""
     log, failures = LoggingReporter(Terminal(), folder), list(failures)
     for line in lines:
@@ -51,7 +62,7 @@ def print_results(results: "Results", metric_lines: Iterable[str] = ()) -> None:
     said = [*metric_lines, *metrics.get("finding", ()), *metrics.get("warnings", ()), *caveat_lines(results)]
     if (lacking := len(metrics.get("left_out", ()))) > len(results.failures):  # they failed when the store was tiled
         said.append(f"The results lack {pluralise(lacking, 'image')}; see the report.")
-    finish_command(results.path, [*said, f"The report is {results.path / 'report.html'}"], results.failures, "Left out")
+    finish_command(results.path, [*said, f"The report is {results.path / 'report.html'}"], results.problems, "Left out")
 
 
 def print_slide_results(results: "Results") -> None:
@@ -67,21 +78,24 @@ def print_slide_results(results: "Results") -> None:
     print_results(results, lines)
 
 
-def adapt_advice_to_command(message: str, app: Typer, arguments: Sequence[str]) -> str:
-    """An option of `tile` that the command lacks is dropped, or becomes its setting, or is said to be tile's."""
+def option_wording(app: Typer, arguments: Sequence[str]) -> OptionWording:
+    """Return a function that words an option of `tile` for the command that the arguments name.
+
+    An option that the command lacks is dropped, or becomes its setting, or is said to be tile's.
+    """
     command: Any = get_command(app)
     for argument in arguments:
         command = getattr(command, "commands", {}).get(argument, command)
     offered = {parameter.name for parameter in command.params}
+    tiles_by_settings_file = {"config", "mpp"} <= offered
 
-    def usable(found: re.Match[str]) -> str:
-        name, before = (found["option"] or "").replace("-", "_"), found["alternative"] or ""
-        if name not in TILING_OPTIONS or name in offered:
-            return found[0]
-        if name in OF_ONE_SLIDE and before:
+    def word_option(option: TileOption) -> str:
+        if option.name in offered:
+            return str(option)
+        if option.conjunction:
             return ""
-        if name not in OF_ONE_SLIDE and {"config", "mpp"} <= offered:  # it cuts slides, by its settings file
-            return f"{before} the setting tiling.{name}"
-        return f"{found[0]} (an option of `tile`)"
+        if tiles_by_settings_file and option.name not in OF_ONE_SLIDE:
+            return f"the setting tiling.{option.name}"
+        return f"{option} (an option of `tile`)"
 
-    return QUOTED_OR_OPTION.sub(usable, message)
+    return word_option

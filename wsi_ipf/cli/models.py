@@ -141,7 +141,7 @@ def predict(
     ]
     place = f"The table of {pluralise(len(cases), 'case')} is {output / 'cases.csv'}"
     finish_command(
-        output, [*lines, *caveat_lines(results), place, f"The report is {output / REPORT_HTML}"], results.failures
+        output, [*lines, *caveat_lines(results), place, f"The report is {output / REPORT_HTML}"], results.problems
     )
 
 

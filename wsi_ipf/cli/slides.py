@@ -11,7 +11,7 @@ import wsi_ipf
 from wsi_ipf.cli import options
 from wsi_ipf.cli.messages import finish_command
 from wsi_ipf.cli.options import split_commas
-from wsi_ipf.core.listing import group_messages
+from wsi_ipf.core.errors import Problem, group_messages
 from wsi_ipf.core.progress import Terminal, pluralise
 
 
@@ -53,8 +53,12 @@ def tile(
     summary = (
         f"{output} holds {pluralise(len(tiled.store), 'patch')} of {pluralise(len(tiled.store.entries), 'image')}."
     )
-    failures = tiled.failures if len(tiled.store) else [*tiled.failures, f"{output}: has no patches."]
-    finish_command(output, [*group_messages(tiled.empty), f"{summary} See {output / 'quality.html'}"], failures)
+    failures = list(tiled.read_problems)
+    if not len(tiled.store):
+        failures.append(Problem(output, "has no patches."))
+    finish_command(
+        output, [*group_messages(tiled.empty_problems), f"{summary} See {output / 'quality.html'}"], failures
+    )
 
 
 class FeatureFormatChoice(StrEnum):
@@ -90,4 +94,4 @@ def features(
         reporter=Terminal(),
         **tiling,
     )
-    finish_command(output, [f"{pluralise(len(extracted.files), 'file')} of features in {output}"], extracted.failures)
+    finish_command(output, [f"{pluralise(len(extracted.files), 'file')} of features in {output}"], extracted.problems)

@@ -100,7 +100,7 @@ def study(
     if until:
         tiled = wsi_ipf.tile_study(cohort, output, **arguments)
         summary = f"Tiled into {pluralise(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
-        finish_command(output, [summary], tiled.failures + tiled.empty, "Left out")
+        finish_command(output, [summary], tiled.problems, "Left out")
         return
     arguments |= {"synthetic": synthetic, "different_patients": different_patients, "devices": split_commas(devices)}
     arguments["tasks_per_gpu"] = tasks_per_gpu

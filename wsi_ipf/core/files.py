@@ -14,7 +14,7 @@ from xml.etree.ElementTree import Element
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem
 
 MAX_NAME_BYTES = 255  # of a name, on common file systems; a Japanese letter takes three
 NAME_DIGEST_LENGTH = 10
@@ -89,7 +89,14 @@ def read_document(path: Path) -> bytes:
             )
         return path.read_bytes()
     except OSError as error:
-        raise DocumentError(f"it cannot be read ({error.strerror}). Check its path and permissions.") from error
+        raise DocumentError(
+            Problem(
+                None,
+                f"it cannot be read ({error.strerror}).",
+                "Check its path and permissions.",
+                kind=f"unreadable file: {error.strerror}",
+            )
+        ) from error
 
 
 def parse_json(content: bytes) -> Any:
@@ -100,7 +107,9 @@ def parse_json(content: bytes) -> Any:
     except RecursionError:
         raise DocumentError(TOO_DEEP) from None
     except ValueError as error:
-        raise DocumentError(f"it is not valid JSON ({error}). Export it again.") from error
+        raise DocumentError(
+            Problem(None, f"it is not valid JSON ({error}).", "Export it again.", kind="invalid JSON")
+        ) from error
 
 
 def parse_xml(source: io.BytesIO | io.StringIO) -> Element:
@@ -114,5 +123,9 @@ def parse_xml(source: io.BytesIO | io.StringIO) -> Element:
     except DefusedXmlException as error:
         raise DocumentError("it declares XML entities, which are not safe to expand. Remove its DOCTYPE.") from error
     except (ElementTree.ParseError, LookupError, ValueError) as error:  # the last two: an unsupported encoding
-        raise DocumentError(f"it is not valid XML ({error}). Save it as UTF-8, or export it again.") from error
+        raise DocumentError(
+            Problem(
+                None, f"it is not valid XML ({error}).", "Save it as UTF-8, or export it again.", kind="invalid XML"
+            )
+        ) from error
     return events.root

@@ -11,7 +11,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from wsi_ipf.core.errors import MAX_LISTED_PROBLEMS, InputError, raise_if_problems
+from wsi_ipf.core.errors import MAX_LISTED_PROBLEMS, InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.files import atomic_write
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods"})
@@ -150,7 +150,11 @@ def parse_number_cell(record: TableRecord, column: str) -> float:
             return value
     except ValueError:
         pass
-    raise ValueError(f"row {record.line}: `{column}` is {record.cells[column]!r}; give a number")
+    raise ValueError(
+        Problem(
+            None, f"`{column}` is {record.cells[column]!r}", "give a number", kind=f"invalid {column}", row=record.line
+        )
+    )
 
 
 def _separated(path: Path) -> Iterator[Iterable[Sequence[str]]]:
@@ -172,7 +176,7 @@ def _clean(cell: str) -> str:
 def _records(
     path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], wanted: list[str], others: dict[str, int]
 ) -> list[TableRecord]:
-    problems = [f"two columns are named {name}; remove one" for name in wanted if header.count(name) > 1]
+    problems: list[Message] = [f"two columns are named {name}; remove one" for name in wanted if header.count(name) > 1]
     records, repeated = [], [name.replace(" ", "_") for name in header]
     for line, row in rows:
         if line > MAX_ROWS:
@@ -182,14 +186,34 @@ def _records(
         cells = dict(zip(header, row, strict=False))
         if any(_headings(row[len(header) :])):
             problems.append(
-                f"row {line} has more cells than the header; put quotes round text that holds the separator"
+                Problem(
+                    None,
+                    f"row {line} has more cells than the header",
+                    "put quotes round text that holds the separator",
+                    kind="extra cells",
+                    row=line,
+                    inline=True,
+                )
             )
         elif any("\n" in cells.get(name, "") or "\0" in cells.get(name, "") for name in wanted):
             problems.append(
-                f"row {line} has a line break or control character inside a cell; check its quotation marks"
+                Problem(
+                    None,
+                    f"row {line} has a line break or control character inside a cell",
+                    "check its quotation marks",
+                    kind="control character",
+                    row=line,
+                    inline=True,
+                )
             )
         problems += [
-            f"row {line}: `{name}` is {cells[name]}, which a failed formula leaves; give its value"
+            Problem(
+                None,
+                f"`{name}` is {cells[name]}, which a failed formula leaves",
+                "give its value",
+                kind=f"failed formula in {name}",
+                row=line,
+            )
             for name in wanted
             if cells.get(name) in FAILED_FORMULAS
         ]

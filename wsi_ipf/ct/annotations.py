@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, LabelVolume
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem, as_problem
 from wsi_ipf.core.files import DocumentError, parse_json, parse_xml, read_document
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.core.tables import TableRecord, parse_number_cell, read_table_any_layout
@@ -87,9 +87,16 @@ def annotation_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (DocumentError, ValueError) as error:
-        raise InputError(f"{path}: {str(error).rstrip('.')}.") from error
+        raise InputError(Problem(path, f"{str(error).rstrip('.')}.", kind=as_problem(error).group)) from error
     except (KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
-        raise InputError(f"{path}: lacks a part that such a file has ({error}). Export it again.") from error
+        raise InputError(
+            Problem(
+                path,
+                f"lacks a part that such a file has ({error}).",
+                "Export it again.",
+                kind="incomplete annotation file",
+            )
+        ) from error
 
 
 @cache_until_modified
@@ -107,7 +114,9 @@ def read_annotation_table(
         return AnnotationTable(records, None, {})
     for record in records:
         if not record.cells[column]:
-            raise InputError(f"{path}: row {record.line}: `{column}` is empty; fill it in.")
+            raise InputError(
+                Problem(path, f"row {record.line}: `{column}` is empty; fill it in.", kind=f"empty {column}")
+            )
         by_owner[key_of(record.cells[column])].append(record)
     return AnnotationTable(records, column, by_owner)
 
@@ -150,7 +159,14 @@ class LabelVocabulary:
         if {_usual_name(label), _usual_name(pattern or label)} & set(map(_usual_name, exclude)):
             return -1
         if pattern not in self.names:
-            raise ValueError(f"{label!r} is none of {', '.join(self.names)}; rename it, or give it to --exclude")
+            raise ValueError(
+                Problem(
+                    None,
+                    f"{label!r} is none of {', '.join(self.names)}",
+                    "rename it, or give it to --exclude",
+                    kind="unknown pattern",
+                )
+            )
         return self.names.index(pattern)
 
 
@@ -171,10 +187,16 @@ def read_point_file(
         if len(points) > MAX_POINTS:
             raise ValueError(f"it is over the limit of {MAX_POINTS:,} points")
         if not points:
-            raise ValueError(f"it has no points for case {case}")
+            raise ValueError(Problem(None, f"it has no points for case {case}", kind="no points for the case"))
         for point in points:
             if point.system not in SIGNS:
-                raise ValueError(f"its coordinate system is {point.system!r}, not LPS, RAS or IJK")
+                raise ValueError(
+                    Problem(
+                        None,
+                        f"its coordinate system is {point.system!r}, not LPS, RAS or IJK",
+                        kind="unknown coordinate system",
+                    )
+                )
             if len(point.coordinates) != 3 or not np.abs(point.coordinates).max() < 1e6:
                 raise ValueError("each point needs three coordinates, in millimetres")
         numbered = [(point, vocabulary.class_index(point.label, exclude)) for point in points]
@@ -200,14 +222,28 @@ def require_in_lungs(path: Path, positions: Floats, scan: Scan, lungs: LabelVolu
     """Some points may lie clear of the mask. Most do when the file is in other coordinates or of another scan."""
     remedy = "Check that the file belongs to this scan, and that its coordinates are LPS millimetres."
     if outside := int(np.count_nonzero(~scan.contains(positions))):
-        raise InputError(f"{path}: has points outside the scan ({outside} of {len(positions)}). {remedy}")
+        raise InputError(
+            Problem(
+                path,
+                f"has points outside the scan ({outside} of {len(positions)}).",
+                remedy,
+                kind="points outside the scan",
+            )
+        )
     centres, reaches = (
         scan.lps_to_index(positions).round(),
         np.add.outer(radii, np.full(3, NEAR_LUNG_MM)) / scan.spacing,
     )
     boxes = zip(np.ceil(centres - reaches).clip(0).astype(int), (centres + reaches + 1).astype(int), strict=True)
     if (outside := sum(not lungs[tuple(map(slice, *box))].any() for box in boxes)) > len(positions) / 2:
-        raise InputError(f"{path}: has points outside the lungs ({outside} of {len(positions)}). {remedy}")
+        raise InputError(
+            Problem(
+                path,
+                f"has points outside the lungs ({outside} of {len(positions)}).",
+                remedy,
+                kind="points outside the lungs",
+            )
+        )
 
 
 def read_labelled_regions(path: Path, scan: Scan, vocabulary: LabelVocabulary, exclude: Collection[str]) -> LabelVolume:
@@ -266,7 +302,13 @@ def _slicer(path: Path) -> list[LabelledPoint]:
     for markup in parse_json(read_document(path))["markups"]:
         unit = markup.get("coordinateUnits", "mm")
         if (unit[0] if isinstance(unit, list) else unit) != "mm":  # a list is a code, its scheme and its meaning
-            raise ValueError(f"its coordinates are in {unit}, not in mm. Save the points again in millimetres")
+            raise ValueError(
+                Problem(
+                    None,
+                    f"its coordinates are in {unit}, not in mm. Save the points again in millimetres",
+                    kind="wrong point unit",
+                )
+            )
         points += [
             LabelledPoint(
                 str(markup["coordinateSystem"]), [float(x) for x in point["position"]], _unnumbered(point["label"])
@@ -279,14 +321,24 @@ def _slicer(path: Path) -> list[LabelledPoint]:
 
 def _is_placed(status: str) -> bool:
     if canonical_name(status) not in POSITION_STATUSES:
-        raise ValueError(f"a point's positionStatus is {status!r}, not one of {', '.join(POSITION_STATUSES)}")
+        raise ValueError(
+            Problem(
+                None,
+                f"a point's positionStatus is {status!r}, not one of {', '.join(POSITION_STATUSES)}",
+                kind="unknown positionStatus",
+            )
+        )
     return canonical_name(status) == "defined"
 
 
 def _cip(path: Path) -> list[LabelledPoint]:
     root = parse_xml(io.BytesIO(read_document(path)))
     if root.tag != "GeometryTopologyData":
-        raise ValueError(f"XML that starts with <{root.tag}> is not from the Chest Imaging Platform")
+        raise ValueError(
+            Problem(
+                None, f"XML that starts with <{root.tag}> is not from the Chest Imaging Platform", kind="unknown XML"
+            )
+        )
     return [
         LabelledPoint(
             root.findtext("CoordinateSystem", "").strip(),

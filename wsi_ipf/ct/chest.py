@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints, LabelVolume, Mask
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.morphology import (
     COARSE_PIXEL_MM,
     LEFT_LUNG,
@@ -113,7 +113,14 @@ def _require_anatomy(scan: Scan, lungs: LabelVolume, planes: Ints) -> None:
     is_compact = np.count_nonzero(lung) > COMPACT_SHARE * sum(np.count_nonzero(convex_hull(plane)) for plane in lung)
     if not (is_wide and is_filled and is_compact) or _cut_by_the_field(scan, lungs):
         lack = "no ribs or spine round it" if has_vessels else "no vessels"
-        raise ScanError(f"is no chest: like foam in a phantom, what is as dense as lung has {lack}. {GIVE_A_CHEST}")
+        raise ScanError(
+            Problem(
+                None,
+                f"is no chest: like foam in a phantom, what is as dense as lung has {lack}.",
+                GIVE_A_CHEST,
+                kind=f"phantom with {lack}",
+            )
+        )
 
 
 def _is_skull(bone: Mask, pixel_mm: Floats) -> bool:

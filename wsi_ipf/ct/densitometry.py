@@ -9,9 +9,8 @@ import pandas as pd
 
 from wsi_ipf.core.arrays import Hounsfield, LabelVolume, Mask
 from wsi_ipf.core.digests import full_file_digest
-from wsi_ipf.core.errors import InputError, ScanError
+from wsi_ipf.core.errors import InputError, Problem, ScanError, as_problem
 from wsi_ipf.core.files import fit_file_name
-from wsi_ipf.core.listing import format_messages
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.ct.lungs import chest_wall_distance, read_scan_and_lungs
 from wsi_ipf.ct.measurements import measure_lung_volumes, require_new_file, write_measurements
@@ -27,7 +26,12 @@ PERIPHERY_MM = 15
 
 class DensityResults(NamedTuple):
     table: pd.DataFrame
-    failures: list[str]
+    problems: list[Problem]
+
+    @property
+    def failures(self) -> list[str]:
+        """A message for each scan that could not be measured."""
+        return [str(problem) for problem in self.problems]
 
 
 def density(
@@ -46,7 +50,7 @@ def density(
             try:
                 scan, lungs = read_scan_and_lungs(row)
             except ScanError as error:
-                failures.append(str(error))
+                failures.append(as_problem(error))
             else:
                 volumes, folder = measure_lung_volumes(scan, lungs), maps_folder(output) / fit_file_name(row.name)
                 found.append({"case": row.case, "scan": row.name, **volumes, **measure_lung_density(scan, lungs)})
@@ -56,7 +60,7 @@ def density(
                 save_mask_picture(plot_lung_mask(scan, lungs, row.name, volumes, high), folder / "lungs.png")
             update(done, len(rows))
     if not found:
-        raise InputError(format_messages("No scan could be measured.", *failures))
+        raise InputError("No scan could be measured.", *failures)
     return DensityResults(write_measurements(pd.DataFrame(found), output), failures)
 
 

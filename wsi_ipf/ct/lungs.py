@@ -10,7 +10,7 @@ from scipy import ndimage
 from skimage.segmentation import watershed
 
 from wsi_ipf.core.arrays import Hounsfield, Ints, LabelVolume, Mask
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.chest import require_chest
 from wsi_ipf.ct.morphology import (
     GAS_HU,
@@ -107,7 +107,9 @@ def _add_opacities(scan: Scan, lungs: LabelVolume, midline: float) -> None:
 
 def _sides(mask: Mask, scan: Scan, path: Path) -> LabelVolume:
     if not mask.any() or np.median(scan.hu[mask]) > FIBROTIC_HU:
-        raise ScanError(f"{path}: does not mark the lungs: it is empty, or covers mostly soft tissue. Check `mask`.")
+        raise ScanError(
+            Problem(path, "does not mark the lungs: it is empty, or covers mostly soft tissue.", "Check `mask`.")
+        )
     planes = scan.hu[np.flatnonzero(mask.any((1, 2)))[::8]]
     columns, bodies = np.arange(mask.shape[2]), np.stack([_body(plane, scan.spacing[2]) for plane in planes])
     offset = (columns - np.average(columns, weights=bodies.sum((0, 1)) + 1e-9)) * scan.spacing[2]

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, LabelVolume, Mask
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.morphology import (
     GAS_HU,
     LEFT_LUNG,
@@ -88,7 +88,14 @@ def has_heart_on_the_right(scan: Scan, lungs: LabelVolume) -> bool:
 
 
 def _contradiction(finding: str) -> ScanError:
-    return ScanError(f"has an orientation in its header that contradicts its anatomy: {finding}. {REMEDY}")
+    return ScanError(
+        Problem(
+            None,
+            f"has an orientation in its header that contradicts its anatomy: {finding}.",
+            REMEDY,
+            kind=f"wrong orientation: {finding}",
+        )
+    )
 
 
 def _dip(profile: Ints) -> float:

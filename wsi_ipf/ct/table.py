@@ -7,7 +7,7 @@ from os.path import exists
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.files import resolve_user_path
 from wsi_ipf.core.names import canonical_name, fold_case, normalise_unicode, preferred_spellings
 from wsi_ipf.core.tables import TABLE_SUFFIXES, read_table
@@ -45,13 +45,14 @@ class ScanRow:
         return GRADE_CODES.get(label, label)
 
 
-def read_scan_table(path: Path, columns: MethodColumns) -> tuple[list[ScanRow], list[str]]:
+def read_scan_table(path: Path, columns: MethodColumns) -> tuple[list[ScanRow], list[Message]]:
     """The rows, and every problem that the table alone reveals."""
     required, paths = ("case", "path", *columns.required), ("path", "mask", *columns.files)
     records = read_table(path, required, ("mask", "scanner", "fold", *columns.optional))
     if not records:
         raise InputError(f"{path}: has no rows under its header. Add a row for each scan.")
-    rows, problems = [], []
+    rows = []
+    problems: list[Message] = []
     spellings = {
         name: preferred_spellings(normalise_unicode(record.cells[name]) for record in records)
         for name in GROUPING_COLUMNS
@@ -62,17 +63,25 @@ def read_scan_table(path: Path, columns: MethodColumns) -> tuple[list[ScanRow], 
         texts = {name: normalise_unicode(text) for name, text in cells.items() if name not in ("case", *paths)}
         texts |= {name: usual[texts[name]] for name, usual in spellings.items()}
         problems += [
-            f"row {line}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]
+            Problem(None, f"`{name}` is empty", "fill it in or delete the row", row=line)
+            for name in required
+            if not cells[name]
         ]
         problems += [
-            f"row {line}: {file} does not exist; `{name}` is relative to the table"
+            Problem(
+                None, f"{file} does not exist", f"`{name}` is relative to the table", kind=f"missing {name}", row=line
+            )
             for name, file in files.items()
             if not exists(file)
         ]
         if cells["path"] and exists(files["path"]):
             rows.append(ScanRow(redact_uids(normalise_unicode(cells["case"])), files, texts, line=line))
     listed = Counter(row.files["path"].resolve() for row in rows)
-    problems += [f"{scan} is listed {count} times; keep one row" for scan, count in listed.items() if count > 1]
+    problems += [
+        Problem(scan, f"{scan} is listed {count} times", "keep one row", kind="scan listed twice", inline=True)
+        for scan, count in listed.items()
+        if count > 1
+    ]
     return assign_scan_names(rows), problems + case_problems(rows) + _shared_annotations(rows, columns.files)
 
 
@@ -121,13 +130,19 @@ def assign_scan_names(rows: Sequence[ScanRow]) -> list[ScanRow]:
     return [replace(row, name=redact_uids(names[row.files["path"]])) for row in rows]
 
 
-def _shared_annotations(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[str]:
+def _shared_annotations(rows: Sequence[ScanRow], columns: Sequence[str]) -> list[Problem]:
     """Two reconstructions of one scan have the same coordinates, and LUNA16's table goes by series."""
     uses = Counter(
         (row.case, row.cells.get("kernel"), row.files[name]) for row in rows for name in columns if name in row.files
     )
     return [
-        f"{count} scans of case {case} share {path}, whose positions fit only one; give each a file of its own"
+        Problem(
+            path,
+            f"{count} scans of case {case} share {path}, whose positions fit only one",
+            "give each a file of its own",
+            kind="shared annotations",
+            inline=True,
+        )
         for (case, _, path), count in uses.items()
         if count > 1 and exists(path) and not is_keyed_by_series(path)
     ]
@@ -135,5 +150,12 @@ def _shared_annotations(rows: Sequence[ScanRow], columns: Sequence[str]) -> list
 
 def parse_grade(text: str) -> int:
     if (name := GRADE_CODES.get(canonical_name(text), canonical_name(text))) not in GRADE_BY_NAME:
-        raise InputError(f"{text!r} is not a grade; write no ILA, indeterminate or ILA (or 0, 1 or 2)")
+        raise InputError(
+            Problem(
+                None,
+                f"{text!r} is not a grade",
+                "write no ILA, indeterminate or ILA (or 0, 1 or 2)",
+                kind="invalid grade",
+            )
+        )
     return GRADE_BY_NAME[name]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from wsi_ipf.core.errors import Message, Problem
 from wsi_ipf.core.names import canonical_name, preferred_spellings
 from wsi_ipf.core.tables import NO_VALUE_PATTERN
 
@@ -32,13 +33,13 @@ def fold_names(folds: Mapping[str, str]) -> list[str]:
 
 def site_folds(
     classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int
-) -> tuple[dict[str, str], list[str]]:
+) -> tuple[dict[str, str], list[Message]]:
     """Whole sites, given as (case, site) for each row: each goes where its main class is scarcest."""
     named = defaultdict(set)
     for case, site in given:
         named[case].add("" if NO_VALUE_PATTERN.fullmatch(site) else canonical_name(site))
-    problems = [
-        f"case {case} needs one `site` in all its rows"
+    problems: list[Message] = [
+        Problem(f"case {case}", f"case {case} needs one `site` in all its rows", kind="inconsistent site", inline=True)
         for case, sites in named.items()
         if len(sites) > 1 or sites & MISSING_VALUES
     ]
@@ -55,7 +56,7 @@ def site_folds(
     return chosen, problems or _untrainable(classes, chosen, "site")
 
 
-def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: str) -> list[str]:
+def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: str) -> list[Message]:
     return [
         f"every {name} case is in one fold, which leaves none to train on; they need more than one `{column}`"
         for name in sorted(set(classes.values()))
@@ -65,7 +66,7 @@ def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: s
 
 def choose_folds(
     classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int, seed: int
-) -> tuple[dict[str, str], list[str]]:
+) -> tuple[dict[str, str], list[Message]]:
     """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
     rows, named = list(given), defaultdict(set)
     spelling = preferred_spellings(fold for _, fold in rows)
@@ -77,8 +78,13 @@ def choose_folds(
             for name, cases in Counter(classes.values()).items()
             if cases < count
         ]
-    problems = [
-        f"case {case} needs the same `fold` in all its rows, and not a missing value"
+    problems: list[Message] = [
+        Problem(
+            f"case {case}",
+            f"case {case} needs the same `fold` in all its rows, and not a missing value",
+            kind="inconsistent fold",
+            inline=True,
+        )
         for case, folds in named.items()
         if len(folds) > 1 or canonical_name(max(folds)) in MISSING_VALUES or NO_VALUE_PATTERN.fullmatch(max(folds))
     ]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from wsi_ipf.core.errors import LeakError
-from wsi_ipf.core.listing import format_messages, join_names
+from wsi_ipf.core.errors import LeakError, Problem
+from wsi_ipf.core.listing import join_names
 from wsi_ipf.experiment.caveats import NO_FINGERPRINTS, NO_IDS
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.near_duplicates.search import CandidatePair, FingerprintIndex
@@ -75,13 +75,14 @@ def require_distinct_patients(
     if not different_patients:
         found[SHARE_NEAR_COPY] = _sharing_near_copies(lineages) - exact
         found[SHARE_ID] = _sharing(lineages, lambda lineage: lineage.cases)
-    lines = [
-        f"Cases {join_names(group, before_last=' and ')} {what}."
-        for what, groups in found.items()
-        for group in sorted(groups)
-    ]
+    lines = [_shared_problem(group, what) for what, groups in found.items() for group in sorted(groups)]
     if lines:
-        raise LeakError(format_messages(f"{purpose} would leak.", *lines))
+        raise LeakError(f"{purpose} would leak.", *lines)
+
+
+def _shared_problem(group: Iterable[str], what: str) -> Problem:
+    cases = f"Cases {join_names(group, before_last=' and ')}"
+    return Problem(cases, f"{cases} {what}.", kind=what, inline=True)
 
 
 def _sharing(lineages: Mapping[str, Lineage], marks: Callable[[Lineage], Iterable[str]]) -> CaseGroups:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from wsi_ipf.core.errors import Message
 from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.tables import write_csv
@@ -31,8 +32,13 @@ class Results:
     path: Path
     tables: Mapping[str, "pd.DataFrame"]  # each is written as NAME.csv
     metrics: dict[str, Any] | None = None  # None without labels
-    failures: Sequence[str] = ()
+    problems: Sequence[Message] = ()  # one for each input that failed or was left out
     caveat_keys: tuple[str, ...] = ()  # caveats, as keys of MARKS
+
+    @property
+    def failures(self) -> list[str]:
+        """A message for each input that failed or was left out."""
+        return [str(problem) for problem in self.problems]
 
     @property
     def cases(self) -> "pd.DataFrame":

@@ -117,12 +117,12 @@ def test_regions_on_only_some_slides_are_refused(folder):
 def test_two_spellings_of_an_id_are_refused(first, second, folder):
     rows = [(first, "IPF", "s/a.svs"), (second, "IPF", "s/c.svs")]
     (problem,) = read_cohort(write_table(folder / "cohort.csv", rows))[1]
-    assert "may be one patient" in problem
+    assert "may be one patient" in str(problem)
 
 
 def test_an_id_that_a_spreadsheet_has_rounded_is_refused(folder):
     (problem,) = read_cohort(write_table(folder / "cohort.csv", [("1.23457E+11", "IPF", "s/a.svs")]))[1]
-    assert "has rounded" in problem
+    assert "has rounded" in str(problem)
 
 
 def test_labels_sites_and_folds_take_one_spelling(folder):

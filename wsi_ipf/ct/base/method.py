@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from wsi_ipf.core.arrays import LabelVolume
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Message
 from wsi_ipf.core.settings import Settings, read_preset_and_config
 from wsi_ipf.ct.base.records import PreparedScan
 from wsi_ipf.ct.base.report import ReportContent, ScanOutputs
@@ -76,7 +76,7 @@ class CtMethod(ABC, Generic[RecipeT, ModelT]):
         }
         return [mark for mark, applying in applies.items() if applying]
 
-    def read_rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
+    def read_rows(self, table: Path) -> tuple[list[ScanRow], list[Message]]:
         return read_scan_table(table, self.columns)
 
     def warnings(self, rows: Sequence[ScanRow]) -> list[str]:

@@ -27,7 +27,12 @@ RESIDENT_BYTES = 2**31
 class ScanDetails(Record):
     drawn: bool = False
     left_out: str | None = None  # the reason
+    left_out_kind: str = ""  # groups like reasons; written only for a failure, which is not kept
     ineligible: bool = False  # by the method's rules; any other reason may pass, so it is not kept
+
+    def to_details(self) -> dict[str, Any]:
+        """Return the fields as a manifest holds them."""
+        return self.model_dump(exclude=None if self.left_out_kind else {"left_out_kind"})
 
 
 class CtModelDetails(Record):

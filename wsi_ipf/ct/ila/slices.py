@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, LabelVolume
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem, as_problem
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.core.tables import parse_number_cell
 from wsi_ipf.ct.annotations import annotation_errors, read_annotation_table
@@ -75,9 +75,9 @@ def read_graded_ranges(path: Path, case: str) -> list[tuple[float, float, int]]:
             try:
                 ranges.append((min(ends), max(ends), parse_grade(record.cells["label"])))
             except InputError as error:
-                raise ValueError(f"row {record.line}: {error}") from error
+                raise ValueError(as_problem(error).at(row=record.line)) from error
         if not ranges:
-            raise ValueError(f"it has no rows for case {case}")
+            raise ValueError(Problem(None, f"it has no rows for case {case}", kind="no rows for the case"))
     return ranges
 
 
@@ -88,8 +88,12 @@ def read_slice_grades(path: Path, case: str, z: Floats) -> Ints:
         inside = (z >= low - reach) & (z <= high + reach)
         if grade and not inside.any():
             raise InputError(
-                f"{path}: z = {low:g} misses the lungs, which reach from {z.min():.1f} to {z.max():.1f}. "
-                "Give each slice's position in millimetres, not its number."
+                Problem(
+                    path,
+                    f"z = {low:g} misses the lungs, which reach from {z.min():.1f} to {z.max():.1f}.",
+                    "Give each slice's position in millimetres, not its number.",
+                    kind="slice outside the lungs",
+                )
             )
         grades[inside] = np.maximum(grades[inside], grade)
     return grades

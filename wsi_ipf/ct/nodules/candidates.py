@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from wsi_ipf.core.arrays import Floats, LabelVolume
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.lungs import read_scan_and_lungs
 from wsi_ipf.ct.measurements import require_new_file, write_measurements
 from wsi_ipf.ct.nodules.blobs import (
@@ -42,7 +42,13 @@ def find_candidates(
 ) -> pd.DataFrame:
     """x, y, z (LPS mm), diameter_mm and score, best first."""
     if scan.is_gapped:
-        raise ScanError(f"its slices are {scan.spacing[0]:g} mm apart, and nodules would fall between them.")
+        raise ScanError(
+            Problem(
+                None,
+                f"its slices are {scan.spacing[0]:g} mm apart, and nodules would fall between them.",
+                kind="slices too far apart for nodules",
+            )
+        )
     grid, excess = excess_density(scan, lungs)
     if search == "shells":
         hits = find_shell_candidates(excess)

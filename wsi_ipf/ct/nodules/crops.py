@@ -13,7 +13,7 @@ from scipy import ndimage
 from classify.metrics import THRESHOLD, youden_threshold
 from classify.settings import EncoderSettings
 from wsi_ipf.core.arrays import LabelVolume
-from wsi_ipf.core.errors import InputError, ScanError
+from wsi_ipf.core.errors import InputError, Problem, ScanError
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.tables import MissingColumnError, read_table
 from wsi_ipf.ct.base.method import CtMethod, ResultTables, ScanArrays
@@ -55,7 +55,14 @@ def read_nodule_crop(row: ScanRow) -> tuple[Scan, LabelVolume]:
         image = sitk.DICOMOrient(read_volume(row.files["path"]), ORIENTATION)
         values = np.nan_to_num(sitk.GetArrayFromImage(image).astype(np.float32), nan=AIR_HU)
         if values.min() > LUNG_HU:
-            raise ScanError(f"is not in Hounsfield units: its least value is {values.min():g}. Crop it with no window.")
+            raise ScanError(
+                Problem(
+                    None,
+                    f"is not in Hounsfield units: its least value is {values.min():g}.",
+                    "Crop it with no window.",
+                    kind="windowed crop",
+                )
+            )
         hu, direction = (
             values.round().clip(AIR_HU, 2**15 - 1).astype(np.int16),
             np.reshape(image.GetDirection(), (3, 3)),

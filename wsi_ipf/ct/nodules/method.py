@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from classify.metrics import THRESHOLD
 from classify.settings import EncoderSettings
 from wsi_ipf.core.arrays import Floats, LabelVolume, Mask
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Message
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.ct.annotations import require_in_lungs
 from wsi_ipf.ct.base.method import CtMethod, ResultTables, ScanArrays
@@ -80,7 +80,7 @@ class NodulesMethod(CtMethod[NodulesRecipe, NoduleNetworks]):
     def for_table(cls, table: Path) -> type[CtMethod[Any, Any]]:
         return NoduleCropsMethod if is_crop_table(table) else cls
 
-    def read_rows(self, table: Path) -> tuple[list[ScanRow], list[str]]:
+    def read_rows(self, table: Path) -> tuple[list[ScanRow], list[Message]]:
         rows, problems = (read_download_rows(table), []) if table.is_dir() else super().read_rows(table)
         if rows and not problems and not any("nodules" in row.files for row in rows):
             problems.append("no row names a file of marked nodules; add the column `nodules`, or `texture` for crops")

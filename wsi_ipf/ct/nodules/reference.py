@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, raise_if_problems
 from wsi_ipf.core.files import parse_xml, read_document
 from wsi_ipf.core.names import canonical_name, preferred_spellings
 from wsi_ipf.core.progress import pluralise
@@ -89,7 +89,13 @@ def read_tabulated_nodules(path: Path, row: ScanRow, series: str = "") -> list[R
                 raise ValueError("its rows go by series UID, so a scan must be DICOM, or keep that UID as its name")
             return [_listed(record, LUNA16_COLUMNS) for record in table.rows_for(series, name)]
         if not (own := table.rows_for(row.case)) and table.records:
-            raise ValueError(f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty")
+            raise ValueError(
+                Problem(
+                    None,
+                    f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty",
+                    kind="no rows for the case",
+                )
+            )
         return [_listed(record, NODULE_COLUMNS) for record in own]
 
 
@@ -97,7 +103,7 @@ def _listed(record: TableRecord, columns: Sequence[str]) -> ReferenceNodule:
     x, y, z, diameter = (parse_number_cell(record, column) for column in columns[:4])
     diameter = UNSIZED_MM if diameter == -1 else diameter
     if not 0 < diameter <= MAX_DIAMETER_MM:
-        raise ValueError(f"row {record.line}: `diameter_mm` must be above 0 and at most {MAX_DIAMETER_MM}")
+        raise ValueError(Problem(None, f"`diameter_mm` must be above 0 and at most {MAX_DIAMETER_MM}", row=record.line))
     label = record.cells["label"]
     return ReferenceNodule(x, y, z, diameter, NODULE_TYPES.class_index(label, ()) if label.strip("-") else np.nan)
 
@@ -215,7 +221,14 @@ def is_ground_glass(row: ScanRow) -> bool:
             return rating <= GROUND_GLASS_TEXTURE
     except ValueError:
         pass
-    raise InputError(f"`texture` is {text!r}; give 1 (ground glass) to 5 (solid), or ground glass, part solid or solid")
+    raise InputError(
+        Problem(
+            None,
+            f"`texture` is {text!r}",
+            "give 1 (ground glass) to 5 (solid), or ground glass, part solid or solid",
+            kind="invalid texture",
+        )
+    )
 
 
 def read_download_rows(folder: Path) -> list[ScanRow]:
@@ -229,9 +242,12 @@ def read_download_rows(folder: Path) -> list[ScanRow]:
         marks |= {"ignore": tables["annotations_excluded.csv"]} if "annotations_excluded.csv" in tables else {}
         if patients and (unlisted := [scan for scan in scans if scan_stem(scan) not in patients]):
             raise InputError(
-                f"{folder}: its metadata lacks {len(unlisted)} of its {pluralise(len(scans), 'scan')}, "
-                f"such as {unlisted[0].name}, "
-                "so their patients are unknown. Give the metadata of the whole of LIDC-IDRI."
+                Problem(
+                    folder,
+                    f"its metadata lacks {len(unlisted)} of its {pluralise(len(scans), 'scan')}, such as "
+                    f"{unlisted[0].name}, so their patients are unknown.",
+                    "Give the metadata of the whole of LIDC-IDRI.",
+                )
             )
         cases = [redact_uids(patients.get(scan_stem(scan), scan_stem(scan))) for scan in scans]
         return assign_scan_names(
@@ -253,8 +269,11 @@ def read_download_rows(folder: Path) -> list[ScanRow]:
             rows.append(ScanRow(case, {"path": series}, {UNANNOTATED_SERIES: ""}))
     if not any("nodules" in row.files for row in rows):
         raise InputError(
-            f"{folder}: holds neither LUNA16 (annotations.csv and .mhd files) nor LIDC-IDRI (DICOM and XML). "
-            "For other scans, give a table."
+            Problem(
+                folder,
+                "holds neither LUNA16 (annotations.csv and .mhd files) nor LIDC-IDRI (DICOM and XML).",
+                "For other scans, give a table.",
+            )
         )
     return assign_scan_names(rows)
 
@@ -281,9 +300,27 @@ def read_series_patients(files: list[Path]) -> dict[str, str]:
         for line, cells in records:
             patient, series = cells.values()
             if series and not patient:
-                problems.append(f"row {line} names no patient; fill it in or delete the row")
+                problems.append(
+                    Problem(
+                        None,
+                        f"row {line} names no patient",
+                        "fill it in or delete the row",
+                        kind="no patient",
+                        row=line,
+                        inline=True,
+                    )
+                )
             elif series and canonical_name(patients.setdefault(series, patient)) != canonical_name(patient):
-                problems.append(f"row {line} gives a series of {patients[series]} to {patient}; correct one")
+                problems.append(
+                    Problem(
+                        None,
+                        f"row {line} gives a series of {patients[series]} to {patient}",
+                        "correct one",
+                        kind="series under two patients",
+                        row=line,
+                        inline=True,
+                    )
+                )
         raise_if_problems(problems if records else ["it has no rows; download it again"], path)
     usual = preferred_spellings(patients.values())
     return {series: usual[patient] for series, patient in patients.items()}

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from wsi_ipf.core.arrays import Floats, LabelVolume, Mask
-from wsi_ipf.core.errors import InputError, ScanError
+from wsi_ipf.core.errors import InputError, Problem, ScanError
 from wsi_ipf.ct.annotations import GRADED_EMPHYSEMA, LabelVocabulary
 from wsi_ipf.ct.base.estimators import EstimatorArrays, load_estimators
 from wsi_ipf.ct.base.method import ResultTables, ScanArrays
@@ -225,8 +225,12 @@ class PatternsMethod(PointMethod[PatternsRecipe, PatternEnsemble]):
     def _spacing(self, scan: Scan) -> Floats:
         if scan.is_gapped and not self.recipe.is_2d:
             raise ScanError(
-                f"its slices are {scan.spacing[0]:g} mm apart, too far for the 2.5D and 3D networks. "
-                f"For such scans, train with networks = {list(NETWORKS_2D)} in the settings file."
+                Problem(
+                    None,
+                    f"its slices are {scan.spacing[0]:g} mm apart, too far for the 2.5D and 3D networks.",
+                    f"For such scans, train with networks = {list(NETWORKS_2D)} in the settings file.",
+                    kind="slices too far apart for 3D",
+                )
             )
         pixel = self.recipe.pixel_mm
         return np.array([scan.spacing[0] if self.recipe.is_2d else pixel, pixel, pixel])

@@ -14,7 +14,7 @@ from pydicom import Dataset, uid
 from pydicom.pixels.utils import get_expected_length
 
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.scans.scan import AIR_HU, MAX_TILT_DEGREES, AcquisitionInfo, itk_memory_errors, require_one_volume
 from wsi_ipf.ct.scans.series import (
     CONVERT_TO_NIFTI,
@@ -101,7 +101,12 @@ def _stacked(slices: list[DicomHeader]) -> tuple[list[DicomHeader], Floats, Floa
     interval = _interval(positions @ normal, stated, float(np.abs(normal).sum()))
     if tag := find_alternating_tag(slices):
         raise ScanError(
-            f"interleaves two acquisitions or more in one series: their {tag} alternates. {KEEP_ONE_SERIES}"
+            Problem(
+                None,
+                f"interleaves two acquisitions or more in one series: their {tag} alternates.",
+                KEEP_ONE_SERIES,
+                kind="interleaved series",
+            )
         )
     _require_upright(positions, normal, float(pixel.max()))
     return slices, positions[0], np.array([pixel[1], pixel[0], interval]), np.column_stack([across, down, normal])
@@ -142,7 +147,14 @@ def _interval(heights: Floats, stated: list[float], obliquity: float) -> float:
     multiples = np.round(gaps / usual)
     missing = multiples.max() > 1 and np.allclose(gaps, multiples * usual, GAP_TOLERANCE, 2 * rounding)
     cause = "has missing slices" if missing else "has uneven gaps between its slices"
-    raise ScanError(f"{cause} (from {gaps.min():.2f} to {gaps.max():.2f} mm). Export the whole series, evenly.")
+    raise ScanError(
+        Problem(
+            None,
+            f"{cause} (from {gaps.min():.2f} to {gaps.max():.2f} mm).",
+            "Export the whole series, evenly.",
+            kind=f"{cause}",
+        )
+    )
 
 
 def _require_upright(positions: Floats, normal: Floats, pixel_mm: float) -> None:
@@ -151,18 +163,35 @@ def _require_upright(positions: Floats, normal: Floats, pixel_mm: float) -> None
     tilt = np.degrees(np.arctan2(sideways[-1], travel[-1] @ normal))
     if tilt > MAX_TILT_DEGREES and sideways[-1] > 2 * TENTH_MM:
         raise ScanError(
-            f"has a gantry tilt of {tilt:.1f} degrees. {CONVERT_TO_NIFTI}, and use its corrected _Tilt file."
+            Problem(
+                None,
+                f"has a gantry tilt of {tilt:.1f} degrees.",
+                f"{CONVERT_TO_NIFTI}, and use its corrected _Tilt file.",
+                kind="gantry tilt",
+            )
         )
     if sideways.max() > sideways[-1] + max(pixel_mm, WHOLE_MM):
         raise ScanError(
-            f"has slices shifted {sideways.max():.1f} mm sideways, as two acquisitions give. {KEEP_ONE_SERIES}"
+            Problem(
+                None,
+                f"has slices shifted {sideways.max():.1f} mm sideways, as two acquisitions give.",
+                KEEP_ONE_SERIES,
+                kind="shifted slices",
+            )
         )
 
 
 def _require_hounsfield(slices: list[DicomHeader]) -> None:
     for name in {str(image.get("RescaleType") or "").upper() for image in slices}:
         if not HOUNSFIELD_TYPES.fullmatch(re.sub(r"[\s.]", "", name)):
-            raise ScanError(f"is not in Hounsfield units: its RescaleType is {name}. Give the conventional CT series.")
+            raise ScanError(
+                Problem(
+                    None,
+                    f"is not in Hounsfield units: its RescaleType is {name}.",
+                    "Give the conventional CT series.",
+                    kind="wrong RescaleType",
+                )
+            )
     if len({"RescaleIntercept" in image for image in slices}) > 1:
         raise ScanError("lacks the rescale tags that give Hounsfield units in some slices. Export it again.")
 
@@ -182,7 +211,14 @@ def _decode_slice(image: DicomHeader) -> Hounsfield:
     except (RuntimeError, ValueError, EOFError, AttributeError, KeyError, struct.error) as error:
         np.empty(DECODER_BYTES, np.uint8)  # a decoder out of memory fails as on a bad file, so see if there is any
         if syntax not in DECODED:
-            raise ScanError(f"is compressed as {syntax.name}, which is not read. Export it uncompressed.") from error
+            raise ScanError(
+                Problem(
+                    None,
+                    f"is compressed as {syntax.name}, which is not read.",
+                    "Export it uncompressed.",
+                    kind="unsupported compression",
+                )
+            ) from error
         raise ScanError("holds a slice whose pixels cannot be decoded. Copy the series again.") from error
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.core.digests import digest, full_file_digest
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError, as_problem
 from wsi_ipf.ct.scans.dicom import read_dicom_series
 from wsi_ipf.ct.scans.scan import (
     AIR_HU,
@@ -92,7 +92,7 @@ def errors_with_path(path: Path) -> Iterator[None]:
     try:
         yield
     except ScanError as error:
-        raise ScanError(f"{path}: {error}") from error
+        raise ScanError(as_problem(error).at(path)) from error
 
 
 def read_scan(path: Path | str) -> Scan:
@@ -126,7 +126,14 @@ def read_slice_sample(path: Path, slices: int) -> SliceSample:
         low, high = np.array([INTERVAL_MM, PIXEL_MM, PIXEL_MM]).T
         if not ((low <= spacing) & (spacing <= high)).all():
             size = " x ".join(f"{step:g}" for step in spacing[::-1])
-            raise ScanError(f"has voxels of {size} mm, which no axial chest CT has. Convert it again from the DICOM.")
+            raise ScanError(
+                Problem(
+                    None,
+                    f"has voxels of {size} mm, which no axial chest CT has.",
+                    "Convert it again from the DICOM.",
+                    kind="implausible voxel size",
+                )
+            )
         hu, direction = _hounsfield(sitk.GetArrayFromImage(image)), np.reshape(image.GetDirection(), (3, 3))
         scan = Scan(hu, own_spacing, np.array(image.GetOrigin()), direction, stored_as, acquisition, is_phantom)
         return SliceSample(scan, shape, spacing)
@@ -184,8 +191,13 @@ def _hounsfield(values: NDArray[Any]) -> Hounsfield:
     sample = hu[:, np.hypot(y[:, None], x) < 0.95][:, ::7]
     if np.mean(sample < -500) < 0.005 or np.mean((sample > -200) & (sample < 300)) < 0.01:
         raise ScanError(
-            f"is not in Hounsfield units: its values run from {sample.min()} to {sample.max()}, where a chest has "
-            "air near -1000 and soft tissue near 0. Convert it again, with no window, offset or normalisation."
+            Problem(
+                None,
+                f"is not in Hounsfield units: its values run from {sample.min()} to {sample.max()}, where a "
+                "chest has air near -1000 and soft tissue near 0.",
+                "Convert it again, with no window, offset or normalisation.",
+                kind="not in Hounsfield units",
+            )
         )
     return hu
 

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike, NDArray
 
 from wsi_ipf.core.arrays import Floats, Hounsfield
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.core.files import atomic_write
 
 ITK_NOTES_KEY = "ITK_FileNotes"  # ITK's name for `descrip`
@@ -178,8 +178,12 @@ def orthonormalise_axes(axes: Floats) -> Floats:
     tilt = np.degrees(np.arcsin(min(1, np.abs(np.triu(units.T @ units, 1)).max())))
     if tilt > MAX_TILT_DEGREES:
         raise ScanError(
-            f"has a sheared grid, as a gantry tilt of {tilt:.1f} degrees gives. "
-            "Convert the DICOM with dcm2niix, and use its corrected _Tilt file."
+            Problem(
+                None,
+                f"has a sheared grid, as a gantry tilt of {tilt:.1f} degrees gives.",
+                "Convert the DICOM with dcm2niix, and use its corrected _Tilt file.",
+                kind="sheared grid",
+            )
         )
     square, triangle = np.linalg.qr(units)
     return square * np.sign(np.diag(triangle))

@@ -17,7 +17,7 @@ from pydicom.pixels.utils import get_expected_length
 from pydicom.uid import CTImageStorage, EnhancedCTImageStorage, LegacyConvertedEnhancedCTImageStorage
 
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.core.progress import pluralise
 
 SHARED, PER_FRAME = "SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"
@@ -182,10 +182,17 @@ def find_series_slices(path: Path) -> list[DicomHeader]:
         raise ScanError("is a single DICOM image. Give the folder of the series.")
     if not stacks:
         kinds = ", ".join(sorted({str(image.get("Modality")) for image in images}))
-        raise ScanError(f"holds no CT series of two or more slices (its images are {kinds}). Give the axial series.")
+        raise ScanError(
+            Problem(
+                None,
+                f"holds no CT series of two or more slices (its images are {kinds}).",
+                "Give the axial series.",
+                kind="no CT series",
+            )
+        )
     if len(stacks) > 1:
         listed = "; ".join(f"number {s[0].get('SeriesNumber')} with {pluralise(len(s), 'slice')}" for s in stacks[:10])
-        raise ScanError(f"holds several series ({listed}). {KEEP_ONE_SERIES}")
+        raise ScanError(Problem(None, f"holds several series ({listed}).", KEEP_ONE_SERIES, kind="several series"))
     planes = np.array([slice_geometry(image) for image in stacks[0]])
     if not np.isfinite(planes).all() or not np.isfinite([slice_position(image) for image in stacks[0]]).all():
         raise ScanError(NO_SLICE_GEOMETRY)

@@ -15,7 +15,7 @@ from nibabel.volumeutils import array_from_file
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.core.errors import ScanError
+from wsi_ipf.core.errors import Problem, ScanError
 from wsi_ipf.ct.scans.scan import (
     CONVERT_AGAIN,
     ITK_NOTES_KEY,
@@ -90,7 +90,14 @@ def _millimetres_a_unit(header: str) -> float:
     stated = set(re.findall(r'"([^"]+)"', _field(header, "space units:").lower()))
     units = {re.sub(r"^millimet(er|re)s?$", "mm", unit) for unit in stated} or {"mm"}
     if len(units) > 1 or not units <= MM_PER_UNIT.keys():
-        raise ScanError(f"gives its voxel size in {' and '.join(sorted(units))}, not in mm. {CONVERT_AGAIN}")
+        raise ScanError(
+            Problem(
+                None,
+                f"gives its voxel size in {' and '.join(sorted(units))}, not in mm.",
+                CONVERT_AGAIN,
+                kind="wrong voxel unit",
+            )
+        )
     return MM_PER_UNIT[units.pop()]
 
 
@@ -154,7 +161,14 @@ def _geometry(header: Any) -> tuple[Floats, Floats, Floats]:
     if np.allclose(stated, spacing, rtol=SIZE_TOLERANCE):
         spacing = stated
     elif not np.isin(stated, (0, 1)).all():  # which is how a writer leaves it unset
-        raise ScanError(f"records two voxel sizes, {_size(stated)} and {_size(spacing)}. {CONVERT_AGAIN}")
+        raise ScanError(
+            Problem(
+                None,
+                f"records two voxel sizes, {_size(stated)} and {_size(spacing)}.",
+                CONVERT_AGAIN,
+                kind="two voxel sizes",
+            )
+        )
     to_mm = MM_PER_UNIT[UNITS.get(int(header["xyzt_units"]) & UNIT_BITS, "mm")]
     return RAS_TO_LPS @ affine[:3, 3] * to_mm, spacing * to_mm, RAS_TO_LPS @ direction
 
@@ -176,8 +190,13 @@ def _affine(header: Any) -> Floats:
     same_size = np.allclose(voxel_sizes(qform), voxel_sizes(sform), rtol=SIZE_TOLERANCE)
     if not same_size or aff2axcodes(qform) != aff2axcodes(sform):
         raise ScanError(
-            f"has a qform ({described[0]}) and an sform ({described[1]}) that disagree, so its sides or its size "
-            f"are in doubt. {CONVERT_AGAIN}"
+            Problem(
+                None,
+                f"has a qform ({described[0]}) and an sform ({described[1]}) that disagree, so its sides or "
+                "its size are in doubt.",
+                CONVERT_AGAIN,
+                kind="qform and sform disagree",
+            )
         )
     return sform if sform_code == SCANNER else qform  # ITK's choice, and so that of points from 3D Slicer
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem, as_problem
 from wsi_ipf.core.files import fit_file_name
-from wsi_ipf.core.listing import format_messages
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.ct.base.records import scan_lineage
 from wsi_ipf.ct.base.report import (
@@ -68,8 +67,9 @@ def predict(
                         tables = chosen.predict(loaded, scan, lungs, row, files)
             except InputError as error:
                 shutil.rmtree(files.folder, ignore_errors=True)
-                left_out.append(f"{row.name}: {redact_scan_paths(str(error), row.files)}")
-                failures.append(f"{row.files['path']}: {redact_scan_paths(str(error), row.files)}")
+                reason = redact_scan_paths(str(error), row.files)
+                left_out.append(f"{row.name}: {reason}")
+                failures.append(Problem(row.files["path"], reason, kind=as_problem(error).group))
                 continue
             files.write_volume("lungs", scan, lungs)
             tables["cases"] = tables["cases"].assign(**compute_quality_flags(scan, lungs))
@@ -78,7 +78,7 @@ def predict(
             )
             parts.append(add_scan_columns(row, tables))
         if not parts:
-            raise InputError(format_messages("There is nothing to score.", *failures))
+            raise InputError("There is nothing to score.", *failures)
         tables = concat_tables(parts)
         warnings = format_quality_warnings(tables["cases"].to_dict("records"))
         results = Results(output, tables, {"warnings": warnings} if warnings else {}, failures, caveat_keys)

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from classify.metrics import THRESHOLD
-from wsi_ipf.core.errors import InputError, raise_if_problems
-from wsi_ipf.core.listing import format_messages, group_messages
+from wsi_ipf.core.errors import InputError, Message, Problem, as_problem, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.ct.base.method import ALL_GROUPS, ResultTables
 from wsi_ipf.ct.base.records import CtModel, PreparedScan, ScanDetails
@@ -52,7 +51,7 @@ class CtSplit(NamedTuple):
 
 class PreparedCohort(NamedTuple):
     scans: list[PreparedScan]
-    left_out: list[str]
+    left_out: list[Problem]
 
 
 class ScoredCohort(NamedTuple):
@@ -157,18 +156,18 @@ def evaluate(
         return _published(chosen, publisher, scored)
 
 
-def _checked(method: AnyMethod, table: Path) -> tuple[list[ScanRow], list[str]]:
+def _checked(method: AnyMethod, table: Path) -> tuple[list[ScanRow], list[Message]]:
     rows, problems = method.read_rows(table)
     for row in rows:
         try:
             if all(map(exists, row.files.values())):
                 method.check_row(row)
         except InputError as error:
-            problems.append(f"row {row.line}: {error}" if row.line else str(error))
+            problems.append(as_problem(error).at(row=row.line) if row.line else as_problem(error))
     return rows, problems
 
 
-def _fold_problems(method: AnyMethod, rows: Sequence[ScanRow]) -> list[str]:
+def _fold_problems(method: AnyMethod, rows: Sequence[ScanRow]) -> list[Message]:
     given = [(row.case, row.cells.get("fold", "")) for row in rows]
     problems = choose_folds({row.case: "the table" for row in rows}, given, method.recipe.folds, 0)[1]
     if len({bool(row.cells.get(method.group_column)) for row in rows}) > 1:
@@ -186,12 +185,16 @@ def _prepared(method: AnyMethod, rows: Sequence[ScanRow], runner: Runner, skip_f
     runner.run(tasks)
     scans = [PreparedScan(runner.artifact_cache.result(task), row) for task, row in zip(tasks, rows, strict=True)]
     _forget_failures(tasks, runner.artifact_cache)
-    left_out = {f"{s.row.name} (case {s.case}): {s.details.left_out}": s for s in scans if s.details.left_out}
+    left_out = {
+        Problem(f"{s.row.name} (case {s.case})", s.details.left_out, kind=s.details.left_out_kind): s
+        for s in scans
+        if s.details.left_out
+    }
     failed = [reason for reason, scan in left_out.items() if not scan.details.ineligible]
     if len(left_out) == len(scans):
-        raise InputError(format_messages("No scan can be used.", *left_out))
+        raise InputError("No scan can be used.", *left_out)
     if failed and not skip_failed:
-        raise InputError(format_messages(*failed, "Mend or remove these, or give --skip-failed."))
+        raise InputError(*failed, "Mend or remove these, or give --skip-failed.")
     for reason in group_messages(left_out):
         runner.reporter.say(f"Left out: {reason}")
     return PreparedCohort([scan for scan in scans if not scan.details.left_out], list(left_out))
@@ -260,7 +263,7 @@ def _published(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) ->
         ],
         "earlier_looks": earlier_looks,
         "marks": list(scored.caveat_keys),
-        "left_out": cohort.left_out,
+        "left_out": [str(problem) for problem in cohort.left_out],
         "cases": cases,
         "scans": len(cohort.scans),
         **estimates_to_json(summary.metrics),
@@ -275,7 +278,7 @@ def _published(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) ->
         summary,
         title=method.title,
         limits=method.limitations,
-        left_out=cohort.left_out,
+        left_out=results.failures,
         design=f"{pluralise(len(cohort.scans), 'scan')} of {pluralise(cases, 'case')}. {scored.design}",
         settings=settings,
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_ipf.core.digests import case_digest, digest, full_file_digest
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, as_problem
 from wsi_ipf.core.files import fit_file_name, read_json, write_json
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.ct.base.method import IneligibleScanError, ResultTables
@@ -146,13 +146,14 @@ def _prepare(context: TaskContext, job: CtTaskSettings) -> TaskResult:
             arrays = method.extract(scan, lungs, row)
     except InputError as error:
         reason = redact_scan_paths(str(error), row.files)
-        return TaskResult(
-            Lineage(), ScanDetails(left_out=reason, ineligible=isinstance(error, IneligibleScanError)).model_dump()
-        )
+        if isinstance(error, IneligibleScanError):
+            return TaskResult(Lineage(), ScanDetails(left_out=reason, ineligible=True).to_details())
+        kind = redact_scan_paths(as_problem(error).group, row.files)
+        return TaskResult(Lineage(), ScanDetails(left_out=reason, left_out_kind=kind).to_details())
     scan.write(lungs, context.folder / LUNG_MASK_FILE)
     for name, array in arrays.items():
         np.save(context.folder / f"{name}.npy", array)
-    return TaskResult(scan_lineage(row.case, scan, lungs), ScanDetails(drawn=scan.is_phantom).model_dump())
+    return TaskResult(scan_lineage(row.case, scan, lungs), ScanDetails(drawn=scan.is_phantom).to_details())
 
 
 def _fit(context: TaskContext, job: CtTaskSettings) -> TaskResult:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from classify.intervals import bootstrap_mean
 from wsi_ipf.core.arrays import Floats, LabelVolume
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.ct.annotations import CIP_TYPES, LabelVocabulary, read_labelled_regions
 from wsi_ipf.ct.base.estimators import load_estimators, save_estimators
@@ -93,7 +93,9 @@ class TextureMethod(PointMethod[TextureRecipe, dict[str, Any]]):
                 lungs > 0
             )
             if not marked.any():
-                raise InputError(f"{row.files['reference']}: marks nothing inside the lungs. Check `reference`.")
+                raise InputError(
+                    Problem(row.files["reference"], "marks nothing inside the lungs.", "Check `reference`.")
+                )
         features = self._features(scan, positions)
         reference = np.flatnonzero(marked).astype(np.uint32)
         arrays: ScanArrays = {"marked_voxels": reference, "marked_patterns": marked.ravel()[reference]}

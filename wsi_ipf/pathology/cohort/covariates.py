@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.core.tables import (
@@ -276,7 +276,7 @@ class _ColumnParser:
     def __init__(self, name: str, cells: Sequence[CovariateCell]) -> None:
         self.name, self.cells = name, cells
         self.quantities = {cell: quantity for cell in cells if (quantity := Quantity.parse(cell.text))}
-        self.problems: list[str] = []
+        self.problems: list[Message] = []
 
     def covariate(self, spelled: Mapping[str, str], numeric: bool | None) -> Covariate:
         if numeric is None:
@@ -288,8 +288,14 @@ class _ColumnParser:
         for case, (first, *others) in by_case.items():
             if other := next((cell for cell in others if values[cell] != values[first]), None):
                 self.problems.append(
-                    f"case {case} has two values of `{self.name}`, {first.text} ({first.place}) and {other.text} "
-                    f"({other.place}); a case is a patient, so keep one, such as that at the biopsy"
+                    Problem(
+                        f"case {case}",
+                        f"case {case} has two values of `{self.name}`, {first.text} ({first.place}) and "
+                        f"{other.text} ({other.place})",
+                        "a case is a patient, so keep one, such as that at the biopsy",
+                        kind=f"two values of {self.name}",
+                        inline=True,
+                    )
                 )
         return Covariate(
             name=self.name,
@@ -307,8 +313,10 @@ class _ColumnParser:
         words = {canonical_name(cell.text) for cell in self.cells if cell not in self.quantities}
         return 2 * len(self.quantities) >= len(self.cells) or len(numbers) > len(words)
 
-    def _complain(self, cell: CovariateCell, cause: str) -> None:
-        self.problems.append(f"{cell.place}: `{self.name}` is {cell.text[:60]!r}{cause}")
+    def _complain(self, cell: CovariateCell, cause: str, kind: str = "") -> None:
+        """Record a problem of one cell. `kind` is needed if the cause holds the cell's own text."""
+        text = f"`{self.name}` is {cell.text[:60]!r}{cause}"
+        self.problems.append(Problem(cell.place, text, kind=f"{self.name}: {kind or cause}"))
 
     def _categories(self) -> dict[CovariateCell, str]:
         for cell in self.cells:
@@ -357,7 +365,11 @@ class _ColumnParser:
         for cell in codes:
             # Negative codes lie close to small values, but no other value is negative then.
             if len(others) > 1 and (is_outlier(numbers[cell], others) or numbers[cell] < 0 < min(others)):
-                self._complain(cell, f", like a code for a missing value; leave it empty, or write {cell.text}.0")
+                self._complain(
+                    cell,
+                    f", like a code for a missing value; leave it empty, or write {cell.text}.0",
+                    kind="missing-value code",
+                )
 
 
 def is_outlier(number: float, others: Collection[float]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, raise_if_problems
 from wsi_ipf.core.names import canonical_name, fold_case, normalise_unicode
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.core.tables import MissingColumnError, read_table
@@ -36,7 +36,7 @@ class PatientSheet:
     path: Path
     labelled: bool
     patients: dict[NameTokens, CohortRow]  # the unlabelled too: they still claim their slides, or P2-1's would go to P2
-    incomplete: list[str]  # a message for each row that lacks a case or a label
+    incomplete: list[Problem]  # one for each row that lacks a case or a label
 
     def is_usable(self, patient: CohortRow) -> bool:
         return bool(patient.label) or not self.labelled
@@ -49,7 +49,15 @@ def read_patient_sheet(path: Path, columns: SheetColumns) -> PatientSheet:
         if tokenize_name(row.case):
             by_patient[tokenize_name(row.case)].append(row)
         if not tokenize_name(row.case) or (labelled and not row.label):
-            incomplete.append(f"{path}, {row.place}: lacks a case or a label")
+            incomplete.append(
+                Problem(
+                    path,
+                    f"{path}, {row.place}: lacks a case or a label",
+                    kind="incomplete row",
+                    row=row.line,
+                    inline=True,
+                )
+            )
     problems = case_problems(rows) + [problem for own in by_patient.values() for problem in _disagreements(own)]
     raise_if_problems(problems, path)
     return PatientSheet(
@@ -82,17 +90,29 @@ def _carried_as(name: str) -> str:
     return f"sheet_{name}" if name.lower() in COHORT_COLUMNS else name
 
 
-def _disagreements(rows: Sequence[CohortRow]) -> list[str]:
+def _disagreements(rows: Sequence[CohortRow]) -> list[Problem]:
     """Among one patient's rows."""
     problems = [
-        f"cases {rows[0].case} and {row.case} differ only in punctuation; rename one"
+        Problem(
+            f"cases {rows[0].case} and {row.case}",
+            f"cases {rows[0].case} and {row.case} differ only in punctuation",
+            "rename one",
+            kind="similar punctuation",
+            inline=True,
+        )
         for row in rows
         if canonical_name(row.case) != canonical_name(rows[0].case)
     ]
     for column in ("site", "fold"):
         filled = [row for row in rows if getattr(row, column)]
         problems += [
-            f"case {row.case} has two values of `{column}` ({filled[0].place}, {row.place}); give it one"
+            Problem(
+                f"case {row.case}",
+                f"case {row.case} has two values of `{column}` ({filled[0].place}, {row.place})",
+                "give it one",
+                kind=f"two values of {column}",
+                inline=True,
+            )
             for row in filled
             if canonical_name(getattr(row, column)) != canonical_name(getattr(filled[0], column))
         ]
@@ -119,7 +139,12 @@ def _merge_patient_rows(rows: Sequence[CohortRow]) -> CohortRow:
 @dataclass(frozen=True)
 class CohortMatch:
     rows: list[CohortRow]
-    unmatched: list[str]  # a message for each slide, region file and case that is left over
+    problems: list[Problem]
+
+    @property
+    def unmatched(self) -> list[str]:
+        """A message for each slide, case or region file that could not be matched."""
+        return [str(problem) for problem in self.problems]
 
 
 def init_cohort(
@@ -168,7 +193,7 @@ def init_cohort(
     regions = _regions_by_slide(folder, [listed.get(image, CohortRow(image)) for image in images], unmatched)
     rows = [replace(row, roi=regions.get(row.path)) for row in rows]
     if any(row.roi for row in rows):
-        unmatched += [f"{row.path}: has no region file, though other slides have" for row in rows if not row.roi]
+        unmatched += [Problem(row.path, "has no region file, though other slides have") for row in rows if not row.roi]
     if not rows:
         raise_if_problems(unmatched, f"Joining {folder} to {labels}")
     write_cohort(output, rows)
@@ -187,7 +212,7 @@ def _load_sheet(path: Path, columns: SheetColumns) -> PatientSheet:
 
 def _matched(
     folder: Path, slides: Sequence[Path], sheet: PatientSheet, pattern: FileNamePattern
-) -> tuple[list[CohortRow], list[str]]:
+) -> tuple[list[CohortRow], list[Problem]]:
     rows, patients, unmatched = [], sheet.patients, list(sheet.incomplete)
     for slide in slides:
         name = slide.relative_to(folder)
@@ -195,17 +220,20 @@ def _matched(
         found = patients.keys() & {tokenize_name(marked)} if marked else find_case_ids(name, patients)
         if len(found) != 1:
             cases = " and ".join(sorted(patients[words].case for words in found))
-            unmatched.append(f"{slide}: its name fits {f'the cases {cases}' if found else f'no case in {sheet.path}'}")
+            if found:
+                unmatched.append(Problem(slide, f"its name fits the cases {cases}", kind="several cases"))
+            else:
+                unmatched.append(Problem(slide, f"its name fits no case in {sheet.path}"))
         elif sheet.is_usable(patient := patients[found.pop()]):
             rows.append(replace(patient, path=slide, line=None))
         else:
-            unmatched.append(f"{slide}: its case, {patient.case}, has no label")
+            unmatched.append(Problem(slide, f"its case, {patient.case}, has no label", kind="unlabelled case"))
     used = {row.case for row in rows}
     without = [patient for patient in patients.values() if sheet.is_usable(patient) and patient.case not in used]
-    return rows, unmatched + [f"case {patient.case}: has no slide" for patient in without]
+    return rows, unmatched + [Problem(f"case {patient.case}", "has no slide") for patient in without]
 
 
-def _regions_by_slide(folder: Path, rows: Sequence[CohortRow], unmatched: list[str]) -> dict[Path, Path]:
+def _regions_by_slide(folder: Path, rows: Sequence[CohortRow], unmatched: list[Problem]) -> dict[Path, Path]:
     """A region file has its slide's name, with or without the slide's suffix. One beside the slide comes first."""
     by_name, namesakes = defaultdict(list), SlideFileMatcher(rows)
     for row in rows:
@@ -220,11 +248,19 @@ def _regions_by_slide(folder: Path, rows: Sequence[CohortRow], unmatched: list[s
             if len(fitting) == 1:
                 claims[fitting[0].path].append(path)
             elif len(named) == 1:
-                unmatched.append(f"{path}: is named after {named[0].path}, but its folder may be another slide's")
+                unmatched.append(
+                    Problem(
+                        path,
+                        f"is named after {named[0].path}, but its folder may be another slide's",
+                        kind="region file in another folder",
+                    )
+                )
             else:
-                unmatched.append(f"{path}: is named after {'several slides' if named else 'no slide'}")
+                unmatched.append(Problem(path, f"is named after {'several slides' if named else 'no slide'}"))
     unmatched += [
-        f"{slide}: has several region files ({', '.join(path.name for path in paths)})"
+        Problem(
+            slide, f"has several region files ({', '.join(path.name for path in paths)})", kind="several region files"
+        )
         for slide, paths in claims.items()
         if len(paths) > 1
     ]

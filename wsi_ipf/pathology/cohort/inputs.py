@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wsi_ipf.core.errors import InputError, SlideError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, SlideError, raise_if_problems
 from wsi_ipf.core.files import resolve_user_path
 from wsi_ipf.core.names import normalise_unicode
 from wsi_ipf.core.progress import Reporter, pluralise
@@ -64,7 +64,12 @@ def resolve_inputs(
     """
     paths = as_paths(inputs)
     raise_if_problems(
-        [f"{path} does not exist" for path in [*paths, *as_paths(roi or [])] if not path.exists()], "The input"
+        [
+            Problem(path, f"{path} does not exist", kind="missing input", inline=True)
+            for path in [*paths, *as_paths(roi or [])]
+            if not path.exists()
+        ],
+        "The input",
     )
     rows, stores = [], []
     for path in paths:
@@ -194,7 +199,11 @@ def _listed_in(table: Path) -> list[CohortRow]:
     ]
     missing = [row for row in rows if not row.path.is_file()]
     raise_if_problems(
-        [f"{row.place}: {row.path} is no file; `file_name` is relative to the table" for row in missing], table
+        [
+            row.problem(f"{row.path} is no file", "`file_name` is relative to the table", kind="missing file_name")
+            for row in missing
+        ],
+        table,
     )
     return rows
 

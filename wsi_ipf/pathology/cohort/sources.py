@@ -11,7 +11,7 @@ import shapely
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import digest, sampled_file_digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Message, Problem, SlideError, TileOption, as_problem
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.threads import ThreadPool
@@ -53,12 +53,12 @@ class ImageFailure(NamedTuple):
     """Of a single image."""
 
     row: CohortRow
-    message: str
+    problem: Problem
     related_paths: Sequence[Path] = ()  # what the message may name, besides the row's files
 
 
-def failure_messages(failed: Sequence[ImageFailure]) -> list[str]:
-    return list(dict.fromkeys(failure.message for failure in failed))
+def failure_problems(failed: Sequence[ImageFailure]) -> list[Problem]:
+    return list(dict.fromkeys(failure.problem for failure in failed))
 
 
 @dataclass
@@ -67,11 +67,16 @@ class Inspection:
     sources: list[InspectedImage] = field(default_factory=list)
     failed: list[ImageFailure] = field(default_factory=list)
     classes: set[str] = field(default_factory=set)  # of all regions, in lower case
-    notices: list[str] = field(default_factory=list)  # what the user is to be told before cutting
+    notices: list[Message] = field(default_factory=list)  # what the user is to be told before cutting
+
+    @property
+    def problems(self) -> list[Problem]:
+        return failure_problems(self.failed)
 
     @property
     def failures(self) -> list[str]:
-        return failure_messages(self.failed)
+        """A message for each image that cannot be read."""
+        return [str(problem) for problem in self.problems]
 
 
 def inspect_rows(
@@ -82,7 +87,7 @@ def inspect_rows(
     for row in rows:
         try:
             if (shown := str(row.path.resolve()).encode(errors="replace").decode()) != str(row.path.resolve()):
-                raise SlideError(f"{shown}: its name is not valid UTF-8. Rename it.")
+                raise SlideError(Problem(shown, "its name is not valid UTF-8.", "Rename it."))
             with translate_read_errors(row.path):
                 modified = row.path.stat().st_mtime_ns
                 plain = InspectedImage(row, (sampled_file_digest(row.path),), modified)
@@ -91,7 +96,7 @@ def inspect_rows(
             else:
                 inspection.sources.append(_inspect_slide(plain, settings, workers, inspection, mpp))
         except SlideError as error:
-            inspection.failed.append(ImageFailure(row, str(error)))
+            inspection.failed.append(ImageFailure(row, as_problem(error)))
     if squeezed := [source.row.path for source in inspection.sources if source.squeezed]:
         inspection.notices.append(
             f"Squeezing {pluralise(len(squeezed), 'picture')} to a square patch each, such as {squeezed[0]}. "
@@ -103,14 +108,28 @@ def inspect_rows(
 def _inspect_patch(plain: InspectedImage) -> InspectedImage:
     path = plain.row.path
     if plain.row.roi:
-        raise SlideError(f"{path}: a ready-made patch takes no regions. Give it --mpp, or an `mpp` in the table.")
+        raise SlideError(
+            Problem(
+                path,
+                "a ready-made patch takes no regions.",
+                ("Give it ", TileOption("mpp"), ", or an `mpp` in the table."),
+            )
+        )
     with open_slide(path) as picture:
         short, long = sorted((picture.width, picture.height))
     if long > MAX_READY_MADE_PX:
         raise SlideError(
-            f"{path}: is {long:,} px across and has no pixel size, so all of it would shrink to one patch. "
-            "Give microns per pixel with --mpp, or in the table's `mpp` column. "
-            f"If it is one patch, resize it to at most {MAX_READY_MADE_PX:,} px."
+            Problem(
+                path,
+                f"is {long:,} px across and has no pixel size, so all of it would shrink to one patch.",
+                (
+                    "Give microns per pixel with ",
+                    TileOption("mpp"),
+                    ", or in the table's `mpp` column. If it is one patch, resize it to at most "
+                    f"{MAX_READY_MADE_PX:,} px.",
+                ),
+                kind="large picture without pixel size",
+            )
         )
     return replace(plain, squeezed=long > SQUARE_WITHIN * short)
 
@@ -125,23 +144,39 @@ def _inspect_slide(
     row = plain.row
     with open_slide(row.path, row.scene, settings.czi_colour) as slide:
         if slide.unusable_reason:
-            raise SlideError(f"{row.path}: {slide.unusable_reason}.")
+            raise SlideError(as_problem(slide.unusable_reason).at(row.path).followed_by("."))
         if max(slide.width, slide.height) > MAX_SLIDE_SIDE_PX:
-            raise SlideError(f"{row.path}: is over the limit of {MAX_SLIDE_SIDE_PX:,} pixels a side. Check the file.")
+            raise SlideError(
+                Problem(row.path, f"is over the limit of {MAX_SLIDE_SIDE_PX:,} pixels a side.", "Check the file.")
+            )
         mpp = row.mpp or slide.mpp or default_mpp
         cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
         if cell_px is None:
             require_brightfield(slide, workers)  # so as not to send the user after a pixel size in vain
             raise SlideError(
-                f"{row.path}: its pixel size is missing, zero or absurd. "
-                "Give microns per pixel with --mpp, or in the table's `mpp` column."
+                Problem(
+                    row.path,
+                    "its pixel size is missing, zero or absurd.",
+                    ("Give microns per pixel with ", TileOption("mpp"), ", or in the table's `mpp` column."),
+                )
             )
         if cell_px < MIN_CELL_PX:
-            raise SlideError(f"{row.path}: at {mpp} µm per pixel, a patch would be {cell_px} px. Raise --patch-um.")
+            raise SlideError(
+                Problem(
+                    row.path,
+                    f"at {mpp} µm per pixel, a patch would be {cell_px} px.",
+                    ("Raise ", TileOption("patch_um"), "."),
+                    kind="patch too small",
+                )
+            )
         if row.path.suffix.lower() in IMAGE_SUFFIXES and min(slide.width, slide.height) < cell_px:
             raise SlideError(
-                f"{row.path}: at {mpp} µm per pixel it is narrower than one patch of {cell_px} px. "
-                "If it is a ready-made patch, give it no --mpp and no `mpp`."
+                Problem(
+                    row.path,
+                    f"at {mpp} µm per pixel it is narrower than one patch of {cell_px} px.",
+                    ("If it is a ready-made patch, give it no ", TileOption("mpp"), " and no `mpp`."),
+                    kind="picture narrower than a patch",
+                )
             )
         digests = content_digests(slide, plain.digests[0])
         regions = _regions(slide, row.roi, settings, inspection) if row.roi else None
@@ -183,26 +218,46 @@ def _regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspe
         regions = read_roi(path, frame, settings.roi_include, settings.roi_exclude)
     if frame.open_lines:
         skipped = pluralise(len(frame.open_lines), "open line")
-        inspection.notices.append(f"{path}: skipped {skipped}. If one is an outline, join its ends.")
+        inspection.notices.append(
+            Problem(path, f"skipped {skipped}.", "If one is an outline, join its ends.", kind="open lines")
+        )
     return regions
 
 
-def roi_class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[str]:
+def roi_class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[Problem]:
     """Region classes that choose nothing. Those `in_use` chose on other slides, so these need not have them."""
     known = inspection.classes | {name.strip().casefold() for name in in_use}
     unknown = [name for name in (*settings.roi_include, *settings.roi_exclude) if name.strip().casefold() not in known]
     if unknown and inspection.rows and not any(row.roi for row in inspection.rows):
-        return ["it has no regions for --roi-include or --roi-exclude to choose from; give a `roi` column or --roi"]
+        return [
+            Problem(
+                None,
+                (
+                    "it has no regions for ",
+                    TileOption("roi_include"),
+                    " or ",
+                    TileOption("roi_exclude"),
+                    " to choose from",
+                ),
+                ("give a `roi` column", TileOption("roi", conjunction=" or ")),
+            )
+        ]
     if not inspection.classes:  # no region file could be read, and each is named as a failure
         return []
     found = join_names(sorted(inspection.classes))
     return [
-        f"no region file has the class {name} (the classes are {found}); check --roi-include and --roi-exclude"
+        Problem(
+            name,
+            f"no region file has the class {name} (the classes are {found})",
+            ("check ", TileOption("roi_include"), " and ", TileOption("roi_exclude")),
+            kind="unknown region class",
+            inline=True,
+        )
         for name in unknown
     ]
 
 
-def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[str]:
+def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[Problem]:
     """One image under two cases, by content and whatever its name; or one file listed twice."""
     by_content = defaultdict(list)
     for source in sources:
@@ -216,10 +271,26 @@ def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[str]:
         places = join_names(f"{row.place}: {row.path.name}" if row.line else row.place for row in rows)
         if len(cases) > 1:
             problems.append(
-                f"the same image is under cases {join_names(cases, before_last=' and ')} ({places}); keep it under one"
+                Problem(
+                    rows[0].path,
+                    f"the same image is under cases {join_names(cases, before_last=' and ')} ({places})",
+                    "keep it under one",
+                    kind="image under two cases",
+                    row=rows[0].line,
+                    inline=True,
+                )
             )
         elif len({row.path.resolve() for row in rows}) < len(rows):
-            problems.append(f"the same file is listed twice ({places}); list it once")
+            problems.append(
+                Problem(
+                    rows[0].path,
+                    f"the same file is listed twice ({places})",
+                    "list it once",
+                    kind="file listed twice",
+                    row=rows[0].line,
+                    inline=True,
+                )
+            )
     return list(dict.fromkeys(problems))
 
 

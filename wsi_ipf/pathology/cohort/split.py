@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from wsi_ipf.core.digests import pixel_digest, sampled_file_digest
-from wsi_ipf.core.errors import InputError, SlideError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, SlideError, as_problem, raise_if_problems
 from wsi_ipf.core.progress import SILENT, LoggingReporter, Reporter, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
@@ -63,12 +63,18 @@ def split_cohort(
     return train, test
 
 
-def _repeated_files(rows: Sequence[CohortRow]) -> list[str]:
+def _repeated_files(rows: Sequence[CohortRow]) -> list[Problem]:
     cases = defaultdict(set)
     for row in rows:
         cases[row.path.resolve(), row.scene].add(row.case)
     return [
-        f"{path} is under cases {' and '.join(sorted(found))}; keep it under one"
+        Problem(
+            path,
+            f"{path} is under cases {' and '.join(sorted(found))}",
+            "keep it under one",
+            kind="file under two cases",
+            inline=True,
+        )
         for (path, _), found in cases.items()
         if len(found) > 1
     ]
@@ -101,7 +107,7 @@ def _compared_as_slides(rows: Sequence[CohortRow]) -> set[CohortRow]:
 def _lineage(row: CohortRow, of_file: str, as_slide: bool, among_patches: bool, workers: ThreadPool) -> Lineage:
     with open_slide(row.path, row.scene) as slide:
         if slide.unusable_reason:
-            raise SlideError(f"{row.path}: {slide.unusable_reason}.")
+            raise SlideError(as_problem(slide.unusable_reason).at(row.path).followed_by("."))
         side, sources = max(slide.width, slide.height), set(content_digests(slide, of_file))
         if row.ready_made or row.path.suffix.lower() in IMAGE_SUFFIXES:
             overview, downsample = read_image(row.path)[0], 1.0

@@ -7,7 +7,7 @@ from functools import cached_property
 from os.path import exists
 from pathlib import Path
 
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Message, Problem, Text
 from wsi_ipf.core.files import resolve_user_path
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import normalise_unicode, preferred_spellings
@@ -55,14 +55,18 @@ class CohortRow:
     def place(self) -> str:
         return f"row {self.line}" if self.line else str(self.path)
 
+    def problem(self, cause: Text, remedy: Text = "", kind: str = "") -> Problem:
+        """Return a problem that is placed in this row, or at its image if no table lists it."""
+        return Problem(None if self.line else self.path, cause, remedy, kind=kind, row=self.line)
 
-def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[CohortRow], list[str]]:
+
+def read_cohort(path: Path, labelled: bool = True, check_files: bool = True) -> tuple[list[CohortRow], list[Message]]:
     """The table's rows, and every problem that the table alone reveals."""
     required = ("case", "label", "path") if labelled else ("case", "path")
     records = read_table(path, required, ("label", *OPTIONAL_COLUMNS), others=True)
     if not records:
         raise InputError(f"{path}: has no rows under its header. Add a row for each slide.")
-    problems: list[str] = []
+    problems: list[Message] = []
     resolved = path.resolve()
     rows = unify_row_spellings([replace(_parse(r, path.parent, required, problems), table=resolved) for r in records])
     rows = flag_tiff_patches(rows)
@@ -96,12 +100,20 @@ def missing_case_problems(images: Iterable[HasCaseAndLabel]) -> list[str]:
     return []
 
 
-def _parse(record: TableRecord, folder: Path, required: Sequence[str], problems: list[str]) -> CohortRow:
-    cells, place = record.cells, f"row {record.line}"
-    problems += [f"{place}: `{name}` is empty; fill it in or delete the row" for name in required if not cells[name]]
+def _parse(record: TableRecord, folder: Path, required: Sequence[str], problems: list[Message]) -> CohortRow:
+    cells = record.cells
+    problems += [
+        Problem(None, f"`{name}` is empty", "fill it in or delete the row", row=record.line)
+        for name in required
+        if not cells[name]
+    ]
 
     if NO_VALUE_PATTERN.fullmatch(cells["case"]):  # the rows of all such patients would become one case
-        problems.append(f"{place}: `case` is {cells['case']!r}; give the patient's id")
+        problems.append(
+            Problem(
+                None, f"`case` is {cells['case']!r}", "give the patient's id", kind="no patient id", row=record.line
+            )
+        )
 
     def file(column: str) -> Path | None:
         return resolve_user_path(folder, cells[column]) if cells[column] else None
@@ -114,7 +126,15 @@ def _parse(record: TableRecord, folder: Path, required: Sequence[str], problems:
                 return value
         except ValueError:
             pass
-        problems.append(f"{place}: `{column}` is {cells[column]!r}; give {wanted}, or leave it empty")
+        problems.append(
+            Problem(
+                None,
+                f"`{column}` is {cells[column]!r}",
+                f"give {wanted}, or leave it empty",
+                kind=f"invalid {column}",
+                row=record.line,
+            )
+        )
         return None
 
     low, high = MPP_RANGE
@@ -137,9 +157,9 @@ def _parse(record: TableRecord, folder: Path, required: Sequence[str], problems:
     )
 
 
-def missing_file_problems(rows: Iterable[CohortRow]) -> list[str]:
+def missing_file_problems(rows: Iterable[CohortRow]) -> list[Problem]:
     return [
-        f"{row.place}: {path} does not exist; `{column}` is relative to the table"
+        row.problem(f"{path} does not exist", f"`{column}` is relative to the table", kind=f"missing {column}")
         for row in rows
         for column, path in (("path", row.path), ("roi", row.roi))
         if path and path.name != NO_PATH.format(row.line) and not exists(path)

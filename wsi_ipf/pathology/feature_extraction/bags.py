@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import SlideError, raise_if_problems
-from wsi_ipf.core.listing import format_messages
+from wsi_ipf.core.errors import Problem, SlideError, raise_if_problems
 from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.threads import ThreadPool
-from wsi_ipf.pathology.cohort.sources import InspectedImage, failure_messages
+from wsi_ipf.pathology.cohort.sources import InspectedImage, failure_problems
 from wsi_ipf.pathology.cohort.table import NO_CASE
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
@@ -53,8 +52,10 @@ def bags_of_images(
         writer = PartWriter(folder / PARTS_FOLDER, settings, workers)
         entries = writer.add_patches(group) if group[0].row.ready_made else writer.add_slide(group[0])
         store = Store(folder, settings.size, entries, writer.inherited, tiling=settings)
-        if writer.failed or not len(store):
-            raise SlideError(format_messages(*failure_messages(writer.failed)) or store.no_patch_message(entries[0]))
+        if writer.failed:
+            raise SlideError(*failure_problems(writer.failed))
+        if not len(store):
+            raise SlideError(store.no_patch_problem(entries[0]))
         return store.view()
 
     bags = []
@@ -98,6 +99,16 @@ def with_unique_names(bags: Sequence[PatchBag]) -> list[PatchBag]:
     named = [bag if uses[fold_case(bag.name)] == 1 else replace(bag, name=bag.long_name) for bag in bags]
     clashes = [name for name, count in Counter(fold_case(bag.name) for bag in named).items() if count > 1]
     raise_if_problems(
-        [f"several slides or cases would get the file {name}.h5; rename them" for name in clashes], "The input"
+        [
+            Problem(
+                f"{name}.h5",
+                f"several slides or cases would get the file {name}.h5",
+                "rename them",
+                kind="file name clash",
+                inline=True,
+            )
+            for name in clashes
+        ],
+        "The input",
     )
     return named

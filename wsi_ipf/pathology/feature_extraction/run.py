@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-from wsi_ipf.core.errors import InputError, SlideError, raise_if_problems
-from wsi_ipf.core.listing import format_messages, group_messages
+from wsi_ipf.core.errors import InputError, Problem, SlideError, as_problem, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.foundation_models import describe_encoding_scale
@@ -33,7 +32,12 @@ KIND, SCRATCH = "feature files", ".patches"
 
 class ExtractedFeatures(NamedTuple):
     files: list[Path]  # written now or before
-    failures: list[str]
+    problems: list[Problem]
+
+    @property
+    def failures(self) -> list[str]:
+        """A message for each slide or case that got no file."""
+        return [str(problem) for problem in self.problems]
 
 
 def extract_features(
@@ -70,7 +74,7 @@ def extract_features(
         )
         bags = bags_of_images(inspection.sources, settings, output / SCRATCH, workers)
         if not (bags := with_unique_names([*bags, *(bag for store in stores for bag in bags_of_store(store))])):
-            raise InputError(format_messages(*inspection.failures))
+            raise InputError(*inspection.problems)
 
         # Loading torch takes seconds, so the input's problems come first.
         from wsi_ipf.pathology.classifiers.finetune import recipe_backbone
@@ -88,14 +92,23 @@ def extract_features(
                 failures = _write_all(pending, writer, log)
             finally:
                 shutil.rmtree(output / SCRATCH, ignore_errors=True)
-    return ExtractedFeatures([path for path in files if path.exists()], inspection.failures + failures)
+    return ExtractedFeatures([path for path in files if path.exists()], inspection.problems + failures)
 
 
 def _pending(files: dict[Path, PatchBag], writer: "FeatureFileWriter") -> Sequence[tuple[Path, PatchBag]]:
     """A file that is there, and is not this very one, is an error, as it would be lost."""
     others = [path for path, bag in files.items() if path.exists() and _key_of(path) != writer.key(bag)]
-    remedy = "is damaged, or was made from another slide or with other settings; delete it, or choose another -o"
-    raise_if_problems([f"{path} {remedy}" for path in others], "The output")
+    problems = [
+        Problem(
+            path,
+            f"{path} is damaged, or was made from another slide or with other settings",
+            "delete it, or choose another -o",
+            kind="other feature file",
+            inline=True,
+        )
+        for path in others
+    ]
+    raise_if_problems(problems, "The output")
     return [(path, bag) for path, bag in files.items() if not path.exists()]
 
 
@@ -106,7 +119,9 @@ def _key_of(path: Path) -> str | None:
     return None
 
 
-def _write_all(pending: Sequence[tuple[Path, PatchBag]], writer: "FeatureFileWriter", reporter: Reporter) -> list[str]:
+def _write_all(
+    pending: Sequence[tuple[Path, PatchBag]], writer: "FeatureFileWriter", reporter: Reporter
+) -> list[Problem]:
     """The next slide is cut while this one is encoded. Returns the failures."""
     if not pending:
         return []
@@ -127,6 +142,6 @@ def _write_all(pending: Sequence[tuple[Path, PatchBag]], writer: "FeatureFileWri
             try:
                 writer.write(path, bag, cut.result(), progress)
             except SlideError as error:
-                failures.append(str(error))
+                failures.append(as_problem(error))
             bag.discard_patches()
     return failures

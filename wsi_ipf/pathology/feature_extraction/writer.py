@@ -10,7 +10,7 @@ import torch
 
 from classify.backbones import Encoder
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError, TileOption, as_problem
 from wsi_ipf.core.progress import ProgressCallback
 from wsi_ipf.experiment.backbones import Backbone
 from wsi_ipf.pathology.classifiers.features import FEATURES, encode
@@ -44,15 +44,30 @@ class FeatureFileWriter:
     def write(self, path: Path, bag: PatchBag, view: View, update: ProgressCallback) -> None:
         first, settings = view.entries[0], self.backbone.for_patches_of(view.patch_um).settings
         if any(entry.synthetic for entry in view.entries):
-            raise SlideError(f"{first.path}: is synthetic, and its features would pass for a patient's. Leave it out.")
+            raise SlideError(
+                Problem(first.path, "is synthetic, and its features would pass for a patient's.", "Leave it out.")
+            )
         if self.layout == "stamp" and not view.patch_um:
-            raise SlideError(f"{first.path}: has no pixel size, and STAMP's files are in microns. Give --mpp.")
+            raise SlideError(
+                Problem(
+                    first.path,
+                    "has no pixel size, and STAMP's files are in microns.",
+                    ("Give ", TileOption("mpp"), "."),
+                )
+            )
         if settings.encoder.tiles > 1 and (problems := high_resolution_problems(view, settings.encoder.side)):
-            raise SlideError(f"{problems[0]}.")
+            raise SlideError(as_problem(problems[0]).followed_by("."))
         side, encoder = settings.encoder.size, self._encoder(view)
         features = encode(encoder, side, view, ComputeConfig.for_device(self.device, side), update).numpy()
         if not np.isfinite(features).all():
-            raise SlideError(f"{first.path}: {settings.name} gives features that are not numbers. Check its weights.")
+            raise SlideError(
+                Problem(
+                    first.path,
+                    f"{settings.name} gives features that are not numbers.",
+                    "Check its weights.",
+                    kind="features not numbers",
+                )
+            )
         space = FeatureSpace(
             encoder.width,
             settings.name,

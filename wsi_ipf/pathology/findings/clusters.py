@@ -12,7 +12,7 @@ import shapely
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Ints
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.settings import Settings
@@ -151,16 +151,32 @@ def _names(table: Path, clusters: set[int], stamp: str) -> dict[int, str]:
     number_of = {str(number): number for number in clusters}
     spelling = preferred_spellings(normalise_unicode(record.cells["name"]) for record in records)
     names: dict[int, str] = {}
-    problems = []
+    problems: list[Message] = []
     for line, cells in records:
         number, name = number_of.get(canonical_name(cells["cluster"])), spelling[normalise_unicode(cells["name"])]
         if canonical_name(name) in DROPPED:
             name = ""
         if number is None:
             if name:
-                problems.append(f"row {line}: `cluster` is {cells['cluster']!r}; give one from 1 to {max(clusters)}")
+                problems.append(
+                    Problem(
+                        None,
+                        f"`cluster` is {cells['cluster']!r}",
+                        f"give one from 1 to {max(clusters)}",
+                        kind="unknown cluster",
+                        row=line,
+                    )
+                )
         elif names.setdefault(number, name) != name:
-            problems.append(f"row {line}: cluster {number} is listed twice, with different names; keep one row")
+            problems.append(
+                Problem(
+                    None,
+                    f"cluster {number} is listed twice, with different names",
+                    "keep one row",
+                    kind="cluster listed twice",
+                    row=line,
+                )
+            )
     findings = sorted(set(names.values()) - {""})
     if len(findings) < 2 and not problems:
         problems.append("its `name` column holds fewer than two findings; name the clusters that are to be learned")

@@ -78,7 +78,7 @@ def discover_findings(
         with open_runner(artifact_cache, machines) as runner:
             runner.run([task])
         tables = _publish(publisher, artifact_cache.result(task), view, split, request.recipe.caveat_keys)
-    return Results(request.output, tables, None, tiled.failures + tiled.empty, request.recipe.caveat_keys)
+    return Results(request.output, tables, None, tiled.problems, request.recipe.caveat_keys)
 
 
 def _publish(

@@ -11,7 +11,7 @@ import shapely
 
 from wsi_ipf.core.arrays import Ints
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import SlideError, raise_if_problems
+from wsi_ipf.core.errors import Message, Problem, SlideError, as_problem, raise_if_problems
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
 from wsi_ipf.pathology.cohort.sources import InspectedImage, make_annotation_frame
@@ -37,7 +37,7 @@ class CohortOutlines:
     """A cohort's outlines. An image without any is not listed."""
 
     by_image: Mapping[ImageKey, Sequence[Outline]]
-    notices: list[str] = field(default_factory=list)
+    notices: list[Message] = field(default_factory=list)
 
     @property
     def findings(self) -> list[str]:
@@ -59,29 +59,39 @@ def image_digest(entry: Entry) -> str:
     return digest(entry.sources)
 
 
-def read_outlines(sources: Sequence[InspectedImage], ignored: Sequence[str]) -> tuple[CohortOutlines, list[str]]:
+def read_outlines(sources: Sequence[InspectedImage], ignored: Sequence[str]) -> tuple[CohortOutlines, list[Message]]:
     """With every problem. Classes that are `ignored` count as not drawn."""
     drawn: dict[ImageKey, list[SlideAnnotation]] = {}
-    problems, notices = [], []
+    problems: list[Message] = []
+    notices: list[Message] = []
     for row in (source.row for source in sources if source.row.findings):
         assert row.findings
         if not row.findings.exists():
-            problems.append(f"{row.place}: {row.findings} does not exist; `findings` is relative to the table")
+            problems.append(
+                row.problem(
+                    f"{row.findings} does not exist", "`findings` is relative to the table", kind="missing findings"
+                )
+            )
         elif row.ready_made:
-            problems.append(f"{row.place}: a ready-made patch takes no outlines; give its pixel size in `mpp`")
+            problems.append(row.problem("a ready-made patch takes no outlines", "give its pixel size in `mpp`"))
         else:
             try:
                 with open_slide(row.path, row.scene) as slide:
                     embedded = slide.graphics_xml if row.findings.samefile(row.path) else None
                     drawn[row.image] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
             except SlideError as error:
-                problems.append(f"{row.place}: {error}")
+                problems.append(as_problem(error).at(None if row.line else row.path, row.line))
     spelling = preferred_spellings(_class_of(region) for regions in drawn.values() for region in regions)
     met, unwanted = set(map(canonical_name, spelling)), set(map(canonical_name, ignored))
     if spelling and not problems:
         problems += [
-            f"no outline has the class {name} (the classes are {join_names(sorted(set(spelling.values())))}); "
-            "check findings.ignore"
+            Problem(
+                name,
+                f"no outline has the class {name} (the classes are {join_names(sorted(set(spelling.values())))})",
+                "check findings.ignore",
+                kind="unknown outline class",
+                inline=True,
+            )
             for name in ignored
             if canonical_name(name) not in met
         ]
@@ -92,7 +102,7 @@ def read_outlines(sources: Sequence[InspectedImage], ignored: Sequence[str]) -> 
         if outlines:
             by_image[image] = outlines + [Outline(None, s) for name, s in named if name.casefold() == IGNORED_CLASS]
         else:
-            notices.append(f"{image[0]}: its `findings` file outlines no finding, so it teaches nothing.")
+            notices.append(Problem(image[0], "its `findings` file outlines no finding, so it teaches nothing."))
     if UNCLASSIFIED in spelling:
         notices.append("Outlines without a class are passed over.")
     outlined = CohortOutlines(by_image, notices)

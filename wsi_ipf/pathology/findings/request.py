@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import format_messages
+from wsi_ipf.core.errors import InputError, Message
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.settings import read_preset_and_config
 from wsi_ipf.core.threads import ThreadPool
@@ -46,7 +45,7 @@ class FindingsRequest:
         encoder = backbone or recipe.encoder or (recipe.backbones[0] if names_backbones else DEFAULT_ENCODER)
         return cls(Path(output), recipe.model_copy(update={"encoder": encoder}), **options)
 
-    def inspected(self, rows: Sequence[CohortRow]) -> tuple[Inspection, list[str]]:
+    def inspected(self, rows: Sequence[CohortRow]) -> tuple[Inspection, list[Message]]:
         """With every problem. The images get an order of their own, so that the table's does not shape the results."""
         with ThreadPool() as workers:
             inspection = inspect_images(rows, self.recipe.tiling, self.mpp, workers)
@@ -57,7 +56,7 @@ class FindingsRequest:
             + mixed_scale_problems(sources)
         )
         if not self.skip_failed:
-            problems += [f"{failure} (--skip-failed would leave it out.)" for failure in inspection.failures]
+            problems += [problem.followed_by(" (--skip-failed would leave it out.)") for problem in inspection.problems]
         return replace(inspection, sources=sources), problems
 
     def tiled(
@@ -69,10 +68,8 @@ class FindingsRequest:
     ) -> Tiled:
         order = TilingRequest(inspection, self.recipe.tiling, stores, scheduler=self.scheduler)
         tiled = update_store(self.output / STORE, order, reporter, before_replacing)
-        if (tiled.failures or tiled.empty) and not self.skip_failed:
-            raise InputError(
-                format_messages(*tiled.failures, *tiled.empty, "Mend or remove these, or give --skip-failed.")
-            )
+        if tiled.problems and not self.skip_failed:
+            raise InputError(*tiled.problems, "Mend or remove these, or give --skip-failed.")
         return tiled
 
     def backbone(self) -> Backbone:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import raise_if_problems
-from wsi_ipf.core.listing import group_messages
+from wsi_ipf.core.errors import Message, Problem, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.folds import FOLD_COLUMN_CONFLICT, choose_folds, fold_names, site_folds, stratified_folds
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
@@ -69,7 +68,7 @@ class FindingsPlan:
     findings_trainer: FindingsTrainer
     splits: list[FindingsSplit]  # the final model's is last
     caveat_keys: tuple[str, ...]
-    left_out: list[str]
+    left_out: list[Problem]
 
     @property
     def goals(self) -> list[Task]:
@@ -129,7 +128,7 @@ def study_findings(
             *(["different-patients"] if different_patients else []),
         )
         splits = _splits(findings_trainer, list(view.by_case()), folds, different_patients)
-        plan = FindingsPlan(tiled.store, findings_trainer, splits, caveat_keys, tiled.failures + tiled.empty)
+        plan = FindingsPlan(tiled.store, findings_trainer, splits, caveat_keys, tiled.problems)
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         artifact_cache.check(splits[-1].model, every_byte=True)  # model/ is copied from it
         with open_runner(artifact_cache, machines) as runner:
@@ -137,17 +136,21 @@ def study_findings(
         return _publish(publisher, plan, artifact_cache)
 
 
-def _among_results(rows: Sequence[CohortRow], output: Path) -> list[str]:
+def _among_results(rows: Sequence[CohortRow], output: Path) -> list[Problem]:
     """A map that was corrected where it lay would give way to the new one, which the next run would learn from."""
     maps = (output / OVERLAYS_DIR).resolve()
     return [
-        f"{row.place}: {row.findings} would be replaced by this run's own map; move it out of {output / OVERLAYS_DIR}"
+        row.problem(
+            f"{row.findings} would be replaced by this run's own map",
+            f"move it out of {output / OVERLAYS_DIR}",
+            kind="findings among results",
+        )
         for row in rows
         if row.findings and row.findings.resolve().is_relative_to(maps)
     ]
 
 
-def _folds(rows: Sequence[CohortRow], outlined: CohortOutlines, recipe: Recipe) -> tuple[dict[str, str], list[str]]:
+def _folds(rows: Sequence[CohortRow], outlined: CohortOutlines, recipe: Recipe) -> tuple[dict[str, str], list[Message]]:
     """Of the cases that have outlines, and the problems. The cases of a rare finding are spread over the folds."""
     has_folds = any(row.fold for row in rows)
     rows = [row for row in rows if row.image in outlined.by_image]

@@ -101,7 +101,7 @@ class TilePyramid:
     def tile(self, reduction: int, column: int, row: int) -> bytes | None:
         """A JPEG file, or None beyond the slide."""
         if reduction < self.finest:
-            raise SlideError(self.problem)
+            raise SlideError(str(self.problem))
         if reduction > self.reductions:
             return None
         span = TILE_PX << reduction

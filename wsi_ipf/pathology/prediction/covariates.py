@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.pathology.classifiers.clinical import ClinicalModel, CovariateEncoder, load_clinical_model
@@ -121,22 +121,31 @@ def _read_alike(clinical: ClinicalModel, columns: Sequence[CovariateColumn], cas
     signed = [coding.name for coding in codings if has_plus_grades(coding.shares)]
     covariates = parse_covariates(columns, cases, {coding.name: coding.numeric for coding in codings}, signed)
     listed = {cell.case for column in columns for cell in column.cells}
-    problems = [f"case {case} is in no table; add a row for it" for case in cases if canonical_name(case) not in listed]
+    problems: list[Message] = [
+        Problem(f"case {case}", f"case {case} is in no table", "add a row for it", kind="case in no table", inline=True)
+        for case in cases
+        if canonical_name(case) not in listed
+    ]
     for coding, covariate in zip(codings, covariates, strict=True):
         problems += _differences(coding, covariate)
     raise_if_problems(problems, "The clinical data")
     return covariates
 
 
-def _differences(coding: CovariateEncoder, covariate: Covariate) -> list[str]:
+def _differences(coding: CovariateEncoder, covariate: Covariate) -> list[Message]:
     """From the way that the training cases had it."""
     if coding.unit and covariate.unit and canonical_name(coding.unit) != canonical_name(covariate.unit):
         return [f"`{coding.name}` is in {covariate.unit}, and the model's in {coding.unit}; convert it"]
     if coding.numeric:
         return []
     return [
-        f"case {case} has `{coding.name}` {value!r}, and the model knows {join_names(coding.shares)}; "
-        "write one of those, or leave it empty"
+        Problem(
+            f"case {case}",
+            f"case {case} has `{coding.name}` {value!r}, and the model knows {join_names(coding.shares)}",
+            "write one of those, or leave it empty",
+            kind=f"unknown {coding.name}",
+            inline=True,
+        )
         for case, value in covariate.values.items()
         if not coding.knows(value)
     ]

@@ -63,4 +63,4 @@ def predict_findings(
         write_maps(publisher, images, marks)
         publisher.publish()
         own_store.commit()
-    return Results(output, tables, None, tiled.failures + tiled.empty, marks)
+    return Results(output, tables, None, tiled.problems, marks)

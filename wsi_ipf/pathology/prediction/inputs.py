@@ -5,8 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
-from wsi_ipf.core.listing import format_messages
+from wsi_ipf.core.errors import InputError, Message, Problem, TileOption, raise_if_problems
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.core.threads import ThreadPool
@@ -72,8 +71,8 @@ class ResultStore:
             drafted = draft_store(self.path, order, reporter)
         store = Store.from_manifest(drafted.artifact)
         if not len(store):  # the usual message points to a quality page, which is not written
-            causes = map(store.no_patch_message, store.entries)
-            raise InputError(format_messages("There is nothing to score.", *drafted.tiled.failures, *causes))
+            causes = map(store.no_patch_problem, store.entries)
+            raise InputError("There is nothing to score.", *drafted.tiled.read_problems, *causes)
         self._waiting = order, drafted
         return replace(drafted.tiled, store=store)
 
@@ -109,14 +108,18 @@ def tile_for_model(
     slides = any(not row.ready_made for row in inspection.rows) or any(entry.kind == "slide" for entry in entries)
     if slides and not (model.training.patch_um or given.keys() & SCALE_SETTINGS):
         raise InputError(
-            f"{model.path}: was trained on patches of no known scale. Give their width in microns with --patch-um."
+            Problem(
+                model.path,
+                "was trained on patches of no known scale.",
+                ("Give their width in microns with ", TileOption("patch_um"), "."),
+            )
         )
     if labelled:
         _require_patients([*rows, *entries])
     if len(stores) == 1 and not rows:
         stores[0].require_patches()
         _require_no_cutting_options(stores[0], settings, reading, given)
-        tiled = Tiled(stores[0], [], stores[0].no_patch_messages(stores[0].entries))
+        tiled = Tiled(stores[0], [], stores[0].no_patch_problems(stores[0].entries))
     else:
         trained = model.training.tiling
         classes = roi_class_problems(inspection, settings, [*trained.roi_include, *trained.roi_exclude])
@@ -128,7 +131,7 @@ def tile_for_model(
         )
         tiled = update(order, reporter)
     if not len(tiled.store):
-        raise InputError(format_messages("There is nothing to score.", *tiled.failures, *tiled.empty))
+        raise InputError("There is nothing to score.", *tiled.problems)
     return tiled
 
 
@@ -173,7 +176,8 @@ def require_cut_alike(model: AnyModel, store: Store, options: dict[str, Any]) ->
 
 
 def require_like_training(model: AnyModel, view: View, whole_slide: bool, stated_um: float | None) -> None:
-    trained_um, problems = model.training.patch_um, []
+    trained_um = model.training.patch_um
+    problems: list[Message] = []
     widths = {entry.patch_um or stated_um for entry in view.entries}
     if trained_um:
         problems += [
@@ -183,10 +187,16 @@ def require_like_training(model: AnyModel, view: View, whole_slide: bool, stated
         ]
         if None in widths and not model.training.unscaled_patches:
             problems.append(
-                f"it has patches of no known scale; if they are {trained_um} µm wide, say so with --patch-um"
+                Problem(
+                    None,
+                    "it has patches of no known scale",
+                    (f"if they are {trained_um} µm wide, say so with ", TileOption("patch_um")),
+                )
             )
     elif stated_um and any(width and not is_same_scale(width, stated_um) for width in widths):
-        problems.append(f"its patches are not {stated_um} µm wide; tile again with that --patch-um")
+        problems.append(
+            Problem(None, f"its patches are not {stated_um} µm wide", ("tile again with that ", TileOption("patch_um")))
+        )
     if not problems and not stated_um:
         problems += mixed_scale_problems(view.entries)
     backbone = model.job.backbone
@@ -234,7 +244,7 @@ def features_for(
     )
     tiled = update(TilingRequest(inspection, model.training.tiling, may_mix_scales=True), reporter)
     if not len(tiled.store):
-        raise InputError(format_messages("There is nothing to score.", *tiled.failures, *tiled.empty))
+        raise InputError("There is nothing to score.", *tiled.problems)
     return tiled
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, TileOption, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.experiment.labels import Classes, resolve_binary_classes, resolve_multiclass
@@ -92,7 +92,11 @@ def predict(
         raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
     trained, output = SavedModel.open(model), Path(output)
     if overlap and trained.training.features:
-        raise InputError(f"{model}: takes features, whose patches are cut already, so --overlap cannot apply.")
+        raise InputError(
+            Problem(
+                model, ("takes features, whose patches are cut already, so ", TileOption("overlap"), " cannot apply.")
+            )
+        )
     check_custom_network(trained.job.backbone, trained.path, reporter.say)
     clinical = ClinicalInput(trained, inputs, covariates_from)
     scorer, tiling["scheduler"] = DistributedPredictor(Machines.select(devices, scheduler), trained), scheduler
@@ -126,7 +130,7 @@ def predict(
         write_prediction_report(publisher, predicted, training)
         publisher.publish()
         own_store.commit()
-    return Results(output, tables, None, tiled.failures + tiled.empty, caveat_keys)
+    return Results(output, tables, None, tiled.problems, caveat_keys)
 
 
 def evaluate(
@@ -157,9 +161,17 @@ def evaluate(
         require_held_out(
             trained.artifact.lineage, case_lineages(view), different_patients
         )  # the gravest refusal comes first
-        classes, problems = _placed([entry.label for entry in whole.entries], known, negative or (), exclude or ())
-        problems += [
-            f"case {case} has no label; tile it from a cohort table"
+        classes, label_problems = _placed(
+            [entry.label for entry in whole.entries], known, negative or (), exclude or ()
+        )
+        problems = label_problems + [
+            Problem(
+                f"case {case}",
+                f"case {case} has no label",
+                "tile it from a cohort table",
+                kind="unlabelled case",
+                inline=True,
+            )
             for case in view.where(lambda e: not e.label).by_case()
         ]
         raise_if_problems(problems or ([] if len(view) else ["every case is excluded"]), "The input")
@@ -173,7 +185,7 @@ def evaluate(
         caveat_keys = (*model_caveats(trained), "different-patients") if different_patients else model_caveats(trained)
         tables = _tables(trained, view, scores)
         tables["cases"] = values.annotate_cases(tables["cases"])
-        results = Results(output, tables, None, tiled.failures + tiled.empty, values.marks_with(caveat_keys))
+        results = Results(output, tables, None, tiled.problems, values.marks_with(caveat_keys))
         results = _publish_evaluation(publisher, results, trained, coverage, classes, values)
         own_store.commit()
     return results

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from classify.comparison import CANNOT_TELL, HIGHER, LOWER
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, as_problem, raise_if_problems
 from wsi_ipf.core.files import read_json
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import canonical_name, preferred_spellings
@@ -199,13 +199,19 @@ def _classes_of(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame],
     """Refuses tables whose cases, or the classes of those, differ."""
     labels = [dict(zip(table["case"], table["label"], strict=True)) for table in tables]
     ids = {case: spelled for table in tables for case, spelled in zip(table["case"], table["id"], strict=True)}
-    problems = []
+    problems: list[Message] = []
     for side, own, other in zip(sides, labels, labels[::-1], strict=True):
         if extra := [ids[case] for case in own if case not in other]:
             problems.append(f"only {side.path} has {join_names(extra)}; both need the same cases")
     class_of = canonical_name if question.is_multiclass else question.is_positive
     problems += [
-        f"case {ids[case]} is {label} in the first and {labels[1][case]} in the second; mend one"
+        Problem(
+            f"case {ids[case]}",
+            f"case {ids[case]} is {label} in the first and {labels[1][case]} in the second",
+            "mend one",
+            kind="labels differ",
+            inline=True,
+        )
         for case, label in labels[0].items()
         if case in labels[1] and class_of(label) != class_of(labels[1][case])
     ]
@@ -276,25 +282,42 @@ def classes_to_compare(sides: Sequence[CaseScoreTable], positive: str | None) ->
     return Classes(positive=positive or next(of_two, DEFAULT_POSITIVE), negative=())
 
 
-def _problems(rows: Sequence[Row], columns: Sequence[str]) -> list[str]:
+def _problems(rows: Sequence[Row], columns: Sequence[str]) -> list[Message]:
     if not rows:
         return ["it has no rows"]
-    problems, has_folds = [], any(row.cells["fold"] for row in rows)
+    problems: list[Message] = []
+    has_folds = any(row.cells["fold"] for row in rows)
     for row in rows:
-        problems += [f"row {row.line} has no `{name}`" for name in ("case", "label") if not row.cells[name]]
+        problems += [
+            Problem(None, f"row {row.line} has no `{name}`", kind=f"no {name}", row=row.line, inline=True)
+            for name in ("case", "label")
+            if not row.cells[name]
+        ]
         if row.cells["label"] and canonical_name(row.cells["label"]) in NO_DIAGNOSIS:
-            problems.append(f"row {row.line}: `label` is {row.cells['label']!r}; give the diagnosis, or delete the row")
+            problems.append(
+                Problem(
+                    None,
+                    f"`label` is {row.cells['label']!r}",
+                    "give the diagnosis, or delete the row",
+                    kind="no diagnosis",
+                    row=row.line,
+                )
+            )
         if has_folds and canonical_name(row.cells["fold"]) in MISSING_VALUES:
-            problems.append(f"row {row.line} has no `fold`, though others do")
+            problems.append(
+                Problem(
+                    None, f"row {row.line} has no `fold`, though others do", kind="no fold", row=row.line, inline=True
+                )
+            )
         try:
             if not all(0 <= parse_number_cell(row, column) <= 1 for column in columns):
-                problems.append(f"row {row.line}: a probability must lie between 0 and 1")
+                problems.append(Problem(None, "a probability must lie between 0 and 1", row=row.line))
         except ValueError as error:
-            problems.append(str(error))
+            problems.append(as_problem(error))
     return problems or _repeat_problems(rows)
 
 
-def _repeat_problems(rows: Sequence[Row]) -> list[str]:
+def _repeat_problems(rows: Sequence[Row]) -> list[Message]:
     spelled = {canonical_name(row.cells["case"]): row.cells["case"] for row in rows}
     counts = Counter((canonical_name(row.cells["case"]), row.cells["repeat"]) for row in rows)
     repeats = {repeat for _, repeat in counts}
@@ -303,7 +326,13 @@ def _repeat_problems(rows: Sequence[Row]) -> list[str]:
         for case, *_ in {tuple(canonical_name(row.cells[name]) for name in ("case", "label", "fold")) for row in rows}
     )
     return [
-        f"case {spelled[case]} needs one row{' in each repeat, with one label and fold' if len(repeats) > 1 else ''}"
+        Problem(
+            f"case {spelled[case]}",
+            f"case {spelled[case]} needs one "
+            f"row{' in each repeat, with one label and fold' if len(repeats) > 1 else ''}",
+            kind="repeated case",
+            inline=True,
+        )
         for case in spelled
         if facts[case] > 1 or any(counts[case, repeat] != 1 for repeat in repeats)
     ]

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Message, Problem, SlideError
 from wsi_ipf.pathology.slides.settings import CziColour
 
 # What the decoders raise between them when a file is damaged.
@@ -55,26 +55,46 @@ def translate_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (UnsupportedLayoutError, NotImplementedError) as error:
-        raise SlideError(f"{path}: {unsupported_layout_message(error)}.") from error
+        raise SlideError(Problem(path, f"{unsupported_layout_message(error)}.")) from error
     except (PermissionError, FileNotFoundError) as error:
-        raise SlideError(f"{path}: cannot be read ({error.strerror}). Check its path and permissions.") from error
+        raise SlideError(
+            Problem(
+                path,
+                f"cannot be read ({error.strerror}).",
+                "Check its path and permissions.",
+                kind=f"unreadable file: {error.strerror}",
+            )
+        ) from error
     except DECODER_ERRORS as error:
         raise damaged_file_error(path, error) from error
 
 
 def damaged_file_error(path: Path, cause: object) -> SlideError:
-    return SlideError(f"{path}: cannot be read ({cause}). If it is truncated or corrupt, copy or export it again.")
+    return SlideError(
+        Problem(
+            path,
+            f"cannot be read ({cause}).",
+            "If it is truncated or corrupt, copy or export it again.",
+            kind="damaged file",
+        )
+    )
 
 
 def mismatched_level_error(path: Path, downsample: float) -> SlideError:
     return SlideError(
-        f"{path}: its pyramid level at downsample {downsample:.4g} does not match the finer one "
-        f"in place, scale or colour. {CONVERSION_ADVICE}."
+        Problem(
+            path,
+            f"its pyramid level at downsample {downsample:.4g} does not match the finer one in place, scale or colour.",
+            f"{CONVERSION_ADVICE}.",
+            kind="mismatched pyramid level",
+        )
     )
 
 
 def missing_scene_error(path: Path, scene: int, scenes: Iterable[int]) -> SlideError:
-    return SlideError(f"{path}: has no scene {scene}. Choose from {', '.join(map(str, scenes))}.")
+    return SlideError(
+        Problem(path, f"has no scene {scene}.", f"Choose from {', '.join(map(str, scenes))}.", kind="no such scene")
+    )
 
 
 def unsupported_layout_message(layout: object) -> str:
@@ -190,7 +210,7 @@ class Slide:
     mpp: float | None
     levels: Sequence[Level]
     resources: ExitStack = field(default_factory=ExitStack)
-    unusable_reason: str | None = None  # why it cannot be tiled, though it can be described
+    unusable_reason: Message | None = None  # why it cannot be tiled, though it can be described
     identity: str | None = None  # of a slide that is spread over several files
     scenes: dict[int, Box] = field(default_factory=dict)
     scene: int | None = None  # the only scene that the levels show

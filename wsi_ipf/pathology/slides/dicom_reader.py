@@ -12,7 +12,7 @@ from pydicom.errors import BytesLengthException
 from pydicom.filereader import read_file_meta_info
 from pydicom.misc import is_dicom
 
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.pathology.slides import colour, openslide_reader
 from wsi_ipf.pathology.slides.base import (
     DECODER_ERRORS,
@@ -51,10 +51,12 @@ class DicomInstance(NamedTuple):
 def load(request: OpenRequest) -> Slide:
     levels = [instance for instance in _series(request.path) if "VOLUME" in instance.header.get("ImageType", [])]
     if not levels:
-        raise SlideError(f"{request.path}: its series holds only label or overview images. Copy all of its files.")
+        raise SlideError(
+            Problem(request.path, "its series holds only label or overview images.", "Copy all of its files.")
+        )
     finest = max(levels, key=lambda level: level.size)
     if reason := _why_unusable(finest, levels):
-        raise SlideError(f"{request.path}: {reason}.")
+        raise SlideError(Problem(request.path, f"{reason}."))
     corrections = {level.size: _correction(level, finest) for level in levels}
     first_file = finest.path if request.path.is_dir() else request.path
     return replace(openslide_reader.load(replace(request, path=first_file), corrections), path=request.path)
@@ -77,12 +79,14 @@ def _series(path: Path) -> list[DicomInstance]:
         by_series = _slides_in(path)
         if len(by_series) != 1:
             holds = f"the files of {len(by_series)} DICOM slides" if by_series else "no DICOM slide"
-            raise SlideError(f"{path}: is a folder that holds {holds}. Name a slide file.")
+            raise SlideError(
+                Problem(path, f"is a folder that holds {holds}.", "Name a slide file.", kind=f"folder of {holds}")
+            )
         (files,) = by_series.values()
     elif series := _slide_series(_instance(path)):
         files = _slides_in(path.parent).get(series, [path])
     else:
-        raise SlideError(f"{path}: is a DICOM image, but not a whole slide. For a CT scan, use `wsi-ipf ct`.")
+        raise SlideError(Problem(path, "is a DICOM image, but not a whole slide.", "For a CT scan, use `wsi-ipf ct`."))
     return [_instance(file) for file in files]
 
 

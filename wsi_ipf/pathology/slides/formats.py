@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.pathology.slides.base import DECODER_ERRORS, OpenRequest, Slide, damaged_file_error, translate_read_errors
 from wsi_ipf.pathology.slides.level_check import require_matching_levels
 from wsi_ipf.pathology.slides.settings import CziColour
@@ -47,12 +47,12 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # what matters 
 def open_slide(path: Path, scene: int | None = None, czi_colour: CziColour = "displayed") -> Slide:
     """Open a slide of any supported format, or one of its scenes."""
     if not path.exists():
-        raise SlideError(f"{path}: no such file. Check the path.")
+        raise SlideError(Problem(path, "no such file.", "Check the path."))
     with ExitStack() as resources, translate_read_errors(path):
         reader = import_module(f"{__package__}.{_reader_of(path)}")
         slide: Slide = reader.load(OpenRequest(path, scene, czi_colour, resources))
         if scene is not None and not slide.scenes and slide.format not in FORMATS_WITH_SCENES:
-            raise SlideError(f"{path}: has no scenes to choose from. Leave `scene` empty.")
+            raise SlideError(Problem(path, "has no scenes to choose from.", "Leave `scene` empty."))
         if not slide.unusable_reason and not slide.has_large_tiles:
             _check_levels_once(slide)
         slide.resources = resources.pop_all()
@@ -117,7 +117,9 @@ def _reader_of(path: Path) -> str:
     if reader == "openslide_reader":
         raise damaged_file_error(path, f"it is not a {suffix} slide, or the files that belong beside it are missing")
     if reader is None:
-        raise SlideError(f"{path}: is not a slide in a supported format ({' '.join(sorted(READERS_BY_SUFFIX))}).")
+        raise SlideError(
+            Problem(path, f"is not a slide in a supported format ({' '.join(sorted(READERS_BY_SUFFIX))}).")
+        )
     return reader
 
 
@@ -133,5 +135,5 @@ def slide_info(path: Path | str) -> dict[str, Any]:
             "mpp": slide.mpp,
             "levels": [{"width": x.width, "height": x.height, "downsample": x.downsample} for x in slide.levels],
             "scenes": [{"scene": number, **box._asdict()} for number, box in slide.scenes.items()],
-            "unusable": slide.unusable_reason,
+            "unusable": str(slide.unusable_reason) if slide.unusable_reason else None,
         }

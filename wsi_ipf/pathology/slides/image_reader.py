@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError, as_problem
 from wsi_ipf.pathology.slides.base import (
     OpenRequest,
     Slide,
@@ -29,7 +29,7 @@ def _open(path: Path) -> Image.Image:
     try:
         return Image.open(path)
     except Image.DecompressionBombError as error:
-        raise SlideError(f"{path}: is over the limit of 178 megapixels. Save it as a tiled TIFF.") from error
+        raise SlideError(Problem(path, "is over the limit of 178 megapixels.", "Save it as a tiled TIFF.")) from error
 
 
 def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
@@ -38,7 +38,7 @@ def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
         return _read_tiff(path), {}
     with translate_read_errors(path), _open(path) as image:
         if image.mode.startswith(("I", "F")):
-            raise SlideError(f"{path}: {not_brightfield_message('grey levels of more than 8 bits')}.")
+            raise SlideError(Problem(path, f"{not_brightfield_message('grey levels of more than 8 bits')}."))
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         return composite_on_white(pixels), dict(getattr(image, "text", {}))
 
@@ -47,7 +47,7 @@ def _read_tiff(path: Path) -> Pixels:
     """Return the pixels as a slide's are read, since Pillow would take 12-bit samples for nearly black ones."""
     with open_slide(path) as slide:
         if slide.unusable_reason:
-            raise SlideError(f"{path}: {slide.unusable_reason}.")
+            raise SlideError(as_problem(slide.unusable_reason).at(path).followed_by("."))
         return SlideCanvas(slide, 1).read(0, 0, slide.width, slide.height)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import openslide
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.pathology.slides.base import (
     OpenRequest,
     Slide,
@@ -87,8 +87,11 @@ def _open(request: OpenRequest) -> openslide.OpenSlide:
     if tuple(int(part) for part in version.partition("+")[0].split(".")[:3]) < OLDEST_LIBRARY:
         oldest = ".".join(map(str, OLDEST_LIBRARY))
         raise SlideError(
-            f"{request.path}: needs OpenSlide {oldest} or later, and {version} is loaded. "
-            "Run: pip install --upgrade openslide-bin"
+            Problem(
+                request.path,
+                f"needs OpenSlide {oldest} or later, and {version} is loaded. Run: pip install --upgrade openslide-bin",
+                kind="old OpenSlide",
+            )
         )
     try:
         return request.resources.enter_context(openslide.OpenSlide(request.path))

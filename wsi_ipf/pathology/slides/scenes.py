@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Message, Problem, SlideError, TileOption
 from wsi_ipf.pathology.slides.base import (
     Box,
     Level,
@@ -89,7 +89,7 @@ def assemble_slide(members: Sequence[ImageSeries], request: OpenRequest) -> Slid
     named = {member.number: meaning for member, meaning in zip(members, meant, strict=True)}
     scenes = _without_photos(_without_reductions(_not_named_as_photos(members, named)))
     if not scenes:
-        raise SlideError(f"{request.path}: holds only a label or macro image. Export the scanned tissue.")
+        raise SlideError(Problem(request.path, "holds only a label or macro image.", "Export the scanned tissue."))
     if request.scene is not None and request.scene not in scenes:
         raise missing_scene_error(request.path, request.scene, scenes)
     if len(scenes) == 1:
@@ -217,19 +217,32 @@ def _share_pixel_size(scenes: Mapping[int, Slide]) -> bool:
     return math.isclose(min(sizes), max(sizes), rel_tol=0.005)
 
 
-def _why_unusable(scenes: Mapping[int, Slide], doubtful: Sequence[int]) -> str | None:
-    choose = "with a row for each in the table's `scene` column, or with --scene"
+def _why_unusable(scenes: Mapping[int, Slide], doubtful: Sequence[int]) -> Message | None:
+    choose = ("with a row for each in the table's `scene` column", TileOption("scene", conjunction=", or with "))
     usable = ", ".join(str(number) for number, image in scenes.items() if not image.unusable_reason)
     for number, image in scenes.items():
         if image.unusable_reason:
             reason = f"in scene {number}, {image.unusable_reason}"
-            return f"{reason}. Choose among the other scenes ({usable}) {choose}" if usable else reason
+            if not usable:
+                return reason
+            remedy = (f"Choose among the other scenes ({usable}) ", *choose)
+            return Problem(None, f"{reason}.", remedy, kind=f"unusable scene: {image.unusable_reason}")
     if not _share_pixel_size(scenes):
         sizes = ", ".join(f"scene {number}: {image.mpp or 'none'}" for number, image in scenes.items())
-        return f"its scenes differ in pixel size ({sizes}). Choose them one by one {choose}"
+        return Problem(
+            None,
+            f"its scenes differ in pixel size ({sizes}).",
+            ("Choose them one by one ", *choose),
+            kind="scenes of different pixel sizes",
+        )
     if doubtful:
         sizes = ", ".join(f"scene {number}: {image.width} x {image.height} px" for number, image in scenes.items())
-        return f"nothing tells whether its images are tissue or a label ({sizes}). Choose the tissue {choose}"
+        return Problem(
+            None,
+            f"nothing tells whether its images are tissue or a label ({sizes}).",
+            ("Choose the tissue ", *choose),
+            kind="tissue or label",
+        )
     return None
 
 

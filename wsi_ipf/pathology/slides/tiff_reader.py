@@ -10,7 +10,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.pathology.slides import metadata, openslide_reader, scenes
 from wsi_ipf.pathology.slides.base import (
     Level,
@@ -46,7 +46,7 @@ def load(request: OpenRequest) -> Slide:
         or openslide_reader.detect_vendor(request.path) not in UNSTITCHED_VENDORS
     ):
         if any(channel.is_fluorescent for channel in channels):
-            raise SlideError(f"{request.path}: {not_brightfield_message('a fluorescence channel')}.")
+            raise SlideError(Problem(request.path, f"{not_brightfield_message('a fluorescence channel')}."))
         return _through_libraries(request, tiff)
     file = SharedFile(request.path, request.resources)
     if tiff.is_ome and tiff.series[0].kind == "ome":

@@ -13,7 +13,7 @@ import shapely
 
 from wsi_ipf.core.arrays import Floats, Ints, Mask, Pixels
 from wsi_ipf.core.digests import pixel_digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, not_brightfield_message
 from wsi_ipf.pathology.slides.canvas import BLOCK_PX, SlideCanvas, resample_window
@@ -127,7 +127,9 @@ class Tiler:
         self.settings, self.workers = settings, workers
         stride = max(1, round(cell_px * (1 - settings.overlap)))
         if (slide.width // stride) * (slide.height // stride) > MAX_CELLS:
-            raise SlideError(f"{slide.path}: would have over {MAX_CELLS:,} cells. Use larger patches or less overlap.")
+            raise SlideError(
+                Problem(slide.path, f"would have over {MAX_CELLS:,} cells.", "Use larger patches or less overlap.")
+            )
         grid = PatchGrid.from_bounds(slide.image_bounds, cell_px, stride)
         self.canvas = SlideCanvas(slide, cell_px / settings.size)
 
@@ -225,7 +227,7 @@ def _find_tissue_in_each(images: Sequence[Box], overview: Pixels, downsample: fl
 def _require_light_background(slide: Slide, overview: Pixels, downsample: float) -> None:
     for image in slide.image_bounds:
         if _glows_in_the_dark(overview[_part_of_overview(image, downsample)]):
-            raise SlideError(f"{slide.path}: {not_brightfield_message('signal on a dark background')}.")
+            raise SlideError(Problem(slide.path, f"{not_brightfield_message('signal on a dark background')}."))
 
 
 def _glows_in_the_dark(overview: Pixels) -> bool:

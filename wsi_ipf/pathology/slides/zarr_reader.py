@@ -11,7 +11,7 @@ import zarr
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Mask, Pixels
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.pathology.slides import colour, metadata, scenes
 from wsi_ipf.pathology.slides.base import (
     MICRONS_PER_UNIT,
@@ -175,4 +175,4 @@ def _attributes(group: Any) -> Any:
 
 
 def _not_ome_zarr(path: Path) -> SlideError:
-    return SlideError(f"{path}: is not an OME-Zarr image of version 0.4 or later. Convert it to one.")
+    return SlideError(Problem(path, "is not an OME-Zarr image of version 0.4 or later.", "Convert it to one."))

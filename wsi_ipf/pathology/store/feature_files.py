@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Ints
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.core.files import atomic_write
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.workflow.artifacts import Record
@@ -107,7 +107,9 @@ class FeatureFile:
         with _open_hdf5(path) as file:
             dataset = next((name for name in ("features", "feats") if name in file), None)
             if not dataset:
-                raise SlideError(f"{path}: has no `features` or `feats`. Give the folder of features, not of patches.")
+                raise SlideError(
+                    Problem(path, "has no `features` or `feats`.", "Give the folder of features, not of patches.")
+                )
             width = _width(path, file, dataset)
             origin = (
                 FeatureProvenance.model_validate_json(file.attrs[OWN_ATTRIBUTE])
@@ -115,7 +117,9 @@ class FeatureFile:
                 else None
             )
             if origin and origin.space.width != width:
-                raise SlideError(f"{path}: its features were changed. Delete its attribute `{OWN_ATTRIBUTE}`.")
+                raise SlideError(
+                    Problem(path, "its features were changed.", f"Delete its attribute `{OWN_ATTRIBUTE}`.")
+                )
             if dataset == "feats":
                 space, unit = _of_stamp(file, width)
                 return cls(path, dataset, origin.space if origin else space, unit, origin=origin)
@@ -140,7 +144,7 @@ class FeatureFile:
             features = file[self.dataset].astype(np.float32)[:].reshape(-1, self.space.width)
             coordinates = file["coords"].astype(np.float64)[:].reshape(-1, 2) if "coords" in file else None
         if not np.isfinite(features).all() or (coordinates is not None and not np.isfinite(coordinates).all()):
-            raise SlideError(f"{self.path}: holds values that are not numbers. Extract its features again.")
+            raise SlideError(Problem(self.path, "holds values that are not numbers.", "Extract its features again."))
         if coordinates is None:
             return features, None
         order = np.lexsort(coordinates.T)
@@ -156,19 +160,44 @@ def _open_hdf5(path: Path) -> Iterator["h5py.File"]:
             yield file
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise SlideError(f"{path}: cannot be read as a file of features ({cause}). Extract it again.") from error
+        raise SlideError(
+            Problem(
+                path,
+                f"cannot be read as a file of features ({cause}).",
+                "Extract it again.",
+                kind="damaged feature file",
+            )
+        ) from error
 
 
 def _width(path: Path, file: "h5py.File", dataset: str) -> int:
     shape = file[dataset].shape
     if len(shape) < 2 or any(side != 1 for side in shape[:-2]):
-        raise SlideError(f"{path}: its `{dataset}` has the shape {shape}. Give patches' features, a row for each.")
+        raise SlideError(
+            Problem(
+                path,
+                f"its `{dataset}` has the shape {shape}.",
+                "Give patches' features, a row for each.",
+                kind="wrong feature shape",
+            )
+        )
     if not 0 < math.prod(shape) <= MAX_VALUES:
-        raise SlideError(f"{path}: has {math.prod(shape):,} values, and needs from 1 to {MAX_VALUES:,}. Check it.")
+        raise SlideError(
+            Problem(
+                path,
+                f"has {math.prod(shape):,} values, and needs from 1 to {MAX_VALUES:,}.",
+                "Check it.",
+                kind="wrong number of features",
+            )
+        )
     if "coords" in file and (file["coords"].shape[-1], file["coords"].size) != (2, 2 * shape[-2]):
         raise SlideError(
-            f"{path}: has {pluralise(shape[-2], 'row')} of features, and `coords` of the shape {file['coords'].shape}. "
-            "Extract it again."
+            Problem(
+                path,
+                f"has {pluralise(shape[-2], 'row')} of features, and `coords` of the shape {file['coords'].shape}.",
+                "Extract it again.",
+                kind="mismatched coords",
+            )
         )
     return shape[-1]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from wsi_ipf.core.arrays import Floats, Ints, Pixels
 from wsi_ipf.core.digests import digest, pixel_digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.cohort.sources import FINGERPRINT_OVERVIEW_PX, MAX_SLIDE_SIDE_PX, slide_fingerprints
 from wsi_ipf.pathology.slides.base import WHITE, Slide
@@ -56,7 +56,7 @@ def write_feature_part(folder: Path, source: FeatureSource, workers: ThreadPool)
         facts |= write_overviews(folder, survey)
         lineage = replace(lineage, fingerprints=lineage.fingerprints | fingerprints)
     elif source.regions is not None:
-        raise SlideError(f"{source.file.path}: has no coordinates to lay its regions on. Empty `roi`.")
+        raise SlideError(Problem(source.file.path, "has no coordinates to lay its regions on.", "Empty `roi`."))
     kept = statuses == CellStatus.KEPT
     np.save(folder / FEATURES_FILE, features[kept])
     unknown = [None] * int(kept.sum())
@@ -113,7 +113,9 @@ def _grid(source: FeatureSource, coordinates: Floats | None) -> PatchGrid | None
         return None
     if max(abs(coordinates).max(), size) > MAX_SLIDE_SIDE_PX:
         raise SlideError(
-            f"{file.path}: its coordinates are over the limit of {MAX_SLIDE_SIDE_PX:,} pixels. Check the file."
+            Problem(
+                file.path, f"its coordinates are over the limit of {MAX_SLIDE_SIDE_PX:,} pixels.", "Check the file."
+            )
         )
     x, y = np.rint(coordinates).astype(np.int64).T
     return PatchGrid(x, y, size)
@@ -164,8 +166,12 @@ def _require_inside(source: FeatureSource, grid: PatchGrid, slide: Slide) -> Non
     outside = (np.minimum(grid.x, grid.y) <= -grid.size) | (grid.x >= slide.width) | (grid.y >= slide.height)
     if outside.any():
         raise SlideError(
-            f"{source.file.path}: has patches outside {source.row.path}, which is {slide.width} x {slide.height} px. "
-            "Check that it is this slide's file, and the slide's pixel size."
+            Problem(
+                source.file.path,
+                f"has patches outside {source.row.path}, which is {slide.width} x {slide.height} px.",
+                "Check that it is this slide's file, and the slide's pixel size.",
+                kind="patches outside the slide",
+            )
         )
 
 
@@ -190,14 +196,26 @@ def _require_on_tissue(
     # A file that kept every cell of its slide, glass and all, is on tissue as often as chance has it.
     if (as_given := share_on_tissue(1)) > 2 / 3:
         return
-    problem = f"{source.file.path}: {1 - as_given:.0%} of its patches lie on the glass of {source.row.path}"
+    cause = f"{1 - as_given:.0%} of its patches lie on the glass of {source.row.path}"
     if factor := next((factor for factor in LEVEL_DOWNSAMPLES if share_on_tissue(factor) >= 0.9), None):
         raise SlideError(
-            f"{problem}, and they fit its tissue at {factor} times their coordinates. Those seem to be of a smaller "
-            "pyramid level. Give `coords` in level-0 pixels, or check the slide's pixel size."
+            Problem(
+                source.file.path,
+                f"{cause}, and they fit its tissue at {factor} times their coordinates.",
+                "Those seem to be of a smaller pyramid level. Give `coords` in level-0 pixels, or check the "
+                "slide's pixel size.",
+                kind="coordinates of another level",
+            )
         )
     if as_given < stained.mean() / 2:
-        raise SlideError(f"{problem}. Check that it is this slide's file, and that its `coords` are of level 0.")
+        raise SlideError(
+            Problem(
+                source.file.path,
+                f"{cause}.",
+                "Check that it is this slide's file, and that its `coords` are of level 0.",
+                kind="patches on the glass",
+            )
+        )
 
 
 def _footprint(grid: PatchGrid, width: int, height: int) -> tuple[Pixels, float]:

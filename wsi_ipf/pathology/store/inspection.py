@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from wsi_ipf.core.digests import pixel_digest, sampled_file_digest
-from wsi_ipf.core.errors import InputError, SlideError
+from wsi_ipf.core.errors import InputError, Problem, SlideError, as_problem
 from wsi_ipf.core.files import fit_file_name
 from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.progress import pluralise
@@ -53,7 +53,11 @@ def inspect_images(
     if mpp:
         inspection.notices += _use_of_mpp(mpp, inspection.sources, len(unscaled))
     inspection.notices += [
-        f"{source.row.path}: using the table's {source.mpp} µm per pixel; the slide records {source.recorded_mpp}."
+        Problem(
+            source.row.path,
+            f"using the table's {source.mpp} µm per pixel; the slide records {source.recorded_mpp}.",
+            kind="pixel size overridden",
+        )
         for source in inspection.sources
         if source.mpp and source.recorded_mpp and not is_same_scale(source.mpp, source.recorded_mpp)
     ]
@@ -144,16 +148,27 @@ class FeatureFolder:
             return found[0]
         if found:
             raise SlideError(
-                f"{row.place}: {found[0]} and {found[1]} could both be its features. Give --features the one folder."
+                row.problem(
+                    f"{found[0]} and {found[1]} could both be its features.",
+                    "Give --features the one folder.",
+                    kind="two feature files",
+                )
             )
         if namesake := next(chain.from_iterable(named), None):
             raise SlideError(
-                f"{row.place}: {self.path} has no file for {row.path.parent.name}/{row.path.name}, as "
-                f"{namesake.relative_to(self.path)} may be another slide's. "
-                f"Extract it, or name its file {names[0]}{FEATURE_SUFFIX}."
+                row.problem(
+                    f"{self.path} has no file for {row.path.parent.name}/{row.path.name}, as "
+                    f"{namesake.relative_to(self.path)} may be another slide's.",
+                    f"Extract it, or name its file {names[0]}{FEATURE_SUFFIX}.",
+                    kind="feature file of a namesake",
+                )
             )
         raise SlideError(
-            f"{row.place}: {self.path} has no {row.path.stem}{FEATURE_SUFFIX}. Extract it, or check its name."
+            row.problem(
+                f"{self.path} has no {row.path.stem}{FEATURE_SUFFIX}.",
+                "Extract it, or check its name.",
+                kind="missing feature file",
+            )
         )
 
 
@@ -176,7 +191,7 @@ def inspect_feature_files(
             names_its_file = is_feature_file(row.path) and row.path.exists()
             by_file[listed.find_file(row) if listed and not names_its_file else row.path].append(row)
         except SlideError as error:
-            inspection.failed.append(ImageFailure(row, str(error), [folder] if folder else []))
+            inspection.failed.append(ImageFailure(row, as_problem(error), [folder] if folder else []))
     for path, sharing in by_file.items():
         try:
             file = FeatureFile.open(path)
@@ -185,7 +200,7 @@ def inspect_feature_files(
                 sources.append(_source(row, file, slide, mpp))
         except SlideError as error:
             named = [path, *(row.path for row in sharing[:2])]
-            inspection.failed += [ImageFailure(row, str(error), named) for row in sharing]
+            inspection.failed += [ImageFailure(row, as_problem(error), named) for row in sharing]
     inspection.sources += sources
     # A case's ready-made patches are now one row, which follows its table as the others do.
     inspection.rows = list(dict.fromkeys([*rows, *(source.row for source in sources)]))
@@ -202,14 +217,23 @@ def _rows_of(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow
     if not (file.origin and file.origin.pictures) or any(is_feature_file(row.path) for row in rows):
         if len({row.image for row in rows}) > 1:
             raise SlideError(
-                f"{file.path}: would serve both {rows[0].path} and {rows[1].path}. Name each one's file with its "
-                f"folder, as in {qualified_feature_stem(rows[0].path, rows[0].scene)}{FEATURE_SUFFIX}."
+                Problem(
+                    file.path,
+                    f"would serve both {rows[0].path} and {rows[1].path}.",
+                    "Name each one's file with its folder, as in "
+                    f"{qualified_feature_stem(rows[0].path, rows[0].scene)}{FEATURE_SUFFIX}.",
+                    kind="shared feature file",
+                )
             )
         return rows
     if len({row.case for row in rows}) > 1 or sorted(row.path.name for row in rows) != sorted(file.origin.pictures):
         raise SlideError(
-            f"{file.path}: holds the features of other patches than those listed for case {rows[0].case}. "
-            "Run `wsi-ipf features` on this table."
+            Problem(
+                file.path,
+                f"holds the features of other patches than those listed for case {rows[0].case}.",
+                "Run `wsi-ipf features` on this table.",
+                kind="features of other patches",
+            )
         )
     return [replace(rows[0], path=file.path)]
 
@@ -222,18 +246,32 @@ def _slide_at_hand(
     # Nothing is cut, so any width in pixels will do, and it needs no pixel size.
     found = inspect_rows([row], settings.model_copy(update={"patch_px": 4}), workers)
     inspection.classes |= found.classes
-    if found.failures and row.roi:
-        raise SlideError(found.failures[0])
-    inspection.notices += [f"{failure} Its features are used without it." for failure in found.failures]
+    if found.problems and row.roi:
+        raise SlideError(found.problems[0])
+    inspection.notices += [problem.followed_by(" Its features are used without it.") for problem in found.problems]
     return next(iter(found.sources), None)
 
 
 def _source(row: CohortRow, file: FeatureFile, slide: InspectedImage | None, mpp: float | None) -> FeatureSource:
     origin = file.origin
     if origin and slide and not set(slide.digests) <= set(origin.lineage.get("sources", ())):
-        raise SlideError(f"{file.path}: was made from another slide than {row.path}. Run `wsi-ipf features` again.")
+        raise SlideError(
+            Problem(
+                file.path,
+                f"was made from another slide than {row.path}.",
+                "Run `wsi-ipf features` again.",
+                kind="features of another slide",
+            )
+        )
     if row.roi and not slide and not (origin and origin.in_regions):
-        raise SlideError(f"{row.path}: is needed to place the regions of {row.roi}. Provide it, or empty `roi`.")
+        raise SlideError(
+            Problem(
+                row.path,
+                f"is needed to place the regions of {row.roi}.",
+                "Provide it, or empty `roi`.",
+                kind="slide needed for regions",
+            )
+        )
     return FeatureSource(
         row,
         (sampled_file_digest(file.path), *(slide.digests if slide else ())),
@@ -246,13 +284,21 @@ def _source(row: CohortRow, file: FeatureFile, slide: InspectedImage | None, mpp
     )
 
 
-def feature_space_problems(sources: Iterable[InspectedImage], expected: FeatureSpace | None = None) -> list[str]:
+def feature_space_problems(sources: Iterable[InspectedImage], expected: FeatureSpace | None = None) -> list[Problem]:
     """Files whose features cannot be compared with a model's, or else with those of the files before them."""
     whose, problems = "the model's features" if expected else "", []
     for file in (source.file for source in sources if isinstance(source, FeatureSource)):
         expected, whose = expected or file.space, whose or str(file.path)
         if difference := file.space.describe_difference(expected):
-            problems.append(f"{file.path} has {difference} like {whose}; extract all features alike")
+            problems.append(
+                Problem(
+                    file.path,
+                    f"{file.path} has {difference} like {whose}",
+                    "extract all features alike",
+                    kind="unlike features",
+                    inline=True,
+                )
+            )
         else:
             expected = expected.fill_missing_from(file.space)
     return problems

@@ -15,7 +15,7 @@ from torch import Tensor
 from classify.training import BalancedSampler
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import sampled_file_digest
-from wsi_ipf.core.errors import InputError, SlideError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, SlideError, raise_if_problems
 from wsi_ipf.core.threads import ThreadPool, available_cores
 from wsi_ipf.pathology.cohort.sources import content_digests
 from wsi_ipf.pathology.slides.base import Box, Slide
@@ -167,9 +167,9 @@ def iter_tiled_batches(view: View, size: int, tiles: int, compute: ComputeConfig
     return (images.to(compute.device) for images in batch_patches(read_high_resolution(view, side), compute))
 
 
-def high_resolution_problems(view: View, side: int) -> list[str]:
+def high_resolution_problems(view: View, side: int) -> list[Message]:
     """Why some patches cannot be had at this many pixels. It opens no slide, so it can be asked before long work."""
-    problems = []
+    problems: list[Message] = []
     for entry, cells in _cells_by_slide(view) if view.size < side else ():
         if entry.kind != "slide":
             problems.append(
@@ -177,12 +177,23 @@ def high_resolution_problems(view: View, side: int) -> list[str]:
             )
         elif not Path(entry.path or "").exists():
             problems.append(
-                f"{entry.path} is no longer there. {WHY_SLIDES_ARE_READ}; give the slide in place of its store"
+                Problem(
+                    entry.path,
+                    f"{entry.path} is no longer there. {WHY_SLIDES_ARE_READ}",
+                    "give the slide in place of its store",
+                    kind="slide is gone",
+                    inline=True,
+                )
             )
         elif cells[0].width * MAX_UPSAMPLING < side:
             problems.append(
-                f"{entry.path} has only {cells[0].width} px across a patch, and the model takes {side}; "
-                "check its pixel size, or choose a backbone that needs less detail"
+                Problem(
+                    entry.path,
+                    f"{entry.path} has only {cells[0].width} px across a patch, and the model takes {side}",
+                    "check its pixel size, or choose a backbone that needs less detail",
+                    kind="too few pixels",
+                    inline=True,
+                )
             )
     return list(dict.fromkeys(problems))
 
@@ -201,7 +212,11 @@ def open_source_slide(view: View, entry: Entry) -> Iterator[Slide]:
     path = Path(entry.path or "")
     with open_slide(path, entry.scene, view.tiling.czi_colour) as slide:
         if not set(content_digests(slide, sampled_file_digest(path))) <= set(entry.sources):
-            raise SlideError(f"{path}: has changed since it was tiled into {view.path}. Tile it again.")
+            raise SlideError(
+                Problem(
+                    path, f"has changed since it was tiled into {view.path}.", "Tile it again.", kind="changed slide"
+                )
+            )
         yield slide
 
 

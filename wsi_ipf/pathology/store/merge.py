@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem, TileOption
 from wsi_ipf.core.names import canonical_name, fold_case, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection
@@ -130,7 +130,7 @@ class EntryMerger:
 def _unread(failure: ImageFailure) -> Entry:
     """Pages that show it are sent on, so its reason names no folder."""
     row, (path, scene) = failure.row, failure.row.image
-    reason, files = _printable(failure.message), filter(None, (row.path, row.roi, *failure.related_paths))
+    reason, files = _printable(str(failure.problem)), filter(None, (row.path, row.roi, *failure.related_paths))
     folders = {_printable(f"{spelled.parent}{os.sep}") for file in files for spelled in (file, file.resolve())}
     for folder in sorted(folders, key=len, reverse=True):
         reason = reason.replace(folder, "")
@@ -155,8 +155,15 @@ def _updated(known: Entry, entry: Entry) -> Entry:
         raise InputError(f"{entry.path}: is in the store inside regions. Give them again, or choose another -o.")
     if (known.kind, entry.kind) == ("slide", "patch"):
         raise InputError(
-            f"{entry.path}: is in the store as a slide, and would now be shrunk to one patch. "
-            "Give its pixel size again, with --mpp or a table's `mpp` column, or choose another -o."
+            Problem(
+                entry.path,
+                "is in the store as a slide, and would now be shrunk to one patch.",
+                (
+                    "Give its pixel size again, with ",
+                    TileOption("mpp"),
+                    " or a table's `mpp` column, or choose another -o.",
+                ),
+            )
         )
     if known.from_table and not entry.from_table:
         whose = known
@@ -207,11 +214,17 @@ def _listed(entries: Sequence[Entry]) -> str:
     return names if len(entries) <= MAX_NAMED else f"{pluralise(len(entries), 'image')}, first {names}"
 
 
-def shared_image_problems(entries: Sequence[Entry]) -> list[str]:
+def shared_image_problems(entries: Sequence[Entry]) -> list[Problem]:
     owners: dict[str, Entry] = {}
     return list(
         dict.fromkeys(
-            f"{first.path} and {entry.path} are the same image, under cases {first.case} and {entry.case}; keep one"
+            Problem(
+                entry.path,
+                f"{first.path} and {entry.path} are the same image, under cases {first.case} and {entry.case}",
+                "keep one",
+                kind="image under two cases",
+                inline=True,
+            )
             for entry in entries
             if entry.label
             for content in entry.sources

@@ -11,9 +11,8 @@ from typing import Any
 from pydantic import RootModel, ValidationError
 
 from wsi_ipf.core.digests import digest
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, TileOption, group_messages, raise_if_problems
 from wsi_ipf.core.files import write_json
-from wsi_ipf.core.listing import format_messages, group_messages
 from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import case_problems
@@ -22,7 +21,7 @@ from wsi_ipf.pathology.cohort.sources import (
     ImageFailure,
     Inspection,
     duplicate_image_problems,
-    failure_messages,
+    failure_problems,
     roi_class_problems,
 )
 from wsi_ipf.pathology.slides.settings import TileSettings
@@ -69,8 +68,23 @@ class TilingRequest:
 @dataclass(frozen=True)
 class Tiled:
     store: Store
-    failures: list[str]  # a message for each image that could not be read
-    empty: list[str]  # a message for each slide that gave no patch
+    read_problems: list[Problem]
+    empty_problems: list[Problem]
+
+    @property
+    def failures(self) -> list[str]:
+        """A message for each image that could not be read."""
+        return [str(problem) for problem in self.read_problems]
+
+    @property
+    def empty(self) -> list[str]:
+        """A message for each slide that gave no patch."""
+        return [str(problem) for problem in self.empty_problems]
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The problems of all the images that gave no patch, for either reason."""
+        return self.read_problems + self.empty_problems
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,9 @@ def tile(
 def resolve_tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
     if given.get("patch_um") is not None:
         if given.get("patch_px") is not None:
-            raise InputError("Give --patch-um or --patch-px, not both.")
+            raise InputError(
+                Problem(None, ("Give ", TileOption("patch_um"), " or ", TileOption("patch_px"), ", not both."))
+            )
         base = base | {"patch_px": None}
     return TileSettings.resolve(base, given)
 
@@ -147,7 +163,9 @@ def claim_store(path: Path, order: TilingRequest) -> AbstractContextManager[None
     """`draft_store` and `commit_store` need it."""
     sources = order.inspection.sources
     if not sources and not order.stores:
-        raise InputError(format_messages(*order.inspection.failures) or "There is nothing to tile. Name a slide.")
+        if order.inspection.problems:
+            raise InputError(*order.inspection.problems)
+        raise InputError("There is nothing to tile. Name a slide.")
     if any(source.row.path.resolve().is_relative_to(path.resolve()) for source in sources):
         raise InputError(f"{path}: holds the slides, and a store needs a folder of its own. Choose another -o.")
     return claim_folder(path, STORE_KIND, (PARTS_FOLDER, PATCH_TABLE, QUALITY_PAGE))
@@ -163,11 +181,11 @@ def draft_store(path: Path, order: TilingRequest, reporter: Reporter) -> StoreDr
     _require_alike(order, before, merger.carried_over, merged)
 
     arrived, failed = _arrivals(path, order, merged, reporter)
-    failures = failure_messages(failed)
+    failures = failure_problems(failed)
     entries, notices = merger.merge(arrived.entries)
     cut_now = {entry.image for entry in arrived.entries}
     if differing_tile_settings(before.tiling, settings, [entry for entry in entries if entry.image not in cut_now]):
-        raise InputError(format_messages(*failures, f"{path} is left as it was."))
+        raise InputError(*failures, f"{path} is left as it was.")
     raise_if_problems(case_problems(entries) + shared_image_problems(entries), f"{path}, with the new input,")
     for notice in notices:
         reporter.say(notice)
@@ -177,7 +195,7 @@ def draft_store(path: Path, order: TilingRequest, reporter: Reporter) -> StoreDr
     unread = merger.list_unread(earlier, failed, entries)
     store = Store(path, settings.size, entries, inherited, tiling=_as_cut(settings, entries), unread=unread)
     assign_store_key(store, before, order.key_file)
-    tiled = Tiled(store, failures, store.no_patch_messages(arrived.entries))
+    tiled = Tiled(store, failures, store.no_patch_problems(arrived.entries))
     manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
     replaces_content = bool(before.entries) and before.key != store.key
     return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
@@ -189,7 +207,7 @@ def _require_alike(order: TilingRequest, before: Store, carried: Sequence[Entry]
     if names := differing_tile_settings(before.tiling, order.settings, carried):
         earlier = format_tile_settings(before.tiling, names)
         cause = f"{before.path}: holds other images, cut with other settings ({earlier})."
-        raise InputError(format_messages(*inspection.failures, f"{cause} Name them too, or choose another -o."))
+        raise InputError(*inspection.problems, f"{cause} Name them too, or choose another -o.")
     for other in merged:
         if names := differing_tile_settings(other.tiling, order.settings, other.entries):
             raise InputError(
@@ -220,7 +238,7 @@ def _arrivals(
         entries += other.entries
         inherited |= other.inherited
     if not entries and not order.stores:
-        raise InputError(format_messages(*failure_messages(failed)))
+        raise InputError(*failure_problems(failed))
     return Store(path, settings.size, entries, inherited), failed
 
 
@@ -288,7 +306,7 @@ def draft_linked_store(
     assign_store_key(store, before, key_file)
     manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
     replaces_content = bool(before.entries) and before.key != store.key
-    tiled = Tiled(store, [], store.no_patch_messages(entries))
+    tiled = Tiled(store, [], store.no_patch_problems(entries))
     return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum
 
+from wsi_ipf.core.errors import Message, Problem, TileOption
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.cohort.sources import InspectedImage
@@ -21,19 +22,23 @@ class ScaleKind(Enum):
     UNSCALED_PATCH = "ready-made, of no known scale"
 
 
-def training_problems(view: View) -> list[str]:
+def training_problems(view: View) -> list[Message]:
     """Differences in how slides were cut, which a network could learn in place of the disease."""
     problems = mixed_scale_problems(view.entries)
     if {True, False} <= {entry.in_regions for entry in view.entries}:
         problems.append("only some slides were cut inside regions; give regions for all or for none")
     if view.patch_um is None and (widths := [entry.patch_um for entry in view.entries if entry.patch_um]):
         problems.append(
-            f"its patches are from {min(widths)} to {max(widths)} µm wide; cut them to one width with --patch-um"
+            Problem(
+                None,
+                f"its patches are from {min(widths)} to {max(widths)} µm wide",
+                ("cut them to one width with ", TileOption("patch_um")),
+            )
         )
     return problems + _unlike_feature_files(view)
 
 
-def _unlike_feature_files(view: View) -> list[str]:
+def _unlike_feature_files(view: View) -> list[Message]:
     """CLAM's files state no scale, but the slides' pixel sizes show one cut at 20x beside another at 40x."""
     widths = {}
     for entry in view.entries:
@@ -45,7 +50,7 @@ def _unlike_feature_files(view: View) -> list[str]:
     return [f"its patches are {narrow} and {wide}; extract all features at one scale, or check the pixel sizes"]
 
 
-def pretraining_problems(view: View, real_um: float | None) -> list[str]:
+def pretraining_problems(view: View, real_um: float | None) -> list[Message]:
     """For a store that is learned before real patches of this width."""
     problems = training_problems(view) + oversized_problems(view)
     alike = is_same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
@@ -55,7 +60,7 @@ def pretraining_problems(view: View, real_um: float | None) -> list[str]:
     return problems
 
 
-def oversized_problems(view: View) -> list[str]:
+def oversized_problems(view: View) -> list[Message]:
     """Return a problem if the view was sampled with `--size`. Where no pixel size is known, nothing else shows it."""
     generators = [view.part_metadata(entry).get("generator", {}) for entry in view.entries if entry.kind == "generated"]
     resolution = min((generator.get("resolution", view.size) for generator in generators), default=view.size)
@@ -67,7 +72,7 @@ def oversized_problems(view: View) -> list[str]:
     ]
 
 
-def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_made: bool = False) -> list[str]:
+def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_made: bool = False) -> list[Message]:
     """A problem if only some have a scale. `only_ready_made` lets slides that are cut by pixels differ."""
     names = defaultdict(list)
     for image in images:
@@ -80,8 +85,15 @@ def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_ma
         for scale, found in names.items()
     )
     return [
-        f"it mixes {kinds}, which a network would tell apart by their scale; "
-        "give the missing pixel sizes with --mpp or a table's `mpp` column, or keep these images apart"
+        Problem(
+            None,
+            f"it mixes {kinds}, which a network would tell apart by their scale",
+            (
+                "give the missing pixel sizes with ",
+                TileOption("mpp"),
+                " or a table's `mpp` column, or keep these images apart",
+            ),
+        )
     ]
 
 

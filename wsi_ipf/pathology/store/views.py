@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import case_digest_variants, digest
-from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import format_messages, join_names
+from wsi_ipf.core.errors import InputError, Problem, TileOption
+from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import preferred_spellings
 from wsi_ipf.core.tables import write_csv
 from wsi_ipf.pathology.slides.canvas import resize_pixels
@@ -48,11 +48,11 @@ from wsi_ipf.workflow.tasks import TaskResult
 if TYPE_CHECKING:
     from wsi_ipf.pathology.store.dataset import PatchDataset, Transform
 
-DROP_REASONS = {
-    "little_tissue": "had too little tissue for --min-tissue",
-    "outside_regions": "lay outside the regions",
-    "ink": "held ink or dirt",
-    "out_of_focus": "were out of focus by --min-focus",
+DROP_REASONS: dict[str, tuple[str | TileOption, ...]] = {
+    "little_tissue": ("had too little tissue for ", TileOption("min_tissue")),
+    "outside_regions": ("lay outside the regions",),
+    "ink": ("held ink or dirt",),
+    "out_of_focus": ("were out of focus by ", TileOption("min_focus")),
 }
 
 _HELD: WeakValueDictionary[int, Artifact] = WeakValueDictionary()  # by id
@@ -126,29 +126,32 @@ class Store:
 
     def require_patches(self) -> None:
         if not len(self):
-            raise InputError(format_messages(f"{self.path}: has no patches.", *self.no_patch_messages(self.entries)))
+            raise InputError(f"{self.path}: has no patches.", *self.no_patch_problems(self.entries))
 
-    def no_patch_messages(self, entries: Sequence[Entry]) -> list[str]:
-        """A message for each of these that gave no patch."""
-        return [
-            f"{self.no_patch_message(entry)} See {self.path / QUALITY_PAGE}." for entry in entries if not entry.count
-        ]
+    def no_patch_problems(self, entries: Sequence[Entry]) -> list[Problem]:
+        """Return a problem for each of these entries that gave no patch."""
+        remedy = f"See {self.path / QUALITY_PAGE}."
+        return [replace(self.no_patch_problem(entry), remedy=remedy) for entry in entries if not entry.count]
 
     @property
     def left_out(self) -> list[Entry]:
         """The images that could not be read or gave no patch, each with its `reason`."""
         empty = [entry for entry in self.entries if not entry.count]
-        reasons = [f"{Path(entry.path or entry.name).name}: {self._emptiness(entry)}" for entry in empty]
+        reasons = [
+            str(replace(self.no_patch_problem(entry), place=Path(entry.path or entry.name).name)) for entry in empty
+        ]
         return [*self.unread, *(replace(entry, reason=reason) for entry, reason in zip(empty, reasons, strict=True))]
 
-    def no_patch_message(self, entry: Entry) -> str:
-        return f"{entry.path}: {self._emptiness(entry)}"
-
-    def _emptiness(self, entry: Entry) -> str:
+    def no_patch_problem(self, entry: Entry) -> Problem:
+        """Return the problem of an entry that gave no patch. Those whose cells fell for the same reasons are alike."""
         cells = Counter(self.part_metadata(entry)["cells"])
-        causes = ", ".join(f"{cells[name]} {cause}" for name, cause in DROP_REASONS.items() if cells[name])
-        cause = f"Of its cells, {causes}" if causes else "It is narrower than one patch; check its pixel size"
-        return f"gave no patches. {cause}."
+        reasons = [name for name in DROP_REASONS if cells[name]]
+        if not reasons:
+            return Problem(entry.path, "gave no patches. It is narrower than one patch; check its pixel size.")
+        cause: list[str | TileOption] = ["gave no patches. Of its cells"]
+        for name in reasons:
+            cause += [f", {cells[name]} ", *DROP_REASONS[name]]
+        return Problem(entry.path, (*cause, "."), kind=f"no patches: {', '.join(reasons)}")
 
     def folder(self, entry: Entry) -> Path:
         return self.path / PARTS_FOLDER / entry.part

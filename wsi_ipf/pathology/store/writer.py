@@ -12,7 +12,7 @@ import numpy as np
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import digest, pixel_digest
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError, as_problem
 from wsi_ipf.core.files import file_size
 from wsi_ipf.core.progress import Reporter, pluralise
 from wsi_ipf.core.threads import ThreadPool
@@ -78,7 +78,7 @@ class PartWriter:
             # An exported patch is still that patch when it is given a pixel size.
             origin = self._origin(source.row.path, facts["image"]) if facts["image"] else {}
         except SlideError as error:
-            self.failed.append(ImageFailure(source.row, str(error)))
+            self.failed.append(ImageFailure(source.row, as_problem(error)))
             return []
         measured_um = source.mpp and round(source.mpp * source.cell_px, 3)
         patch_um = measured_um if self.settings.patch_px else self.settings.patch_um
@@ -93,10 +93,11 @@ class PartWriter:
         for source, image in zip(sources, facts["images"], strict=True):
             try:
                 if "failure" in image:
-                    raise SlideError(f"{source.row.path}{image['failure']}")
+                    read_image(source.row.path)  # a part keeps only the text, so this raises the whole problem again
+                    raise SlideError(str(source.row.path) + image["failure"])
                 origin = self._origin(source.row.path, image)
             except SlideError as error:
-                self.failed.append(ImageFailure(source.row, str(error)))
+                self.failed.append(ImageFailure(source.row, as_problem(error)))
                 continue
             contents = (*source.digests, image["pixels"])
             entries.append(_entry(source, "patch", key, image["index"], 1, sources=contents, **origin))
@@ -107,7 +108,7 @@ class PartWriter:
         try:
             facts = self._part(key, lambda folder: feature_parts.write_feature_part(folder, source, self.workers))
         except SlideError as error:
-            self.failed.append(ImageFailure(source.row, str(error)))
+            self.failed.append(ImageFailure(source.row, as_problem(error)))
             return []
         lineage, count, file = Lineage.from_json(facts["lineage"]), len(facts["patches"]["x"]), source.file
         self.inherited[lineage_name(lineage)] = lineage
@@ -165,7 +166,7 @@ class PartWriter:
             try:
                 original, text = read_image(source.row.path)
             except SlideError as error:
-                return None, None, {"failure": str(error).removeprefix(str(source.row.path))}
+                return None, None, {"failure": f": {replace(as_problem(error), place=None)}"}
             pixels = resize_pixels(original, size, size)
             patch = Patch(pixels, pixel_digest(pixels), tissue_fraction(pixels), focus_score(pixels))
             return patch, patch_fingerprint(original), _identity(original, text)
@@ -189,8 +190,11 @@ class PartWriter:
                 return known | {"inherited": origin.lineage}
         if image["marked"]:
             raise SlideError(
-                f"{path}: is synthetic, and the {SIDECAR_FILE} that says which cases shaped it is gone. "
-                "Put that file back in the image's folder or the one above."
+                Problem(
+                    path,
+                    f"is synthetic, and the {SIDECAR_FILE} that says which cases shaped it is gone.",
+                    "Put that file back in the image's folder or the one above.",
+                )
             )
         return {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, TileOption, raise_if_problems
 from wsi_ipf.core.names import canonical_name, preferred_spellings
 from wsi_ipf.core.tables import TABLE_SUFFIXES, MissingColumnError
 from wsi_ipf.core.threads import ThreadPool
@@ -73,11 +73,11 @@ class StoredCohort:
         return [_row(entry) for entry in self.entries]
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Message]:
         unlabelled = sorted({entry.case for entry in self.entries if not entry.label})
         remedy = "give --labels a table with a `case` and a `label` for each patient to use"
         lacking = [f"no label is given for {format_cases(unlabelled)}; {remedy}"] if unlabelled else []
-        return lacking + case_problems(self.entries)
+        return [*lacking, *case_problems(self.entries)]
 
     def require_cut_as(self, asked: TileSettings, mpp: float | None) -> None:
         """A setting may confirm how the store was cut, and cannot change that."""
@@ -88,7 +88,13 @@ class StoredCohort:
                 f"not {format_tile_settings(asked, names)}. Leave that setting out, or give the cohort table."
             )
         if mpp:
-            raise InputError(f"{self.store.path}: is cut already, so --mpp cannot apply. Give the cohort table.")
+            raise InputError(
+                Problem(
+                    self.store.path,
+                    ("is cut already, so ", TileOption("mpp"), " cannot apply."),
+                    "Give the cohort table.",
+                )
+            )
 
 
 def _row(entry: Entry) -> CohortRow:
@@ -216,7 +222,7 @@ class CheckedCohort:
             return any(entry.features for entry in self.stored.entries)
         return any(isinstance(source, FeatureSource) for source in self.inspection.sources)
 
-    def folds(self, rows: Sequence[CohortRow], recipe: Recipe) -> tuple[dict[str, str], list[str]]:
+    def folds(self, rows: Sequence[CohortRow], recipe: Recipe) -> tuple[dict[str, str], list[Message]]:
         placed = [row for row in rows if row.case and self.classes.includes(row.label)]
         classes = {row.case: self.classes.class_name(row.label) for row in placed}
         if recipe.site_folds:
@@ -252,12 +258,14 @@ def check_cohort(
     else:
         present = [row for row in rows if row.path.exists() and (not row.roi or row.roi.exists())]
         inspection = inspect_images(present, recipe.tiling, mpp, workers)
-        inspection.failed += [ImageFailure(row, message) for row in rows for message in missing_file_problems([row])]
+        inspection.failed += [ImageFailure(row, problem) for row in rows for problem in missing_file_problems([row])]
     cohort = CheckedCohort(rows, classes, inspection)
     problems += label_problems + duplicate_image_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
     problems += roi_class_problems(cohort.inspection, recipe.tiling) + mixed_scale_problems(cohort.inspection.sources)
-    if cohort.inspection.failures and not skip_failed:
-        problems += [f"{failure} (--skip-failed would leave it out.)" for failure in cohort.inspection.failures]
+    if cohort.inspection.problems and not skip_failed:
+        problems += [
+            problem.followed_by(" (--skip-failed would leave it out.)") for problem in cohort.inspection.problems
+        ]
     raise_if_problems(problems, table)
     return cohort
 

@@ -158,9 +158,9 @@ def explain_inherited_setting(first: FirstStudy | None, remedy: str) -> Iterator
     try:
         yield
     except InputError as error:
-        if not first:
-            raise
-        raise type(error)(f"{error}\nA second question keeps the settings of {first.path}. {remedy}") from error
+        if first:
+            error.postscript = f"A second question keeps the settings of {first.path}. {remedy}"
+        raise
 
 
 def with_absolute_path(backbone: str) -> str:

@@ -9,6 +9,7 @@ import shapely
 from shapely import affinity
 
 from wsi_ipf.core.arrays import Floats, Mask
+from wsi_ipf.core.errors import Problem, TileOption
 from wsi_ipf.core.listing import join_names
 
 Rectangle = tuple[int, int, int, int]  # x, y, width, height
@@ -79,8 +80,18 @@ def combine_annotations(
     if chosen.is_empty:
         names = sorted({name for region in drawn for name in region.classes})
         raise AnnotationError(
-            f"no area is left after choosing classes. Its classes are {join_names(map(repr, names))}. "
-            "Change --roi-include or --roi-exclude; Ignore* is excluded unless you include it."
+            Problem(
+                None,
+                f"no area is left after choosing classes. Its classes are {join_names(map(repr, names))}.",
+                (
+                    "Change ",
+                    TileOption("roi_include"),
+                    " or ",
+                    TileOption("roi_exclude"),
+                    "; Ignore* is excluded unless you include it.",
+                ),
+                kind="no area left",
+            )
         )
 
     # Clipping leaves lines and points where a shape only touches the edge.
@@ -88,7 +99,11 @@ def combine_annotations(
     polygons = list(parts[(shapely.area(parts) > 0) & _overlap(parts, shown)])
     if not polygons:
         raise AnnotationError(
-            "the chosen regions lie outside the scene or image. Check the `scene` column or --scene, and the classes."
+            Problem(
+                None,
+                "the chosen regions lie outside the scene or image.",
+                ("Check the `scene` column", TileOption("scene", conjunction=" or "), ", and the classes."),
+            )
         )
     return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)
 
@@ -106,8 +121,12 @@ def _refuse_strays(regions: Sequence[SlideAnnotation], slide: shapely.Geometry) 
     """One stray region shows that the file is for another slide, so the rest would select the wrong tissue."""
     if stray := next(compress(regions, ~_overlap([region.shape for region in regions], slide)), None):
         raise AnnotationError(
-            f"a region of class {stray.classes[0]!r} ({_extent(stray.shape)}) misses the slide "
-            f"({_extent(slide)}). Check that the file was drawn on this slide and scene, or delete that region."
+            Problem(
+                None,
+                f"a region of class {stray.classes[0]!r} ({_extent(stray.shape)}) misses the slide ({_extent(slide)}).",
+                "Check that the file was drawn on this slide and scene, or delete that region.",
+                kind="region off the slide",
+            )
         )
 
 
@@ -196,7 +215,14 @@ def rotate_shape(shape: shapely.Geometry, degrees: float) -> shapely.Geometry:
 
 
 def unknown_shape_error(kind: object) -> AnnotationError:
-    return AnnotationError(f"shape type {kind!r:.60} is not supported. Redraw it as a polygon, or delete it.")
+    return AnnotationError(
+        Problem(
+            None,
+            f"shape type {kind!r:.60} is not supported.",
+            "Redraw it as a polygon, or delete it.",
+            kind="unsupported shape",
+        )
+    )
 
 
 def _refuse_scribble(vertices: Floats) -> None:

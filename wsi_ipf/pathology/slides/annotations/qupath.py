@@ -8,6 +8,7 @@ from typing import Any
 
 import shapely
 
+from wsi_ipf.core.errors import Problem, TileOption
 from wsi_ipf.pathology.slides.annotations.geometry import (
     EXPORT_ADVICE,
     AnnotationError,
@@ -35,8 +36,16 @@ def qupath_image_bounds(frame: AnnotationFrame) -> Rectangle:
     """What QuPath opens: it makes an image of each scene."""
     if frame.scene is None and len(frame.scenes) > 1:
         raise AnnotationError(
-            f"QuPath regions belong to one scene, and the slide has {len(frame.scenes)}. "
-            "Name the scene they were drawn on in the `scene` column or with --scene."
+            Problem(
+                None,
+                f"QuPath regions belong to one scene, and the slide has {len(frame.scenes)}.",
+                (
+                    "Name the scene they were drawn on in the `scene` column",
+                    TileOption("scene", conjunction=" or with "),
+                    ".",
+                ),
+                kind="regions need a scene",
+            )
         )
     return frame.scene or (0, 0, frame.width, frame.height)
 
@@ -101,7 +110,14 @@ def _name_in_text(classification: str) -> str:
     except (ValueError, SyntaxError):
         names = []
     if not names:
-        raise AnnotationError(f"the classification {classification!r:.60} has no readable name. {EXPORT_ADVICE}")
+        raise AnnotationError(
+            Problem(
+                None,
+                f"the classification {classification!r:.60} has no readable name.",
+                EXPORT_ADVICE,
+                kind="unreadable classification",
+            )
+        )
     return ": ".join(names)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import shapely
 
-from wsi_ipf.core.errors import SlideError
+from wsi_ipf.core.errors import Problem, SlideError, TileOption, as_problem
 from wsi_ipf.core.files import TOO_DEEP, DocumentError, parse_json, parse_xml, read_document
 from wsi_ipf.pathology.slides.annotations import qupath, xml_formats
 from wsi_ipf.pathology.slides.annotations.geometry import (
@@ -58,8 +58,12 @@ def _read(path: Path, frame: AnnotationFrame) -> tuple[Iterable[SlideAnnotation]
     root = parse_xml(io.BytesIO(content))
     if root.tag not in PARSERS_BY_ROOT_TAG:
         raise AnnotationError(
-            f"XML that starts with <{root.tag}> is not from ASAP, HALO, ImageScope, NDP.view or ZEN. "
-            "Give a file from one of those, or GeoJSON from QuPath."
+            Problem(
+                None,
+                f"XML that starts with <{root.tag}> is not from ASAP, HALO, ImageScope, NDP.view or ZEN.",
+                "Give a file from one of those, or GeoJSON from QuPath.",
+                kind="unknown XML",
+            )
         )
     read = xml_formats.parse_halo if xml_formats.is_halo_xml(root) else PARSERS_BY_ROOT_TAG[root.tag]
     return read(root, frame), frame.scenes
@@ -79,9 +83,9 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except (AnnotationError, DocumentError) as error:
-        raise SlideError(f"{name}: {error}") from error
+        raise SlideError(as_problem(error).at(name)) from error
     except RecursionError:
-        raise SlideError(f"{name}: {TOO_DEEP}") from None
+        raise SlideError(Problem(name, TOO_DEEP)) from None
 
 
 def _content(path: Path) -> bytes:
@@ -91,5 +95,9 @@ def _content(path: Path) -> bytes:
             "Export the regions as one of those, uncompressed."
         )
     if not path.is_file():
-        raise AnnotationError("there is no such file. Check the `roi` column or --roi.")
+        raise AnnotationError(
+            Problem(
+                None, "there is no such file.", ("Check the `roi` column", TileOption("roi", conjunction=" or "), ".")
+            )
+        )
     return read_document(path)

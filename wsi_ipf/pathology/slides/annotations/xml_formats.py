@@ -7,6 +7,7 @@ import numpy as np
 import shapely
 
 from wsi_ipf.core.arrays import Floats
+from wsi_ipf.core.errors import Problem
 from wsi_ipf.pathology.slides.annotations.geometry import (
     EXPORT_ADVICE,
     AnnotationError,
@@ -194,7 +195,11 @@ def parse_ndpa(root: Element, frame: AnnotationFrame) -> Iterator[SlideAnnotatio
         ):
             continue
         if (unit := view.findtext("coordformat", "nanometers").strip()) != "nanometers":
-            raise AnnotationError(f"its coordinates are in {unit!r}, not nanometres. {EXPORT_ADVICE}")
+            raise AnnotationError(
+                Problem(
+                    None, f"its coordinates are in {unit!r}, not nanometres.", EXPORT_ADVICE, kind="wrong NDPA unit"
+                )
+            )
         classes = clean_class_names(view.findtext("title"))
         if kind == "circle":
             x, y = pixels([annotation])[0]
