@@ -1,4 +1,4 @@
-"""What released versions wrote opens whole."""
+"""Stores, generators, models and studies that earlier releases wrote still open, with no work to redo."""
 
 import json
 import shutil
@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import timm
+import torch
 from PIL import Image
 from safetensors.torch import save_file
 from sample_data import TINY_SETTINGS, read_rows, write_table
 
 import wsi_ipf
+from classify.backbones import Encoder
 from wsi_ipf.core.digests import case_digest, digest, sampled_file_digest
 from wsi_ipf.core.progress import SILENT
 from wsi_ipf.experiment.backbones import find_backbone
@@ -23,10 +25,70 @@ from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact, write_manifest
 
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def release_0_2(tmp_path):
+    """Unpack the folders that version 0.2.0 (commit 40f7797) wrote under /data/lab. Never write them again.
+
+    The cohort is four drawn slides of 18 patches in all, with outlines, age and sex. Each study has two folds and a
+    one-layer ViT of random weights; the settings files are in the archive.
+
+    - `study`: `run_study` on `slides/cohort.csv` with `settings.toml`. Its arms are frozen (primary), mil, colour,
+      count, real, gan, clinical and clinical+slide.
+    - `features`, `feature-study`: `extract_features`, and `run_study` on those files, with `features.toml`.
+    - `findings`: `study_findings` with `findings.toml`.
+    - `study-model.csv`, `findings-model.csv`: what `predict` and `predict_findings` gave for `new.svs`.
+    - `loaded-model.csv`: the probabilities that `load_model` gave for the patches of case c0.
+    - `zero-padded`: a `projected` generator from before periodic padding, with its store, sample and settings.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("release-0.2.0.zip"), tmp_path / "release-0.2.0")
+    return tmp_path / "release-0.2.0"
+
+
+def read_numbers(path, column):
+    return [float(row[column]) for row in read_rows(path)]
+
+
+def artifact_write_times(study):
+    """Return the name and modification time of each file that the study's tasks wrote.
+
+    Folder names and manifests are left out, because a rerun gives those of 0.1.0 their current keys.
+    """
+    files = [path for path in study.glob("work/*/*/**/*") if path.is_file() and path.name != "manifest.json"]
+    assert files
+    return sorted((path.name, path.stat().st_mtime_ns) for path in files)
+
+
+@pytest.mark.parametrize(
+    ("archive", "name", "table", "paths"),
+    [
+        ("released", "study", "patches/cohort.csv", {"config": "settings.toml"}),
+        ("release_0_2", "study", "slides/cohort.csv", {"config": "settings.toml"}),
+        ("release_0_2", "feature-study", "features/cohort.csv", {"config": "features.toml", "features": "features"}),
+    ],
+    ids=["0.1.0", "0.2.0", "0.2.0 feature files"],
+)
+def test_a_moved_study_reruns_with_nothing_pending(request, archive, name, table, paths):
+    folder = request.getfixturevalue(archive)
+    study = folder / name
+    options = {option: folder / path for option, path in paths.items()}
+    cases = read_rows(study / "cases.csv")
+    write_times = artifact_write_times(study)
+
+    assert wsi_ipf.plan_study(folder / table, study, **options).tasks == []
+    results = wsi_ipf.run_study(folder / table, study, **options)
+
+    assert artifact_write_times(study) == write_times
+    assert read_rows(study / "cases.csv") == cases
+    assert results.metrics["earlier_looks"] == 0
+
 
 def test_a_store_and_generator_of_format_1_open(released, tmp_path):
     view = wsi_ipf.Store.open(released / "store").view()
-    assert (view.load().shape, len(view.by_case())) == ((16, 16, 16, 3), 4)
+    assert view.load().shape == (16, 16, 16, 3)
+    assert len(view.by_case()) == 4
     drawn = wsi_ipf.sample([released / "generator"], tmp_path / "drawn", 4).view().load()
     np.testing.assert_allclose(drawn, wsi_ipf.Store.open(released / "synthetic").view().load(), atol=1)
     assert wsi_ipf.train(released / "store", tmp_path / "model", **TINY_SETTINGS).details["patches"] == 16
@@ -34,19 +96,11 @@ def test_a_store_and_generator_of_format_1_open(released, tmp_path):
 
 @pytest.mark.parametrize("name", ["model", "study/model"])
 def test_a_classifier_of_format_1_scores_as_it_did_and_still_knows_its_cases(released, tmp_path, name):
-    expected = [float(row["probability"]) for row in read_rows(released / f"{name.replace('/', '-')}.csv")]
+    expected = read_numbers(released / f"{name.replace('/', '-')}.csv", "probability")
     found = wsi_ipf.predict(released / name, released / "store", tmp_path / "out").patches["probability"]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.evaluate(released / name, released / "store", tmp_path / "evaluation")
-
-
-def test_a_study_of_format_1_is_found_finished(released):
-    before = read_rows(released / "study/cases.csv")
-    arguments = released / "patches/cohort.csv", released / "study"
-    assert not wsi_ipf.plan_study(*arguments, config=released / "settings.toml").tasks
-    wsi_ipf.run_study(*arguments, config=released / "settings.toml")
-    assert read_rows(released / "study/cases.csv") == before
 
 
 def test_a_ct_model_of_format_1_labels_as_it_did(released, tmp_path):
@@ -157,11 +211,71 @@ def test_a_pooling_arm_knows_its_weights_by_the_digest_that_format_1_took(releas
     assert ArtifactCache(tmp_path / "work", SILENT).pending([task]) == []
 
 
+def test_a_model_of_0_2_predicts_as_it_did(release_0_2, tmp_path):
+    results = wsi_ipf.predict(release_0_2 / "study/model", [release_0_2 / "new.svs"], tmp_path / "out")
+    expected = read_numbers(release_0_2 / "study-model.csv", "probability")
+    np.testing.assert_allclose(results.patches["probability"], expected, atol=1e-4)
+
+
+def test_a_model_of_0_2_loads_as_a_module_that_scores_as_it_did(release_0_2):
+    model = wsi_ipf.load_model(release_0_2 / "study/model")
+    dataset = wsi_ipf.Store.open(release_0_2 / "study/store").view(["c0"]).dataset()
+    images = torch.stack([image for image, _ in dataset])
+    with torch.no_grad():
+        probabilities = model(images).softmax(1)
+    expected = read_numbers(release_0_2 / "loaded-model.csv", "IPF")
+    np.testing.assert_allclose(probabilities[:, model.classes.index("IPF")], expected, atol=1e-4)
+
+
+def test_a_model_of_0_2_finds_neighbours_in_its_training_store(release_0_2, tmp_path):
+    study = release_0_2 / "study"
+    wsi_ipf.predict(study / "model", [release_0_2 / "new.svs"], tmp_path / "out", training_store=study)
+    report = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert '<img class="alike"' in report
+    assert "<strong>IPF</strong>, case c0" in report
+
+
+def test_a_second_question_on_a_study_of_0_2_encodes_no_patch_again(release_0_2, tmp_path, monkeypatch):
+    batch_sizes = []
+    forward = Encoder.forward
+
+    def counting_forward(encoder, images):
+        if images.any():  # blank images only measure the network
+            batch_sizes.append(len(images))
+        return forward(encoder, images)
+
+    monkeypatch.setattr(Encoder, "forward", counting_forward)
+    second = wsi_ipf.run_study(release_0_2 / "study", tmp_path / "second", positive="NSIP", arms=["frozen"])
+    assert batch_sizes == []
+
+    first = [row for row in read_rows(release_0_2 / "study/cases.csv") if row["arm"] == "frozen"]
+    expected = {row["case"]: 1 - float(row["probability"]) for row in first}
+    assert second.cases.set_index("case")["probability"].to_dict() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_moved_findings_study_of_0_2_reruns_without_repeating_a_task(release_0_2):
+    study = release_0_2 / "findings"
+    cases = read_rows(study / "cases.csv")
+    write_times = artifact_write_times(study)
+
+    wsi_ipf.study_findings(release_0_2 / "slides/cohort.csv", study, config=release_0_2 / "findings.toml")
+
+    assert artifact_write_times(study) == write_times
+    # Later versions add columns, such as `note`.
+    assert [{column: row[column] for column in cases[0]} for row in read_rows(study / "cases.csv")] == cases
+
+
+def test_a_findings_model_of_0_2_maps_as_it_did(release_0_2, tmp_path):
+    results = wsi_ipf.predict_findings(release_0_2 / "findings/model", [release_0_2 / "new.svs"], tmp_path / "out")
+    expected = read_numbers(release_0_2 / "findings-model.csv", "fibrosis_share")
+    # The slide has 384 squares, so the tolerance lets one near a tie change its finding.
+    np.testing.assert_allclose(results.cases["fibrosis_share"], expected, atol=0.003)
+    assert (tmp_path / "out/overlays/new.png").is_file()
+
+
 @pytest.fixture
-def zero_padded(tmp_path):
-    """A `projected` generator of 40f7797, with its store and a sample. Never write it again."""
-    shutil.unpack_archive(Path(__file__).with_name("zero-padded-generator.zip"), tmp_path / "released")
-    return tmp_path / "released"
+def zero_padded(release_0_2):
+    return release_0_2 / "zero-padded"
 
 
 def test_a_zero_padded_generator_keeps_its_network(zero_padded, tmp_path):
