@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from wsi_ipf.core.errors import Problem
 from wsi_ipf.experiment.publisher import Publisher
 from wsi_ipf.pathology.cohort.caveats import CohortCaveat
 from wsi_ipf.pathology.study.second_question import StudyArguments
@@ -20,7 +21,7 @@ class PlannedStudy(NamedTuple):
     machines: Machines
     artifact_cache: ArtifactCache
     publisher: Publisher
-    left_out: list[str]
+    left_out: list[Problem]
     caveat_keys: list[str]
     folds: str  # how they were made: "stratified", "site" or "given"
     arms_left_out: tuple[str, ...]  # for want of a GPU

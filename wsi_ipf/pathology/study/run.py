@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wsi_ipf.core.errors import InputError, raise_if_problems
-from wsi_ipf.core.listing import format_messages, group_messages
+from wsi_ipf.core.errors import InputError, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
@@ -84,7 +83,10 @@ def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SI
         with _claimed(request, reporter) as publisher:
             if publisher.is_current(receipt.key):
                 publisher.reporter.say(f"Nothing has changed: all {receipt.tasks} tasks are already finished.")
-                return receipt.results(request.output)
+                # A receipt keeps failures as text. They are among those that the checks have just found again.
+                results = receipt.results(request.output)
+                found = {str(problem): problem for problem in checked.inspection.problems}
+                return replace(results, problems=[found[failure] for failure in results.failures])
     with _planned(request, checked, reporter) as study:
         tasks = topological_order(study.plan.goals(study.artifact_cache))
         watched = stamps(files_behind(request.options, request.recipe, checked, tasks))  # before hours go by
@@ -190,7 +192,7 @@ def _planned(
             publisher.reporter.say(request.first.notice(recipe))
         if arms_left_out:
             publisher.reporter.say(left_out_notice(arms_left_out, recipe.arms))
-        failures = drafted.tiled.failures + drafted.tiled.empty
+        failures = drafted.tiled.problems
         arguments = request.for_second_question
         yield PlannedStudy(
             plan,
@@ -255,7 +257,7 @@ def _tiled(request: StudyRequest, cohort: CheckedCohort, publisher: Publisher, d
         if not dry or drafted.is_first:
             drafted = replace(drafted, tiled=commit_store(drafted))
     tiled = drafted.tiled
-    if (tiled.failures or tiled.empty) and not request.skip_failed:
+    if tiled.problems and not request.skip_failed:
         remedy = f"A study uses every slide in {request.cohort}. Mend or remove these, or give --skip-failed."
-        raise InputError(format_messages(*tiled.failures, *tiled.empty, remedy))
+        raise InputError(*tiled.problems, remedy)
     return drafted

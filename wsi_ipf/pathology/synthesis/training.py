@@ -22,7 +22,7 @@ from gan.settings import RESOLUTIONS, GanSettings
 from gan.training import GanTrainer, InMemoryPatches, LevelSpan, RealBatch, TrainerSetup, TrainingSchedule
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import case_digest, digest
-from wsi_ipf.core.errors import InputError, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, TileOption, raise_if_problems
 from wsi_ipf.core.files import atomic_write
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.core.progress import SILENT, ProgressCallback, Reporter
@@ -63,7 +63,11 @@ def generator_task(
         settings = replace(recipe.generator, resolution=max(side for side in RESOLUTIONS if side <= largest))
     except ValueError as error:
         raise InputError(
-            f"{store.path}: its patches are too small: {error}. Cut them with a larger --size, or choose another model."
+            Problem(
+                store.path,
+                f"its patches are too small: {error}.",
+                ("Cut them with a larger ", TileOption("size"), ", or choose another model."),
+            )
         ) from error
     job = GeneratorJob(
         cases={label: hash_case_ids(found) for label, found in sorted(cases.items())},
