@@ -76,7 +76,7 @@ def images_of(view: View) -> Images:
 def likeness(everyone: View, root: Path) -> None:
     seen = set(sorted(everyone.by_case())[::2])
     training = everyone.where(lambda entry: entry.case in seen)
-    rows = [(*row[:2], image) for row, image in zip(training.rows(), images_of(training), strict=True)]
+    rows = [(row.case, row.label, image) for row, image in zip(training.rows(), images_of(training), strict=True)]
     others = everyone.where(lambda entry: entry.case not in seen)
     unseen = {
         label: images_of(others.where(lambda entry, label=label: entry.label == label).sample_balanced(AUDITED))

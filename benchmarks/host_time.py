@@ -102,7 +102,7 @@ def no_matches(training: Any, queries: SearchImages, groups: Any = None) -> Near
 
 NOTHING = {
     "wsi_ipf.workflow.training.select_fastest_step": idle_step,
-    "wsi_ipf.pathology.study.forecast.Estimator.seconds": lambda estimator, task: 0,
+    "wsi_ipf.pathology.cost.CostModel.time_once": lambda costs, timer, *arguments: 0,
     "classify.backbones.Encoder.forward": lambda encoder, images: images[:, 1, :16, :24].reshape(-1, WIDTH) / 64,
     "wsi_ipf.pathology.classifiers.features.colour_moments": lambda images: images[:, 1, 0, :6].float(),
     "gan.projected.trainer.ProjectedTrainer._study_patches": patch_codes,

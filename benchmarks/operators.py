@@ -14,11 +14,10 @@ from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings, FitSettings
 from gan.families import FAMILIES
 from gan.training import InMemoryPatches, LevelSpan, TrainerSetup, TrainingSchedule
-from wsi_ipf.pathology.classifiers.finetune import patch_fitter
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.workflow.cuda_graphs import TrainerProtocol
 from wsi_ipf.workflow.devices import ComputeConfig
-from wsi_ipf.workflow.training import random_image_batch
+from wsi_ipf.workflow.training import patch_trainer, random_image_batch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from stand_in_gpu import BOX, install
@@ -37,7 +36,7 @@ def generator_trainer(model: str, compute: ComputeConfig) -> TrainerProtocol:
 def classifier_trainer(backbone: str, compute: ComputeConfig) -> TrainerProtocol:
     network = PatchClassifier(Encoder(EncoderSettings(backbone, 224)))
     batch = random_image_batch(BATCH, 224, compute.device), torch.arange(BATCH) % 2
-    return patch_fitter(network, lambda step: batch, FitSettings(), STEPS, 0, compute)
+    return patch_trainer(network, lambda step: batch, FitSettings(), STEPS, 0, compute)
 
 
 def counts(trainer: TrainerProtocol) -> tuple[int, int]:

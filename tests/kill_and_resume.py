@@ -56,12 +56,12 @@ def run(command, inputs, out, kill_after=None):
 
 
 def contents(folder):
-    """TensorBoard's files, the log and the receipt hold the time of day."""
+    """TensorBoard's files and the log hold the time of day."""
     files = (path for path in folder.rglob("*") if path.is_file() and "curves" not in path.parts)
     return {
         path.relative_to(folder): full_file_digest(path)
         for path in files
-        if not path.name.endswith((".lock", "run.log", ".receipt.json"))
+        if not path.name.endswith((".lock", "run.log"))
     }
 
 

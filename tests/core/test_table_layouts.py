@@ -4,7 +4,7 @@ import pytest
 
 from wsi_ipf import InputError
 from wsi_ipf.core.tables import read_table_any_layout
-from wsi_ipf.experiment.folds import choose_folds, site_folds
+from wsi_ipf.experiment.folds import given_folds, site_folds
 
 LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
 
@@ -25,7 +25,7 @@ def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
 @pytest.mark.parametrize("cell", ["", "NaN", "n/a", "N.A", "None", "[Not Available]"])
 def test_a_missing_value_is_no_fold(cell):
     given = list(zip("abcde", ["1", "2", "1", "2", cell], strict=True))
-    _, problems = choose_folds(dict.fromkeys("abcde", "IPF"), given, 2, 0)
+    _, problems = given_folds(dict.fromkeys("abcde", "IPF"), given)
     assert [str(problem).partition(" in all")[0] for problem in problems] == ["case e needs the same `fold`"]
 
 

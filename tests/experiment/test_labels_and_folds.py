@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wsi_ipf.experiment.folds import choose_folds, stratified_folds
+from wsi_ipf.experiment.folds import given_folds, stratified_folds
 from wsi_ipf.experiment.labels import resolve_binary_classes
 
 
@@ -45,6 +45,6 @@ def test_folds_are_stratified_and_even(positives, negatives, count, seed):
 
 
 def test_the_users_folds_are_kept_and_checked():
-    classes, given_folds = dict(zip("abcd", "PPNN", strict=True)), list(zip("abcd", "xyxy", strict=True))
-    assert choose_folds(classes, given_folds, 5, 0) == (dict(given_folds), [])
-    assert "case a needs the same `fold`" in str(choose_folds(classes, [*given_folds, ("a", "y")], 5, 0)[1][0])
+    classes, table_folds = dict(zip("abcd", "PPNN", strict=True)), list(zip("abcd", "xyxy", strict=True))
+    assert given_folds(classes, table_folds) == (dict(table_folds), [])
+    assert "case a needs the same `fold`" in str(given_folds(classes, [*table_folds, ("a", "y")])[1][0])

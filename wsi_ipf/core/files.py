@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -129,3 +130,11 @@ def parse_xml(source: io.BytesIO | io.StringIO) -> Element:
             )
         ) from error
     return events.root
+
+
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """Hard-link a file that never changes, which takes no room, or copy it where that cannot be done."""
+    try:
+        os.link(source, target)
+    except OSError:  # such as to another disk
+        shutil.copyfile(source, target)

@@ -44,6 +44,16 @@ class ScanRow:
         label = canonical_name(self.cells.get("label", ""))
         return GRADE_CODES.get(label, label)
 
+    @property
+    def fold(self) -> str:
+        """The fold that the table gives the scan, or "" if it gives none."""
+        return self.cells.get("fold", "")
+
+    @property
+    def site(self) -> str:
+        """The scan's site, or "" if the method reads none."""
+        return self.cells.get("site", "")
+
 
 def read_scan_table(path: Path, columns: MethodColumns) -> tuple[list[ScanRow], list[Message]]:
     """The rows, and every problem that the table alone reveals."""

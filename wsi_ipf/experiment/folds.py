@@ -1,7 +1,8 @@
 """Dividing cases into folds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +14,61 @@ MISSING_VALUES = frozenset(
     {"", "na", "nan", "none", "null", "-", "?"}
 )  # canonical forms of how programs and people mark no value
 FOLD_COLUMN_CONFLICT = "it has a `fold` column; remove it, or drop --site-folds"
+
+
+class FoldRow(Protocol):
+    """A row of a table, as far as folds are concerned. A column that the table lacks is empty."""
+
+    @property
+    def case(self) -> str: ...
+    @property
+    def site(self) -> str: ...
+    @property
+    def fold(self) -> str: ...
+
+
+class Folds(NamedTuple):
+    """Cases divided for cross-validation. They can be used only if there are no `problems`."""
+
+    by_case: dict[str, str]
+    method: Literal["site", "given", "stratified"]
+    problems: list[Message]
+
+
+def make_folds(
+    classes: Mapping[str, str],
+    rows: Sequence[FoldRow],
+    count: int,
+    seed: int,
+    *,
+    by_site: bool = False,
+    strata: Mapping[str, str] | None = None,
+) -> Folds:
+    """Divide cases into folds: by site if asked, else by the table's `fold` column, else at random within strata.
+
+    Args:
+        classes: The class of each case. Every fold must be left with cases of each class to train on.
+        rows: The table's rows of these cases.
+        count: The number of folds, unless the table gives them.
+        seed: Of the random division.
+        by_site: Whether to keep each site's cases in one fold.
+        strata: By case, what a random division is to spread evenly, if not the classes.
+    """
+    has_fold_column = any(row.fold for row in rows)
+    if by_site:
+        by_case, problems = site_folds(classes, [(row.case, row.site) for row in rows], count)
+        if has_fold_column:
+            problems.append(FOLD_COLUMN_CONFLICT)
+        return Folds(by_case, "site", problems)
+    if has_fold_column:
+        by_case, problems = given_folds(classes, [(row.case, row.fold) for row in rows])
+        return Folds(by_case, "given", problems)
+    problems = [
+        f"too few cases for {count} folds: {name} has {cases}, and each fold needs one; add cases, or lower --folds"
+        for name, cases in Counter(classes.values()).items()
+        if cases < count
+    ]
+    return Folds(stratified_folds(strata or classes, count, seed), "stratified", problems)
 
 
 def stratified_folds(classes: Mapping[str, str], count: int, seed: int) -> dict[str, str]:
@@ -64,20 +120,12 @@ def _untrainable(classes: Mapping[str, str], folds: Mapping[str, str], column: s
     ]
 
 
-def choose_folds(
-    classes: Mapping[str, str], given: Iterable[tuple[str, str]], count: int, seed: int
-) -> tuple[dict[str, str], list[Message]]:
-    """The user's folds, given as (case, fold) for each row, or else stratified ones; and the problems."""
+def given_folds(classes: Mapping[str, str], given: Iterable[tuple[str, str]]) -> tuple[dict[str, str], list[Message]]:
+    """Return the folds that a table gives, as (case, fold) for each row, and their problems."""
     rows, named = list(given), defaultdict(set)
     spelling = preferred_spellings(fold for _, fold in rows)
     for case, fold in rows:
         named[case].add(spelling[fold])
-    if not any(fold for folds in named.values() for fold in folds):
-        return stratified_folds(classes, count, seed), [
-            f"too few cases for {count} folds: {name} has {cases}, and each fold needs one; add cases, or lower --folds"
-            for name, cases in Counter(classes.values()).items()
-            if cases < count
-        ]
     problems: list[Message] = [
         Problem(
             f"case {case}",

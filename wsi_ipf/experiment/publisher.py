@@ -3,14 +3,14 @@
 import csv
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wsi_ipf.core.digests import digest, full_file_digest
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Message
 from wsi_ipf.core.files import write_json, write_text
 from wsi_ipf.core.progress import Reporter, log_to_folder, pluralise
 from wsi_ipf.experiment.results import (
@@ -23,11 +23,28 @@ from wsi_ipf.experiment.results import (
     SLIDES_SCORED,
     VIEWER_INDEX,
     WHY_LEFT_OUT,
+    ResultRow,
+    Results,
+    add_caveat_column,
+    write_metrics,
+    write_results_csv,
+    write_tables,
 )
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, Record, artifact_kind, has_damaged_manifest, write_manifest
+from wsi_ipf.workflow.artifacts import (
+    MANIFEST,
+    Artifact,
+    Record,
+    artifact_kind,
+    has_damaged_manifest,
+    package_versions,
+    write_manifest,
+)
 from wsi_ipf.workflow.folders import claim_folder, is_empty_or_missing, is_own_folder, move_aside
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.progress_file import WORK_DIR, mark_published
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 STAGE, EARLIER, CHANGED = ".partial-results", "earlier", "changed"
 # Columns of the table of cases whose change makes no new look.
@@ -57,6 +74,7 @@ class Publisher:
         self._before = Artifact.open(folder)
         self.record = self._before.details_as(PublicationRecord)
         self.is_up_to_date = False  # with this run's work
+        self.after_publishing: list[Callable[[], object]] = []  # called once the new results are in place
 
     def count_look(self, *choices: object) -> int:
         """How many times the folder showed other results before these. Stage the tables first.
@@ -102,6 +120,8 @@ class Publisher:
         details = self.record.model_dump(mode="json")
         write_manifest(self.folder, self._before.kind, key or digest(fresh), settings, lineage, details)
         self.is_up_to_date = True
+        for callback in self.after_publishing:
+            callback()
 
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""
@@ -239,8 +259,57 @@ def open_publisher(
             shutil.rmtree(publisher.stage, ignore_errors=True)
 
 
-def earlier_looks_warning(earlier_looks: int) -> list[str]:
-    """For a report, if there were any."""
+def write_results(
+    publisher: Publisher,
+    tables: Mapping[str, "pd.DataFrame"],
+    metrics: Mapping[str, Any],
+    *,
+    result_rows: Callable[[Mapping[str, Any]], Iterable[ResultRow]],
+    write_pages: Callable[[Results], None],
+    problems: Sequence[Message],
+    note_caveats: bool = False,
+    choices: Sequence[object] = (),
+    settings: Mapping[str, Any] | None = None,
+    sources: object = None,
+    lineage: Lineage | None = None,
+) -> Results:
+    """Write and publish what any command that measures a model leaves: tables, metrics.json, results.csv and pages.
+
+    Args:
+        publisher: Of the command's folder.
+        tables: Each is written as NAME.csv. One is named `cases`.
+        metrics: The content of metrics.json, with `warnings` and the keys of its caveats as `marks`. The count of
+            earlier looks, and the warning about them, are added here.
+        result_rows: Turns the metrics into the rows of results.csv.
+        write_pages: Writes the report and all else into `publisher.stage`.
+        problems: One for each input that failed or was left out.
+        note_caveats: Whether to give the table of cases a column with the caveats' titles.
+        choices: What makes a rerun a new look if it changes, besides the cases' scores.
+        settings: For the folder's manifest.
+        sources: All that the pages rest on besides the metrics and settings, as JSON. If it is given, results that are
+            there already are not written again.
+        lineage: For the folder's manifest.
+    """
+    caveat_keys = tuple(metrics["marks"])
+    write_tables(publisher.stage, tables)
+    earlier_looks = publisher.count_look(*choices)
+    if note_caveats:  # only now, as a note makes no new look
+        tables = {**tables, "cases": add_caveat_column(tables["cases"], caveat_keys)}
+        write_tables(publisher.stage, {"cases": tables["cases"]})
+    warnings = [*metrics["warnings"], *_earlier_looks_warnings(earlier_looks)]
+    metrics = {**metrics, "earlier_looks": earlier_looks, "warnings": warnings}
+    results = Results(publisher.folder, tables, metrics, problems, caveat_keys)
+
+    key = "" if sources is None else digest(sources, metrics, settings, package_versions())
+    if not (key and publisher.is_current(key)):
+        write_metrics(publisher.stage, metrics)
+        write_results_csv(publisher.stage, result_rows(metrics), metrics)
+        write_pages(results)
+        publisher.publish(key, settings, lineage)
+    return results
+
+
+def _earlier_looks_warnings(earlier_looks: int) -> list[str]:
     if not earlier_looks:
         return []
     return [

@@ -41,14 +41,35 @@ class TaskResult(NamedTuple):
     details: Mapping[str, Any]
 
 
+class Cost(NamedTuple):
+    """What a task is expected to take."""
+
+    seconds: float = 0  # on one device
+    disk_bytes: int = 0
+
+
+def negligible_cost(task: "Task", settings: Any, cost_model: Any) -> Cost:
+    """Return the cost of a step that takes neither time nor space to speak of."""
+    return Cost()
+
+
 @dataclass(frozen=True)
 class Step:
-    """A module-level function that writes one kind of artifact. Raise `version` when its results change."""
+    """A module-level function that writes one kind of artifact.
+
+    Attributes:
+        kind: The kind of the artifact, as its manifest records it.
+        function: Called with a task's context and settings, to write the artifact's files.
+        version: Part of every task's key. Raise it when the function's results change.
+        needs_device: Whether the function can use a GPU.
+        cost: Called with a task, its settings and the study's `CostModel`, for the forecast.
+    """
 
     kind: str
     function: Callable[[TaskContext, Any], TaskResult]
     version: int
     needs_device: bool = True
+    cost: Callable[["Task", Any, Any], Cost] = negligible_cost
 
 
 def task_seed(run_seed: int, name: str) -> int:
@@ -79,6 +100,11 @@ class Task:
     @property
     def dependencies(self) -> list["Task"]:
         return [source for source in self.inputs.values() if isinstance(source, Task)]
+
+    @property
+    def weights_bytes(self) -> int:
+        """The size of the pretrained weights that it starts from, or 0 if there are none."""
+        return self.files["weights"].stat().st_size if "weights" in self.files else 0
 
     def provenance(self, folder: Path, details: Mapping[str, Any]) -> Provenance:
         """Of its artifact, once the files are written."""

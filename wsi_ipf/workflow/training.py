@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
+from classify.settings import FitSettings
+from classify.training import BatchFunction, SupervisedTrainer
+from classify.transforms import random_flip_rotate
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import atomic_write
 from wsi_ipf.core.progress import ProgressCallback
 from wsi_ipf.workflow.cuda_graphs import TrainerProtocol, select_fastest_step
+from wsi_ipf.workflow.devices import ComputeConfig
 
 CHECKPOINT_SECONDS = 120.0
 DIVERGED = 1e8  # no healthy loss comes near
@@ -25,6 +30,19 @@ SMALL_BATCH = 2
 SLOW_SECONDS = 5.0  # a full batch that would take longer is not timed, but scaled up from a small one
 TIMING_SECONDS = 0.1
 StepFunction = Callable[[], Tensor]
+
+
+def patch_trainer(
+    network: nn.Module, batches: BatchFunction, fit: FitSettings, steps: int, seed: int, compute: ComputeConfig
+) -> SupervisedTrainer:
+    """Return the trainer that fine-tunes a patch classifier on this device, with random flips and rotations."""
+
+    def augment(images: Tensor) -> Tensor:
+        return random_flip_rotate(images).contiguous(memory_format=torch.channels_last)
+
+    return SupervisedTrainer(
+        compute.to_device(network), batches, functional.cross_entropy, fit, steps, seed, augment, compute.autocast
+    )
 
 
 def run_training(

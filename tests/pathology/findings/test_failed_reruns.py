@@ -39,3 +39,13 @@ def test_a_study_moves_its_report_aside_before_its_store_changes(studied, glass,
         wsi_ipf.study_findings(table, lab / "out", **FINDINGS_SETTINGS)
     assert not (lab / "out/report.html").exists()
     assert (lab / "out/earlier-1/store/quality.html").read_text() == quality
+
+
+def test_a_discovery_moves_its_page_aside_before_its_store_changes(studied, glass, tmp_path):
+    out = tmp_path / "out"
+    wsi_ipf.discover_findings(studied.slides / "c4.svs", out, clusters=2, **FINDINGS_SETTINGS)
+    names = (out / "clusters.csv").read_text()
+    with pytest.raises(wsi_ipf.InputError, match="gave no patches"):
+        wsi_ipf.discover_findings([studied.slides / "c5.svs", glass], out, clusters=2, **FINDINGS_SETTINGS)
+    assert not (out / "clusters.html").exists()
+    assert (out / "earlier-1/clusters.csv").read_text() == names

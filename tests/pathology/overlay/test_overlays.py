@@ -116,7 +116,7 @@ def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, 
             x, y = feature["geometry"]["coordinates"][0][0]
             exported[x + left, y + top] = feature["properties"]["measurements"]["probability"]
         store = wsi_ipf.tile(slide, tmp_path / name, roi=path, scene=scene, size=32).store
-        read_back |= {row[3:5] for row in store.view().rows()}
+        read_back |= {(row.x, row.y) for row in store.view().rows()}
     written = read_rows(results.path / "patches.csv")
     assert exported == {(int(row["x"]), int(row["y"])): float(row["probability"]) for row in written}
     assert {place for place, probability in exported.items() if probability >= 0.5} == MARKED

@@ -34,7 +34,7 @@ def scenes(path):
 
 def tiled(path, **settings):
     view = wsi_ipf.tile(path, path.with_name("store"), size=128, **settings).store.view()
-    return {(x, y): patch for (_, _, _, x, y, *_), patch in zip(view.rows(), view.patches(), strict=True)}
+    return {(row.x, row.y): patch for row, patch in zip(view.rows(), view.patches(), strict=True)}
 
 
 def test_each_scene_is_cut_from_its_own_corner(write):

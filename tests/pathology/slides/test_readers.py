@@ -126,7 +126,7 @@ WRITERS = [
 
 def tiled(path, folder, **settings):
     view = wsi_ipf.tile(path, folder / "store", **settings).store.view()
-    return {(x, y, size): patch for (_, _, _, x, y, size, *_), patch in zip(view.rows(), view.patches(), strict=True)}
+    return {(row.x, row.y, row.size): patch for row, patch in zip(view.rows(), view.patches(), strict=True)}
 
 
 @pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)

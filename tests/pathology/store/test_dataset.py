@@ -21,8 +21,8 @@ def test_workers_read_what_the_view_loads(tmp_path, start):
     loader = DataLoader(view.dataset(16), batch_size=2, num_workers=1, multiprocessing_context=start)
     images, targets = map(torch.cat, zip(*loader, strict=True))
     assert np.array_equal(images.permute(0, 2, 3, 1), view.load(16))
-    assert [loader.dataset.classes[target] for target in targets] == [row[1] for row in view.rows()]
-    assert list(loader.dataset.cases) == [row[0] for row in view.rows()]
+    assert [loader.dataset.classes[target] for target in targets] == [row.label for row in view.rows()]
+    assert list(loader.dataset.cases) == [row.case for row in view.rows()]
 
 
 def test_views_of_one_store_number_their_labels_alike(tmp_path):

@@ -46,7 +46,7 @@ def test_an_air_space_between_kept_cells_does_not_look_kept(tmp_path, released_p
         wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", size=32)
     (picture,) = pictures_of(store)
     dropped, kept = (picture[round(160 / 320 * len(picture)), round(x / 448 * picture.shape[1])] for x in (145, 288))
-    assert {(128, 128), (256, 128)} & {row[3:5] for row in store.view().rows()} == {(256, 128)}
+    assert {(128, 128), (256, 128)} & {(row.x, row.y) for row in store.view().rows()} == {(256, 128)}
     assert dropped.max() < 200 < 230 < kept.min()
 
 

@@ -24,7 +24,7 @@ def jpeg_slide(path, seed=0):
 
 
 def cell_sizes(store):
-    return {row[0]: row[5] for row in store.view().rows()}
+    return {row.case: row.size for row in store.view().rows()}
 
 
 @pytest.mark.parametrize("command", ["tile", "study"])

@@ -54,7 +54,7 @@ def planned(study, preset):
     backbones = dict.fromkeys(recipe.backbones, find_backbone("test_resnet", 32, pretrained=False))
     classes = Classes(positive="IPF", negative=["NSIP"])
     shared = SharedTasks(recipe, Artifact.open(study.path / "store"), classes, cases, backbones)
-    return StudyPlan(shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
+    return StudyPlan(recipe, shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
 
 
 def test_every_arm_scores_each_case_once_a_repeat(study):

@@ -4,7 +4,6 @@ import pytest
 from sample_data import TINY_SETTINGS, write_patch_cohort
 
 import wsi_ipf
-from wsi_ipf.pathology.study import run as study_run
 from wsi_ipf.pathology.study.recipe import arms_to_leave_out
 from wsi_ipf.pathology.study.request import StudyRequest
 from wsi_ipf.workflow.machines import Machines
@@ -69,7 +68,7 @@ def test_the_printed_settings_name_no_more_than_their_options_did(tmp_path, sett
     assert left_out(tmp_path, config=tmp_path / "study.toml") == left_out(tmp_path, **settings)
 
 
-def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path, monkeypatch):
+def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path):
     table, out = write_patch_cohort(tmp_path, 4), tmp_path / "out"
     first = wsi_ipf.run_study(table, out, **SMALL)
     assert arms_of(first) == {"frozen", "colour", "count"}
@@ -78,12 +77,7 @@ def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path,
         assert "--arms real,gan,real-long,colour,count,frozen" in (out / name).read_text()
     assert "--arms" not in (out / "model/model_card.html").read_text()
 
-    with monkeypatch.context() as patched:
-        patched.setattr(study_run, "_planned", None)
-        assert wsi_ipf.run_study(table, out, **SMALL).metrics["finding"] == first.metrics["finding"]
-        patched.setenv("CUDA_VISIBLE_DEVICES", "7")  # a GPU may have come within reach, so it must plan again
-        with pytest.raises(TypeError, match="not callable"):
-            wsi_ipf.run_study(table, out, **SMALL)
+    assert wsi_ipf.run_study(table, out, **SMALL).metrics["finding"] == first.metrics["finding"]
 
     whole = wsi_ipf.run_study(table, out, **SMALL, arms=[*NETWORK_ARMS, "colour", "count", "frozen"])
     assert "primary-changed" not in whole.caveat_keys

@@ -20,7 +20,7 @@ from wsi_ipf.ct.table import ILA, parse_grade
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 from wsi_ipf.experiment.pages import image_data_url, render_page
 from wsi_ipf.experiment.plots import set_title, write_plot, write_png
-from wsi_ipf.experiment.results import METRICS_JSON, MODEL_DIR, PAPER_OUTPUTS, REPORT_HTML, Results, write_tables
+from wsi_ipf.experiment.results import METRICS_JSON, MODEL_DIR, PAPER_OUTPUTS, REPORT_HTML, Results
 from wsi_ipf.workflow.artifacts import package_versions
 
 COMPARISON_PHRASES = {
@@ -127,9 +127,10 @@ class ScanOutputs:
         write_png(self.folder / f"{kind}.png", figure)
 
 
-def write_tables_with_caveats(folder: Path, tables: Mapping[str, pd.DataFrame], caveat_keys: Sequence[str]) -> None:
+def with_caveat_notes(tables: Mapping[str, pd.DataFrame], caveat_keys: Sequence[str]) -> dict[str, pd.DataFrame]:
+    """Return the tables with the caveats in a column of every row, if there are any."""
     note = {"note": format_caveat_note(caveat_keys)} if caveat_keys else {}
-    write_tables(folder, {name: table.assign(**note) for name, table in tables.items()})
+    return {name: table.assign(**note) for name, table in tables.items()}
 
 
 def write_ct_report(folder: Path, results: Results, summary: ReportContent, **described: object) -> None:

@@ -17,8 +17,8 @@ from wsi_ipf.ct.base.report import (
     ReportContent,
     ScanOutputs,
     format_caveat_note,
+    with_caveat_notes,
     write_ct_report,
-    write_tables_with_caveats,
 )
 from wsi_ipf.ct.chest import compute_quality_flags
 from wsi_ipf.ct.lungs import read_scan_and_lungs
@@ -28,7 +28,7 @@ from wsi_ipf.ct.study.registry import AnyMethod, ct_model_caveats, open_ct_model
 from wsi_ipf.ct.study.tasks import add_scan_columns, concat_tables, redact_scan_paths
 from wsi_ipf.ct.table import read_unlabelled_rows
 from wsi_ipf.experiment.publisher import open_publisher
-from wsi_ipf.experiment.results import Results
+from wsi_ipf.experiment.results import Results, write_tables
 from wsi_ipf.workflow.devices import default_device
 
 NAMED_SCANS = 5  # in the opening
@@ -89,7 +89,7 @@ def predict(
             "limits": chosen.limitations,
             "settings": chosen.recipe.model_dump(mode="json"),
         }
-        write_tables_with_caveats(stage, results.tables, caveat_keys)
+        write_tables(stage, with_caveat_notes(results.tables, caveat_keys))
         write_ct_report(stage, results, summary, left_out=left_out, design=design, **described)
         publisher.publish()
     return results

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os.path import exists
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from wsi_ipf.ct.base.report import (
     CT_STUDY_OUTPUTS,
     SCANS_FOLDER,
     estimates_to_json,
+    with_caveat_notes,
     write_ct_report,
-    write_tables_with_caveats,
 )
 from wsi_ipf.ct.quality_flags import format_quality_warnings
 from wsi_ipf.ct.study.registry import AnyMethod, ct_model_caveats, get_method_class, open_ct_model, restore_method
@@ -30,10 +31,10 @@ from wsi_ipf.ct.study.tasks import (
     scan_lineages,
 )
 from wsi_ipf.ct.table import ScanRow
-from wsi_ipf.experiment.folds import choose_folds, fold_names, stratified_folds
+from wsi_ipf.experiment.folds import Folds, fold_names, make_folds
 from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
-from wsi_ipf.experiment.publisher import Publisher, earlier_looks_warning, open_publisher
-from wsi_ipf.experiment.results import MODEL_DIR, ResultRow, Results, write_metrics, write_results_csv, yes_or_no
+from wsi_ipf.experiment.publisher import Publisher, open_publisher, write_results
+from wsi_ipf.experiment.results import MODEL_DIR, ResultRow, Results, yes_or_no
 from wsi_ipf.workflow.artifact_cache import ArtifactCache, report_rerun_reasons, rerun_reasons
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import default_device
@@ -167,9 +168,15 @@ def _checked(method: AnyMethod, table: Path) -> tuple[list[ScanRow], list[Messag
     return rows, problems
 
 
+def _make_folds(
+    method: AnyMethod, rows: Sequence[ScanRow], seed: int, strata: Mapping[str, str] | None = None
+) -> Folds:
+    one_class = {row.case: "the table" for row in rows}  # a scan may show several classes, so none is required
+    return make_folds(one_class, rows, method.recipe.folds, seed, strata=strata)
+
+
 def _fold_problems(method: AnyMethod, rows: Sequence[ScanRow]) -> list[Message]:
-    given = [(row.case, row.cells.get("fold", "")) for row in rows]
-    problems = choose_folds({row.case: "the table" for row in rows}, given, method.recipe.folds, 0)[1]
+    problems = _make_folds(method, rows, seed=0).problems
     if len({bool(row.cells.get(method.group_column)) for row in rows}) > 1:
         problems.append(f"only some rows have a `{method.group_column}`; give it for all or for none")
     if any(row.cells.get(method.group_column) == ALL_GROUPS for row in rows):
@@ -224,10 +231,10 @@ def _cross_validation(
     strata = method.strata(scans)
     for case, group in {scan.case: group_of[scan.row.name] for scan in scans}.items():
         strata[case] = f"{group}\0{strata[case]}"
-    given, scorings = {scan.case: scan.row.cells.get("fold", "") for scan in scans}, {}
+    scorings = {}
     for repeat in range(1, 1 + method.repeats):
         seed = method.recipe.seed * 1000 + repeat
-        folds = given if any(given.values()) else stratified_folds(strata, method.recipe.folds, seed)
+        folds = _make_folds(method, [scan.row for scan in scans], seed, strata).by_case
         for number, fold in enumerate(fold_names(folds), 1):
             held_out = [scan for scan in scans if folds[scan.case] == fold]
             for index, group in enumerate([ALL_GROUPS, *groups]):
@@ -249,41 +256,45 @@ def _published(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) ->
     stage, cohort = publisher.stage, scored.cohort
     for folder in (score.path / SCANS_FOLDER for score in scored.scores if (score.path / SCANS_FOLDER).exists()):
         shutil.copytree(folder, stage / SCANS_FOLDER, dirs_exist_ok=True)
-    write_tables_with_caveats(stage, scored.tables, scored.caveat_keys)
-    earlier_looks = publisher.count_look(sorted(fit.key for fit in scored.fits))
     summary = method.summarise(scored.tables, scored.fits)
     cases = len({scan.case for scan in cohort.scans})
     metrics: dict[str, Any] = {
         "method": method.name,
         "finding": summary.conclusions,
         "warnings": [
-            *earlier_looks_warning(earlier_looks),
             *method.warnings([scan.row for scan in cohort.scans]),
             *format_quality_warnings(scored.tables["cases"].to_dict("records")),
         ],
-        "earlier_looks": earlier_looks,
         "marks": list(scored.caveat_keys),
         "left_out": [str(problem) for problem in cohort.left_out],
         "cases": cases,
         "scans": len(cohort.scans),
         **estimates_to_json(summary.metrics),
     }
-    results = Results(publisher.folder, scored.tables, metrics, cohort.left_out, scored.caveat_keys)
     settings = method.recipe.model_dump(mode="json")
-    write_metrics(stage, metrics)
-    write_results_csv(stage, ct_result_rows(metrics), metrics)
-    write_ct_report(
-        stage,
-        results,
-        summary,
-        title=method.title,
-        limits=method.limitations,
-        left_out=results.failures,
-        design=f"{pluralise(len(cohort.scans), 'scan')} of {pluralise(cases, 'case')}. {scored.design}",
+
+    def write_report(results: Results) -> None:
+        write_ct_report(
+            stage,
+            replace(results, tables=scored.tables),
+            summary,
+            title=method.title,
+            limits=method.limitations,
+            left_out=results.failures,
+            design=f"{pluralise(len(cohort.scans), 'scan')} of {pluralise(cases, 'case')}. {scored.design}",
+            settings=settings,
+        )
+
+    return write_results(
+        publisher,
+        with_caveat_notes(scored.tables, scored.caveat_keys),
+        metrics,
+        result_rows=ct_result_rows,
+        write_pages=write_report,
+        problems=cohort.left_out,
+        choices=[sorted(fit.key for fit in scored.fits)],
         settings=settings,
     )
-    publisher.publish(settings=settings)
-    return results
 
 
 def ct_result_rows(metrics: Mapping[str, Any]) -> Iterator[ResultRow]:

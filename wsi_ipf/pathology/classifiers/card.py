@@ -9,6 +9,7 @@ from wsi_ipf.experiment.leak_guard import unchecked_leak_caveats
 from wsi_ipf.experiment.pages import render_page
 from wsi_ipf.experiment.results import METRICS_JSON, MODEL_DIR
 from wsi_ipf.pathology.classifiers.clinical import load_clinical_model
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.workflow.artifacts import artifact_kind
 
@@ -57,10 +58,18 @@ def describe_model(model: SavedModel) -> str:
         return f"the final model of a study's {run['arm']} arm"
     if not encoder:
         return "a model that knows only colour"
-    return f"a classifier of {encoder.name}'s features" if model.job.pooling else f"a fine-tuned {encoder.name}"
+    if get_model_kind(model.job.pooling).frozen_encoder:
+        return f"a classifier of {encoder.name}'s features"
+    return f"a fine-tuned {encoder.name}"
 
 
 def model_template_values(model: SavedModel) -> dict[str, Any]:
     """What the templates need to describe a model."""
     settings = {key: value for key, value in model.artifact.settings.items() if key != "cases"}
-    return {"job": model.job, "training": model.training, "settings": settings, "clinical": load_clinical_model(model)}
+    return {
+        "job": model.job,
+        "kind": get_model_kind(model.job.pooling),
+        "training": model.training,
+        "settings": settings,
+        "clinical": load_clinical_model(model),
+    }

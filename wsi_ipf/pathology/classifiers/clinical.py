@@ -12,6 +12,7 @@ from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.pathology.classifiers.model import MODEL_KIND, ModelJob, SavedModel, TrainingDetails, TrainingSpec
+from wsi_ipf.pathology.classifiers.pooled import POOL, held_out_logits, labelled_bags, pooling_cost
 from wsi_ipf.pathology.cohort.covariates import Covariate, CovariateValue, normalise_category
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.workflow.artifacts import Artifact, Record
@@ -211,8 +212,6 @@ def combined_task(pooled: Task, covariates: Task) -> Task:
 
 
 def _fit_combined(context: TaskContext, job: ModelJob) -> TaskResult:
-    from wsi_ipf.pathology.classifiers.pooled import POOL, held_out_logits, labelled_bags
-
     lineage, details = POOL.function(context, job)
     by_case, truth = labelled_bags(context, open_view(context.inputs["store"], job.cases), job.classes)
     cases, bags = list(by_case), list(by_case.values())
@@ -235,4 +234,4 @@ def _recorded(clinical: ClinicalModel) -> dict[str, object]:
 
 SAVE_COVARIATES = Step("covariates", _record, version=1, needs_device=False)
 FIT_CLINICAL = Step(MODEL_KIND, _fit_alone, version=1, needs_device=False)
-FIT_COMBINED = Step(MODEL_KIND, _fit_combined, version=1)
+FIT_COMBINED = Step(MODEL_KIND, _fit_combined, version=1, cost=pooling_cost)

@@ -1,39 +1,35 @@
 """Encoding patches, and keeping each case's bag of features for every fold to use."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save as save_arrays
-from safetensors.torch import save
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from classify.backbones import Encoder
 from classify.transforms import colour_moments
-from wsi_ipf.core.digests import case_digest, digest, pixel_digest
-from wsi_ipf.core.files import atomic_write
+from wsi_ipf.core.digests import case_digest, digest
+from wsi_ipf.core.files import link_or_copy
 from wsi_ipf.core.progress import ProgressCallback
 from wsi_ipf.experiment.backbones import Backbone
-from wsi_ipf.pathology.classifiers.model import COLOUR_WIDTH, FeatureJob
+from wsi_ipf.pathology.classifiers.model import COLOUR_WIDTH, ENCODER, FeatureJob
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.store.index import FEATURE_CACHE_FOLDER
+from wsi_ipf.pathology.store.feature_cache import BAG_KEY, FeatureCache
 from wsi_ipf.pathology.store.loader import inference_batch_size, iter_batches, iter_tiled_batches
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 from wsi_ipf.workflow.training import save_state
 
-BAGS, ENCODER = "bags.safetensors", "encoder.safetensors"
+BAGS = "bags.safetensors"  # every case's bag in one file: counts of findings, and features up to version 0.2
 BATCHES_PER_FETCH = 16
 
 BatchFunction = Callable[[Tensor], Tensor]  # a row for each image of a batch, on its device
-
-Bag = NDArray[np.float32]  # patches x width
 
 
 def encode(encoder: Encoder | None, side: int, view: View, compute: ComputeConfig, update: ProgressCallback) -> Tensor:
@@ -103,30 +99,6 @@ def feature_task(name: str, store: Artifact, backbone: Backbone | None) -> Task:
     return Task(name, FEATURES, job, {"store": store}, 0, backbone.files if backbone else {})
 
 
-class FeatureCache:
-    """Of a view's cases, by one encoder. `signature` is a digest of all else that shapes them."""
-
-    def __init__(self, view: View, signature: str) -> None:
-        self._view = view
-        self._files = {
-            case: view.path / FEATURE_CACHE_FOLDER / f"{digest(signature, part.patches_digest)}.safetensors"
-            for case, part in view.by_case().items()
-        }
-
-    @property
-    def patches_left(self) -> int:
-        lacking = {case for case, file in self._files.items() if not file.exists()}
-        return len(self._view.where(lambda entry: entry.case in lacking))
-
-    def read(self) -> dict[str, Bag]:
-        """Those that are there, and whole."""
-        return {case: bag for case, file in self._files.items() if (bag := _whole_bag(file)) is not None}
-
-    def keep(self, case: str, bag: Bag) -> None:
-        with atomic_write(self._files[case]) as temporary:
-            temporary.write_bytes(save_arrays({"features": bag}, {"digest": _digest(bag)}))
-
-
 def feature_cache(view: View, job: FeatureJob, seed: int) -> FeatureCache:
     """A backbone's name, which may be that of a file, shapes nothing. The seed shapes only random weights."""
     shaping = job.key_fields()
@@ -135,40 +107,60 @@ def feature_cache(view: View, job: FeatureJob, seed: int) -> FeatureCache:
     return FeatureCache(view, digest(FEATURES.version, shaping, seed))
 
 
-def _extract(context: TaskContext, job: FeatureJob) -> TaskResult:
+def read_bags(features: Artifact, view: View) -> dict[str, Tensor]:
+    """Return the bag of each of a view's cases, patches x width. No other case's is read.
+
+    Args:
+        features: The artifact of a feature task, or of one that counts findings.
+        view: Whole cases of the store that the task read.
+    """
+    cases = view.by_case()
+    if (features.path / BAGS).exists():
+        with safe_open(features.path / BAGS, "pt") as file:
+            return {case: file.get_tensor(case_digest(case)) for case in cases}
+    if view.feature_space:
+        return {case: torch.from_numpy(case_view.features(verify=False)) for case, case_view in cases.items()}
+    return {case: load_file(_bag_file(features.path, case))[BAG_KEY] for case in cases}
+
+
+def _bag_file(folder: Path, case: str) -> Path:
+    return folder / f"{case_digest(case)}.safetensors"
+
+
+def _extract_features(context: TaskContext, job: FeatureJob) -> TaskResult:
+    """Encode the cases that the store's cache lacks, and link every case's file, so that it is on disk once."""
     view = Store.from_artifact(context.inputs["store"]).view()
+    result = TaskResult(Lineage(), {"patches": len(view)})
+    if view.feature_space:  # the store holds the features already, so they are only checked
+        for case_view in view.by_case().values():
+            case_view.features()
+        return result
+
     torch.manual_seed(context.seed)
     encoder = Encoder(job.backbone.encoder, context.files.get("weights")) if job.backbone else None
-    kept = feature_cache(view, job, context.seed)
-    known = {case: part.features() for case, part in view.by_case().items()} if view.feature_space else kept.read()
-    bags = {case: torch.from_numpy(bag) for case, bag in known.items()}
-    if rest := view.where(lambda entry: entry.case not in bags):
-        features = encode(encoder, job.side, rest, ComputeConfig.for_device(context.device, job.side), context.update)
-        for case, bag in split_by_case(rest, features).items():
-            kept.keep(case, bag.numpy())
-            bags[case] = bag
-    (context.folder / BAGS).write_bytes(save({case_digest(case): bag for case, bag in bags.items()}))
+    cache = feature_cache(view, job, context.seed)
+    cached_cases = cache.intact_cases()
+    if missing := view.where(lambda entry: entry.case not in cached_cases):
+        compute = ComputeConfig.for_device(context.device, job.side)
+        features = encode(encoder, job.side, missing, compute, context.update)
+        for case, bag in split_by_case(missing, features).items():
+            cache.write(case, bag.numpy())
+    for case, file in cache.files.items():
+        _bag_file(context.folder, case).unlink(missing_ok=True)  # a stopped run may have linked it
+        link_or_copy(file, _bag_file(context.folder, case))
     if encoder:
         save_state(encoder.state_dict(), context.folder / ENCODER)
-    return TaskResult(Lineage(), {"patches": len(view)})
+    return result
 
 
-def read_bags(features: Artifact, cases: Iterable[str]) -> Mapping[str, Tensor]:
-    """Only these cases' bags are read."""
-    with safe_open(features.path / BAGS, "pt") as file:
-        return {case: file.get_tensor(case_digest(case)) for case in cases}
+def _extraction_cost(task: Task, job: FeatureJob, costs: CostModel) -> Cost:
+    store = task.inputs["store"]
+    assert isinstance(store, Artifact)
+    if not job.backbone:
+        return Cost()
+    patches = feature_cache(Store.from_artifact(store).view(), job, task.seed).count_missing_patches()
+    seconds = patches * costs.encoding_seconds(job.backbone.encoder) if patches else 0
+    return Cost(seconds, task.weights_bytes)
 
 
-FEATURES = Step("features", _extract, version=1)
-
-
-def _whole_bag(path: Path) -> Bag | None:
-    with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
-        bag = file.get_tensor("features")
-        if file.metadata() == {"digest": _digest(bag)}:
-            return bag
-    return None
-
-
-def _digest(bag: Bag) -> str:
-    return pixel_digest(bag.view(np.uint8))
+FEATURES = Step("features", _extract_features, version=1, cost=_extraction_cost)

@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from classify.backbones import Encoder, PatchClassifier
 from classify.linear import fit_discriminant
 from classify.settings import FitSettings
-from classify.training import BatchFunction, SupervisedTrainer
-from classify.transforms import random_flip_rotate
+from classify.training import BatchFunction
 from wsi_ipf.core.errors import raise_if_problems
 from wsi_ipf.core.files import write_json, write_text
 from wsi_ipf.core.listing import join_names
@@ -22,15 +19,18 @@ from wsi_ipf.core.progress import LOG_FILE, SILENT, Reporter
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.features import encode, split_by_case
+from wsi_ipf.pathology.classifiers.kinds import load_patch_classifier
 from wsi_ipf.pathology.classifiers.model import (
     FAILED_AUDIT,
+    WEIGHTS,
     ModelJob,
     PretrainingDetails,
     SavedModel,
     TrainingDetails,
     TrainingSpec,
 )
-from wsi_ipf.pathology.classifiers.predictor import WEIGHTS, load_classifier, save_ood_reference
+from wsi_ipf.pathology.classifiers.predictor import save_ood_reference
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import open_view, received_set_caveats
@@ -42,8 +42,8 @@ from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, artifact_kind
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.runner import has_finished_result, run_single_task
-from wsi_ipf.workflow.tasks import CHECKPOINT, Step, Task, TaskContext, TaskResult
-from wsi_ipf.workflow.training import run_training, save_state
+from wsi_ipf.workflow.tasks import CHECKPOINT, Cost, Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.training import patch_trainer, run_training, save_state
 
 HEAD_PATCHES = 4096  # at most, from which a linear head is first fitted
 
@@ -104,17 +104,6 @@ def classifier_backbone(name: str, recipe: Recipe) -> Backbone:
     return replace(backbone, settings=backbone.settings.model_copy(update={"encoder": encoder}))
 
 
-def patch_fitter(
-    network: PatchClassifier, batches: BatchFunction, fit: FitSettings, steps: int, seed: int, compute: ComputeConfig
-) -> SupervisedTrainer:
-    def augment(images: Tensor) -> Tensor:
-        return random_flip_rotate(images).contiguous(memory_format=torch.channels_last)
-
-    return SupervisedTrainer(
-        compute.to_device(network), batches, functional.cross_entropy, fit, steps, seed, augment, compute.autocast
-    )
-
-
 def _fit_head(network: PatchClassifier, job: FineTuneJob, view: View, compute: ComputeConfig) -> None:
     sample = view.sample_balanced(max(HEAD_PATCHES, len(view.by_case())))
     bags = split_by_case(sample, encode(network.encoder, job.side, sample, compute, lambda done, total: None))
@@ -133,7 +122,7 @@ def fit_network(
     view, compute = open_view(store, job.cases), ComputeConfig.for_device(context.device, job.side)
     torch.manual_seed(context.seed)
     if start:
-        network = load_classifier(start)
+        network = load_patch_classifier(start)
     else:
         weights = context.files["weights"] if job.backbone.weights else None
         network = PatchClassifier(Encoder(job.backbone.encoder, weights), len(job.classes.names), job.linear_head)
@@ -144,7 +133,7 @@ def fit_network(
         view, job.side, lambda entry: job.classes.class_index(entry.label), context.seed, compute
     )
     steps = job.fit.steps(job.examples or len(view))
-    fitter = patch_fitter(
+    fitter = patch_trainer(
         network, mixed(lambda step: batches.draw(step, job.fit.batch)), job.fit, steps, context.seed, compute
     )
     run_training(fitter, context.folder / CHECKPOINT, context.update, runs=context.similar_tasks)
@@ -157,7 +146,13 @@ def fit_network(
     return TaskResult(lineage, training.model_dump(mode="json"))
 
 
-FINETUNE = Step("model", fit_network, version=1)
+def _finetuning_cost(task: Task, job: FineTuneJob, costs: CostModel) -> Cost:
+    assert job.backbone
+    steps = job.fit.steps(job.examples or costs.count_patches(job.cases))
+    return Cost(steps * costs.training_step_seconds(job.backbone.encoder, job.fit.batch), task.weights_bytes)
+
+
+FINETUNE = Step("model", fit_network, version=1, cost=_finetuning_cost)
 
 
 def train(

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
 
@@ -23,8 +23,8 @@ from wsi_ipf.workflow.tasks import Task
 MODEL_KIND = "model"
 FAILED_AUDIT = "failed-audit"  # a mark
 COLOUR_PX, COLOUR_WIDTH = 64, 6
-
-Pooling = Literal["mean", "discriminant", "count", "shares", "attention"]
+WEIGHTS = "model.safetensors"
+ENCODER = "encoder.safetensors"
 
 
 class FeatureJob(Settings):
@@ -42,7 +42,7 @@ class ModelJob(FeatureJob):
     for_use: bool  # on new input, so it needs what tells that a case is unfamiliar
     tiling: TileSettings | None  # a store's key does not cover its settings, and new input is cut by them
     fit: FitSettings | None = None  # None where the fit has a closed form
-    pooling: Pooling | None = None  # None for a fine-tuned network
+    pooling: str | None = None  # the name of its `ModelKind`; None for a fine-tuned network
     linear_head: bool = False  # of a fine-tuned network; it starts as a discriminant
 
     def key_fields(self) -> dict[str, Any]:

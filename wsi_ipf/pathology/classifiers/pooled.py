@@ -6,40 +6,39 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from classify.linear import permutation_test
-from classify.pooling import AttentionPooling, MeanPooling, PatchPooling
-from classify.settings import FitSettings
-from classify.training import BalancedSampler, SupervisedTrainer
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.leak_guard import require_held_out
-from wsi_ipf.pathology.classifiers.features import ENCODER, read_bags
-from wsi_ipf.pathology.classifiers.model import FeatureJob, ModelJob, Pooling, TrainingDetails, TrainingSpec
-from wsi_ipf.pathology.classifiers.predictor import POOLINGS, WEIGHTS, save_ood_reference_from_bags
+from wsi_ipf.pathology.classifiers.features import read_bags
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
+from wsi_ipf.pathology.classifiers.model import ENCODER, WEIGHTS, FeatureJob, ModelJob, TrainingDetails, TrainingSpec
+from wsi_ipf.pathology.classifiers.predictor import save_ood_reference_from_bags
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import case_lineages, open_view
 from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import CHECKPOINT, Step, Task, TaskContext, TaskResult
-from wsi_ipf.workflow.training import run_training, save_state
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.training import save_state
 
-BAG_PATCHES = 128  # drawn from a case at each step of fitting attention
+PERMUTATION_SECONDS_PER_CASE = 1e-4  # for each fold and class, on any device
 
 
-def pool_task(name: str, features: Task, spec: TrainingSpec, pooling: Pooling, recipe: Recipe) -> Task:
+def pool_task(name: str, features: Task, spec: TrainingSpec, kind: str, recipe: Recipe) -> Task:
+    """Return the task that fits a head of the named `ModelKind` to the bags of a task of features."""
     assert isinstance(features.settings, FeatureJob)
     store = features.inputs["store"]
     job = ModelJob(
         **spec.job_fields(store),
         backbone=features.settings.backbone,
         marks=recipe.caveat_keys,
-        pooling=pooling,
-        fit=recipe.mil if pooling == "attention" else None,
+        pooling=kind,
+        fit=get_model_kind(kind).fit_settings(recipe),
     )
     return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed, features.files)
 
@@ -48,24 +47,19 @@ def labelled_bags(context: TaskContext, view: View, classes: Classes) -> tuple[M
     """Each case's features, and the number of its class."""
     parts = dict(sorted(view.by_case().items()))
     truth = np.array([classes.class_index(part.entries[0].label) for part in parts.values()])
-    return read_bags(context.inputs["features"], parts), truth
+    bags = read_bags(context.inputs["features"], view)
+    return {case: bags[case] for case in parts}, truth
 
 
 def _fit(context: TaskContext, job: ModelJob) -> TaskResult:
-    assert job.pooling
     store, compute = context.inputs["store"], ComputeConfig.for_device(context.device, job.side)
     view = open_view(store, job.cases)
     by_case, truth = labelled_bags(context, view, job.classes)
     bags = list(by_case.values())
     width = bags[0].shape[1]
     torch.manual_seed(context.seed)
-    model = POOLINGS[job.pooling](width, len(job.classes.names))
-    if isinstance(model, MeanPooling | PatchPooling):
-        model.fit(bags, truth)
-    else:
-        assert job.fit
-        fitter = _attention_fitter(model, bags, truth, job.fit, context)
-        run_training(fitter, context.folder / CHECKPOINT, context.update)
+    model = get_model_kind(job.pooling)(width, len(job.classes.names))
+    model.run_fit(bags, truth, job, context)
     save_state(model.state_dict(), context.folder / WEIGHTS)
     if job.for_use:
         if job.backbone:
@@ -81,28 +75,14 @@ def held_out_logits(
     job: ModelJob, bags: Sequence[Tensor], truth: np.ndarray, training: np.ndarray, held_out: np.ndarray
 ) -> Floats:
     """Of some cases, by the job's regression fitted to others. Both are given by their numbers."""
-    assert job.pooling
-    model = POOLINGS[job.pooling](bags[0].shape[1], len(job.classes.names))
-    assert isinstance(model, MeanPooling | PatchPooling)
+    model = get_model_kind(job.pooling)(bags[0].shape[1], len(job.classes.names))
     model.fit([bags[case] for case in training], truth[training])
     return torch.cat([model(bags[case][None]) for case in held_out]).numpy()
 
 
-def _attention_fitter(
-    model: AttentionPooling, bags: list[Tensor], truth: np.ndarray, fit: FitSettings, context: TaskContext
-) -> SupervisedTrainer:
-    deviation, model.mean = torch.std_mean(torch.cat(bags), 0)
-    model.deviation = deviation + 0.1 * deviation.mean() + 1e-6
-    sampler = BalancedSampler(truth, np.arange(len(bags)), context.seed)
-
-    def batches(step: int) -> tuple[Tensor, Tensor]:
-        chosen, random = sampler.draw(step, fit.batch), np.random.default_rng([context.seed, step, 1])
-        drawn = [bags[case][random.integers(len(bags[case]), size=BAG_PATCHES)] for case in chosen]
-        return torch.stack(drawn), torch.from_numpy(truth[chosen]).long()
-
-    return SupervisedTrainer(
-        model.to(context.device), batches, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed
-    )
+def pooling_cost(task: Task, job: ModelJob, costs: CostModel) -> Cost:
+    """Return the cost of fitting a head: next to no time, and the encoder's weights if the model keeps them."""
+    return Cost(disk_bytes=task.weights_bytes if job.for_use else 0)
 
 
 class PermutationJob(Settings):
@@ -131,6 +111,11 @@ def _permute(context: TaskContext, job: PermutationJob) -> TaskResult:
     return TaskResult(view.lineage, tested._asdict() if tested else {})
 
 
-POOL = Step("model", _fit, version=1)
+def _permutation_cost(task: Task, job: PermutationJob, costs: CostModel) -> Cost:
+    fits = len(set(job.folds.values())) * len(job.classes.names)
+    return Cost(seconds=fits * len(job.folds) * PERMUTATION_SECONDS_PER_CASE)
+
+
+POOL = Step("model", _fit, version=1, cost=pooling_cost)
 # A test that version 0.1 finished, by refitting a logistic regression, is as exact, so it stands.
-PERMUTE = Step("permutation test", _permute, version=1, needs_device=False)
+PERMUTE = Step("permutation test", _permute, version=1, needs_device=False, cost=_permutation_cost)

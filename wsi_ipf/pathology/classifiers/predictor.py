@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from classify.backbones import Encoder, PatchClassifier
+from classify.backbones import Encoder
 from classify.out_of_distribution import OutOfDistributionReference
-from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchPooling, SharePooling
-from classify.training import predict_probabilities
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.progress import ProgressCallback
-from wsi_ipf.pathology.classifiers.features import ENCODER, encode, encode_with_colour, split_by_case
+from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour, split_by_case
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.squares.classifier import SquareLabels, counts_by_patch, map_new_images
@@ -28,14 +27,7 @@ from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.machines import Machines, require_shared_paths
 from wsi_ipf.workflow.training import load_state, save_state
 
-WEIGHTS, REFERENCE = "model.safetensors", "familiar.safetensors"
-POOLINGS: dict[str, type[MeanPooling | PatchPooling | AttentionPooling]] = {
-    "mean": MeanPooling,
-    "discriminant": PatchPooling,
-    "count": CountPooling,
-    "shares": SharePooling,
-    "attention": AttentionPooling,
-}
+REFERENCE = "familiar.safetensors"
 REFERENCE_PATCHES = 1024
 
 
@@ -45,7 +37,7 @@ class Scores(NamedTuple):
     patches: Floats  # a row for each of the view's
     cases: dict[str, Floats]
     distances: dict[str, float]  # from the training patches; above 1 is far. An exported model gives none.
-    attention: Mapping[str, Floats] = {}  # by case, each patch's share of it, if the model pools by attention
+    attention: Mapping[str, Floats] = {}  # by case, each patch's share in its score
     squares: Mapping[str, SquareLabels] = {}  # by case, a row of findings for each patch, if the model maps them
     slides: Mapping[tuple[str, str], Floats] = {}  # by case and name, the score that each image would get alone
 
@@ -96,110 +88,85 @@ def _write_ood_reference(folder: Path, sample: View, features: Tensor, colours: 
     )
 
 
-def load_classifier(model: SavedModel) -> PatchClassifier:
-    assert model.job.backbone
-    network = PatchClassifier(Encoder(model.job.backbone.encoder), len(model.job.classes.names), model.job.linear_head)
-    _load_weights(network, model.path / WEIGHTS)
-    return network
-
-
-def _load_weights(network: nn.Module, file: Path) -> None:
-    try:
-        network.load_state_dict(load_state(file))
-    except RuntimeError as error:
-        raise InputError(
-            f"{file}: does not fit the network as it is built here ({' '.join(str(error).split())[:300]}). "
-            "Use the code, and the version of timm, that the model was trained with."
-        ) from error
-
-
 class Predictor:
+    """A saved model of any kind, loaded onto one device to score patches, slides and cases."""
+
     def __init__(self, model: SavedModel, device: str) -> None:
-        self.model, job = model, model.job
-        self.compute = ComputeConfig.for_device(device, job.side)
-        self.encoder: Encoder | None = None
-        self.head: nn.Module
-        if not job.pooling:
-            network = load_classifier(model)
-            self.encoder, self.head = network.encoder, network.head
-            return
-        self.head = POOLINGS[job.pooling](model.training.width, len(job.classes.names))
-        self.head.load_state_dict(load_state(model.path / WEIGHTS))
-        if job.backbone and job.for_use and job.pooling != "shares":
-            self.encoder = Encoder(job.backbone.encoder)
-            _load_weights(self.encoder, model.path / ENCODER)
+        self.model = model
+        self.compute = ComputeConfig.for_device(device, model.job.side)
+        self.encoder, self.head = get_model_kind(model.job.pooling).load(model)
+        self.head.eval()
 
     def score(self, view: View, update: ProgressCallback, bags: Mapping[str, Tensor] | None = None) -> Scores:
-        """`bags` are the cases' features, where the model's own encoder has made them already."""
-        job, distances, squares = self.model.job, {}, {}
-        if bags is None and job.pooling == "shares":
-            squares = {case: own.numpy() for case, own in split_by_case(view, self._findings_in(view, update)).items()}
+        """Score every patch, slide and case of a view.
+
+        Args:
+            view: The patches to score.
+            update: Called with the patches done and their total.
+            bags: Each case's features, if a study has encoded them already.
+        """
+        distances: dict[str, float] = {}
+        squares: dict[str, SquareLabels] = {}
+        if bags is None and self.head.maps_findings:
+            squares = self._map_findings(view, update)
             width = self.model.training.width
-            bags = {case: torch.from_numpy(counts_by_patch([own], width)) for case, own in squares.items()}
-        elif bags is None and job.for_use and not self.model.training.exported:
-            features, colours = encode_with_colour(self.encoder, job.side, view, self.compute, update)
-            bags = split_by_case(view, features)
-            distances = self._distances(bags, split_by_case(view, colours))
+            bags = {case: torch.from_numpy(counts_by_patch([labels], width)) for case, labels in squares.items()}
         elif bags is None:
-            bags = split_by_case(view, encode(self.encoder, job.side, view, self.compute, update))
-        owners = np.array(view.per_patch(lambda entry: entry.case))
-        patches, cases = np.zeros((len(view), len(job.classes.names))), {}
+            bags, distances = self._encode(view, update)
+
+        case_of_patch = np.array(view.per_patch(lambda entry: entry.case))
+        patches = np.zeros((len(view), len(self.model.job.classes.names)))
         for case, bag in bags.items():
-            patches[owners == case], cases[case] = self._probabilities(bag)
+            patches[case_of_patch == case] = self.head.patch_probabilities(bag)
         if not np.isfinite(patches).all():
             raise InputError(
                 f"{self.model.path}: gives scores that are not numbers. Train it with a lower learning_rate."
             )
-        slides = self.slide_probabilities(view, bags, patches) if job.pooling else slide_means(view, patches)
-        return Scores(patches, cases, distances, self._attention(bags), squares, slides)
+        return Scores(
+            patches=patches,
+            cases={case: self.head.bag_probabilities(bag) for case, bag in bags.items()},
+            distances=distances,
+            attention={case: self.head.patch_weights(bag) for case, bag in bags.items()},
+            squares=squares,
+            slides=self.slide_probabilities(view, bags, patches),
+        )
 
     def slide_probabilities(
         self, view: View, bags: Mapping[str, Tensor], patches: Floats
     ) -> dict[tuple[str, str], Floats]:
-        """Return a pooling model's score of each image as a case of its own. `patches` are its scores of those."""
-        slides = slide_means(view, patches)  # right for an image of one patch, which is a bag of one already
-        for case, part in view.by_case().items():
-            own_bags = bags[case].split([entry.count for entry in part.entries])
-            for entry, bag in zip(part.entries, own_bags, strict=True):
-                if entry.count > 1:
-                    slides[case, entry.name] = predict_probabilities(self.head, bag[None])[0].numpy()
+        """Return the score that each image would get as a case of its own, given its `patches`' scores."""
+        slides = slide_means(view, patches)
+        if not self.head.frozen_encoder:
+            return slides
+        for case, case_view in view.by_case().items():
+            slide_bags = bags[case].split([entry.count for entry in case_view.entries])
+            for entry, bag in zip(case_view.entries, slide_bags, strict=True):
+                if entry.count > 1:  # one patch was scored as a bag of one already
+                    slides[case, entry.name] = self.head.bag_probabilities(bag)
         return slides
 
-    def patch_logits(self, features: Tensor) -> Tensor:
-        """Of patches that are each judged alone: to a pooling model, as a bag of one."""
-        return self.head.eval()(features[:, None] if self.model.job.pooling else features)
-
-    @torch.no_grad()
-    def _attention(self, bags: Mapping[str, Tensor]) -> dict[str, Floats]:
-        if not isinstance(self.head, AttentionPooling):
-            return {}
-        return {
-            case: self.head.eval().attention_and_embeddings(bag[None])[0].flatten().numpy()
-            for case, bag in bags.items()
+    def _encode(self, view: View, update: ProgressCallback) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Return each case's features and, if the model keeps a reference, its distance from the training patches."""
+        job = self.model.job
+        if not job.for_use or self.model.training.exported:
+            return split_by_case(view, encode(self.encoder, job.side, view, self.compute, update)), {}
+        features, colours = encode_with_colour(self.encoder, job.side, view, self.compute, update)
+        bags = split_by_case(view, features)
+        colour_bags = split_by_case(view, colours)
+        reference = load_ood_reference(self.model)
+        distances = {
+            case: max(reference["features"].distance(bags[case]), reference["colour"].distance(colour_bags[case]))
+            for case in bags
         }
+        return bags, distances
 
-    def _findings_in(self, view: View, update: ProgressCallback) -> Tensor:
-        """The finding of each square, in a row for each patch."""
-        model, device = self.model, str(self.compute.device)
-        assert model.job.backbone
-        calls = [own for _, own in map_new_images(model.path, model.job.backbone.encoder, view, device, update)]
-        return torch.from_numpy(np.concatenate(calls).reshape(-1, SQUARES_PER_PATCH))
-
-    def _probabilities(self, bag: Tensor) -> tuple[Floats, Floats]:
-        """Of each patch, and of the case."""
-        if self.model.job.pooling:  # to a pooling model, a patch is a bag of one
-            return predict_probabilities(self.head, bag[:, None]).numpy(), predict_probabilities(self.head, bag[None])[
-                0
-            ].numpy()
-        patches = predict_probabilities(self.head, bag).numpy()
-        return patches, patches.mean(0)
-
-    def _distances(self, features: Mapping[str, Tensor], colours: Mapping[str, Tensor]) -> dict[str, float]:
-        familiar = load_ood_reference(self.model)
-        return {
-            case: max(familiar["features"].distance(features[case]), familiar["colour"].distance(colours[case]))
-            for case in features
-        }
+    def _map_findings(self, view: View, update: ProgressCallback) -> dict[str, SquareLabels]:
+        """Return, by case, the finding of each square in a row for each patch."""
+        backbone = self.model.job.backbone
+        assert backbone
+        images = map_new_images(self.model.path, backbone.encoder, view, str(self.compute.device), update)
+        labels = np.concatenate([labels for _, labels in images]).reshape(-1, SQUARES_PER_PATCH)
+        return {case: rows.numpy() for case, rows in split_by_case(view, torch.from_numpy(labels)).items()}
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,17 @@ from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.leak_guard import require_held_out
 from wsi_ipf.pathology.classifiers.clinical import load_clinical_model, read_saved_covariates
 from wsi_ipf.pathology.classifiers.features import read_bags
+from wsi_ipf.pathology.classifiers.finetune import FineTuneJob
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.predictor import Predictor, Scores, slide_means
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import case_lineages, hash_case_ids, open_view
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 
 SCORES = "scores.json"
 
@@ -57,7 +60,7 @@ def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
         context.inputs.get("features"),
     )
     view = open_view(store, job.cases)
-    bags = read_bags(features, view.by_case()) if features else None
+    bags = read_bags(features, view) if features else None
     fitted_on = open_view(store, model.job.cases).lineage if job.leaking_generators else None
     clinical = load_clinical_model(model)
     if clinical and not features:
@@ -94,8 +97,8 @@ def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: Ar
     They are not kept with the others, as slides can be renamed, and a small model of fixed features takes no time.
     """
     model = SavedModel.of(artifact_cache.result(task.inputs["model"]))
-    if model.job.pooling:
-        bags = read_bags(artifact_cache.result(task.inputs["features"]), view.by_case())
+    if get_model_kind(model.job.pooling).frozen_encoder:
+        bags = read_bags(artifact_cache.result(task.inputs["features"]), view)
         slides = Predictor(model, "cpu").slide_probabilities(view, bags, scores.patches)
     else:
         slides = slide_means(view, scores.patches)
@@ -106,4 +109,12 @@ def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: Ar
     return scores._replace(slides=slides)
 
 
-SCORE = Step("scores", _score_fold, version=1)
+def _scoring_cost(task: Task, job: ScoreJob, costs: CostModel) -> Cost:
+    """Return the cost of scoring a fold. Only a fine-tuned network has to encode its patches."""
+    model = task.inputs["model"].settings
+    if not (isinstance(model, FineTuneJob) and model.backbone):
+        return Cost()
+    return Cost(seconds=costs.count_patches(job.cases) * costs.forward_seconds(model.backbone.encoder))
+
+
+SCORE = Step("scores", _score_fold, version=1, cost=_scoring_cost)

@@ -11,11 +11,11 @@ from classify.metrics import roc_auc
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.hub import WeightsError
+from wsi_ipf.experiment.publisher import STORE_DIR
 from wsi_ipf.experiment.results import REPORT_HTML, Results
 from wsi_ipf.pathology.cohort.table import read_cohort, write_cohort
 from wsi_ipf.pathology.demo.slides import MASK_DOWNSAMPLE, draw_cohort, fibrosis_mask_path
 from wsi_ipf.pathology.findings.discover import PAGE, discover_findings
-from wsi_ipf.pathology.findings.request import STORE
 from wsi_ipf.pathology.findings.study import study_findings
 from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.study.run import NAMES, run_study
@@ -79,7 +79,7 @@ def run_findings_demo(cohort: Path, output: Path, settings: dict[str, Any], repo
     rows, _ = read_cohort(cohort)
     write_cohort(table := cohort.with_name(TABLE), rows[:MAPPED_SLIDES])
     mapped = study_findings(table, output / FINDINGS, reporter=reporter, **settings)
-    discover_findings(output / FINDINGS / STORE, output / CLUSTERS, clusters=8, reporter=reporter, **settings)
+    discover_findings(output / FINDINGS / STORE_DIR, output / CLUSTERS, clusters=8, reporter=reporter, **settings)
     assert mapped.metrics
     reporter.say(f"Findings: {mapped.metrics['finding'][0]} The maps are in {mapped.path / REPORT_HTML}")
     reporter.say(f"Clusters that were found without outlines are in {output / CLUSTERS / PAGE}")

@@ -12,13 +12,12 @@ from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.foundation_models import describe_encoding_scale
 from wsi_ipf.pathology.cohort.inputs import InputPaths, require_plausible_mpp, resolve_inputs
-from wsi_ipf.pathology.cohort.sources import duplicate_image_problems, roi_class_problems
 from wsi_ipf.pathology.feature_extraction.bags import PatchBag, bags_of_images, bags_of_store, with_unique_names
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.cases import require_real_patches
 from wsi_ipf.pathology.store.feature_files import FEATURE_SUFFIX, FeatureFile, FeatureLayout
-from wsi_ipf.pathology.store.inspection import inspect_images
+from wsi_ipf.pathology.store.inspection import image_problems, inspect_images
 from wsi_ipf.pathology.store.tiling import resolve_tile_settings
 from wsi_ipf.workflow.folders import claim_folder
 from wsi_ipf.workflow.machines import Devices, Machines
@@ -69,9 +68,7 @@ def extract_features(
         raise InputError(f"{paths[0]}: is cut already, so the options of `tile` cannot apply. Give its slides.")
     with ThreadPool() as workers:
         inspection = inspect_images(rows, settings, mpp, workers)
-        raise_if_problems(
-            duplicate_image_problems(inspection.sources) + roi_class_problems(inspection, settings), "The input"
-        )
+        raise_if_problems(image_problems(inspection, settings), "The input")
         bags = bags_of_images(inspection.sources, settings, output / SCRATCH, workers)
         if not (bags := with_unique_names([*bags, *(bag for store in stores for bag in bags_of_store(store))])):
             raise InputError(*inspection.problems)

@@ -99,7 +99,7 @@ class FeatureFileWriter:
 
 def _on_slide(view: View, origin: FeatureProvenance) -> tuple[PatchCoordinates, FeatureProvenance]:
     [entry] = view.entries
-    places, facts = np.array([row[3:6] for row in view.rows()]), view.part_metadata(entry)
+    places, facts = np.array([(row.x, row.y, row.size) for row in view.rows()]), view.part_metadata(entry)
     corner, extent = (0, 0), (facts["width"], facts["height"])
     whole, path = extent, Path(entry.path or "")
     if path.exists() or path.suffix.lower() in OFFSET_ORIGIN_SUFFIXES:

@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from safetensors.numpy import load_file, save
 
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.features import BAGS
-from wsi_ipf.pathology.classifiers.model import ModelJob, TrainingDetails, TrainingSpec
+from wsi_ipf.pathology.classifiers.kinds import FindingSharesModel
+from wsi_ipf.pathology.classifiers.model import WEIGHTS, ModelJob, TrainingDetails, TrainingSpec
+from wsi_ipf.pathology.classifiers.pooled import labelled_bags
 from wsi_ipf.pathology.findings.features import SquareFeatures
 from wsi_ipf.pathology.findings.model import FindingsJob, FindingsModel
-from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER, SquareClassifier, counts_by_patch
+from wsi_ipf.pathology.squares.classifier import SquareClassifier, counts_by_patch
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.training import save_state
 
 
 class FindingWeights(Record):
@@ -35,7 +39,7 @@ def diagnosis_task(name: str, finder: Task, spec: TrainingSpec) -> Task:
     store, seed = finder.inputs["store"], finder.run_seed
     counts = Task(f"{finder.name}-counts", COUNT, Settings(), {"finder": finder, **finder.inputs}, seed)
     backbone, marks = finder.settings.backbone, finder.settings.marks
-    job = ModelJob(**spec.job_fields(store), backbone=backbone, marks=marks, pooling="shares")
+    job = ModelJob(**spec.job_fields(store), backbone=backbone, marks=marks, pooling=FindingSharesModel.name)
     return Task(name, DIAGNOSE, job, {"features": counts, "finder": finder, "store": store}, seed)
 
 
@@ -56,21 +60,15 @@ def _count(context: TaskContext, job: Settings) -> TaskResult:
 
 
 def _diagnose(context: TaskContext, job: ModelJob) -> TaskResult:
-    import torch
-
-    from classify.pooling import SharePooling
-    from wsi_ipf.pathology.classifiers.pooled import labelled_bags
-    from wsi_ipf.pathology.classifiers.predictor import WEIGHTS
-    from wsi_ipf.workflow.training import save_state
-
     store, finder = context.inputs["store"], FindingsModel.of(context.inputs["finder"])
     view, width, classes = open_view(store, job.cases), len(finder.job.findings), len(job.classes.names)
     bags, truth = labelled_bags(context, view, job.classes)
-    model = SharePooling(width, classes)
+    model = FindingSharesModel(width, classes)
     model.fit(list(bags.values()), truth)
     save_state(model.state_dict(), context.folder / WEIGHTS)
-    for name in (SQUARE_CLASSIFIER, SQUARE_ENCODER) if job.for_use else ():
-        shutil.copyfile(finder.path / name, context.folder / name)
+    if job.for_use:
+        for name in model.encoder_files:
+            shutil.copyfile(finder.path / name, context.folder / name)
 
     deviations = torch.cat([model.pool(bag[None]) for bag in bags.values()]).std(0).numpy()
     slopes = np.vstack([np.zeros(width), model.linear.weight.detach().numpy()]) * deviations

@@ -12,7 +12,7 @@ from wsi_ipf.core.arrays import Ints
 from wsi_ipf.core.errors import InputError, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.pages import image_data_url, render_page
-from wsi_ipf.experiment.publisher import Publisher, open_publisher
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher
 from wsi_ipf.experiment.results import Results, write_tables
 from wsi_ipf.pathology.cohort.inputs import InputPaths, resolve_inputs
 from wsi_ipf.pathology.findings.clusters import (
@@ -26,7 +26,7 @@ from wsi_ipf.pathology.findings.clusters import (
 )
 from wsi_ipf.pathology.findings.features import sample_evenly_by_case, squares_task
 from wsi_ipf.pathology.findings.outlines import image_digest
-from wsi_ipf.pathology.findings.request import STORE, FindingsRequest
+from wsi_ipf.pathology.findings.request import FindingsRequest
 from wsi_ipf.pathology.slides.canvas import resize_pixels
 from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SQUARES_PER_SIDE
 from wsi_ipf.pathology.store import Store, View
@@ -61,15 +61,15 @@ def discover_findings(
         raise InputError(f"Give --clusters from 2 to {MAX_CLUSTERS}, and --split of 1, 2 or 4.")
     request = FindingsRequest.of(output, arguments)
     rows, stores = resolve_inputs(inputs, reporter)
-    inspection, problems = request.inspected(rows)
+    inspection, problems = request.inspect(rows)
     raise_if_problems(problems, "The input")
     machines, backbone = Machines.select(request.devices, request.scheduler), request.backbone()
     results = (NAMES_TABLE, TILE_TABLE, MEMBERS, PAGE)
-    with open_publisher(request.output, DISCOVERY_KIND, results, reporter, scratch=(STORE, WORK_DIR)) as publisher:
+    with open_publisher(request.output, DISCOVERY_KIND, results, reporter, scratch=(STORE_DIR, WORK_DIR)) as publisher:
         if len(stores) == 1 and not rows:
             tiled = Tiled(Store.open(stores[0]), [], [])
         else:
-            tiled = request.tiled(inspection, publisher.reporter, stores)
+            tiled = request.tile(publisher, inspection, stores)
         view, artifact_cache = tiled.store.view(), ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         raise_if_problems(training_problems(view), "The input")
         assert tiled.store.artifact

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,12 @@ from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SquareGrid, tissue
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 
+if TYPE_CHECKING:  # it loads torch
+    from wsi_ipf.pathology.cost import CostModel
+
+BYTES_PER_PATCH = 200_000  # with DINOv2-S or DenseNet-121
 VALUES, SCORED = "features.float16", "scored.npy"
 BATCH_SQUARES = 4096
 
@@ -94,7 +98,14 @@ class SquareFeatures:
         return finder.calls(self.scored(entry), self.batches(entry))
 
 
-ENCODE_SQUARES = Step("square features", _encode, version=1)
+def _encoding_cost(task: Task, job: SquaresJob, costs: "CostModel") -> Cost:
+    store = task.inputs["store"]
+    assert isinstance(store, Artifact)
+    patches = len(Store.from_artifact(store))
+    return Cost(patches * costs.encoding_seconds(job.backbone.encoder), patches * BYTES_PER_PATCH)
+
+
+ENCODE_SQUARES = Step("square features", _encode, version=1, cost=_encoding_cost)
 
 
 def sample_evenly_by_case(cases: NDArray[Any], at_most: int, random: np.random.Generator) -> Ints:

@@ -1,25 +1,23 @@
 """The arguments that `findings study` and `findings discover` share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_ipf.core.errors import InputError, Message
-from wsi_ipf.core.progress import Reporter
+from wsi_ipf.core.errors import Message
 from wsi_ipf.core.settings import read_preset_and_config
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.backbones import DINOV2, Backbone
+from wsi_ipf.experiment.publisher import Publisher
 from wsi_ipf.pathology.cohort.inputs import require_plausible_mpp
-from wsi_ipf.pathology.cohort.sources import Inspection, duplicate_image_problems, roi_class_problems
+from wsi_ipf.pathology.cohort.sources import Inspection
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
-from wsi_ipf.pathology.store.inspection import inspect_images
-from wsi_ipf.pathology.store.tiling import Tiled, TilingRequest, update_store
-from wsi_ipf.pathology.store.uniformity import mixed_scale_problems
+from wsi_ipf.pathology.store.inspection import inspect_images, training_image_problems
+from wsi_ipf.pathology.store.tiling import Tiled, TilingRequest, prepare_store
 from wsi_ipf.workflow.machines import DaskScheduler, Devices
 
-STORE = "store"
 DEFAULT_ENCODER = DINOV2  # under every preset: it halves the errors of the convolutional networks
 
 
@@ -45,32 +43,17 @@ class FindingsRequest:
         encoder = backbone or recipe.encoder or (recipe.backbones[0] if names_backbones else DEFAULT_ENCODER)
         return cls(Path(output), recipe.model_copy(update={"encoder": encoder}), **options)
 
-    def inspected(self, rows: Sequence[CohortRow]) -> tuple[Inspection, list[Message]]:
-        """With every problem. The images get an order of their own, so that the table's does not shape the results."""
+    def inspect(self, rows: Sequence[CohortRow]) -> tuple[Inspection, list[Message]]:
+        """Open every image, and return what was found with all the problems."""
         with ThreadPool() as workers:
             inspection = inspect_images(rows, self.recipe.tiling, self.mpp, workers)
-        sources = sorted(inspection.sources, key=lambda source: (source.row.case, source.digests))
-        problems = (
-            duplicate_image_problems(sources)
-            + roi_class_problems(inspection, self.recipe.tiling)
-            + mixed_scale_problems(sources)
-        )
-        if not self.skip_failed:
-            problems += [problem.followed_by(" (--skip-failed would leave it out.)") for problem in inspection.problems]
-        return replace(inspection, sources=sources), problems
+        return inspection, training_image_problems(inspection, self.recipe.tiling, self.skip_failed)
 
-    def tiled(
-        self,
-        inspection: Inspection,
-        reporter: Reporter,
-        stores: Sequence[Path] = (),
-        before_replacing: Callable[[], None] = lambda: None,
-    ) -> Tiled:
-        order = TilingRequest(inspection, self.recipe.tiling, stores, scheduler=self.scheduler)
-        tiled = update_store(self.output / STORE, order, reporter, before_replacing)
-        if tiled.problems and not self.skip_failed:
-            raise InputError(*tiled.problems, "Mend or remove these, or give --skip-failed.")
-        return tiled
+    def tile(self, publisher: Publisher, inspection: Inspection, stores: Sequence[Path] = ()) -> Tiled:
+        """Bring the output's store up to date with these images and other stores."""
+        request = TilingRequest(inspection, self.recipe.tiling, stores, scheduler=self.scheduler)
+        refusal = None if self.skip_failed else "Mend or remove these, or give --skip-failed."
+        return prepare_store(publisher, request, refusal=refusal).tiled
 
     def backbone(self) -> Backbone:
         from wsi_ipf.pathology.classifiers.finetune import recipe_backbone

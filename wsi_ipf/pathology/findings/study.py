@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import Message, Problem, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
-from wsi_ipf.experiment.folds import FOLD_COLUMN_CONFLICT, choose_folds, fold_names, site_folds, stratified_folds
+from wsi_ipf.experiment.folds import (
+    FOLD_COLUMN_CONFLICT,
+    fold_names,
+    make_folds,
+)
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.experiment.pages import render_page
-from wsi_ipf.experiment.publisher import Publisher, earlier_looks_warning, open_publisher
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher, write_results
 from wsi_ipf.experiment.results import (
     CASES_CSV,
     METRICS_JSON,
@@ -23,10 +26,6 @@ from wsi_ipf.experiment.results import (
     RESULTS_CSV,
     SLIDES_CSV,
     Results,
-    add_caveat_column,
-    write_metrics,
-    write_results_csv,
-    write_tables,
 )
 from wsi_ipf.pathology.cohort.table import CohortRow, missing_case_problems, read_cohort
 from wsi_ipf.pathology.findings.clusters import NamedClusters
@@ -34,7 +33,7 @@ from wsi_ipf.pathology.findings.features import squares_task
 from wsi_ipf.pathology.findings.maps import MappedImage, finding_colours, share_tables, write_maps
 from wsi_ipf.pathology.findings.model import FindingsModel, map_task, read_square_labels
 from wsi_ipf.pathology.findings.outlines import CohortOutlines, read_outlines
-from wsi_ipf.pathology.findings.request import STORE, FindingsRequest
+from wsi_ipf.pathology.findings.request import FindingsRequest
 from wsi_ipf.pathology.findings.training import FindingsTrainer
 from wsi_ipf.pathology.findings.validation import findings_result_rows, validation_metrics
 from wsi_ipf.pathology.recipe.settings import Recipe
@@ -44,7 +43,6 @@ from wsi_ipf.pathology.store.cases import CaseCoverage, case_lineages
 from wsi_ipf.pathology.store.quality import quality_page_link
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
-from wsi_ipf.workflow.artifacts import package_versions
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.runner import open_runner
@@ -91,7 +89,7 @@ def study_findings(
     table, request = Path(cohort), FindingsRequest.of(output, arguments)
     recipe, named = request.recipe, NamedClusters.read(Path(clusters)) if clusters else None
     rows, problems = read_cohort(table, labelled=False, check_files=False)
-    inspection, unreadable = request.inspected(rows)
+    inspection, unreadable = request.inspect(rows)
     problems += missing_case_problems(rows) + unreadable + _among_results(rows, request.output)
     if recipe.site_folds and any(row.fold for row in rows):
         problems.append(FOLD_COLUMN_CONFLICT)
@@ -101,8 +99,8 @@ def study_findings(
     raise_if_problems(problems, table)
 
     machines, backbone = Machines.select(request.devices, request.scheduler), request.backbone()
-    with open_publisher(request.output, KIND, RESULT_NAMES, reporter, scratch=(STORE, WORK_DIR)) as publisher:
-        tiled = request.tiled(inspection, publisher.reporter, before_replacing=publisher.withdraw)
+    with open_publisher(request.output, KIND, RESULT_NAMES, reporter, scratch=(STORE_DIR, WORK_DIR)) as publisher:
+        tiled = request.tile(publisher, inspection)
         view = tiled.store.view()
         require_distinct_patients(case_lineages(view), different_patients)
         if named:
@@ -162,14 +160,12 @@ def _folds(rows: Sequence[CohortRow], outlined: CohortOutlines, recipe: Recipe) 
             f"it has outlines for {pluralise(len(rarest), 'case')}, and validation by patient needs two or more; "
             "name region files in a `findings` column, or give --clusters from `wsi-ipf findings discover`"
         ]
-    alike, count = dict.fromkeys(rarest, "outlined"), min(recipe.folds, len(rarest))
-    if recipe.site_folds:
-        return site_folds(alike, [(row.case, row.site) for row in rows], count)
-    if has_folds and not any(row.fold for row in rows):
+    if has_folds and not recipe.site_folds and not any(row.fold for row in rows):
         return {}, ["its `fold` column is empty for every case that has outlines; fill it in, or remove it"]
-    if has_folds:
-        return choose_folds(alike, [(row.case, row.fold) for row in rows], count, recipe.seed)
-    return stratified_folds(rarest, count, recipe.seed), []
+    one_class = dict.fromkeys(rarest, "outlined")
+    count = min(recipe.folds, len(rarest))
+    folds = make_folds(one_class, rows, count, recipe.seed, by_site=recipe.site_folds, strata=rarest)
+    return folds.by_case, folds.problems
 
 
 def _splits(
@@ -197,12 +193,10 @@ def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactC
     tables["cases"]["fold"] = tables["cases"]["case"].map(fold_of)
     mapped_cases, coverage = tables["cases"], CaseCoverage(plan.store)
     tables["cases"] = coverage.annotate_cases(mapped_cases)
-    write_tables(publisher.stage, tables)
     source = "named clusters" if NAMED_CLUSTERS in plan.caveat_keys else "outlines"
     metrics = {
         "marks": list(plan.caveat_keys),
         "left_out": coverage.reasons,
-        "earlier_looks": publisher.count_look(),
         "folds": len(plan.splits) - 1,
         "unoutlined": "other" if final.training.knows_other else "unknown",
         **validation_metrics(images, plan.findings_trainer.outlined, final.training.knows_other, source),
@@ -212,17 +206,12 @@ def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactC
             "The folds disagree on whether tissue outside the outlines is a finding of its own, so their shares are "
             "not comparable. Say which with --unoutlined other or --unoutlined unknown."
         )
-    metrics["warnings"] += earlier_looks_warning(metrics["earlier_looks"])
-    tables["cases"] = add_caveat_column(tables["cases"], plan.caveat_keys)  # only now, as a note makes no new look
-    write_tables(publisher.stage, tables)
     settings = plan.findings_trainer.recipe.model_dump(
         mode="json", include={"preset", "seed", "folds", "tiling", "findings"}
     )
     places = [(entry.name, entry.path, entry.part) for entry in (*plan.store.entries, *plan.store.unread)]
-    key = digest([task.key for task in plan.goals], places, metrics, settings, package_versions())
-    if not publisher.is_current(key):
-        write_metrics(publisher.stage, metrics)
-        write_results_csv(publisher.stage, findings_result_rows(metrics), metrics)
+
+    def write_pages(results: Results) -> None:
         shutil.copytree(final.path, publisher.stage / MODEL_DIR)
         maps = overlays_by_case(
             plan.store.view(), write_maps(publisher, images, plan.caveat_keys), mapped_cases["case"]
@@ -230,7 +219,7 @@ def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactC
         render_page(
             "findings.html",
             publisher.stage / REPORT_HTML,
-            metrics=metrics,
+            metrics=results.metrics,
             source=source,
             model=final,
             colours=finding_colours(images[0].findings),
@@ -239,8 +228,19 @@ def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactC
             quality=quality_page_link(plan.store, publisher.folder),
             figures={slide: shown for of_case in maps.values() for slide, shown in of_case.items()},
         )
-        publisher.publish(key, settings, final.artifact.lineage)
-    return Results(publisher.folder, tables, metrics, plan.left_out, plan.caveat_keys)
+
+    return write_results(
+        publisher,
+        tables,
+        metrics,
+        result_rows=findings_result_rows,
+        write_pages=write_pages,
+        problems=plan.left_out,
+        note_caveats=True,
+        settings=settings,
+        sources=[[task.key for task in plan.goals], places],
+        lineage=final.artifact.lineage,
+    )
 
 
 def _mapped(plan: FindingsPlan, artifact_cache: ArtifactCache, findings: Sequence[str]) -> list[MappedImage]:

@@ -32,9 +32,10 @@ from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
 from wsi_ipf.workflow.artifacts import Artifact
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 
 EXAMPLES_OF_A_FINDING = 5000
+FIT_SECONDS = 3  # for any cohort, as the examples are limited
 LEAST_UNOUTLINED = 0.03  # share of the outlined slides' tissue; less is taken for gaps between the outlines
 PREVALENCE_POWER = 0.5  # a finding's weight: at 0 rare ones would spread, and at 1 vanish
 
@@ -183,7 +184,11 @@ def _learn(context: TaskContext, job: FindingsJob) -> TaskResult:
     return TaskResult(view.lineage, learned.model_dump(mode="json"))
 
 
-FIT_FINDINGS = Step(FINDINGS_MODEL_KIND, _learn, version=2, needs_device=False)
+def _fitting_cost(task: Task, job: FindingsJob, costs: object) -> Cost:
+    return Cost(seconds=FIT_SECONDS)
+
+
+FIT_FINDINGS = Step(FINDINGS_MODEL_KIND, _learn, version=2, needs_device=False, cost=_fitting_cost)
 
 
 def fit_square_classifier(features: Features, numbers: Ints, weights: Floats, findings: int) -> SquareClassifier:

@@ -66,7 +66,7 @@ class FindingShare(NamedTuple):
 @torch.no_grad()
 def finding_logits(trained: Predictor) -> Floats:
     """A row for each finding: the logits of tissue that shows nothing else."""
-    return trained.patch_logits(torch.eye(trained.model.training.width)).numpy()
+    return trained.head.patch_logits(torch.eye(trained.model.training.width)).numpy()
 
 
 def finding_shares(trained: Predictor, squares: SquareLabels) -> list[FindingShare]:
@@ -124,9 +124,9 @@ class PatchAttributor:
     @property
     def method(self) -> str:
         """A key to the page's words for it."""
-        if self._trained.model.job.pooling == "shares":
+        if self._trained.head.maps_findings:
             return "findings"
-        if self._trained.model.job.pooling == "count":
+        if not self._trained.head.sees_tissue:
             return "count"
         if not self._trained.encoder:
             return "features" if self._trained.model.training.features else "colour"
@@ -145,7 +145,7 @@ class PatchAttributor:
             )
 
         def margin(features: Tensor) -> Tensor:
-            logits = trained.patch_logits(features)
+            logits = trained.head.patch_logits(features)
             return logits[:, call] - logits[:, rival]
 
         found = self._attributor(self._image(patch), margin)

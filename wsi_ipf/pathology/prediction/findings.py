@@ -6,7 +6,7 @@ from typing import Any
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.experiment.leak_guard import unchecked_leak_caveats
-from wsi_ipf.experiment.publisher import open_publisher
+from wsi_ipf.experiment.publisher import STORE_DIR, open_publisher
 from wsi_ipf.experiment.results import (
     CASES_CSV,
     OVERLAYS_DIR,
@@ -19,9 +19,13 @@ from wsi_ipf.experiment.results import (
 from wsi_ipf.pathology.cohort.inputs import InputPaths
 from wsi_ipf.pathology.findings.maps import MappedImage, share_tables, write_maps
 from wsi_ipf.pathology.findings.model import FindingsModel
-from wsi_ipf.pathology.findings.request import STORE
 from wsi_ipf.pathology.overlay.scores import case_caveat
-from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for_model
+from wsi_ipf.pathology.prediction.inputs import (
+    require_cut_alike,
+    require_like_training,
+    result_store_updater,
+    tile_for_model,
+)
 from wsi_ipf.pathology.squares.classifier import map_new_images
 from wsi_ipf.pathology.store.cases import CaseCoverage
 from wsi_ipf.workflow.machines import Devices, Machines
@@ -42,10 +46,9 @@ def predict_findings(
     """Map slides, and give each finding's share and area. `tiling` are the options of `tile`."""
     trained, output, device = FindingsModel.open(model), Path(output), Machines.select(devices).devices[0]
     marks = (*trained.job.marks, *unchecked_leak_caveats(trained.artifact.lineage))
-    with open_publisher(output, "findings prediction", RESULT_NAMES, reporter, scratch=[STORE]) as publisher:
+    with open_publisher(output, "findings prediction", RESULT_NAMES, reporter, scratch=[STORE_DIR]) as publisher:
         check_custom_network(trained.job.backbone, trained.path, publisher.reporter.say)
-        own_store = ResultStore(output / STORE)
-        tiled = tile_for_model(trained, inputs, own_store.update, False, publisher.reporter, **tiling)
+        tiled = tile_for_model(trained, inputs, result_store_updater(publisher), False, publisher.reporter, **tiling)
         view, lineage = tiled.store.view(), trained.artifact.lineage
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
@@ -62,5 +65,4 @@ def predict_findings(
         write_tables(publisher.stage, tables | {"cases": add_caveat_column(tables["cases"], marks)})
         write_maps(publisher, images, marks)
         publisher.publish()
-        own_store.commit()
     return Results(output, tables, None, tiled.problems, marks)

@@ -10,7 +10,7 @@ from wsi_ipf.core.progress import Reporter
 from wsi_ipf.core.tables import TABLE_SUFFIXES
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import HasCaseAndLabel, case_problems
-from wsi_ipf.experiment.results import CASES_CSV
+from wsi_ipf.experiment.publisher import Publisher
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.cohort.inputs import (
     InputPaths,
@@ -19,7 +19,7 @@ from wsi_ipf.pathology.cohort.inputs import (
     require_plausible_mpp,
     resolve_inputs,
 )
-from wsi_ipf.pathology.cohort.sources import duplicate_image_problems, roi_class_problems
+from wsi_ipf.pathology.cohort.sources import duplicate_image_problems
 from wsi_ipf.pathology.cohort.table import CohortRow, missing_case_problems, read_cohort
 from wsi_ipf.pathology.findings.model import FindingsModel
 from wsi_ipf.pathology.slides.settings import TileSettings
@@ -28,20 +28,17 @@ from wsi_ipf.pathology.store.index import is_same_scale
 from wsi_ipf.pathology.store.inspection import (
     ReadOptions,
     feature_space_problems,
+    image_problems,
     inspect_feature_files,
     inspect_images,
     is_feature_file,
 )
 from wsi_ipf.pathology.store.sidecar import read_patch_selections
 from wsi_ipf.pathology.store.tiling import (
-    StoreDraft,
     Tiled,
     TilingRequest,
-    claim_store,
-    commit_store,
-    draft_store,
+    prepare_store,
     resolve_tile_settings,
-    update_store,
 )
 from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings, mixed_scale_problems
 from wsi_ipf.workflow.artifacts import artifact_kind
@@ -49,38 +46,14 @@ from wsi_ipf.workflow.artifacts import artifact_kind
 SCALE_SETTINGS = ("patch_um", "patch_px")
 
 AnyModel = SavedModel | FindingsModel
-UpdateStore = Callable[[TilingRequest, Reporter], Tiled]
+UpdateStore = Callable[[TilingRequest], Tiled]
 
 ALLOWED_OPTIONS = ("features", "mpp", "patch_um", "workers", "scheduler")
 
 
-class ResultStore:
-    """The store in a folder of results. Its index and quality page describe the results that stand there.
-
-    So while there are some, `update` only cuts the new input. Call `commit` once the new results are published.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._waiting: tuple[TilingRequest, StoreDraft] | None = None
-
-    def update(self, order: TilingRequest, reporter: Reporter) -> Tiled:
-        if not self.path.with_name(CASES_CSV).exists():
-            return update_store(self.path, order, reporter)
-        with claim_store(self.path, order):
-            drafted = draft_store(self.path, order, reporter)
-        store = Store.from_manifest(drafted.artifact)
-        if not len(store):  # the usual message points to a quality page, which is not written
-            causes = map(store.no_patch_problem, store.entries)
-            raise InputError("There is nothing to score.", *drafted.tiled.read_problems, *causes)
-        self._waiting = order, drafted
-        return replace(drafted.tiled, store=store)
-
-    def commit(self) -> None:
-        if self._waiting:
-            order, drafted = self._waiting
-            with claim_store(self.path, order):
-                commit_store(drafted)
+def result_store_updater(publisher: Publisher) -> UpdateStore:
+    """Return the function that tiles new input into the store of a folder of results."""
+    return lambda request: prepare_store(publisher, request, commit="with results").tiled
 
 
 def tile_for_model(
@@ -122,14 +95,14 @@ def tile_for_model(
         tiled = Tiled(stores[0], [], stores[0].no_patch_problems(stores[0].entries))
     else:
         trained = model.training.tiling
-        classes = roi_class_problems(inspection, settings, [*trained.roi_include, *trained.roi_exclude])
-        raise_if_problems(duplicate_image_problems(inspection.sources) + classes, "The input")
+        known_classes = [*trained.roi_include, *trained.roi_exclude]
+        raise_if_problems(image_problems(inspection, settings, known_classes), "The input")
         # With labels, a mix is left to `require_like_training`, so that a leak is named first.
         may_mix = labelled or "patch_um" in given
         order = TilingRequest(
             inspection, settings, paths, workers=reading.workers, scheduler=reading.scheduler, may_mix_scales=may_mix
         )
-        tiled = update(order, reporter)
+        tiled = update(order)
     if not len(tiled.store):
         raise InputError("There is nothing to score.", *tiled.problems)
     return tiled
@@ -219,7 +192,7 @@ def require_no_features(model: Path, inputs: InputPaths, features: Path | str | 
 def features_for(
     model: SavedModel,
     inputs: InputPaths,
-    update: Callable[[TilingRequest, Reporter], Tiled],
+    update: UpdateStore,
     labelled: bool,
     reporter: Reporter,
     **given: Any,
@@ -242,7 +215,7 @@ def features_for(
     raise_if_problems(
         duplicate_image_problems(inspection.sources) + feature_space_problems(inspection.sources, space), "The input"
     )
-    tiled = update(TilingRequest(inspection, model.training.tiling, may_mix_scales=True), reporter)
+    tiled = update(TilingRequest(inspection, model.training.tiling, may_mix_scales=True))
     if not len(tiled.store):
         raise InputError("There is nothing to score.", *tiled.problems)
     return tiled

@@ -36,9 +36,9 @@ class LoadedModel(nn.Module):
         self.encoder, self.head = trained.encoder, trained.head
         self.classes, self.patch_um = model.job.classes.names, model.training.patch_um
         self.input_px = model.job.backbone.encoder.side if model.job.backbone else model.job.side
-        self._pools, self._clinical = bool(model.job.pooling), load_clinical_model(model)
+        self._clinical = load_clinical_model(model)
         self._takes_pixels = not model.training.features
-        if model.job.pooling == "shares":
+        if self.head.maps_findings:
             raise InputError(f"{model.path}: maps findings across whole slides, not single patches. Use `predict`.")
         if model.job.backbone and not self.encoder:
             raise InputError(f"{model.path}: is one fold's model, and keeps no encoder. Load the study's model folder.")
@@ -65,8 +65,7 @@ class LoadedModel(nn.Module):
         return self.encoder(images) if self.encoder else colour_moments(images)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.features(images)
-        return self.head(features[:, None] if self._pools else features)  # a patch is a bag of one
+        return self.head.patch_logits(self.features(images))
 
     @torch.no_grad()
     def case_probabilities(self, features: Tensor, covariates: Mapping[str, object] | None = None) -> dict[str, float]:
@@ -74,8 +73,7 @@ class LoadedModel(nn.Module):
         given = dict(covariates or {})
         if given.keys() != set(self.covariates):
             raise_if_problems([f"it takes the covariates {self.covariates}, and was given {list(given)}"], "The model")
-        logits = self.head(features[None] if self._pools else features)
-        probabilities = logits.double().softmax(1).mean(0).cpu().numpy()
+        probabilities = self.head(features[None])[0].double().softmax(0).cpu().numpy()
         if self._clinical:
             values = read_patient_values(self._clinical, given)
             (probabilities,) = self._clinical.probabilities(values, {PATIENT: probabilities}).values()

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from classify.out_of_distribution import OutOfDistributionReference
 from wsi_ipf.core.arrays import Pixels
-from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.pathology.classifiers.features import BAGS, encode, read_bags
+from wsi_ipf.pathology.classifiers.features import encode, read_bags
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.predictor import load_ood_reference, reference_indices
 from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.pathology.store.index import STORE_KIND as STORE
+from wsi_ipf.workflow.artifact_cache import find_damaged_file
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.folders import SHORT_KEY_LENGTH
@@ -88,7 +89,8 @@ def _why_never(model: SavedModel) -> str | None:
         return "This is an exported model, which reveals nothing of its training patients."
     if model.training.features:
         return "The model was fitted to feature files, which hold no pixels."
-    if model.job.pooling in ("shares", "count") or not model.job.for_use:
+    kind = get_model_kind(model.job.pooling)
+    if kind.maps_findings or not kind.sees_tissue or not model.job.for_use:
         return "This kind of model keeps no description of its training patches to compare new ones with."
     return None
 
@@ -109,9 +111,10 @@ def _in_store(model: SavedModel, path: Path) -> TrainingPatches:
     examples, scale, _ = familiar["features"]
     if same and (features := _features_beside(artifact, model)):
         view, colour = view.grouped_by_case(), None
-        examples = torch.cat(list(read_bags(features, view.by_case()).values())).div_(scale)
+        examples = torch.cat(list(read_bags(features, view).values())).div_(scale)
     else:  # the sample that the model keeps, drawn again
-        view = view.grouped_by_case() if model.job.pooling else view
+        if get_model_kind(model.job.pooling).frozen_encoder:
+            view = view.grouped_by_case()
         view, colour = view.take(reference_indices(view)).grouped_by_case(), familiar["colour"]
     owners = torch.repeat_interleave(torch.tensor([len(part) for part in view.by_case().values()]))
     found = TrainingPatches(model, view, examples, scale, owners, colour, not same)
@@ -135,7 +138,7 @@ def _features_beside(store: Artifact, model: SavedModel) -> Artifact | None:
     assert model.artifact.provenance
     if not (key := model.artifact.provenance.inputs.get("features")):
         return None
-    for path in (store.path.parent / WORK_DIR).glob(f"*/*-{key[:SHORT_KEY_LENGTH]}/{BAGS}"):
-        if artifact_kind(path.parent) and (features := Artifact.open(path.parent)).key == key and features.provenance:
-            return features if features.provenance.files[BAGS].digest == full_file_digest(path) else None
+    for folder in (store.path.parent / WORK_DIR).glob(f"*/*-{key[:SHORT_KEY_LENGTH]}"):
+        if artifact_kind(folder) and (features := Artifact.open(folder)).key == key and features.provenance:
+            return None if find_damaged_file(folder, every_byte=True) else features
     return None

@@ -127,8 +127,10 @@ class PatchExplanation:
     @property
     def box(self) -> tuple[int, int, int] | None:
         """Its x, y and size. A ready-made patch has no place."""
-        _, _, _, x, y, size, *_ = next(self.view.rows())
-        return None if x is None else (x, y, size)
+        row = next(self.view.rows())
+        if row.x is None or row.y is None or row.size is None:
+            return None
+        return row.x, row.y, row.size
 
 
 @dataclass(eq=False)
@@ -186,7 +188,7 @@ class Explainer:
     @property
     def patches_decide(self) -> bool:
         clinical = self._values.clinical
-        return self._trained.model.job.pooling != "count" and not (clinical and clinical.slide_weight == 0)
+        return self._trained.head.sees_tissue and not (clinical and clinical.slide_weight == 0)
 
     def described(self, row: Mapping[str, Any]) -> CaseExplanation:
         """Without pictures, which take time."""

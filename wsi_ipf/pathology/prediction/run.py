@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -15,7 +14,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.experiment.labels import Classes, resolve_binary_classes, resolve_multiclass
 from wsi_ipf.experiment.leak_guard import require_held_out
-from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, earlier_looks_warning, open_publisher
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher, write_results
 from wsi_ipf.experiment.results import (
     CASES_CSV,
     METRICS_JSON,
@@ -27,8 +26,6 @@ from wsi_ipf.experiment.results import (
     Results,
     add_caveat_column,
     add_seen_column,
-    write_metrics,
-    write_results_csv,
     write_tables,
 )
 from wsi_ipf.pathology.classifiers.card import describe_model, model_caveats, model_template_values
@@ -39,7 +36,12 @@ from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
 from wsi_ipf.pathology.overlay.exports import write_overlays
 from wsi_ipf.pathology.overlay.scores import collect_scored_slides
 from wsi_ipf.pathology.prediction.covariates import ClinicalInput, ClinicalValues
-from wsi_ipf.pathology.prediction.inputs import ResultStore, require_cut_alike, require_like_training, tile_for_model
+from wsi_ipf.pathology.prediction.inputs import (
+    require_cut_alike,
+    require_like_training,
+    result_store_updater,
+    tile_for_model,
+)
 from wsi_ipf.pathology.prediction.neighbours import open_training_patches
 from wsi_ipf.pathology.prediction.report import Prediction, write_prediction_report
 from wsi_ipf.pathology.report.metrics import Metrics, check_site_confounding
@@ -103,8 +105,7 @@ def predict(
     training = open_training_patches(trained, training_store)
     with open_publisher(output, "prediction", PREDICTED, reporter, scratch=(STORE_DIR, OVERLAP_STORE)) as publisher:
         reporter = publisher.reporter
-        own_store = ResultStore(output / STORE_DIR)
-        tiled = tile_for_model(trained, inputs, own_store.update, False, reporter, **tiling)
+        tiled = tile_for_model(trained, inputs, result_store_updater(publisher), False, reporter, **tiling)
         view = tiled.store.view()
         require_cut_alike(trained, tiled.store, tiling)
         require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
@@ -112,7 +113,7 @@ def predict(
         with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as update:
             by_tissue = scorer.score(view, update)
         if overlap:
-            update_denser = partial(update_store, output / OVERLAP_STORE)
+            update_denser = partial(update_store, output / OVERLAP_STORE, reporter=reporter)
             denser = tile_for_model(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
             between = _score_between(scorer, view, denser.store.view(), reporter)
             shutil.rmtree(denser.store.path)
@@ -129,7 +130,6 @@ def predict(
         predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
         write_prediction_report(publisher, predicted, training)
         publisher.publish()
-        own_store.commit()
     return Results(output, tables, None, tiled.problems, caveat_keys)
 
 
@@ -153,8 +153,7 @@ def evaluate(
     known, device = trained.job.classes, default_device()
     with open_publisher(output, "evaluation", EVALUATED, reporter, scratch=[STORE_DIR]) as publisher:
         reporter = publisher.reporter
-        own_store = ResultStore(output / STORE_DIR)
-        tiled = tile_for_model(trained, inputs, own_store.update, True, reporter, **tiling)
+        tiled = tile_for_model(trained, inputs, result_store_updater(publisher), True, reporter, **tiling)
         whole, excluded = tiled.store.view(), Classes(positive="", negative=exclude or ())
         coverage = CaseCoverage(tiled.store, lambda entry: not (entry.label and excluded.includes(entry.label)))
         view = whole.where(coverage.wanted)
@@ -186,9 +185,7 @@ def evaluate(
         tables = _tables(trained, view, scores)
         tables["cases"] = values.annotate_cases(tables["cases"])
         results = Results(output, tables, None, tiled.problems, values.marks_with(caveat_keys))
-        results = _publish_evaluation(publisher, results, trained, coverage, classes, values)
-        own_store.commit()
-    return results
+        return _publish_evaluation(publisher, results, trained, coverage, classes, values)
 
 
 def _placed(
@@ -214,7 +211,6 @@ def _publish_evaluation(
 ) -> Results:
     cases, patches, view = scored.cases, scored.patches, coverage.store.view(list(scored.cases["case"]))
     tables = {**scored.tables, "cases": coverage.annotate_cases(cases)}
-    write_tables(publisher.stage, tables)
     encoder = model.job.backbone or model.training.features
     backbone = encoder.name if encoder else "none"
     measures = {"case": Metrics(cases, classes).compute(), "patch": Metrics(patches, classes).compute()}
@@ -222,7 +218,6 @@ def _publish_evaluation(
         **classes.model_dump(),
         "marks": list(scored.caveat_keys),
         "left_out": coverage.reasons,
-        "earlier_looks": publisher.count_look(),
         "results": [{"name": "model", "backbone": backbone, **measures}],
         "site": check_site_confounding(view, classes),
     }
@@ -230,26 +225,32 @@ def _publish_evaluation(
         metrics, list(cases["case"][cases["far_from_training"] == "yes"]), cases_with_disagreement(cases)
     )
     metrics["warnings"] += [caveat.text_with_ids for caveat in values.caveats]
-    metrics["warnings"] += earlier_looks_warning(metrics["earlier_looks"])
-    write_tables(
-        publisher.stage, {"cases": add_caveat_column(tables["cases"], scored.caveat_keys)}
-    )  # a note makes no new look
-    write_metrics(publisher.stage, metrics)
-    write_results_csv(publisher.stage, evaluation_result_rows(metrics), metrics)
-    own = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too
-    known = own.model_copy(update={"negative": (*own.negative, *filterfalse(own.includes, classes.negative))})
-    slides = collect_scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
-    overlays = write_overlays(publisher, slides, scored.caveat_keys, describe_model(model), coverage)
-    shown = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
-    write_results_report("evaluation.html", publisher.stage, metrics, shown, **model_template_values(model))
-    publisher.publish()
-    return replace(scored, tables=tables, metrics=metrics)
+
+    def write_pages(results: Results) -> None:
+        assert results.metrics
+        trained = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too
+        negative = (*trained.negative, *filterfalse(trained.includes, classes.negative))
+        known = trained.model_copy(update={"negative": negative})
+        slides = collect_scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
+        overlays = write_overlays(publisher, slides, scored.caveat_keys, describe_model(model), coverage)
+        data = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
+        write_results_report("evaluation.html", publisher.stage, results.metrics, data, **model_template_values(model))
+
+    return write_results(
+        publisher,
+        tables,
+        metrics,
+        result_rows=evaluation_result_rows,
+        write_pages=write_pages,
+        problems=scored.problems,
+        note_caveats=True,
+    )
 
 
 def _score_between(scorer: DistributedPredictor, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
     """The overlapping patches that have no score yet."""
-    known = {row[2:5] for row in scored.rows()}
-    view = denser.take([number for number, row in enumerate(denser.rows()) if row[2:5] not in known])
+    known = {(row.slide, row.x, row.y) for row in scored.rows()}
+    view = denser.take([index for index, row in enumerate(denser.rows()) if (row.slide, row.x, row.y) not in known])
     if not len(view):
         return None
     with reporter.track(f"Scoring {pluralise(len(view), 'overlapping patch')}") as update:

@@ -12,6 +12,7 @@ from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.results import SLIDES_DISAGREE, ResultRow, yes_or_no
 from wsi_ipf.pathology.report.metrics import MetricsDict
 from wsi_ipf.pathology.store import View
+from wsi_ipf.pathology.store.index import PatchRow
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.classifiers.predictor import Scores
@@ -29,7 +30,7 @@ OF_STANDING = {
 
 
 def patch_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
-    table = pd.DataFrame([row[:6] for row in view.rows()], columns=["case", "label", *PLACE_COLUMNS], dtype=object)
+    table = pd.DataFrame(view.rows(), columns=PatchRow._fields, dtype=object)[["case", "label", *PLACE_COLUMNS]]
     columns = _in_columns(scores.patches, classes)
     return table.assign(**columns, **run)[["case", "label", *columns, *run, *PLACE_COLUMNS]]
 

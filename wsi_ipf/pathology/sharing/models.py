@@ -24,9 +24,8 @@ from wsi_ipf.pathology.classifiers.clinical import (
     CovariateRegression,
     load_clinical_model,
 )
-from wsi_ipf.pathology.classifiers.features import ENCODER
+from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
-from wsi_ipf.pathology.classifiers.predictor import WEIGHTS
 from wsi_ipf.pathology.sharing.folder import ExportDetails, count_exported_files, is_export_finished, open_export_folder
 from wsi_ipf.pathology.sharing.patches import DATASHEET_PAGE
 from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER
@@ -105,8 +104,6 @@ def _weights_in(source: Artifact, pattern: str) -> list[Path]:
 
 def _model(source: Artifact) -> ModelExport:
     model = SavedModel.of(source)
-    keeps_encoder = model.job.pooling and model.job.backbone and model.job.for_use
-    beneath = (SQUARE_CLASSIFIER, SQUARE_ENCODER) if model.job.pooling == "shares" else (ENCODER,)
     details, evidence, for_sender = {**source.details, "exported": True}, card_metrics(model), ""
     if clinical := load_clinical_model(model):
         suppressed = suppress_small_groups(model, clinical)
@@ -119,7 +116,7 @@ def _model(source: Artifact) -> ModelExport:
             )
     return ModelExport(
         source,
-        [source.path / name for name in ((WEIGHTS, *beneath) if keeps_encoder else (WEIGHTS,))],
+        [source.path / name for name in get_model_kind(model.job.pooling).files(model)],
         {**source.settings, "cases": []},
         details,
         describe=lambda copied: write_card(SavedModel.of(copied), evidence),

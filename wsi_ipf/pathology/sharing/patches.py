@@ -29,7 +29,7 @@ from wsi_ipf.pathology.sharing.layouts import (
 )
 from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.pathology.store.audits import Audit, AuditStanding
-from wsi_ipf.pathology.store.index import PATCH_TABLE_COLUMNS, lineage_name
+from wsi_ipf.pathology.store.index import PatchRow, lineage_name
 from wsi_ipf.pathology.store.sidecar import (
     SYNTHETIC_PNG_TAG,
     ExportSidecar,
@@ -148,10 +148,10 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
             layout.write(folder, order, _encoded(view, order, update))
         sidecar.write(folder)
         rows = (
-            (patch.case, patch.label, patch.image, *row[3:], path)
+            (*row._replace(case=patch.case, label=patch.label, slide=patch.image), path)
             for (patch, path), row in zip(placed, view.rows(), strict=True)
         )
-        write_csv(folder / COHORT_TABLE, (*PATCH_TABLE_COLUMNS, "path"), rows)
+        write_csv(folder / COHORT_TABLE, (*PatchRow._fields, "path"), rows)
         datasheet.write(folder)
         for sentence in datasheet.notices:
             log.say(sentence)

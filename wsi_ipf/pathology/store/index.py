@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.pathology.cohort.table import NO_CASE, ImageKey
@@ -12,14 +12,33 @@ from wsi_ipf.workflow.artifacts import Record
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.near_duplicates.sketches import EXTREMES_PREFIX
 
-if TYPE_CHECKING:
-    pass
-
-
 STORE_KIND = "store"
 PARTS_FOLDER, PATCH_TABLE, QUALITY_PAGE = "parts", "patches.csv", "quality.html"
 FEATURE_CACHE_FOLDER = "encoded"  # the folder of the features that studies have computed
-PATCH_TABLE_COLUMNS = ("case", "label", "slide", "x", "y", "size", "tissue", "focus")
+
+
+class PatchRow(NamedTuple):
+    """A patch's row in a store's patches.csv. What was not cut from a slide has None from `x` onwards.
+
+    Attributes:
+        case: The id of the patient.
+        label: The case's label, or "" if it has none.
+        slide: The name of the slide or the ready-made patch.
+        x: The patch's left edge, in the slide's full-resolution pixels.
+        y: Its top edge, likewise.
+        size: Its side, likewise.
+        tissue: The share of its area that is tissue.
+        focus: Its sharpness, which `min_focus` is compared with.
+    """
+
+    case: str
+    label: str
+    slide: str
+    x: int | None
+    y: int | None
+    size: int | None
+    tissue: float | None
+    focus: float | None
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,28 @@ from itertools import chain
 from pathlib import Path
 
 from wsi_ipf.core.digests import pixel_digest, sampled_file_digest
-from wsi_ipf.core.errors import InputError, Problem, SlideError, as_problem
+from wsi_ipf.core.errors import InputError, Message, Problem, SlideError, as_problem
 from wsi_ipf.core.files import fit_file_name
 from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.cohort.file_names import SlideFileMatcher
 from wsi_ipf.pathology.cohort.inputs import list_input_files
-from wsi_ipf.pathology.cohort.sources import ImageFailure, InspectedImage, Inspection, inspect_rows
+from wsi_ipf.pathology.cohort.sources import (
+    ImageFailure,
+    InspectedImage,
+    Inspection,
+    duplicate_image_problems,
+    inspect_rows,
+    roi_class_problems,
+)
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store.feature_files import FEATURE_SUFFIX, FeatureFile, FeatureSpace
 from wsi_ipf.pathology.store.index import is_same_scale
 from wsi_ipf.pathology.store.sidecar import ExportSidecar, find_sidecar
+from wsi_ipf.pathology.store.uniformity import mixed_scale_problems
 from wsi_ipf.workflow.machines import DaskScheduler
 
 
@@ -62,6 +70,25 @@ def inspect_images(
         if source.mpp and source.recorded_mpp and not is_same_scale(source.mpp, source.recorded_mpp)
     ]
     return inspection
+
+
+def image_problems(inspection: Inspection, settings: TileSettings, known_classes: Sequence[str] = ()) -> list[Message]:
+    """Return what stops any command from tiling these images: one listed twice, or a region class that none has.
+
+    Args:
+        inspection: The images.
+        settings: How they are to be cut.
+        known_classes: Region classes that other slides of the store or model had, which these therefore need not have.
+    """
+    return [*duplicate_image_problems(inspection.sources), *roi_class_problems(inspection, settings, known_classes)]
+
+
+def training_image_problems(inspection: Inspection, settings: TileSettings, skip_failed: bool) -> list[Message]:
+    """Return `image_problems`, and what stops learning: mixed scales and, unless skipped, images that failed."""
+    problems = [*image_problems(inspection, settings), *mixed_scale_problems(inspection.sources)]
+    if not skip_failed:
+        problems += [problem.followed_by(" (--skip-failed would leave it out.)") for problem in inspection.problems]
+    return problems
 
 
 def _exported_um(path: Path, sidecars: Callable[[Path], ExportSidecar]) -> float | None:

@@ -224,7 +224,7 @@ def _cells_by_slide(view: View) -> Iterator[tuple[Entry, list[Box]]]:
     patches = zip(view.per_patch(lambda entry: entry), view.rows(), strict=True)
     for _, group in groupby(patches, lambda patch: patch[0].image):
         entries, rows = zip(*group, strict=True)
-        yield entries[0], [Box(x, y, size, size) for _, _, _, x, y, size, *_ in rows]
+        yield entries[0], [Box(row.x, row.y, row.size, row.size) for row in rows]
 
 
 def _read_cell(canvas: SlideCanvas, side: int, cell: Box) -> Pixels:

@@ -144,11 +144,11 @@ def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
     raise _damaged(folder)
 
 
-def read_part_features(folder: Path, digest: str) -> NDArray[np.float32]:
-    """Of a part that holds features in place of pixels."""
+def read_part_features(folder: Path, digest: str | None) -> NDArray[np.float32]:
+    """Return the features that a part holds in place of pixels, checked against their `digest` if one is given."""
     with suppress(OSError, ValueError, EOFError):
         features = np.load(folder / FEATURES_FILE)
-        if pixel_digest(features.view(np.uint8)) == digest:
+        if digest is None or pixel_digest(features.view(np.uint8)) == digest:
             return features
     raise _damaged(folder)
 

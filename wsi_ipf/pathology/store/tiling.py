@@ -1,39 +1,37 @@
 """Tiling into a store: draft its parts and key, or link those of another store, then commit its index."""
 
-import os
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import RootModel, ValidationError
 
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption, group_messages, raise_if_problems
-from wsi_ipf.core.files import write_json
+from wsi_ipf.core.files import link_or_copy, write_json
 from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import case_problems
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher
+from wsi_ipf.experiment.results import CASES_CSV
 from wsi_ipf.pathology.cohort.inputs import InputPaths, require_plausible_mpp, resolve_inputs
 from wsi_ipf.pathology.cohort.sources import (
     ImageFailure,
     Inspection,
-    duplicate_image_problems,
     failure_problems,
-    roi_class_problems,
 )
 from wsi_ipf.pathology.slides.settings import TileSettings
+from wsi_ipf.pathology.store.feature_cache import delete_unused_features, link_cached_features
 from wsi_ipf.pathology.store.index import (
-    FEATURE_CACHE_FOLDER,
     PARTS_FOLDER,
     PATCH_TABLE,
     QUALITY_PAGE,
     STORE_KIND,
     Entry,
 )
-from wsi_ipf.pathology.store.inspection import inspect_images
+from wsi_ipf.pathology.store.inspection import image_problems, inspect_images
 from wsi_ipf.pathology.store.merge import EntryMerger, shared_image_problems
 from wsi_ipf.pathology.store.quality import write_quality_page
 from wsi_ipf.pathology.store.sidecar import read_patch_selections, save_inherited_audits
@@ -50,6 +48,8 @@ from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, Record, build_manifes
 from wsi_ipf.workflow.folders import claim_folder
 from wsi_ipf.workflow.machines import DaskScheduler
 
+Commit = Literal["now", "with results", "never"]
+
 
 @dataclass(frozen=True)
 class TilingRequest:
@@ -63,6 +63,7 @@ class TilingRequest:
     scheduler: DaskScheduler = None
     key_file: Path | None = None  # see `assign_store_key`
     may_mix_scales: bool = False  # ready-made patches of no known scale beside other images
+    linked: Store | None = None  # in place of cutting: another store's entries under new labels, whose parts are shared
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,10 @@ def tile(
     if mpp and stores:
         inspection.notices.append(f"--mpp {mpp} is ignored for {stores[0]}, which is cut already.")
     in_use = _classes_in_use([output, *stores], inspection)
-    raise_if_problems(
-        duplicate_image_problems(inspection.sources) + roi_class_problems(inspection, resolved, in_use), "The input"
-    )
-    order = TilingRequest(inspection, resolved, stores, keep_others=True, workers=workers, scheduler=scheduler)
-    with claim_store(output, order), log_to_folder(reporter, output) as log:
-        return commit_store(draft_store(output, order, log))
+    raise_if_problems(image_problems(inspection, resolved, in_use), "The input")
+    request = TilingRequest(inspection, resolved, stores, keep_others=True, workers=workers, scheduler=scheduler)
+    with claim_store(output, request), log_to_folder(reporter, output) as log:
+        return commit_store(draft_store(output, request, log))
 
 
 def resolve_tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
@@ -148,39 +147,96 @@ def _classes_in_use(stores: Sequence[Path], inspection: Inspection) -> list[str]
     return names
 
 
-def update_store(
-    path: Path, order: TilingRequest, reporter: Reporter, before_replacing: Callable[[], None] = lambda: None
-) -> Tiled:
-    """Bring a store up to date. `before_replacing` is called first if it held other patches, cases or labels."""
-    with claim_store(path, order):
-        drafted = draft_store(path, order, reporter)
-        if drafted.replaces_content:
-            before_replacing()
-        return commit_store(drafted)
+def prepare_store(
+    publisher: Publisher, request: TilingRequest, *, commit: Commit = "now", refusal: str | None = None
+) -> StoreDraft:
+    """Bring the store in a command's folder up to date, so that it never contradicts the results beside it.
+
+    Args:
+        publisher: Of the command's folder.
+        request: What the store is to hold.
+        commit: When the store's index and quality page are replaced, if there are earlier ones.
+            "now" is for commands that learn, as their tasks read the index; results of other content are first moved
+            aside. "with results" is for commands that score, so that a run which fails leaves the folder as it was.
+            "never" is for a dry run.
+        refusal: If given, an image that gave no patch is an error, whose message ends with this remedy.
+
+    Returns:
+        The store as it is or will be.
+    """
+    path = publisher.folder / STORE_DIR
+    if commit != "with results":  # neither the table's order nor the files' names may shape what is learned
+        sources = sorted(request.inspection.sources, key=lambda source: (source.row.case, source.digests))
+        request = replace(request, inspection=replace(request.inspection, sources=sources))
+    with claim_store(path, request):
+        draft = draft_store(path, request, publisher.reporter)
+        if commit == "now" and draft.replaces_content:
+            publisher.withdraw()
+        if commit == "with results" and (publisher.folder / CASES_CSV).exists():
+            draft = _commit_with_results(publisher, request, draft)
+        elif commit != "never" or draft.is_first:
+            draft = replace(draft, tiled=commit_store(draft))
+    if refusal and draft.tiled.problems:
+        raise InputError(*draft.tiled.problems, refusal)
+    return draft
 
 
-def claim_store(path: Path, order: TilingRequest) -> AbstractContextManager[None]:
+def _commit_with_results(publisher: Publisher, request: TilingRequest, draft: StoreDraft) -> StoreDraft:
+    """Return the draft with a store that can be scored already, and commit it once the results are published."""
+    store = Store.from_manifest(draft.artifact)
+    if not len(store):  # the usual message points to a quality page, which is not written
+        causes = map(store.no_patch_problem, store.entries)
+        raise InputError("There is nothing to score.", *draft.tiled.read_problems, *causes)
+
+    def commit() -> None:
+        with claim_store(store.path, request):
+            commit_store(draft)
+
+    publisher.after_publishing.append(commit)
+    return replace(draft, tiled=replace(draft.tiled, store=store))
+
+
+def update_store(path: Path, request: TilingRequest, reporter: Reporter) -> Tiled:
+    """Bring a store that no results describe up to date."""
+    with claim_store(path, request):
+        return commit_store(draft_store(path, request, reporter))
+
+
+def claim_store(path: Path, request: TilingRequest) -> AbstractContextManager[None]:
     """`draft_store` and `commit_store` need it."""
-    sources = order.inspection.sources
-    if not sources and not order.stores:
-        if order.inspection.problems:
-            raise InputError(*order.inspection.problems)
+    sources = request.inspection.sources
+    if not sources and not request.stores and request.linked is None:
+        if request.inspection.problems:
+            raise InputError(*request.inspection.problems)
         raise InputError("There is nothing to tile. Name a slide.")
     if any(source.row.path.resolve().is_relative_to(path.resolve()) for source in sources):
         raise InputError(f"{path}: holds the slides, and a store needs a folder of its own. Choose another -o.")
     return claim_folder(path, STORE_KIND, (PARTS_FOLDER, PATCH_TABLE, QUALITY_PAGE))
 
 
-def draft_store(path: Path, order: TilingRequest, reporter: Reporter) -> StoreDraft:
+def draft_store(path: Path, request: TilingRequest, reporter: Reporter) -> StoreDraft:
     """It only adds parts, so the store stays as it was for its readers."""
-    settings, artifact = order.settings, Artifact.open(path)
-    before = Store.from_manifest(artifact) if artifact.details else Store(path, settings.size, [], {})
-    merged = [Store.open(other) for other in order.stores if not other.samefile(path)]
-    keeps_old = order.keep_others or len(merged) < len(order.stores)
-    merger = EntryMerger(before.entries if keeps_old else [], order.inspection)
-    _require_alike(order, before, merger.carried_over, merged)
+    artifact = Artifact.open(path)
+    before = Store.from_manifest(artifact) if artifact.details else Store(path, request.settings.size, [], {})
+    if request.linked is None:
+        tiled = _cut_parts(path, request, before, reporter)
+    else:
+        tiled = _link_parts(path, request.linked, before)
+    store = tiled.store
+    assign_store_key(store, before, request.key_file)
+    manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
+    replaces_content = bool(before.entries) and before.key != store.key
+    return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
 
-    arrived, failed = _arrivals(path, order, merged, reporter)
+
+def _cut_parts(path: Path, request: TilingRequest, before: Store, reporter: Reporter) -> Tiled:
+    settings = request.settings
+    merged = [Store.open(other) for other in request.stores if not other.samefile(path)]
+    keeps_old = request.keep_others or len(merged) < len(request.stores)
+    merger = EntryMerger(before.entries if keeps_old else [], request.inspection)
+    _require_alike(request, before, merger.carried_over, merged)
+
+    arrived, failed = _arrivals(path, request, merged, reporter)
     failures = failure_problems(failed)
     entries, notices = merger.merge(arrived.entries)
     cut_now = {entry.image for entry in arrived.entries}
@@ -194,42 +250,52 @@ def draft_store(path: Path, order: TilingRequest, reporter: Reporter) -> StoreDr
     earlier = [entry for other in ([before, *merged] if keeps_old else merged) for entry in other.unread]
     unread = merger.list_unread(earlier, failed, entries)
     store = Store(path, settings.size, entries, inherited, tiling=_as_cut(settings, entries), unread=unread)
-    assign_store_key(store, before, order.key_file)
-    tiled = Tiled(store, failures, store.no_patch_problems(arrived.entries))
-    manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
-    replaces_content = bool(before.entries) and before.key != store.key
-    return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
+    return Tiled(store, failures, store.no_patch_problems(arrived.entries))
 
 
-def _require_alike(order: TilingRequest, before: Store, carried: Sequence[Entry], merged: Sequence[Store]) -> None:
+def _link_parts(path: Path, source: Store, before: Store) -> Tiled:
+    """Share the parts and the cached features of another store's entries. Nothing is cut."""
+    if path.samefile(source.path) and _comparable_entries(source.entries) != _comparable_entries(before.entries):
+        raise InputError(f"{path}: would lose its labels or some of its patches to this study. Choose another -o.")
+    copy_parts(source, path, link_or_copy)
+    link_cached_features(source.path, path)
+    store = Store(path, source.size, source.entries, source.inherited, tiling=source.tiling, unread=source.unread)
+    return Tiled(store, [], store.no_patch_problems(source.entries))
+
+
+def _comparable_entries(entries: Sequence[Entry]) -> list[str]:
+    return sorted(repr(replace(entry, labels_from=None)) for entry in entries)
+
+
+def _require_alike(request: TilingRequest, before: Store, carried: Sequence[Entry], merged: Sequence[Store]) -> None:
     """Before any cutting: all that the store will hold must be cut by the same settings, and be scaled or not."""
-    inspection = order.inspection
-    if names := differing_tile_settings(before.tiling, order.settings, carried):
+    inspection = request.inspection
+    if names := differing_tile_settings(before.tiling, request.settings, carried):
         earlier = format_tile_settings(before.tiling, names)
         cause = f"{before.path}: holds other images, cut with other settings ({earlier})."
         raise InputError(*inspection.problems, f"{cause} Name them too, or choose another -o.")
     for other in merged:
-        if names := differing_tile_settings(other.tiling, order.settings, other.entries):
+        if names := differing_tile_settings(other.tiling, request.settings, other.entries):
             raise InputError(
                 f"{other.path}: was cut with {format_tile_settings(other.tiling, names)}, not "
-                f"{format_tile_settings(order.settings, names)}, so it cannot be merged. Give its slides."
+                f"{format_tile_settings(request.settings, names)}, so it cannot be merged. Give its slides."
             )
-    if not order.may_mix_scales:
+    if not request.may_mix_scales:
         held = [*carried, *(entry for other in merged for entry in other.entries)]
         subject = f"{before.path}, with the new input," if carried else "The input"
         raise_if_problems(mixed_scale_problems([*held, *inspection.sources], only_ready_made=True), subject)
 
 
 def _arrivals(
-    path: Path, order: TilingRequest, merged: Sequence[Store], reporter: Reporter
+    path: Path, request: TilingRequest, merged: Sequence[Store], reporter: Reporter
 ) -> tuple[Store, list[ImageFailure]]:
     """What is cut or copied now, and the failures."""
-    inspection, settings = order.inspection, order.settings
+    inspection, settings = request.inspection, request.settings
     for notice in group_messages(inspection.notices):
         reporter.say(notice)
-    if order.scheduler:
-        write_parts_on_cluster(order.scheduler, path / PARTS_FOLDER, settings, inspection.sources, reporter)
-    with ThreadPool(order.workers) as workers:
+    if request.scheduler:
+        write_parts_on_cluster(request.scheduler, path / PARTS_FOLDER, settings, inspection.sources, reporter)
+    with ThreadPool(request.workers) as workers:
         writer = PartWriter(path / PARTS_FOLDER, settings, workers)
         entries = write_parts(writer, inspection.sources, reporter)
     failed, inherited = inspection.failed + writer.failed, dict(writer.inherited)
@@ -237,7 +303,7 @@ def _arrivals(
         copy_parts(other, path)
         entries += other.entries
         inherited |= other.inherited
-    if not entries and not order.stores:
+    if not entries and not request.stores:
         raise InputError(*failure_problems(failed))
     return Store(path, settings.size, entries, inherited), failed
 
@@ -257,6 +323,7 @@ def commit_store(drafted: StoreDraft) -> Tiled:
     store.write_patch_table()
     write_json(store.path / MANIFEST, drafted.artifact.manifest)
     delete_unused_parts(store)
+    delete_unused_features(store)
     return replace(drafted.tiled, store=Store.open(store.path))
 
 
@@ -290,42 +357,3 @@ def assign_store_key(store: Store, before: Store, key_file: Path | None) -> None
     place = {content: number for number, content in enumerate(chosen.contents)}
     ranked = sorted(zip(contents, store.entries, strict=True), key=lambda pair: place[pair[0]])
     store.key, store.entries = chosen.key, [entry for _, entry in ranked]
-
-
-def draft_linked_store(
-    path: Path, source: Store, entries: Sequence[Entry], unread: Sequence[Entry], key_file: Path | None
-) -> StoreDraft:
-    """As `draft_store`, but of `entries` whose parts are in `source`. Nothing is cut."""
-    artifact = Artifact.open(path)
-    before = Store.from_manifest(artifact) if artifact.details else Store(path, source.size, [], {})
-    if path.samefile(source.path) and _comparable_entries(entries) != _comparable_entries(before.entries):
-        raise InputError(f"{path}: would lose its labels or some of its patches to this study. Choose another -o.")
-    copy_parts(Store(source.path, source.size, entries, {}), path, _link_or_copy)
-    link_cached_features(source.path, path)
-    store = Store(path, source.size, entries, source.inherited, tiling=source.tiling, unread=unread)
-    assign_store_key(store, before, key_file)
-    manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
-    replaces_content = bool(before.entries) and before.key != store.key
-    tiled = Tiled(store, [], store.no_patch_problems(entries))
-    return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
-
-
-def _comparable_entries(entries: Sequence[Entry]) -> list[str]:
-    return sorted(repr(replace(entry, labels_from=None)) for entry in entries)
-
-
-def link_cached_features(source: Path, target: Path) -> None:
-    """From one store to another. One that cannot be written to goes without."""
-    with suppress(OSError):
-        for file in (source / FEATURE_CACHE_FOLDER).glob("[!.]*.safetensors"):
-            if not (target / FEATURE_CACHE_FOLDER / file.name).exists():
-                (target / FEATURE_CACHE_FOLDER).mkdir(exist_ok=True)
-                _link_or_copy(file, target / FEATURE_CACHE_FOLDER / file.name)
-
-
-def _link_or_copy(source: Path | str, target: Path | str) -> None:
-    """These files never change, so a hard link is as good as a copy, and takes no room."""
-    try:
-        os.link(source, target)
-    except OSError:  # on another disk
-        shutil.copyfile(source, target)

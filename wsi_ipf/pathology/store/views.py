@@ -26,10 +26,10 @@ from wsi_ipf.pathology.store.feature_files import FeatureSpace
 from wsi_ipf.pathology.store.index import (
     PARTS_FOLDER,
     PATCH_TABLE,
-    PATCH_TABLE_COLUMNS,
     QUALITY_PAGE,
     STORE_KIND,
     Entry,
+    PatchRow,
     StoreIndex,
     is_same_scale,
 )
@@ -165,11 +165,12 @@ class Store:
     def column(self, entry: Entry, name: str) -> list[Any]:
         return self.part_metadata(entry)["patches"][name][entry.start : entry.start + entry.count]
 
-    def rows(self, entries: Sequence[Entry]) -> Iterator[tuple[Any, ...]]:
-        """A row of PATCH_TABLE_COLUMNS for each patch."""
+    def rows(self, entries: Sequence[Entry]) -> Iterator[PatchRow]:
+        """Yield a row for each patch of these entries."""
         for entry in entries:
-            for values in zip(*(self.column(entry, name) for name in PATCH_TABLE_COLUMNS[3:]), strict=True):
-                yield (entry.case, entry.label, entry.name, *values)
+            columns = [self.column(entry, name) for name in ("x", "y", "size", "tissue", "focus")]
+            for values in zip(*columns, strict=True):
+                yield PatchRow(entry.case, entry.label, entry.name, *values)
 
     def content_digest(self, entry: Entry) -> str:
         """A digest that changes with its patches, case or label, and with no name or path."""
@@ -178,7 +179,7 @@ class Store:
 
     def write_patch_table(self) -> TaskResult:
         """Write the table of patches, and return the rest of the index for the manifest."""
-        write_csv(self.path / PATCH_TABLE, PATCH_TABLE_COLUMNS, self.rows(self.entries))
+        write_csv(self.path / PATCH_TABLE, PatchRow._fields, self.rows(self.entries))
         return self.to_outcome()
 
     def to_outcome(self) -> TaskResult:
@@ -231,7 +232,7 @@ class View:
     def part_metadata(self, entry: Entry) -> dict[str, Any]:
         return self._store.part_metadata(entry)
 
-    def rows(self) -> Iterator[tuple[Any, ...]]:
+    def rows(self) -> Iterator[PatchRow]:
         return self._store.rows(self.entries)
 
     @property
@@ -276,12 +277,13 @@ class View:
         spaces = [entry.features for entry in self.entries if entry.features]
         return reduce(FeatureSpace.fill_missing_from, dict.fromkeys(spaces)) if spaces else None
 
-    def features(self) -> NDArray[np.float32]:
-        """N x width, in the order of `rows`."""
+    def features(self, verify: bool = True) -> NDArray[np.float32]:
+        """Return the patches' features, N x width, in the order of `rows`. `verify` checks them for damage."""
         runs = []
         for _, group in groupby(self.entries, lambda entry: entry.part):
             entries = list(group)
-            of_part = read_part_features(self._store.folder(entries[0]), self.part_metadata(entries[0])["content"])
+            expected_digest = self.part_metadata(entries[0])["content"] if verify else None
+            of_part = read_part_features(self._store.folder(entries[0]), expected_digest)
             runs += [of_part[entry.start : entry.start + entry.count].copy() for entry in entries]
         return np.concatenate(runs)
 

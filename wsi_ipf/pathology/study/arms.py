@@ -1,10 +1,8 @@
 """The arms of a study: the models that it can cross-validate and compare."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from wsi_ipf.core.errors import InputError
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.study.fold import Fold
@@ -133,23 +131,10 @@ COUNT = Arm(
 )
 
 
-def _from_shares(fold: "Fold") -> "Task":
-    from wsi_ipf.pathology.findings.diagnosis import diagnosis_task
-
-    findings_trainer = fold.shared.findings_trainer(fold.backbone)
-    if not findings_trainer.outlined_entries(fold.cases):
-        raise InputError(
-            "Every case with outlines is in one fold, so that fold has none to learn findings from. "
-            "Outline more cases, or part them with a `fold` column."
-        )
-    finder = findings_trainer.task(f"{fold.name}-finder", fold.cases, fold.spec.for_use)
-    return diagnosis_task(fold.name, finder, fold.spec)
-
-
 FINDINGS = Arm(
     "findings",
     "logistic regression on the shares of findings, which a model of the training cases' outlines maps",
-    _from_shares,
+    lambda fold: fold.from_findings(),
     plain="a model that maps findings first, and diagnoses from their shares of the tissue",
     precedence=55,
     compared_with=("frozen",),
@@ -159,26 +144,10 @@ FINDINGS = Arm(
 )
 
 
-def _alone(fold: "Fold") -> "Task":
-    from wsi_ipf.pathology.classifiers.clinical import clinical_task
-
-    return clinical_task(fold.name, fold.shared.store, fold.shared.covariate_set, fold.spec)
-
-
-def _beside_slides(fold: "Fold") -> "Task":
-    from wsi_ipf.pathology.classifiers.clinical import combined_task
-    from wsi_ipf.pathology.cohort.caveats import deduplicate_caveats
-
-    pooled = FROZEN.build(fold)
-    caveat_keys = deduplicate_caveats([*fold.shared.recipe.caveat_keys, *fold.shared.covariate_marks])
-    marked = replace(pooled, settings=pooled.settings.model_copy(update={"marks": tuple(caveat_keys)}))
-    return combined_task(marked, fold.shared.covariate_set)
-
-
 CLINICAL = Arm(
     "clinical",
     "logistic regression on the covariates alone",
-    _alone,
+    lambda fold: fold.clinical(),
     plain="a model of the clinical data alone",
     precedence=65,
     needs_pixels=False,
@@ -189,7 +158,7 @@ CLINICAL = Arm(
 CLINICAL_AND_SLIDE = Arm(
     "clinical+slide",
     "the evidence of clinical and of frozen, added with weights that the training cases chose",
-    _beside_slides,
+    lambda fold: fold.with_covariates(FROZEN.build(fold)),
     plain="a model of the clinical data and the slides together",
     precedence=60,
     needs_pixels=False,

@@ -20,14 +20,13 @@ from gan.families import FAMILIES
 from gan.training import InMemoryPatches, LevelSpan, TrainerSetup, TrainingSchedule
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.pathology.classifiers.features import encode
-from wsi_ipf.pathology.classifiers.finetune import patch_fitter
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.loader import BalancedPatchLoader
 from wsi_ipf.pathology.store.tiling import tile
 from wsi_ipf.workflow.cuda_graphs import select_fastest_step
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
-from wsi_ipf.workflow.training import UNLIMITED_STEPS, StepFunction, time_step
+from wsi_ipf.workflow.training import UNLIMITED_STEPS, StepFunction, patch_trainer, time_step
 
 SECONDS = 1.0  # of each timing, at least
 STORED_PX, INPUT_PX, DISTINCT_PATCHES = 256, 224, 32
@@ -126,7 +125,7 @@ def _fine_tuning(backbone: str, view: View, compute: ComputeConfig) -> Throughpu
     fit = FitSettings(batch=32 if compute.device.type == "cuda" else 8)
     ours, plain = (PatchClassifier(Encoder(EncoderSettings(backbone, INPUT_PX))) for _ in range(2))
     batches = BalancedPatchLoader(view, INPUT_PX, lambda entry: 0, 0, compute)
-    fitter = patch_fitter(ours, lambda step: batches.draw(step, fit.batch), fit, UNLIMITED_STEPS, 0, compute)
+    fitter = patch_trainer(ours, lambda step: batches.draw(step, fit.batch), fit, UNLIMITED_STEPS, 0, compute)
     images, classes = (part.cpu().contiguous() for part in batches.draw(0, fit.batch))
     optimiser = torch.optim.Adam(plain.to(compute.device).parameters(), fit.learning_rate)
 

@@ -11,12 +11,12 @@ from wsi_ipf.core.names import canonical_name, preferred_spellings
 from wsi_ipf.core.tables import TABLE_SUFFIXES, MissingColumnError
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import case_problems
-from wsi_ipf.experiment.folds import FOLD_COLUMN_CONFLICT, choose_folds, site_folds
+from wsi_ipf.experiment.folds import Folds, make_folds
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.cohort.caveats import CohortCaveat, format_cases, is_large_share
 from wsi_ipf.pathology.cohort.covariates import Covariate
 from wsi_ipf.pathology.cohort.init import SheetColumns, read_patient_sheet
-from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection, duplicate_image_problems, roi_class_problems
+from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection
 from wsi_ipf.pathology.cohort.table import (
     CohortRow,
     missing_case_problems,
@@ -35,8 +35,9 @@ from wsi_ipf.pathology.store.inspection import (
     inspect_feature_files,
     inspect_images,
     is_feature_file,
+    training_image_problems,
 )
-from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings, mixed_scale_problems
+from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings
 from wsi_ipf.workflow.artifacts import MANIFEST
 
 
@@ -67,6 +68,11 @@ class StoredCohort:
         entries = [entry for entry in self.entries if classes.includes(entry.label)]
         unread = [entry for entry in self.unread if classes.includes(entry.label) or not entry.label]
         return replace(self, entries=entries, unread=unread)
+
+    def as_store(self) -> Store:
+        """Return the store's parts with this study's entries."""
+        store = self.store
+        return Store(store.path, store.size, self.entries, store.inherited, tiling=store.tiling, unread=self.unread)
 
     @property
     def rows(self) -> list[CohortRow]:
@@ -222,15 +228,11 @@ class CheckedCohort:
             return any(entry.features for entry in self.stored.entries)
         return any(isinstance(source, FeatureSource) for source in self.inspection.sources)
 
-    def folds(self, rows: Sequence[CohortRow], recipe: Recipe) -> tuple[dict[str, str], list[Message]]:
+    def folds(self, rows: Sequence[CohortRow], recipe: Recipe) -> Folds:
+        """Divide the cases of these rows into folds, leaving out those that have no class."""
         placed = [row for row in rows if row.case and self.classes.includes(row.label)]
         classes = {row.case: self.classes.class_name(row.label) for row in placed}
-        if recipe.site_folds:
-            folds, problems = site_folds(classes, [(row.case, row.site) for row in placed], recipe.folds)
-            if any(row.fold for row in rows):
-                problems.append(FOLD_COLUMN_CONFLICT)
-            return folds, problems
-        return choose_folds(classes, [(row.case, row.fold) for row in placed], recipe.folds, recipe.seed)
+        return make_folds(classes, placed, recipe.folds, recipe.seed, by_site=recipe.site_folds)
 
 
 def check_cohort(
@@ -260,12 +262,8 @@ def check_cohort(
         inspection = inspect_images(present, recipe.tiling, mpp, workers)
         inspection.failed += [ImageFailure(row, problem) for row in rows for problem in missing_file_problems([row])]
     cohort = CheckedCohort(rows, classes, inspection)
-    problems += label_problems + duplicate_image_problems(cohort.inspection.sources) + cohort.folds(rows, recipe)[1]
-    problems += roi_class_problems(cohort.inspection, recipe.tiling) + mixed_scale_problems(cohort.inspection.sources)
-    if cohort.inspection.problems and not skip_failed:
-        problems += [
-            problem.followed_by(" (--skip-failed would leave it out.)") for problem in cohort.inspection.problems
-        ]
+    problems += label_problems + cohort.folds(rows, recipe).problems
+    problems += training_image_problems(inspection, recipe.tiling, skip_failed)
     raise_if_problems(problems, table)
     return cohort
 
@@ -279,5 +277,5 @@ def check_store(path: Path, labels: Path | None, recipe: Recipe, mpp: float | No
     raise_if_problems(problems, labels or path)
     stored = stored.of_classes(classes)
     cohort = CheckedCohort(stored.rows, classes, Inspection(), stored, caveats=stored.caveats)
-    raise_if_problems(cohort.folds(cohort.rows, recipe)[1], labels or path)
+    raise_if_problems(cohort.folds(cohort.rows, recipe).problems, labels or path)
     return cohort

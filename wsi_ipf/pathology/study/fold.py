@@ -5,21 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.experiment.backbones import Backbone
 from wsi_ipf.experiment.foundation_models import describe_encoding_scale
 from wsi_ipf.experiment.labels import Classes
-from wsi_ipf.pathology.classifiers.clinical import covariate_task
+from wsi_ipf.pathology.classifiers.clinical import clinical_task, combined_task, covariate_task
 from wsi_ipf.pathology.classifiers.features import feature_task
 from wsi_ipf.pathology.classifiers.finetune import FineTuner
-from wsi_ipf.pathology.classifiers.model import Pooling, TrainingSpec
+from wsi_ipf.pathology.classifiers.model import TrainingSpec
 from wsi_ipf.pathology.classifiers.pooled import pool_task
+from wsi_ipf.pathology.cohort.caveats import deduplicate_caveats
 from wsi_ipf.pathology.cohort.covariates import Covariate
+from wsi_ipf.pathology.findings.diagnosis import diagnosis_task
 from wsi_ipf.pathology.findings.features import squares_task
 from wsi_ipf.pathology.findings.outlines import CohortOutlines
 from wsi_ipf.pathology.findings.training import FindingsTrainer
+from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.feature_files import FeatureSpace
-from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
 from wsi_ipf.pathology.synthesis.sampling import sample_task
 from wsi_ipf.pathology.synthesis.training import find_critic_networks, generator_tasks
@@ -31,7 +34,7 @@ ALL_CASES, NO_BACKBONE = "all-cases", "none"
 
 @dataclass
 class SharedTasks:
-    recipe: StudyRecipe
+    recipe: Recipe
     store: Artifact
     classes: Classes
     class_of: Mapping[str, str]  # by case
@@ -40,7 +43,7 @@ class SharedTasks:
     covariates: Sequence[Covariate] = ()
     encoder: Backbone | None = None  # takes the place of the backbones in the arms that leave theirs frozen
     outlined: CohortOutlines | None = None
-    covariate_marks: Sequence[str] = ()
+    covariate_caveat_keys: Sequence[str] = ()
     findings_trainers: dict[str, FindingsTrainer] = field(default_factory=dict)  # by backbone
     synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
     feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
@@ -156,8 +159,30 @@ class Fold:
         """The guard refuses to score what is built on it, unless the arm declares that it leaks."""
         return self.shared.synthetic(ALL_CASES, list(self.shared.class_of))
 
-    def pooled(self, pooling: Pooling) -> Task:
-        return pool_task(self.name, self.shared.features(self.backbone), self.spec, pooling, self.shared.recipe)
+    def pooled(self, kind: str) -> Task:
+        """Return the task that fits a head of the named `ModelKind` to the backbone's frozen features."""
+        return pool_task(self.name, self.shared.features(self.backbone), self.spec, kind, self.shared.recipe)
+
+    def clinical(self) -> Task:
+        """Return the task that fits a regression to the covariates alone."""
+        return clinical_task(self.name, self.shared.store, self.shared.covariate_set, self.spec)
+
+    def with_covariates(self, pooled: Task) -> Task:
+        """Return the task that fits what `pooled` would, and a regression on the covariates beside it."""
+        caveat_keys = deduplicate_caveats([*self.shared.recipe.caveat_keys, *self.shared.covariate_caveat_keys])
+        job = pooled.settings.model_copy(update={"marks": tuple(caveat_keys)})
+        return combined_task(replace(pooled, settings=job), self.shared.covariate_set)
+
+    def from_findings(self) -> Task:
+        """Return the task that diagnoses from the shares of findings, learned from the training cases' outlines."""
+        trainer = self.shared.findings_trainer(self.backbone)
+        if not trainer.outlined_entries(self.cases):
+            raise InputError(
+                "Every case with outlines is in one fold, so that fold has none to learn findings from. "
+                "Outline more cases, or part them with a `fold` column."
+            )
+        findings_model = trainer.task(f"{self.name}-finder", self.cases, self.spec.for_use)
+        return diagnosis_task(self.name, findings_model, self.spec)
 
     def _pretraining(self, store: Task | Artifact, spec: TrainingSpec, examples: int | None = None) -> Task:
         task = self._learner.pretraining(f"{self.name}-pretrain", store, spec, examples)

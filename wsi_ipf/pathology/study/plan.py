@@ -1,22 +1,28 @@
 """The study's tasks."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gan.quality import MIN_SET_SIZE
 from wsi_ipf.core.digests import case_digest
-from wsi_ipf.core.errors import InputError
+from wsi_ipf.core.errors import InputError, Problem
 from wsi_ipf.experiment.backbones import Backbone
 from wsi_ipf.experiment.folds import fold_names
+from wsi_ipf.experiment.publisher import Publisher
 from wsi_ipf.pathology.classifiers.pooled import PermutationJob, permutation_task
 from wsi_ipf.pathology.classifiers.scoring import score_task
+from wsi_ipf.pathology.cohort.caveats import CohortCaveat
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.audits import Audit
 from wsi_ipf.pathology.study.arms import ARMS, FALLBACK_ARM, FROZEN, Arm
 from wsi_ipf.pathology.study.fold import ALL_CASES, NO_BACKBONE, Fold, SharedTasks
+from wsi_ipf.pathology.study.recipe import StudyRecipe
+from wsi_ipf.pathology.study.second_question import StudyArguments
 from wsi_ipf.pathology.synthesis.audit.run import audit_task
 from wsi_ipf.pathology.synthesis.verdicts import AuditVerdict, verdict_of
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
+from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.tasks import Task
 
 
@@ -39,9 +45,14 @@ class StudyPlan:
     """Repeats fit the classifiers again from other seeds, on the same folds and the same synthetic patches."""
 
     def __init__(
-        self, shared: SharedTasks, folds: Mapping[str, str], audit_encoder: Backbone | None, different_patients: bool
+        self,
+        recipe: StudyRecipe,
+        shared: SharedTasks,
+        folds: Mapping[str, str],
+        audit_encoder: Backbone | None,
+        different_patients: bool,
     ) -> None:
-        self.shared, self.recipe, self.audit_encoder = shared, shared.recipe, audit_encoder
+        self.shared, self.recipe, self.audit_encoder = shared, recipe, audit_encoder
         self.scorings: list[FoldScoring] = []
         self.audits: dict[str, Task] = {}  # by fold, and ALL_CASES for the set of the final model
         self._split_of = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
@@ -146,3 +157,19 @@ class StudyPlan:
             raise InputError(f"The audit needs {MIN_SET_SIZE} real and synthetic patches a class. Set audit = false.")
         labels = received.class_of_label if received else None
         self.audits[fold] = audit_task(f"{split}/audit", synthetic, shared.store, by_class, self.audit_encoder, labels)
+
+
+@dataclass(frozen=True)
+class PlannedStudy:
+    """A study that is tiled and planned, with its folder claimed."""
+
+    plan: StudyPlan
+    machines: Machines
+    artifact_cache: ArtifactCache
+    publisher: Publisher
+    left_out: list[Problem]  # the images that failed or gave no patch
+    caveat_keys: list[str]
+    fold_method: str  # "stratified", "site" or "given"
+    arms_left_out: tuple[str, ...]  # for want of a GPU
+    arguments: StudyArguments
+    caveats: Sequence[CohortCaveat]  # of joining labels and covariates to the cases

@@ -7,10 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.digests import digest
 from wsi_ipf.experiment.plots import write_plot
-from wsi_ipf.experiment.publisher import earlier_looks_warning
-from wsi_ipf.experiment.results import MODEL_DIR, WHY_LEFT_OUT, Results, write_metrics, write_results_csv, write_tables
+from wsi_ipf.experiment.publisher import write_results
+from wsi_ipf.experiment.results import MODEL_DIR, WHY_LEFT_OUT, Results
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.scoring import read_scores, with_slide_scores
@@ -36,13 +35,12 @@ from wsi_ipf.pathology.store.cases import CaseCoverage
 from wsi_ipf.pathology.study.arms import GAN
 from wsi_ipf.pathology.study.conclusions import card_conclusions, compare_arms, describe_run, study_conclusions
 from wsi_ipf.pathology.study.covariates import baseline_table, covariate_warnings
-from wsi_ipf.pathology.study.plan import ArmRun, StudyPlan
-from wsi_ipf.pathology.study.prepared import PlannedStudy
+from wsi_ipf.pathology.study.plan import ArmRun, PlannedStudy, StudyPlan
 from wsi_ipf.pathology.study.recipe import left_out_notice
 from wsi_ipf.pathology.study.second_question import ARGUMENTS_KEY
 from wsi_ipf.pathology.synthesis.audit.run import embed_audit_pictures
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
-from wsi_ipf.workflow.artifacts import package_versions
+from wsi_ipf.workflow.artifacts import Artifact
 
 TABLES_VERSION = 2  # raise it when the same scores give other tables, so that a rerun writes them again
 
@@ -56,17 +54,13 @@ def publish_study(study: PlannedStudy) -> Results:
     coverage = CaseCoverage(store)
     every_case = {run: _with_unjoined(_with_unscored(table, coverage), study.caveats) for run, table in cases.items()}
     tables = {"cases": _joined(every_case, plan), "slides": _joined(slides, plan), "patches": _joined(patches, plan)}
-    write_tables(publisher.stage, tables)
 
     caveat_keys = [*study.caveat_keys, "primary-changed"] if _primary_changed(study) else study.caveat_keys
     metrics = {
         **plan.shared.classes.model_dump(),
         "marks": caveat_keys,
         "left_out": coverage.reasons,
-        "folds": study.folds,
-        "earlier_looks": publisher.count_look(
-            plan.recipe.seed, plan.name_of(plan.primary), plan.recipe.primary_comparison
-        ),
+        "folds": study.fold_method,
         **_measure(plan, store, study.artifact_cache, cases, patches),
     }
     metrics |= study_conclusions(metrics)
@@ -77,31 +71,38 @@ def publish_study(study: PlannedStudy) -> Results:
         metrics["unjoined"] = unjoined
     metrics["warnings"] += disagreement_warnings(cases_with_disagreement(cases[plan.primary].query("repeat == 1")))
     metrics["warnings"] += covariate_warnings(plan.shared.covariates, plan.shared.class_of)
-    metrics["warnings"] += earlier_looks_warning(metrics["earlier_looks"])
-    on_card = metrics | {"warnings": [*(caveat.text_without_ids for caveat in study.caveats), *metrics["warnings"]]}
     metrics["warnings"] = [*(caveat.text_with_ids for caveat in study.caveats), *metrics["warnings"]]
 
     settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
+    final = study.artifact_cache.result(plan.final(study.artifact_cache))
+    task_keys = [task.key for task in plan.goals(study.artifact_cache)]
     images = [(entry.name, entry.path, entry.part) for entry in (*store.entries, *store.unread)]
-    key = digest(
-        [task.key for task in plan.goals(study.artifact_cache)],
-        images,
+
+    def write_model_and_pages(results: Results) -> None:
+        assert results.metrics
+        _write_model(study, final, results.metrics)
+        write_pages(study, cases, slides, patches, results.metrics, settings)
+
+    return write_results(
+        publisher,
+        tables,
         metrics,
-        settings,
-        package_versions(),
-        TABLES_VERSION,
+        result_rows=study_result_rows,
+        write_pages=write_model_and_pages,
+        problems=study.left_out,
+        choices=[plan.recipe.seed, plan.name_of(plan.primary), plan.recipe.primary_comparison],
+        settings=settings | {ARGUMENTS_KEY: study.arguments.model_dump(mode="json")},
+        sources=[task_keys, images, TABLES_VERSION],
+        lineage=final.lineage,
     )
-    if not publisher.is_current(key):
-        final = study.artifact_cache.result(plan.final(study.artifact_cache))
-        write_metrics(publisher.stage, metrics)
-        write_results_csv(publisher.stage, study_result_rows(metrics), metrics)
-        write_card(
-            SavedModel.open(shutil.copytree(final.path, publisher.stage / MODEL_DIR)),
-            on_card | card_conclusions(on_card),
-        )
-        write_pages(study, cases, slides, patches, metrics, settings)
-        publisher.publish(key, settings | {ARGUMENTS_KEY: study.arguments.model_dump(mode="json")}, final.lineage)
-    return Results(publisher.folder, tables, metrics, study.left_out, tuple(caveat_keys))
+
+
+def _write_model(study: PlannedStudy, final: Artifact, metrics: Mapping[str, Any]) -> None:
+    """Stage a copy of the final model with its card, which is meant to be sent on and so names no case."""
+    without_ids = {caveat.text_with_ids: caveat.text_without_ids for caveat in study.caveats}
+    on_card = {**metrics, "warnings": [without_ids.get(warning, warning) for warning in metrics["warnings"]]}
+    model = SavedModel.open(shutil.copytree(final.path, study.publisher.stage / MODEL_DIR))
+    write_card(model, on_card | card_conclusions(on_card))
 
 
 def _primary_changed(study: PlannedStudy) -> bool:

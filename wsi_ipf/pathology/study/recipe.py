@@ -1,8 +1,6 @@
 """A study's settings, and which of its arms run without a GPU."""
 
-import os
 import re
-import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -165,9 +163,3 @@ def left_out_notice(left_out: Sequence[str], arms: Sequence[str]) -> str:
         "On a CPU they can take weeks. To add them, run the same command on a machine with a GPU, or name them with "
         f"--arms {every_arm}. Finished work is kept."
     )
-
-
-def signs_of_gpus() -> tuple[object, ...]:
-    """Return values that change when a GPU comes within reach. Counting the GPUs would mean loading torch."""
-    cards = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
-    return cards, shutil.which("nvidia-smi"), os.environ.get("CUDA_VISIBLE_DEVICES")

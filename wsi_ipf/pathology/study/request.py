@@ -9,6 +9,7 @@ from gan.settings import GanSettings
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.settings import merge_overrides, read_preset_and_config
 from wsi_ipf.core.threads import ThreadPool
+from wsi_ipf.experiment.publisher import STORE_DIR
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths, require_plausible_mpp
 from wsi_ipf.pathology.findings.outlines import outlines_for_diagnosis
 from wsi_ipf.pathology.recipe.settings import PRESETS
@@ -25,8 +26,6 @@ from wsi_ipf.pathology.study.second_question import (
 )
 from wsi_ipf.workflow.artifacts import artifact_kind
 from wsi_ipf.workflow.machines import DaskScheduler, Devices
-
-STORE = "store"
 
 FEATURE_FILE_ARMS = (FROZEN.name, MIL.name, COUNT.name)
 
@@ -60,7 +59,7 @@ class StudyRequest:
         named = named_arms(given, options.get("synthetic"))
         if first := FirstStudy.open(Path(cohort)):
             labels = Path(options["labels"]) if options.get("labels") else None
-            kept = first.kept_settings(given, named, StoredCohort.open(first.path / STORE, labels).entries)
+            kept = first.kept_settings(given, named, StoredCohort.open(first.path / STORE_DIR, labels).entries)
             settings = _beneath(kept, given, settings)
             preset = given.get("preset", first.recipe.preset)
             first = replace(first, keeps_backbones="backbones" in kept and not {"backbones", "pretrained"} & set(given))
@@ -69,16 +68,12 @@ class StudyRequest:
                 if not (labels or options.get("synthetic") or names_generator(given)):
                     options["synthetic"] = first.arguments.synthetic
                 named += [name for name in first.recipe.arms if name not in first.arguments.needing_gpu]
-        if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE):
+        if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE_DIR):
             recipe = recipe_for_features(preset, config, settings)
         else:
             recipe = StudyRecipe.load(preset, config, _generator_in(Path(output)), **settings)
         needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, named)
         return cls(Path(cohort), Path(output), recipe, **options, needing_gpu=needing_gpu, first=first)
-
-    @property
-    def options(self) -> list[object]:
-        return [value for name, value in vars(self).items() if name not in ("cohort", "output", "recipe")]
 
     @property
     def for_second_question(self) -> StudyArguments:
@@ -135,7 +130,7 @@ def _checked_images(request: StudyRequest) -> CheckedCohort:
     if (kind := artifact_kind(request.cohort)) in ("store", "study"):
         if request.features:
             raise InputError(f"--features needs a cohort table, to find each slide's file. {request.cohort} is none.")
-        store = request.cohort / STORE if kind == "study" else request.cohort
+        store = request.cohort / STORE_DIR if kind == "study" else request.cohort
         return check_store(store, Path(request.labels) if request.labels else None, request.recipe, request.mpp)
     if request.labels:
         raise InputError(f"--labels is for a store, and {request.cohort} is none. A cohort table has its own labels.")

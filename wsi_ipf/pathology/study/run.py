@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsi_ipf.core.errors import InputError, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
-from wsi_ipf.experiment.publisher import Publisher, open_publisher
-from wsi_ipf.experiment.receipt import Receipt, stamps
+from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher
 from wsi_ipf.experiment.results import (
     CASES_CSV,
     FIGURES_DIR,
@@ -25,27 +23,23 @@ from wsi_ipf.experiment.results import (
     Results,
 )
 from wsi_ipf.pathology.cohort.caveats import deduplicate_caveats
-from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import case_lineages, received_set_caveats
+from wsi_ipf.pathology.store.feature_cache import link_cached_features
 from wsi_ipf.pathology.store.tiling import (
+    Commit,
     StoreDraft,
     Tiled,
     TilingRequest,
-    claim_store,
-    commit_store,
-    draft_linked_store,
-    draft_store,
-    link_cached_features,
+    prepare_store,
 )
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.pathology.study.cohort import CheckedCohort
-from wsi_ipf.pathology.study.grounds import files_behind, is_built_in, request_digest
-from wsi_ipf.pathology.study.prepared import PlannedStudy
 from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_to_leave_out, left_out_notice
-from wsi_ipf.pathology.study.request import STORE, StudyRequest, check_request
+from wsi_ipf.pathology.study.request import StudyRequest, check_request
 from wsi_ipf.pathology.study.second_question import FirstStudy, explain_inherited_setting
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
-from wsi_ipf.workflow.artifact_cache import ArtifactCache, topological_order
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.runner import open_runner
@@ -53,177 +47,106 @@ from wsi_ipf.workflow.runner import open_runner
 if TYPE_CHECKING:
     from wsi_ipf.experiment.backbones import Backbone
     from wsi_ipf.pathology.study.forecast import Forecast
+    from wsi_ipf.pathology.study.plan import PlannedStudy, StudyPlan
 
 STORE_KEYS = "store-keys.json"
 RESULT_NAMES = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, METRICS_JSON, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR, *PAPER_OUTPUTS)
-NAMES = (
-    STORE,
-    WORK_DIR,
-    *(name for name in RESULT_NAMES if name != FIGURES_DIR),
-)  # which no file of the user's may have
+# What no file of the user's may be called in a study's folder.
+NAMES = (STORE_DIR, WORK_DIR, *(name for name in RESULT_NAMES if name != FIGURES_DIR))
+
+
+class _Resources(NamedTuple):
+    """All that a study needs besides its slides. It is found before tiling, so that a lack shows at once."""
+
+    recipe: StudyRecipe  # without the arms that these machines do not run
+    machines: Machines
+    arms_left_out: tuple[str, ...]
+    backbones: "dict[str, Backbone]"
+    encoder: "Backbone | None"
+    audit_encoder: "Backbone | None"
+    received: ReceivedSet | None
+
+
+def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
+    """Cross-validate by case, with and without synthetic pretraining. A rerun skips what is finished.
+
+    `arguments` are `preset`, `config`, keys of the settings file, and the options that `StudyRequest` lists.
+    """
+    request = StudyRequest.of(cohort, output, arguments)
+    with _open_study(request, reporter) as study:
+        from wsi_ipf.pathology.study.publish import publish_study
+
+        _run_tasks(study, with_forecast=reporter is not SILENT)  # a forecast takes some seconds
+        return publish_study(study)
+
+
+def plan_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> "Forecast":
+    """What `run_study` would still do, why, and its time and disk. It tiles, but replaces no store."""
+    request = StudyRequest.of(cohort, output, arguments)
+    with _open_study(request, reporter, commit="never") as study:
+        return _announce_forecast(study, each_task=True)
 
 
 def tile_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Tiled:
     """The study's checks and tiling alone, so that its quality page can be read before any training."""
     request = StudyRequest.of(cohort, output, arguments)
     checked = check_request(request)
-    with _claimed(request, reporter) as publisher:
-        return _tiled(request, checked, publisher).tiled
-
-
-def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
-    """Cross-validate by case, with and without synthetic pretraining. A rerun skips what is finished.
-
-    `arguments` are `preset`, `config`, keys of the settings file, and the options that `Request` lists.
-    """
-    request = StudyRequest.of(cohort, output, arguments)
-    checked = check_request(request)
-    asked = request_digest(request, checked, request.output)
-    if is_built_in(request.recipe) and (receipt := Receipt.still_good(request.output, asked)):
-        with _claimed(request, reporter) as publisher:
-            if publisher.is_current(receipt.key):
-                publisher.reporter.say(f"Nothing has changed: all {receipt.tasks} tasks are already finished.")
-                # A receipt keeps failures as text. They are among those that the checks have just found again.
-                results = receipt.results(request.output)
-                found = {str(problem): problem for problem in checked.inspection.problems}
-                return replace(results, problems=[found[failure] for failure in results.failures])
-    with _planned(request, checked, reporter) as study:
-        tasks = topological_order(study.plan.goals(study.artifact_cache))
-        watched = stamps(files_behind(request.options, request.recipe, checked, tasks))  # before hours go by
-        results = _carried_out(study, with_forecast=reporter is not SILENT)  # a forecast takes some seconds
-        # A receipt would not see a change to the user's own network, nor try a slide again that failed to be cut.
-        own_network = any(backbone.settings.code for backbone in study.plan.shared.networks.values())
-        if not own_network and set(results.failures) <= set(checked.inspection.failures):
-            written = stamps(request.output / name for name in (STORE, WORK_DIR))
-            Receipt.write(asked, watched | written, len(tasks), results)
-        return results
-
-
-def _carried_out(study: PlannedStudy, with_forecast: bool) -> Results:
-    from wsi_ipf.pathology.study.fold import ALL_CASES
-    from wsi_ipf.pathology.study.forecast import announce_plan, forecast_study
-    from wsi_ipf.pathology.study.publish import publish_study
-
-    plan, artifact_cache, seconds = study.plan, study.artifact_cache, {}
-    if with_forecast:
-        ahead = forecast_study(plan, artifact_cache, study.machines)
-        announce_plan(plan, ahead, study.machines, study.publisher.reporter)
-        seconds = {task.name: task.seconds for task in ahead.tasks}
-    with open_runner(artifact_cache, study.machines) as runner:
-        if ALL_CASES in plan.audits:  # it decides which final model is fitted
-            runner.run(plan.validation, seconds, later=plan.goals(artifact_cache))
-        artifact_cache.check(plan.final(artifact_cache), every_byte=True)  # model/ is copied from it
-        runner.run(plan.goals(artifact_cache), seconds)
-    return publish_study(study)
-
-
-def plan_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> "Forecast":
-    """What `run_study` would still do, why, and its time and disk. It tiles, but replaces no store."""
-    request = StudyRequest.of(cohort, output, arguments)
-    with _planned(request, check_request(request), reporter, dry=True) as study:
-        from wsi_ipf.pathology.study.forecast import announce_plan, forecast_study
-
-        ahead = forecast_study(study.plan, study.artifact_cache, study.machines)
-        announce_plan(study.plan, ahead, study.machines, study.publisher.reporter, each_task=True)
-        return ahead
+    with _claim_folder(request, reporter) as publisher:
+        return _tile_cohort(request, checked, publisher, commit="now").tiled
 
 
 @contextmanager
-def _planned(
-    request: StudyRequest, checked: CheckedCohort, reporter: Reporter, dry: bool = False
-) -> Iterator[PlannedStudy]:
-    recipe = request.recipe
-    if checked.stored:
-        recipe = recipe.model_copy(update={"tiling": checked.stored.store.tiling})
+def _open_study(request: StudyRequest, reporter: Reporter, commit: Commit = "now") -> Iterator["PlannedStudy"]:
+    """Check, tile and plan a study, and hold its folder. The table's problems come first, as torch is slow to load."""
+    checked = check_request(request)
+    resources = _find_resources(request, checked)
+    with _claim_folder(request, reporter) as publisher:
+        artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
+        draft = _tile_cohort(request, checked, publisher, commit)
+        yield _plan_tasks(request, checked, resources, draft, publisher, artifact_cache)
+        if checked.stored:  # for the next question that is put to it
+            link_cached_features(draft.artifact.path, checked.stored.store.path)
 
-    # Loading torch takes seconds, so the table's problems come first.
-    from wsi_ipf.pathology.study.fold import SharedTasks
-    from wsi_ipf.pathology.study.plan import StudyPlan
+
+def _claim_folder(request: StudyRequest, reporter: Reporter) -> AbstractContextManager[Publisher]:
+    return open_publisher(request.output, "study", RESULT_NAMES, reporter, scratch=(STORE_DIR, WORK_DIR))
+
+
+def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources:
     from wsi_ipf.pathology.synthesis.audit.metrics import find_audit_encoder
     from wsi_ipf.pathology.synthesis.training import find_critic_networks
 
     machines = Machines.select(request.devices, request.scheduler, request.tasks_per_gpu)
     arms_left_out = arms_to_leave_out(request.needing_gpu, machines, request.output)
-    recipe = recipe.model_copy(update={"arms": tuple(arm for arm in recipe.arms if arm not in arms_left_out)})
-    backbones, encoder = ({}, None) if checked.is_encoded else _networks(recipe, request.first)
-    audit_encoder = find_audit_encoder() if recipe.audit and any(arm.synthetic for arm in recipe.chosen_arms) else None
+    arms = tuple(arm for arm in request.recipe.arms if arm not in arms_left_out)
+    tiling = checked.stored.store.tiling if checked.stored else request.recipe.tiling
+    recipe = request.recipe.model_copy(update={"arms": arms, "tiling": tiling})
+
+    backbones, encoder = ({}, None) if checked.is_encoded else _find_backbones(recipe, request.first)
+    uses_synthetic = any(arm.synthetic for arm in recipe.chosen_arms)
+    audit_encoder = find_audit_encoder() if recipe.audit and uses_synthetic else None
     with explain_inherited_setting(request.first, "Give --synthetic another set, or --gan-model to train generators."):
-        received = _received(request, checked.classes)
-    if not received and any(arm.synthetic for arm in recipe.chosen_arms):
-        find_critic_networks(recipe)  # missing weights must not wait until the slides are tiled
-    with _claimed(request, reporter) as publisher:
-        artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
-        drafted = _tiled(request, checked, publisher, dry)
-        view = Store.from_artifact(drafted.artifact).view()
-        if view.feature_space:
-            recipe = recipe.model_copy(update={"pretrained": view.feature_space.pretrained})
-        require_distinct_patients(case_lineages(view), request.different_patients)
-        class_of = {entry.case: checked.classes.class_name(entry.label) for entry in view.entries}
-        folds, problems = checked.folds([row for row in checked.rows if row.case in class_of], recipe)
-        if lost := [name for name in checked.classes.names if name not in class_of.values()]:
-            problems.append(f"no case of {' or '.join(lost)} is left once the failed images are left out")
-        raise_if_problems(problems + training_problems(view), request.cohort)
-
-        if received:
-            received.require_compatible(view)
-            require_held_out(received.view.lineage, case_lineages(view), request.different_patients)
-
-        for notice in group_messages(checked.outlined.notices if checked.outlined else ()):
-            publisher.reporter.say(notice)
-        shared = SharedTasks(
-            recipe,
-            drafted.artifact,
-            checked.classes,
-            class_of,
-            backbones,
-            received,
-            checked.covariates,
-            encoder,
-            checked.outlined,
-            checked.caveat_keys,
-        )
-        plan = StudyPlan(shared, folds, audit_encoder, request.different_patients)
-        applies = {"different-patients": request.different_patients, "leaking": recipe.primary_arm.leaks}
-        caveat_keys = [*recipe.caveat_keys, *(mark for mark, applying in applies.items() if applying)]
-        caveat_keys += received_set_caveats(received.view, view) if received else ()
-        caveat_keys = deduplicate_caveats([*caveat_keys, *checked.caveat_keys])
-        made = "site" if recipe.site_folds else "given" if any(row.fold for row in checked.rows) else "stratified"
-        if request.first:
-            publisher.reporter.say(request.first.notice(recipe))
-        if arms_left_out:
-            publisher.reporter.say(left_out_notice(arms_left_out, recipe.arms))
-        failures = drafted.tiled.problems
-        arguments = request.for_second_question
-        yield PlannedStudy(
-            plan,
-            machines,
-            artifact_cache,
-            publisher,
-            failures,
-            caveat_keys,
-            made,
-            arms_left_out,
-            arguments,
-            checked.caveats,
-        )
-        if checked.stored:  # for the next question that is put to it
-            link_cached_features(drafted.artifact.path, checked.stored.store.path)
+        received = _open_received_set(request, checked.classes)
+    if uses_synthetic and not received:
+        find_critic_networks(recipe)
+    return _Resources(recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received)
 
 
-def _networks(recipe: StudyRecipe, first: FirstStudy | None) -> "tuple[dict[str, Backbone], Backbone | None]":
-    """The backbones by name, and the encoder."""
+def _find_backbones(recipe: StudyRecipe, first: FirstStudy | None) -> "tuple[dict[str, Backbone], Backbone | None]":
+    """Return the backbones by name, and the encoder if the recipe names one."""
     from wsi_ipf.pathology.classifiers.finetune import classifier_backbone
 
     with explain_inherited_setting(first, "Name the backbone, or its file of weights, with --backbones."):
-        found = {name: classifier_backbone(name, recipe) for name in recipe.network_names}
+        networks = {name: classifier_backbone(name, recipe) for name in recipe.network_names}
         if first and first.keeps_backbones:
-            first.require_same_weights(found.values())
-    if len({backbone.settings.name for backbone in found.values()}) < len(found):
+            first.require_same_weights(networks.values())
+    if len({network.settings.name for network in networks.values()}) < len(networks):
         raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
-    return {found[name].settings.name: found[name] for name in recipe.backbones}, found.get(recipe.encoder or "")
+    backbones = {networks[name].settings.name: networks[name] for name in recipe.backbones}
+    return backbones, networks[recipe.encoder] if recipe.encoder else None
 
 
-def _received(request: StudyRequest, classes: Classes) -> ReceivedSet | None:
+def _open_received_set(request: StudyRequest, classes: Classes) -> ReceivedSet | None:
     if not request.synthetic:
         return None
     arms = request.recipe.chosen_arms
@@ -232,32 +155,112 @@ def _received(request: StudyRequest, classes: Classes) -> ReceivedSet | None:
     return ReceivedSet.open(request.synthetic, classes, request.recipe.exclude)
 
 
-def _claimed(request: StudyRequest, reporter: Reporter) -> AbstractContextManager[Publisher]:
-    return open_publisher(request.output, "study", RESULT_NAMES, reporter, scratch=(STORE, WORK_DIR))
-
-
-def _tiled(request: StudyRequest, cohort: CheckedCohort, publisher: Publisher, dry: bool = False) -> StoreDraft:
-    # In an order of their own, so that neither the table's rows nor the files' names shape the results.
-    sources = sorted(cohort.inspection.sources, key=lambda source: (source.row.case, source.digests))
-    inspection, key_file = replace(cohort.inspection, sources=sources), request.output / WORK_DIR / STORE_KEYS
-    path, stored = request.output / STORE, cohort.stored
-    stores = [stored.store.path] if stored else []
-    order = TilingRequest(inspection, request.recipe.tiling, stores, scheduler=request.scheduler, key_file=key_file)
-    for caveat in cohort.caveats:
+def _tile_cohort(request: StudyRequest, checked: CheckedCohort, publisher: Publisher, commit: Commit) -> StoreDraft:
+    for caveat in checked.caveats:
         publisher.reporter.say(caveat.text_with_ids)
-    with claim_store(path, order):
-        if stored:
-            for notice in stored.notices:
-                publisher.reporter.say(notice)
-            drafted = draft_linked_store(path, stored.store, stored.entries, stored.unread, key_file)
-        else:
-            drafted = draft_store(path, order, publisher.reporter)
-        if drafted.replaces_content and not dry:
-            publisher.withdraw()
-        if not dry or drafted.is_first:
-            drafted = replace(drafted, tiled=commit_store(drafted))
-    tiled = drafted.tiled
-    if tiled.problems and not request.skip_failed:
-        remedy = f"A study uses every slide in {request.cohort}. Mend or remove these, or give --skip-failed."
-        raise InputError(*tiled.problems, remedy)
-    return drafted
+    if checked.stored:
+        for notice in checked.stored.notices:
+            publisher.reporter.say(notice)
+    tiling_request = TilingRequest(
+        checked.inspection,
+        request.recipe.tiling,
+        scheduler=request.scheduler,
+        key_file=request.output / WORK_DIR / STORE_KEYS,
+        linked=checked.stored.as_store() if checked.stored else None,
+    )
+    refusal = f"A study uses every slide in {request.cohort}. Mend or remove these, or give --skip-failed."
+    return prepare_store(publisher, tiling_request, commit=commit, refusal=None if request.skip_failed else refusal)
+
+
+def _plan_tasks(
+    request: StudyRequest,
+    checked: CheckedCohort,
+    resources: _Resources,
+    draft: StoreDraft,
+    publisher: Publisher,
+    artifact_cache: ArtifactCache,
+) -> "PlannedStudy":
+    """Check the tiled cases for leaks, divide them into folds, and make every arm's tasks."""
+    from wsi_ipf.pathology.study.fold import SharedTasks
+    from wsi_ipf.pathology.study.plan import PlannedStudy, StudyPlan
+
+    view = Store.from_artifact(draft.artifact).view()
+    recipe = resources.recipe
+    if view.feature_space:
+        recipe = recipe.model_copy(update={"pretrained": view.feature_space.pretrained})
+    require_distinct_patients(case_lineages(view), request.different_patients)
+    class_of = {entry.case: checked.classes.class_name(entry.label) for entry in view.entries}
+    folds = checked.folds([row for row in checked.rows if row.case in class_of], recipe)
+    problems = list(folds.problems)
+    if lost := [name for name in checked.classes.names if name not in class_of.values()]:
+        problems.append(f"no case of {' or '.join(lost)} is left once the failed images are left out")
+    raise_if_problems([*problems, *training_problems(view)], request.cohort)
+    if resources.received:
+        resources.received.require_compatible(view)
+        require_held_out(resources.received.view.lineage, case_lineages(view), request.different_patients)
+
+    if checked.outlined:
+        for notice in group_messages(checked.outlined.notices):
+            publisher.reporter.say(notice)
+    shared = SharedTasks(
+        recipe=recipe,
+        store=draft.artifact,
+        classes=checked.classes,
+        class_of=class_of,
+        backbones=resources.backbones,
+        received=resources.received,
+        covariates=checked.covariates,
+        encoder=resources.encoder,
+        outlined=checked.outlined,
+        covariate_caveat_keys=checked.caveat_keys,
+    )
+    plan = StudyPlan(recipe, shared, folds.by_case, resources.audit_encoder, request.different_patients)
+    if request.first:
+        publisher.reporter.say(request.first.notice(recipe))
+    if resources.arms_left_out:
+        publisher.reporter.say(left_out_notice(resources.arms_left_out, recipe.arms))
+    return PlannedStudy(
+        plan=plan,
+        machines=resources.machines,
+        artifact_cache=artifact_cache,
+        publisher=publisher,
+        left_out=draft.tiled.problems,
+        caveat_keys=_collect_caveat_keys(request, checked, plan, view),
+        fold_method=folds.method,
+        arms_left_out=resources.arms_left_out,
+        arguments=request.for_second_question,
+        caveats=checked.caveats,
+    )
+
+
+def _collect_caveat_keys(request: StudyRequest, checked: CheckedCohort, plan: "StudyPlan", view: View) -> list[str]:
+    caveat_keys = list(plan.recipe.caveat_keys)
+    if request.different_patients:
+        caveat_keys.append("different-patients")
+    if plan.recipe.primary_arm.leaks:
+        caveat_keys.append("leaking")
+    if plan.shared.received:
+        caveat_keys += received_set_caveats(plan.shared.received.view, view)
+    return deduplicate_caveats([*caveat_keys, *checked.caveat_keys])
+
+
+def _announce_forecast(study: "PlannedStudy", each_task: bool = False) -> "Forecast":
+    from wsi_ipf.pathology.study.forecast import announce_plan, forecast_study
+
+    forecast = forecast_study(study.plan, study.artifact_cache, study.machines)
+    announce_plan(study.plan, forecast, study.machines, study.publisher.reporter, each_task)
+    return forecast
+
+
+def _run_tasks(study: "PlannedStudy", with_forecast: bool) -> None:
+    """Run every task that is not finished."""
+    from wsi_ipf.pathology.study.fold import ALL_CASES
+
+    plan = study.plan
+    artifact_cache = study.artifact_cache
+    seconds = {task.name: task.seconds for task in _announce_forecast(study).tasks} if with_forecast else {}
+    with open_runner(artifact_cache, study.machines) as runner:
+        if ALL_CASES in plan.audits:  # this audit decides which final model is fitted
+            runner.run(plan.validation, seconds, later=plan.goals(artifact_cache))
+        artifact_cache.check(plan.final(artifact_cache), every_byte=True)  # model/ is copied from it
+        runner.run(plan.goals(artifact_cache), seconds)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
@@ -21,13 +22,16 @@ from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.index import PARTS_FOLDER, lineage_name
 from wsi_ipf.pathology.store.parts import write_part_metadata, write_pixel_batches
 from wsi_ipf.pathology.store.sidecar import synthetic_entry_name
-from wsi_ipf.pathology.synthesis.record import GeneratorClass, TrainedGenerator
+from wsi_ipf.pathology.synthesis.record import GeneratorClass, GeneratorJob, TrainedGenerator
 from wsi_ipf.pathology.synthesis.verdicts import link_to_generators
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
 from wsi_ipf.workflow.folders import build_folder
 from wsi_ipf.workflow.runner import run_single_task
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult, task_seed
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult, task_seed
+
+if TYPE_CHECKING:  # it loads timm
+    from wsi_ipf.pathology.cost import CostModel
 
 MAX_SAMPLES, MAX_SIZE = 1_000_000, 4096
 TASK_NAME = "synthetic"
@@ -112,7 +116,14 @@ def _sample(context: TaskContext, job: SampleJob) -> TaskResult:
     return Store(context.folder, size, entries, inherited).write_patch_table()
 
 
-SAMPLE_STEP = Step("store", _sample, version=1)
+def _sampling_cost(task: Task, job: SampleJob, costs: "CostModel") -> Cost:
+    generator = next(iter(task.inputs.values())).settings
+    assert isinstance(generator, GeneratorJob)
+    seconds_per_patch = costs.generator_image_seconds(generator.gan) * generator.family.sampling_cost
+    return Cost(costs.synthetic_patches * seconds_per_patch, costs.synthetic_patches * costs.synthetic_px**2 * 3)
+
+
+SAMPLE_STEP = Step("store", _sample, version=1, cost=_sampling_cost)
 
 
 def sample(

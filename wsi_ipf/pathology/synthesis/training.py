@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ from torch.utils.tensorboard import SummaryWriter
 from classify.transforms import random_flip_rotate
 from gan.families import FAMILIES
 from gan.sampling import sample_images
-from gan.settings import RESOLUTIONS, GanSettings
-from gan.training import GanTrainer, InMemoryPatches, LevelSpan, RealBatch, TrainerSetup, TrainingSchedule
+from gan.settings import RESOLUTIONS
+from gan.training import GanTrainer, RealBatch, TrainerSetup, TrainingSchedule
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import case_digest, digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption, raise_if_problems
@@ -28,6 +27,7 @@ from wsi_ipf.core.names import canonical_name
 from wsi_ipf.core.progress import SILENT, ProgressCallback, Reporter
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.recipe.settings import Recipe, generator_notices
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
@@ -42,12 +42,11 @@ from wsi_ipf.pathology.synthesis.record import (
     network_file,
 )
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
-from wsi_ipf.workflow.cuda_graphs import select_fastest_step
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.runner import run_single_task
-from wsi_ipf.workflow.tasks import CHECKPOINT, Step, Task, TaskContext, TaskResult
-from wsi_ipf.workflow.training import UNLIMITED_STEPS, StepFunction, run_training, save_state, seconds_per_step
+from wsi_ipf.workflow.tasks import CHECKPOINT, Cost, Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.training import run_training, save_state
 
 UNLABELLED = "unlabelled"
 
@@ -154,7 +153,17 @@ def _train_network(context: TaskContext, job: GeneratorJob, numbers: list[int], 
     save_state(trainer.sampling_generator().state_dict(), network_file(context.folder, numbers))
 
 
-GENERATOR_STEP = Step(GENERATOR_KIND, _train, version=1)
+def _training_cost(task: Task, job: GeneratorJob, costs: CostModel) -> Cost:
+    patches = sum(costs.count_patches(cases) for cases in job.cases.values())
+    schedule = TrainingSchedule.from_settings(job.gan, patches, len(job.cases))
+    training = sum(
+        span.steps * costs.generator_step_seconds(job.gan, span.level, span.batch) for span in schedule.spans
+    )
+    preparation = patches * costs.generator_image_seconds(job.gan) * job.family.preparation_cost
+    return Cost(seconds=training + preparation)
+
+
+GENERATOR_STEP = Step(GENERATOR_KIND, _train, version=1, cost=_training_cost)
 
 
 def train_generator(
@@ -240,35 +249,3 @@ def _save_grid(path: Path, images: Pixels, across: int, side: int) -> None:
     grid = Image.fromarray(np.vstack([np.hstack(list(row)) for row in np.split(images, across)]))
     with atomic_write(path) as temporary:
         grid.resize((across * side,) * 2, Image.Resampling.NEAREST).save(temporary, compress_level=1)
-
-
-class GeneratorCost:
-    """In seconds on one device."""
-
-    def __init__(self, device: str) -> None:
-        self.device, self._step = device, cache(self._time_step)
-
-    def training(self, job: GeneratorJob, patches: int) -> float:
-        schedule = TrainingSchedule.from_settings(job.gan, patches, len(job.cases))
-        steps = sum(span.steps * self._step(job.gan, span.level, span.batch) for span in schedule.spans)
-        return steps + patches * self._per_image(job.gan) * job.family.preparation_cost
-
-    def sampling(self, job: GeneratorJob, patches: int) -> float:
-        return patches * self._per_image(job.gan) * job.family.sampling_cost
-
-    def _per_image(self, settings: GanSettings) -> float:
-        return self._step(settings, settings.levels - 1, settings.batch) / settings.batch
-
-    def _time_step(self, settings: GanSettings, level: int, batch: int) -> float:
-        compute = ComputeConfig.for_device(self.device, settings.critic_px)
-        family = FAMILIES[settings.model]
-        setup = TrainerSetup(0, compute.device, compute.autocast_for(family.float16))  # random weights take as long
-
-        def stepper(count: int) -> StepFunction:
-            patches = InMemoryPatches.from_noise(count, RESOLUTIONS[level], compute.device)
-            trainer = family.trainer(settings, patches, setup)
-            trainer.schedule = TrainingSchedule([LevelSpan(level, count, UNLIMITED_STEPS)])
-            trainer.total_steps = UNLIMITED_STEPS
-            return select_fastest_step(trainer)
-
-        return seconds_per_step(stepper, batch)

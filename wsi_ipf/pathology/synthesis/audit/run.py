@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,19 +20,20 @@ from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
 from wsi_ipf.experiment.pages import image_data_url, render_page
 from wsi_ipf.experiment.publisher import open_publisher
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
+from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.audits import Audit, SearchedImages
 from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
 from wsi_ipf.pathology.store.index import is_same_scale
 from wsi_ipf.pathology.store.uniformity import oversized_problems
-from wsi_ipf.pathology.synthesis.audit.metrics import Auditor, find_audit_encoder
+from wsi_ipf.pathology.synthesis.audit.metrics import MAX_ENCODED_PATCHES, Auditor, audit_input_px, find_audit_encoder
 from wsi_ipf.pathology.synthesis.audit.pictures import write_contact_sheet, write_nearest_pairs
 from wsi_ipf.pathology.synthesis.training import UNLABELLED
 from wsi_ipf.pathology.synthesis.verdicts import AuditVerdict, record_audit, record_compared_copies, verdict_of
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.lineage import Lineage
-from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
+from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 
 ViewsByLabel = Mapping[str, View]
 
@@ -238,6 +240,9 @@ def _audit(
     return audit
 
 
+FLOPS_PER_PAIR = 290_000  # of a synthetic and a real patch, in the search for copies
+
+
 class AuditJob(Settings):
     cases: Mapping[str, tuple[str, ...]]  # for each class, the digests of its training cases
     encoder: BackboneSettings
@@ -279,4 +284,14 @@ def _audit_fold(context: TaskContext, job: AuditJob) -> TaskResult:
     return TaskResult(synthetic.view().lineage, audit.model_dump(mode="json"))
 
 
-AUDIT_STEP = Step("audit", _audit_fold, version=4)
+def _audit_cost(task: Task, job: AuditJob, costs: CostModel) -> Cost:
+    """Return the cost of encoding a sample of each set, and of comparing every pair in the search for copies."""
+    real_sizes = [costs.count_patches(cases) for cases in job.cases.values()]
+    synthetic_sizes = [costs.synthetic_patches // len(job.cases)] * len(job.cases)
+    encoded = sum(min(MAX_ENCODED_PATCHES, size) for size in real_sizes + synthetic_sizes)
+    encoder = replace(job.encoder.encoder, size=audit_input_px(costs.synthetic_px))
+    pairs = (costs.synthetic_patches + MAX_ENCODED_PATCHES * len(job.cases)) * sum(real_sizes)
+    return Cost(seconds=encoded * costs.forward_seconds(encoder) + pairs * FLOPS_PER_PAIR * costs.flop_seconds())
+
+
+AUDIT_STEP = Step("audit", _audit_fold, version=4, cost=_audit_cost)

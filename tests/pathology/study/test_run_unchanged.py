@@ -1,10 +1,8 @@
-"""A finished study answers the same request at once, and any change makes it look again."""
+"""A finished study does nothing again for the same request, and sees any change."""
 
 import json
 import os
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pandas as pd
@@ -15,13 +13,8 @@ from timm import create_model
 
 import wsi_ipf
 from wsi_ipf.pathology.store.writer import PartWriter
-from wsi_ipf.pathology.study import run as study_run
 
 SETTINGS = {"preset": "quick", "arms": ["frozen"], "folds": 2, "input_px": 32, "tiling": {"size": 32}}
-
-
-class Planned(Exception):
-    pass
 
 
 @pytest.fixture(scope="module")
@@ -33,30 +26,28 @@ def lab(tmp_path_factory):
     save_file(create_model("test_resnet").state_dict(), weights := root / "net.safetensors")
     table, backbone = write_table(root / "cohort.csv", rows), f"test_resnet.r160_in1k={weights}"
 
-    def study(**changes):
-        return wsi_ipf.run_study(table, root / "out", **SETTINGS | {"backbones": [backbone]} | changes)
+    def call(function, **changes):
+        return function(table, root / "out", **SETTINGS | {"backbones": [backbone]} | changes)
 
-    return SimpleNamespace(root=root, table=table, out=root / "out", backbone=backbone, study=study, first=study())
-
-
-def forbid_planning(monkeypatch):
-    def planned(*arguments):
-        raise Planned
-
-    monkeypatch.setattr(study_run, "_planned", planned)
+    first = call(wsi_ipf.run_study)
+    return SimpleNamespace(root=root, table=table, out=root / "out", backbone=backbone, call=call, first=first)
 
 
-def test_the_same_request_gives_the_same_results_without_a_plan(lab, monkeypatch):
-    forbid_planning(monkeypatch)
-    again = lab.study()
+def modification_times(folder):
+    results = [*folder.glob("*.csv"), folder / "report.html", *folder.glob("work/*/*/*")]
+    return {path: path.stat().st_mtime_ns for path in results}
+
+
+def test_the_same_request_gives_the_same_results_and_writes_nothing(lab):
+    before = modification_times(lab.out)
+    again = lab.call(wsi_ipf.run_study)
+    assert modification_times(lab.out) == before
     assert json.dumps(again.metrics) == json.dumps(lab.first.metrics)
-    assert (again.caveat_keys, list(again.tables)) == (lab.first.caveat_keys, list(lab.first.tables))
+    assert again.caveat_keys == lab.first.caveat_keys
+    assert list(again.tables) == list(lab.first.tables)
     for name, table in lab.first.tables.items():
         pd.testing.assert_frame_equal(again.tables[name], table, check_exact=True)
     assert wsi_ipf.status(lab.out).finished
-    for change in ({"seed": 1}, {"different_patients": True}, {"arms": ["count"]}):
-        with pytest.raises(Planned):
-            lab.study(**change)
 
 
 def flip_a_byte_unseen(path):
@@ -76,20 +67,24 @@ CHANGES = {
     "labels": swap_two_labels,
     "slide": lambda lab: write_small_slide(lab.root / "s1.svs", seed=9),
     "weights": lambda lab: flip_a_byte_unseen(lab.root / "net.safetensors"),
-    "result": lambda lab: flip_a_byte_unseen(lab.out / "cases.csv"),
-    "task": lambda lab: shutil.rmtree(next(lab.out.glob("work/fold-1/*"))),
-    "receipt": lambda lab: flip_a_byte_unseen(lab.out / "work/.receipt.json"),
+    "task": lambda lab: shutil.rmtree(lab.out / "work/fold-1"),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_any_change_is_planned_for(lab, change, monkeypatch):
-    lab.study()
-    forbid_planning(monkeypatch)
-    lab.study()
+def test_a_changed_input_leaves_work_to_do(lab, change):
+    lab.call(wsi_ipf.run_study)
+    assert not lab.call(wsi_ipf.plan_study).tasks
     CHANGES[change](lab)
-    with pytest.raises(Planned):
-        lab.study()
+    assert lab.call(wsi_ipf.plan_study).tasks
+
+
+def test_a_damaged_result_is_restored(lab):
+    lab.call(wsi_ipf.run_study)
+    written = (lab.out / "cases.csv").read_bytes()
+    flip_a_byte_unseen(lab.out / "cases.csv")
+    lab.call(wsi_ipf.run_study)
+    assert (lab.out / "cases.csv").read_bytes() == written
 
 
 def test_a_slide_that_failed_to_be_cut_is_tried_again(lab, tmp_path, monkeypatch):
@@ -105,17 +100,3 @@ def test_a_slide_that_failed_to_be_cut_is_tried_again(lab, tmp_path, monkeypatch
         patched.setattr(PartWriter, "_write_slide", unreliable)
         assert len(wsi_ipf.run_study(table, tmp_path / "out", **settings).cases) == 5
     assert len(wsi_ipf.run_study(table, tmp_path / "out", **settings).cases) == 6
-
-
-def test_the_command_loads_no_heavy_library(lab, run):
-    (config := lab.root / "settings.toml").write_text("input_px = 32\ntiling.size = 32")
-    command = ["study", lab.table, "-o", lab.out, "--config", config, "--backbones", lab.backbone]
-    command += ["--preset", "quick", "--arms", "frozen", "--folds", "2"]
-    status, first = run(*command)
-    assert status == 0, first
-    ran = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "wsi_ipf", *command], capture_output=True, text=True, check=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
-    assert imported & {"typer", "torch", "scipy", "sklearn", "pandas", "matplotlib"} == {"typer"}
-    assert first.splitlines()[-2:] == ran.stdout.splitlines()[-2:]

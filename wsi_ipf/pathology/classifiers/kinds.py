@@ -1,0 +1,236 @@
+"""The kinds of model, each a small head that turns a case's bag of patch features into class logits.
+
+Everything that depends on the kind is an attribute or a method of its class, so a new kind is one subclass of
+`ModelKind` in this file.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from classify.backbones import Encoder, PatchClassifier
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchPooling, SharePooling
+from classify.settings import FitSettings
+from classify.training import BalancedSampler, SupervisedTrainer, predict_probabilities
+from wsi_ipf.core.arrays import Floats
+from wsi_ipf.core.errors import InputError
+from wsi_ipf.pathology.classifiers.model import ENCODER, WEIGHTS, ModelJob, SavedModel
+from wsi_ipf.pathology.recipe.settings import Recipe
+from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER
+from wsi_ipf.workflow.tasks import CHECKPOINT, TaskContext
+from wsi_ipf.workflow.training import load_state, run_training
+
+ATTENTION_BAG_PATCHES = 128  # drawn from a case at each step of fitting attention
+
+KINDS: dict[str | None, type["ModelKind"]] = {}  # by name; a subclass of ModelKind enters itself
+
+
+class ModelKind(nn.Module):
+    """The head of a model, and all that the rest of the program needs to know about its kind.
+
+    A subclass sets `name` and `description`, and defines three methods:
+
+    - `__init__(width, classes)`, for features of that width and that number of classes;
+    - `fit(bags, targets)`, or else `run_fit` if it is trained in steps;
+    - `forward(bags)`, from N x patches x width to N x classes logits.
+
+    Attributes:
+        name: What an arm passes to `Fold.pooled`, and what the model's manifest records as `pooling`.
+        description: How the model card names the head, as in "left untouched under <description>".
+        frozen_encoder: Whether the encoder is left as it is, so that one set of features serves every fold.
+        sees_tissue: Whether the patches' content, and not only their number, decides the call.
+        weighs_patches: Whether some patches count for more than others. `patch_weights` then says by how much.
+        maps_findings: Whether a bag holds each patch's counts of findings, in place of an encoder's features.
+        encoder_files: The files beside the head's weights that turn pixels into bags.
+    """
+
+    name: ClassVar[str | None]
+    description: ClassVar[str]
+    frozen_encoder: ClassVar[bool] = True
+    sees_tissue: ClassVar[bool] = True
+    weighs_patches: ClassVar[bool] = False
+    maps_findings: ClassVar[bool] = False
+    encoder_files: ClassVar[tuple[str, ...]] = (ENCODER,)
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if "name" in vars(cls):
+            KINDS[cls.name] = cls
+
+    @classmethod
+    def fit_settings(cls, recipe: Recipe) -> FitSettings | None:
+        """Return the settings that `run_fit` will find in `job.fit`, or None if the fit needs none."""
+        return None
+
+    def fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp]) -> None:
+        """Fit the head to the training cases.
+
+        Args:
+            bags: The features of each case, patches x width.
+            targets: The index of each case's class.
+        """
+        raise NotImplementedError
+
+    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+        """Fit the head within a task. Override this where fitting needs the seed, the device or checkpoints."""
+        self.fit(bags, targets)
+
+    @classmethod
+    def load(cls, model: SavedModel) -> tuple[Encoder | None, Self]:
+        """Return a saved model's encoder, or None if it keeps none, and its head."""
+        head = cls(model.training.width, len(model.job.classes.names))
+        head.load_state_dict(load_state(model.path / WEIGHTS))
+        if not (model.job.backbone and ENCODER in cls.files(model)):
+            return None, head
+        encoder = Encoder(model.job.backbone.encoder)
+        _load_weights(encoder, model.path / ENCODER)
+        return encoder, head
+
+    @classmethod
+    def files(cls, model: SavedModel) -> tuple[str, ...]:
+        """Return the names of the model's files of weights. Only a model for use on new input keeps its encoder."""
+        keeps_encoder = model.job.backbone and model.job.for_use
+        return (WEIGHTS, *cls.encoder_files) if keeps_encoder else (WEIGHTS,)
+
+    def patch_logits(self, features: Tensor) -> Tensor:
+        """Return N x classes logits for N x width features, judging each patch alone as a bag of one."""
+        return self(features[:, None])
+
+    def patch_probabilities(self, bag: Tensor) -> Floats:
+        """Return the class probabilities of each of a bag's patches."""
+        return predict_probabilities(self, bag[:, None]).numpy()
+
+    def bag_probabilities(self, bag: Tensor) -> Floats:
+        """Return the class probabilities of a case or a slide, from the features of all its patches."""
+        return predict_probabilities(self, bag[None])[0].numpy()
+
+    def patch_weights(self, bag: Tensor) -> Floats:
+        """Return each patch's share in the bag's score."""
+        return np.full(len(bag), 1 / len(bag))
+
+
+class MeanModel(MeanPooling, ModelKind):
+    """Logistic regression on the mean of a case's features."""
+
+    name = "mean"
+    description = "mean pooling"
+
+
+class DiscriminantModel(PatchPooling, ModelKind):
+    """A linear discriminant of each patch, averaged over the case. It is the default model."""
+
+    name = "discriminant"
+    description = "a linear discriminant"
+
+
+class CountModel(CountPooling, ModelKind):
+    """The control that sees only the number of a case's patches."""
+
+    name = "count"
+    description = "count pooling"
+    sees_tissue = False
+
+
+class FindingSharesModel(SharePooling, ModelKind):
+    """Logistic regression on each finding's share of a case's tissue."""
+
+    name = "shares"
+    description = "a map of findings and a regression on their shares,"
+    maps_findings = True
+    encoder_files = (SQUARE_CLASSIFIER, SQUARE_ENCODER)
+
+
+class AttentionModel(AttentionPooling, ModelKind):
+    """Attention-based multiple-instance learning, trained on random subsets of each case's patches."""
+
+    name = "attention"
+    description = "attention pooling"
+    weighs_patches = True
+
+    @classmethod
+    def fit_settings(cls, recipe: Recipe) -> FitSettings:
+        return recipe.mil
+
+    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+        fit = job.fit
+        assert fit
+        std, self.mean = torch.std_mean(torch.cat(list(bags)), 0)
+        self.deviation = std + 0.1 * std.mean() + 1e-6  # a feature that is nearly constant must not be blown up
+        sampler = BalancedSampler(targets, np.arange(len(bags)), context.seed)
+
+        def draw_batch(step: int) -> tuple[Tensor, Tensor]:
+            cases = sampler.draw(step, fit.batch)
+            rng = np.random.default_rng([context.seed, step, 1])
+            subsets = [bags[case][rng.integers(len(bags[case]), size=ATTENTION_BAG_PATCHES)] for case in cases]
+            return torch.stack(subsets), torch.from_numpy(targets[cases]).long()
+
+        self.to(context.device)
+        trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed)
+        run_training(trainer, context.folder / CHECKPOINT, context.update)
+
+    @torch.no_grad()
+    def patch_weights(self, bag: Tensor) -> Floats:
+        attention, _ = self.eval().attention_and_embeddings(bag[None])
+        return attention.flatten().numpy()
+
+
+class FineTunedModel(ModelKind):
+    """The head of a network that `finetune.py` trains end to end. A case gets its patches' mean probability."""
+
+    name = None
+    description = "a fine-tuned network"
+    frozen_encoder = False
+    encoder_files = ()  # the encoder's weights are in one file with the head's
+
+    def __init__(self, patch_head: nn.Module) -> None:
+        super().__init__()
+        self.patch_head = patch_head
+
+    @classmethod
+    def load(cls, model: SavedModel) -> tuple[Encoder, Self]:
+        network = load_patch_classifier(model)
+        return network.encoder, cls(network.head)
+
+    def forward(self, bags: Tensor) -> Tensor:
+        return self.patch_head(bags).log_softmax(2).logsumexp(1)
+
+    def patch_logits(self, features: Tensor) -> Tensor:
+        return self.patch_head(features)
+
+    def patch_probabilities(self, bag: Tensor) -> Floats:
+        return predict_probabilities(self.patch_head, bag).numpy()
+
+    def bag_probabilities(self, bag: Tensor) -> Floats:
+        return self.patch_probabilities(bag).mean(0)
+
+
+def get_model_kind(name: str | None) -> type[ModelKind]:
+    """Return the kind of model that has this name, such as a job's `pooling`."""
+    if name not in KINDS:
+        known = ", ".join(filter(None, KINDS))
+        raise InputError(f"There is no kind of model named {name}; the kinds are {known}. Upgrade wsi-ipf to use it.")
+    return KINDS[name]
+
+
+def load_patch_classifier(model: SavedModel) -> PatchClassifier:
+    """Return a fine-tuned model's whole network."""
+    assert model.job.backbone
+    network = PatchClassifier(Encoder(model.job.backbone.encoder), len(model.job.classes.names), model.job.linear_head)
+    _load_weights(network, model.path / WEIGHTS)
+    return network
+
+
+def _load_weights(network: nn.Module, file: Path) -> None:
+    try:
+        network.load_state_dict(load_state(file))
+    except RuntimeError as error:
+        raise InputError(
+            f"{file}: does not fit the network as it is built here ({' '.join(str(error).split())[:300]}). "
+            "Use the code, and the version of timm, that the model was trained with."
+        ) from error

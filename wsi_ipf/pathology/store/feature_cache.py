@@ -1,0 +1,100 @@
+"""The features that studies have encoded, kept in a store with a file for each case and encoder.
+
+A file is named by the case's patches and not by its id or label, so a second question encodes nothing again.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from wsi_ipf.core.digests import digest, pixel_digest
+from wsi_ipf.core.files import atomic_write, link_or_copy
+from wsi_ipf.pathology.store.index import FEATURE_CACHE_FOLDER
+from wsi_ipf.pathology.store.views import Store, View
+
+BAG_KEY = "features"  # the one tensor of a file, patches x width
+
+
+class FeatureCache:
+    """The cached features of a view's cases, by one encoder.
+
+    Args:
+        view: Whole cases of a store.
+        signature: A digest of all that shapes the features, besides the patches.
+
+    Attributes:
+        files: Where each case's features are, or will be.
+    """
+
+    def __init__(self, view: View, signature: str) -> None:
+        self._view = view
+        self._patches_digests = {case: case_view.patches_digest for case, case_view in view.by_case().items()}
+        self.files = {
+            case: view.path / FEATURE_CACHE_FOLDER / f"{digest(signature, patches)}.safetensors"
+            for case, patches in self._patches_digests.items()
+        }
+
+    def count_missing_patches(self) -> int:
+        """Return the number of patches whose case has no file. It is quick, as no file is read."""
+        missing_cases = {case for case, file in self.files.items() if not file.exists()}
+        return len(self._view.where(lambda entry: entry.case in missing_cases))
+
+    def intact_cases(self) -> set[str]:
+        """Return the cases whose file is there and undamaged."""
+        return {case for case, file in self.files.items() if _is_intact(file)}
+
+    def write(self, case: str, bag: NDArray[np.float32]) -> None:
+        """Keep a case's features, patches x width."""
+        metadata = {"digest": _bag_digest(bag), "patches": self._patches_digests[case]}
+        with atomic_write(self.files[case]) as temporary:
+            temporary.write_bytes(save({BAG_KEY: bag}, metadata))
+
+
+def link_cached_features(source: Path, target: Path) -> None:
+    """Give one store the cached features of another. A store that cannot be written to goes without."""
+    with suppress(OSError):
+        for file in _cached_files(source):
+            link = target / FEATURE_CACHE_FOLDER / file.name
+            if not link.exists():
+                link.parent.mkdir(exist_ok=True)
+                link_or_copy(file, link)
+
+
+def delete_unused_features(store: Store) -> None:
+    """Delete the cached features of patches that are no longer a case of the store.
+
+    The files of version 0.2 do not say whose they are, and stay.
+    """
+    files = _cached_files(store.path)
+    if not files:
+        return
+    cases = store.view().by_case() if len(store) else {}
+    in_use = {case_view.patches_digest for case_view in cases.values()}
+    for file in files:
+        patches_digest = _read_patches_digest(file)
+        if patches_digest and patches_digest not in in_use:
+            file.unlink()
+
+
+def _cached_files(store: Path) -> list[Path]:
+    return list((store / FEATURE_CACHE_FOLDER).glob("[!.]*.safetensors"))
+
+
+def _read_patches_digest(file: Path) -> str | None:
+    with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
+        return (opened.metadata() or {}).get("patches")
+    return None
+
+
+def _is_intact(file: Path) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
+        return (opened.metadata() or {}).get("digest") == _bag_digest(opened.get_tensor(BAG_KEY))
+    return False
+
+
+def _bag_digest(bag: NDArray[np.float32]) -> str:
+    return pixel_digest(bag.view(np.uint8))
