@@ -1,1 +1,1 @@
-"""Generative networks for patches: tensors in, tensors and state dicts out."""
+"""Generative networks for patches, which take and return tensors and state dicts, and write no files."""

@@ -1,6 +1,7 @@
-"""The generator families: each one's settings, and the record through which everything else knows it.
+"""The generator families: each one's settings, and the registry through which all other code finds it.
 
-Free of torch. To add a family, write its trainer in a file of its own and `register` a record here.
+This module does not import torch. To add a family, write its trainer in a file of its own, and call `register_family`
+here.
 """
 
 import math
@@ -22,34 +23,52 @@ CRITIC_VIT = "vit_small_patch16_224.dino"
 
 @dataclass(frozen=True)
 class GanFamily:
+    """The registry's entry for one kind of generator.
+
+    Attributes:
+        name: What users call the family, and the value of its settings' `model`.
+        settings: The dataclass of its settings.
+        trainer_path: Its trainer as "module:Class", imported on first use. The trainer's `generator_type` samples.
+        presets: The values of its settings, by a preset's name or EVERY_PRESET.
+        earlier_presets: The values in which an earlier release's presets differed. A folder that such a release wrote
+            keeps them, and so stays finished.
+        default_of: The presets that choose this family.
+        conditional: Whether one network serves all classes.
+        weights: timm's name of a pretrained network that training needs, if any.
+        float16: Whether it can train in float16, which a gradient penalty overflows.
+        sampling_cost: For the forecast, the time to sample one patch, as a fraction of the time to train on one.
+        preparation_cost: In the same unit, the work on each real patch before the first step.
+    """
+
     name: str
     settings: type[GanSettings]
-    trainer_path: str  # "module:Class", imported on first use; its `generator_type` is what samples
-    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # its values under each, or EVERY_PRESET
-    # Where an earlier release's presets differed. A folder that it wrote keeps them, and so stays finished.
+    trainer_path: str
+    presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     earlier_presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    default_of: tuple[str, ...] = ()  # the presets that choose it
-    conditional: bool = False  # one network serves all classes
-    weights: str | None = None  # timm's name of a pretrained network that training needs
-    float16: bool = False  # it can train in float16, which a gradient penalty overflows
-    # For the forecast, as shares of the time that a training step takes for one image:
-    sampling_cost: float = 1 / 12  # drawing one patch
-    preparation_cost: float = 0.0  # the work on each real patch before the first step
+    default_of: tuple[str, ...] = ()
+    conditional: bool = False
+    weights: str | None = None
+    float16: bool = False
+    sampling_cost: float = 1 / 12
+    preparation_cost: float = 0.0
 
     @property
     def trainer(self) -> "type[GanTrainer[Any]]":
+        """The trainer's class, whose import loads torch."""
         return pkgutil.resolve_name(self.trainer_path)
 
     def pretrained_networks(self, settings: GanSettings) -> dict[str, str]:
-        """Return the timm names of the networks that training needs, each under its field in `Setup`."""
+        """Return the timm names of the networks that training needs, each under its field in `TrainerSetup`."""
         names = {"weights": self.weights, "second_weights": settings.second_network}
         return {role: name for role, name in names.items() if name}
 
     @property
     def setting_names(self) -> set[str]:
+        """The names of the family's settings."""
         return {declared.name for declared in fields(self.settings)}
 
     def preset_values(self, preset: str) -> dict[str, Any]:
+        """Return the values that a preset gives the family's settings."""
         return {"model": self.name, **self.presets.get(EVERY_PRESET, {}), **self.presets.get(preset, {})}
 
 
@@ -57,30 +76,34 @@ FAMILIES: dict[str, GanFamily] = {}
 
 
 def register_family(family: GanFamily) -> None:
+    """Add a family to the registry, under its name."""
     FAMILIES[family.name] = family
 
 
 def default_family(preset: str) -> GanFamily:
+    """Return the family that a preset trains unless the user names another."""
     return next(family for family in FAMILIES.values() if preset in family.default_of)
 
 
 @dataclass(frozen=True)
 class ProjectedSettings(AdversarialSettings):
+    """The settings of the projected, instance-conditioned GAN in `gan.projected`."""
+
     resolutions = (32, 64, 128, 256)
 
-    magnification: float = setting(1.5, "The critic sees patches enlarged by this, though at 64 to 256 px.")
-    critic_channels: int = setting(128, "Of the critic's widest trained layers.")
-    code_length: int = setting(32, "Numbers that describe a real patch to the generator and the critic.")
-    code_noise: float = setting(0.3, "Deviation of the noise on a code, whose own deviation is 1.")
-    colour_jitter: float = setting(0.1, "The critic sees brightness, saturation and contrast vary by up to this.")
-    warm_up: int = setting(0, "Steps over which the learning rate first rises.")
-    glare_penalty: float = setting(0.0, "Weight against pixels that are driven beyond white or black.")
-    matching: float = setting(0.0, "Weight on matching the textures of the real patch whose code is drawn.")
-    decay: float = setting(0.6, "The last share of training, over which the learning rate falls to zero.")
+    magnification: float = setting(1.5, "Factor by which the critic upscales patches, within 64 to 256 px.")
+    critic_channels: int = setting(128, "Channels of the critic's widest trained layers.")
+    code_length: int = setting(32, "Length of the code of a real patch, on which both networks are conditioned.")
+    code_noise: float = setting(0.3, "Standard deviation of the noise added to a code, which has unit variance.")
+    colour_jitter: float = setting(0.1, "Largest jitter of brightness, saturation and contrast in the critic's input.")
+    warm_up: int = setting(0, "Steps of linear learning-rate warm-up.")
+    glare_penalty: float = setting(0.0, "Weight of the penalty on pixels that saturate the output's tanh.")
+    matching: float = setting(0.0, "Weight of the texture-matching loss against the real patch that gave the code.")
+    decay: float = setting(0.6, "Final fraction of training, over which the learning rate decays to zero.")
     periodic: bool = setting(False, "Circular padding and a random roll, so that no place in a patch is special.")
-    softplus: bool = setting(False, "The generator's loss is the softplus of minus the critic's score.")
-    vit: bool = setting(False, "The critic also looks through a frozen DINO ViT-S/16.")
-    rotation: float = setting(0.0, "Share of images that the critic sees at a random angle and scale.")
+    softplus: bool = setting(False, "Use the non-saturating generator loss, softplus(-score), in place of -score.")
+    vit: bool = setting(False, "Add a frozen DINO ViT-S/16 to the critic's feature networks.")
+    rotation: float = setting(0.0, "Probability that the critic sees an image at a random angle and scale.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,18 +116,21 @@ class ProjectedSettings(AdversarialSettings):
 
     @property
     def critic_px(self) -> int:
-        """A multiple of 32, so that the critic's maps halve evenly."""
+        """The critic's input size: a multiple of 32, so that its feature maps halve evenly."""
         return min(256, max(64, 32 * round(self.resolution * self.magnification / 32)))
 
     @property
     def second_network(self) -> str | None:
+        """The timm name of the critic's ViT, if it has one."""
         return CRITIC_VIT if self.vit else None
 
 
 @dataclass(frozen=True)
 class GradientPenaltySettings(AdversarialSettings):
+    """The settings that PGGAN and StyleGAN share."""
+
     equalised: bool = setting(True, "Equalised learning rate. If false, learning_rate is that of ordinary weights.")
-    penalty: float = setting(10.0, "Weight of the penalty on the critic's slope.")
+    penalty: float = setting(10.0, "Gradient-penalty weight (WGAN-GP's lambda, or R1's gamma).")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,10 +139,10 @@ class GradientPenaltySettings(AdversarialSettings):
 
 @dataclass(frozen=True)
 class PgganSettings(GradientPenaltySettings):
-    """The defaults follow Karras et al. (2018)."""
+    """The settings of the progressive GAN, whose defaults follow Karras et al. (2018)."""
 
-    max_batch: int = setting(128, "The batch doubles at each coarser level, up to this.")
-    drift: float = setting(0.001, "Weight that keeps the critic's scores near zero.")
+    max_batch: int = setting(128, "Largest batch size; the batch doubles at each coarser level.")
+    drift: float = setting(0.001, "Weight of the drift penalty, which keeps the critic's scores near zero.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,18 +150,23 @@ class PgganSettings(GradientPenaltySettings):
 
     @property
     def batch_by_level(self) -> dict[int, int]:
+        """The batch size at every level, doubling from the finest to the coarsest."""
         doubled = [self.batch << (self.levels - 1 - level) for level in range(self.levels)]
         return {level: max(self.batch, min(self.max_batch, batch)) for level, batch in enumerate(doubled)}
 
 
 @dataclass(frozen=True)
 class DcganSettings(AdversarialSettings):
-    resolutions = RESOLUTIONS[2:]  # it scales up four times
+    """The settings of DCGAN."""
+
+    resolutions = RESOLUTIONS[2:]  # the generator upsamples four times
 
 
 @dataclass(frozen=True)
 class StyleganSettings(GradientPenaltySettings):
-    augment: float = setting(0.5, "Chance of each differentiable augmentation.")
+    """The settings of the StyleGAN2 family."""
+
+    augment: float = setting(0.5, "Probability of each differentiable augmentation (DiffAugment).")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,12 +1,11 @@
 """The progressive GAN of Karras et al. (2018), with the WGAN-GP loss. Level 0 is 4 px and each level doubles it."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gan.adversarial import AdversarialTrainer, gradient_penalty
+from gan.adversarial import EqualisedTrainer, gradient_penalty
 from gan.families import PgganSettings
 from gan.layers import (
     LEAKY_GAIN,
@@ -15,7 +14,6 @@ from gan.layers import (
     EqualisedLinear,
     PixelNorm,
     Resample,
-    adam_parameter_groups,
     downsample_2x,
     leaky_relu,
     to_fastest_layout,
@@ -26,16 +24,18 @@ from gan.training import BaseGenerator, TrainingStage
 
 
 class ProgressiveGenerator(BaseGenerator):
+    """An unconditional generator with one block and one toRGB layer for each level."""
+
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__(settings, classes)
         widths = settings.widths
 
-        def conv(inputs: int, outputs: int, resample: Resample = None) -> list[nn.Module]:
-            return [EqualisedConv(inputs, outputs, 3, resample=resample), leaky_relu(), PixelNorm()]
+        def conv(in_channels: int, out_channels: int, resample: Resample = None) -> list[nn.Module]:
+            return [EqualisedConv(in_channels, out_channels, 3, resample=resample), leaky_relu(), PixelNorm()]
 
         self.stem = nn.Sequential(
             PixelNorm(),
-            EqualisedLinear(settings.latent, widths[0] * 16, LEAKY_GAIN / 4),
+            EqualisedLinear(settings.latent, widths[0] * 16, gain=LEAKY_GAIN / 4),
             leaky_relu(),
             nn.Unflatten(1, (widths[0], 4, 4)),
             PixelNorm(),
@@ -48,16 +48,21 @@ class ProgressiveGenerator(BaseGenerator):
 
     def forward(self, latents: Tensor, classes: Tensor, stage: TrainingStage | None = None) -> Tensor:
         level = stage.level if stage else len(self.blocks)
-        coarser = features = to_fastest_layout(self.stem(latents))
+        features = to_fastest_layout(self.stem(latents))
+        coarser_features = features
         for index in range(level):
-            coarser, features = features, self.blocks[index](features)
+            coarser_features = features
+            features = self.blocks[index](features)
         image = self.to_rgb[level](features).float()
         if stage and stage.is_fading:
-            image = torch.lerp(upsample_2x(self.to_rgb[level - 1](coarser).float()), image, stage.alpha)
+            coarser_image = self.to_rgb[level - 1](coarser_features).float()
+            image = torch.lerp(upsample_2x(coarser_image), image, stage.alpha)
         return image
 
 
 class ProgressiveCritic(nn.Module):
+    """The generator's mirror image, with one fromRGB layer and one block for each level."""
+
     def __init__(self, settings: GanSettings, classes: int = 1) -> None:
         super().__init__()
         widths = settings.widths
@@ -74,26 +79,29 @@ class ProgressiveCritic(nn.Module):
         self.verdict = CriticOutputBlock(widths[0])
 
     def forward(self, images: Tensor, stage: TrainingStage, groups: int = 1) -> Tensor:
+        """Return a score for each image at the stage's resolution. See `CriticOutputBlock` for `groups`."""
         images = to_fastest_layout(images)
         features = self.from_rgb[stage.level](images)
         for index in reversed(range(stage.level)):
             features = self.blocks[index](features)
             if index == stage.level - 1 and stage.is_fading:
-                features = torch.lerp(self.from_rgb[index](downsample_2x(images)), features, stage.alpha)
+                coarser_features = self.from_rgb[index](downsample_2x(images))
+                features = torch.lerp(coarser_features, features, stage.alpha)
         return self.verdict(features, groups).squeeze(1)
 
 
-class PgganTrainer(AdversarialTrainer[PgganSettings]):
-    generator_type, critic_type = ProgressiveGenerator, ProgressiveCritic
+class PgganTrainer(EqualisedTrainer[PgganSettings]):
+    """The trainer of the progressive GAN, with the WGAN-GP loss and a drift penalty."""
 
-    def parameter_groups(self, network: nn.Module, rate: float) -> list[dict[str, Any]]:
-        return adam_parameter_groups(network, rate, self.settings.equalised)
+    generator_type = ProgressiveGenerator
+    critic_type = ProgressiveCritic
 
     def critic_loss(self, real: Tensor, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
-        real_scores, fake_scores = self.critic_scores(torch.cat([real, fake]), stage, 2).chunk(2)
-        penalty = gradient_penalty(lambda images: self.critic_scores(images, stage), real, fake, self.random)
-        distance = real_scores.mean() - fake_scores.mean()
-        return self.settings.penalty * penalty + self.settings.drift * real_scores.square().mean() - distance
+        real_scores, fake_scores = self.critic_scores(torch.cat([real, fake]), stage, groups=2).chunk(2)
+        penalty = gradient_penalty(lambda images: self.critic_scores(images, stage), real, fake, self.rng)
+        wasserstein_distance = real_scores.mean() - fake_scores.mean()
+        drift = real_scores.square().mean()
+        return self.settings.penalty * penalty + self.settings.drift * drift - wasserstein_distance
 
     def generator_loss(self, fake: Tensor, classes: Tensor, stage: TrainingStage) -> Tensor:
         return -self.critic_scores(fake, stage).mean()

@@ -1,4 +1,4 @@
-"""A whole generator family, and one without a critic: it learns each class's mean colour."""
+"""A complete generator family without a critic, which learns each class's mean colour."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from gan.families import GanFamily
+from gan.layers import normalise_pixels
 from gan.settings import GanSettings, setting
 from gan.training import BaseGenerator, GanTrainer, optimiser_step
 
@@ -18,7 +19,9 @@ class ToySettings(GanSettings):
 class ToyGenerator(BaseGenerator):
     def __init__(self, settings, classes):
         super().__init__(settings, classes)
-        self.side, self.grain, self.input_dim = settings.resolution, settings.grain, settings.resolution**2
+        self.side = settings.resolution
+        self.grain = settings.grain
+        self.input_dim = settings.resolution**2
         self.colours = nn.Parameter(torch.zeros(classes, 3, 1, 1))
 
     def forward(self, latents, classes, stage=None):
@@ -29,7 +32,8 @@ class Toy(GanTrainer):
     generator_type = ToyGenerator
 
     def train_batch(self, real, latents, stage):
-        loss = (self.generator(latents, real.classes) - (real.images / 127.5 - 1)).square().mean()
+        fake = self.generator(latents, real.classes)
+        loss = (fake - normalise_pixels(real.images)).square().mean()
         optimiser_step(loss, self.generator_optimiser)
         return {"error": loss}
 

@@ -1,4 +1,4 @@
-"""Training the projected GAN, with the hinge loss."""
+"""The trainer of the projected GAN, and its losses."""
 
 import copy
 from typing import Any
@@ -7,142 +7,121 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gan.adversarial import non_saturating_loss
 from gan.augment import adjust_colour, random_rotation, random_shift
 from gan.families import ProjectedSettings
+from gan.layers import normalise_pixels
 from gan.muon import Muon, is_hidden_kernel
 from gan.projected.codes import pca_codes
 from gan.projected.critic import CNN_STAGE_WIDTHS, STD_FLOOR, ProjectedCritic
 from gan.projected.generator import ProjectedGenerator
 from gan.training import BaseGenerator, Compiler, GanTrainer, Losses, RealBatch, TrainingStage, optimiser_step
 
-GLARE = 2.0  # before tanh; 250 of 255
-LOSS_SCALE = 1024.0  # at first, under float16
-SHIFT = 1 / 16  # of the side
-GENERATOR_KERNEL_PACE, CRITIC_KERNEL_PACE = 0.7, 0.4  # Muon's rate, as a multiple of Adam's
-CALIBRATION_BATCHES, CALIBRATION_BATCH = 8, 32
+GLARE_THRESHOLD = 2.0  # before tanh; 250 of 255
+INITIAL_LOSS_SCALE = 1024.0  # under float16
+MAX_SHIFT = 1 / 16  # of the side
+# Muon's learning rates, as multiples of Adam's.
+GENERATOR_MUON_MULTIPLIER = 0.7
+CRITIC_MUON_MULTIPLIER = 0.4
+# The batches from which the averaged generator's batch norms take their statistics.
+CALIBRATION_BATCHES = 8
+CALIBRATION_BATCH_SIZE = 32
 VIT_STATISTICS_PATCHES = 128
 
 
 class ProjectedTrainer(GanTrainer[ProjectedSettings]):
+    """A trainer with the hinge loss, which updates hidden convolution kernels by Muon and all else by Adam."""
+
     generator_type = ProjectedGenerator
     generator: ProjectedGenerator
 
     def build(self) -> None:
+        """Create both networks, and fit their fixed statistics and the codes to the real patches."""
         super().build()
-        self.critic = ProjectedCritic(self.settings, self.classes, self.setup).to(self.setup.device)
+        device = self.setup.device
+        self.critic = ProjectedCritic(self.settings, self.classes, self.setup).to(device)
         if self.critic.vit:
-            drawn = self.patches.draw(0, min(VIT_STATISTICS_PATCHES, len(self.patches.classes)))
-            self.critic.vit.standardise(_scaled(drawn.images.to(self.setup.device)))
+            batch = self.patches.draw(0, min(VIT_STATISTICS_PATCHES, len(self.patches.classes)))
+            self.critic.vit.standardise(normalise_pixels(batch.images.to(device)))
         codes = self._study_patches()
         self.generator.mixture.fit(codes, self.patches.classes, self.patches.sampling_weights, self.settings.code_noise)
-        self.codes = codes.to(self.setup.device)
-        self.scaler = torch.amp.GradScaler(
-            self.setup.device.type, LOSS_SCALE, enabled=self.setup.autocast is torch.float16
-        )
+        self.codes = codes.to(device)
+        is_float16 = self.setup.autocast is torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, INITIAL_LOSS_SCALE, enabled=is_float16)
         self.compile_with(lambda function: function)
 
     def compile_with(self, compiler: Compiler) -> bool:
+        """Pass the generator, the frozen networks, the heads and the texture loss through `compiler`."""
         self._generate = compiler(self.generator.forward_before_tanh)
-        self._features = compiler(self.critic.extract_features)
+        self._extract_features = compiler(self.critic.extract_features)
         self._score = compiler(self.critic.forward)
         self._texture_loss = compiler(_texture_loss)
         return True
 
-    @torch.no_grad()
-    def _study_patches(self) -> Tensor:
-        """One pass over the patches scales the critic's channels, and gives each patch its code."""
-        means, squares, colours = [], [], []
-        for batch in self.patches.in_order():
-            images = _scaled(batch.to(self.setup.device))
-            with self.autocast():
-                maps = self.critic.features(images)
-            means.append(torch.cat([x.float().mean((2, 3)) for x in maps], 1))
-            squares.append(torch.cat([x.float().square().mean((2, 3)) for x in maps], 1))
-            colours.append(images.mean((2, 3)))
-        pooled, widths = torch.cat(means), list(CNN_STAGE_WIDTHS.values())
-        mean = pooled.mean(0)
-        spreads = (torch.cat(squares).mean(0) - mean.square()).clamp(min=1e-12).sqrt().split(widths)
-        deviations = [spread + STD_FLOOR * spread.mean() for spread in spreads]
-        self.critic.projection.standardise(mean, torch.cat(deviations))
-        self.generator.tint.bias.copy_(torch.cat(colours).mean(0).clamp(-0.9, 0.9).atanh())
-        each_map_alike = torch.cat([deviation * len(deviation) ** 0.5 for deviation in deviations])
-        return pca_codes((pooled / each_map_alike).cpu(), self.patches.sampling_weights, self.settings.code_length)
-
     def reset_optimisers(self) -> None:
-        self.generator_optimiser, self.generator_muon = self._optimisers(self.generator)
-        self.critic_optimiser, self.critic_muon = self._optimisers(self.critic.heads)
+        self.generator_optimiser, self.generator_muon = self._make_optimisers(self.generator)
+        self.critic_optimiser, self.critic_muon = self._make_optimisers(self.critic.heads)
 
-    def _optimisers(self, network: nn.Module) -> tuple[torch.optim.Adam, Muon]:
-        """Each step sets their rates."""
-        kernels = [parameter for parameter in network.parameters() if is_hidden_kernel(parameter)]
-        others = [parameter for parameter in network.parameters() if not is_hidden_kernel(parameter)]
-        adam = torch.optim.Adam(others, torch.zeros((), device=self.device), self.settings.betas, fused=True)
-        return adam, Muon(kernels, self.setup.autocast or torch.float32)
+    def set_learning_rates(self) -> None:
+        """Apply the linear warm-up and the final linear decay to all four optimisers."""
+        remaining = 1 - self.steps_done / self.total_steps
+        decay = remaining / self.settings.decay if remaining < self.settings.decay else 1
+        warm_up = min(1, (self.steps_done + 1) / (self.settings.warm_up + 1))
+        learning_rate = self.settings.learning_rate * decay * warm_up
+        for optimiser, multiplier in (
+            (self.generator_optimiser, 1),
+            (self.generator_muon, GENERATOR_MUON_MULTIPLIER),
+            (self.critic_optimiser, self.settings.critic_pace),
+            (self.critic_muon, self.settings.critic_pace * CRITIC_MUON_MULTIPLIER),
+        ):
+            optimiser.param_groups[0]["lr"].fill_(learning_rate * multiplier)
 
     def train_batch(self, real: RealBatch, latents: Tensor, stage: TrainingStage) -> Losses:
-        classes, heads = real.classes, self.critic.heads
+        classes = real.classes
         codes = self.codes[real.indices] + self.settings.code_noise * self.randn(len(classes), self.codes.shape[1])
-        heads.requires_grad_(True)
+
+        self.critic.heads.requires_grad_(True)
         with self.autocast():
-            # The frozen networks look at the generated images once, for both updates.
-            real_maps = self._look(_scaled(real.images))
-            unbounded = self._generate(latents, classes, codes)
-            fake_maps = self._look(unbounded.tanh())
-            both = [torch.cat([seen, made.detach()]) for seen, made in zip(real_maps, fake_maps, strict=True)]
-            scores = self._score(both, classes.repeat(2), codes.repeat(2, 1))
-        critic_loss = torch.stack([_hinge(*score.chunk(2)) for score in scores]).sum()
+            real_maps = self._augment_and_extract(normalise_pixels(real.images))
+            before_tanh = self._generate(latents, classes, codes)
+            # The frozen networks see the generated images once, for both updates.
+            fake_maps = self._augment_and_extract(before_tanh.tanh())
+            joined_maps = [
+                torch.cat([real_map, fake_map.detach()])
+                for real_map, fake_map in zip(real_maps, fake_maps, strict=True)
+            ]
+            scores = self._score(joined_maps, classes.repeat(2), codes.repeat(2, 1))
+        critic_loss = torch.stack([_hinge_loss(*head_scores.chunk(2)) for head_scores in scores]).sum()
         optimiser_step(critic_loss, self.critic_optimiser, self.critic_muon, scaler=self.scaler)
 
-        heads.requires_grad_(False)
+        self.critic.heads.requires_grad_(False)
         with self.autocast():
             scores = self._score(fake_maps, classes, codes)
-        # Under softplus, the generator gains nothing from a score that is already high.
-        losses = [functional.softplus(-score) if self.settings.softplus else -score for score in scores]
-        generator_loss = torch.stack([loss.mean() for loss in losses]).sum()
-        # Far out on tanh, the critic's slope no longer reaches the generator, and glass would stay blank white.
-        generator_loss += self.settings.glare_penalty * functional.relu(unbounded.abs() - GLARE).square().mean()
+        generator_loss = torch.stack([self._adversarial_loss(head_scores) for head_scores in scores]).sum()
+        generator_loss += self.settings.glare_penalty * _glare_penalty(before_tanh)
         if self.settings.matching:
             generator_loss += self.settings.matching * self._texture_loss(real_maps, fake_maps)
         optimiser_step(generator_loss, self.generator_optimiser, self.generator_muon, scaler=self.scaler)
         return {"critic": critic_loss, "generator": generator_loss}
 
-    def _look(self, images: Tensor) -> list[Tensor]:
-        if self.settings.rotation:
-            images = random_rotation(images, self.settings.rotation, self.random)
-        if self.settings.colour_jitter:
-            draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, generator=self.random)
-            images = adjust_colour(images, *(self.settings.colour_jitter * (2 * draws - 1)))
-        return self._features(random_shift(images, round(SHIFT * self.settings.resolution), self.random))
-
-    def set_learning_rates(self) -> None:
-        left, decay = 1 - self.steps_done / self.total_steps, self.settings.decay
-        rate = self.settings.learning_rate * (left / decay if left < decay else 1)
-        rate *= min(1, (self.steps_done + 1) / (self.settings.warm_up + 1))
-        for optimiser, pace in (
-            (self.generator_optimiser, 1),
-            (self.generator_muon, GENERATOR_KERNEL_PACE),
-            (self.critic_optimiser, self.settings.critic_pace),
-            (self.critic_muon, self.settings.critic_pace * CRITIC_KERNEL_PACE),
-        ):
-            optimiser.param_groups[0]["lr"].fill_(rate * pace)
-
     @torch.no_grad()
     def sampling_generator(self) -> BaseGenerator:
-        """The averaged weights need batch statistics of their own, under codes from the mixture."""
+        """Return a copy of the averaged generator with batch statistics of its own, under codes from the mixture."""
         generator = copy.deepcopy(self.average).train()
         for layer in generator.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.reset_running_stats()
                 layer.momentum = None
-        self.random.manual_seed(self.setup.seed)
+        self.rng.manual_seed(self.setup.seed)
         batches = CALIBRATION_BATCHES if self.steps_done == self.total_steps else 1  # one will do for a sample grid
-        classes = torch.arange(batches * CALIBRATION_BATCH, device=self.setup.device) % self.classes
+        all_classes = torch.arange(batches * CALIBRATION_BATCH_SIZE, device=self.setup.device) % self.classes
         with self.autocast():
-            for part in classes.split(CALIBRATION_BATCH):
-                generator(self.randn(len(part), generator.input_dim), part)
+            for classes in all_classes.split(CALIBRATION_BATCH_SIZE):
+                generator(self.randn(len(classes), generator.input_dim), classes)
         return generator.eval()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the base trainer's state, with the codes and the loss scale."""
         return super().state_dict() | {"codes": self.codes, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -151,24 +130,79 @@ class ProjectedTrainer(GanTrainer[ProjectedSettings]):
         if state.get("scaler"):
             self.scaler.load_state_dict(state["scaler"])
 
+    @torch.no_grad()
+    def _study_patches(self) -> Tensor:
+        """Standardise the critic's channels, set the generator's mean colour, and return each patch's code."""
+        patch_means, patch_mean_squares, patch_colours = self._pool_features()
+        mean = patch_means.mean(0)
+        variance = (patch_mean_squares.mean(0) - mean.square()).clamp(min=1e-12)
+        stds_by_map = variance.sqrt().split(list(CNN_STAGE_WIDTHS.values()))
+        stds_by_map = tuple(std + STD_FLOOR * std.mean() for std in stds_by_map)
+        self.critic.projection.standardise(mean, torch.cat(stds_by_map))
+        self.generator.tint.bias.copy_(patch_colours.mean(0).clamp(-0.9, 0.9).atanh())
+        # Every feature map weighs the same in the codes, however many channels it has.
+        scale = torch.cat([std * len(std) ** 0.5 for std in stds_by_map])
+        return pca_codes((patch_means / scale).cpu(), self.patches.sampling_weights, self.settings.code_length)
 
-def _scaled(images: Tensor) -> Tensor:
-    return images / 127.5 - 1
+    def _pool_features(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each real patch's mean and mean square of every CNN channel, and its mean colour."""
+        means = []
+        mean_squares = []
+        colours = []
+        for batch in self.patches.in_order():
+            images = normalise_pixels(batch.to(self.setup.device))
+            with self.autocast():
+                maps = self.critic.features(images)
+            means.append(torch.cat([x.float().mean((2, 3)) for x in maps], 1))
+            mean_squares.append(torch.cat([x.float().square().mean((2, 3)) for x in maps], 1))
+            colours.append(images.mean((2, 3)))
+        return torch.cat(means), torch.cat(mean_squares), torch.cat(colours)
+
+    def _make_optimisers(self, network: nn.Module) -> tuple[torch.optim.Adam, Muon]:
+        """Return a network's two optimisers, whose learning rates are zero until a step sets them."""
+        kernels = [parameter for parameter in network.parameters() if is_hidden_kernel(parameter)]
+        others = [parameter for parameter in network.parameters() if not is_hidden_kernel(parameter)]
+        adam = torch.optim.Adam(others, lr=torch.zeros((), device=self.device), betas=self.settings.betas, fused=True)
+        return adam, Muon(kernels, self.setup.autocast or torch.float32)
+
+    def _augment_and_extract(self, images: Tensor) -> list[Tensor]:
+        """Return the critic's feature maps of randomly augmented images."""
+        if self.settings.rotation:
+            images = random_rotation(images, self.settings.rotation, self.rng)
+        if self.settings.colour_jitter:
+            draws = torch.rand(3, len(images), 1, 1, 1, device=images.device, generator=self.rng)
+            brightness, saturation, contrast = self.settings.colour_jitter * (2 * draws - 1)
+            images = adjust_colour(images, brightness, saturation, contrast)
+        images = random_shift(images, round(MAX_SHIFT * self.settings.resolution), self.rng)
+        return self._extract_features(images)
+
+    def _adversarial_loss(self, fake_scores: Tensor) -> Tensor:
+        """Return the generator's loss from one head. Under softplus, a score that is already high gains it nothing."""
+        if self.settings.softplus:
+            return non_saturating_loss(fake_scores)
+        return (-fake_scores).mean()
+
+
+def _hinge_loss(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
+    return functional.relu(1 - real_scores).mean() + functional.relu(1 + fake_scores).mean()
+
+
+def _glare_penalty(before_tanh: Tensor) -> Tensor:
+    """Penalise saturated pixels, where tanh passes no gradient from the critic and glass would stay blank white."""
+    return functional.relu(before_tanh.abs() - GLARE_THRESHOLD).square().mean()
 
 
 def _texture_loss(real_maps: list[Tensor], fake_maps: list[Tensor]) -> Tensor:
-    return torch.stack([_texture_distance(real, fake) for real, fake in zip(real_maps, fake_maps, strict=True)]).sum()
+    """Return the sum of the texture distances over all feature maps."""
+    distances = [_texture_distance(real, fake) for real, fake in zip(real_maps, fake_maps, strict=True)]
+    return torch.stack(distances).sum()
 
 
 def _texture_distance(real: Tensor, fake: Tensor) -> Tensor:
-    """Between each channel's mean and deviation. Where things lie plays no part, so it rewards no copy."""
+    """Return the L1 distance between the channels' means and stds, which ignores layout and so rewards no copy."""
 
     def moments(maps: Tensor) -> Tensor:
         variance, mean = torch.var_mean(maps, (2, 3))
         return torch.cat([mean.float(), (variance.float() + 1e-4).sqrt()])
 
     return (moments(fake) - moments(real)).abs().mean()
-
-
-def _hinge(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
-    return functional.relu(1 - real_scores).mean() + functional.relu(1 + fake_scores).mean()
