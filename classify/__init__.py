@@ -1,1 +1,1 @@
-"""Classifiers, their fitting and their metrics: tensors in, tensors and state dicts out."""
+"""Classifiers, their training and their metrics, which take and return tensors and state dicts, and write no files."""

@@ -21,21 +21,26 @@ from torch import Tensor, nn
 from classify.settings import EncoderSettings
 from classify.transforms import StainTransform, iter_orientations
 
-HIDDEN_UNITS = 1024
-MAX_STRIDE = 64
+HIDDEN_UNITS = 1024  # in the paper's head
+MAX_STRIDE = 64  # the largest total stride of a backbone that is allowed for
 
 NETWORKS_VARIABLE = "WSI_IPF_NETWORKS"
 LIBRARIES = ("timm", "torch", "torchvision")
 
 
 class Encoder(nn.Module):
-    """Takes RGB images of 0 to 255, N x 3 x side x side, and returns features.
+    """A backbone with its preprocessing, which turns patches into features.
 
-    `weights` is a file of the backbone's pretrained weights; without it they are random.
+    Args:
+        settings: The backbone's architecture, and how patches are prepared for it.
+        weights: A file of the backbone's pretrained weights. Without it they are random.
+
+    Attributes:
+        width: The number of features.
     """
 
     mean: Tensor
-    deviation: Tensor
+    deviation: Tensor  # the pixels' std; saved models hold it under this name
 
     def __init__(self, settings: EncoderSettings, weights: Path | None = None) -> None:
         super().__init__()
@@ -44,70 +49,130 @@ class Encoder(nn.Module):
         arguments: dict[str, Any] = {**settings.arguments, "num_classes": 0}
         if "mlp_layer" in arguments:  # settings hold its name
             arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
-        self.pooling, self.tiles, self.views = settings.pooling, settings.tiles, settings.views
+        self.pooling = settings.pooling
+        self.tiles = settings.tiles
+        self.views = settings.views
         self.fixed_size = config.fixed_input_size
         if self.fixed_size:
             arguments["img_size"] = settings.size
-        self.backbone = _created(settings.architecture, weights, arguments)
+        self.backbone = _create_backbone(settings.architecture, weights, arguments)
         self.register_buffer("mean", 255 * torch.tensor(settings.mean or config.mean).view(1, 3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(settings.deviation or config.std).view(1, 3, 1, 1))
         with torch.no_grad():  # measured, as VGG's num_features is not what it returns
-            self.width: int = self.eval().backbone_features(torch.zeros(1, 3, settings.size, settings.size)).shape[1]
+            blank = torch.zeros(1, 3, settings.size, settings.size)
+            self.width: int = self.eval().backbone_features(blank).shape[1]
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return N x `width` features of RGB images of 0 to 255, N x 3 x side x side."""
         features = [self.backbone_features(batch) for batch in self.backbone_batches(images)]
         if self.tiles == 1:
             return torch.stack(features).mean(0)
         return features[0].unflatten(0, (len(images), -1)).mean(1)
 
     def backbone_batches(self, images: Tensor) -> Iterator[Tensor]:
-        """What the backbone is given: a batch for each view, or else one of every image's tiles, row by row."""
-        scaled = (self.stain(images) - self.mean) / self.deviation
+        """Yield the backbone's normalised inputs: a batch for each view, or one of every image's tiles, row by row."""
+        normalised = (self.stain(images) - self.mean) / self.deviation
         if self.tiles == 1:
-            yield from iter_orientations(scaled, 1 if self.training else self.views)
+            yield from iter_orientations(normalised, 1 if self.training else self.views)
         else:
-            size = scaled.shape[-1] // self.tiles
-            yield scaled.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
+            size = normalised.shape[-1] // self.tiles
+            tiles = normalised.unfold(2, size, size).unfold(3, size, size)
+            yield tiles.permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
 
-    def backbone_features(self, scaled: Tensor) -> Tensor:
-        outputs = self.backbone(scaled).float()
-        if self.pooling == "class+mean":  # registers count as neither
+    def backbone_features(self, normalised: Tensor) -> Tensor:
+        """Return the pooled float32 features of one batch from `backbone_batches`."""
+        outputs = self.backbone(normalised).float()
+        if self.pooling == "class+mean":  # register tokens count as neither
             return torch.cat([outputs[:, 0], outputs[:, self.backbone.num_prefix_tokens :].mean(1)], 1)
         if outputs.ndim == 4:  # a user's network may return its last map
             return outputs.mean((2, 3))
-        return outputs[:, 0] if outputs.ndim == 3 else outputs  # an unpooled transformer's class token
+        if outputs.ndim == 3:  # an unpooled transformer, whose class token comes first
+            return outputs[:, 0]
+        return outputs
 
     def uncropped_input_size(self, size: int) -> int:
-        """The least image size from `size` up of which the network drops no border pixel."""
-        if token := getattr(getattr(self.backbone, "patch_embed", None), "patch_size", None):
-            step = token if isinstance(token, int) else math.lcm(*token)
+        """Return the smallest image size from `size` up of which the network drops no border pixel."""
+        patch_embed = getattr(self.backbone, "patch_embed", None)
+        token_size = getattr(patch_embed, "patch_size", None)
+        if token_size:
+            step = token_size if isinstance(token_size, int) else math.lcm(*token_size)
             return math.ceil(size / step) * step
         if self.fixed_size:
             return size
-        return next(filter(self._sees_last_pixel, range(size, size + MAX_STRIDE)), size)
+        for candidate in range(size, size + MAX_STRIDE):
+            if self._sees_last_pixel(candidate):
+                return candidate
+        return size
 
     @torch.no_grad()
     def _sees_last_pixel(self, size: int) -> bool:
-        """Strides drop the last rows and columns. If any value there counts, a NaN shows, whatever the weights."""
-        image, training = torch.zeros(1, 3, size, size), self.backbone.training
+        """Return whether the last pixel of an image of this size reaches the output.
+
+        Strides drop the last rows and columns. If any value there counts, a NaN shows, whatever the weights.
+        """
+        was_training = self.backbone.training
+        image = torch.zeros(1, 3, size, size)
         image[..., -1, -1] = torch.nan
         seen = bool(self.backbone.eval()(image).isnan().any())
-        self.backbone.train(training)
+        self.backbone.train(was_training)
         return seen
 
 
+class PatchClassifier(nn.Module):
+    """An encoder with a classification head.
+
+    Args:
+        encoder: The network that turns patches into features.
+        classes: The number of logits.
+        linear: Whether the head is a linear one, which the caller fits to the encoder's features before fine-tuning.
+            Otherwise it is the paper's, with one hidden layer.
+    """
+
+    head: nn.Module
+
+    def __init__(self, encoder: Encoder, classes: int = 2, linear: bool = False) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.linear = linear
+        width = encoder.width
+        if linear:
+            self.head = nn.Linear(width, classes)
+        else:
+            self.head = nn.Sequential(nn.Linear(width, HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, classes))
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the training mode, but leave batch norms frozen under a linear head.
+
+        New statistics would move the features from under the fitted head.
+        """
+        super().train(mode)
+        if self.linear:
+            for layer in self.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eval()
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return float32 logits, N x classes, of images as the encoder takes them."""
+        features = self.encoder(images)
+        # In 16 bits, confident patches would tie.
+        with torch.autocast(images.device.type, enabled=False):
+            return self.head(features)
+
+
 def to_feature_maps(output: Tensor, channels: int) -> Tensor:
-    """N x channels x H x W, from that, from channels last, or from a transformer's tokens."""
+    """Return a backbone's unpooled output as N x channels x H x W, from that, from channels last, or from tokens."""
     if output.ndim == 3:
-        across = math.isqrt(output.shape[1])
-        output = output[:, -(across**2) :].unflatten(1, (across, across))  # class and register tokens come first
+        side = math.isqrt(output.shape[1])
+        output = output[:, -(side**2) :].unflatten(1, (side, side))  # class and register tokens come first
     elif output.shape[1] == channels and output.shape[2] == output.shape[3]:
         return output
     return output.permute(0, 3, 1, 2)
 
 
-def _created(architecture: str, weights: Path | None, arguments: dict[str, Any]) -> Any:
+def _create_backbone(architecture: str, weights: Path | None, arguments: dict[str, Any]) -> Any:
+    """Build a timm network, with the weights in a local file or else random ones."""
     if weights and not is_custom_network(architecture):
         source = {"file": str(weights), "custom_load": False}
         return timm.create_model(architecture, pretrained=True, pretrained_cfg_overlay=source, **arguments)
@@ -117,42 +182,21 @@ def _created(architecture: str, weights: Path | None, arguments: dict[str, Any])
     return network
 
 
-class PatchClassifier(nn.Module):
-    """The head is the paper's, or a linear one that the caller fits to the encoder's features before fine-tuning."""
-
-    head: nn.Module
-
-    def __init__(self, encoder: Encoder, classes: int = 2, linear: bool = False) -> None:
-        super().__init__()
-        self.encoder, self.linear, width = encoder, linear, encoder.width
-        if linear:
-            self.head = nn.Linear(width, classes)
-        else:
-            self.head = nn.Sequential(nn.Linear(width, HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, classes))
-
-    def train(self, mode: bool = True) -> Self:
-        """Under a fitted head, batch norms keep their statistics: new ones would move the features from under it."""
-        super().train(mode)
-        for layer in self.modules() if self.linear else ():
-            if isinstance(layer, nn.BatchNorm2d):
-                layer.eval()
-        return self
-
-    def forward(self, images: Tensor) -> Tensor:
-        features = self.encoder(images)
-        # In 16 bits, confident patches would tie.
-        with torch.autocast(images.device.type, enabled=False):
-            return self.head(features)
-
-
 class UnknownNetworkError(ValueError):
-    """This process cannot build a network."""
+    """The error for a network that this process cannot build."""
 
 
 def timm_config(architecture: str) -> PretrainedCfg:
-    """A user's network that declares none has timm's default, which scales pixels as ImageNet's."""
-    if not timm.is_model(architecture) and (file := os.environ.get(NETWORKS_VARIABLE)):
-        _import(Path(file).expanduser().resolve())
+    """Return a network's pretrained config, importing the user's file of networks if timm does not know the name.
+
+    A user's network that declares no config gets timm's default, which normalises pixels as for ImageNet.
+
+    Raises:
+        UnknownNetworkError: If no network of this name is registered, or the user's file is not a .py file.
+    """
+    file = os.environ.get(NETWORKS_VARIABLE)
+    if file and not timm.is_model(architecture):
+        _import_user_networks(Path(file).expanduser().resolve())
     if not timm.is_model(architecture):
         raise UnknownNetworkError(
             f"timm has no model named {architecture}. If it is your own, import the module that registers it, "
@@ -162,29 +206,32 @@ def timm_config(architecture: str) -> PretrainedCfg:
 
 
 @cache
-def _import(file: Path) -> None:
-    """Only what the environment names is run. A model's folder never names code."""
-    specification = importlib.util.spec_from_file_location("wsi_ipf_own_networks", file)
-    if not (file.is_file() and specification and specification.loader):
+def _import_user_networks(file: Path) -> None:
+    """Run the user's file of networks, once. Only the environment names it: a model's folder never names code."""
+    spec = importlib.util.spec_from_file_location("wsi_ipf_own_networks", file)
+    if not (file.is_file() and spec and spec.loader):
         raise UnknownNetworkError(f"{NETWORKS_VARIABLE} is {file}, which is not a .py file. Check the path.")
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)  # timm looks it up
-    specification.loader.exec_module(module)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # timm looks it up
+    spec.loader.exec_module(module)
 
 
 def is_custom_network(architecture: str) -> bool:
-    return not _is_of_library(timm.model_entrypoint(architecture))
+    """Return whether a user registered this network, and not timm."""
+    return not _is_library_code(timm.model_entrypoint(architecture))
 
 
 def network_definition(architecture: str, network: nn.Module) -> list[str]:
-    """Its layers, and as much of the user's code for them as Python can show, without comments and layout."""
+    """Return a network's repr, and as much of the user's source for it as Python can show, without its comments."""
     builders: list[Callable[..., object]] = [timm.model_entrypoint(architecture), *map(type, network.modules())]
-    found = [repr(network)]
-    for code in dict.fromkeys(builders):
-        if not _is_of_library(code):
+    definition = [repr(network)]
+    for builder in dict.fromkeys(builders):
+        if not _is_library_code(builder):
             with suppress(OSError, TypeError, SyntaxError):  # a notebook's classes have no source
-                found.append(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    return found
+                source = textwrap.dedent(inspect.getsource(builder))
+                definition.append(ast.unparse(ast.parse(source)))
+    return definition
 
 
-def _is_of_library(code: object) -> bool:
+def _is_library_code(code: object) -> bool:
     return code.__module__.partition(".")[0] in LIBRARIES

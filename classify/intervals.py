@@ -1,4 +1,8 @@
-"""95% confidence intervals for small cohorts: score intervals, and a bootstrap over cases."""
+"""95% confidence intervals that keep their coverage with a dozen cases in a class.
+
+They are score intervals, or come from a bootstrap over cases. Throughout, `cross_validated` says that the cases also
+trained each other's models, which widens an interval.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,103 +12,133 @@ import numpy as np
 import scipy  # which loads a submodule on first use; `predict` needs none
 from numpy.typing import ArrayLike, NDArray
 
+FloatArray = NDArray[np.float64]
+BoolArray = NDArray[np.bool_]
+
 Z_95 = 1.959963984540054
 # Cross-validated cases also train each other's models. Unwidened, a 95% interval of their AUC covers 85 to 89%.
 CROSS_VALIDATION_WIDENING = 1.4
-
-FloatArray = NDArray[np.float64]
-BoolArray = NDArray[np.bool_]
 BOOTSTRAP_DRAWS = 2000
 
 
 class Estimate(NamedTuple):
+    """A value with its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 def interval_widening(cross_validated: bool) -> float:
+    """Return the factor by which an interval's half-width is multiplied."""
     return CROSS_VALIDATION_WIDENING if cross_validated else 1.0
 
 
-def wilson_interval(right: float, total: int, cross_validated: bool = False) -> tuple[float, float]:
-    """Wilson's score interval for a proportion."""
+def wilson_interval(successes: float, total: int, cross_validated: bool = False) -> tuple[float, float]:
+    """Return Wilson's score interval for the proportion `successes / total`."""
     z = Z_95 * interval_widening(cross_validated)
-    centre = (right + z**2 / 2) / (total + z**2)
-    reach = z * math.sqrt(max(0, right * (total - right)) / total + z**2 / 4) / (total + z**2)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
+    centre = (successes + z**2 / 2) / (total + z**2)
+    half_width = z * math.sqrt(max(0, successes * (total - successes)) / total + z**2 / 4) / (total + z**2)
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
 
 
 def newcombe_interval(
     auc: float, folds: Sequence[tuple[int, int]], cross_validated: bool = False
 ) -> tuple[float, float]:
-    """Newcombe's score interval for an AUC whose pairs lie within folds of (positives, negatives).
+    """Return Newcombe's score interval for an AUC whose pairs lie within folds of (positives, negatives).
 
     A fold's variance is Hanley and McNeil's, with both class sizes at their mean.
     """
-    pairs, z = sum(m * n for m, n in folds), Z_95 * interval_widening(cross_validated)
+    pairs = sum(m * n for m, n in folds)
+    z = Z_95 * interval_widening(cross_validated)
 
-    def excess(true: float) -> float:
-        shared = (1 - true) / (2 - true) + true / (1 + true)
-        spread = sum(m * n * (1 + ((m + n) / 2 - 1) * shared) for m, n in folds)
-        return abs(auc - true) - z * math.sqrt(true * (1 - true) * spread) / pairs
+    def excess(true_auc: float) -> float:
+        """Return by how much the observed AUC lies more than z standard errors from a true one."""
+        correlation_term = (1 - true_auc) / (2 - true_auc) + true_auc / (1 + true_auc)
+        variance_factor = sum(m * n * (1 + ((m + n) / 2 - 1) * correlation_term) for m, n in folds)
+        return abs(auc - true_auc) - z * math.sqrt(true_auc * (1 - true_auc) * variance_factor) / pairs
 
-    edge = 1e-9  # at 0 and 1 the variance vanishes, which would be a false root
-    low = scipy.optimize.brentq(excess, 0, min(auc, 1 - edge)) if auc > 0 else 0.0
-    high = scipy.optimize.brentq(excess, max(auc, edge), 1) if auc < 1 else 1.0
+    epsilon = 1e-9  # at 0 and 1 the variance vanishes, which would be a false root
+    low = scipy.optimize.brentq(excess, 0, min(auc, 1 - epsilon)) if auc > 0 else 0.0
+    high = scipy.optimize.brentq(excess, max(auc, epsilon), 1) if auc < 1 else 1.0
     return float(low), float(high)
 
 
 def paired_difference_interval(
     value: float, variance: float, cases: int, cross_validated: bool, unseen: float
 ) -> Estimate:
-    """Student's interval for a difference of two shares, given its variance over resampled cases.
+    """Return Student's interval for a paired difference of two proportions.
 
-    Few cases can agree by luck, so one more each way is taken to differ by `unseen`, as Bonett and Price do for counts.
+    Args:
+        value: The difference, from -1 to 1.
+        variance: Its variance over resampled cases.
+        cases: The number of cases.
+        cross_validated: Whether to widen the interval.
+        unseen: Few cases can agree by luck, so one more each way is taken to differ by this much, as Bonett and Price
+            do for counts.
     """
     if cases < 2:
         return Estimate(value, -1.0, 1.0)
-    error = math.sqrt(variance * cases / (cases - 1) + 2 * (unseen / (cases + 2)) ** 2)
-    reach = interval_widening(cross_validated) * float(scipy.special.stdtrit(cases - 1, 0.975)) * error
-    return Estimate(value, max(-1.0, value - reach), min(1.0, value + reach))
+    standard_error = math.sqrt(variance * cases / (cases - 1) + 2 * (unseen / (cases + 2)) ** 2)
+    critical_t = float(scipy.special.stdtrit(cases - 1, 0.975))
+    half_width = interval_widening(cross_validated) * critical_t * standard_error
+    return Estimate(value, max(-1.0, value - half_width), min(1.0, value + half_width))
 
 
-def bootstrap_weights(truth: NDArray[np.bool_]) -> FloatArray:
-    """How often each case is drawn, in each resampling within the classes. The same cases give the same draws."""
-    random, weights = np.random.default_rng(0), np.zeros((BOOTSTRAP_DRAWS, len(truth)))
-    for members in (truth, ~truth):
-        if count := int(members.sum()):
-            weights[:, members] = random.multinomial(count, np.full(count, 1 / count), BOOTSTRAP_DRAWS)
+def bootstrap_weights(targets: BoolArray) -> FloatArray:
+    """Return how often each case is drawn in each resample, BOOTSTRAP_DRAWS x cases, stratified by `targets`.
+
+    The same targets give the same resamples.
+    """
+    rng = np.random.default_rng(0)
+    weights = np.zeros((BOOTSTRAP_DRAWS, len(targets)))
+    for in_class in (targets, ~targets):
+        count = int(in_class.sum())
+        if count:
+            weights[:, in_class] = rng.multinomial(count, np.full(count, 1 / count), BOOTSTRAP_DRAWS)
     return weights
 
 
 def effective_sample_size(sizes: FloatArray) -> float:
-    """How many equal cases would weigh as evenly as cases of these sizes (Kish's count)."""
+    """Return Kish's effective sample size: how many equal cases would weigh as evenly as cases of these sizes."""
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
 def bootstrap_interval(
     value: float, draws: FloatArray, cases: float, cross_validated: bool = False, least: float = 0
 ) -> Estimate:
-    """For a figure between `least` and 1, from its values over resampled cases.
+    """Return a percentile interval that keeps its width when all cases agree.
 
     Resampling knows only the cases that it saw, and shrinks to a point if they agree. So each end also counts one more
     case that is as far out as can be. For cases that are right or wrong, that comes to Clopper and Pearson's interval.
+
+    Args:
+        value: The metric on the cohort itself, which can be at most 1.
+        draws: Its values over resampled cases. Those that are not finite are ignored.
+        cases: The effective number of cases.
+        cross_validated: Whether to widen the interval.
+        least: The lowest value that the metric can take.
     """
     draws = draws[np.isfinite(draws)]
-    unseen = np.random.default_rng(0).beta(1, cases, len(draws))  # that case's share of the weight
-    low, high = np.quantile(draws + unseen * (least - draws), 0.025), np.quantile(draws + unseen * (1 - draws), 0.975)
-    widened = value + interval_widening(cross_validated) * (np.quantile(draws, [0.025, 0.975]) - value)
-    return Estimate(value, float(max(least, min(value, low, widened[0]))), float(min(1, max(value, high, widened[1]))))
+    extra_case_weight = np.random.default_rng(0).beta(1, cases, len(draws))
+    extra_case_low = np.quantile(draws + extra_case_weight * (least - draws), 0.025)
+    extra_case_high = np.quantile(draws + extra_case_weight * (1 - draws), 0.975)
+    percentiles = np.quantile(draws, [0.025, 0.975])
+    widened_low, widened_high = value + interval_widening(cross_validated) * (percentiles - value)
+    low = min(value, extra_case_low, widened_low)
+    high = max(value, extra_case_high, widened_high)
+    return Estimate(value, float(max(least, low)), float(min(1, high)))
 
 
 def bootstrap_ratio(parts: FloatArray, wholes: FloatArray, cross_validated: bool = False) -> Estimate:
-    """The sum of each case's part over the sum of its whole, such as nodules found of nodules there."""
+    """Estimate the sum of each case's part over the sum of its whole, such as nodules found of nodules there."""
     weights = bootstrap_weights(np.ones(len(wholes), bool))
-    value, draws = float(parts.sum() / wholes.sum()), weights @ parts / (weights @ wholes)
+    value = float(parts.sum() / wholes.sum())
+    draws = weights @ parts / (weights @ wholes)
     return bootstrap_interval(value, draws, effective_sample_size(wholes), cross_validated)
 
 
 def bootstrap_mean(shares: ArrayLike, cross_validated: bool = False) -> Estimate:
-    each = np.asarray(shares, float)
-    return bootstrap_ratio(each, np.ones(len(each)), cross_validated)
+    """Estimate the mean of one value from 0 to 1 for each case."""
+    values = np.asarray(shares, float)
+    return bootstrap_ratio(values, np.ones(len(values)), cross_validated)

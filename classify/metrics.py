@@ -1,4 +1,8 @@
-"""Metrics of a binary classifier, with their confidence intervals over cases."""
+"""Metrics of binary and multiclass classifiers, with their confidence intervals over cases.
+
+A metric that the data leave undefined is None, or NaN within an array. Metrics are written as functions of how often
+each case is drawn, so that whole cases can be resampled.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -22,38 +26,46 @@ from classify.intervals import (
 )
 
 THRESHOLD = 0.5
-
 CALIBRATION_BINS = 5
-
-PER_CLASS_METRICS = ("sn", "sp", "gm", "ba")
-UNSEEN_DIFFERENCE = 0.25  # between two classifiers, in the share of one case's examples that they get right
+PER_CLASS_METRICS = ("sn", "sp", "gm", "ba")  # sensitivity, specificity, their geometric mean, balanced accuracy
+UNSEEN_DIFFERENCE = 0.25  # between two classifiers, in the fraction of one case's examples that they get right
 
 
 @dataclass(frozen=True)
 class ConfusionMatrix:
+    """The four counts of a binary classification."""
+
     true_positive: int
     false_negative: int
     false_positive: int
     true_negative: int
 
     @classmethod
-    def from_scores(cls, truth: ArrayLike, scores: ArrayLike, threshold: float = THRESHOLD) -> "ConfusionMatrix":
-        actual, called = np.asarray(truth, bool), np.asarray(scores) >= threshold
-        cells = (actual & called, actual & ~called, ~actual & called, ~actual & ~called)
-        return cls(*(int(cell.sum()) for cell in cells))
+    def from_scores(cls, targets: ArrayLike, scores: ArrayLike, threshold: float = THRESHOLD) -> "ConfusionMatrix":
+        """Count the predictions against boolean targets, where a score from the threshold up is positive."""
+        positive = np.asarray(targets, bool)
+        predicted = np.asarray(scores) >= threshold
+        return cls(
+            true_positive=int((positive & predicted).sum()),
+            false_negative=int((positive & ~predicted).sum()),
+            false_positive=int((~positive & predicted).sum()),
+            true_negative=int((~positive & ~predicted).sum()),
+        )
 
     @property
     def precision(self) -> float | None:
-        called = self.true_positive + self.false_positive
-        return self.true_positive / called if called else None
+        """The positive predictive value, or None if nothing is predicted positive."""
+        predicted_positive = self.true_positive + self.false_positive
+        return self.true_positive / predicted_positive if predicted_positive else None
 
     @property
     def f_score(self) -> float | None:
-        weighed = 2 * self.true_positive + self.false_positive + self.false_negative
-        return 2 * self.true_positive / weighed if weighed else None
+        """The F1 score, or None if there are only true negatives."""
+        denominator = 2 * self.true_positive + self.false_positive + self.false_negative
+        return 2 * self.true_positive / denominator if denominator else None
 
     def proportions(self) -> dict[str, tuple[int, int]]:
-        """Sensitivity, specificity and accuracy, each as (right, out of)."""
+        """Return sensitivity, specificity and accuracy, each as (correct, total)."""
         positives = self.true_positive + self.false_negative
         negatives = self.true_negative + self.false_positive
         return {
@@ -63,224 +75,288 @@ class ConfusionMatrix:
         }
 
 
-def predicted_mask(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Which of the last axis's columns is called: the likeliest, or a lone column from the threshold up."""
+def predicted_mask(scores: FloatArray) -> BoolArray:
+    """Mark the predicted column on the last axis: the most probable, or a lone column from the threshold up."""
     if scores.shape[-1] == 1:
         return scores >= THRESHOLD
     return scores.argmax(-1)[..., None] == np.arange(scores.shape[-1])
 
 
-def predicted_classes(scores: NDArray[np.float64]) -> NDArray[np.int64]:
-    """The same by the class's number. A lone column is class 1's, against class 0."""
-    chosen = predicted_mask(scores)
-    return np.asarray(chosen.argmax(-1) if scores.shape[-1] > 1 else chosen[..., 0], np.int64)
+def predicted_classes(scores: FloatArray) -> NDArray[np.int64]:
+    """Return the predicted class indices. A lone column on the last axis is class 1's, against class 0."""
+    mask = predicted_mask(scores)
+    classes = mask.argmax(-1) if scores.shape[-1] > 1 else mask[..., 0]
+    return np.asarray(classes, np.int64)
 
 
-def youden_threshold(truth: ArrayLike, scores: ArrayLike) -> float:
-    """Midway between two scores, where sensitivity plus specificity is highest. Of equals, the most sensitive."""
-    false_rate, true_rate = roc_curve(truth, scores)
-    falling = np.unique(np.asarray(scores, float))[::-1]
-    gain = (true_rate - false_rate)[1:]
-    best = np.flatnonzero(gain >= gain.max() - 1e-12)[-1]
-    return float(falling[best : best + 2].mean())
-
-
-def roc_auc(truth: ArrayLike, scores: ArrayLike, folds: ArrayLike | None = None) -> float | None:
-    """The share of positive-negative pairs ranked rightly, a tie counting half.
+def roc_auc(targets: ArrayLike, scores: ArrayLike, folds: ArrayLike | None = None) -> float | None:
+    """Return the fraction of positive-negative pairs ranked correctly, a tie counting half, or None with no pairs.
 
     With `folds`, only pairs within a fold count, since different models' scores are not comparable.
     """
-    actual, values = np.asarray(truth, bool), np.asarray(scores, float)
-    groups = np.zeros(len(actual)) if folds is None else np.asarray(folds)
-    right = pairs = 0.0
-    for group in np.unique(groups):
-        positive = actual[groups == group]
-        count = positive.sum()
-        right += scipy.stats.rankdata(values[groups == group])[positive].sum() - count * (count + 1) / 2
-        pairs += count * (len(positive) - count)
-    return float(right / pairs) if pairs else None
+    positive = np.asarray(targets, bool)
+    values = np.asarray(scores, float)
+    fold_ids = np.zeros(len(positive)) if folds is None else np.asarray(folds)
+    wins = 0.0
+    pairs = 0.0
+    for fold in np.unique(fold_ids):
+        in_fold = fold_ids == fold
+        positives = positive[in_fold].sum()
+        ranks = scipy.stats.rankdata(values[in_fold])
+        wins += ranks[positive[in_fold]].sum() - positives * (positives + 1) / 2  # Mann and Whitney's U
+        pairs += positives * (len(ranks) - positives)
+    return float(wins / pairs) if pairs else None
 
 
-def roc_curve(truth: ArrayLike, scores: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """False and true positive rates at every threshold, from (0, 0) to (1, 1). Needs both classes."""
-    actual, values = np.asarray(truth, bool), np.asarray(scores, float)
+def roc_curve(targets: ArrayLike, scores: ArrayLike) -> tuple[FloatArray, FloatArray]:
+    """Return the false and true positive rates at every threshold, from (0, 0) to (1, 1). Both classes must occur."""
+    positive = np.asarray(targets, bool)
+    values = np.asarray(scores, float)
     thresholds = np.append(np.inf, np.unique(values)[::-1])
 
-    def rate(among: NDArray[np.float64]) -> NDArray[np.float64]:
-        return 1 - np.searchsorted(np.sort(among), thresholds) / len(among)
+    def positive_rate(class_scores: FloatArray) -> FloatArray:
+        return 1 - np.searchsorted(np.sort(class_scores), thresholds) / len(class_scores)
 
-    return rate(values[~actual]), rate(values[actual])
+    return positive_rate(values[~positive]), positive_rate(values[positive])
+
+
+def youden_threshold(targets: ArrayLike, scores: ArrayLike) -> float:
+    """Return the threshold, midway between two scores, that maximises Youden's J. Ties go to the most sensitive."""
+    false_positive_rate, true_positive_rate = roc_curve(targets, scores)
+    falling_scores = np.unique(np.asarray(scores, float))[::-1]
+    youden_j = (true_positive_rate - false_positive_rate)[1:]
+    best = np.flatnonzero(youden_j >= youden_j.max() - 1e-12)[-1]
+    return float(falling_scores[best : best + 2].mean())
 
 
 class CaseTally:
-    """What each case, and each pair of cases, adds to the figures. Repeats are averaged, so a patient counts once.
+    """What each case, and each pair of cases, adds to the binary metrics.
 
-    `truth` and `folds` go by case. `scores` is repeats x items, and `owners` gives each item's case.
-    `called` says which items count as positive, where the threshold does not decide that.
+    An item is whatever was scored: a case, a slide or a patch. Repeats are averaged, so a patient counts once.
+
+    Args:
+        targets: Whether each case is positive.
+        folds: Each case's fold.
+        owners: Each item's case index.
+        scores: The probabilities, repeats x items.
+        called: Which scores count as positive, where the threshold does not decide that.
     """
 
     def __init__(
         self,
-        truth: BoolArray,
+        targets: BoolArray,
         folds: NDArray[np.str_],
         owners: NDArray[np.intp],
         scores: FloatArray,
         called: BoolArray | None = None,
     ) -> None:
-        def by_case(values: NDArray[np.generic]) -> FloatArray:
-            return np.bincount(owners, np.mean(values, 0), len(truth)).astype(np.float64)  # type: ignore[arg-type]
+        def sum_by_case(values: NDArray[Any]) -> FloatArray:
+            return np.bincount(owners, weights=np.mean(values, 0), minlength=len(targets)).astype(np.float64)
 
-        self.truth, self.folds, self.count = truth, folds, by_case(np.ones(scores.shape))
-        self.right = by_case((scores >= THRESHOLD if called is None else called) == truth[owners])
-        self.squared_error = by_case((scores - truth[owners]) ** 2)
-        self.same_fold = folds[truth, None] == folds[~truth]
-        self.pairs = np.outer(self.count[truth], self.count[~truth])
+        if called is None:
+            called = scores >= THRESHOLD
+        self.targets = targets
+        self.folds = folds
+        self.items = sum_by_case(np.ones(scores.shape))
+        self.correct = sum_by_case(called == targets[owners])
+        self.squared_error = sum_by_case((scores - targets[owners]) ** 2)
+
+        # The rest is positive cases x negative cases. `wins` counts the pairs of items that are ranked correctly.
+        self.same_fold = folds[targets, None] == folds[~targets]
+        self.pairs = np.outer(self.items[targets], self.items[~targets])
         self.wins = np.zeros(self.pairs.shape)
-        for column, case in enumerate(np.flatnonzero(~truth)):
-            ordered = np.sort(scores[:, owners == case], 1)
-            beaten = [
-                (np.searchsorted(low, run, "left") + np.searchsorted(low, run, "right")) / 2
-                for low, run in zip(ordered, scores, strict=True)
-            ]
-            self.wins[:, column] = by_case(np.array(beaten))[truth]
+        for column, negative_case in enumerate(np.flatnonzero(~targets)):
+            negative_scores = np.sort(scores[:, owners == negative_case], 1)
+            wins = [_count_below(negatives, repeat) for negatives, repeat in zip(negative_scores, scores, strict=True)]
+            self.wins[:, column] = sum_by_case(np.array(wins))[targets]
 
     def point_estimates(self) -> dict[str, float]:
-        """The figures with every case drawn once."""
-        return {name: float(value[0]) for name, value in self.metrics(np.ones((1, len(self.truth)))).items()}
+        """Return the metrics with every case drawn once."""
+        weights = np.ones((1, len(self.targets)))
+        return {name: float(values[0]) for name, values in self.metrics(weights).items()}
 
     def metrics(self, weights: FloatArray) -> dict[str, FloatArray]:
-        """For each row of weights; NaN where the data leave a figure undefined."""
-        truth = self.truth
+        """Return each metric for each row of weights, resamples x cases, with NaN where it is undefined."""
+        positive = self.targets
 
-        def share(part: FloatArray, among: NDArray[np.bool_] | bool) -> FloatArray:
-            return weights @ (part * among) / (weights @ (self.count * among))
+        def mean_per_item(totals: FloatArray, among: BoolArray | bool = True) -> FloatArray:
+            return weights @ (totals * among) / (weights @ (self.items * among))
 
-        def area(counted: NDArray[np.bool_] | bool) -> FloatArray:
-            wins, pairs = (
-                (weights[:, truth] @ (x * counted) * weights[:, ~truth]).sum(1) for x in (self.wins, self.pairs)
-            )
-            return wins / pairs
+        def sum_over_pairs(values: FloatArray) -> FloatArray:
+            return (weights[:, positive] @ values * weights[:, ~positive]).sum(1)
 
         with np.errstate(invalid="ignore"):
             return {
-                "sensitivity": share(self.right, truth),
-                "specificity": share(self.right, ~truth),
-                "accuracy": share(self.right, True),
-                "auc": area(self.same_fold),
-                "auc_pooled": area(True),
-                "brier": share(self.squared_error, True),
+                "sensitivity": mean_per_item(self.correct, among=positive),
+                "specificity": mean_per_item(self.correct, among=~positive),
+                "accuracy": mean_per_item(self.correct),
+                "auc": sum_over_pairs(self.wins * self.same_fold) / sum_over_pairs(self.pairs * self.same_fold),
+                "auc_pooled": sum_over_pairs(self.wins) / sum_over_pairs(self.pairs),
+                "brier": mean_per_item(self.squared_error),
             }
 
 
+def _count_below(ordered: FloatArray, scores: FloatArray) -> FloatArray:
+    """Return how many of the sorted values lie below each score, a tie counting half."""
+    return (np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")) / 2
+
+
 class BinaryMetrics:
-    """Where each case is one item, intervals are score intervals; otherwise, percentiles."""
+    """The metrics of a `CaseTally` with their intervals.
+
+    Where each case is one item, they are score intervals. Otherwise, and for the Brier score, they are bootstrapped.
+
+    Attributes:
+        estimates: Each metric by name, or None where it is undefined.
+    """
 
     def __init__(self, tally: CaseTally) -> None:
-        self.tally, self.cross_validated = tally, len(set(tally.folds)) > 1
-        self._resampled = tally.metrics(bootstrap_weights(tally.truth))
+        self.tally = tally
+        self.cross_validated = len(set(tally.folds)) > 1
+        self._resampled = tally.metrics(bootstrap_weights(tally.targets))
         self.estimates = {
             name: None if np.isnan(value) else self._estimate(name, value)
             for name, value in tally.point_estimates().items()
         }
-        if (within := self.estimates["auc"]) and (pooled := self.estimates["auc_pooled"]):
+        within_folds = self.estimates["auc"]
+        pooled = self.estimates["auc_pooled"]
+        if within_folds and pooled:
             # Pooling the folds' models pulls an AUC down, so its interval reaches as high as that within folds.
-            self.estimates["auc_pooled"] = pooled._replace(high=max(pooled.high, within.high))
+            self.estimates["auc_pooled"] = pooled._replace(high=max(pooled.high, within_folds.high))
 
     def _estimate(self, name: str, value: float) -> Estimate:
-        truth, folds, items = self.tally.truth, self.tally.folds, self.tally.count
+        """Return a metric's value with the kind of interval that suits it."""
+        positive = self.tally.targets
+        all_cases = np.ones(len(positive), bool)
+        counted = {"sensitivity": positive, "specificity": ~positive}.get(name, all_cases)
         is_auc = name in ("auc", "auc_pooled")
-        among = {"sensitivity": truth, "specificity": ~truth}.get(name, np.ones(len(truth), bool))
-        if name == "brier" or items.max() > 1:
-            cases = min(effective_sample_size(items[side]) for side in ((truth, ~truth) if is_auc else (among,)))
+
+        if name == "brier" or self.tally.items.max() > 1:
+            strata = [positive, ~positive] if is_auc else [counted]
+            cases = min(effective_sample_size(self.tally.items[stratum]) for stratum in strata)
             return bootstrap_interval(value, self._resampled[name], cases, self.cross_validated)
         if not is_auc:
-            return Estimate(value, *wilson_interval(value * among.sum(), int(among.sum()), self.cross_validated))
-        groups = [folds == fold for fold in np.unique(folds)] if name == "auc" else [among]
-        sizes = [(int(truth[group].sum()), int((~truth[group]).sum())) for group in groups]
-        return Estimate(value, *newcombe_interval(value, sizes, self.cross_validated))
+            total = counted.sum()
+            return Estimate(value, *wilson_interval(value * total, int(total), self.cross_validated))
+        folds = self.tally.folds
+        groups = [folds == fold for fold in np.unique(folds)] if name == "auc" else [all_cases]
+        class_sizes = [(int(positive[group].sum()), int((~positive[group]).sum())) for group in groups]
+        return Estimate(value, *newcombe_interval(value, class_sizes, self.cross_validated))
 
 
-def calibration_bins(
-    truth: NDArray[np.bool_], scores: FloatArray, cross_validated: bool = False
-) -> list[dict[str, Any]]:
-    """For each fifth of the probability scale that holds cases: their mean score, and the share that is positive."""
+def calibration_bins(targets: BoolArray, scores: FloatArray, cross_validated: bool = False) -> list[dict[str, Any]]:
+    """Return the points of a calibration curve, one for each fifth of the probability scale that holds cases.
+
+    Each has the number of cases, their mean score, and the fraction that is positive with its interval.
+    """
     bins = np.minimum((scores * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return [
-        {
-            "cases": int(inside.sum()),
-            "predicted": float(scores[inside].mean()),
-            "observed": float(truth[inside].mean()),
-            "interval": wilson_interval(int(truth[inside].sum()), int(inside.sum()), cross_validated),
-        }
-        for inside in (bins == number for number in np.unique(bins))
-    ]
+    points = []
+    for index in np.unique(bins):
+        in_bin = bins == index
+        cases = int(in_bin.sum())
+        points.append(
+            {
+                "cases": cases,
+                "predicted": float(scores[in_bin].mean()),
+                "observed": float(targets[in_bin].mean()),
+                "interval": wilson_interval(int(targets[in_bin].sum()), cases, cross_validated),
+            }
+        )
+    return points
 
 
-def association_p_value(groups: NDArray[np.str_], truth: NDArray[np.generic], permutations: int = 9999) -> float:
-    """The permutation p of the chi-squared statistic: how easily chance gives groups whose labels differ as much."""
-    members = (groups[:, None] == np.unique(groups)).astype(float)
-    labellings = np.vstack([truth, np.random.default_rng(0).permuted(np.tile(truth, (permutations, 1)), axis=1)])
-    spread = np.zeros(len(labellings))
-    for label in np.unique(truth):
-        spread += (((labellings == label) @ members) ** 2 / members.sum(0)).sum(1) / np.sum(truth == label)
-    return float(np.mean(spread >= spread[0] - 1e-9))
-
-
-def per_class_metrics(confusion: FloatArray) -> dict[str, FloatArray]:
-    """Sensitivity, specificity, their geometric mean and their mean. The last two axes are truth and call."""
-    right, actual, called = np.einsum("...ii->...i", confusion), confusion.sum(-1), confusion.sum(-2)
-    others = actual.sum(-1, keepdims=True) - actual
-    with np.errstate(invalid="ignore"):
-        sn, sp = right / actual, np.where(actual > 0, (others - (called - right)) / others, np.nan)
-    return dict(zip(PER_CLASS_METRICS, (sn, sp, np.sqrt(sn * sp), (sn + sp) / 2), strict=True))
-
-
-def macro_metrics(confusion: FloatArray) -> dict[str, FloatArray]:
-    """Accuracy, and the means over the classes that occur."""
-    with warnings.catch_warnings(action="ignore"):
-        means = {name: np.nanmean(values, -1) for name, values in per_class_metrics(confusion).items()}
-    return {"accuracy": np.einsum("...ii", confusion) / confusion.sum((-1, -2)), **means}
+def association_p_value(groups: NDArray[np.str_], targets: NDArray[np.generic], permutations: int = 9999) -> float:
+    """Return the permutation p of the chi-squared test that each case's group, such as its site, tells its class."""
+    membership = (groups[:, None] == np.unique(groups)).astype(float)
+    shuffled = np.random.default_rng(0).permuted(np.tile(targets, (permutations, 1)), axis=1)
+    labellings = np.vstack([targets, shuffled])
+    statistic = np.zeros(len(labellings))  # rises and falls with chi-squared
+    for label in np.unique(targets):
+        counts = (labellings == label) @ membership
+        statistic += (counts**2 / membership.sum(0)).sum(1) / np.sum(targets == label)
+    return float(np.mean(statistic >= statistic[0] - 1e-9))
 
 
 class MulticlassMetrics:
-    """One classifier's calls. `cases` numbers each example's case; the counts are divided by `repeats`."""
+    """The accuracy and macro-averaged metrics of one classifier, with many examples in each case.
+
+    Args:
+        cases: Each example's case index.
+        targets: Each example's true class index.
+        calls: Each example's predicted class index.
+        classes: The number of classes.
+        repeats: How many times each example is listed, by which the counts are divided.
+        cross_validated: Whether the cases also trained each other's models, which widens the intervals.
+
+    Attributes:
+        by_case: Each case's confusion matrix, cases x true class x predicted class.
+        confusion: The sum of those matrices.
+        draws: Each metric's values over resampled cases.
+        estimates: Each metric that is defined, with its bootstrap interval.
+    """
 
     def __init__(
         self,
         cases: NDArray[np.intp],
-        truth: NDArray[np.intp],
+        targets: NDArray[np.intp],
         calls: NDArray[np.intp],
         classes: int,
         repeats: int = 1,
         cross_validated: bool = False,
     ) -> None:
         self.by_case = np.zeros((cases.max() + 1, classes, classes))
-        np.add.at(self.by_case, (cases, truth, calls), 1 / repeats)
+        np.add.at(self.by_case, (cases, targets, calls), 1 / repeats)
         self.confusion = self.by_case.sum(0)
-        self.draws = macro_metrics(np.tensordot(bootstrap_weights(np.ones(len(self.by_case), bool)), self.by_case, 1))
+        weights = bootstrap_weights(np.ones(len(self.by_case), bool))
+        self.draws = macro_metrics(np.tensordot(weights, self.by_case, 1))
         self.estimates = {
-            name: bootstrap_interval(float(value), self.draws[name], self._cases(name), cross_validated)
+            name: bootstrap_interval(float(value), self.draws[name], self._effective_cases(name), cross_validated)
             for name, value in macro_metrics(self.confusion).items()
             if np.isfinite(value)
         }
 
-    def _cases(self, name: str) -> float:
-        """A mean over classes rests on the few cases that hold the rare ones."""
+    def compare_with(self, other: "MulticlassMetrics", name: str, cross_validated: bool) -> tuple[Estimate, float]:
+        """Compare one metric with another classifier's on the same cases.
+
+        Returns:
+            This one's value minus the other's, and the two-sided p of swapping the two classifiers within cases.
+        """
+        value = self.estimates[name].value - other.estimates[name].value
+        cases = round(self._effective_cases(name))
+        variance = float(np.nanvar(self.draws[name] - other.draws[name]))
+        difference = paired_difference_interval(value, variance, cases, cross_validated, UNSEEN_DIFFERENCE)
+
+        is_swapped = np.random.default_rng(0).integers(2, size=(BOOTSTRAP_DRAWS, len(self.by_case)))
+        exchanged = np.tensordot(is_swapped, other.by_case - self.by_case, 1)
+        first_values = macro_metrics((self.confusion + exchanged).clip(0))[name]
+        second_values = macro_metrics((other.confusion - exchanged).clip(0))[name]
+        as_extreme = np.count_nonzero(np.abs(first_values - second_values) >= abs(value) - 1e-9)
+        return difference, float((1 + as_extreme) / (1 + BOOTSTRAP_DRAWS))
+
+    def _effective_cases(self, name: str) -> float:
+        """Return a metric's effective sample size. A mean over classes rests on the few cases with the rare ones."""
         examples = self.by_case.sum(2)
         if name != "accuracy":
             examples = examples / np.maximum(examples.sum(0), 1e-9)
         return effective_sample_size(examples.sum(1))
 
-    def compare_with(self, other: "MulticlassMetrics", name: str, cross_validated: bool) -> tuple[Estimate, float]:
-        """The paired difference on the same cases, and the two-sided p of swapping the two within cases."""
-        value, cases = self.estimates[name].value - other.estimates[name].value, round(self._cases(name))
-        variance = float(np.nanvar(self.draws[name] - other.draws[name]))
-        difference = paired_difference_interval(value, variance, cases, cross_validated, UNSEEN_DIFFERENCE)
-        swapped = np.random.default_rng(0).integers(2, size=(BOOTSTRAP_DRAWS, len(self.by_case)))
-        moved = np.tensordot(swapped, other.by_case - self.by_case, 1)
-        chance = (
-            macro_metrics((self.confusion + moved).clip(0))[name]
-            - macro_metrics((other.confusion - moved).clip(0))[name]
-        )
-        p = (1 + np.count_nonzero(np.abs(chance) >= abs(value) - 1e-9)) / (1 + BOOTSTRAP_DRAWS)
-        return difference, float(p)
+
+def per_class_metrics(confusion: FloatArray) -> dict[str, FloatArray]:
+    """Return `PER_CLASS_METRICS` for each class, from matrices whose last axes are true and predicted class."""
+    correct = np.einsum("...ii->...i", confusion)
+    positives = confusion.sum(-1)
+    negatives = positives.sum(-1, keepdims=True) - positives
+    false_positives = confusion.sum(-2) - correct
+    with np.errstate(invalid="ignore"):
+        sensitivity = correct / positives
+        specificity = np.where(positives > 0, (negatives - false_positives) / negatives, np.nan)
+    geometric_mean = np.sqrt(sensitivity * specificity)
+    balanced_accuracy = (sensitivity + specificity) / 2
+    return dict(zip(PER_CLASS_METRICS, (sensitivity, specificity, geometric_mean, balanced_accuracy), strict=True))
+
+
+def macro_metrics(confusion: FloatArray) -> dict[str, FloatArray]:
+    """Return the accuracy, and the mean of each per-class metric over the classes that occur."""
+    with warnings.catch_warnings(action="ignore"):
+        means = {name: np.nanmean(values, -1) for name, values in per_class_metrics(confusion).items()}
+    return {"accuracy": np.einsum("...ii", confusion) / confusion.sum((-1, -2)), **means}

@@ -1,4 +1,4 @@
-"""Classifiers of a case's whole bag of fixed features. They take N x patches x width, and return class logits."""
+"""Multiple-instance classifiers, which map each case's bag of frozen features, N x patches x width, to logits."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from classify.linear import fit_discriminant, fit_logistic
 
-HIDDEN, ATTENTION = 128, 64
+EMBEDDING_DIM = 128
+ATTENTION_DIM = 64
 
 
 class MeanPooling(nn.Module):
@@ -21,17 +22,26 @@ class MeanPooling(nn.Module):
 
     @torch.no_grad()
     def fit(self, bags: Sequence[Tensor], classes: NDArray[np.intp]) -> None:
-        """Each class against the rest. With two, the second's logit is that of the usual regression."""
-        features, count = torch.cat([self.pool(bag[None]) for bag in bags]).numpy(), self.linear.out_features + 1
-        weights, intercepts = fit_logistic(features, classes == np.arange(count)[:, None])
+        """Fit each class against the rest, from each case's bag and class index.
+
+        With two classes, the second's logit is that of the usual regression.
+        """
+        features = torch.cat([self.pool(bag[None]) for bag in bags]).numpy()
+        class_count = self.linear.out_features + 1
+        one_vs_rest = classes == np.arange(class_count)[:, None]
+        weights, intercepts = fit_logistic(features, one_vs_rest)
         for parameter, values in ((self.linear.weight, weights), (self.linear.bias, intercepts)):
-            parameter.copy_(torch.from_numpy((values[1:] - values[0]) * (count - 1) / count))
+            against_first = (values[1:] - values[0]) * (class_count - 1) / class_count
+            parameter.copy_(torch.from_numpy(against_first))
 
     def pool(self, bags: Tensor) -> Tensor:
+        """Reduce each bag to the one row that the regression sees."""
         return bags.double().mean(1)
 
     def forward(self, bags: Tensor) -> Tensor:
-        return nn.functional.pad(self.linear(self.pool(bags)), (1, 0))
+        """Return the logits, N x classes."""
+        logits = self.linear(self.pool(bags))
+        return nn.functional.pad(logits, (1, 0))
 
 
 class CountPooling(MeanPooling):
@@ -45,7 +55,7 @@ class CountPooling(MeanPooling):
 
 
 class SharePooling(MeanPooling):
-    """Logistic regression on shares. Each patch of the bag counts its parts of each kind."""
+    """Logistic regression on the bag's composition, where a patch's features count its parts of each kind."""
 
     def pool(self, bags: Tensor) -> Tensor:
         counts = bags.double().sum(1) + 1e-9  # a bag with no parts gets even shares
@@ -53,7 +63,7 @@ class SharePooling(MeanPooling):
 
 
 class PatchPooling(nn.Module):
-    """A linear discriminant of each patch. The case gets the mean of their probabilities, as in the paper."""
+    """A linear discriminant of patches, where a case gets the mean of its patches' probabilities, as in the paper."""
 
     def __init__(self, width: int, classes: int = 2) -> None:
         super().__init__()
@@ -61,15 +71,20 @@ class PatchPooling(nn.Module):
 
     @torch.no_grad()
     def fit(self, bags: Sequence[Tensor], classes: NDArray[np.intp]) -> None:
+        """Fit the discriminant to each case's bag and class index."""
         weights, biases = fit_discriminant(bags, torch.from_numpy(classes))
         self.linear.load_state_dict({"weight": weights, "bias": biases})
 
     def forward(self, bags: Tensor) -> Tensor:
+        """Return logits, N x classes, whose softmax is the mean of the patches' probabilities."""
         return self.linear(bags.double()).log_softmax(2).logsumexp(1)
 
 
 class AttentionPooling(nn.Module):
-    """Gated attention (Ilse et al. 2018). Set `mean` and `deviation` from the training patches."""
+    """Gated-attention multiple-instance learning (Ilse et al. 2018).
+
+    Before training, set the buffers `mean` and `deviation` to the mean and std of the training patches' features.
+    """
 
     mean: Tensor
     deviation: Tensor
@@ -78,16 +93,18 @@ class AttentionPooling(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("deviation", torch.ones(width))
-        self.embed = nn.Sequential(nn.Dropout(0.25), nn.Linear(width, HIDDEN), nn.ReLU())
-        self.gates, self.attend = nn.Linear(HIDDEN, 2 * ATTENTION), nn.Linear(ATTENTION, 1)
-        self.head = nn.Linear(HIDDEN, classes)
+        self.embed = nn.Sequential(nn.Dropout(0.25), nn.Linear(width, EMBEDDING_DIM), nn.ReLU())
+        self.gates = nn.Linear(EMBEDDING_DIM, 2 * ATTENTION_DIM)
+        self.attend = nn.Linear(ATTENTION_DIM, 1)
+        self.head = nn.Linear(EMBEDDING_DIM, classes)
 
     def forward(self, bags: Tensor) -> Tensor:
-        attention, embedded = self.attention_and_embeddings(bags)
-        return self.head((attention * embedded).sum(1))
+        """Return the logits, N x classes."""
+        attention, embeddings = self.attention_and_embeddings(bags)
+        return self.head((attention * embeddings).sum(1))
 
     def attention_and_embeddings(self, bags: Tensor) -> tuple[Tensor, Tensor]:
-        """Each patch's share of its bag's attention, N x patches x 1, and what is averaged by those shares."""
-        embedded = self.embed((bags - self.mean) / self.deviation)
-        value, gate = self.gates(embedded).chunk(2, -1)
-        return self.attend(value.tanh() * gate.sigmoid()).softmax(1), embedded
+        """Return the attention weights, N x patches x 1, and the patch embeddings that they average."""
+        embeddings = self.embed((bags - self.mean) / self.deviation)
+        value, gate = self.gates(embeddings).chunk(2, -1)
+        return self.attend(value.tanh() * gate.sigmoid()).softmax(1), embeddings

@@ -1,4 +1,7 @@
-"""What to fit, and how. Free of torch, so that settings can be checked before it is loaded."""
+"""The settings of encoders and of supervised training.
+
+This module does not import torch, so that settings can be checked before it is loaded.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -10,44 +13,63 @@ TokenPooling = Literal["own", "class+mean"]  # the network's, or its class token
 
 @dataclass(frozen=True)
 class EncoderSettings:
-    """All that it takes to build an encoder again, offline."""
+    """All that it takes to build an encoder again, offline.
 
-    architecture: str  # timm's name
+    Attributes:
+        architecture: timm's name of the backbone.
+        size: The side of the backbone's input, in pixels.
+        arguments: Keyword arguments for `timm.create_model`.
+        mean: The channel means by which pixels of 0 to 1 are normalised, or None for timm's.
+        deviation: The channel stds, likewise.
+        normalisation: The method of stain normalisation.
+        pooling: How a transformer's tokens become features.
+        tile_um: The width of tissue that the backbone expects in `size` pixels, if it expects one.
+        tiles: The number of tiles along each side of a patch, whose features are the mean of its tiles'.
+        views: The number of flips and rotations over which a patch's features are averaged, except in training.
+    """
+
+    architecture: str
     size: int
     arguments: dict[str, Any] = field(default_factory=dict)
-    mean: tuple[float, ...] | None = None  # by default, timm's
+    mean: tuple[float, ...] | None = None
     deviation: tuple[float, ...] | None = None
     normalisation: Normalisation = "none"
     pooling: TokenPooling = "own"
-    tile_um: float | None = None  # the width of tissue that it expects in `size` pixels, if it expects one
-    tiles: int = 1  # along each side of a patch, whose features are the mean of its tiles'
-    views: int = 1  # flips and turns of a patch, over which its features are averaged except in training
+    tile_um: float | None = None
+    tiles: int = 1
+    views: int = 1
 
     @property
     def side(self) -> int:
-        """Of the images that it takes."""
+        """The side of the images that the encoder takes, in pixels."""
         return self.size * self.tiles
 
     def for_patches_of(self, patch_um: float | None) -> "EncoderSettings":
-        """With the number of tiles that comes nearest its own scale. A patch of no known scale stays whole."""
-        return replace(self, tiles=max(1, round(patch_um / self.tile_um))) if patch_um and self.tile_um else self
+        """Return these settings with the number of tiles that comes nearest the backbone's own scale.
+
+        `patch_um` is the width of a patch. A patch of no known scale stays whole.
+        """
+        if not patch_um or not self.tile_um:
+            return self
+        return replace(self, tiles=max(1, round(patch_um / self.tile_um)))
 
 
 def _setting(default: Any, description: str) -> Any:
+    """Return a dataclass field whose description becomes its comment in the settings file."""
     return field(default=default, metadata={"description": description})
 
 
 @dataclass(frozen=True)
 class FitSettings:
-    """Adam, for a number of epochs that is fixed beforehand."""
+    """The settings of training with Adam, for a number of epochs that is fixed beforehand."""
 
     epochs: float = _setting(10, "Passes over the examples; fixed beforehand, with no early stopping.")
-    min_steps: int = _setting(1, "At least this many steps, however few the examples.")
-    batch: int = _setting(32, "Examples in a step.")
-    learning_rate: float = _setting(1e-4, "Adam's.")
-    betas: tuple[float, float] = _setting((0.9, 0.999), "Adam's.")
+    min_steps: int = _setting(1, "Minimum number of steps, however few the examples.")
+    batch: int = _setting(32, "Batch size.")
+    learning_rate: float = _setting(1e-4, "Adam's learning rate.")
+    betas: tuple[float, float] = _setting((0.9, 0.999), "Adam's beta1 and beta2.")
     cosine_decay: bool = _setting(
-        True, "Warm up over a tenth of the steps, and fall to zero. If false, the rate is constant."
+        True, "Cosine decay to zero, with warm-up over a tenth of the steps. If false, the rate is constant."
     )
 
     def __post_init__(self) -> None:
@@ -59,4 +81,5 @@ class FitSettings:
             raise ValueError("betas must be at least 0 and below 1")
 
     def steps(self, examples: int) -> int:
+        """Return the number of training steps for so many examples."""
         return max(self.min_steps, math.ceil(self.epochs * examples / self.batch))

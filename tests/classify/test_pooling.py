@@ -1,10 +1,18 @@
-"""Pooling models of more than two classes."""
+"""The classifiers of whole bags."""
 
 import numpy as np
 import pytest
 import torch
 
-from classify.pooling import AttentionPooling, CountPooling, MeanPooling
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchPooling
+
+
+def gaussian_bags(classes, seed=0, patches=30, width=6):
+    rng = torch.Generator().manual_seed(seed)
+    mixing = torch.randn(width, width, generator=rng)
+    centres = torch.randn(classes, width, generator=rng)
+    labels = torch.arange(4 * classes) % classes
+    return [torch.randn(patches, width, generator=rng) @ mixing + centres[label] for label in labels], labels
 
 
 @pytest.mark.parametrize("pooling", [MeanPooling, CountPooling, AttentionPooling])
@@ -16,5 +24,13 @@ def test_the_mean_tells_three_classes_apart():
     torch.manual_seed(0)
     classes = np.arange(30) % 3
     bags = torch.randn(30, 8, 3) + 2 * torch.eye(3)[classes][:, None]
-    (model := MeanPooling(3, 3)).fit(list(bags[:21]), classes[:21])
+    model = MeanPooling(width=3, classes=3)
+    model.fit(list(bags[:21]), classes[:21])
     assert model(bags[21:]).argmax(1).tolist() == classes[21:].tolist()
+
+
+def test_a_case_gets_the_mean_of_its_patches_probabilities():
+    bags, labels = gaussian_bags(3)
+    model = PatchPooling(6, 3)
+    model.fit(bags, labels.numpy())
+    torch.testing.assert_close(model(bags[0][None]).softmax(1)[0], model(bags[0][:, None]).softmax(1).mean(0))
