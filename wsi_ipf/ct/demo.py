@@ -1,9 +1,10 @@
-"""`ct demo`: draw phantoms, and run a study of each method on them."""
+"""The command `ct demo`, which draws phantoms with a table for each method, and runs the four studies on them."""
 
 from pathlib import Path
 
 import numpy as np
 
+from wsi_ipf.core.arrays import LabelVolume
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder
 from wsi_ipf.core.tables import write_csv
@@ -12,96 +13,152 @@ from wsi_ipf.ct.phantoms import ORIGIN, SCANNERS, Phantom
 from wsi_ipf.ct.scans.scan import PHANTOM_NOTE
 from wsi_ipf.ct.study.registry import METHOD_NAMES
 from wsi_ipf.ct.study.run import run_study
-from wsi_ipf.ct.table import GRADE_NAMES, ILA, INDETERMINATE
+from wsi_ipf.ct.table import GRADE_NAMES, ILA, INDETERMINATE, NO_ILA
 from wsi_ipf.ct.texture.method import TextureMethod
 from wsi_ipf.experiment.results import Results
 from wsi_ipf.workflow.artifacts import Artifact, write_manifest
 from wsi_ipf.workflow.folders import build_folder, claim_folder, is_finished
 
-PHANTOMS, DRAWING_VERSION = "phantoms", 1
-POINTS_A_PATTERN = 10
-ONLY_TEXTURE = ("consolidation", "honeycombing")
+PHANTOMS_FOLDER = "phantoms"
+DRAWING_VERSION = 1
+POINTS_PER_PATTERN = 10
+TEXTURE_ONLY_PATTERNS = ("consolidation", "honeycombing")  # `ct patterns` does not know them
+
+RowsByMethod = dict[str, dict[str, str]]  # a phantom's cells in the table of each method that uses it
 
 
 def run_demo(output: Path | str = "ct-demo", *, reporter: Reporter = SILENT) -> dict[str, Results]:
-    """Draw phantoms into `output/phantoms`, and run a quick study of each method into a folder of its name."""
+    """Draw chest phantoms, and run a quick study of each CT method on them.
+
+    Args:
+        output: The folder to write. It gets `phantoms`, and a study folder that is named after each method.
+        reporter: Shows the progress. By default nothing is shown.
+
+    Returns:
+        Each study's results, by the name of its method.
+
+    Raises:
+        InputError: If the folder holds something other than this demo.
+    """
     output = Path(output)
-    with claim_folder(output, "ct demo", (PHANTOMS, *METHOD_NAMES)), log_to_folder(reporter, output) as reporter:
-        tables = write_phantom_cohorts(output / PHANTOMS, reporter=reporter)
+    with claim_folder(output, "ct demo", (PHANTOMS_FOLDER, *METHOD_NAMES)), log_to_folder(reporter, output) as reporter:
+        tables = write_phantom_cohorts(output / PHANTOMS_FOLDER, reporter=reporter)
         results = {
-            name: run_study(name, tables[name], output / name, preset="quick", reporter=reporter)
-            for name in METHOD_NAMES
+            method: run_study(method, tables[method], output / method, preset="quick", reporter=reporter)
+            for method in METHOD_NAMES
         }
-        write_manifest(output, "ct demo", digest([Artifact.open(output / name).key for name in METHOD_NAMES]))
+        study_keys = [Artifact.open(output / method).key for method in METHOD_NAMES]
+        write_manifest(output, "ct demo", digest(study_keys))
     return results
 
 
 def write_phantom_cohorts(
     folder: Path, diffuse: int = 12, graded: int = 18, reporter: Reporter = SILENT
 ) -> dict[str, Path]:
-    """Write phantoms with patterns, and others with fibrosis and nodules. Returns each method's table."""
-    if not is_finished(folder, key := digest("phantoms", DRAWING_VERSION, diffuse, graded)):
-        with build_folder(folder, key) as partial, reporter.track(f"Drawing {diffuse + graded} phantoms") as update:
-            tables: dict[str, list[dict[str, str]]] = {name: [] for name in METHOD_NAMES}
-            for number in range(diffuse + graded):
-                case, scanner = f"phantom-{number + 1:02d}", list(SCANNERS)[number % 2]
-                phantom = Phantom(number)
-                own = (_diffuse if number < diffuse else _graded)(phantom, partial / case, number // 2 % 3)
-                scan = phantom.to_scan(scanner)
-                scan.write(scan.hu, partial / f"{case}.nii.gz", PHANTOM_NOTE)
-                if "texture" in own:
-                    scan.write(_reference(phantom), partial / own["texture"]["reference"])
-                for name, cells in own.items():
-                    tables[name].append({"case": case, "path": f"{case}.nii.gz", "scanner": scanner, **cells})
-                update(number + 1, diffuse + graded)
-            for name, rows in tables.items():
+    """Write phantoms with their annotations, unless the folder already holds the same ones.
+
+    Args:
+        folder: The folder to write.
+        diffuse: The number of phantoms with patterns of diffuse disease, for `texture` and `patterns`.
+        graded: The number of phantoms with graded fibrosis and nodules, for `ila` and `nodules`.
+        reporter: Shows the progress.
+
+    Returns:
+        The path of each method's table, by the method's name. A method without phantoms has no file there.
+    """
+    key = digest("phantoms", DRAWING_VERSION, diffuse, graded)
+    total = diffuse + graded
+    if not is_finished(folder, key):
+        with build_folder(folder, key) as partial, reporter.track(f"Drawing {total} phantoms") as progress:
+            tables: dict[str, list[dict[str, str]]] = {method: [] for method in METHOD_NAMES}
+            for index in range(total):
+                for method, row in _write_phantom(partial, index, is_diffuse=index < diffuse).items():
+                    tables[method].append(row)
+                progress(index + 1, total)
+            for method, rows in tables.items():
                 if rows:
-                    write_csv(partial / f"{name}.csv", list(rows[0]), (row.values() for row in rows))
+                    write_csv(partial / f"{method}.csv", list(rows[0]), (row.values() for row in rows))
             write_manifest(partial, "drawn cohort", key)
-    return {name: folder / f"{name}.csv" for name in METHOD_NAMES}
+    return {method: folder / f"{method}.csv" for method in METHOD_NAMES}
 
 
-def _diffuse(phantom: Phantom, stem: Path, turn: int) -> dict[str, dict[str, str]]:
-    """A third have emphysema alone."""
-    every = [*PATTERN_NAMES[1:], *ONLY_TEXTURE]
-    phantom.add_patterns([name for name in every if turn or name not in (*INTERSTITIAL_PATTERNS, *ONLY_TEXTURE)])
-    points, files = phantom.points(POINTS_A_PATTERN), {}
-    for method, names in (
-        ("texture", (*TextureMethod.vocabulary.names, "centrilobular emphysema")),
-        ("patterns", PATTERN_NAMES),
-    ):
-        files[method] = f"{stem.name}-{method}.csv"
-        rows = [(*position.round(2), name) for position, name in points if name in names]
-        write_csv(stem.with_name(files[method]), ("x", "y", "z", "label"), rows)
-    return {
-        "texture": {"points": files["texture"], "reference": f"{stem.name}-reference.nii.gz"},
-        "patterns": {"points": files["patterns"], "label": GRADE_NAMES[ILA if turn else 0]},
+def _write_phantom(folder: Path, index: int, is_diffuse: bool) -> RowsByMethod:
+    """Draw one phantom, and write its scan and its annotations."""
+    case = f"phantom-{index + 1:02d}"
+    scanner = list(SCANNERS)[index % 2]
+    grade = index // 2 % 3  # every grade occurs on both scanners
+    phantom = Phantom(index)
+    if is_diffuse:
+        rows = _add_diffuse_disease(phantom, folder, case, has_ila=grade != NO_ILA)
+    else:
+        rows = {"ila": _add_graded_fibrosis(phantom, folder, case, grade)}
+        rows["nodules"] = _add_nodules(phantom, folder, case)
+    scan = phantom.to_scan(scanner)
+    scan_file = f"{case}.nii.gz"
+    scan.write(scan.hu, folder / scan_file, PHANTOM_NOTE)
+    if is_diffuse:
+        scan.write(_texture_reference(phantom), folder / rows["texture"]["reference"])
+    return {method: {"case": case, "path": scan_file, "scanner": scanner, **cells} for method, cells in rows.items()}
+
+
+def _add_diffuse_disease(phantom: Phantom, folder: Path, case: str, has_ila: bool) -> RowsByMethod:
+    """Add every pattern, or emphysema alone if there is to be no ILA, and write each method's table of points."""
+    patterns = [*PATTERN_NAMES[1:], *TEXTURE_ONLY_PATTERNS]
+    if not has_ila:
+        patterns = [name for name in patterns if name not in (*INTERSTITIAL_PATTERNS, *TEXTURE_ONLY_PATTERNS)]
+    phantom.add_patterns(patterns)
+    points = phantom.sample_points(POINTS_PER_PATTERN)
+
+    known_patterns = {
+        "texture": (*TextureMethod.vocabulary.names, "centrilobular emphysema"),
+        "patterns": PATTERN_NAMES,
     }
+    rows = {}
+    for method, names in known_patterns.items():
+        points_file = f"{case}-{method}.csv"
+        known_points = [(*position.round(2), name) for position, name in points if name in names]
+        write_csv(folder / points_file, ("x", "y", "z", "label"), known_points)
+        rows[method] = {"points": points_file}
+    rows["texture"]["reference"] = f"{case}-reference.nii.gz"
+    rows["patterns"]["label"] = GRADE_NAMES[ILA if has_ila else NO_ILA]
+    return rows
 
 
-def _reference(phantom: Phantom) -> np.ndarray:
-    """Patterns that `ct texture` does not know stay unlabelled."""
-    known, reference = TextureMethod.vocabulary, (phantom.lungs > 0).astype(np.uint8)
-    for name, region in phantom.regions.items():
-        reference[region] = 1 + known.class_index(name, ()) if name in (*known.names, *known.merged) else 0
+def _texture_reference(phantom: Phantom) -> LabelVolume:
+    """Return the true label map for `ct texture`, in which the patterns that it does not know stay unlabelled."""
+    vocabulary = TextureMethod.vocabulary
+    reference = (phantom.lungs > 0).astype(np.uint8)
+    for pattern, region in phantom.regions.items():
+        if pattern in vocabulary.names or pattern in vocabulary.merged:
+            reference[region] = 1 + vocabulary.class_index(pattern, ())
+        else:
+            reference[region] = 0
     return reference
 
 
-def _graded(phantom: Phantom, stem: Path, grade: int) -> dict[str, dict[str, str]]:
-    random, slices = phantom.random, ""
-    if grade:
-        extent = (
-            (random.uniform(30, 56), random.uniform(10, 16), 1) if grade == ILA else (random.uniform(8, 16), 8, 0.4)
-        )
-        top, slices = phantom.add_fibrosis("reticular", *extent), f"{stem.name}-slices.csv"
-        rows = [(ORIGIN[2], top, GRADE_NAMES[grade]), (top + 4, ORIGIN[2] + 78, GRADE_NAMES[0])]
-        write_csv(stem.with_name(slices), ("z", "to_z", "label"), rows)
-    for ground_glass in (False, False, False, True, True):
-        phantom.add_nodule(random.uniform(8, 14) if ground_glass else random.uniform(4.5, 12), ground_glass)
-    write_csv(
-        stem.with_name(nodules := f"{stem.name}-nodules.csv"), ("x", "y", "z", "diameter_mm", "label"), phantom.nodules
-    )
-    # A drawn second reader, who misses half of the indeterminate cases.
-    second = 0 if grade == INDETERMINATE and phantom.seed % 2 else grade
-    readers = {"reader_1": str(grade), "reader_2": str(second)}
-    return {"ila": {"label": GRADE_NAMES[grade], "slices": slices, **readers}, "nodules": {"nodules": nodules}}
+def _add_graded_fibrosis(phantom: Phantom, folder: Path, case: str, grade: int) -> dict[str, str]:
+    """Add basal fibrosis of an ILA grade, write the grades of its slices, and return the cells for `ct ila`."""
+    slices_file = ""
+    if grade != NO_ILA:
+        rng = phantom.random
+        if grade == ILA:
+            top = phantom.add_fibrosis("reticular", below_mm=rng.uniform(30, 56), depth_mm=rng.uniform(10, 16))
+        else:
+            top = phantom.add_fibrosis("reticular", below_mm=rng.uniform(8, 16), depth_mm=8, strength=0.4)
+        slices_file = f"{case}-slices.csv"
+        ranges = [(ORIGIN[2], top, GRADE_NAMES[grade]), (top + 4, ORIGIN[2] + 78, GRADE_NAMES[NO_ILA])]
+        write_csv(folder / slices_file, ("z", "to_z", "label"), ranges)
+    # A simulated second reader misses half of the indeterminate cases.
+    second_grade = NO_ILA if grade == INDETERMINATE and phantom.seed % 2 else grade
+    return {"label": GRADE_NAMES[grade], "slices": slices_file, "reader_1": str(grade), "reader_2": str(second_grade)}
+
+
+def _add_nodules(phantom: Phantom, folder: Path, case: str) -> dict[str, str]:
+    """Add three solid and two ground-glass nodules, write their table, and return the cells for `ct nodules`."""
+    for _ in range(3):
+        phantom.add_nodule(phantom.random.uniform(4.5, 12), ground_glass=False)
+    for _ in range(2):
+        phantom.add_nodule(phantom.random.uniform(8, 14), ground_glass=True)
+    nodules_file = f"{case}-nodules.csv"
+    write_csv(folder / nodules_file, ("x", "y", "z", "diameter_mm", "label"), phantom.nodules)
+    return {"nodules": nodules_file}

@@ -1,4 +1,7 @@
-"""Quality flags of a lung mask. Each is a column of `yes` and `no` beside the lung volumes."""
+"""The quality flags of a lung mask. Each is a column of `yes` and `no` beside the lung volumes.
+
+They stand apart from `chest.py`, which computes them, so that the command line can word them without the CT packages.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,14 +14,19 @@ QUALITY_FLAGS = {
         "your own mask if lung is left out."
     ),
 }
-NAMED_SCANS = 5
+MAX_NAMED_SCANS = 5
 
 
 def format_quality_warnings(rows: Iterable[Mapping[Any, Any]]) -> list[str]:
-    """A sentence for each caveat that applies, with the scans that it applies to."""
-    rows, sentences = list(rows), []
-    for column, sentence in QUALITY_FLAGS.items():
-        if scans := sorted({row["scan"] for row in rows if row.get(column) == "yes"}):
-            more = f" and {len(scans) - NAMED_SCANS} more (see the column {column})" if len(scans) > NAMED_SCANS else ""
-            sentences.append(f"{', '.join(scans[:NAMED_SCANS])}{more}: {sentence}")
-    return sentences
+    """Return a warning for each flag that is set in some row, which names those rows' scans."""
+    rows = list(rows)
+    warnings = []
+    for column, explanation in QUALITY_FLAGS.items():
+        scans = sorted({row["scan"] for row in rows if row.get(column) == "yes"})
+        if not scans:
+            continue
+        names = ", ".join(scans[:MAX_NAMED_SCANS])
+        if len(scans) > MAX_NAMED_SCANS:
+            names += f" and {len(scans) - MAX_NAMED_SCANS} more (see the column {column})"
+        warnings.append(f"{names}: {explanation}")
+    return warnings

@@ -1,1 +1,1 @@
-"""Reading CT scans, and writing images that overlay them."""
+"""The readers of CT scans in every supported format, and the `Scan` that they return."""
