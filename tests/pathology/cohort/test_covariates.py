@@ -9,8 +9,8 @@ from wsi_ipf.pathology.cohort.covariates import find_covariate_columns, parse_co
 from wsi_ipf.pathology.prediction.covariates import read_patient_values
 
 
-def read(tmp_path, cells, heading="x"):
-    cases = [f"p{number}" for number in range(len(cells))]
+def read_column(tmp_path, cells, heading="x"):
+    cases = [f"p{index}" for index in range(len(cells))]
     table = write_table(tmp_path / "t.csv", zip(cases, cells, strict=True), ("case", heading))
     (covariate,) = parse_covariates(find_covariate_columns(["x"], [table]), cases)
     return [covariate.values.get(case) for case in cases], covariate.unit
@@ -42,12 +42,16 @@ def read(tmp_path, cells, heading="x"):
     ],
 )
 def test_cells_are_read_as_they_are_meant(tmp_path, cells, values, unit):
-    assert read(tmp_path, cells) == (values, unit)
+    parsed_values, parsed_unit = read_column(tmp_path, cells)
+    assert parsed_values == values
+    assert parsed_unit == unit
 
 
 @pytest.mark.parametrize(("heading", "unit"), [("X", ""), ("X (L)", "L"), ("x [ml]", "ml"), ("X_%pred", "%")])
 def test_a_heading_may_name_its_unit(tmp_path, heading, unit):
-    assert read(tmp_path, ["2"], heading) == ([2], unit)
+    values, parsed_unit = read_column(tmp_path, ["2"], heading)
+    assert values == [2]
+    assert parsed_unit == unit
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_heading_may_name_its_unit(tmp_path, heading, unit):
 )
 def test_what_could_be_misread_is_refused(tmp_path, cells, cause):
     with pytest.raises(wsi_ipf.InputError, match=cause):
-        read(tmp_path, cells)
+        read_column(tmp_path, cells)
 
 
 def test_a_cases_rows_may_leave_a_value_out_but_not_differ(tmp_path):
@@ -87,9 +91,9 @@ def test_a_name_that_fits_two_columns_is_refused(tmp_path, headings):
 
 
 def test_a_lone_minus_is_a_result_to_a_model_that_learned_from_signs():
-    coding = CovariateEncoder(name="ana", numeric=False, shares={"+": 0.5, "-": 0.5})
+    encoder = CovariateEncoder(name="ana", numeric=False, shares={"+": 0.5, "-": 0.5})
     clinical = ClinicalModel(
-        regression=CovariateRegression(codings=[coding], weights=[[0, 0], [1, -1]], intercepts=[0, 0])
+        regression=CovariateRegression(codings=[encoder], weights=[[0, 0], [1, -1]], intercepts=[0, 0])
     )
     (covariate,) = read_patient_values(clinical, {"ana": "-"})
     assert list(covariate.values.values()) == ["-"]
@@ -99,7 +103,8 @@ def test_the_volume_of_truncated_lungs_is_missing_and_their_density_is_not(tmp_p
     rows = [("a", 5200, -850, "no"), ("b", 1989, -830, "yes")]
     table = write_table(tmp_path / "density.csv", rows, ("case", "lung_ml", "mean_hu", "truncated"))
     volume, density = parse_covariates(find_covariate_columns(["lung_ml", "mean_hu"], [table]), ["a", "b"])
-    assert (volume.values, density.values) == ({"a": 5200}, {"a": -850, "b": -830})
+    assert volume.values == {"a": 5200}
+    assert density.values == {"a": -850, "b": -830}
 
 
 @pytest.mark.parametrize(
@@ -107,13 +112,15 @@ def test_the_volume_of_truncated_lungs_is_missing_and_their_density_is_not(tmp_p
     ["[Not Available]", "[Not Evaluated]", "[Unknown]", "not reported", "(missing)", "NOT_APPLICABLE", "'--", "k.A."],
 )
 def test_a_word_for_a_missing_value_leaves_a_column_numeric_however_common_it_is(tmp_path, word):
-    assert read(tmp_path, ["20", word, word, word, "40"])[0] == [20, None, None, None, 40]
+    assert read_column(tmp_path, ["20", word, word, word, "40"])[0] == [20, None, None, None, 40]
 
 
 def test_another_common_word_among_measurements_is_refused(tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="'never', in a column of numbers"):
-        read(tmp_path, ["20", "never", "never", "never", "40"])
+        read_column(tmp_path, ["20", "never", "never", "never", "40"])
 
 
 def test_a_unit_may_stand_in_full_width_brackets(tmp_path):
-    assert read(tmp_path, ["61"], "X\uff08years\uff09") == ([61], "years")
+    values, unit = read_column(tmp_path, ["61"], "X\uff08years\uff09")
+    assert values == [61]
+    assert unit == "years"

@@ -14,7 +14,11 @@ from wsi_ipf.core.tables import read_table, write_csv
 from wsi_ipf.pathology.cohort.table import read_cohort
 
 CLEAN = "case,label,path,mpp\n007,IPF,s/a.svs,0.25\nRenée,IPF,s/é.svs,\nNA,NSIP,s/c.svs,0.5\n"
+
+
 EXPECTED = [("007", "IPF", "a.svs", 0.25), ("Renée", "IPF", "é.svs", None), ("NA", "NSIP", "c.svs", 0.5)]
+
+
 SAVED = {
     "clean": CLEAN,
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace("0.", "0,"),
@@ -36,7 +40,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def summary(path):
+def read_summary(path):
     rows, problems = read_cohort(path)
     assert problems == []
     return [(row.case, row.label, row.path.name, row.mpp) for row in rows]
@@ -45,7 +49,7 @@ def summary(path):
 @pytest.mark.parametrize("way", SAVED)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(way, folder):
     (folder / "cohort.csv").write_bytes(SAVED[way].encode())
-    assert summary(folder / "cohort.csv") == EXPECTED
+    assert read_summary(folder / "cohort.csv") == EXPECTED
 
 
 def test_a_workbook_reads_as_excel_shows_it(folder):
@@ -56,7 +60,7 @@ def test_a_workbook_reads_as_excel_shows_it(folder):
         sheet.append(row)
     sheet["A4"].number_format = "000"
     book.save(folder / "cohort.xlsx")
-    assert summary(folder / "cohort.xlsx") == EXPECTED[:1]
+    assert read_summary(folder / "cohort.xlsx") == EXPECTED[:1]
 
 
 @pytest.mark.parametrize(
@@ -133,5 +137,6 @@ def test_labels_sites_and_folds_take_one_spelling(folder):
         ("non-IPF?", "York", "2"),
     ]
     rows = [(case, "s/a.svs", *rest) for case, rest in zip(("1-12", "11-2", "3", "4"), cells, strict=True)]
-    read, problems = read_cohort(write_table(folder / "cohort.csv", rows, ("case", "path", "label", "site", "fold")))
-    assert ([(row.label, row.site, row.fold) for row in read], problems) == ([cells[0]] * 3 + [cells[3]], [])
+    unified, problems = read_cohort(write_table(folder / "cohort.csv", rows, ("case", "path", "label", "site", "fold")))
+    assert [(row.label, row.site, row.fold) for row in unified] == [cells[0]] * 3 + [cells[3]]
+    assert problems == []

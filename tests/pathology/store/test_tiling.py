@@ -1,4 +1,4 @@
-"""From slides to a store."""
+"""Tiling, from slides to a store."""
 
 import json
 import shutil
@@ -15,18 +15,17 @@ from sample_slides import write_czi, write_scn
 import wsi_ipf
 from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.slides.tiler import PatchGrid
-from wsi_ipf.pathology.store import writer
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.folders import LOCK_FILE, hold_lock
 
 TISSUE_CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}
 
 
-def cells(store):
+def read_cells(store):
     return {(int(row["x"]), int(row["y"])) for row in read_rows(store / "patches.csv")}
 
 
-def rectangle(path, left, top, right, bottom):
+def write_rectangle(path, left, top, right, bottom):
     ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
     path.write_text(
         json.dumps({"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": {}})
@@ -38,16 +37,16 @@ def rectangle(path, left, top, right, bottom):
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 12), st.integers(1, 12))
 def test_shares_match_a_count_of_pixels(width, height, size, stride):
     mask = np.random.default_rng(width).random((height, width)) < 0.4
-    places = [
+    corners = [
         (x, y)
         for y in range(0, height, stride)
         for x in range(0, width, stride)
         if x + size <= width and y + size <= height
     ]
     grid = PatchGrid.from_size(width, height, size, stride)
-    assert list(zip(grid.x, grid.y, strict=True)) == places
+    assert list(zip(grid.x, grid.y, strict=True)) == corners
     np.testing.assert_allclose(
-        grid.mask_fractions(mask, 1), [mask[y : y + size, x : x + size].mean() for x, y in places]
+        grid.mask_fractions(mask, 1), [mask[y : y + size, x : x + size].mean() for x, y in corners]
     )
 
 
@@ -57,27 +56,36 @@ def test_tile_writes_the_documented_store(tmp_path, run):
     rows = read_rows(tmp_path / "store/patches.csv")
     assert list(rows[0])[:7] == ["case", "label", "slide", "x", "y", "size", "tissue"]
     assert {(row["case"], row["label"], row["slide"], row["size"]) for row in rows} == {("a", "", "a", "64")}
-    assert cells(tmp_path / "store") == TISSUE_CELLS
+    assert read_cells(tmp_path / "store") == TISSUE_CELLS
     assert wsi_ipf.Store.open(tmp_path / "store").view().load().shape == (12, 256, 256, 3)
+
+
+def test_the_result_of_tiling_prints_a_summary(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.svs").write_text("not a slide")
+    tiled = wsi_ipf.tile([write_small_slide(tmp_path / "a.svs"), "broken.svs"], "store", size=16)
+    assert repr(tiled) == "Tiled(Store('store', 1 case, 12 patches of 16 px), 1 failure, 0 empty slides)"
 
 
 @pytest.mark.parametrize(("extra", "kept"), [(16, False), (40, True)])
 def test_a_patch_needs_a_tenth_of_tissue(extra, kept, tmp_path):
     write_svs(tmp_path / "a.svs", tissue_on_glass(1024, 768, (256, 256, 256 + extra, 256)), 1.925)
     wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store")
-    assert cells(tmp_path / "store") == {(256, 256), *([(512, 256)] if kept else [])}
+    assert read_cells(tmp_path / "store") == {(256, 256), *([(512, 256)] if kept else [])}
 
 
 def test_an_empty_or_tiny_slide_gives_no_patches(tmp_path, run):
     write_svs(tmp_path / "glass.svs", np.full((400, 400, 3), 240, np.uint8), 7.7)
     write_svs(tmp_path / "tiny.svs", stain_texture(400, 400), 0.25)
     status, text = run("tile", tmp_path, "-o", tmp_path / "store")
-    assert (status, text.count("gave no patches"), cells(tmp_path / "store")) == (1, 2, set()), text
+    assert status == 1, text
+    assert text.count("gave no patches") == 2, text
+    assert read_cells(tmp_path / "store") == set(), text
 
 
 def test_overlap_halves_the_stride(tmp_path):
     wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store", overlap=0.5, min_tissue=0.8, size=16)
-    assert cells(tmp_path / "store") == {(x, y) for x in range(64, 257, 32) for y in range(64, 193, 32)}
+    assert read_cells(tmp_path / "store") == {(x, y) for x in range(64, 257, 32) for y in range(64, 193, 32)}
 
 
 def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
@@ -86,10 +94,11 @@ def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
     pixels[:, :256] = cv2.GaussianBlur(pixels[:, :256], (0, 0), 3)
     write_svs(tmp_path / "a.svs", pixels, 1.925)
     store = wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", min_focus=0.15).store
-    columns = {x // 256 for x, _ in cells(store.path)}
-    assert {1, 2, 3, 4, 5, 9} <= columns <= {1, 2, 3, 4, 5, 6, 8, 9}
+    columns = {x // 256 for x, _ in read_cells(store.path)}
+    assert {1, 2, 3, 4, 5, 9} <= columns
+    assert columns <= {1, 2, 3, 4, 5, 6, 8, 9}
     assert store.part_metadata(store.entries[0])["cells"]["out_of_focus"] == 4
-    assert len(store.view().load()) == len(cells(store.path))
+    assert len(store.view().load()) == len(read_cells(store.path))
     assert "out of focus: 4" in (store.path / "quality.html").read_text()
 
 
@@ -98,10 +107,10 @@ def test_a_patch_belongs_when_half_of_it_is_inside(right, columns, tmp_path):
     wsi_ipf.tile(
         write_small_slide(tmp_path / "a.svs"),
         tmp_path / "store",
-        roi=rectangle(tmp_path / "a.json", 0, 0, right, 330),
+        roi=write_rectangle(tmp_path / "a.json", 0, 0, right, 330),
         size=16,
     )
-    assert {x for x, _ in cells(tmp_path / "store")} == columns
+    assert {x for x, _ in read_cells(tmp_path / "store")} == columns
 
 
 def test_qupath_regions_count_from_their_scene(tmp_path):
@@ -109,9 +118,9 @@ def test_qupath_regions_count_from_their_scene(tmp_path):
     write_czi(
         tmp_path / "a.czi", {0: (-1000, 300, stain_texture(256, 256)), 1: (-360, 428, stain_texture(256, 256, 1))}, 7.7
     )
-    region = rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)
+    region = write_rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)
     wsi_ipf.tile(tmp_path / "a.czi", tmp_path / "store", roi=region, scene=1, size=16)
-    assert cells(tmp_path / "store") == {(704, 256)}
+    assert read_cells(tmp_path / "store") == {(704, 256)}
     with pytest.raises(wsi_ipf.InputError, match="scene"):
         wsi_ipf.tile(tmp_path / "a.czi", tmp_path / "other", roi=region)
 
@@ -119,13 +128,15 @@ def test_qupath_regions_count_from_their_scene(tmp_path):
 def test_qupath_counts_from_the_bounds_and_asap_from_the_glass(tmp_path):
     slide = write_scn(tmp_path / "a.scn", stain_texture(256, 256), 7.7, (1000, 500))
     corners = [(1064, 628), (1128, 628), (1128, 692), (1064, 692)]
-    points = "".join(f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>' for n, (x, y) in enumerate(corners))
+    points = "".join(f'<Coordinate Order="{index}" X="{x}" Y="{y}"/>' for index, (x, y) in enumerate(corners))
     (tmp_path / "a.xml").write_text(
         f'<ASAP_Annotations><Annotations><Annotation Type="Polygon"><Coordinates>{points}</Coordinates>'
         "</Annotation></Annotations></ASAP_Annotations>"
     )
-    for region in (tmp_path / "a.xml", rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)):
-        assert cells(wsi_ipf.tile(slide, tmp_path / region.suffix[1:], roi=region, size=16).store.path) == {(64, 128)}
+    for region in (tmp_path / "a.xml", write_rectangle(tmp_path / "a.geojson", 64, 128, 128, 192)):
+        assert read_cells(wsi_ipf.tile(slide, tmp_path / region.suffix[1:], roi=region, size=16).store.path) == {
+            (64, 128)
+        }
 
 
 def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
@@ -140,30 +151,9 @@ def test_damaged_slides_are_named_and_the_rest_finished(tmp_path, run):
     (tmp_path / "nothing.tif").touch()
     status, text = run("tile", tmp_path, "-o", tmp_path / "store")
     assert status == 1, text
-    assert all(name in text for name in ("cut.svs", "holed.svs", "cut.czi", "text.ndpi", "nothing.tif"))
+    for name in ("cut.svs", "holed.svs", "cut.czi", "text.ndpi", "nothing.tif"):
+        assert name in text
     assert {row["slide"] for row in read_rows(tmp_path / "store/patches.csv")} == {"good"}
-
-
-def test_only_new_or_changed_slides_are_tiled(tmp_path, monkeypatch):
-    first, second = write_small_slide(tmp_path / "x/a.svs"), write_small_slide(tmp_path / "y/a.svs", 1)
-    opened, open_slide = [], writer.open_slide
-    monkeypatch.setattr(writer, "open_slide", lambda path, *rest: opened.append(path) or open_slide(path, *rest))
-    wsi_ipf.tile(first, tmp_path / "store", size=16)
-    wsi_ipf.tile(second, tmp_path / "store", size=16)
-    store = wsi_ipf.tile([second, first], tmp_path / "store", size=16).store
-    assert opened == [first, second]
-    assert [(entry.name, entry.case, entry.count) for entry in store.entries] == [("a", "a", 12), ("a-2", "a-2", 12)]
-    key = store.key
-    del store  # parts stay while someone may read them
-    write_small_slide(first, 2)
-    assert wsi_ipf.tile(first, tmp_path / "store", size=16).store.key != key
-    assert len(list((tmp_path / "store/parts").iterdir())) == 2
-
-
-def test_moved_slides_are_not_added_twice(tmp_path):
-    write_small_slide(tmp_path / "x/a.svs")
-    before = wsi_ipf.tile(tmp_path / "x", tmp_path / "store", size=16).store
-    assert wsi_ipf.tile((tmp_path / "x").rename(tmp_path / "y"), tmp_path / "store", size=16).store.key == before.key
 
 
 def test_changed_settings_never_reuse_or_lose_patches(tmp_path):
@@ -190,13 +180,6 @@ def test_a_picture_beside_slides_may_be_a_label_and_is_left_out(tmp_path):
     assert [entry.name for entry in wsi_ipf.tile(tmp_path, tmp_path / "store", size=16).store.entries] == ["a"]
 
 
-def test_a_lost_chunk_is_noticed(tmp_path):
-    store = wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store", size=16).store
-    next(store.path.glob("parts/*/pixels.zarr/c/0/0/0/0")).unlink()
-    with pytest.raises(wsi_ipf.InputError, match="missing or damaged"):
-        store.view().load()
-
-
 def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
     slide = write_small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
     (tmp_path / "patches.csv").write_text("mine")
@@ -220,15 +203,6 @@ def test_users_text_stays_text(tmp_path):
     assert again.entries[0].case == "=1+1"
 
 
-def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
-    write_small_slide(tmp_path / "a.svs")
-    for change, name in ((None, "a.svs"), (shutil.move, "b.svs"), (shutil.copy, "c.svs")):
-        if change:
-            change(next(tmp_path.glob("*.svs")), tmp_path / name)
-        table = write_table(tmp_path / "t.csv", [("1", "IPF", name)])
-        assert len(wsi_ipf.tile(table, tmp_path / "store", size=16).store) == 12
-
-
 def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
     write_small_slide(tmp_path / "elsewhere/linked.svs")
     write_small_slide(tmp_path / "scans/results/beside.svs", 1)
@@ -240,7 +214,8 @@ def test_no_slide_in_a_folder_is_passed_over_in_silence(tmp_path):
     shutil.copy(tmp_path / "elsewhere/linked.svs", tmp_path / "scans/M\udcfcller.svs")
     tiled = wsi_ipf.tile(tmp_path / "scans", tmp_path / "store", size=16)
     assert [entry.name for entry in tiled.store.entries] == ["linked", "beside"]
-    assert ("Rename it" in tiled.failures[0], "olympus.vsi" in tiled.failures[1]) == (True, True)
+    assert "Rename it" in tiled.failures[0]
+    assert "olympus.vsi" in tiled.failures[1]
     with pytest.raises(wsi_ipf.InputError, match="folder of its own"):
         wsi_ipf.tile(tmp_path / "elsewhere", tmp_path / "elsewhere")
 
@@ -254,22 +229,8 @@ def test_regions_are_never_ignored_in_silence(tmp_path, run):
     status, printed = run(*arguments)
     assert status == 2, printed
     status, text = run(*arguments, "--roi", tmp_path / "r.geojson")
-    assert (status, "no region file has the class Vesel" in text) == (2, True), text
+    assert status == 2, text
+    assert "no region file has the class Vesel" in text, text
     wsi_ipf.tile(slide, tmp_path / "store", roi=tmp_path / "r.geojson")
     with pytest.raises(wsi_ipf.InputError, match="inside regions"):
         wsi_ipf.tile(slide, tmp_path / "store")
-
-
-def test_a_slide_past_the_size_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("wsi_ipf.pathology.cohort.sources.MAX_SLIDE_SIDE_PX", 399)
-    with pytest.raises(wsi_ipf.InputError, match="limit of 399 pixels"):
-        wsi_ipf.tile(write_small_slide(tmp_path / "a.svs"), tmp_path / "store")
-
-
-def test_a_store_keeps_its_key_when_a_new_version_cuts_the_same_patches(tmp_path, monkeypatch):
-    slide = write_small_slide(tmp_path / "a.svs")
-    before = wsi_ipf.tile(slide, tmp_path / "store").store
-    monkeypatch.setattr(writer, "SLIDE_PART_VERSION", writer.SLIDE_PART_VERSION + 1)
-    after = wsi_ipf.tile(slide, tmp_path / "store").store
-    assert after.entries[0].part != before.entries[0].part
-    assert after.key == before.key

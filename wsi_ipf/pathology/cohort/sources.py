@@ -1,4 +1,4 @@
-"""Validate each source image before tiling, and identify it by digests and fingerprints."""
+"""The checks of each source image before tiling, and the digests and fingerprints that identify it."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ import shapely
 
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import digest, sampled_file_digest
-from wsi_ipf.core.errors import Message, Problem, SlideError, TileOption, as_problem
+from wsi_ipf.core.errors import Message, Problem, SlideError, Text, TileOption, as_problem
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.threads import ThreadPool
@@ -29,28 +29,31 @@ from wsi_ipf.workflow.near_duplicates.fingerprints import (
     slide_fingerprint,
 )
 
-MIN_CELL_PX, MAX_SLIDE_SIDE_PX = 4, 2_000_000
+MIN_CELL_PX = 4
+MAX_SLIDE_SIDE_PX = 2_000_000
 MAX_READY_MADE_PX = 2560  # a little over the paper's patches; a larger picture is taken for a slide
-SQUARE_WITHIN = 1.1
+MAX_ASPECT_RATIO = 1.1  # the most that counts as square
 
 FINGERPRINT_OVERVIEW_PX = 2048  # along the longer side
 
 
 @dataclass(frozen=True)
 class InspectedImage:
+    """An image that can be tiled, with what it will be cut by."""
+
     row: CohortRow
     digests: tuple[str, ...]  # one for the file, or for each scene that is used
-    modified: int
-    mpp: float | None = None
-    recorded_mpp: float | None = None
-    cell_px: int = 0
+    modified: int  # the file's modification time, in nanoseconds
+    mpp: float | None = None  # the pixel size that is used
+    recorded_mpp: float | None = None  # the pixel size that the file records
+    cell_px: int = 0  # a patch's width at full resolution; 0 for a ready-made patch
     regions: shapely.Geometry | None = None
     squeezed: bool = False  # a ready-made patch that is not square
     exported_um: float | None = None  # the width that a ready-made patch's export records
 
 
 class ImageFailure(NamedTuple):
-    """Of a single image."""
+    """An image that cannot be used, and why."""
 
     row: CohortRow
     problem: Problem
@@ -58,11 +61,14 @@ class ImageFailure(NamedTuple):
 
 
 def failure_problems(failed: Sequence[ImageFailure]) -> list[Problem]:
+    """Return the distinct problems of these failures, in order."""
     return list(dict.fromkeys(failure.problem for failure in failed))
 
 
 @dataclass
 class Inspection:
+    """The result of opening a command's images: those that can be tiled, and those that cannot."""
+
     rows: Sequence[CohortRow] = ()  # all, whether they can be read or not
     sources: list[InspectedImage] = field(default_factory=list)
     failed: list[ImageFailure] = field(default_factory=list)
@@ -71,6 +77,7 @@ class Inspection:
 
     @property
     def problems(self) -> list[Problem]:
+        """The distinct problems of the images that cannot be read."""
         return failure_problems(self.failed)
 
     @property
@@ -82,22 +89,31 @@ class Inspection:
 def inspect_rows(
     rows: Sequence[CohortRow], settings: TileSettings, workers: ThreadPool, mpp: float | None = None
 ) -> Inspection:
-    """`mpp` is for the slides whose pixel size neither their row nor their file gives."""
+    """Open each row's file as the slide or ready-made patch that the row says it is, and check it.
+
+    This is the lower half of `inspect_images`, which commands call, and which first settles what each row is.
+
+    Args:
+        rows: The images.
+        settings: How they are to be cut.
+        workers: Threads to read with.
+        mpp: The pixel size of slides for which neither their row nor their file gives one.
+    """
     inspection = Inspection(rows)
     for row in rows:
         try:
-            if (shown := str(row.path.resolve()).encode(errors="replace").decode()) != str(row.path.resolve()):
-                raise SlideError(Problem(shown, "its name is not valid UTF-8.", "Rename it."))
+            _require_utf8_name(row.path)
             with translate_read_errors(row.path):
                 modified = row.path.stat().st_mtime_ns
-                plain = InspectedImage(row, (sampled_file_digest(row.path),), modified)
+                source = InspectedImage(row, (sampled_file_digest(row.path),), modified)
             if row.ready_made:
-                inspection.sources.append(_inspect_patch(plain))
+                inspection.sources.append(_inspect_patch(source))
             else:
-                inspection.sources.append(_inspect_slide(plain, settings, workers, inspection, mpp))
+                inspection.sources.append(_inspect_slide(source, settings, workers, inspection, mpp))
         except SlideError as error:
             inspection.failed.append(ImageFailure(row, as_problem(error)))
-    if squeezed := [source.row.path for source in inspection.sources if source.squeezed]:
+    squeezed = [source.row.path for source in inspection.sources if source.squeezed]
+    if squeezed:
         inspection.notices.append(
             f"Squeezing {pluralise(len(squeezed), 'picture')} to a square patch each, such as {squeezed[0]}. "
             "To cut them as slides, give their pixel size with --mpp."
@@ -105,9 +121,17 @@ def inspect_rows(
     return inspection
 
 
-def _inspect_patch(plain: InspectedImage) -> InspectedImage:
-    path = plain.row.path
-    if plain.row.roi:
+def _require_utf8_name(path: Path) -> None:
+    name = str(path.resolve())
+    printable = name.encode(errors="replace").decode()
+    if printable != name:
+        raise SlideError(Problem(printable, "its name is not valid UTF-8.", "Rename it."))
+
+
+def _inspect_patch(source: InspectedImage) -> InspectedImage:
+    """Check that a picture can be used whole, and note whether it will be squeezed to a square."""
+    path = source.row.path
+    if source.row.roi:
         raise SlideError(
             Problem(
                 path,
@@ -131,60 +155,64 @@ def _inspect_patch(plain: InspectedImage) -> InspectedImage:
                 kind="large picture without pixel size",
             )
         )
-    return replace(plain, squeezed=long > SQUARE_WITHIN * short)
+    return replace(source, squeezed=long > MAX_ASPECT_RATIO * short)
 
 
 def _inspect_slide(
-    plain: InspectedImage,
+    source: InspectedImage,
     settings: TileSettings,
     workers: ThreadPool,
     inspection: Inspection,
     default_mpp: float | None,
 ) -> InspectedImage:
-    row = plain.row
+    """Check a slide, and add its scale, content digests and regions. Its notices and classes go to `inspection`."""
+    row = source.row
     with open_slide(row.path, row.scene, settings.czi_colour) as slide:
-        if slide.unusable_reason:
-            raise SlideError(as_problem(slide.unusable_reason).at(row.path).followed_by("."))
+        require_usable(slide, row.path)
         if max(slide.width, slide.height) > MAX_SLIDE_SIDE_PX:
-            raise SlideError(
-                Problem(row.path, f"is over the limit of {MAX_SLIDE_SIDE_PX:,} pixels a side.", "Check the file.")
-            )
+            cause = f"is over the limit of {MAX_SLIDE_SIDE_PX:,} pixels a side."
+            raise SlideError(Problem(row.path, cause, "Check the file."))
         mpp = row.mpp or slide.mpp or default_mpp
-        cell_px = settings.patch_px or (round(settings.patch_um / mpp) if mpp else None)
-        if cell_px is None:
-            require_brightfield(slide, workers)  # so as not to send the user after a pixel size in vain
-            raise SlideError(
-                Problem(
-                    row.path,
-                    "its pixel size is missing, zero or absurd.",
-                    ("Give microns per pixel with ", TileOption("mpp"), ", or in the table's `mpp` column."),
-                )
-            )
-        if cell_px < MIN_CELL_PX:
-            raise SlideError(
-                Problem(
-                    row.path,
-                    f"at {mpp} µm per pixel, a patch would be {cell_px} px.",
-                    ("Raise ", TileOption("patch_um"), "."),
-                    kind="patch too small",
-                )
-            )
-        if row.path.suffix.lower() in IMAGE_SUFFIXES and min(slide.width, slide.height) < cell_px:
-            raise SlideError(
-                Problem(
-                    row.path,
-                    f"at {mpp} µm per pixel it is narrower than one patch of {cell_px} px.",
-                    ("If it is a ready-made patch, give it no ", TileOption("mpp"), " and no `mpp`."),
-                    kind="picture narrower than a patch",
-                )
-            )
-        digests = content_digests(slide, plain.digests[0])
-        regions = _regions(slide, row.roi, settings, inspection) if row.roi else None
-        return InspectedImage(row, digests, plain.modified, mpp, slide.mpp, cell_px, regions)
+        cell_px = _compute_cell_px(slide, row.path, mpp, settings, workers)
+        digests = content_digests(slide, source.digests[0])
+        regions = _read_regions(slide, row.roi, settings, inspection) if row.roi else None
+        return replace(source, digests=digests, mpp=mpp, recorded_mpp=slide.mpp, cell_px=cell_px, regions=regions)
 
 
-def content_digests(slide: Slide, of_file: str) -> tuple[str, ...]:
-    identity = digest(slide.identity) if slide.identity else of_file
+def require_usable(slide: Slide, path: Path) -> None:
+    """Raise `SlideError` if the slide's reader found that it cannot be used."""
+    if slide.unusable_reason:
+        raise SlideError(as_problem(slide.unusable_reason).at(path).followed_by("."))
+
+
+def _compute_cell_px(slide: Slide, path: Path, mpp: float | None, settings: TileSettings, workers: ThreadPool) -> int:
+    """Return a patch's width at full resolution. Raises `SlideError` if it is unknown or does not suit the image."""
+    remedy: Text
+    if settings.patch_px:
+        cell_px = settings.patch_px
+    elif mpp:
+        cell_px = round(settings.patch_um / mpp)
+    else:
+        require_brightfield(slide, workers)  # so as not to send the user after a pixel size in vain
+        remedy = ("Give microns per pixel with ", TileOption("mpp"), ", or in the table's `mpp` column.")
+        raise SlideError(Problem(path, "its pixel size is missing, zero or absurd.", remedy))
+    if cell_px < MIN_CELL_PX:
+        cause = f"at {mpp} µm per pixel, a patch would be {cell_px} px."
+        remedy = ("Raise ", TileOption("patch_um"), ".")
+        raise SlideError(Problem(path, cause, remedy, kind="patch too small"))
+    if path.suffix.lower() in IMAGE_SUFFIXES and min(slide.width, slide.height) < cell_px:
+        cause = f"at {mpp} µm per pixel it is narrower than one patch of {cell_px} px."
+        remedy = ("If it is a ready-made patch, give it no ", TileOption("mpp"), " and no `mpp`.")
+        raise SlideError(Problem(path, cause, remedy, kind="picture narrower than a patch"))
+    return cell_px
+
+
+def content_digests(slide: Slide, file_digest: str) -> tuple[str, ...]:
+    """Return a digest for each selected scene, or one for a slide without scenes.
+
+    They follow from the slide's own identity if its format has one, and otherwise from `file_digest`.
+    """
+    identity = digest(slide.identity) if slide.identity else file_digest
     if slide.has_separate_scenes:  # version 0.1 read the largest image alone, and its models know it by the file
         largest = largest_scene(slide)
         return tuple(identity if scene == largest else digest(identity, scene) for scene in slide.selected_scenes)
@@ -192,11 +220,14 @@ def content_digests(slide: Slide, of_file: str) -> tuple[str, ...]:
 
 
 def largest_scene(slide: Slide) -> int:
+    """Return the number of the scene with the largest area."""
     return max(slide.scenes, key=lambda scene: slide.scenes[scene].width * slide.scenes[scene].height)
 
 
 def make_annotation_frame(slide: Slide) -> AnnotationFrame:
-    def whole(box: Box) -> tuple[int, int, int, int]:
+    """Return the geometry by which a region file's coordinates are placed on the slide."""
+
+    def to_ints(box: Box) -> tuple[int, int, int, int]:
         return int(box.x), int(box.y), int(box.width), int(box.height)
 
     return AnnotationFrame(
@@ -204,13 +235,14 @@ def make_annotation_frame(slide: Slide) -> AnnotationFrame:
         slide.height,
         slide.mpp,
         bounds_origin=(0, 0) if slide.scenes else slide.origin,
-        scenes=tuple(whole(box) for box in slide.scenes.values()),
-        scene=None if slide.scene is None else whole(slide.scenes[slide.scene]),
+        scenes=tuple(to_ints(box) for box in slide.scenes.values()),
+        scene=None if slide.scene is None else to_ints(slide.scenes[slide.scene]),
         centre_offset_nm=slide.centre_offset_nm,
     )
 
 
-def _regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspection) -> shapely.Geometry:
+def _read_regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspection) -> shapely.Geometry:
+    """Read the regions to tile, and add their classes and any notice of open lines to `inspection`."""
     frame = replace(make_annotation_frame(slide), seen_classes=inspection.classes)
     if slide.graphics_xml and path.samefile(slide.path):
         regions = read_embedded_roi(slide.graphics_xml, str(path), frame, settings.roi_include, settings.roi_exclude)
@@ -225,31 +257,22 @@ def _regions(slide: Slide, path: Path, settings: TileSettings, inspection: Inspe
 
 
 def roi_class_problems(inspection: Inspection, settings: TileSettings, in_use: Sequence[str] = ()) -> list[Problem]:
-    """Region classes that choose nothing. Those `in_use` chose on other slides, so these need not have them."""
+    """Return the problems of region classes that select nothing. Those `in_use` on other slides need not occur here."""
     known = inspection.classes | {name.strip().casefold() for name in in_use}
     unknown = [name for name in (*settings.roi_include, *settings.roi_exclude) if name.strip().casefold() not in known]
+    include = TileOption("roi_include")
+    exclude = TileOption("roi_exclude")
     if unknown and inspection.rows and not any(row.roi for row in inspection.rows):
-        return [
-            Problem(
-                None,
-                (
-                    "it has no regions for ",
-                    TileOption("roi_include"),
-                    " or ",
-                    TileOption("roi_exclude"),
-                    " to choose from",
-                ),
-                ("give a `roi` column", TileOption("roi", conjunction=" or ")),
-            )
-        ]
+        cause = ("it has no regions for ", include, " or ", exclude, " to choose from")
+        return [Problem(None, cause, ("give a `roi` column", TileOption("roi", conjunction=" or ")))]
     if not inspection.classes:  # no region file could be read, and each is named as a failure
         return []
-    found = join_names(sorted(inspection.classes))
+    classes = join_names(sorted(inspection.classes))
     return [
         Problem(
             name,
-            f"no region file has the class {name} (the classes are {found})",
-            ("check ", TileOption("roi_include"), " and ", TileOption("roi_exclude")),
+            f"no region file has the class {name} (the classes are {classes})",
+            ("check ", include, " and ", exclude),
             kind="unknown region class",
             inline=True,
         )
@@ -258,7 +281,7 @@ def roi_class_problems(inspection: Inspection, settings: TileSettings, in_use: S
 
 
 def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[Problem]:
-    """One image under two cases, by content and whatever its name; or one file listed twice."""
+    """Return a problem for each image that is under two cases, by any name, or file listed twice."""
     by_content = defaultdict(list)
     for source in sources:
         for content in source.digests:
@@ -294,18 +317,32 @@ def duplicate_image_problems(sources: Sequence[InspectedImage]) -> list[Problem]
     return list(dict.fromkeys(problems))
 
 
+def read_fingerprint_overview(slide: Slide, workers: ThreadPool) -> tuple[Pixels, float]:
+    """Read an overview for `slide_fingerprints`, and return it with its downsample."""
+    downsample = max(1, max(slide.width, slide.height) / FINGERPRINT_OVERVIEW_PX)
+    return SlideCanvas(slide, downsample).overview(downsample, workers)
+
+
 def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> list[str | None]:
-    """Of all its tissue, and of each large piece that this shows too coarsely."""
+    """Return the fingerprint of a slide's overview, and of each large piece of tissue that this shows too coarsely.
+
+    Args:
+        slide: The slide, from which such pieces are read at a higher resolution.
+        overview: The whole slide as a small RGB image.
+        downsample: The number of full-resolution pixels across one of the overview's.
+    """
     pieces = []
-    for image in slide.image_bounds:
-        left, top = math.ceil(image.x / downsample), math.ceil(image.y / downsample)
-        right, bottom = int((image.x + image.width) / downsample), int((image.y + image.height) / downsample)
-        if (part := overview[top:bottom, left:right]).size:
-            pieces += [
-                piece.transformed(left * downsample, top * downsample, downsample) for piece in find_tissue_pieces(part)
-            ]
-    close_ups = (_read_tissue_piece(slide, piece) for piece in select_pieces_to_fingerprint(pieces, downsample))
-    return [slide_fingerprint(overview), *map(slide_fingerprint, close_ups)]
+    for bounds in slide.image_bounds:
+        left = math.ceil(bounds.x / downsample)
+        top = math.ceil(bounds.y / downsample)
+        right = int((bounds.x + bounds.width) / downsample)
+        bottom = int((bounds.y + bounds.height) / downsample)
+        crop = overview[top:bottom, left:right]
+        if crop.size:
+            for piece in find_tissue_pieces(crop):
+                pieces.append(piece.transformed(left * downsample, top * downsample, downsample))
+    piece_pixels = (_read_tissue_piece(slide, piece) for piece in select_pieces_to_fingerprint(pieces, downsample))
+    return [slide_fingerprint(overview), *map(slide_fingerprint, piece_pixels)]
 
 
 def _read_tissue_piece(slide: Slide, piece: TissuePiece) -> Pixels:

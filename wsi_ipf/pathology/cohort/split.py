@@ -1,4 +1,4 @@
-"""Split a cohort table by case into training and test tables, refusing images that two cases share."""
+"""`cohort split`: training and test tables that share no case, and no copy of an image."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from wsi_ipf.core.digests import pixel_digest, sampled_file_digest
-from wsi_ipf.core.errors import InputError, Problem, SlideError, as_problem, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem, SlideError, raise_if_problems
 from wsi_ipf.core.progress import SILENT, LoggingReporter, Reporter, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.pathology.cohort.sources import (
-    FINGERPRINT_OVERVIEW_PX,
     MAX_READY_MADE_PX,
     content_digests,
+    read_fingerprint_overview,
+    require_usable,
     slide_fingerprints,
 )
 from wsi_ipf.pathology.cohort.table import CohortRow, read_cohort, require_new_files, write_cohort
 from wsi_ipf.pathology.slides.base import translate_read_errors
-from wsi_ipf.pathology.slides.canvas import SlideCanvas
 from wsi_ipf.pathology.slides.formats import IMAGE_SUFFIXES, open_slide
 from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.workflow.lineage import Lineage
@@ -39,18 +39,30 @@ def split_cohort(
 ) -> tuple[Path, Path]:
     """Write train.csv and test.csv, holding out a share of each label's cases.
 
-    Raises `LeakError` if two cases hold copies of an image.
+    Args:
+        cohort: The cohort table.
+        output: The folder for the two tables. It must not hold them yet.
+        test_share: The share of each label's cases to hold out. A label with two or more has a case on each side.
+        seed: Decides which cases are held out.
+        different_patients: Your word that cases whose images are near copies are different patients. Exact copies are
+            still refused.
+        reporter: Receives progress and notices. By default nothing is printed.
+
+    Returns:
+        The paths of train.csv and test.csv.
+
+    Raises:
+        InputError: The table is bad, no label has two cases, or an output exists.
+        LeakError: Two cases hold copies of an image.
     """
-    train, test = Path(output, "train.csv"), Path(output, "test.csv")
+    train = Path(output, "train.csv")
+    test = Path(output, "test.csv")
     require_new_files(train, test)
     if not 0 < test_share < 1:
         raise InputError("--test-share must be between 0 and 1.")
     rows, problems = read_cohort(Path(cohort))
-    raise_if_problems(problems + _repeated_files(rows), cohort)
-    random, held_out = np.random.default_rng(seed), set[str]()
-    for label in sorted({row.label for row in rows}):
-        cases = sorted({row.case for row in rows if row.label == label})
-        held_out.update(random.permutation(cases)[: min(len(cases) - 1, max(1, round(test_share * len(cases))))])
+    raise_if_problems(problems + _repeated_file_problems(rows), cohort)
+    held_out = _draw_test_cases(rows, test_share, seed)
     if not held_out:
         raise InputError(f"{cohort}: no label has two cases, so none can be held out. Add cases.")
     require_distinct_patients(_read_lineages(rows, reporter), different_patients, purpose="Splitting")
@@ -63,59 +75,77 @@ def split_cohort(
     return train, test
 
 
-def _repeated_files(rows: Sequence[CohortRow]) -> list[Problem]:
+def _draw_test_cases(rows: Sequence[CohortRow], test_share: float, seed: int) -> set[str]:
+    """Draw a share of each label's cases: at least one, but never all."""
+    rng = np.random.default_rng(seed)
+    held_out: set[str] = set()
+    for label in sorted({row.label for row in rows}):
+        cases = sorted({row.case for row in rows if row.label == label})
+        count = max(1, round(test_share * len(cases)))
+        count = min(count, len(cases) - 1)
+        held_out.update(rng.permutation(cases)[:count])
+    return held_out
+
+
+def _repeated_file_problems(rows: Sequence[CohortRow]) -> list[Problem]:
+    """Return a problem for each file and scene that is listed under two cases."""
     cases = defaultdict(set)
     for row in rows:
         cases[row.path.resolve(), row.scene].add(row.case)
     return [
         Problem(
             path,
-            f"{path} is under cases {' and '.join(sorted(found))}",
+            f"{path} is under cases {' and '.join(sorted(file_cases))}",
             "keep it under one",
             kind="file under two cases",
             inline=True,
         )
-        for (path, _), found in cases.items()
-        if len(found) > 1
+        for (path, _), file_cases in cases.items()
+        if len(file_cases) > 1
     ]
 
 
 def _read_lineages(rows: Sequence[CohortRow], reporter: Reporter) -> list[tuple[str, Lineage]]:
-    """Each row's case and lineage. An image that cannot be read is known by its bytes alone."""
-    as_slides, has_patches = _compared_as_slides(rows), any(row.ready_made for row in rows)
+    """Return (case, lineage) pairs for the leak guard. An unreadable image is known by its bytes alone."""
+    as_slides = _select_rows_as_slides(rows)
+    has_patches = any(row.ready_made for row in rows)
     lineages: list[tuple[str, Lineage]] = []
-    with ThreadPool() as workers, reporter.track(f"Comparing {pluralise(len(rows), 'image')}") as update:
+    with ThreadPool() as workers, reporter.track(f"Comparing {pluralise(len(rows), 'image')}") as progress:
         for row in rows:
-            update(len(lineages), len(rows))
+            progress(len(lineages), len(rows))
             with translate_read_errors(row.path):
-                of_file = sampled_file_digest(row.path)
+                file_digest = sampled_file_digest(row.path)
             try:
-                lineages.append((row.case, _lineage(row, of_file, row in as_slides, has_patches, workers)))
+                lineage = _read_lineage(row, file_digest, workers, as_slide=row in as_slides, among_patches=has_patches)
             except SlideError as error:
                 reporter.say(f"{error} Near copies of it cannot be found.")
-                lineages.append((row.case, Lineage(sources=frozenset({of_file}))))
+                lineage = Lineage(sources=frozenset({file_digest}))
+            lineages.append((row.case, lineage))
     return lineages
 
 
-def _compared_as_slides(rows: Sequence[CohortRow]) -> set[CohortRow]:
-    """Beside slides, a picture without a pixel size may show one of them. It is then among the largest."""
+def _select_rows_as_slides(rows: Sequence[CohortRow]) -> set[CohortRow]:
+    """Return the slides and, beside them, the largest pictures without a pixel size, which may show one."""
     slides = {row for row in rows if not row.ready_made}
     pictures = sorted((row for row in rows if row.ready_made), key=lambda row: row.path.stat().st_size)
     return slides.union(pictures[-MAX_IMAGES_AS_SLIDES:]) if slides else set()
 
 
-def _lineage(row: CohortRow, of_file: str, as_slide: bool, among_patches: bool, workers: ThreadPool) -> Lineage:
+def _read_lineage(
+    row: CohortRow, file_digest: str, workers: ThreadPool, *, as_slide: bool, among_patches: bool
+) -> Lineage:
+    """Return an image's digests and fingerprints without tiling it. A small one may count as a slide and a patch."""
     with open_slide(row.path, row.scene) as slide:
-        if slide.unusable_reason:
-            raise SlideError(as_problem(slide.unusable_reason).at(row.path).followed_by("."))
-        side, sources = max(slide.width, slide.height), set(content_digests(slide, of_file))
+        require_usable(slide, row.path)
+        sources = set(content_digests(slide, file_digest))
         if row.ready_made or row.path.suffix.lower() in IMAGE_SUFFIXES:
-            overview, downsample = read_image(row.path)[0], 1.0
+            overview, _ = read_image(row.path)
+            downsample = 1.0
             sources.add(pixel_digest(overview))
         else:
-            wanted = max(1, side / FINGERPRINT_OVERVIEW_PX)
-            overview, downsample = SlideCanvas(slide, wanted).overview(wanted, workers)
-        is_small, fingerprints = side <= MAX_READY_MADE_PX, []
+            overview, downsample = read_fingerprint_overview(slide, workers)
+        is_small = max(slide.width, slide.height) <= MAX_READY_MADE_PX
+        fingerprints = []
         if as_slide or not is_small:
             fingerprints += slide_fingerprints(slide, overview, downsample)
         if row.ready_made or (among_patches and is_small):

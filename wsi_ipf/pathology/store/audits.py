@@ -1,4 +1,7 @@
-"""The record of an audit, as it is kept in a store's parts and travels with its exports."""
+"""The record of an audit, as it is kept in a store's parts and travels with its exports.
+
+An audit is a file in each part that it covered, so it follows them into a merged store and vouches for no later patch.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +31,8 @@ STANDING_RANK = {"failed": 0, "likeness only": 1, "passed": 2}
 
 
 class DistanceRecord(Record):
+    """The distances between two sets of patches in feature space, with precision and recall."""
+
     kernel_distance: float
     frechet_distance: float
     precision: float
@@ -35,12 +40,14 @@ class DistanceRecord(Record):
 
 
 class SimilaritySummary(Record):
+    """The median and the maximum of patches' similarities to their nearest training patch."""
+
     median: float
     highest: float
 
 
 class CopySearchMetrics(Record):
-    """How near synthetic patches, and real ones of other cases, come to a training patch in one search for copies."""
+    """The similarity to the training patches of synthetic patches, and of real ones of other cases."""
 
     nearest: SimilaritySummary
     nearest_unseen: SimilaritySummary
@@ -56,7 +63,7 @@ class AuditReference(Record):
 
 
 class AuditMetrics(CopySearchMetrics, DistanceRecord):
-    """Of one label, with the nearness of whole patches. They name no case and no path."""
+    """One label's audit metrics, with the search for whole copies. They name no case and no path."""
 
     real: DistanceRecord | None
     copied: float
@@ -73,7 +80,7 @@ class AuditMetrics(CopySearchMetrics, DistanceRecord):
     compared: Mapping[str, "AuditMetrics"] = {}
 
     @model_serializer(mode="wrap")
-    def _as_recorded(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _serialize_as_recorded(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out what an earlier audit did not measure, so that its digest, and its export's, stay the same."""
         values = serialize(self)
         if self.fixed_pattern is None:
@@ -82,47 +89,59 @@ class AuditMetrics(CopySearchMetrics, DistanceRecord):
 
 
 class Audit(RootModel[dict[str, AuditMetrics]]):
-    """The figures by label: what audit.json holds, and the details of an audit task's artifact."""
+    """An audit's metrics by label: what audit.json holds, and the details of an audit task's artifact."""
 
     @classmethod
     def from_artifact(cls, artifact: Artifact) -> Self:
+        """Read the audit from an audit task's artifact."""
         return artifact.details_as(cls)
 
     @property
     def labels(self) -> dict[str, AuditMetrics]:
+        """The metrics of each label."""
         return self.root
 
     @property
     def standing(self) -> AuditStanding:
-        if any(figures.failures for figures in self.labels.values()):
+        """The outcome over all labels. It is "likeness only" if none failed, but copies could not be ruled out."""
+        if any(metrics.failures for metrics in self.labels.values()):
             return "failed"
-        return "passed" if all(figures.passed for figures in self.labels.values()) else "likeness only"
+        return "passed" if all(metrics.passed for metrics in self.labels.values()) else "likeness only"
 
     @property
     def caveat(self) -> str | None:
-        return next((figures.caveat for figures in self.labels.values() if figures.caveat), None)
+        """The first caveat that a label has, if any has one."""
+        return next((metrics.caveat for metrics in self.labels.values() if metrics.caveat), None)
 
     @property
     def against(self) -> str:
-        """What it was judged against, in words."""
-        references = [figures.against for figures in self.labels.values() if figures.against]
-        patches, cases = sum(one.patches for one in references), sum(one.cases for one in references)
+        """The real patches that the set was judged against, in words."""
+        references = [metrics.against for metrics in self.labels.values() if metrics.against]
+        patches = sum(reference.patches for reference in references)
+        cases = sum(reference.cases for reference in references)
         real = f"{pluralise(patches, 'real patch')} of {pluralise(cases, 'case')}" if references else "real patches"
-        return f"{real}, at {next(iter(self.labels.values())).compared_at_px} px"
+        first_metrics = next(iter(self.labels.values()))
+        return f"{real}, at {first_metrics.compared_at_px} px"
 
     def without_comparisons(self) -> "Audit":
-        """Other sets are named by their paths, which must not travel with this one."""
-        return Audit({label: figures.model_copy(update={"compared": {}}) for label, figures in self.labels.items()})
+        """Return the audit without the compared sets, whose paths must not travel with this one."""
+        return Audit({label: metrics.model_copy(update={"compared": {}}) for label, metrics in self.labels.items()})
 
 
 def combine_audits(groups: Sequence[Sequence[Audit]]) -> list[Audit]:
-    """Every failure, and the other audits as far as each group of patches has one as strong."""
-    weakest = min((max((STANDING_RANK[audit.standing] for audit in group), default=0) for group in groups), default=0)
-    distinct = {id(audit): audit for group in groups for audit in group}.values()
-    return list({audit_digest(audit): audit for audit in distinct if STANDING_RANK[audit.standing] <= weakest}.values())
+    """Return the audits that hold for several groups of patches together, given the audits of each group.
+
+    Every failure is kept. Any other audit is kept only if every group has one at least as strong.
+    """
+    best_ranks = [max((STANDING_RANK[audit.standing] for audit in group), default=0) for group in groups]
+    weakest_rank = min(best_ranks, default=0)
+    distinct = {id(audit): audit for group in groups for audit in group}.values()  # so as to hash each only once
+    by_digest = {audit_digest(audit): audit for audit in distinct if STANDING_RANK[audit.standing] <= weakest_rank}
+    return list(by_digest.values())
 
 
 def read_audits(part: Path) -> Iterable[Audit]:
+    """Yield the audits in a part's folder, and raise `InputError` at a damaged one."""
     for path in sorted(part.glob(AUDIT_FILES)):
         try:
             yield Audit.model_validate(read_json(path))
@@ -131,8 +150,10 @@ def read_audits(part: Path) -> Iterable[Audit]:
 
 
 def write_audit_file(part: Path, audit: Audit) -> None:
+    """Write an audit into a part's folder, in a file named by its digest."""
     write_json(part / AUDIT_FILES.replace("*", audit_digest(audit)), audit.model_dump(mode="json"))
 
 
 def audit_digest(audit: Audit) -> str:
+    """Return a short digest of an audit's content."""
     return digest(audit.model_dump(mode="json"))[:12]

@@ -22,36 +22,42 @@ if TYPE_CHECKING:
 
 
 def hash_case_ids(cases: Collection[str]) -> tuple[str, ...]:
-    """Settings name cases by digest, so that a model that is handed on lists no ids."""
+    """Return the cases' digests, sorted. Settings name cases so, and a shared model therefore lists no ids."""
     return tuple(sorted(map(case_digest, cases)))
 
 
 def open_view(store: Artifact, cases: Collection[str] | None) -> View:
-    """The patches of the cases with these digests, or all."""
-    view, wanted = Store.from_artifact(store).view(), set(cases or ())
-    return view if cases is None else view.where(lambda entry: case_digest(entry.case) in wanted)
+    """Open a view of the cases with these digests (see `hash_case_ids`), or of the whole store if None."""
+    view = Store.from_artifact(store).view()
+    if cases is None:
+        return view
+    digests = set(cases)
+    return view.where(lambda entry: case_digest(entry.case) in digests)
 
 
 def case_lineages(view: View) -> list[tuple[str, Lineage]]:
-    """Refuses synthetic patches."""
+    """Return (case, lineage) pairs for the leak guard. Raises `InputError` for synthetic patches."""
     require_real_patches(view)
-    return [(case, part.lineage) for case, part in view.by_case().items()]
+    return [(case, case_view.lineage) for case, case_view in view.by_case().items()]
 
 
 def received_set_caveats(synthetic: View, real: View) -> tuple[str, ...]:
-    """Return the mark for a set whose patients the guard cannot recognise, unless they are among those of `real`."""
-    sources = {source for entry in real.entries for source in entry.sources}
-    # A slide is a patient's own image. Files of patches that came with no lineage may be another program's drawings.
+    """Return the caveat for a set whose patients the leak guard cannot recognise, unless they are those of `real`."""
+    real_sources = {source for entry in real.entries for source in entry.sources}
+    # A slide is a patient's own image. Files of patches that came with no lineage may be another program's output.
     inherited = synthetic.as_store().inherited
     for name in {entry.inherited for entry in synthetic.entries if entry.kind != "slide"}:
-        behind = inherited[name] if name else Lineage()
-        if unchecked_leak_caveats(behind) and not (behind.sources and behind.sources <= sources):
+        lineage = inherited[name] if name else Lineage()
+        comes_from_real = bool(lineage.sources) and lineage.sources <= real_sources
+        if unchecked_leak_caveats(lineage) and not comes_from_real:
             return (RECEIVED_SET,)
     return ()
 
 
 def require_real_patches(view: View) -> None:
-    if synthetic := sorted({entry.case for entry in view.entries if entry.synthetic}):
+    """Raise `InputError` if the view holds synthetic patches."""
+    synthetic = sorted({entry.case for entry in view.entries if entry.synthetic})
+    if synthetic:
         raise InputError(
             f"These cases hold synthetic patches, which are never scored as patients: {join_names(synthetic)}. "
             "Remove them; `train --pretrain` is the place for synthetic patches."
@@ -59,46 +65,59 @@ def require_real_patches(view: View) -> None:
 
 
 class CaseCoverage:
-    """Of a store's images, or of those that are `wanted`."""
+    """How many of each case's images were scored, so that no failed slide is passed over in silence.
+
+    Args:
+        store: The store that was scored.
+        wanted: Selects the entries that count. By default all do.
+    """
 
     def __init__(self, store: Store, wanted: Callable[[Entry], bool] = lambda _: True) -> None:
-        self.store, self.wanted = store, wanted
+        self.store = store
+        self.wanted = wanted
         self.left_out = [entry for entry in store.left_out if wanted(entry)]
-        self._scored = Counter(entry.case for entry in store.entries if entry.count and wanted(entry))
-        self._has_pictures = {entry.case for entry in (*store.entries, *self.left_out) if entry.kind == "patch"}
-        self._lacking = defaultdict(list)
+        self._scored_counts = Counter(entry.case for entry in store.entries if entry.count and wanted(entry))
+        self._ready_made_cases = {entry.case for entry in (*store.entries, *self.left_out) if entry.kind == "patch"}
+        self._left_out_by_case = defaultdict(list)
         for entry in self.left_out:
-            self._lacking[entry.case].append(entry)
+            self._left_out_by_case[entry.case].append(entry)
 
     @cached_property
     def unscored(self) -> dict[str, str]:
         """The label of each case that has no score at all."""
-        return {entry.case: entry.label for entry in self.left_out if not self._scored[entry.case]}
+        return {entry.case: entry.label for entry in self.left_out if not self._scored_counts[entry.case]}
 
     @property
     def reasons(self) -> list[str]:
-        """For metrics.json: unlike a run's failures, they cover what failed when a given store was tiled."""
+        """Why each image was left out. Unlike a run's failures, this covers a store that was tiled earlier."""
         return [entry.reason for entry in self.left_out]
 
     def describe_case(self, case: str) -> str:
-        """As in `1 of 2 slides scored`."""
-        if not (scored := self._scored[case]):
+        """Say how much of a case was scored, as in `1 of 2 slides scored`."""
+        scored = self._scored_counts[case]
+        if not scored:
             return NOT_SCORED
-        named = scored + len(self._lacking.get(case, ()))
-        return f"{scored} of {pluralise(named, 'image' if case in self._has_pictures else 'slide')} scored"
+        total = scored + len(self._left_out_by_case.get(case, ()))
+        noun = "image" if case in self._ready_made_cases else "slide"
+        return f"{scored} of {pluralise(total, noun)} scored"
 
     def shortfall(self, case: str) -> str:
-        """The same, but empty for a case that lacks nothing."""
-        return self.describe_case(case) if case in self._lacking else ""
+        """Say how much of a case was scored, or return "" if nothing of it was left out."""
+        return self.describe_case(case) if case in self._left_out_by_case else ""
 
     def annotate_cases(self, cases: "pd.DataFrame", **run: object) -> "pd.DataFrame":
-        """If anything was left out, a table of cases says so, and gains a row for each case without a score."""
+        """Add to a table of cases what was left out, and a row for each case without a score.
+
+        Args:
+            cases: The table, which is returned as it is if nothing was left out.
+            **run: Cells that the added rows share, by column.
+        """
         import pandas as pd
 
         if not self.left_out:
             return cases
-        known = {"call": NOT_SCORED, "patches": 0, **run}
-        rows = pd.DataFrame([{"case": case, "label": label, **known} for case, label in self.unscored.items()])
+        shared_cells = {"call": NOT_SCORED, "patches": 0, **run}
+        rows = pd.DataFrame([{"case": case, "label": label, **shared_cells} for case, label in self.unscored.items()])
         table = pd.concat([cases, rows], ignore_index=True)[cases.columns] if self.unscored else cases
-        why = [" ".join(entry.reason for entry in self._lacking.get(case, ())) for case in table["case"]]
-        return table.assign(**{SLIDES_SCORED: table["case"].map(self.describe_case), WHY_LEFT_OUT: why})
+        reasons = [" ".join(entry.reason for entry in self._left_out_by_case.get(case, ())) for case in table["case"]]
+        return table.assign(**{SLIDES_SCORED: table["case"].map(self.describe_case), WHY_LEFT_OUT: reasons})

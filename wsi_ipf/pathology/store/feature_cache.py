@@ -57,7 +57,7 @@ class FeatureCache:
 def link_cached_features(source: Path, target: Path) -> None:
     """Give one store the cached features of another. A store that cannot be written to goes without."""
     with suppress(OSError):
-        for file in _cached_files(source):
+        for file in _list_cached_files(source):
             link = target / FEATURE_CACHE_FOLDER / file.name
             if not link.exists():
                 link.parent.mkdir(exist_ok=True)
@@ -69,7 +69,7 @@ def delete_unused_features(store: Store) -> None:
 
     The files of version 0.2 do not say whose they are, and stay.
     """
-    files = _cached_files(store.path)
+    files = _list_cached_files(store.path)
     if not files:
         return
     cases = store.view().by_case() if len(store) else {}
@@ -80,17 +80,19 @@ def delete_unused_features(store: Store) -> None:
             file.unlink()
 
 
-def _cached_files(store: Path) -> list[Path]:
+def _list_cached_files(store: Path) -> list[Path]:
     return list((store / FEATURE_CACHE_FOLDER).glob("[!.]*.safetensors"))
 
 
 def _read_patches_digest(file: Path) -> str | None:
+    """Return the digest of the patches that a file was encoded from, or None if it does not say."""
     with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
         return (opened.metadata() or {}).get("patches")
     return None
 
 
 def _is_intact(file: Path) -> bool:
+    """Return whether the file can be read, and its features match the digest that it records."""
     with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
         return (opened.metadata() or {}).get("digest") == _bag_digest(opened.get_tensor(BAG_KEY))
     return False

@@ -36,7 +36,7 @@ from wsi_ipf.workflow.machines import DaskScheduler
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The options of a command that tiles, other than the settings that its store records."""
+    """The options of a command that tiles, other than the settings that its store records. See `tile`."""
 
     mpp: float | None = None
     roi: Path | str | None = None
@@ -48,27 +48,32 @@ class ReadOptions:
 def inspect_images(
     rows: Sequence[CohortRow], settings: TileSettings, mpp: float | None, workers: ThreadPool
 ) -> Inspection:
-    """Open every image. `mpp` serves those whose scale neither their table, their file nor their export gives."""
+    """Decide whether each image is a slide or a ready-made patch and at what scale, and then inspect it.
+
+    Commands call this. It leaves opening the files to `inspect_rows`, and adds what exports record of their patches'
+    width, and notices about the pixel sizes that were used.
+
+    Args:
+        rows: The images.
+        settings: How they are to be cut.
+        mpp: The pixel size of images for which neither their table, their file nor their export gives a scale.
+        workers: Threads to read with.
+    """
     if settings.patch_px:  # it is the way to cut a TIFF slide that has no pixel size
         rows = [replace(row, tiff_patch=False) for row in rows]
-    sidecars = cache(ExportSidecar.read)
-    exported_um = {row: _exported_um(row.path, sidecars) for row in rows if row.ready_made}
+    read_sidecar = cache(ExportSidecar.read)
+    exported_um = {row: _read_exported_um(row.path, read_sidecar) for row in rows if row.ready_made}
     unscaled = {row for row, width in exported_um.items() if width is None}
-    inspection = inspect_rows(
-        [replace(row, mpp=mpp) if row in unscaled else row for row in rows], settings, workers, mpp
-    )
+    rows = [replace(row, mpp=mpp) if row in unscaled else row for row in rows]
+
+    inspection = inspect_rows(rows, settings, workers, mpp)
     inspection.sources = [replace(source, exported_um=exported_um.get(source.row)) for source in inspection.sources]
     if mpp:
-        inspection.notices += _use_of_mpp(mpp, inspection.sources, len(unscaled))
-    inspection.notices += [
-        Problem(
-            source.row.path,
-            f"using the table's {source.mpp} µm per pixel; the slide records {source.recorded_mpp}.",
-            kind="pixel size overridden",
-        )
-        for source in inspection.sources
-        if source.mpp and source.recorded_mpp and not is_same_scale(source.mpp, source.recorded_mpp)
-    ]
+        inspection.notices += _mpp_notices(mpp, inspection.sources, picture_count=len(unscaled))
+    for source in inspection.sources:
+        if source.mpp and source.recorded_mpp and not is_same_scale(source.mpp, source.recorded_mpp):
+            cause = f"using the table's {source.mpp} µm per pixel; the slide records {source.recorded_mpp}."
+            inspection.notices.append(Problem(source.row.path, cause, kind="pixel size overridden"))
     return inspection
 
 
@@ -91,28 +96,36 @@ def training_image_problems(inspection: Inspection, settings: TileSettings, skip
     return problems
 
 
-def _exported_um(path: Path, sidecars: Callable[[Path], ExportSidecar]) -> float | None:
-    if not (found := find_sidecar(path)):
+def _read_exported_um(path: Path, read_sidecar: Callable[[Path], ExportSidecar]) -> float | None:
+    """Return the width in microns that a patch's export records, if it has an export and that has a width."""
+    sidecar_path = find_sidecar(path)
+    if not sidecar_path:
         return None
-    sidecar, name = sidecars(found), path.resolve().relative_to(found.parent)
+    sidecar = read_sidecar(sidecar_path)
+    name = path.resolve().relative_to(sidecar_path.parent)
     try:
-        origin = sidecar.origin(name, "") or sidecar.origin(name, pixel_digest(read_image(path)[0]))
+        origin = sidecar.origin(name, pixel_digest="")  # its name usually suffices, and spares reading it
+        if not origin:
+            pixels, _ = read_image(path)
+            origin = sidecar.origin(name, pixel_digest(pixels))
     except SlideError:
         return None  # it is named when it is inspected or cut
     return origin.patch_um if origin else None
 
 
-def _use_of_mpp(mpp: float, sources: Sequence[InspectedImage], pictures: int) -> list[str]:
+def _mpp_notices(mpp: float, sources: Sequence[InspectedImage], picture_count: int) -> list[str]:
+    """Say which pictures `--mpp` turns into slides, and which images ignore it."""
     notices = []
-    if pictures:
+    if picture_count:
         notices.append(
-            f"With --mpp, {pluralise(pictures, 'picture')} will be cut as slides at {mpp} µm per pixel. "
+            f"With --mpp, {pluralise(picture_count, 'picture')} will be cut as slides at {mpp} µm per pixel. "
             "Leave it out for ready-made patches."
         )
-    if own := [source.row.path.name for source in sources if source.mpp != mpp]:
+    ignored = [source.row.path.name for source in sources if source.mpp != mpp]
+    if ignored:
         notices.append(
-            f"--mpp {mpp} is ignored for {pluralise(len(own), 'image')} whose scale is known, such as {own[0]}. "
-            "To override what a slide records, use a table's `mpp` column."
+            f"--mpp {mpp} is ignored for {pluralise(len(ignored), 'image')} whose scale is known, "
+            f"such as {ignored[0]}. To override what a slide records, use a table's `mpp` column."
         )
     return notices
 
@@ -127,76 +140,83 @@ class FeatureSource(InspectedImage):
 
 
 def is_feature_file(path: Path) -> bool:
+    """Return whether the path has the suffix of a feature file."""
     return path.suffix.lower() == FEATURE_SUFFIX
 
 
 def feature_file_stem(text: str) -> str:
+    """Return a slide's name or a case's id as a stem that any file system takes."""
     return fit_file_name(re.sub(r'^\.|[\\/:*?"<>|\x00-\x1f]', "_", text), spare_bytes=len(FEATURE_SUFFIX))
 
 
 def qualified_feature_stem(path: Path, scene: int | None) -> str:
-    """For slides that share a name."""
+    """Return a feature file's stem with the slide's folder and scene, for slides that share a name."""
     name = feature_file_stem(f"{path.absolute().parent.name}-{path.stem}")
     return name if scene is None else feature_file_stem(f"{name}-scene-{scene}")
 
 
 class FeatureFolder:
-    """The feature files in a folder, at any depth."""
+    """The feature files in a folder, at any depth.
+
+    Args:
+        path: The folder. `InputError` is raised unless it holds a feature file.
+        cohort: All the rows, so that no slide is given another's file.
+    """
 
     def __init__(self, path: Path, cohort: Sequence[CohortRow]) -> None:
         if not path.is_dir():
             raise InputError(
                 f"{path}: is not a folder. Give --features the folder that holds the {FEATURE_SUFFIX} files."
             )
-        self.path, self.files = path, [file for file in list_input_files(path) if is_feature_file(file)]
+        self.path = path
+        self.files = [file for file in list_input_files(path) if is_feature_file(file)]
         if not self.files:
             raise InputError(f"{path}: holds no {FEATURE_SUFFIX} file. Check the path; CLAM's are in `h5_files`.")
-        self._namesakes = SlideFileMatcher(cohort)
-        self._named = defaultdict(list)
+        self._matcher = SlideFileMatcher(cohort)
+        self._by_stem = defaultdict(list)
         for file in self.files:
-            self._named[fold_case(file.stem)].append(file)
+            self._by_stem[fold_case(file.stem)].append(file)
 
     def find_file(self, row: CohortRow) -> Path:
-        """By the slide's name, with or without its suffix. A case's ready-made patches share one file."""
-        names = [
+        """Find a row's file by the slide's name, with or without its suffix. A case's ready-made patches share one.
+
+        Raises:
+            SlideError: There is no such file, there are several, or the file may be another slide's.
+        """
+        stems = [
             qualified_feature_stem(row.path, row.scene),
             row.path.stem,
             row.path.name,
             feature_file_stem(row.path.stem),
         ]
         if row.ready_made:
-            names.insert(0, feature_file_stem(row.case))
-        named = [self._named.get(fold_case(name), []) for name in names]
-        fitting = ([file for file in files if self._namesakes.is_match(row, file, self.path)] for files in named)
-        found = next(filter(None, fitting), [])
-        if len(found) > 1:  # STAMP repeats the slides' folders
-            found = [file for file in found if row.path.match(f"{file.parent.relative_to(self.path)}/*")] or found
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise SlideError(
-                row.problem(
-                    f"{found[0]} and {found[1]} could both be its features.",
-                    "Give --features the one folder.",
-                    kind="two feature files",
-                )
+            stems.insert(0, feature_file_stem(row.case))
+        candidates_by_stem = [self._by_stem.get(fold_case(stem), []) for stem in stems]
+        for candidates in candidates_by_stem:
+            matches = [file for file in candidates if self._matcher.is_match(row, file, self.path)]
+            if matches:
+                return self._choose_match(row, matches)
+
+        namesake = next(chain.from_iterable(candidates_by_stem), None)
+        if namesake:
+            cause = (
+                f"{self.path} has no file for {row.path.parent.name}/{row.path.name}, as "
+                f"{namesake.relative_to(self.path)} may be another slide's."
             )
-        if namesake := next(chain.from_iterable(named), None):
-            raise SlideError(
-                row.problem(
-                    f"{self.path} has no file for {row.path.parent.name}/{row.path.name}, as "
-                    f"{namesake.relative_to(self.path)} may be another slide's.",
-                    f"Extract it, or name its file {names[0]}{FEATURE_SUFFIX}.",
-                    kind="feature file of a namesake",
-                )
-            )
-        raise SlideError(
-            row.problem(
-                f"{self.path} has no {row.path.stem}{FEATURE_SUFFIX}.",
-                "Extract it, or check its name.",
-                kind="missing feature file",
-            )
-        )
+            remedy = f"Extract it, or name its file {stems[0]}{FEATURE_SUFFIX}."
+            raise SlideError(row.problem(cause, remedy, kind="feature file of a namesake"))
+        cause = f"{self.path} has no {row.path.stem}{FEATURE_SUFFIX}."
+        raise SlideError(row.problem(cause, "Extract it, or check its name.", kind="missing feature file"))
+
+    def _choose_match(self, row: CohortRow, matches: Sequence[Path]) -> Path:
+        """Return the only match, or the only one whose folders repeat the slide's, as STAMP's do."""
+        if len(matches) > 1:
+            mirrored = [file for file in matches if row.path.match(f"{file.parent.relative_to(self.path)}/*")]
+            matches = mirrored or matches
+        if len(matches) > 1:
+            cause = f"{matches[0]} and {matches[1]} could both be its features."
+            raise SlideError(row.problem(cause, "Give --features the one folder.", kind="two feature files"))
+        return matches[0]
 
 
 def inspect_feature_files(
@@ -207,31 +227,46 @@ def inspect_feature_files(
     workers: ThreadPool,
     excluded: Sequence[CohortRow] = (),
 ) -> Inspection:
-    """As `inspect_images`, but of each row's features: those in `folder`, or else the file that the row names.
+    """Find and check each row's feature file, and its slide if that is at hand.
 
-    The table's `excluded` rows are not taken in, but their files must serve no other row.
+    Args:
+        rows: The slides, which need not exist.
+        folder: Where to look for their files. If None, each row must name its feature file itself.
+        settings: Chooses the region classes.
+        mpp: The pixel size of slides for which nothing else gives one.
+        workers: Threads to read with.
+        excluded: Rows of the table that are not taken in, but whose files must serve no other row.
+
+    Returns:
+        An inspection whose sources are `FeatureSource`s.
     """
-    inspection, listed = Inspection(rows), FeatureFolder(folder, [*rows, *excluded]) if folder else None
-    by_file, sources = defaultdict(list), []
+    inspection = Inspection(rows)
+    feature_folder = FeatureFolder(folder, [*rows, *excluded]) if folder else None
+    rows_by_file = defaultdict(list)
     for row in rows:
         try:
             names_its_file = is_feature_file(row.path) and row.path.exists()
-            by_file[listed.find_file(row) if listed and not names_its_file else row.path].append(row)
+            path = feature_folder.find_file(row) if feature_folder and not names_its_file else row.path
+            rows_by_file[path].append(row)
         except SlideError as error:
             inspection.failed.append(ImageFailure(row, as_problem(error), [folder] if folder else []))
-    for path, sharing in by_file.items():
+
+    sources = []
+    for path, file_rows in rows_by_file.items():
         try:
             file = FeatureFile.open(path)
-            for row in _rows_of(file, sharing):
-                slide = _slide_at_hand(row, settings, workers, inspection)
-                sources.append(_source(row, file, slide, mpp))
+            for row in _rows_served_by(file, file_rows):
+                slide = _inspect_slide_if_present(row, settings, workers, inspection)
+                sources.append(_make_feature_source(row, file, slide, mpp))
         except SlideError as error:
-            named = [path, *(row.path for row in sharing[:2])]
-            inspection.failed += [ImageFailure(row, as_problem(error), named) for row in sharing]
+            related_paths = [path, *(row.path for row in file_rows[:2])]
+            inspection.failed += [ImageFailure(row, as_problem(error), related_paths) for row in file_rows]
     inspection.sources += sources
     # A case's ready-made patches are now one row, which follows its table as the others do.
     inspection.rows = list(dict.fromkeys([*rows, *(source.row for source in sources)]))
-    if unplaced := [source.file.path for source in sources if source.file.unit == "um" and not source.pixel_um]:
+
+    unplaced = [source.file.path for source in sources if source.file.unit == "um" and not source.pixel_um]
+    if unplaced:
         inspection.notices.append(
             f"No overlay is drawn for {pluralise(len(unplaced), 'file')}, such as {unplaced[0]}: the coordinates are "
             "in microns, so they need the slide, or its pixel size from --mpp or a table's `mpp` column."
@@ -239,9 +274,10 @@ def inspect_feature_files(
     return inspection
 
 
-def _rows_of(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow]:
-    """The rows of a case's ready-made patches become one."""
-    if not (file.origin and file.origin.pictures) or any(is_feature_file(row.path) for row in rows):
+def _rows_served_by(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow]:
+    """Check that the file can serve these rows, and return them. A case's ready-made patches become one row."""
+    pictures = file.origin.pictures if file.origin else ()
+    if not pictures or any(is_feature_file(row.path) for row in rows):
         if len({row.image for row in rows}) > 1:
             raise SlideError(
                 Problem(
@@ -253,7 +289,7 @@ def _rows_of(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow
                 )
             )
         return rows
-    if len({row.case for row in rows}) > 1 or sorted(row.path.name for row in rows) != sorted(file.origin.pictures):
+    if len({row.case for row in rows}) > 1 or sorted(row.path.name for row in rows) != sorted(pictures):
         raise SlideError(
             Problem(
                 file.path,
@@ -265,21 +301,27 @@ def _rows_of(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow
     return [replace(rows[0], path=file.path)]
 
 
-def _slide_at_hand(
+def _inspect_slide_if_present(
     row: CohortRow, settings: TileSettings, workers: ThreadPool, inspection: Inspection
 ) -> InspectedImage | None:
+    """Inspect the row's slide if it is at hand, and add its region classes and notices to `inspection`."""
     if row.ready_made or is_feature_file(row.path) or not row.path.exists():
         return None
     # Nothing is cut, so any width in pixels will do, and it needs no pixel size.
-    found = inspect_rows([row], settings.model_copy(update={"patch_px": 4}), workers)
-    inspection.classes |= found.classes
-    if found.problems and row.roi:
-        raise SlideError(found.problems[0])
-    inspection.notices += [problem.followed_by(" Its features are used without it.") for problem in found.problems]
-    return next(iter(found.sources), None)
+    slide_inspection = inspect_rows([row], settings.model_copy(update={"patch_px": 4}), workers)
+    inspection.classes |= slide_inspection.classes
+    if slide_inspection.problems and row.roi:
+        raise SlideError(slide_inspection.problems[0])
+    inspection.notices += [
+        problem.followed_by(" Its features are used without it.") for problem in slide_inspection.problems
+    ]
+    return next(iter(slide_inspection.sources), None)
 
 
-def _source(row: CohortRow, file: FeatureFile, slide: InspectedImage | None, mpp: float | None) -> FeatureSource:
+def _make_feature_source(
+    row: CohortRow, file: FeatureFile, slide: InspectedImage | None, mpp: float | None
+) -> FeatureSource:
+    """Pair a feature file with its row and slide, after checking that they belong together."""
     origin = file.origin
     if origin and slide and not set(slide.digests) <= set(origin.lineage.get("sources", ())):
         raise SlideError(
@@ -299,32 +341,35 @@ def _source(row: CohortRow, file: FeatureFile, slide: InspectedImage | None, mpp
                 kind="slide needed for regions",
             )
         )
+    recorded_mpp = origin.mpp if origin else None
+    slide_mpp = slide.mpp if slide else None
+    slide_digests = slide.digests if slide else ()
     return FeatureSource(
         row,
-        (sampled_file_digest(file.path), *(slide.digests if slide else ())),
-        file.path.stat().st_mtime_ns,
+        digests=(sampled_file_digest(file.path), *slide_digests),
+        modified=file.path.stat().st_mtime_ns,
         regions=slide.regions if slide else None,
         exported_um=file.space.patch_um,
         file=file,
         slide=slide,
-        pixel_um=(origin and origin.mpp) or row.mpp or (slide and slide.mpp) or mpp,
+        pixel_um=recorded_mpp or row.mpp or slide_mpp or mpp,
     )
 
 
 def feature_space_problems(sources: Iterable[InspectedImage], expected: FeatureSpace | None = None) -> list[Problem]:
-    """Files whose features cannot be compared with a model's, or else with those of the files before them."""
-    whose, problems = "the model's features" if expected else "", []
-    for file in (source.file for source in sources if isinstance(source, FeatureSource)):
-        expected, whose = expected or file.space, whose or str(file.path)
-        if difference := file.space.describe_difference(expected):
+    """Return a problem for each file whose features differ from a model's `expected`, or else from earlier files'."""
+    files = [source.file for source in sources if isinstance(source, FeatureSource)]
+    if not files:
+        return []
+    reference = "the model's features" if expected else str(files[0].path)
+    expected = expected or files[0].space
+    problems = []
+    for file in files:
+        difference = file.space.describe_difference(expected)
+        if difference:
+            cause = f"{file.path} has {difference} like {reference}"
             problems.append(
-                Problem(
-                    file.path,
-                    f"{file.path} has {difference} like {whose}",
-                    "extract all features alike",
-                    kind="unlike features",
-                    inline=True,
-                )
+                Problem(file.path, cause, "extract all features alike", kind="unlike features", inline=True)
             )
         else:
             expected = expected.fill_missing_from(file.space)

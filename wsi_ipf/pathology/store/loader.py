@@ -27,35 +27,53 @@ from wsi_ipf.workflow.devices import ComputeConfig
 
 PATCHES_PER_READ = 16  # patches that a thread reads at a time
 MAX_READERS = 8  # more would only compete for the interpreter
-BATCH_AT_224_PX, LARGEST_BATCH = {"cpu": 16, "cuda": 256}, {"cpu": 64, "cuda": 1024}
-RESIZED_PIXELS = 2**24  # at a time: 200 MB in float32
+BATCH_AT_224_PX = {"cpu": 16, "cuda": 256}
+MAX_BATCH = {"cpu": 64, "cuda": 1024}
+MAX_RESIZED_PIXELS = 2**24  # at a time: 200 MB in float32
 
-MEMORY_BUDGET_VARIABLE, MEMORY_BUDGET_GB = "WSI_IPF_PATCH_MEMORY_GB", 8.0
+MEMORY_BUDGET_VARIABLE = "WSI_IPF_PATCH_MEMORY_GB"
+MEMORY_BUDGET_GB = 8.0
 
 MAX_UPSAMPLING = 2  # a scan at 10x passes for a model of 20x, and a coarser one does not
 WHY_SLIDES_ARE_READ = "A foundation model reads each patch from its slide, at about 0.5 µm a pixel"
 
 
 def inference_batch_size(side: int, compute: ComputeConfig) -> int:
-    """As many pixels at every size: small images would leave a device idle, and large ones exhaust its memory."""
-    kind = compute.device.type
-    images = min(BATCH_AT_224_PX[kind] * 224**2 // side**2, LARGEST_BATCH[kind])
-    return images // PATCHES_PER_READ * PATCHES_PER_READ or max(1, images)
+    """Return the batch size for images of `side` px, which gives about as many pixels at every size.
+
+    A fixed size would leave a device idle with small images, and exhaust its memory with large ones.
+    """
+    device_type = compute.device.type
+    images = min(BATCH_AT_224_PX[device_type] * 224**2 // side**2, MAX_BATCH[device_type])
+    if images < PATCHES_PER_READ:
+        return max(1, images)
+    return images // PATCHES_PER_READ * PATCHES_PER_READ
 
 
 def iter_batches(view: View, side: int, compute: ComputeConfig) -> Iterator[Tensor]:
-    """uint8 batches on the device, N x 3 x side x side and channels-last, resized as for training."""
+    """Yield a view's patches in order, resized as for training, and read ahead so that the device does not wait.
+
+    Batches are uint8 and channels-last, N x 3 x side x side, on the device of `compute`.
+    """
     on_gpu = compute.device.type == "cuda"
     resize = BatchResizer(view.size, side, compute.device)
-    full = inference_batch_size(side, compute)
-    runs = _read_ahead(view, view.size if on_gpu else side, min(PATCHES_PER_READ, full), pinned=on_gpu)
-    while batch := list(islice(runs, max(1, full // PATCHES_PER_READ))):
-        images = torch.cat([run.to(compute.device, non_blocking=True) for run in batch]).permute(0, 3, 1, 2)
-        yield resize(images)
+    batch_size = inference_batch_size(side, compute)
+    read_side = view.size if on_gpu else side  # a GPU resizes for itself
+    runs = _read_ahead(view, read_side, length=min(PATCHES_PER_READ, batch_size), pinned=on_gpu)
+    runs_per_batch = max(1, batch_size // PATCHES_PER_READ)
+    while batch := list(islice(runs, runs_per_batch)):
+        images = torch.cat([run.to(compute.device, non_blocking=True) for run in batch])
+        yield resize(images.permute(0, 3, 1, 2))
 
 
 class BatchResizer:
-    """`canvas.resized` for whole batches on their device. Only a value that falls on a half may round otherwise."""
+    """`resize_pixels` for whole batches on their device. Only a value that falls on a half may round otherwise.
+
+    Args:
+        size: The width of the images that it is given, in pixels.
+        side: The width of those that it returns.
+        device: Where the images are.
+    """
 
     def __init__(self, size: int, side: int, device: torch.device) -> None:
         self.side = side
@@ -63,12 +81,13 @@ class BatchResizer:
         self.weights = torch.from_numpy(resize_pixels(np.eye(size, dtype=np.float32), side, size)).to(device)
 
     def __call__(self, images: Tensor) -> Tensor:
+        """Resize uint8 images, N x 3 x size x size, to N x 3 x side x side."""
         if images.shape[-1] == self.side:
             return images
-        parts = images.split(max(1, RESIZED_PIXELS // images.shape[-1] ** 2))
-        return torch.cat([self._resized(part) for part in parts])
+        chunks = images.split(max(1, MAX_RESIZED_PIXELS // images.shape[-1] ** 2))
+        return torch.cat([self._resize(chunk) for chunk in chunks])
 
-    def _resized(self, images: Tensor) -> Tensor:
+    def _resize(self, images: Tensor) -> Tensor:
         values = self.weights.T @ (images.contiguous().float() @ self.weights)
         if images.shape[-1] == 2 * self.side:  # only in halving does OpenCV round halves up
             values += 1 / 8
@@ -76,21 +95,22 @@ class BatchResizer:
 
 
 def _read_ahead(view: View, side: int, length: int, pinned: bool) -> Iterator[Tensor]:
-    """Runs of patches, N x side x side x 3, read, checked and resized on threads."""
-    read, count = view.reader(), len(view)
+    """Yield runs of up to `length` patches, N x side x side x 3, which threads read, check and resize."""
+    read = view.reader()
+    count = len(view)
 
     def read_run(start: int) -> Tensor:
-        run = _empty((min(length, count - start), side, side, 3), pinned)
-        for number, patch in enumerate(run.numpy(), start):
-            patch[:] = resize_pixels(read(number), side, side)
+        run = _allocate_pixels((min(length, count - start), side, side, 3), pinned)
+        for index, patch in enumerate(run.numpy(), start):
+            patch[:] = resize_pixels(read(index), side, side)
         return run
 
     with ThreadPool(min(available_cores(), MAX_READERS)) as readers:
         yield from readers.imap(read_run, range(0, count, length))
 
 
-def _empty(shape: tuple[int, ...], pinned: bool) -> Tensor:
-    """A GPU copies from pinned memory while the host goes on."""
+def _allocate_pixels(shape: tuple[int, ...], pinned: bool) -> Tensor:
+    """Return an empty uint8 tensor. A GPU copies from `pinned` memory while the host goes on."""
     try:
         return torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
     except RuntimeError:  # the system limits how much may be pinned
@@ -98,6 +118,7 @@ def _empty(shape: tuple[int, ...], pinned: bool) -> Tensor:
 
 
 def memory_budget() -> float:
+    """Return the bytes of patches that a loader may hold in memory."""
     try:
         return float(os.environ.get(MEMORY_BUDGET_VARIABLE, MEMORY_BUDGET_GB)) * 1e9
     except ValueError as error:
@@ -107,29 +128,44 @@ def memory_budget() -> float:
 
 
 class BalancedPatchLoader:
-    """The batches are the same either way."""
+    """Class-balanced training batches of a view's patches.
+
+    The patches are held in memory if they fit `memory_budget`, and are otherwise read from the store at every step. The
+    batches are the same either way.
+
+    Args:
+        view: The training patches.
+        size: The width of the images, in pixels.
+        class_of: Gives the class index of an entry's patches.
+        seed: With the step, it decides each batch.
+        compute: Gives the device.
+    """
 
     def __init__(
         self, view: View, size: int, class_of: Callable[[Entry], int], seed: int, compute: ComputeConfig
     ) -> None:
+        self.view = view
+        self.size = size
+        self.compute = compute
+        self.device = compute.device
         classes = view.per_patch(class_of)
         self.sampler = BalancedSampler(classes, view.per_patch(lambda entry: entry.case), seed)
-        self.size, self.device, self.classes = size, compute.device, torch.tensor(classes, device=compute.device)
-        fits = len(view) * size * size * 3 <= memory_budget()
-        self.pixels = _preload(view, size, compute) if fits else None
-        self.view, self.compute = view, compute
-        self.read, self.readers = view.reader(), ThreadPool()
+        self.classes = torch.tensor(classes, device=compute.device)
+        fits_in_memory = len(view) * size * size * 3 <= memory_budget()
+        self.pixels = _preload(view, size, compute) if fits_in_memory else None
+        self.read = view.reader()
+        self.readers = ThreadPool()
 
     def draw(self, step: int, count: int) -> tuple[Tensor, Tensor]:
-        """uint8 images, N x 3 x H x W and channels-last, and their classes, on the device."""
-        numbers = self.sampler.draw(step, count)
-        chosen = torch.from_numpy(numbers).to(self.device, non_blocking=True)
+        """Return a step's uint8 images, N x 3 x H x W and channels-last, and their classes, on the device."""
+        indices = self.sampler.draw(step, count)
+        device_indices = torch.from_numpy(indices).to(self.device, non_blocking=True)
         if self.pixels is None:
-            patches = self.readers.map(lambda number: resize_pixels(self.read(number), self.size, self.size), numbers)
+            patches = self.readers.map(lambda index: resize_pixels(self.read(index), self.size, self.size), indices)
             images = torch.from_numpy(np.stack(list(patches)))
         else:
-            images = self.pixels.index_select(0, chosen if self.pixels.is_cuda else torch.from_numpy(numbers))
-        return images.to(self.device).permute(0, 3, 1, 2), self.classes[chosen]
+            images = self.pixels.index_select(0, device_indices if self.pixels.is_cuda else torch.from_numpy(indices))
+        return images.to(self.device).permute(0, 3, 1, 2), self.classes[device_indices]
 
     def in_order(self) -> Iterator[Tensor]:
         """Yield every patch once, in uint8 batches of N x 3 x H x W."""
@@ -143,15 +179,15 @@ def _preload(view: View, size: int, compute: ComputeConfig) -> Tensor:
     shape = len(view), size, size, 3
     device = compute.device if compute.has_room_for(math.prod(shape)) else torch.device("cpu")
     pixels = torch.empty(shape, dtype=torch.uint8, device=device)
-    done = 0
+    start = 0
     for images in iter_batches(view, size, compute):
-        pixels[done : done + len(images)].copy_(images.permute(0, 2, 3, 1))
-        done += len(images)
+        pixels[start : start + len(images)].copy_(images.permute(0, 2, 3, 1))
+        start += len(images)
     return pixels
 
 
 def batch_patches(patches: Iterable[Pixels], compute: ComputeConfig) -> Iterator[Tensor]:
-    """uint8 on the host, N x 3 x H x W and channels-last. `iter_batches` is faster for a view."""
+    """Yield uint8 batches on the host, N x 3 x H x W and channels-last. `iter_batches` is faster for a view."""
     stream = iter(patches)
     for first in stream:
         batch = [first, *islice(stream, inference_batch_size(len(first), compute) - 1)]
@@ -159,18 +195,31 @@ def batch_patches(patches: Iterable[Pixels], compute: ComputeConfig) -> Iterator
 
 
 def iter_tiled_batches(view: View, size: int, tiles: int, compute: ComputeConfig) -> Iterator[Tensor]:
-    """Whole patches, `tiles` times `size` px wide. What detail the store lacks is read from the slides."""
+    """Return batches for an encoder that takes each patch as tiles, reading the slides if the store lacks detail.
+
+    Args:
+        view: The patches.
+        size: The width of one tile, in pixels.
+        tiles: The number of tiles across a patch.
+        compute: Gives the device.
+
+    Returns:
+        Whole patches, as from `iter_batches`, that are `size * tiles` px wide.
+    """
     side = size * tiles
     if tiles == 1 or view.size >= side:
         return iter_batches(view, side, compute)
     raise_if_problems(high_resolution_problems(view, side), "The input")
-    return (images.to(compute.device) for images in batch_patches(read_high_resolution(view, side), compute))
+    batches = batch_patches(read_high_resolution(view, side), compute)
+    return (images.to(compute.device) for images in batches)
 
 
 def high_resolution_problems(view: View, side: int) -> list[Message]:
-    """Why some patches cannot be had at this many pixels. It opens no slide, so it can be asked before long work."""
+    """Return why some patches cannot be read at `side` px. No slide is opened, so this is quick."""
+    if view.size >= side:
+        return []
     problems: list[Message] = []
-    for entry, cells in _cells_by_slide(view) if view.size < side else ():
+    for entry, cells in _cells_by_slide(view):
         if entry.kind != "slide":
             problems.append(
                 f"{WHY_SLIDES_ARE_READ}, and ready-made patches of {entry.patch_um} µm have none; give their slides"
@@ -199,19 +248,21 @@ def high_resolution_problems(view: View, side: int) -> list[Message]:
 
 
 def read_high_resolution(view: View, side: int) -> Iterator[Pixels]:
-    """In the order of the view's rows."""
+    """Yield a view's patches at `side` px, read again from their slides, in the order of its rows."""
     with ThreadPool() as workers:
         for entry, cells in _cells_by_slide(view):
             with open_source_slide(view, entry) as slide:
-                yield from workers.imap(partial(_read_cell, SlideCanvas(slide, cells[0].width / side), side), cells)
+                canvas = SlideCanvas(slide, cells[0].width / side)
+                yield from workers.imap(partial(_read_cell, canvas, side), cells)
 
 
 @contextmanager
 def open_source_slide(view: View, entry: Entry) -> Iterator[Slide]:
-    """The very slide that the entry was cut from."""
+    """Open the slide that an entry was cut from. Raises `SlideError` if it has changed since."""
     path = Path(entry.path or "")
     with open_slide(path, entry.scene, view.tiling.czi_colour) as slide:
-        if not set(content_digests(slide, sampled_file_digest(path))) <= set(entry.sources):
+        digests = content_digests(slide, sampled_file_digest(path))
+        if not set(digests) <= set(entry.sources):
             raise SlideError(
                 Problem(
                     path, f"has changed since it was tiled into {view.path}.", "Tile it again.", kind="changed slide"
@@ -221,6 +272,7 @@ def open_source_slide(view: View, entry: Entry) -> Iterator[Slide]:
 
 
 def _cells_by_slide(view: View) -> Iterator[tuple[Entry, list[Box]]]:
+    """Yield each slide's entry with the boxes of its patches, in full-resolution pixels."""
     patches = zip(view.per_patch(lambda entry: entry), view.rows(), strict=True)
     for _, group in groupby(patches, lambda patch: patch[0].image):
         entries, rows = zip(*group, strict=True)
@@ -228,10 +280,11 @@ def _cells_by_slide(view: View) -> Iterator[tuple[Entry, list[Box]]]:
 
 
 def _read_cell(canvas: SlideCanvas, side: int, cell: Box) -> Pixels:
+    """Read a cell with a margin for the resampling filter, and resample it to `side` px."""
     x, y, span, _ = (value / canvas.downsample for value in cell)
-    left, top = max(0, int(x) - RESAMPLING_MARGIN_PX), max(0, int(y) - RESAMPLING_MARGIN_PX)
+    left = max(0, int(x) - RESAMPLING_MARGIN_PX)
+    top = max(0, int(y) - RESAMPLING_MARGIN_PX)
     right = min(int(canvas.slide.width / canvas.downsample), int(x + span) + RESAMPLING_MARGIN_PX)
     bottom = min(int(canvas.slide.height / canvas.downsample), int(y + span) + RESAMPLING_MARGIN_PX)
-    return resample_window(
-        canvas.read(left, top, right - left, bottom - top), Box(x - left, y - top, span, span), side, side
-    )
+    window = canvas.read(left, top, right - left, bottom - top)
+    return resample_window(window, Box(x - left, y - top, span, span), side, side)

@@ -11,26 +11,16 @@ from pydantic import RootModel, ValidationError
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption, group_messages, raise_if_problems
 from wsi_ipf.core.files import link_or_copy, write_json
-from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder
+from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import case_problems
-from wsi_ipf.experiment.publisher import STORE_DIR, Publisher
+from wsi_ipf.experiment.publisher import QUALITY_PAGE, STORE_DIR, Publisher
 from wsi_ipf.experiment.results import CASES_CSV
 from wsi_ipf.pathology.cohort.inputs import InputPaths, require_plausible_mpp, resolve_inputs
-from wsi_ipf.pathology.cohort.sources import (
-    ImageFailure,
-    Inspection,
-    failure_problems,
-)
+from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection, failure_problems
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store.feature_cache import delete_unused_features, link_cached_features
-from wsi_ipf.pathology.store.index import (
-    PARTS_FOLDER,
-    PATCH_TABLE,
-    QUALITY_PAGE,
-    STORE_KIND,
-    Entry,
-)
+from wsi_ipf.pathology.store.index import PARTS_FOLDER, PATCH_TABLE, STORE_KIND, Entry
 from wsi_ipf.pathology.store.inspection import image_problems, inspect_images
 from wsi_ipf.pathology.store.merge import EntryMerger, shared_image_problems
 from wsi_ipf.pathology.store.quality import write_quality_page
@@ -53,21 +43,41 @@ Commit = Literal["now", "with results", "never"]
 
 @dataclass(frozen=True)
 class TilingRequest:
-    """What a store is to hold."""
+    """What a store is to hold.
+
+    Attributes:
+        inspection: The images to cut.
+        settings: How to cut them.
+        stores: Other stores to merge into it.
+        keep_others: Whether it keeps the images that it holds and that are not named now.
+        workers: The number of threads, or None for the default.
+        scheduler: A Dask cluster on which to cut the slides.
+        key_file: Where the keys of version 0.1 are kept. See `assign_store_key`.
+        may_mix_scales: Whether ready-made patches of no known scale may stand beside other images.
+        linked: Another store's entries under new labels, whose parts are shared in place of cutting anything.
+    """
 
     inspection: Inspection
     settings: TileSettings
-    stores: Sequence[Path] = ()  # to merge into it
-    keep_others: bool = False  # the images that it holds and that are not named now
+    stores: Sequence[Path] = ()
+    keep_others: bool = False
     workers: int | None = None
     scheduler: DaskScheduler = None
-    key_file: Path | None = None  # see `assign_store_key`
-    may_mix_scales: bool = False  # ready-made patches of no known scale beside other images
-    linked: Store | None = None  # in place of cutting: another store's entries under new labels, whose parts are shared
+    key_file: Path | None = None
+    may_mix_scales: bool = False
+    linked: Store | None = None
 
 
 @dataclass(frozen=True)
 class Tiled:
+    """The result of tiling: the store, and the images that gave it no patch.
+
+    Attributes:
+        store: The store, with all that it holds now.
+        read_problems: A problem for each image that could not be read. `failures` gives them as text.
+        empty_problems: A problem for each slide that was read and gave no patch. `empty` gives them as text.
+    """
+
     store: Store
     read_problems: list[Problem]
     empty_problems: list[Problem]
@@ -86,6 +96,10 @@ class Tiled:
     def problems(self) -> list[Problem]:
         """The problems of all the images that gave no patch, for either reason."""
         return self.read_problems + self.empty_problems
+
+    def __repr__(self) -> str:
+        failures = pluralise(len(self.read_problems), "failure")
+        return f"Tiled({self.store!r}, {failures}, {pluralise(len(self.empty_problems), 'empty slide')})"
 
 
 @dataclass(frozen=True)
@@ -111,33 +125,59 @@ def tile(
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> Tiled:
-    """Cut slides into patches, and add them to a store. `settings` are the fields of `TileSettings`."""
-    output, resolved = Path(output), resolve_tile_settings({}, settings)
+    """Cut slides into patches, and add them to a store. Slides that it holds already are not cut again.
+
+    Args:
+        inputs: One or more slides, ready-made patches, folders of them, cohort tables or other stores.
+        output: The store's folder, which is made if need be.
+        mpp: Microns per pixel, for images whose scale is not known. Pictures are then cut as slides.
+        roi: A region file, if the input is one slide. For several, use a table's `roi` column.
+        scene: The scene to read from files that have several, unless a table gives one.
+        class_folders: Whether the names of folders of pictures are labels. If None, they are if they look like classes.
+        workers: The number of threads, or None for the default.
+        scheduler: A Dask cluster on which to cut the slides.
+        reporter: Receives progress and notices. By default nothing is printed.
+        **settings: The fields of `TileSettings`: `patch_um` or `patch_px`, `size`, `min_tissue`, `min_focus`,
+            `overlap`, `roi_include`, `roi_exclude` and `czi_colour`.
+
+    Returns:
+        The `store`, with messages for the images that could not be read (`failures`) or gave no patch (`empty`).
+
+    Raises:
+        InputError: The input or a setting is bad, no image can be read, or the store was cut with other settings.
+
+    Example:
+        >>> tiled = wsi_ipf.tile("cohort.csv", "out/store", size=224)
+        >>> pixels = tiled.store.view(["007"]).load()
+    """
+    output = Path(output)
+    tile_settings = resolve_tile_settings({}, settings)
     require_plausible_mpp(mpp)
     rows, stores = resolve_inputs(inputs, reporter, roi=roi, scene=scene, class_folders=class_folders)
     with ThreadPool(workers) as pool:
-        inspection = inspect_images(rows, resolved, mpp, pool)
+        inspection = inspect_images(rows, tile_settings, mpp, pool)
     if mpp and stores:
         inspection.notices.append(f"--mpp {mpp} is ignored for {stores[0]}, which is cut already.")
-    in_use = _classes_in_use([output, *stores], inspection)
-    raise_if_problems(image_problems(inspection, resolved, in_use), "The input")
-    request = TilingRequest(inspection, resolved, stores, keep_others=True, workers=workers, scheduler=scheduler)
+    known_classes = _find_classes_in_use([output, *stores], inspection)
+    raise_if_problems(image_problems(inspection, tile_settings, known_classes), "The input")
+    request = TilingRequest(inspection, tile_settings, stores, keep_others=True, workers=workers, scheduler=scheduler)
     with claim_store(output, request), log_to_folder(reporter, output) as log:
         return commit_store(draft_store(output, request, log))
 
 
-def resolve_tile_settings(base: dict[str, Any], given: dict[str, Any]) -> TileSettings:
-    if given.get("patch_um") is not None:
-        if given.get("patch_px") is not None:
+def resolve_tile_settings(base: dict[str, Any], overrides: dict[str, Any]) -> TileSettings:
+    """Return the `base` settings with the user's overrides, whose `patch_um` replaces a `patch_px`."""
+    if overrides.get("patch_um") is not None:
+        if overrides.get("patch_px") is not None:
             raise InputError(
                 Problem(None, ("Give ", TileOption("patch_um"), " or ", TileOption("patch_px"), ", not both."))
             )
         base = base | {"patch_px": None}
-    return TileSettings.resolve(base, given)
+    return TileSettings.resolve(base, overrides)
 
 
-def _classes_in_use(stores: Sequence[Path], inspection: Inspection) -> list[str]:
-    """The region classes by which other slides were cut. A slide that joins them need not have each one."""
+def _find_classes_in_use(stores: Sequence[Path], inspection: Inspection) -> list[str]:
+    """Return the region classes by which other slides were cut, which a new slide need not all have."""
     names: list[str] = []
     for path in stores:
         with suppress(InputError):  # the output need not be a store yet
@@ -153,7 +193,7 @@ def prepare_store(
     """Bring the store in a command's folder up to date, so that it never contradicts the results beside it.
 
     Args:
-        publisher: Of the command's folder.
+        publisher: The publisher of the command's folder.
         request: What the store is to hold.
         commit: When the store's index and quality page are replaced, if there are earlier ones.
             "now" is for commands that learn, as their tasks read the index; results of other content are first moved
@@ -203,7 +243,7 @@ def update_store(path: Path, request: TilingRequest, reporter: Reporter) -> Tile
 
 
 def claim_store(path: Path, request: TilingRequest) -> AbstractContextManager[None]:
-    """`draft_store` and `commit_store` need it."""
+    """Check that there is something to tile, and return the lock that drafting and committing need."""
     sources = request.inspection.sources
     if not sources and not request.stores and request.linked is None:
         if request.inspection.problems:
@@ -215,7 +255,7 @@ def claim_store(path: Path, request: TilingRequest) -> AbstractContextManager[No
 
 
 def draft_store(path: Path, request: TilingRequest, reporter: Reporter) -> StoreDraft:
-    """It only adds parts, so the store stays as it was for its readers."""
+    """Write a store's new parts, and work out its index. Its readers still see the store as it was."""
     artifact = Artifact.open(path)
     before = Store.from_manifest(artifact) if artifact.details else Store(path, request.settings.size, [], {})
     if request.linked is None:
@@ -224,32 +264,35 @@ def draft_store(path: Path, request: TilingRequest, reporter: Reporter) -> Store
         tiled = _link_parts(path, request.linked, before)
     store = tiled.store
     assign_store_key(store, before, request.key_file)
-    manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_outcome())
+    manifest = build_manifest(STORE_KIND, store.key, store.tiling.model_dump(mode="json"), *store.to_task_result())
     replaces_content = bool(before.entries) and before.key != store.key
-    return StoreDraft(tiled, Artifact(path, manifest), not before.entries, replaces_content)
+    return StoreDraft(tiled, Artifact(path, manifest), is_first=not before.entries, replaces_content=replaces_content)
 
 
 def _cut_parts(path: Path, request: TilingRequest, before: Store, reporter: Reporter) -> Tiled:
+    """Cut the request's images, and merge them and its other stores with the entries of `before`."""
     settings = request.settings
-    merged = [Store.open(other) for other in request.stores if not other.samefile(path)]
-    keeps_old = request.keep_others or len(merged) < len(request.stores)
+    other_stores = [Store.open(other) for other in request.stores if not other.samefile(path)]
+    keeps_old = request.keep_others or len(other_stores) < len(request.stores)
     merger = EntryMerger(before.entries if keeps_old else [], request.inspection)
-    _require_alike(request, before, merger.carried_over, merged)
+    _require_uniform(request, before, merger.carried_over, other_stores)
 
-    arrived, failed = _arrivals(path, request, merged, reporter)
+    arrived, failed = _write_new_parts(path, request, other_stores, reporter)
     failures = failure_problems(failed)
     entries, notices = merger.merge(arrived.entries)
     cut_now = {entry.image for entry in arrived.entries}
-    if differing_tile_settings(before.tiling, settings, [entry for entry in entries if entry.image not in cut_now]):
+    cut_earlier = [entry for entry in entries if entry.image not in cut_now]
+    if differing_tile_settings(before.tiling, settings, cut_earlier):  # a slide that was to be cut again has failed
         raise InputError(*failures, f"{path} is left as it was.")
     raise_if_problems(case_problems(entries) + shared_image_problems(entries), f"{path}, with the new input,")
     for notice in notices:
         reporter.say(notice)
 
     inherited = {**before.inherited, **arrived.inherited}
-    earlier = [entry for other in ([before, *merged] if keeps_old else merged) for entry in other.unread]
-    unread = merger.list_unread(earlier, failed, entries)
-    store = Store(path, settings.size, entries, inherited, tiling=_as_cut(settings, entries), unread=unread)
+    earlier_stores = [before, *other_stores] if keeps_old else other_stores
+    unread_earlier = [entry for other in earlier_stores for entry in other.unread]
+    unread = merger.list_unread(unread_earlier, failed, entries)
+    store = Store(path, settings.size, entries, inherited, tiling=_settings_to_record(settings, entries), unread=unread)
     return Tiled(store, failures, store.no_patch_problems(arrived.entries))
 
 
@@ -264,33 +307,39 @@ def _link_parts(path: Path, source: Store, before: Store) -> Tiled:
 
 
 def _comparable_entries(entries: Sequence[Entry]) -> list[str]:
+    """Return entries in a form that ignores their order, and which table their labels came from."""
     return sorted(repr(replace(entry, labels_from=None)) for entry in entries)
 
 
-def _require_alike(request: TilingRequest, before: Store, carried: Sequence[Entry], merged: Sequence[Store]) -> None:
-    """Before any cutting: all that the store will hold must be cut by the same settings, and be scaled or not."""
+def _require_uniform(
+    request: TilingRequest, before: Store, carried: Sequence[Entry], other_stores: Sequence[Store]
+) -> None:
+    """Refuse, before any cutting, a store that would mix tiling settings, or scaled and unscaled images."""
     inspection = request.inspection
-    if names := differing_tile_settings(before.tiling, request.settings, carried):
+    names = differing_tile_settings(before.tiling, request.settings, carried)
+    if names:
         earlier = format_tile_settings(before.tiling, names)
         cause = f"{before.path}: holds other images, cut with other settings ({earlier})."
         raise InputError(*inspection.problems, f"{cause} Name them too, or choose another -o.")
-    for other in merged:
-        if names := differing_tile_settings(other.tiling, request.settings, other.entries):
+    for other in other_stores:
+        names = differing_tile_settings(other.tiling, request.settings, other.entries)
+        if names:
             raise InputError(
                 f"{other.path}: was cut with {format_tile_settings(other.tiling, names)}, not "
                 f"{format_tile_settings(request.settings, names)}, so it cannot be merged. Give its slides."
             )
     if not request.may_mix_scales:
-        held = [*carried, *(entry for other in merged for entry in other.entries)]
+        held = [*carried, *(entry for other in other_stores for entry in other.entries)]
         subject = f"{before.path}, with the new input," if carried else "The input"
         raise_if_problems(mixed_scale_problems([*held, *inspection.sources], only_ready_made=True), subject)
 
 
-def _arrivals(
-    path: Path, request: TilingRequest, merged: Sequence[Store], reporter: Reporter
+def _write_new_parts(
+    path: Path, request: TilingRequest, other_stores: Sequence[Store], reporter: Reporter
 ) -> tuple[Store, list[ImageFailure]]:
-    """What is cut or copied now, and the failures."""
-    inspection, settings = request.inspection, request.settings
+    """Cut the images and copy the other stores' parts. Return a store of those alone, and the failures."""
+    inspection = request.inspection
+    settings = request.settings
     for notice in group_messages(inspection.notices):
         reporter.say(notice)
     if request.scheduler:
@@ -298,8 +347,9 @@ def _arrivals(
     with ThreadPool(request.workers) as workers:
         writer = PartWriter(path / PARTS_FOLDER, settings, workers)
         entries = write_parts(writer, inspection.sources, reporter)
-    failed, inherited = inspection.failed + writer.failed, dict(writer.inherited)
-    for other in merged:
+    failed = inspection.failed + writer.failed
+    inherited = dict(writer.inherited)
+    for other in other_stores:
         copy_parts(other, path)
         entries += other.entries
         inherited |= other.inherited
@@ -308,52 +358,67 @@ def _arrivals(
     return Store(path, settings.size, entries, inherited), failed
 
 
-def _as_cut(settings: TileSettings, entries: Sequence[Entry]) -> TileSettings:
-    """A store of exported patches records how they were chosen, so that its models cut new slides alike."""
-    selections = set() if any(entry.kind == "slide" for entry in entries) else read_patch_selections(entries)
-    return settings.model_copy(update=selections.pop().model_dump()) if len(selections) == 1 else settings
+def _settings_to_record(settings: TileSettings, entries: Sequence[Entry]) -> TileSettings:
+    """Return a store's settings. Exported patches bring their selection, so that models cut new slides alike."""
+    if any(entry.kind == "slide" for entry in entries):
+        return settings
+    selections = read_patch_selections(entries)
+    if len(selections) != 1:
+        return settings
+    return settings.model_copy(update=selections.pop().model_dump())
 
 
-def commit_store(drafted: StoreDraft) -> Tiled:
+def commit_store(draft: StoreDraft) -> Tiled:
     """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
-    store = drafted.tiled.store
+    store = draft.tiled.store
     if len(store):
         save_inherited_audits(store)
     write_quality_page(store)
-    store.write_patch_table()
-    write_json(store.path / MANIFEST, drafted.artifact.manifest)
+    store.write_patches_csv()
+    write_json(store.path / MANIFEST, draft.artifact.manifest)
     delete_unused_parts(store)
     delete_unused_features(store)
-    return replace(drafted.tiled, store=Store.open(store.path))
+    return replace(draft.tiled, store=Store.open(store.path))
 
 
 class KeyedOrder(Record):
+    """A store's key, and the order of entries that it stands for."""
+
     key: str
-    contents: list[str]  # of the entries, in order
+    contents: list[str]  # the entries' content digests, in order
 
 
 class KeyedOrders(RootModel[dict[str, KeyedOrder]]):
-    """By a digest of their sorted contents."""
+    """The content of a key file: each keyed order, by a digest of its sorted contents."""
 
 
 def assign_store_key(store: Store, before: Store, key_file: Path | None) -> None:
     """Give `store` its key, and the order of entries that the key stands for.
 
-    Version 0.1 keyed a store by its table's order and file names, which cannot be worked out again. `key_file` keeps
-    such a key, for when the store comes back to that content.
+    The same content keeps its key under other names and in another order, so that no work is done again. Version 0.1
+    keyed a store by its table's order and file names, which cannot be worked out again. `key_file` keeps such a key,
+    for when the store comes back to that content.
     """
+    known = _collect_known_keys(before, key_file)
+    contents = [store.content_digest(entry) for entry in store.entries]
+    order = known.get(digest(sorted(contents)), KeyedOrder(key=digest(contents), contents=contents))
+    positions = {content: index for index, content in enumerate(order.contents)}
+    ranked = sorted(zip(contents, store.entries, strict=True), key=lambda pair: positions[pair[0]])
+    store.key = order.key
+    store.entries = [entry for _, entry in ranked]
+
+
+def _collect_known_keys(before: Store, key_file: Path | None) -> dict[str, KeyedOrder]:
+    """Return the key file's orders and that of `before`, which is added to the file if it cannot be worked out."""
     known: dict[str, KeyedOrder] = {}
     if key_file:
         with suppress(OSError, ValidationError):
             known = KeyedOrders.model_validate_json(key_file.read_bytes()).root
     with suppress(InputError):  # an old part may have been deleted
-        earlier = [before.content_digest(entry) for entry in before.entries]
-        if earlier and (name := digest(sorted(earlier))) not in known:
-            known[name] = KeyedOrder(key=before.key, contents=earlier)
-            if key_file and before.key != digest(earlier):
+        contents = [before.content_digest(entry) for entry in before.entries]
+        name = digest(sorted(contents))
+        if contents and name not in known:
+            known[name] = KeyedOrder(key=before.key, contents=contents)
+            if key_file and before.key != digest(contents):
                 write_json(key_file, KeyedOrders(known).model_dump(), indent=None)
-    contents = [store.content_digest(entry) for entry in store.entries]
-    chosen = known.get(digest(sorted(contents)), KeyedOrder(key=digest(contents), contents=contents))
-    place = {content: number for number, content in enumerate(chosen.contents)}
-    ranked = sorted(zip(contents, store.entries, strict=True), key=lambda pair: place[pair[0]])
-    store.key, store.entries = chosen.key, [entry for _, entry in ranked]
+    return known

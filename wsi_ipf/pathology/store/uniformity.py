@@ -1,4 +1,4 @@
-"""Checking that patches which are learned or scored together were cut alike."""
+"""Checks that patches which are learned or scored together were cut alike."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,21 +13,24 @@ from wsi_ipf.pathology.store import Entry, View
 from wsi_ipf.pathology.store.index import is_same_scale
 
 MAX_NAMED = 5
-NOMINAL_SPREAD = 1.5  # scanners differ by less than this at one nominal magnification
+MAX_NOMINAL_RATIO = 1.5  # scanners differ by less than this at one nominal magnification
 
 
 class ScaleKind(Enum):
+    """What is known of an image's scale. The values are the words of messages."""
+
     KNOWN = "of known scale"
     UNSCALED_SLIDE = "cut by pixels, with no pixel size"
     UNSCALED_PATCH = "ready-made, of no known scale"
 
 
 def training_problems(view: View) -> list[Message]:
-    """Differences in how slides were cut, which a network could learn in place of the disease."""
+    """Return the differences in how slides were cut, which a network could learn in place of the disease."""
     problems = mixed_scale_problems(view.entries)
     if {True, False} <= {entry.in_regions for entry in view.entries}:
         problems.append("only some slides were cut inside regions; give regions for all or for none")
-    if view.patch_um is None and (widths := [entry.patch_um for entry in view.entries if entry.patch_um]):
+    widths = [entry.patch_um for entry in view.entries if entry.patch_um]
+    if widths and view.patch_um is None:
         problems.append(
             Problem(
                 None,
@@ -35,28 +38,35 @@ def training_problems(view: View) -> list[Message]:
                 ("cut them to one width with ", TileOption("patch_um")),
             )
         )
-    return problems + _unlike_feature_files(view)
+    return problems + _feature_scale_problems(view)
 
 
-def _unlike_feature_files(view: View) -> list[Message]:
-    """CLAM's files state no scale, but the slides' pixel sizes show one cut at 20x beside another at 40x."""
-    widths = {}
+def _feature_scale_problems(view: View) -> list[Message]:
+    """Return a problem if feature files were cut at different scales, such as 20x and 40x.
+
+    CLAM's files state no scale, but their slides' pixel sizes show it.
+    """
+    names_by_width = {}
     for entry in view.entries:
-        if entry.features and (facts := view.part_metadata(entry))["mpp"] and (cell_px := facts["patches"]["size"][0]):
-            widths[round(cell_px * facts["mpp"])] = entry.name
-    if not widths or max(widths) <= NOMINAL_SPREAD * min(widths):
+        if not entry.features:
+            continue
+        metadata = view.part_metadata(entry)
+        cell_px = metadata["patches"]["size"][0] if metadata["mpp"] else None
+        if cell_px:
+            names_by_width[round(cell_px * metadata["mpp"])] = entry.name
+    if not names_by_width or max(names_by_width) <= MAX_NOMINAL_RATIO * min(names_by_width):
         return []
-    narrow, wide = (f"{width} µm in {widths[width]}" for width in (min(widths), max(widths)))
+    narrow, wide = (f"{width} µm in {names_by_width[width]}" for width in (min(names_by_width), max(names_by_width)))
     return [f"its patches are {narrow} and {wide}; extract all features at one scale, or check the pixel sizes"]
 
 
 def pretraining_problems(view: View, real_um: float | None) -> list[Message]:
-    """For a store that is learned before real patches of this width."""
+    """Return what stops a view from being learned before real patches that are `real_um` microns wide."""
     problems = training_problems(view) + oversized_problems(view)
-    alike = is_same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
-    if not problems and not alike:
-        own, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
-        problems.append(f"its patches are {own} and the real ones {real}; use one scale")
+    same_scale = is_same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
+    if not problems and not same_scale:
+        pretraining, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
+        problems.append(f"its patches are {pretraining} and the real ones {real}; use one scale")
     return problems
 
 
@@ -73,7 +83,10 @@ def oversized_problems(view: View) -> list[Message]:
 
 
 def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_made: bool = False) -> list[Message]:
-    """A problem if only some have a scale. `only_ready_made` lets slides that are cut by pixels differ."""
+    """Return a problem if only some images have a scale.
+
+    With `only_ready_made`, slides that are cut by pixels may still stand beside slides of known scale.
+    """
     names = defaultdict(list)
     for image in images:
         scale, name = _scale_and_name(image)
@@ -81,8 +94,8 @@ def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_ma
     if len(names) < 2 or (only_ready_made and ScaleKind.UNSCALED_PATCH not in names):
         return []
     kinds = " and ".join(
-        f"{pluralise(len(found), 'image')} {scale.value} ({join_names(found, MAX_NAMED)})"
-        for scale, found in names.items()
+        f"{pluralise(len(image_names), 'image')} {scale.value} ({join_names(image_names, MAX_NAMED)})"
+        for scale, image_names in names.items()
     )
     return [
         Problem(
@@ -98,19 +111,30 @@ def mixed_scale_problems(images: Sequence[Entry | InspectedImage], only_ready_ma
 
 
 def _scale_and_name(image: Entry | InspectedImage) -> tuple[ScaleKind, str]:
+    """Return what is known of an image's scale, and the image's name for a message."""
     if isinstance(image, Entry):
-        known, ready_made, name = image.patch_um, image.kind != "slide", image.name
+        has_scale = bool(image.patch_um)
+        ready_made = image.kind != "slide"
+        name = image.name
     else:
-        row = image.row
-        known, ready_made = image.mpp or image.exported_um, row.ready_made
-        name = f"{row.place}: {row.path.name}" if row.line else row.path.name
-    if known:
+        has_scale = bool(image.mpp or image.exported_um)
+        ready_made = image.row.ready_made
+        name = f"{image.row.place}: {image.row.path.name}" if image.row.line else image.row.path.name
+    if has_scale:
         return ScaleKind.KNOWN, name
-    return ScaleKind.UNSCALED_PATCH if ready_made else ScaleKind.UNSCALED_SLIDE, name
+    if ready_made:
+        return ScaleKind.UNSCALED_PATCH, name
+    return ScaleKind.UNSCALED_SLIDE, name
 
 
 def differing_tile_settings(cut_by: TileSettings, wanted: TileSettings, entries: Sequence[Entry]) -> list[str]:
-    """The names of the settings that differ, among those that shaped these entries."""
+    """Return the names of the settings that differ, among those that shaped these entries.
+
+    Args:
+        cut_by: The settings by which the entries were cut.
+        wanted: The settings to compare them with.
+        entries: They decide which settings matter: only `size` shapes a ready-made patch, for example.
+    """
     slides = [entry for entry in entries if entry.kind == "slide"]
     unused = set[str]()
     if not entries:
@@ -124,17 +148,19 @@ def differing_tile_settings(cut_by: TileSettings, wanted: TileSettings, entries:
     if cut_by.patch_px and wanted.patch_px:
         unused.add("patch_um")
     return [
-        name for name, value in wanted if name not in unused and _compared(value) != _compared(getattr(cut_by, name))
+        name
+        for name, value in wanted
+        if name not in unused and _normalise_setting(value) != _normalise_setting(getattr(cut_by, name))
     ]
 
 
-def _compared(setting: object) -> object:
-    """Region classes count in any order and letter case."""
+def _normalise_setting(setting: object) -> object:
+    """Return a setting as it is compared: region classes count in any order and letter case."""
     return {name.strip().casefold() for name in setting} if isinstance(setting, tuple) else setting
 
 
 def format_tile_settings(settings: TileSettings, names: Sequence[str]) -> str:
-    """As in `min_tissue 0.1, roi_exclude Vessel`."""
+    """List the named settings with their values, as in `min_tissue 0.1, roi_exclude Vessel`."""
     values = {name: getattr(settings, name) for name in names}
     shown = {name: "+".join(value) if isinstance(value, tuple) else value for name, value in values.items()}
     return ", ".join(f"{name} {'none' if value in ('', None) else value}" for name, value in shown.items())

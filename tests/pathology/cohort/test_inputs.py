@@ -9,52 +9,59 @@ from sample_data import stain_texture, write_table
 import wsi_ipf
 
 
-def pictures(root, *folders):
-    for number, folder in enumerate(folders):
+def write_pictures(root, *folders):
+    for folder_index, folder in enumerate(folders):
         (root / folder).mkdir(parents=True)
         for index in range(3):
-            Image.fromarray(stain_texture(32, 32, 3 * number + index)).save(root / folder / f"{index}.png")
+            Image.fromarray(stain_texture(32, 32, 3 * folder_index + index)).save(root / folder / f"{index}.png")
     return root
 
 
-def labels(root, **options):
+def tile_and_read_labels(root, **options):
     store = wsi_ipf.tile(root, root.with_name("store"), size=32, **options).store
     return {entry.path.split("/")[-2]: entry.label for entry in store.entries}
 
 
 @pytest.mark.parametrize("names", [("IPF", "NSIP"), ("lung_aca", "lung_n", "lung_scc"), ("AC", "AD", "H")])
 def test_class_folders_give_labels(names, tmp_path):
-    assert labels(pictures(tmp_path / "set", *names)) == {name: name for name in names}
-    assert set(labels(tmp_path / "set", class_folders=False).values()) == {""}
+    assert tile_and_read_labels(write_pictures(tmp_path / "set", *names)) == {name: name for name in names}
+    assert set(tile_and_read_labels(tmp_path / "set", class_folders=False).values()) == {""}
 
 
 @pytest.mark.parametrize(
     "names", [("P01", "P02"), ("patient_a", "patient_b"), ("train", "test"), ("A", "B"), ("IPF",), ("IPF/x", "NSIP/y")]
 )
 def test_folders_that_may_be_no_classes_give_none_unless_told(names, tmp_path, run):
-    status, output = run("tile", pictures(tmp_path / "set", *names), "-o", tmp_path / "store", "--size", 32)
-    assert (status, "left unlabelled" in output) == (0, True), output
-    assert set(labels(tmp_path / "set").values()) == {""}
-    assert set(labels(tmp_path / "set", class_folders=True).values()) == {name.split("/")[0] for name in names}
+    status, output = run("tile", write_pictures(tmp_path / "set", *names), "-o", tmp_path / "store", "--size", 32)
+    assert status == 0, output
+    assert "left unlabelled" in output, output
+    assert set(tile_and_read_labels(tmp_path / "set").values()) == {""}
+    assert set(tile_and_read_labels(tmp_path / "set", class_folders=True).values()) == {
+        name.split("/")[0] for name in names
+    }
 
 
 def test_metadata_gives_the_true_names_and_is_followed(tmp_path, run):
-    root = pictures(tmp_path / "set", "IPF_", "NSIP_COP")
+    root = write_pictures(tmp_path / "set", "IPF_", "NSIP_COP")
     rows = [
-        (f"{folder}/{n}.png", label) for folder, label in (("IPF_", "IPF?"), ("NSIP_COP", "NSIP/COP")) for n in "012"
+        (f"{folder}/{index}.png", label)
+        for folder, label in (("IPF_", "IPF?"), ("NSIP_COP", "NSIP/COP"))
+        for index in "012"
     ]
     write_table(root / "metadata.csv", rows, ("file_name", "label"))
-    assert labels(root) == {"IPF_": "IPF?", "NSIP_COP": "NSIP/COP"}
+    assert tile_and_read_labels(root) == {"IPF_": "IPF?", "NSIP_COP": "NSIP/COP"}
     write_table(root / "metadata.csv", rows[1:], ("file_name", "label"))
     status, output = run("tile", root, "-o", tmp_path / "store", "--size", 32)
-    assert (status, "Left out 1 picture" in output, "holds 5 patches" in output) == (0, True, True), output
+    assert status == 0, output
+    assert "Left out 1 picture" in output, output
+    assert "holds 5 patches" in output, output
     (root / "IPF_/1.png").unlink()
     with pytest.raises(wsi_ipf.InputError, match="row 2"):
-        labels(root)
+        tile_and_read_labels(root)
 
 
 def test_pictures_of_no_known_patient_are_never_scored_as_patients(lab, tmp_path):
-    root = pictures(tmp_path / "set", "IPF", "NSIP")
+    root = write_pictures(tmp_path / "set", "IPF", "NSIP")
     store = wsi_ipf.tile(root, tmp_path / "store", size=32).store
     exported = wsi_ipf.export(store.path, tmp_path / "export")
     for inputs in (root, store.path, exported):
@@ -76,12 +83,12 @@ def test_an_exported_folder_is_read_with_or_without_its_records(lab, tmp_path):
         assert view.patch_um == (None if lost else 492.8)
 
 
-def tiff_patches(root, write=tifffile.imwrite):
-    """Two class folders of two patches each. Returns their pixels by path."""
+def write_tiff_patches(root, write=tifffile.imwrite):
+    """Write two class folders of two patches each, and return their pixels by path."""
     pixels = {
-        root / label / f"{label}{n}.tif": stain_texture(32, 32, n + len(label) * 2)
+        root / label / f"{label}{index}.tif": stain_texture(32, 32, index + len(label) * 2)
         for label in ("IPF", "NSIP")
-        for n in (0, 1)
+        for index in (0, 1)
     }
     for path, patch in pixels.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,23 +106,23 @@ def tiff_patches(root, write=tifffile.imwrite):
     ids=["72 dpi", "alpha", "12 bits"],
 )
 def test_small_tiffs_without_a_scale_are_labelled_patches(write, tmp_path):
-    pixels = tiff_patches(tmp_path / "set", write)
+    pixels = write_tiff_patches(tmp_path / "set", write)
     view = wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=32).store.view()
     assert [entry.label for entry in view.entries] == ["IPF", "IPF", "NSIP", "NSIP"]
     np.testing.assert_array_equal(view.load(), list(pixels.values()))
 
 
 def test_tiff_patches_can_be_listed_in_a_table_or_named_beside_pngs(tmp_path):
-    paths = [*tiff_patches(tmp_path / "set"), tmp_path / "set/IPF/other.png"]
+    paths = [*write_tiff_patches(tmp_path / "set"), tmp_path / "set/IPF/other.png"]
     Image.fromarray(stain_texture(32, 32, 99)).save(paths[-1])
     table = write_table(tmp_path / "cohort.csv", [(path.stem, path.parent.name, path) for path in paths])
-    for number, given in enumerate([tmp_path / "set", table, paths]):
-        store = wsi_ipf.tile(given, tmp_path / f"store{number}", size=32).store
+    for index, inputs in enumerate([tmp_path / "set", table, paths]):
+        store = wsi_ipf.tile(inputs, tmp_path / f"store{index}", size=32).store
         assert [entry.kind for entry in store.entries] == ["patch"] * 5
 
 
 def test_a_damaged_tiff_patch_is_named_and_the_others_are_kept(tmp_path):
-    first, *_ = tiff_patches(tmp_path / "set")
+    first, *_ = write_tiff_patches(tmp_path / "set")
     first.write_bytes(b"II*")
     tiled = wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=32)
     assert len(tiled.store) == 3
@@ -124,13 +131,13 @@ def test_a_damaged_tiff_patch_is_named_and_the_others_are_kept(tmp_path):
 
 @pytest.mark.parametrize("options", [{"patch_px": 16}, {"mpp": 30.8}], ids=str)
 def test_small_tiffs_are_still_cut_as_slides_when_told(options, tmp_path):
-    tiff_patches(tmp_path / "set")
+    write_tiff_patches(tmp_path / "set")
     assert len(wsi_ipf.tile(tmp_path / "set", tmp_path / "store", size=16, **options).store) == 16
 
 
 def test_a_small_tiff_alone_or_beside_a_slide_is_a_slide_without_a_pixel_size(tmp_path):
-    first, *_ = tiff_patches(tmp_path / "set")
+    first, *_ = write_tiff_patches(tmp_path / "set")
     tifffile.imwrite(tmp_path / "set/slide.tif", stain_texture(64, 64), tile=(32, 32))
-    for given in (first, tmp_path / "set"):
+    for inputs in (first, tmp_path / "set"):
         with pytest.raises(wsi_ipf.InputError, match="pixel size is missing"):
-            wsi_ipf.tile(given, tmp_path / "store")
+            wsi_ipf.tile(inputs, tmp_path / "store")

@@ -1,4 +1,4 @@
-"""A store that was made from a table follows that table."""
+"""A store follows its table, and holds each slide once."""
 
 import json
 import shutil
@@ -19,13 +19,14 @@ def folder(tmp_path):
     return tmp_path / "lab"
 
 
-def tiled(table, rows, store):
+def tile_table(table, rows, store):
+    """Write the table, tile it, and return the store's (case, label, file name) triples."""
     entries = wsi_ipf.tile(write_table(table, rows), store, size=16).store.entries
     return {(entry.case, entry.label, f"{entry.path}".rpartition("/")[2]) for entry in entries}
 
 
 def forget_tables(store):
-    """As version 0.1 wrote it."""
+    """Rewrite the manifest as version 0.1 wrote it."""
     manifest = json.loads((store / "manifest.json").read_text())
     for entry in manifest["details"]["entries"]:
         del entry["table"]
@@ -43,11 +44,13 @@ EDITS = {
 @pytest.mark.parametrize("history", ["same place", "moved", "copied", "released"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_store_holds_what_its_table_lists(edit, history, folder, tmp_path):
-    if history in ("moved", "copied"):
-        folder = {"moved": shutil.move, "copied": shutil.copytree}[history](folder, tmp_path / "elsewhere")
+    if history == "moved":
+        folder = shutil.move(folder, tmp_path / "elsewhere")
+    if history == "copied":
+        folder = shutil.copytree(folder, tmp_path / "elsewhere")
     if history == "released":
         forget_tables(tmp_path / "store")
-    assert tiled(folder / "cohort.csv", EDITS[edit], tmp_path / "store") == set(EDITS[edit])
+    assert tile_table(folder / "cohort.csv", EDITS[edit], tmp_path / "store") == set(EDITS[edit])
     assert len(list((tmp_path / "store/parts").iterdir())) == len(EDITS[edit])
 
 
@@ -56,23 +59,26 @@ def test_a_released_store_follows_its_table(released, run):
     rows = read_rows(table)
     write_table(table, [(row["case"], row["label"], row["path"]) for row in rows if row["case"] != rows[0]["case"]])
     status, output = run("tile", table, "-o", released / "store", "--size", 16)
-    assert (status, "Removed" in output, len(wsi_ipf.Store.open(released / "store"))) == (0, True, 12), output
+    assert status == 0, output
+    assert "Removed" in output, output
+    assert len(wsi_ipf.Store.open(released / "store")) == 12, output
 
 
 @pytest.mark.parametrize("is_released", [False, True])
 def test_loose_slides_and_a_second_table_are_added_and_kept(is_released, folder, tmp_path):
-    store, second = tmp_path / "store", [("4", "NSIP", "d.svs")]
+    store = tmp_path / "store"
+    second = [("4", "NSIP", "d.svs")]
     wsi_ipf.tile([folder / "e.svs", folder / "a.svs"], store, size=16)
     if is_released:
         forget_tables(store)
     everything = {*ROWS, *second, ("e", "", "e.svs")}
-    assert tiled(folder / "second.csv", second, store) == everything
-    assert tiled(folder / "cohort.csv", ROWS[1:], store) == everything - {ROWS[0]}
+    assert tile_table(folder / "second.csv", second, store) == everything
+    assert tile_table(folder / "cohort.csv", ROWS[1:], store) == everything - {ROWS[0]}
 
 
 def test_an_unchanged_table_in_another_order_keeps_the_key(folder, tmp_path):
     key = wsi_ipf.Store.open(tmp_path / "store").key
-    tiled(folder / "cohort.csv", ROWS[::-1], tmp_path / "store")
+    tile_table(folder / "cohort.csv", ROWS[::-1], tmp_path / "store")
     assert wsi_ipf.Store.open(tmp_path / "store").key == key
 
 
@@ -80,15 +86,20 @@ def test_a_slide_that_fails_this_time_keeps_its_patches_and_takes_its_new_label(
     (folder / "c.svs").write_text("damaged")
     table = write_table(folder / "cohort.csv", [*ROWS[:2], ("3", "COP", "c.svs")])
     status, output = run("tile", table, "-o", tmp_path / "store", "--size", 16, "--min-tissue", 0.5)
-    assert (status, "c.svs" in output, "min_tissue 0.1" in output) == (2, True, True), output
+    assert status == 2, output
+    assert "c.svs" in output, output
+    assert "min_tissue 0.1" in output, output
     status, output = run("tile", table, "-o", tmp_path / "store", "--size", 16)
-    assert (status, "keeps the earlier patches" in output) == (1, True), output
-    assert [(e.label, e.count) for e in wsi_ipf.Store.open(tmp_path / "store").view(["3"]).entries] == [("COP", 12)]
+    assert status == 1, output
+    assert "keeps the earlier patches" in output, output
+    assert [(entry.label, entry.count) for entry in wsi_ipf.Store.open(tmp_path / "store").view(["3"]).entries] == [
+        ("COP", 12)
+    ]
 
 
 def test_sameness_holds_across_tables(folder, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="001 and 1 differ only"):
-        tiled(folder / "second.csv", [("001", "IPF", "d.svs")], tmp_path / "store")
+        tile_table(folder / "second.csv", [("001", "IPF", "d.svs")], tmp_path / "store")
     for case, site, name in (("4", "Leeds", "d"), ("5", "LEEDS", "e")):
         table = write_table(folder / f"{name}.csv", [(case, f"{name}.svs", site)], ("case", "path", "site"))
         store = wsi_ipf.tile(table, tmp_path / "store", size=16).store
@@ -101,17 +112,32 @@ def test_loose_slides_with_like_names_stay_separate_cases(tmp_path):
 
 
 def test_a_table_that_was_corrected_and_saved_under_another_name_is_followed(tmp_path):
-    rows = [(f"c{n}", "IPF", write_small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+    rows = [(f"c{index}", "IPF", write_small_slide(tmp_path / f"{index}.svs", index).name) for index in range(4)]
     wsi_ipf.tile(write_table(tmp_path / "a.csv", rows[:3]), tmp_path / "store", size=16)
     corrected = write_table(tmp_path / "a_v2.csv", [*rows[:2], ("c2", "IPF", "3.svs")])
     store = wsi_ipf.tile(corrected, tmp_path / "store", size=16).store
     assert [(entry.case, entry.name) for entry in store.entries] == [("c0", "0"), ("c1", "1"), ("c2", "3")]
 
 
-@pytest.mark.parametrize(("edited", "left"), [("first", ["1", "2", "3"]), ("second", ["0", "1", "2", "3"])])
-def test_a_slide_in_two_tables_follows_the_first(edited, left, tmp_path):
-    rows = [(f"c{n}", "IPF", write_small_slide(tmp_path / f"{n}.svs", n).name) for n in range(4)]
+@pytest.mark.parametrize(("edited", "remaining"), [("first", ["1", "2", "3"]), ("second", ["0", "1", "2", "3"])])
+def test_a_slide_in_two_tables_follows_the_first(edited, remaining, tmp_path):
+    rows = [(f"c{index}", "IPF", write_small_slide(tmp_path / f"{index}.svs", index).name) for index in range(4)]
     tables = {"first": rows[:3], "second": [rows[0], rows[3]]}
     for name, listed in [*tables.items(), (edited, tables[edited][1:])]:
         store = wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / "store", size=16).store
-    assert [entry.name for entry in store.entries] == left
+    assert [entry.name for entry in store.entries] == remaining
+
+
+def test_moved_slides_are_not_added_twice(tmp_path):
+    write_small_slide(tmp_path / "x/a.svs")
+    before = wsi_ipf.tile(tmp_path / "x", tmp_path / "store", size=16).store
+    assert wsi_ipf.tile((tmp_path / "x").rename(tmp_path / "y"), tmp_path / "store", size=16).store.key == before.key
+
+
+def test_a_renamed_or_copied_slide_is_not_added_to_its_case_twice(tmp_path):
+    write_small_slide(tmp_path / "a.svs")
+    for change, name in ((None, "a.svs"), (shutil.move, "b.svs"), (shutil.copy, "c.svs")):
+        if change:
+            change(next(tmp_path.glob("*.svs")), tmp_path / name)
+        table = write_table(tmp_path / "t.csv", [("1", "IPF", name)])
+        assert len(wsi_ipf.tile(table, tmp_path / "store", size=16).store) == 12

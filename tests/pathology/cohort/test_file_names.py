@@ -8,7 +8,7 @@ from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.store.inspection import FeatureFolder
 
 
-def file_of(root, files, slides):
+def find_feature_file(root, files, slides):
     """Return the file of the first slide. Each is written as `case path`."""
     for name in files:
         (root / "features" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def file_of(root, files, slides):
 )
 def test_another_patients_file_is_refused(tmp_path, files, slides):
     with pytest.raises(wsi_ipf.SlideError, match="may be another slide's"):
-        file_of(tmp_path, files, slides)
+        find_feature_file(tmp_path, files, slides)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_another_patients_file_is_refused(tmp_path, files, slides):
     ],
 )
 def test_a_slides_own_file_is_found(tmp_path, files, slides):
-    assert file_of(tmp_path, files, slides) == files[0]
+    assert find_feature_file(tmp_path, files, slides) == files[0]
 
 
 def test_another_patients_folder_is_refused_when_it_is_given_itself(tmp_path):
