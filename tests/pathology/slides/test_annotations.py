@@ -1,3 +1,5 @@
+"""Annotation files from QuPath, ASAP, ImageScope, HALO, NDP.view and ZEN, read as one ROI."""
+
 import json
 import math
 from xml.etree import ElementTree
@@ -14,20 +16,24 @@ FRAME = AnnotationFrame(1000, 800)
 BOUNDED = AnnotationFrame(1000, 800, bounds_origin=(5000, 7000))
 NDPI = AnnotationFrame(1000, 800, mpp=0.5, centre_offset_nm=(2_000_000, -1_000_000))
 LARGE = AnnotationFrame(120_000, 120_000)
-LEFT_SCENE, RIGHT_SCENE = (0, 0, 300, 300), (600, 400, 400, 400)
+LEFT_SCENE = (0, 0, 300, 300)
+RIGHT_SCENE = (600, 400, 400, 400)
 
 
-def two_scenes(chosen=None):
-    return AnnotationFrame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=chosen)
+def two_scenes(scene=None):
+    return AnnotationFrame(1000, 800, scenes=(LEFT_SCENE, RIGHT_SCENE), scene=scene)
 
 
 @pytest.fixture
 def read(tmp_path):
+    """Return a function that reads an ROI from XML as text, or from GeoJSON as bytes or as Python objects."""
+
     def write_and_read(content, frame=FRAME, suffix=None, **classes):
-        path = tmp_path / f"drawn{suffix or ('.xml' if isinstance(content, str) else '.geojson')}"
-        if not isinstance(content, bytes):
-            content = (content if isinstance(content, str) else json.dumps(content)).encode()
-        path.write_bytes(content)
+        default_suffix = ".xml" if isinstance(content, str) else ".geojson"
+        path = tmp_path / f"drawn{suffix or default_suffix}"
+        if not isinstance(content, str | bytes):
+            content = json.dumps(content)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
         shape = read_roi(path, frame, **classes)
         assert shape.is_valid
         assert shape.geom_type in ("Polygon", "MultiPolygon")
@@ -49,44 +55,57 @@ def feature(geometry, label=None, **properties):
     return {"type": "Feature", "geometry": geometry, "properties": classification | properties}
 
 
-def fields(**values):
+def to_xml(**values):
+    """Return an XML element for each keyword, with the value as its content."""
     return "".join(f"<{name}>{value}</{name}>" for name, value in values.items())
 
 
 def asap_shape(kind, vertices, group="None"):
     nodes = [f'<Coordinate Order="{order}" X="{x}" Y="{y}"/>' for order, (x, y) in enumerate(vertices)]
     shuffled = "".join(nodes[::2] + nodes[1::2])
-    return f'<Annotation Type="{kind}" PartOfGroup="{group}">{fields(Coordinates=shuffled)}</Annotation>'
+    return f'<Annotation Type="{kind}" PartOfGroup="{group}">{to_xml(Coordinates=shuffled)}</Annotation>'
 
 
 def asap(*shapes, groups=""):
-    return fields(ASAP_Annotations=fields(Annotations="".join(shapes), AnnotationGroups=groups))
+    return to_xml(ASAP_Annotations=to_xml(Annotations="".join(shapes), AnnotationGroups=groups))
 
 
 def aperio_shape(kind, vertices, negative=0, text=""):
     nodes = "".join(f'<Vertex X="{x}" Y="{y}"/>' for x, y in vertices)
-    return f'<Region Type="{kind}" NegativeROA="{negative}" Text="{text}">{fields(Vertices=nodes)}</Region>'
+    return f'<Region Type="{kind}" NegativeROA="{negative}" Text="{text}">{to_xml(Vertices=nodes)}</Region>'
 
 
 def aperio(*layers):
-    return fields(Annotations="".join(fields(Annotation=fields(Regions=layer)) for layer in layers))
+    return to_xml(Annotations="".join(to_xml(Annotation=to_xml(Regions=layer)) for layer in layers))
+
+
+def halo_shape(kind, vertices, negative=0, endcaps=0):
+    nodes = "".join(f'<V X="{x}" Y="{y}"/>' for x, y in vertices)
+    return f'<Region Type="{kind}" HasEndcaps="{endcaps}" NegativeROA="{negative}">{to_xml(Vertices=nodes)}</Region>'
+
+
+def halo(**layers):
+    nodes = [
+        f'<Annotation Name="{name}">{to_xml(Regions="".join(shapes))}</Annotation>' for name, shapes in layers.items()
+    ]
+    return to_xml(Annotations="".join(nodes))
 
 
 def ndpa_shape(kind, title="", unit="nanometers", **values):
-    annotation = f'<annotation type="{kind}">{fields(**values)}</annotation>'
-    return fields(ndpviewstate=fields(title=title, coordformat=unit, x=7, y=7) + annotation)
+    annotation = f'<annotation type="{kind}">{to_xml(**values)}</annotation>'
+    return to_xml(ndpviewstate=to_xml(title=title, coordformat=unit, x=7, y=7) + annotation)
 
 
 def ndpa_points(vertices):
-    return "".join(fields(point=fields(x=x, y=y)) for x, y in vertices)
+    return "".join(to_xml(point=to_xml(x=x, y=y)) for x, y in vertices)
 
 
 def zen_shape(kind, name="", rotation=0, **geometry):
-    return fields(**{kind: fields(Attributes=fields(Name=name, Rotation=rotation), Geometry=fields(**geometry))})
+    return to_xml(**{kind: to_xml(Attributes=to_xml(Name=name, Rotation=rotation), Geometry=to_xml(**geometry))})
 
 
 def zen(*shapes):
-    return fields(GraphicsDocument=fields(Elements="".join(shapes)))
+    return to_xml(GraphicsDocument=to_xml(Elements="".join(shapes)))
 
 
 SQUARE = polygon(square(10, 20, 100))
@@ -110,7 +129,8 @@ LINE = {"type": "LineString", "coordinates": square(0, 0, 500)}
 )
 def test_every_form_of_geojson(read, document):
     shape = read(document)
-    assert (shape.bounds, shape.area) == ((10, 20, 110, 120), 10_000)
+    assert shape.bounds == (10, 20, 110, 120)
+    assert shape.area == 10_000
 
 
 @pytest.mark.parametrize(
@@ -142,11 +162,13 @@ def test_areas_of_awkward_outlines(read, rings, area):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_tangled_outline_holds_what_it_winds_around(read, seed):
-    random = np.random.default_rng(seed)
-    vertices, probes = random.uniform(0, 800, (25, 2)), random.uniform(0, 800, (500, 2))
+    rng = np.random.default_rng(seed)
+    vertices = rng.uniform(0, 800, (25, 2))
+    probes = rng.uniform(0, 800, (500, 2))
     rays = (vertices @ [1, 1j])[:, None] - probes @ [1, 1j]
-    turns = np.angle(np.roll(rays, -1, axis=0) / rays).sum(axis=0) / (2 * np.pi)
-    assert (shapely.contains_xy(read(polygon(vertices.tolist())), probes) == (turns.round() != 0)).all()
+    winding_numbers = np.angle(np.roll(rays, -1, axis=0) / rays).sum(axis=0) / (2 * np.pi)
+    shape = read(polygon(vertices.tolist()))
+    assert (shapely.contains_xy(shape, probes) == (winding_numbers.round() != 0)).all()
 
 
 CLASSES = [
@@ -217,29 +239,21 @@ def test_asap_spline_bulges_through_its_points(read):
 
 
 def test_imagescope_shapes(read):
-    marks = aperio_shape(3, [(0, 0), (900, 700)]) + aperio_shape(4, [(0, 0), (5000, 5000)])
-    oval = read(aperio(aperio_shape(2, [(300, 100), (100, 200)]) + marks))
+    arrow_and_ruler = aperio_shape(3, [(0, 0), (900, 700)]) + aperio_shape(4, [(0, 0), (5000, 5000)])
+    oval = read(aperio(aperio_shape(2, [(300, 100), (100, 200)]) + arrow_and_ruler))
     assert oval.bounds == pytest.approx((100, 100, 300, 200))
     assert oval.area == pytest.approx(math.pi * 100 * 50, rel=1e-4)
     boxes = aperio(aperio_shape(1, square(0, 0, 10), text="focus"), aperio_shape(1, [(20, 20), (50, 40)]))
-    assert [read(boxes, include=[name]).area for name in ("focus", "Layer 2")] == [100, 600]
+    assert read(boxes, include=["focus"]).area == 100
+    assert read(boxes, include=["Layer 2"]).area == 600
 
 
 def test_imagescope_negative_regions_cut_their_own_layer_or_else_all(read):
-    outer, hole = aperio_shape(0, square(0, 0, 100)), aperio_shape(0, square(10, 10, 50), negative=1)
+    outer = aperio_shape(0, square(0, 0, 100))
+    hole = aperio_shape(0, square(10, 10, 50), negative=1)
     assert read(aperio(hole + outer)).area == 7500
     assert read(aperio(hole + outer, aperio_shape(0, square(20, 20, 10)))).area == 7600
     assert read(aperio(outer, hole)).area == 7500
-
-
-def halo_shape(kind, vertices, negative=0, endcaps=0):
-    nodes = "".join(f'<V X="{x}" Y="{y}"/>' for x, y in vertices)
-    return f'<Region Type="{kind}" HasEndcaps="{endcaps}" NegativeROA="{negative}">{fields(Vertices=nodes)}</Region>'
-
-
-def halo(**layers):
-    nodes = [f'<Annotation Name="{name}">{fields(Regions="".join(s))}</Annotation>' for name, s in layers.items()]
-    return fields(Annotations="".join(nodes))
 
 
 @pytest.mark.parametrize("suffix", [".xml", ".annotations"])
@@ -254,7 +268,8 @@ def test_halo_shapes_and_layers(read, suffix):
 
 
 def test_halo_negative_regions_cut_their_own_layer_and_leave_islands(read):
-    outer, island = halo_shape("Polygon", square(0, 0, 300)), halo_shape("Polygon", square(140, 140, 20))
+    outer = halo_shape("Polygon", square(0, 0, 300))
+    island = halo_shape("Polygon", square(140, 140, 20))
     hole = halo_shape("Rectangle", [(100, 100), (200, 200)], negative=1)
     assert read(halo(Fibrosis=[outer, hole, island])).area == 300**2 - 100**2 + 20**2
     assert read(halo(Fibrosis=[outer, hole], Lung=[outer]), include=["Lung"]).area == 300**2
@@ -273,7 +288,7 @@ def lines_of_every_program(vertices):
         {"type": "MultiLineString", "coordinates": [vertices[:3], vertices[2:]]},
         halo(Fibrosis=[halo_shape("Polygon", vertices, endcaps=1)]),
         zen(zen_shape("Polyline", Points=" ".join(f"{x},{y}" for x, y in vertices))),
-        fields(annotations=ndpa_shape("freehand", closed=0, pointlist=ndpa_points(nanometres))),
+        to_xml(annotations=ndpa_shape("freehand", closed=0, pointlist=ndpa_points(nanometres))),
     ]
 
 
@@ -308,14 +323,14 @@ def test_a_classification_that_was_saved_as_text_keeps_its_name(read, name, as_t
 
 def test_ndpa_counts_nanometres_from_the_centre_of_the_glass(read):
     # At 500 nm a pixel, the image's corner is at 2,000,000 - 250,000 and -1,000,000 - 200,000.
-    document = fields(
+    document = to_xml(
         annotations=ndpa_shape("freehand", "box", closed=1, pointlist=ndpa_points(square(1_800_000, -1_190_000, 5000)))
         + ndpa_shape("circle", "disc", x=2_050_000, y=-900_000, radius=25_000)
         + ndpa_shape("freehand", closed=0, pointlist=ndpa_points(square(0, 0, 5000)))
         + ndpa_shape("linearmeasure", x1=0, y1=0, x2=9, y2=9)
         + ndpa_shape("pin", x=0, y=0)
     )
-    assert read(document, NDPI, ".NDPA", include=["box"]).bounds == (100, 20, 110, 30)
+    assert read(document, NDPI, suffix=".NDPA", include=["box"]).bounds == (100, 20, 110, 30)
     assert read(document, NDPI, include=["disc"]).bounds == pytest.approx((550, 550, 650, 650))
     assert read(document, NDPI).area == pytest.approx(100 + math.pi * 50**2, rel=1e-4)
     with pytest.raises(SlideError, match="original NDPI"):
@@ -338,19 +353,19 @@ def test_ndpa_counts_nanometres_from_the_centre_of_the_glass(read):
     ids=["rectangle", "ellipse", "circle", "polygon", "bezier"],
 )
 def test_zen_shapes(read, shape, bounds, area):
-    found = read(zen(shape, zen_shape("Marker", X=1, Y=1), zen_shape("TextBox", Left=0, Top=0, Width=9, Height=9)))
-    assert found.bounds == pytest.approx(bounds)
-    assert found.area == pytest.approx(area, rel=1e-4)
+    roi = read(zen(shape, zen_shape("Marker", X=1, Y=1), zen_shape("TextBox", Left=0, Top=0, Width=9, Height=9)))
+    assert roi.bounds == pytest.approx(bounds)
+    assert roi.area == pytest.approx(area, rel=1e-4)
 
 
 def test_graphics_inside_a_czi_count_from_the_corner_of_all_scenes():
     def metadata(*corners):
         def layers(places):
             shapes = "".join(zen_shape("Rectangle", f"µ{x}", Left=x, Top=y, Width=50, Height=50) for x, y in places)
-            return fields(Layers=fields(Layer=fields(Elements=shapes)))
+            return to_xml(Layers=to_xml(Layer=to_xml(Elements=shapes)))
 
-        body = fields(Metadata=fields(Experiment=layers([(200, 200)])) + layers(corners))
-        return '<?xml version="1.0" encoding="utf-16"?>' + fields(ImageDocument=body)
+        body = to_xml(Metadata=to_xml(Experiment=layers([(200, 200)])) + layers(corners))
+        return '<?xml version="1.0" encoding="utf-16"?>' + to_xml(ImageDocument=body)
 
     both = metadata((10, 10), (580, 500))
     assert read_embedded_roi(both, "a.czi", two_scenes()).area == 5000
@@ -371,10 +386,10 @@ BAD_FILES = [
     ({"type": "Circle", "coordinates": [1, 2]}, "'Circle' is not supported"),
     (asap(asap_shape("Star", square(0, 0, 9))), "'Star' is not supported"),
     (aperio(aperio_shape(17, square(0, 0, 9))), "'17' is not supported"),
-    (fields(annotations=ndpa_shape("star", x=1)), "'star' is not supported"),
+    (to_xml(annotations=ndpa_shape("star", x=1)), "'star' is not supported"),
     (zen(zen_shape("Donut")), "'Donut' is not supported"),
-    (fields(annotations=ndpa_shape("circle", unit="pixels", x=1)), "not nanometres"),
-    (fields(annotations=ndpa_shape("circle", x=1, y=1)), "missing"),
+    (to_xml(annotations=ndpa_shape("circle", unit="pixels", x=1)), "not nanometres"),
+    (to_xml(annotations=ndpa_shape("circle", x=1, y=1)), "missing"),
     (zen(zen_shape("Polygon")), "missing"),
     (zen(zen_shape("Circle", rotation="inf", CenterX=5, CenterY=5, Radius=1)), "not finite"),
     (aperio(aperio_shape(0, [(0, 0), (9, 0), ("NaN", 9)])), "not finite"),
@@ -431,7 +446,8 @@ def test_real_imagescope_and_qupath_files_of_one_slide_agree(shared_data, layer,
 
 def test_real_qupath_files(shared_data):
     holed = read_roi(shared_data / "annotations/qupath-one-feature-hole.geojson", LARGE)
-    assert (holed.bounds, len(holed.interiors)) == ((10_098, 16_763, 13_369, 19_491), 1)
+    assert holed.bounds == (10_098, 16_763, 13_369, 19_491)
+    assert len(holed.interiors) == 1
     assert len(read_roi(shared_data / "annotations/qupath-collection.geojson", LARGE, ["I"]).geoms) == 2
 
 

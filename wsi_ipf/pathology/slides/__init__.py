@@ -1,1 +1,1 @@
-"""Reading slides and cutting them into patches."""
+"""Slide readers, annotation readers, tissue detection and the tiler."""

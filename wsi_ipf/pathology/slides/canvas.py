@@ -1,8 +1,9 @@
-"""A slide at one resolution: the coarsest level that is fine enough, decoded small, each tile once."""
+"""Read regions of a slide at one resolution, through a cache that decodes each tile once."""
 
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,15 +12,15 @@ import cv2
 import numpy as np
 
 from wsi_ipf.core.arrays import Mask, Pixels
-from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, Tile, translate_read_errors
+from wsi_ipf.pathology.slides.base import WHITE, Box, Level, Slide, Tile, translate_read_errors
 
 CACHE_BYTES = 256 * 2**20
-BLOCK_PX = 1024
-LEVEL_TOLERANCE = 1.01  # a level this much coarser than wanted still serves
+BLOCK_PX = 1024  # about the side of the region that a worker reads at a time, in canvas pixels
+LEVEL_TOLERANCE = 1.01  # a level this much coarser than requested still serves
 
 
 class DecodedTile(NamedTuple):
-    """A tile on the canvas's pixel lattice."""
+    """A tile in canvas pixels, with a mask of its scanned part, which is None if all of it was scanned."""
 
     left: int
     top: int
@@ -27,119 +28,173 @@ class DecodedTile(NamedTuple):
     scanned: Mask | None
 
 
-def resize_pixels(pixels: Pixels, width: int, height: int) -> Pixels:
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    method = cv2.INTER_AREA if width * height < pixels.shape[0] * pixels.shape[1] else cv2.INTER_CUBIC
-    return np.asarray(cv2.resize(pixels, (width, height), interpolation=method))
-
-
-def resample_window(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
-    """A window that may begin and end between pixels, reduced by less than two."""
-    across, down = window.width / width, window.height / height
-    matrix = np.array([[across, 0, window.x + (across - 1) / 2], [0, down, window.y + (down - 1) / 2]])
-    # Near a reduction of two, the linear kernel is the area average; near one, it would blur.
-    flags = (cv2.INTER_LINEAR if across > 1.4 else cv2.INTER_CUBIC) | cv2.WARP_INVERSE_MAP
-    return np.asarray(cv2.warpAffine(pixels, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE))
-
-
 class SlideCanvas:
-    """Safe to read from several threads. Unscanned areas are white."""
+    """A slide at one resolution, which several threads can read at once. Unscanned areas are white.
+
+    The canvas takes the coarsest level that is fine enough, and shrinks its tiles by a power of two as they are
+    decoded. Its own `downsample` is therefore up to twice as fine as the requested one.
+
+    Args:
+        slide: An open slide.
+        downsample: The coarsest resolution that will do, in level-0 pixels per pixel.
+        cache_bytes: The size of the cache of decoded tiles. None means `CACHE_BYTES`.
+
+    Attributes:
+        level: The level that is read.
+        shrink: The power of two by which that level's tiles are reduced.
+        downsample: The number of level-0 pixels across one canvas pixel.
+    """
 
     def __init__(self, slide: Slide, downsample: float, cache_bytes: int | None = None) -> None:
-        self.slide, self.cache_bytes = slide, cache_bytes or CACHE_BYTES
-        wanted = max(1.0, downsample * LEVEL_TOLERANCE)
-        self.level = max((x for x in slide.levels if x.downsample <= wanted), key=lambda x: x.downsample)
-        self.shrink: int = 2 ** math.floor(math.log2(wanted / self.level.downsample))
+        self.slide = slide
+        self.cache_bytes = cache_bytes or CACHE_BYTES
+        max_downsample = max(1.0, downsample * LEVEL_TOLERANCE)
+        self.level = best_level_for_downsample(slide.levels, max_downsample)
+        self.shrink: int = 2 ** math.floor(math.log2(max_downsample / self.level.downsample))
         self.downsample = self.level.downsample * self.shrink
-        self._cache: OrderedDict[int, DecodedTile] = OrderedDict()
+        self._cache: OrderedDict[int, DecodedTile] = OrderedDict()  # by tile number, least recently used first
         self._cached_bytes = 0
-        self._lock = threading.Lock()
-        self._decoding: dict[int, threading.Lock] = {}
+        self._cache_lock = threading.Lock()
+        self._decode_locks: dict[int, threading.Lock] = {}  # by tile number
 
     def read(self, left: int, top: int, width: int, height: int) -> Pixels:
-        """A window, in the canvas's own pixels."""
-        window = np.full((height, width, 3), WHITE, np.uint8)
-        tiles = self.level.tiles(Box(*(value * self.downsample for value in (left, top, width, height))))
+        """Return a region as a height x width x 3 uint8 array. All four arguments are in canvas pixels."""
+        region = np.full((height, width, 3), WHITE, np.uint8)
+        level_0_box = Box(*(value * self.downsample for value in (left, top, width, height)))
+        tiles = self.level.tiles(level_0_box)
         # Leave for last the tiles that another thread is decoding.
-        ready = [self._tile(tile, wait=False) for tile in tiles]
-        for tile, found in zip(tiles, ready, strict=True):
-            placed = found or self._tile(tile, wait=True)
-            assert placed
-            x, y = placed.left - left, placed.top - top
-            rows, columns = placed.pixels.shape[:2]
+        ready_tiles = [self._get_tile(tile, wait=False) for tile in tiles]
+        for tile, decoded in zip(tiles, ready_tiles, strict=True):
+            if decoded is None:
+                decoded = self._get_tile(tile, wait=True)
+                assert decoded
+            x = decoded.left - left
+            y = decoded.top - top
+            rows, columns = decoded.pixels.shape[:2]
             if x >= width or y >= height or x + columns <= 0 or y + rows <= 0:
                 continue
             part = np.s_[max(0, -y) : height - y, max(0, -x) : width - x]
-            target = window[max(0, y) : y + rows, max(0, x) : x + columns]
-            if placed.scanned is None:
-                target[:] = placed.pixels[part]
+            target = region[max(0, y) : y + rows, max(0, x) : x + columns]
+            if decoded.scanned is None:
+                target[:] = decoded.pixels[part]
             else:
-                target[:] = cv2.copyTo(placed.pixels[part], placed.scanned[part].view(np.uint8), target.copy())
-        return window
+                target[:] = cv2.copyTo(decoded.pixels[part], decoded.scanned[part].view(np.uint8), target.copy())
+        return region
 
     def overview(self, downsample: float, pool: Executor) -> tuple[Pixels, float]:
-        """The whole slide, reduced by a whole factor to about `downsample`, and its exact downsample."""
+        """Return a thumbnail of the whole slide at about `downsample`, and its exact downsample.
+
+        The canvas is reduced by a whole factor, block by block, on the threads of `pool`.
+        """
         factor = max(1, round(downsample / self.downsample))
-        exact = factor * self.downsample
-        width, height = (max(1, int(side / exact)) for side in (self.slide.width, self.slide.height))
-        picture = np.empty((height, width, 3), np.uint8)
+        exact_downsample = factor * self.downsample
+        width, height = (max(1, int(side / exact_downsample)) for side in self.slide.dimensions)
+        overview = np.empty((height, width, 3), np.uint8)
         step = max(1, BLOCK_PX // factor)
 
-        def paint(corner: tuple[int, int]) -> None:
+        def paint_block(corner: tuple[int, int]) -> None:
             x, y = corner
-            columns, rows = min(step, width - x), min(step, height - y)
+            columns = min(step, width - x)
+            rows = min(step, height - y)
             block = self.read(x * factor, y * factor, columns * factor, rows * factor)
-            picture[y : y + rows, x : x + columns] = resize_pixels(block, columns, rows)
+            overview[y : y + rows, x : x + columns] = resize_pixels(block, columns, rows)
 
-        list(pool.map(paint, [(x, y) for y in range(0, height, step) for x in range(0, width, step)]))
-        return picture, exact
+        corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
+        list(pool.map(paint_block, corners))
+        return overview, exact_downsample
 
-    def _tile(self, tile: Tile, wait: bool) -> DecodedTile | None:
-        with self._lock:
-            if placed := self._cache.get(tile.number):
+    def _get_tile(self, tile: Tile, *, wait: bool) -> DecodedTile | None:
+        """Return a tile from the cache, or decode it. Unless `wait`, return None if another thread is decoding it."""
+        with self._cache_lock:
+            if decoded := self._cache.get(tile.number):
                 self._cache.move_to_end(tile.number)
-                return placed
-            decoding = self._decoding.setdefault(tile.number, threading.Lock())
-        if not decoding.acquire(wait):
+                return decoded
+            decode_lock = self._decode_locks.setdefault(tile.number, threading.Lock())
+        if not decode_lock.acquire(blocking=wait):
             return None
         try:
-            placed = self._cache.get(tile.number) or self._place(tile)
-            with self._lock:
-                self._decoding.pop(tile.number, None)
+            decoded = self._cache.get(tile.number)  # another thread may have decoded it meanwhile
+            if decoded is None:
+                decoded = self._decode_tile(tile)
+            with self._cache_lock:
+                self._decode_locks.pop(tile.number, None)
                 if tile.number not in self._cache:
-                    self._cache[tile.number] = placed
-                    self._cached_bytes += placed.pixels.nbytes
+                    self._cache[tile.number] = decoded
+                    self._cached_bytes += decoded.pixels.nbytes
                 while self._cached_bytes > self.cache_bytes and len(self._cache) > 1:
-                    self._cached_bytes -= self._cache.popitem(last=False)[1].pixels.nbytes
-            return placed
+                    _, evicted = self._cache.popitem(last=False)
+                    self._cached_bytes -= evicted.pixels.nbytes
+            return decoded
         finally:
-            decoding.release()
+            decode_lock.release()
 
-    def _from_finer_levels(self, box: Box) -> Pixels:
-        levels = [level for level in self.slide.levels if level.downsample < self.level.downsample]
-        finer = SlideCanvas(replace(self.slide, levels=levels), self.downsample)
-        return finer.read(*(round(value / finer.downsample) for value in box))
-
-    def _place(self, tile: Tile) -> DecodedTile:
+    def _decode_tile(self, tile: Tile) -> DecodedTile:
+        """Decode a tile, and align it with the canvas's pixels."""
         with translate_read_errors(self.slide.path):
             pixels = self.level.decode(tile, self.shrink)
         if pixels is None:
-            pixels = self._from_finer_levels(tile.box)
-        scale = self.downsample
-        x, y, width, height = tile.box.x / scale, tile.box.y / scale, tile.box.width / scale, tile.box.height / scale
-        left, top = round(x), round(y)
-        columns, rows = max(1, round(x + width) - left), max(1, round(y + height) - top)
+            pixels = self._read_from_finer_levels(tile.box)
+        x = tile.box.x / self.downsample
+        y = tile.box.y / self.downsample
+        width = tile.box.width / self.downsample
+        height = tile.box.height / self.downsample
         pixels = resize_pixels(pixels, max(1, round(width)), max(1, round(height)))
-        if (x, y, width, height) != (left, top, columns, rows):
-            across, down = pixels.shape[1] / width, pixels.shape[0] / height
-            window = Box((left - x) * across, (top - y) * down, columns * across, rows * down)
+
+        left = round(x)
+        top = round(y)
+        columns = max(1, round(x + width) - left)
+        rows = max(1, round(y + height) - top)
+        if (x, y, width, height) != (left, top, columns, rows):  # the tile's edges lie between canvas pixels
+            scale_x = pixels.shape[1] / width
+            scale_y = pixels.shape[0] / height
+            window = Box((left - x) * scale_x, (top - y) * scale_y, columns * scale_x, rows * scale_y)
             pixels = resample_window(pixels, window, columns, rows)
-        if (boxes := self.level.scanned(tile)) is None:
-            return DecodedTile(left, top, pixels, None)
+
+        scanned_parts = self.level.scanned_parts(tile)
+        if scanned_parts is None:
+            return DecodedTile(left, top, pixels, scanned=None)
         scanned = np.zeros((rows, columns), bool)
-        for box in boxes:
-            x0, x1 = (max(0, round(edge / scale) - left) for edge in (box.x, box.x + box.width))
-            y0, y1 = (max(0, round(edge / scale) - top) for edge in (box.y, box.y + box.height))
+        for box in scanned_parts:
+            x0, x1 = (max(0, round(edge / self.downsample) - left) for edge in (box.x, box.x + box.width))
+            y0, y1 = (max(0, round(edge / self.downsample) - top) for edge in (box.y, box.y + box.height))
             scanned[y0:y1, x0:x1] = True
-        return DecodedTile(left, top, pixels, None if scanned.all() else scanned)
+        return DecodedTile(left, top, pixels, scanned=None if scanned.all() else scanned)
+
+    def _read_from_finer_levels(self, box: Box) -> Pixels:
+        """Return the pixels of a tile that this canvas's level lacks."""
+        finer_levels = [level for level in self.slide.levels if level.downsample < self.level.downsample]
+        canvas = SlideCanvas(replace(self.slide, levels=finer_levels), self.downsample)
+        return canvas.read(*(round(value / canvas.downsample) for value in box))
+
+
+def best_level_for_downsample(levels: Sequence[Level], downsample: float) -> Level:
+    """Return the coarsest level that is at least as fine as `downsample`."""
+    fine_enough = (level for level in levels if level.downsample <= downsample)
+    return max(fine_enough, key=lambda level: level.downsample)
+
+
+def resize_pixels(pixels: Pixels, width: int, height: int) -> Pixels:
+    """Resize an image, by area averaging to reduce it and bicubically to enlarge it. The same size is not copied."""
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    is_reduction = width * height < pixels.shape[0] * pixels.shape[1]
+    interpolation = cv2.INTER_AREA if is_reduction else cv2.INTER_CUBIC
+    return np.asarray(cv2.resize(pixels, (width, height), interpolation=interpolation))
+
+
+def resample_window(pixels: Pixels, window: Box, width: int, height: int) -> Pixels:
+    """Resample a window of an image, reducing it by less than two.
+
+    Args:
+        pixels: The image, H x W x 3. Its edge is repeated wherever the window passes it.
+        window: The part to take, in the image's own pixels. It may begin and end between pixels.
+        width: The result's width.
+        height: The result's height.
+    """
+    scale_x = window.width / width
+    scale_y = window.height / height
+    matrix = np.array([[scale_x, 0, window.x + (scale_x - 1) / 2], [0, scale_y, window.y + (scale_y - 1) / 2]])
+    # Near a reduction of two, the linear kernel is the area average; near one, it would blur.
+    interpolation = cv2.INTER_LINEAR if scale_x > 1.4 else cv2.INTER_CUBIC
+    flags = interpolation | cv2.WARP_INVERSE_MAP
+    return np.asarray(cv2.warpAffine(pixels, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE))

@@ -1,4 +1,4 @@
-"""A DICOM slide, by one of its files or by their folder. OpenSlide reads the pixels, and the headers correct it."""
+"""Read DICOM slides. OpenSlide decodes the pixels, and the headers correct what it gets wrong."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -19,47 +19,52 @@ from wsi_ipf.pathology.slides.base import (
     OpenRequest,
     Slide,
     UnsupportedLayoutError,
-    integer_downsample,
+    fluorescence_message,
+    level_downsample,
     multiple_planes_message,
     not_brightfield_message,
 )
 from wsi_ipf.pathology.slides.openslide_reader import LevelCorrection
 
-EPIFLUORESCENCE = "111743"
+EPIFLUORESCENCE_CODE = "111743"
 PIXEL_DATA_HEADER_BYTES = 12
 
 
 class DicomInstance(NamedTuple):
-    """One file: a level of the pyramid, or a photograph."""
+    """One file of a series: a level of the pyramid, or a label or overview image."""
 
     path: Path
     header: pydicom.Dataset
-    pixels_at: int
+    pixel_data_offset: int
 
     @property
     def size(self) -> tuple[int, int]:
+        """The width and height of the whole image."""
         return self.header.get("TotalPixelMatrixColumns", 0), self.header.get("TotalPixelMatrixRows", 0)
 
     @property
     def spacing(self) -> float | None:
+        """The pixel spacing in millimetres, or None if the header has none."""
         for group in self.header.get("SharedFunctionalGroupsSequence", []):
             for measures in group.get("PixelMeasuresSequence", []):
-                return float((measures.get("PixelSpacing") or [0])[0]) or None
+                spacings = measures.get("PixelSpacing") or [0]
+                return float(spacings[0]) or None
         return None
 
 
 def load(request: OpenRequest) -> Slide:
-    levels = [instance for instance in _series(request.path) if "VOLUME" in instance.header.get("ImageType", [])]
+    """Open a DICOM slide by any one of its files, or by a folder that holds no other slide."""
+    levels = [instance for instance in _read_series(request.path) if "VOLUME" in instance.header.get("ImageType", [])]
     if not levels:
-        raise SlideError(
-            Problem(request.path, "its series holds only label or overview images.", "Copy all of its files.")
-        )
+        cause = "its series holds only label or overview images."
+        raise SlideError(Problem(request.path, cause, "Copy all of its files."))
     finest = max(levels, key=lambda level: level.size)
-    if reason := _why_unusable(finest, levels):
+    if reason := _find_unusable_reason(finest, levels):
         raise SlideError(Problem(request.path, f"{reason}."))
-    corrections = {level.size: _correction(level, finest) for level in levels}
-    first_file = finest.path if request.path.is_dir() else request.path
-    return replace(openslide_reader.load(replace(request, path=first_file), corrections), path=request.path)
+    corrections = {level.size: _find_correction(level, finest) for level in levels}
+    file_path = finest.path if request.path.is_dir() else request.path
+    slide = openslide_reader.load(replace(request, path=file_path), corrections)
+    return replace(slide, path=request.path)
 
 
 def has_slide_sop_class(path: Path) -> bool:
@@ -74,96 +79,113 @@ def _is_slide(file_meta: pydicom.Dataset) -> bool:
     return bool(file_meta.get("MediaStorageSOPClassUID") == uid.VLWholeSlideMicroscopyImageStorage)
 
 
-def _series(path: Path) -> list[DicomInstance]:
+def _read_series(path: Path) -> list[DicomInstance]:
+    """Return all instances of the slide that a file belongs to, or of the only slide in a folder."""
     if path.is_dir():
-        by_series = _slides_in(path)
-        if len(by_series) != 1:
-            holds = f"the files of {len(by_series)} DICOM slides" if by_series else "no DICOM slide"
-            raise SlideError(
-                Problem(path, f"is a folder that holds {holds}.", "Name a slide file.", kind=f"folder of {holds}")
-            )
-        (files,) = by_series.values()
-    elif series := _slide_series(_instance(path)):
-        files = _slides_in(path.parent).get(series, [path])
+        files_by_series = _group_slide_files(path)
+        if len(files_by_series) != 1:
+            contents = f"the files of {len(files_by_series)} DICOM slides" if files_by_series else "no DICOM slide"
+            cause = f"is a folder that holds {contents}."
+            raise SlideError(Problem(path, cause, "Name a slide file.", kind=f"folder of {contents}"))
+        (files,) = files_by_series.values()
     else:
-        raise SlideError(Problem(path, "is a DICOM image, but not a whole slide.", "For a CT scan, use `wsi-ipf ct`."))
-    return [_instance(file) for file in files]
+        series_uid = _read_series_uid(path)
+        if not series_uid:
+            cause = "is a DICOM image, but not a whole slide."
+            raise SlideError(Problem(path, cause, "For a CT scan, use `wsi-ipf ct`."))
+        files = _group_slide_files(path.parent).get(series_uid, [path])
+    return [_read_instance(file) for file in files]
 
 
-def _slides_in(folder: Path) -> dict[str, list[Path]]:
-    by_series: dict[str, list[Path]] = {}
+def _group_slide_files(folder: Path) -> dict[str, list[Path]]:
+    """Return a folder's DICOM slide files by series UID."""
+    files_by_series: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
-        if path.is_file() and (series := _series_of_neighbour(path, path.stat().st_mtime_ns)):
-            by_series.setdefault(series, []).append(path)
-    return by_series
+        if not path.is_file():
+            continue
+        if series_uid := _cached_series_uid(path, path.stat().st_mtime_ns):
+            files_by_series.setdefault(series_uid, []).append(path)
+    return files_by_series
 
 
 @lru_cache(10_000)  # a folder may hold a whole cohort, and is searched for each of its slides
-def _series_of_neighbour(path: Path, modified: int) -> str | None:
+def _cached_series_uid(path: Path, mtime_ns: int) -> str | None:
+    """Return a slide file's series UID, or None for any other file. `mtime_ns` only keys the cache."""
     try:
-        return _slide_series(_instance(path))
+        return _read_series_uid(path)
     except DECODER_ERRORS:
-        return None  # OpenSlide passes over it too
+        return None  # OpenSlide skips a damaged file too
 
 
-def _instance(path: Path) -> DicomInstance:
+def _read_series_uid(path: Path) -> str | None:
+    """Return a DICOM file's series UID, or None if it is not part of a slide."""
+    header = _read_instance(path).header
+    if not _is_slide(header.file_meta):
+        return None
+    if "Rows" not in header:
+        raise EOFError("the file ends within its header")
+    return str(header.get("SeriesInstanceUID"))
+
+
+def _read_instance(path: Path) -> DicomInstance:
     if not is_dicom(path):
         raise ValueError("it has no DICOM header")
     with path.open("rb") as file:
         try:
-            return DicomInstance(path, pydicom.dcmread(file, stop_before_pixels=True), file.tell())
+            header = pydicom.dcmread(file, stop_before_pixels=True)
         except BytesLengthException as error:
             raise ValueError("its header is damaged") from error
+        return DicomInstance(path, header, pixel_data_offset=file.tell())
 
 
-def _slide_series(instance: DicomInstance) -> str | None:
-    is_slide = _is_slide(instance.header.file_meta)
-    if is_slide and "Rows" not in instance.header:
-        raise EOFError("the file ends within its header")
-    return str(instance.header.get("SeriesInstanceUID")) if is_slide else None
-
-
-def _why_unusable(finest: DicomInstance, levels: list[DicomInstance]) -> str | None:
+def _find_unusable_reason(finest: DicomInstance, levels: list[DicomInstance]) -> str | None:
+    """Return why the series is not one plane of brightfield RGB, or None if it is."""
     header = finest.header
     for optical_path in header.get("OpticalPathSequence", []):
         for code in optical_path.get("IlluminationTypeCodeSequence", []):
-            if code.get("CodeValue") == EPIFLUORESCENCE or "fluoresc" in code.get("CodeMeaning", "").lower():
-                return not_brightfield_message("a fluorescence channel")
-    if (paths := header.get("NumberOfOpticalPaths") or 1) > 1:
-        return not_brightfield_message(f"{paths} channels")
+            if code.get("CodeValue") == EPIFLUORESCENCE_CODE or "fluoresc" in code.get("CodeMeaning", "").lower():
+                return fluorescence_message()
+    channel_count = header.get("NumberOfOpticalPaths") or 1
+    if channel_count > 1:
+        return not_brightfield_message(f"{channel_count} channels")
     if header.get("SamplesPerPixel") == 1:
         return not_brightfield_message("grey levels")
-    # Planes lie in one file or in one each. The parts of a concatenation are one plane.
-    wholes = {
+    # Focal planes lie in one file or in one each. The parts of a concatenation are one image.
+    level_0_uids = {
         level.header.get("ConcatenationUID") or level.header.get("SOPInstanceUID")
         for level in levels
         if level.size == finest.size and level.spacing == finest.spacing
     }
-    if (planes := len(wholes) * (header.get("TotalPixelMatrixFocalPlanes") or 1)) > 1:
-        return multiple_planes_message("Z", planes)
-    return None
+    plane_count = len(level_0_uids) * (header.get("TotalPixelMatrixFocalPlanes") or 1)
+    return multiple_planes_message("Z", plane_count) if plane_count > 1 else None
 
 
-def _correction(level: DicomInstance, finest: DicomInstance) -> LevelCorrection:
-    correction = LevelCorrection(_downsample(level, finest))
+def _find_correction(level: DicomInstance, finest: DicomInstance) -> LevelCorrection:
+    """Return a level's true downsample, and a colour conversion if its YCbCr JPEG frames are tagged as RGB."""
+    downsample = _downsample_from_spacing(level, finest)
     if level.header.file_meta.get("TransferSyntaxUID") != uid.JPEGBaseline8Bit:
-        return correction
+        return LevelCorrection(downsample)
     with level.path.open("rb") as file:
-        file.seek(level.pixels_at + PIXEL_DATA_HEADER_BYTES)
+        file.seek(level.pixel_data_offset + PIXEL_DATA_HEADER_BYTES)
         frames = generate_frames(file, number_of_frames=int(level.header.get("NumberOfFrames", 1)))
         is_ycbcr = colour.is_ycbcr_jpeg(next(frames, b""))
-    tagged_rgb = level.header.get("PhotometricInterpretation") == "RGB"
-    if is_ycbcr is False and not tagged_rgb:
+    is_tagged_rgb = level.header.get("PhotometricInterpretation") == "RGB"
+    if is_ycbcr is False and not is_tagged_rgb:
         raise UnsupportedLayoutError("JPEG frames of RGB that are tagged as YCbCr")
-    return correction._replace(recolour=colour.ycbcr_to_rgb) if is_ycbcr and tagged_rgb else correction
+    if is_ycbcr and is_tagged_rgb:
+        return LevelCorrection(downsample, recolour=colour.ycbcr_to_rgb)
+    return LevelCorrection(downsample)
 
 
-def _downsample(level: DicomInstance, finest: DicomInstance) -> float | None:
-    """Philips pads each level to whole tiles, so its size misleads and only its pixel spacing tells."""
+def _downsample_from_spacing(level: DicomInstance, finest: DicomInstance) -> float | None:
+    """Return a level's downsample by its pixel spacing, or None if that does not tell.
+
+    Philips pads each level to whole tiles, so its size misleads.
+    """
     if level is finest or not (level.spacing and finest.spacing) or level.spacing <= finest.spacing:
         return None
-    ratio = level.spacing / finest.spacing
-    by_size = integer_downsample(finest.size, level.size) or max(finest.size) / max(level.size)
-    if abs(ratio - round(ratio)) < 0.001 * ratio:
-        return float(round(ratio))
-    return by_size if abs(by_size / ratio - 1) < 0.01 else ratio  # spacings are written with few digits
+    by_spacing = level.spacing / finest.spacing
+    by_size = level_downsample(finest.size, level.size)
+    if abs(by_spacing - round(by_spacing)) < 0.001 * by_spacing:
+        return float(round(by_spacing))
+    return by_size if abs(by_size / by_spacing - 1) < 0.01 else by_spacing  # spacings are written with few digits

@@ -1,4 +1,4 @@
-"""PNG and JPEG files, as slides or as ready-made patches, and small TIFF files as ready-made patches."""
+"""Read PNG and JPEG files, as slides or as ready-made patches, and small TIFF files as ready-made patches."""
 
 import threading
 import warnings
@@ -25,18 +25,27 @@ from wsi_ipf.pathology.slides.formats import PLAIN_TIFF_SUFFIXES, open_slide
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def _open(path: Path) -> Image.Image:
-    try:
-        return Image.open(path)
-    except Image.DecompressionBombError as error:
-        raise SlideError(Problem(path, "is over the limit of 178 megapixels.", "Save it as a tiled TIFF.")) from error
+def load(request: OpenRequest) -> Slide:
+    """Open a PNG or JPEG file as a slide of one level, which is decoded whole on the first read."""
+    path = request.path
+    with _open_image(path) as image:
+        width, height = image.size
+        image_format = str(image.format).lower()
+    decode_once = cache(lambda: read_image(path)[0])
+    lock = threading.Lock()
+
+    def read_window(x: int, y: int, columns: int, rows: int) -> Pixels:
+        with lock:
+            return decode_once()[y : y + rows, x : x + columns]
+
+    return Slide(path, image_format, width, height, mpp=None, levels=[WindowLevel(width, height, 1.0, read_window)])
 
 
 def read_image(path: Path) -> tuple[Pixels, dict[str, str]]:
-    """The pixels, and a PNG file's text fields."""
+    """Return a whole image as 8-bit RGB, and its text fields, which only a PNG file has."""
     if path.suffix.lower() in PLAIN_TIFF_SUFFIXES:
         return _read_tiff(path), {}
-    with translate_read_errors(path), _open(path) as image:
+    with translate_read_errors(path), _open_image(path) as image:
         if image.mode.startswith(("I", "F")):
             raise SlideError(Problem(path, f"{not_brightfield_message('grey levels of more than 8 bits')}."))
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
@@ -48,17 +57,12 @@ def _read_tiff(path: Path) -> Pixels:
     with open_slide(path) as slide:
         if slide.unusable_reason:
             raise SlideError(as_problem(slide.unusable_reason).at(path).followed_by("."))
-        return SlideCanvas(slide, 1).read(0, 0, slide.width, slide.height)
+        canvas = SlideCanvas(slide, downsample=1)
+        return canvas.read(0, 0, slide.width, slide.height)
 
 
-def load(request: OpenRequest) -> Slide:
-    path = request.path
-    with _open(path) as image:
-        size, kind = image.size, str(image.format).lower()
-    pixels, lock = cache(lambda: read_image(path)[0]), threading.Lock()
-
-    def read(x: int, y: int, width: int, height: int) -> Pixels:
-        with lock:
-            return pixels()[y : y + height, x : x + width]
-
-    return Slide(path, kind, *size, None, [WindowLevel(*size, 1.0, read)])
+def _open_image(path: Path) -> Image.Image:
+    try:
+        return Image.open(path)
+    except Image.DecompressionBombError as error:
+        raise SlideError(Problem(path, "is over the limit of 178 megapixels.", "Save it as a tiled TIFF.")) from error

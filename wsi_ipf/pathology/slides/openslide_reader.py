@@ -1,4 +1,4 @@
-"""NDPI, MIRAX and the rest of OpenSlide's formats."""
+"""Read NDPI, MIRAX and the rest of OpenSlide's formats."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,83 +17,101 @@ from wsi_ipf.pathology.slides.base import (
     WindowLevel,
     composite_on_white,
     damaged_file_error,
+    fluorescence_message,
     level_downsample,
-    not_brightfield_message,
     parse_mpp,
 )
 
-MANY_FILE_FORMATS = ("dicom", "mirax")
-OLDEST_LIBRARY = (4, 0, 1)  # older ones give wrong colours and swapped pixel sizes for some DICOM
+MULTI_FILE_VENDORS = ("dicom", "mirax")
+MIN_LIBRARY_VERSION = (4, 0, 1)  # older ones give wrong colours and swapped pixel sizes for some DICOM
 
 
 class LevelCorrection(NamedTuple):
-    """What is known of a level that OpenSlide gets wrong."""
+    """The true downsample and the colour conversion for a level that OpenSlide gets wrong."""
 
     downsample: float | None = None
     recolour: Callable[[Pixels], Pixels] = np.asarray
 
 
-def detect_vendor(path: Path) -> str | None:
-    return openslide.OpenSlide.detect_format(path)
-
-
 def load(request: OpenRequest, corrections: Mapping[tuple[int, int], LevelCorrection] | None = None) -> Slide:
-    """`corrections` are by a level's width and height."""
-    path, handle = request.path, _open(request)
+    """Open a slide with OpenSlide, cropped to its bounds. `corrections` are keyed by a level's (width, height)."""
+    handle = _open_handle(request)
     properties = handle.properties
-    left, top, width, height = (
-        int(properties.get(f"openslide.bounds-{name}", whole))
-        for name, whole in zip(("x", "y", "width", "height"), (0, 0, *handle.dimensions), strict=True)
-    )
-
-    def level(index: int) -> WindowLevel:
-        reported, whole = handle.level_downsamples[index], handle.level_dimensions[index]
-        correction = (corrections or {}).get(whole, LevelCorrection())
-        factor = correction.downsample or level_downsample(handle.dimensions, whole)
-        first_x, first_y = math.floor(left / factor), math.floor(top / factor)
-
-        def read(x: int, y: int, columns: int, rows: int) -> Pixels:
-            # OpenSlide divides the position by its own downsample, so multiply by the same.
-            position = round((first_x + x) * reported), round((first_y + y) * reported)
-            try:
-                return composite_on_white(
-                    correction.recolour(np.asarray(handle.read_region(position, index, (columns, rows))))
-                )
-            except openslide.OpenSlideError as error:
-                raise damaged_file_error(path, error) from error
-
-        size = (max(1, int((left + width) / factor) - first_x), max(1, int((top + height) / factor) - first_y))
-        return WindowLevel(*size, factor, read, (first_x * factor - left, first_y * factor - top))
-
-    kind = properties["openslide.vendor"]
+    left, top, width, height = bounds = _read_bounds(handle)
+    corrections = corrections or {}
+    levels = [
+        _make_level(request.path, handle, index, bounds, corrections.get(size, LevelCorrection()))
+        for index, size in enumerate(handle.level_dimensions)
+    ]
+    vendor = properties["openslide.vendor"]
     centre_x, centre_y = (properties.get(f"hamamatsu.{axis}OffsetFromSlideCentre") for axis in "XY")
-    fluorescent = "FLUORESC" in properties.get("mirax.GENERAL.SLIDE_TYPE", "").upper()
+    is_fluorescent = "FLUORESC" in properties.get("mirax.GENERAL.SLIDE_TYPE", "").upper()
     return Slide(
-        path,
-        kind,
+        request.path,
+        vendor,
         width,
         height,
-        parse_mpp(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")),
-        [level(index) for index in range(handle.level_count)],
-        unusable_reason=not_brightfield_message("a fluorescence channel") if fluorescent else None,
-        identity=properties.get("openslide.quickhash-1") if kind in MANY_FILE_FORMATS else None,
+        mpp=parse_mpp(properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")),
+        levels=levels,
+        unusable_reason=fluorescence_message() if is_fluorescent else None,
+        identity=properties.get("openslide.quickhash-1") if vendor in MULTI_FILE_VENDORS else None,
         origin=(left, top),
         centre_offset_nm=(float(centre_x), float(centre_y)) if centre_x and centre_y else None,
     )
 
 
-def _open(request: OpenRequest) -> openslide.OpenSlide:
+def detect_vendor(path: Path) -> str | None:
+    """Return OpenSlide's name for a file's format, or None if it does not recognise the file."""
+    return openslide.OpenSlide.detect_format(path)
+
+
+def _open_handle(request: OpenRequest) -> openslide.OpenSlide:
     version = openslide.__library_version__
-    if tuple(int(part) for part in version.partition("+")[0].split(".")[:3]) < OLDEST_LIBRARY:
-        oldest = ".".join(map(str, OLDEST_LIBRARY))
-        raise SlideError(
-            Problem(
-                request.path,
-                f"needs OpenSlide {oldest} or later, and {version} is loaded. Run: pip install --upgrade openslide-bin",
-                kind="old OpenSlide",
-            )
-        )
+    release = version.partition("+")[0].split(".")[:3]
+    if tuple(map(int, release)) < MIN_LIBRARY_VERSION:
+        oldest = ".".join(map(str, MIN_LIBRARY_VERSION))
+        cause = f"needs OpenSlide {oldest} or later, and {version} is loaded. Run: pip install --upgrade openslide-bin"
+        raise SlideError(Problem(request.path, cause, kind="old OpenSlide"))
     try:
         return request.resources.enter_context(openslide.OpenSlide(request.path))
     except openslide.OpenSlideError as error:
         raise UnsupportedLayoutError(f"OpenSlide says: {error}") from error
+
+
+def _read_bounds(handle: openslide.OpenSlide) -> tuple[int, int, int, int]:
+    """Return the (x, y, width, height) of the scanned area, which is all of level 0 in most formats."""
+    width, height = handle.dimensions
+    return (
+        int(handle.properties.get("openslide.bounds-x", 0)),
+        int(handle.properties.get("openslide.bounds-y", 0)),
+        int(handle.properties.get("openslide.bounds-width", width)),
+        int(handle.properties.get("openslide.bounds-height", height)),
+    )
+
+
+def _make_level(
+    path: Path, handle: openslide.OpenSlide, index: int, bounds: tuple[int, int, int, int], correction: LevelCorrection
+) -> WindowLevel:
+    """Return the part of one of OpenSlide's levels that lies within the bounds."""
+    left, top, width, height = bounds
+    openslide_downsample = handle.level_downsamples[index]
+    downsample = correction.downsample or level_downsample(handle.dimensions, handle.level_dimensions[index])
+    first_column = math.floor(left / downsample)
+    first_row = math.floor(top / downsample)
+
+    def read_window(x: int, y: int, columns: int, rows: int) -> Pixels:
+        # OpenSlide divides the location by its own downsample, so multiply by the same.
+        location = round((first_column + x) * openslide_downsample), round((first_row + y) * openslide_downsample)
+        try:
+            rgba = np.asarray(handle.read_region(location, index, (columns, rows)))
+        except openslide.OpenSlideError as error:
+            raise damaged_file_error(path, error) from error
+        return composite_on_white(correction.recolour(rgba))
+
+    return WindowLevel(
+        width=max(1, int((left + width) / downsample) - first_column),
+        height=max(1, int((top + height) / downsample) - first_row),
+        downsample=downsample,
+        read_window=read_window,
+        corner=(first_column * downsample - left, first_row * downsample - top),
+    )

@@ -17,66 +17,24 @@ from wsi_ipf.core.errors import Problem, SlideError
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.slides.base import WHITE, Box, Slide, not_brightfield_message
 from wsi_ipf.pathology.slides.canvas import BLOCK_PX, SlideCanvas, resample_window
+from wsi_ipf.pathology.slides.colour import brightest_channel, darkest_channel
 from wsi_ipf.pathology.slides.level_check import require_matching_canvases
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.slides.tissue import TissueMasks, find_tissue, focus_score
 
 OVERVIEW_PX_PER_CELL = 32
 OVERVIEW_MAX_PIXELS = 10e6
-LEAST_PICTURE_PX = 750
-MAX_INK_FRACTION = 0.005
+MIN_FIGURE_PX = 750  # an overview that is shorter than this serves to find tissue, but is too coarse for a figure
+
+MAX_INK_FRACTION = 0.005  # of a cell
 MIN_ROI_FRACTION = 0.5  # of a cell
 MAX_CELLS = 5_000_000
-RESAMPLING_MARGIN_PX = 2  # the reach of the resampling kernel
-
-
-@dataclass(frozen=True)
-class PatchGrid:
-    """Square cells in rows, by their top left corners in full-resolution pixels."""
-
-    x: Ints
-    y: Ints
-    size: int
-
-    @classmethod
-    def from_size(cls, width: int, height: int, size: int, stride: int) -> "PatchGrid":
-        """Starts at the image's corner and leaves out cells that run past its edge."""
-        x, y = np.meshgrid(np.arange(0, width - size + 1, stride), np.arange(0, height - size + 1, stride))
-        return cls(x.ravel(), y.ravel(), size)
-
-    @classmethod
-    def from_bounds(cls, images: Sequence[Box], size: int, stride: int) -> "PatchGrid":
-        """A grid from each image's own corner, so that no cell lies across two."""
-        grids = [(box, cls.from_size(int(box.width), int(box.height), size, stride)) for box in images]
-        x = np.concatenate([grid.x + int(box.x) for box, grid in grids])
-        y = np.concatenate([grid.y + int(box.y) for box, grid in grids])
-        return cls(x, y, size)
-
-    def mask_fractions(self, mask: Mask, downsample: float) -> Floats:
-        """How much of each cell a mask of the whole image covers."""
-        sums = cv2.integral(mask.view(np.uint8))
-
-        def edges(start: Ints, limit: int) -> tuple[Ints, Ints]:
-            first = np.minimum(np.rint(start / downsample).astype(np.int64), limit - 1)
-            return first, np.clip(np.rint((start + self.size) / downsample).astype(np.int64), first + 1, limit)
-
-        (top, bottom), (left, right) = edges(self.y, mask.shape[0]), edges(self.x, mask.shape[1])
-        covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
-        return covered / ((bottom - top) * (right - left))
-
-    def roi_fractions(self, region: shapely.Geometry) -> Floats:
-        cells = shapely.box(self.x, self.y, self.x + self.size, self.y + self.size)
-        parts = shapely.get_parts(region)  # of a valid shape, so their areas add up
-        shapely.prepare(parts)
-        part, cell = shapely.STRtree(cells).query(parts, predicate="intersects")
-        covering = shapely.contains(parts[part], cells[cell])
-        areas = np.where(covering, self.size**2, shapely.area(parts)[part])
-        crossing = ~covering & ~shapely.contains(cells[cell], parts[part])
-        areas[crossing] = shapely.area(shapely.intersection(parts[part[crossing]], cells[cell[crossing]]))
-        return np.bincount(cell, areas, len(cells)) / self.size**2
+RESAMPLING_MARGIN_PX = 2  # the radius of the resampling kernel
 
 
 class CellStatus(IntEnum):
+    """Whether a cell became a patch, or why it did not."""
+
     KEPT = 0
     LITTLE_TISSUE = 1
     OUTSIDE_REGIONS = 2
@@ -85,6 +43,18 @@ class CellStatus(IntEnum):
 
 
 class Patch(NamedTuple):
+    """A patch with its measurements. One that was not read from a slide has no position.
+
+    Attributes:
+        pixels: H x W x 3, uint8.
+        digest: A hash of the pixels.
+        tissue: The fraction that is tissue.
+        focus: The sharpness, by `focus_score`.
+        x: The left edge of its cell, in level-0 pixels.
+        y: The top edge of its cell.
+        size: The side of its cell.
+    """
+
     pixels: Pixels
     digest: str
     tissue: float | None = None
@@ -94,9 +64,72 @@ class Patch(NamedTuple):
     size: int | None = None
 
 
+@dataclass(frozen=True)
+class PatchGrid:
+    """Square cells in rows, given by their top left corners and their side, in level-0 pixels."""
+
+    x: Ints
+    y: Ints
+    size: int
+
+    @classmethod
+    def from_size(cls, width: int, height: int, size: int, stride: int) -> "PatchGrid":
+        """Return a grid that starts at an image's corner, and leaves out the cells that would run past its edge."""
+        x, y = np.meshgrid(np.arange(0, width - size + 1, stride), np.arange(0, height - size + 1, stride))
+        return cls(x.ravel(), y.ravel(), size)
+
+    @classmethod
+    def from_bounds(cls, image_bounds: Sequence[Box], size: int, stride: int) -> "PatchGrid":
+        """Return a grid that starts afresh at each image's corner, so that no cell lies across two."""
+        grids = [(box, cls.from_size(int(box.width), int(box.height), size, stride)) for box in image_bounds]
+        x = np.concatenate([grid.x + int(box.x) for box, grid in grids])
+        y = np.concatenate([grid.y + int(box.y) for box, grid in grids])
+        return cls(x, y, size)
+
+    def mask_fractions(self, mask: Mask, downsample: float) -> Floats:
+        """Return the fraction of each cell that a mask covers. The mask shows the whole slide at `downsample`."""
+        integral = cv2.integral(mask.view(np.uint8))
+
+        def edges_in_mask(starts: Ints, limit: int) -> tuple[Ints, Ints]:
+            first = np.rint(starts / downsample).astype(np.int64)
+            last = np.rint((starts + self.size) / downsample).astype(np.int64)
+            first = np.minimum(first, limit - 1)
+            return first, np.clip(last, first + 1, limit)
+
+        top, bottom = edges_in_mask(self.y, mask.shape[0])
+        left, right = edges_in_mask(self.x, mask.shape[1])
+        covered = integral[bottom, right] - integral[top, right] - integral[bottom, left] + integral[top, left]
+        return covered / ((bottom - top) * (right - left))
+
+    def roi_fractions(self, region: shapely.Geometry) -> Floats:
+        """Return the fraction of each cell that lies within a valid shape, in level-0 pixels."""
+        cells = shapely.box(self.x, self.y, self.x + self.size, self.y + self.size)
+        parts = shapely.get_parts(region)  # those of a valid shape do not overlap, so their areas add up
+        shapely.prepare(parts)
+        part_indices, cell_indices = shapely.STRtree(cells).query(parts, predicate="intersects")
+        paired_parts = parts[part_indices]
+        paired_cells = cells[cell_indices]
+        # Intersecting is slow, so it is left for the pairs in which neither shape contains the other.
+        covers_cell = shapely.contains(paired_parts, paired_cells)
+        areas = np.where(covers_cell, self.size**2, shapely.area(parts)[part_indices])
+        crosses_cell = ~covers_cell & ~shapely.contains(paired_cells, paired_parts)
+        areas[crosses_cell] = shapely.area(shapely.intersection(paired_parts[crosses_cell], paired_cells[crosses_cell]))
+        return np.bincount(cell_indices, weights=areas, minlength=len(cells)) / self.size**2
+
+
 @dataclass
 class SlideSurvey:
-    """A slide's overview, and what became of each cell."""
+    """A slide's overview, and what became of each cell.
+
+    Attributes:
+        overview: A thumbnail of the whole slide.
+        downsample: The number of level-0 pixels across one of the overview's.
+        threshold: How much darker than the glass tissue had to be, of 255.
+        grid: All cells, kept or not.
+        tissue: Each cell's fraction of tissue.
+        statuses: Each cell's `CellStatus`.
+        regions: The ROI, or None if the whole slide is used.
+    """
 
     overview: Pixels
     downsample: float
@@ -107,13 +140,29 @@ class SlideSurvey:
     regions: shapely.Geometry | None
 
     def outlines(self) -> list[Floats]:
-        """Each ring of the regions, as points in full-resolution pixels."""
+        """Return each ring of the ROI as N x 2 points, in level-0 pixels."""
         rings = shapely.get_rings(shapely.get_parts(self.regions))
-        return np.split(shapely.get_coordinates(rings), shapely.get_num_coordinates(rings).cumsum())[:-1]
+        ring_ends = shapely.get_num_coordinates(rings).cumsum()
+        return np.split(shapely.get_coordinates(rings), ring_ends)[:-1]
 
 
 class Tiler:
-    """Surveys a slide when made; `patches` then reads the cells that were kept."""
+    """The tiling of one slide. Making it selects the cells on an overview, and `patches` then reads them.
+
+    Args:
+        slide: An open slide.
+        cell_px: The side of a cell, in level-0 pixels.
+        mpp: Microns per level-0 pixel, or None if that is unknown.
+        regions: The ROI in level-0 pixels, or None for the whole slide.
+        settings: The patches' size and overlap, and the limits for keeping them.
+        workers: The threads that decode.
+
+    Attributes:
+        survey: The overview and the cells. Those that are out of focus are marked only as `patches` reaches them.
+
+    Raises:
+        SlideError: If there would be too many cells, the slide looks like fluorescence, or its levels disagree.
+    """
 
     def __init__(
         self,
@@ -124,49 +173,26 @@ class Tiler:
         settings: TileSettings,
         workers: ThreadPool,
     ) -> None:
-        self.settings, self.workers = settings, workers
-        stride = max(1, round(cell_px * (1 - settings.overlap)))
-        if (slide.width // stride) * (slide.height // stride) > MAX_CELLS:
-            raise SlideError(
-                Problem(slide.path, f"would have over {MAX_CELLS:,} cells.", "Use larger patches or less overlap.")
-            )
-        grid = PatchGrid.from_bounds(slide.image_bounds, cell_px, stride)
+        self.slide = slide
+        self.settings = settings
+        self.workers = workers
+        grid = self._make_grid(cell_px)
         self.canvas = SlideCanvas(slide, cell_px / settings.size)
-
-        fitting = math.sqrt(slide.width * slide.height / OVERVIEW_MAX_PIXELS)
-        wanted = max(cell_px / OVERVIEW_PX_PER_CELL, fitting)
-        coarse = SlideCanvas(slide, wanted)
-        if coarse.level is self.canvas.level:
-            coarse = self.canvas  # one decoding then serves the overview and the patches
-        factor = max(1, round(wanted / coarse.downsample), math.ceil(fitting / coarse.downsample))
-        overview, downsample = coarse.overview(factor * coarse.downsample, workers)
-        _require_light_background(slide, overview, downsample)
-        if slide.has_large_tiles:
-            require_matching_canvases(slide, [coarse, self.canvas])
-
-        masks = _find_tissue_in_each(slide.image_bounds, overview, downsample, mpp)
+        overview, downsample = self._read_overview(cell_px)
+        masks = _find_tissue_per_image(slide.image_bounds, overview, downsample, mpp)
         tissue = grid.mask_fractions(masks.tissue, downsample)
-        statuses = np.full(len(tissue), CellStatus.KEPT, np.int64)
-        statuses[tissue < settings.min_tissue] = CellStatus.LITTLE_TISSUE
-        statuses[grid.mask_fractions(masks.ink, downsample) > MAX_INK_FRACTION] = CellStatus.INK
-        if regions is not None:
-            candidates = np.flatnonzero(statuses == CellStatus.KEPT)
-            inside = PatchGrid(grid.x[candidates], grid.y[candidates], cell_px).roi_fractions(regions)
-            statuses[candidates[inside < MIN_ROI_FRACTION]] = CellStatus.OUTSIDE_REGIONS
-        if max(overview.shape) < LEAST_PICTURE_PX:  # enough to find tissue on, but too coarse for a figure
-            factor = max(1, int(max(slide.width, slide.height) / self.canvas.downsample / LEAST_PICTURE_PX))
+        ink = grid.mask_fractions(masks.ink, downsample)
+        statuses = self._select_cells(grid, tissue, ink, regions)
+        if max(overview.shape) < MIN_FIGURE_PX:
+            factor = max(1, int(max(slide.dimensions) / self.canvas.downsample / MIN_FIGURE_PX))
             overview, downsample = self.canvas.overview(factor * self.canvas.downsample, workers)
         self.survey = SlideSurvey(overview, downsample, masks.threshold, grid, tissue, statuses, regions)
 
     def patches(self) -> Iterator[Patch]:
-        """Block by block, in an order that does not depend on the number of workers."""
-        grid, kept = self.survey.grid, np.flatnonzero(self.survey.statuses == CellStatus.KEPT)
-        if not len(kept):
+        """Yield the kept cells' patches, block by block, in an order that does not depend on the number of workers."""
+        blocks = self._group_into_blocks()
+        if not blocks:
             return
-        span = max(1, BLOCK_PX // self.settings.size) * grid.size
-        block = grid.y[kept] // span * (grid.x.max() + 1) + grid.x[kept] // span
-        order = np.argsort(block, kind="stable")
-        blocks = np.split(kept[order], np.flatnonzero(np.diff(block[order])) + 1)
         for cells, patches in zip(blocks, self.workers.imap(self._read_block, blocks), strict=True):
             for cell, patch in zip(cells, patches, strict=True):
                 if (patch.focus or 0) < self.settings.min_focus:
@@ -174,70 +200,128 @@ class Tiler:
                 else:
                     yield patch
 
+    def _make_grid(self, cell_px: int) -> PatchGrid:
+        stride = max(1, round(cell_px * (1 - self.settings.overlap)))
+        if (self.slide.width // stride) * (self.slide.height // stride) > MAX_CELLS:
+            cause = f"would have over {MAX_CELLS:,} cells."
+            raise SlideError(Problem(self.slide.path, cause, "Use larger patches or less overlap."))
+        return PatchGrid.from_bounds(self.slide.image_bounds, cell_px, stride)
+
+    def _read_overview(self, cell_px: int) -> tuple[Pixels, float]:
+        """Return the overview on which tissue is found, and its downsample, after checking what it shows."""
+        slide = self.slide
+        min_downsample = math.sqrt(slide.width * slide.height / OVERVIEW_MAX_PIXELS)
+        target_downsample = max(cell_px / OVERVIEW_PX_PER_CELL, min_downsample)
+        canvas = SlideCanvas(slide, target_downsample)
+        if canvas.level is self.canvas.level:
+            canvas = self.canvas  # one decoding then serves the overview and the patches
+        factor = max(1, round(target_downsample / canvas.downsample), math.ceil(min_downsample / canvas.downsample))
+        overview, downsample = canvas.overview(factor * canvas.downsample, self.workers)
+        _require_light_background(slide, overview, downsample)
+        if slide.has_large_tiles:
+            require_matching_canvases(slide, [canvas, self.canvas])
+        return overview, downsample
+
+    def _select_cells(self, grid: PatchGrid, tissue: Floats, ink: Floats, regions: shapely.Geometry | None) -> Ints:
+        """Return each cell's `CellStatus`, given its fractions of tissue and ink."""
+        statuses = np.full(len(tissue), CellStatus.KEPT, np.int64)
+        statuses[tissue < self.settings.min_tissue] = CellStatus.LITTLE_TISSUE
+        statuses[ink > MAX_INK_FRACTION] = CellStatus.INK
+        if regions is not None:
+            candidates = np.flatnonzero(statuses == CellStatus.KEPT)
+            roi_fractions = PatchGrid(grid.x[candidates], grid.y[candidates], grid.size).roi_fractions(regions)
+            statuses[candidates[roi_fractions < MIN_ROI_FRACTION]] = CellStatus.OUTSIDE_REGIONS
+        return statuses
+
+    def _group_into_blocks(self) -> list[Ints]:
+        """Return the indices of the kept cells, grouped into square blocks of neighbours, row by row."""
+        grid = self.survey.grid
+        kept = np.flatnonzero(self.survey.statuses == CellStatus.KEPT)
+        if not len(kept):
+            return []
+        block_side = max(1, BLOCK_PX // self.settings.size) * grid.size
+        block_ids = grid.y[kept] // block_side * (grid.x.max() + 1) + grid.x[kept] // block_side
+        order = np.argsort(block_ids, kind="stable")
+        block_starts = np.flatnonzero(np.diff(block_ids[order])) + 1
+        return np.split(kept[order], block_starts)
+
     def _read_block(self, cells: Ints) -> list[Patch]:
-        grid, scale, size = self.survey.grid, self.canvas.downsample, self.settings.size
+        """Read the region around some neighbouring cells once, and resample each cell from it."""
+        grid = self.survey.grid
+        downsample = self.canvas.downsample
+        patch_px = self.settings.size
 
-        def extent(starts: Ints, limit: int) -> tuple[int, int]:
-            first = max(0, int(starts.min() / scale) - RESAMPLING_MARGIN_PX)
-            return first, max(
-                1, min(int(limit / scale), int((starts.max() + grid.size) / scale) + RESAMPLING_MARGIN_PX) - first
-            )
+        def extent_on_canvas(starts: Ints, limit: int) -> tuple[int, int]:
+            first = max(0, int(starts.min() / downsample) - RESAMPLING_MARGIN_PX)
+            stop = min(int(limit / downsample), int((starts.max() + grid.size) / downsample) + RESAMPLING_MARGIN_PX)
+            return first, max(1, stop - first)
 
-        slide = self.canvas.slide
-        (left, width), (top, height) = extent(grid.x[cells], slide.width), extent(grid.y[cells], slide.height)
-        block = self.canvas.read(left, top, width, height)
+        left, width = extent_on_canvas(grid.x[cells], self.slide.width)
+        top, height = extent_on_canvas(grid.y[cells], self.slide.height)
+        region = self.canvas.read(left, top, width, height)
+        side = grid.size / downsample
         patches = []
         for cell in cells:
-            x, y = int(grid.x[cell]), int(grid.y[cell])
-            pixels = resample_window(
-                block, Box(x / scale - left, y / scale - top, *[grid.size / scale] * 2), size, size
-            )
+            x = int(grid.x[cell])
+            y = int(grid.y[cell])
+            window = Box(x / downsample - left, y / downsample - top, side, side)
+            pixels = resample_window(region, window, patch_px, patch_px)
             tissue = float(self.survey.tissue[cell])
             patches.append(Patch(pixels, pixel_digest(pixels), tissue, focus_score(pixels), x, y, grid.size))
         return patches
 
 
-def require_brightfield(slide: Slide, workers: Executor) -> None:
-    """Refuse a small slide that looks like fluorescence. Larger ones are judged when they are surveyed."""
-    if any(level.width * level.height <= OVERVIEW_MAX_PIXELS for level in slide.levels):
-        downsample = max(slide.width, slide.height) / 512
-        _require_light_background(slide, *SlideCanvas(slide, downsample).overview(downsample, workers))
-
-
-def _part_of_overview(image: Box, downsample: float) -> tuple[slice, slice]:
-    def span(start: float, length: float) -> slice:
-        first = math.ceil(start / downsample)
-        return slice(first, max(first + 1, int((start + length) / downsample)))
-
-    return span(image.y, image.height), span(image.x, image.width)
-
-
-def _find_tissue_in_each(images: Sequence[Box], overview: Pixels, downsample: float, mpp: float | None) -> TissueMasks:
-    """Each image has glass of its own, and its border is no coverslip edge."""
-    tissue, ink = np.zeros((2, *overview.shape[:2]), bool)
+def _find_tissue_per_image(
+    image_bounds: Sequence[Box], overview: Pixels, downsample: float, mpp: float | None
+) -> TissueMasks:
+    """Find tissue in each image alone, as each has glass of its own, and its border is no coverslip edge."""
+    tissue = np.zeros(overview.shape[:2], bool)
+    ink = np.zeros(overview.shape[:2], bool)
+    overview_mpp = mpp * downsample if mpp else None
     thresholds = []
-    for part in (_part_of_overview(image, downsample) for image in images):
+    for bounds in image_bounds:
+        part = _overview_slices(bounds, downsample)
         if overview[part].size:
-            masks = find_tissue(np.ascontiguousarray(overview[part]), mpp * downsample if mpp else None)
-            tissue[part], ink[part] = masks.tissue, masks.ink
+            masks = find_tissue(np.ascontiguousarray(overview[part]), overview_mpp)
+            tissue[part] = masks.tissue
+            ink[part] = masks.ink
             thresholds.append(masks.threshold)
     return TissueMasks(tissue, ink, max(thresholds, default=0))
 
 
+def _overview_slices(bounds: Box, downsample: float) -> tuple[slice, slice]:
+    """Return the rows and columns of the overview that lie wholly within a box, and at least one of each."""
+
+    def to_slice(start: float, length: float) -> slice:
+        first = math.ceil(start / downsample)
+        return slice(first, max(first + 1, int((start + length) / downsample)))
+
+    return to_slice(bounds.y, bounds.height), to_slice(bounds.x, bounds.width)
+
+
+def require_brightfield(slide: Slide, workers: Executor) -> None:
+    """Raise a SlideError if a slide looks like fluorescence. One without a small level is left to `Tiler`."""
+    if any(level.width * level.height <= OVERVIEW_MAX_PIXELS for level in slide.levels):
+        target_downsample = max(slide.dimensions) / 512
+        overview, downsample = SlideCanvas(slide, target_downsample).overview(target_downsample, workers)
+        _require_light_background(slide, overview, downsample)
+
+
 def _require_light_background(slide: Slide, overview: Pixels, downsample: float) -> None:
-    for image in slide.image_bounds:
-        if _glows_in_the_dark(overview[_part_of_overview(image, downsample)]):
+    for bounds in slide.image_bounds:
+        if _looks_fluorescent(overview[_overview_slices(bounds, downsample)]):
             raise SlideError(Problem(slide.path, f"{not_brightfield_message('signal on a dark background')}."))
 
 
-def _glows_in_the_dark(overview: Pixels) -> bool:
-    """RGB does not mean brightfield: fluorescence is mostly dark, and what shines in it is far from white."""
-    red, green, blue = overview[::4, ::4].reshape(-1, 3).T
-    darkest, brightest = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
-    scanned = darkest < WHITE
-    lit = darkest[scanned & (brightest > 20)]
-    return bool(
-        2 * (darkest[scanned] < 50).sum() > scanned.sum()
-        and (lit > 120).sum() <= 0.1 * len(lit)
-        and 2 * scanned.sum() > scanned.size
-    )
+def _looks_fluorescent(overview: Pixels) -> bool:
+    """Return whether an RGB image is mostly dark, and what shines in it is far from white."""
+    if not overview.size:
+        return False
+    sample = np.ascontiguousarray(overview[::4, ::4])
+    darkest = darkest_channel(sample)
+    is_scanned = darkest < WHITE
+    is_mostly_scanned = 2 * is_scanned.sum() > is_scanned.size
+    is_mostly_dark = 2 * (darkest[is_scanned] < 50).sum() > is_scanned.sum()
+    signal = darkest[is_scanned & (brightest_channel(sample) > 20)]
+    is_signal_coloured = (signal > 120).sum() <= 0.1 * len(signal)
+    return bool(is_mostly_scanned and is_mostly_dark and is_signal_coloured)

@@ -1,4 +1,4 @@
-"""The regions a pathologist drew, as one shape in image coordinates."""
+"""Readers for the annotations that pathologists draw, which give shapes in the level-0 pixels of the image."""
 
 from wsi_ipf.pathology.slides.annotations.geometry import AnnotationFrame
 from wsi_ipf.pathology.slides.annotations.readers import (

@@ -1,4 +1,4 @@
-"""QuPath's GeoJSON: pixels from the corner of the slide's bounds, or of one CZI scene."""
+"""Parse QuPath's GeoJSON, which counts pixels from the corner of the slide's bounds, or of one scene."""
 
 import ast
 import json
@@ -26,48 +26,49 @@ GeoJsonFeature = dict[str, Any]
 
 NOT_GEOJSON = 'it is not valid GeoJSON. In QuPath, use "Export objects as GeoJSON".'
 KNOWN_GEOMETRIES = ("LineString", "MultiLineString", "Polygon", "MultiPolygon", "GeometryCollection")
-OLD_OTHER_OBJECTS = ("PathDetectionObject", "PathCellObject", "PathTileObject", "TMACoreObject")
-# Within a classification that was turned into text, as JSON or as Python prints it. Its colour may be neither.
+# Older versions of QuPath give an object's type as the feature's id.
+NON_ANNOTATION_IDS = ("PathDetectionObject", "PathCellObject", "PathTileObject", "TMACoreObject")
+# These find the name in a classification that was saved as text, as JSON or as Python prints it. The whole text cannot
+# be parsed, as its colour may be neither.
 QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*["]"""
 NAME_IN_TEXT = re.compile(rf"""["']names?["']\s*:\s*(?:array\()?({QUOTED}|\[(?:{QUOTED}|[\s,])*\])""")
 
 
-def qupath_image_bounds(frame: AnnotationFrame) -> Rectangle:
-    """What QuPath opens: it makes an image of each scene."""
-    if frame.scene is None and len(frame.scenes) > 1:
-        raise AnnotationError(
-            Problem(
-                None,
-                f"QuPath regions belong to one scene, and the slide has {len(frame.scenes)}.",
-                (
-                    "Name the scene they were drawn on in the `scene` column",
-                    TileOption("scene", conjunction=" or with "),
-                    ".",
-                ),
-                kind="regions need a scene",
-            )
-        )
-    return frame.scene or (0, 0, frame.width, frame.height)
-
-
 def parse_geojson(document: object, frame: AnnotationFrame) -> list[SlideAnnotation]:
-    features = list(_features(document))
-    annotations = [feature for feature in features if _is_annotation(feature)]
-    others = [feature for feature in features if not _is_annotation(feature)]
-    return _regions(annotations, frame) or _regions(others, frame)
+    """Return a document's annotations that have an area or, if there are none, its detections and other objects."""
+    features = list(_walk_features(document))
+    annotations = _parse_features([feature for feature in features if _is_annotation(feature)], frame)
+    if annotations:
+        return annotations
+    return _parse_features([feature for feature in features if not _is_annotation(feature)], frame)
 
 
-def _features(node: Any) -> Iterator[GeoJsonFeature]:
+def qupath_image_bounds(frame: AnnotationFrame) -> Rectangle:
+    """Return the part of the slide that QuPath shows, which opens each scene as an image of its own.
+
+    Raises:
+        AnnotationError: If the slide has several scenes, and none is selected.
+    """
+    if frame.scene is None and len(frame.scenes) > 1:
+        cause = f"QuPath regions belong to one scene, and the slide has {len(frame.scenes)}."
+        option = TileOption("scene", conjunction=" or with ")
+        remedy = ("Name the scene they were drawn on in the `scene` column", option, ".")
+        raise AnnotationError(Problem(None, cause, remedy, kind="regions need a scene"))
+    return frame.scene or frame.whole_image
+
+
+def _walk_features(node: Any) -> Iterator[GeoJsonFeature]:
+    """Yield every feature under a node, child objects too, each with a dict of properties. A bare geometry is one."""
     match node:
         case list(members) | {"type": "FeatureCollection", "features": list(members)}:
             for member in members:
-                yield from _features(member)
+                yield from _walk_features(member)
         case {"type": "Feature"}:
             properties = node.get("properties") or {}
             if not isinstance(properties, dict):
                 raise AnnotationError(NOT_GEOJSON)
             yield {"id": node.get("id"), "geometry": node.get("geometry"), "properties": properties}
-            yield from _features(properties.get("childObjects") or [])
+            yield from _walk_features(properties.get("childObjects") or [])
         case {"coordinates": _} | {"geometries": _}:
             yield {"geometry": node, "properties": {}}
         case _:
@@ -75,23 +76,33 @@ def _features(node: Any) -> Iterator[GeoJsonFeature]:
 
 
 def _is_annotation(feature: GeoJsonFeature) -> bool:
-    """The kind of object has moved between versions. What other programs write has none, and counts."""
+    """Return whether a feature is an annotation, wherever its version of QuPath keeps the object's type.
+
+    What other programs write has no type, and counts as an annotation.
+    """
     properties = feature["properties"]
     kind = properties.get("objectType", properties.get("object_type", "annotation"))
-    return kind == "annotation" and feature.get("id") not in OLD_OTHER_OBJECTS
+    return kind == "annotation" and feature.get("id") not in NON_ANNOTATION_IDS
 
 
-def _regions(features: list[GeoJsonFeature], frame: AnnotationFrame) -> list[SlideAnnotation]:
-    regions = (SlideAnnotation(_shape(item.get("geometry"), frame), _classes(item["properties"])) for item in features)
-    return [region for region in regions if not region.shape.is_empty]
+def _parse_features(features: list[GeoJsonFeature], frame: AnnotationFrame) -> list[SlideAnnotation]:
+    """Return an annotation for each feature that has an area."""
+    annotations = []
+    for feature in features:
+        shape = _parse_geometry(feature.get("geometry"), frame)
+        classes = _parse_classes(feature["properties"])
+        if not shape.is_empty:
+            annotations.append(SlideAnnotation(shape, classes))
+    return annotations
 
 
-def _classes(properties: dict[str, Any]) -> tuple[str, ...]:
+def _parse_classes(properties: dict[str, Any]) -> tuple[str, ...]:
+    """Return a feature's classification, or else its name, followed by the parts of that."""
     match properties:
         case {"classification": {"names": list(parts)}}:
             name = ": ".join(map(str, parts))
         case {"classification": str(text)} if text.lstrip().startswith("{"):
-            name = _name_in_text(text)
+            name = _parse_name_from_text(text)
         case {"classification": {"name": str(name)} | str(name)} | {"classification.name": str(name)}:
             pass
         case {"name": str(name)}:
@@ -102,26 +113,22 @@ def _classes(properties: dict[str, Any]) -> tuple[str, ...]:
     return clean_class_names(name, *name.split(":"))
 
 
-def _name_in_text(classification: str) -> str:
+def _parse_name_from_text(classification: str) -> str:
     """Return the name of a classification that a table library, such as GeoPandas, saved as text."""
-    quoted = re.findall(QUOTED, found[1]) if (found := NAME_IN_TEXT.search(classification)) else []
+    name_field = NAME_IN_TEXT.search(classification)
+    quoted = re.findall(QUOTED, name_field[1]) if name_field else []
     try:
         names = [json.loads(name) if name.startswith('"') else ast.literal_eval(name) for name in quoted]
     except (ValueError, SyntaxError):
         names = []
     if not names:
-        raise AnnotationError(
-            Problem(
-                None,
-                f"the classification {classification!r:.60} has no readable name.",
-                EXPORT_ADVICE,
-                kind="unreadable classification",
-            )
-        )
+        cause = f"the classification {classification!r:.60} has no readable name."
+        raise AnnotationError(Problem(None, cause, EXPORT_ADVICE, kind="unreadable classification"))
     return ": ".join(names)
 
 
-def _shape(geometry: object, frame: AnnotationFrame) -> shapely.Geometry:
+def _parse_geometry(geometry: object, frame: AnnotationFrame) -> shapely.Geometry:
+    """Return a geometry's area in image coordinates, which is empty for points and open lines."""
     corner = qupath_image_bounds(frame)[:2]
     match geometry:
         case None | {"type": "Point" | "MultiPoint"}:
@@ -133,12 +140,15 @@ def _shape(geometry: object, frame: AnnotationFrame) -> shapely.Geometry:
             joined = shapely.get_parts(shapely.line_merge(shapely.MultiLineString(strokes)))
             return shapely.union_all([close_polyline(shapely.get_coordinates(line), frame) for line in joined])
         case {"type": "Polygon", "coordinates": list(rings)}:
-            areas = [make_polygon(parse_points(ring) + corner) for ring in rings] or [shapely.Polygon()]
-            return areas[0].difference(shapely.union_all(areas[1:])) if areas[1:] else areas[0]
+            if not rings:
+                return shapely.Polygon()
+            outline, *holes = (make_polygon(parse_points(ring) + corner) for ring in rings)
+            return outline.difference(shapely.union_all(holes)) if holes else outline
         case {"type": "MultiPolygon", "coordinates": list(polygons)}:
-            return shapely.union_all([_shape({"type": "Polygon", "coordinates": rings}, frame) for rings in polygons])
+            parts = [_parse_geometry({"type": "Polygon", "coordinates": rings}, frame) for rings in polygons]
+            return shapely.union_all(parts)
         case {"type": "GeometryCollection", "geometries": list(members)}:
-            return shapely.union_all([_shape(member, frame) for member in members])
+            return shapely.union_all([_parse_geometry(member, frame) for member in members])
         case {"type": str(kind)} if kind not in KNOWN_GEOMETRIES:
             raise unknown_shape_error(kind)
         case _:

@@ -1,4 +1,4 @@
-"""OME-Zarr: deep samples, chunks that were never written, and damaged ones."""
+"""OME-Zarr: 16-bit samples, alpha, and chunks that are damaged or were never written."""
 
 import numpy as np
 import pytest
@@ -12,20 +12,19 @@ PIXELS = tissue_section(640, 512)
 
 
 def write_zarr(path, levels, version=2, labels=("Red", "Green", "Blue"), **options):
-    """Zarr writes no chunk that is all black."""
+    """Write an OME-Zarr whose levels halve. Zarr leaves out every chunk that is all black."""
     group = zarr.open_group(path, mode="w", zarr_format=version)
-    for number, level in enumerate(levels):
-        group.create_array(
-            str(number), data=np.moveaxis(level, 2, 0), fill_value=0, **{"chunks": (1, 128, 128)} | options
-        )
-    pyramid = {
-        "axes": [{"name": "c"}, *({"name": name, "unit": "micrometer"} for name in "yx")],
-        "datasets": [
-            {"path": str(n), "coordinateTransformations": [{"type": "scale", "scale": [1, 4 * 2**n, 4 * 2**n]}]}
-            for n in range(len(levels))
-        ],
+    options = {"chunks": (1, 128, 128)} | options
+    datasets = []
+    for index, level in enumerate(levels):
+        group.create_array(str(index), data=np.moveaxis(level, 2, 0), fill_value=0, **options)
+        mpp = 4 * 2**index
+        datasets.append({"path": str(index), "coordinateTransformations": [{"type": "scale", "scale": [1, mpp, mpp]}]})
+    axes = [{"name": "c"}, {"name": "y", "unit": "micrometer"}, {"name": "x", "unit": "micrometer"}]
+    attributes = {
+        "multiscales": [{"axes": axes, "datasets": datasets}],
+        "omero": {"channels": [{"label": label} for label in labels]},
     }
-    attributes = {"multiscales": [pyramid], "omero": {"channels": [{"label": x} for x in labels]}}
     group.attrs.update({"ome": attributes} if version == 3 else attributes)
     return path
 
@@ -42,7 +41,8 @@ def test_unwritten_chunks_are_white_at_every_level_and_ink_stays_black(layout, s
     stored = PIXELS.copy()
     stored[40:60, 40:60] = 0
     expected = stored.copy()
-    stored[:, 384:], expected[:, 384:] = 0, 255
+    stored[:, 384:] = 0
+    expected[:, 384:] = 255
     path = write_zarr(tmp_path / "a.zarr", [stored * scale, downsample_image(stored, 2) * scale], **layout)
     for downsample in (1, 2):
         assert psnr(read_whole_slide(path, downsample), downsample_image(expected, downsample)) > 45, downsample
@@ -65,7 +65,8 @@ def test_rgba_is_laid_on_white(labels, version, tmp_path):
     expected[:, 400:] = 255
     path = write_zarr(tmp_path / "a.zarr", [stored, downsample_image(stored, 2)], version, labels)
     np.testing.assert_array_equal(read_whole_slide(path), expected)
-    assert len(wsi_ipf.tile(tmp_path, tmp_path.with_name(f"{tmp_path.name}-store"), size=32).store) > 0
+    output = tmp_path.with_name(f"{tmp_path.name}-store")
+    assert len(wsi_ipf.tile(tmp_path, output, size=32).store) > 0
 
 
 def test_rgba_of_16_bits_is_opaque_at_the_greatest_value(tmp_path):
@@ -81,4 +82,5 @@ def test_rgba_of_16_bits_is_opaque_at_the_greatest_value(tmp_path):
 )
 def test_four_channels_that_are_not_rgba_are_refused(fourth, labels, cause, tmp_path):
     stored = np.dstack([PIXELS, np.full(PIXELS.shape[:2], fourth, np.uint8)])
-    assert cause in wsi_ipf.slide_info(write_zarr(tmp_path / "a.zarr", [stored], labels=labels))["unusable"]
+    path = write_zarr(tmp_path / "a.zarr", [stored], labels=labels)
+    assert cause in wsi_ipf.slide_info(path)["unusable"]

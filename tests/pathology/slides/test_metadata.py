@@ -1,4 +1,4 @@
-"""Fluorescence and focus stacks are known by each format's metadata, however bright the pixels are."""
+"""Fluorescence and focus stacks are known by the metadata, however bright the pixels are. So are pixel sizes."""
 
 from html import escape
 
@@ -8,6 +8,7 @@ import tifffile
 from sample_slides import RGB_TILES, read_whole_slide, tissue_section, write_ome_tiff, write_raw_czi, write_scn
 
 import wsi_ipf
+from wsi_ipf.pathology.demo.slides import write_svs
 
 PIXELS = tissue_section(320, 256)
 BRIGHTFIELD = [
@@ -38,9 +39,8 @@ def ome_tiff(folder, fields):
 
 
 def czi(folder, fields):
-    return write_raw_czi(
-        folder / "a.czi", PIXELS, channel="".join(f"<{k}>{escape(v)}</{k}>" for k, v in fields.items())
-    )
+    channel = "".join(f"<{name}>{escape(value)}</{name}>" for name, value in fields.items())
+    return write_raw_czi(folder / "a.czi", PIXELS, channel=channel)
 
 
 def assert_refused(path, cause):
@@ -60,7 +60,8 @@ def test_channel_fields(write, tmp_path):
 @pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)], ids=["8 bits", "16 bits"])
 def test_imagej_composites(scale, one_directory, tmp_path):
     def write(*labels):
-        planes, metadata = np.moveaxis(PIXELS * scale, 2, 0), {"axes": "CYX", "mode": "composite", "Labels": labels}
+        planes = np.moveaxis(PIXELS * scale, 2, 0)
+        metadata = {"axes": "CYX", "mode": "composite", "Labels": labels}
         tifffile.imwrite(tmp_path / "a.tif", planes, imagej=True, truncate=one_directory, metadata=metadata)
         return tmp_path / "a.tif"
 
@@ -84,10 +85,10 @@ def test_qptiff(tmp_path):
 
 
 def test_leica(tmp_path):
-    path = write_scn(tmp_path / "a.scn", PIXELS, 4, (10, 10))
-    path.write_bytes(
-        path.read_bytes().replace(b">brightfield<", b">fluorescence<").replace(b"2020-01-01", b"2020-1-01")
-    )
+    path = write_scn(tmp_path / "a.scn", PIXELS, mpp=4, corner=(10, 10))
+    content = path.read_bytes().replace(b">brightfield<", b">fluorescence<")
+    content = content.replace(b"2020-01-01", b"2020-1-01")  # so that the file's offsets still hold
+    path.write_bytes(content)
     assert_refused(path, "a fluorescence channel")
 
 
@@ -106,3 +107,27 @@ def test_focus_stacks(tmp_path):
             file.write(pixels, description="Aperio Image\r\n|MPP = 4", **RGB_TILES)
     for name in ("a.ome.tif", "imagej.tif", "a.svs"):
         assert_refused(tmp_path / name, "focus stack of 3 planes")
+
+
+@pytest.mark.parametrize(
+    ("unit", "per_pixel"), [("micron", 0.5), ("um", 0.5), ("\\u00B5m", 0.5), ("nm", 500), ("mm", 5e-4), ("pixel", None)]
+)
+def test_imagej_units(unit, per_pixel, tmp_path):
+    resolution = (1 / (per_pixel or 1),) * 2
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, imagej=True, resolution=resolution, metadata={"unit": unit})
+    assert wsi_ipf.slide_info(tmp_path / "a.tif")["mpp"] == (pytest.approx(0.5) if per_pixel else None)
+
+
+@pytest.mark.parametrize("dpi", [72, 96, 300, 600, 1200])
+def test_a_print_resolution_is_no_pixel_size(dpi, tmp_path, run):
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, tile=(256, 256), resolution=(dpi, dpi))
+    status, text = run("tile", tmp_path / "a.tif", "-o", tmp_path / "store")
+    assert status == 2
+    assert "--mpp" in text
+
+
+@pytest.mark.parametrize("mpp", [0, 352.8, -1, 1e-5])
+def test_an_absurd_pixel_size_is_refused(mpp, tmp_path):
+    write_svs(tmp_path / "a.svs", PIXELS, mpp)
+    with pytest.raises(wsi_ipf.InputError, match="--mpp"):
+        wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store")
