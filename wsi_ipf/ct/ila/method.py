@@ -1,22 +1,22 @@
-"""`ct ila`."""
+"""`ct ila`: a network scores each slice, and a case model turns that profile into the probability of ILA."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, field_validator
 from torch import Tensor
 
 from classify.settings import EncoderSettings, FitSettings
 from wsi_ipf.core.arrays import Floats, LabelVolume
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.ct.base.estimators import load_estimators, save_estimators
+from wsi_ipf.ct.base.estimators import EstimatorArrays, load_estimators, save_estimators
 from wsi_ipf.ct.base.method import CtMethod, CtRecipe, IneligibleScanError, ResultTables, ScanArrays
 from wsi_ipf.ct.base.networks import (
     BinaryClassifier,
@@ -55,40 +55,66 @@ from wsi_ipf.experiment.folds import stratified_folds
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.tasks import TaskContext
 
-MODELS = {
-    f"{first}-{second}-{kind}": (first, second, kind)
-    for first, second, kind in product(GRADE_TARGETS, GRADE_TARGETS, CASE_MODEL_KINDS)
+
+class IlaVariant(NamedTuple):
+    """One of the paper's twelve models, which is named after its fields, as in "3-2-forest"."""
+
+    slice_labels: int  # the number of labels, 2 or 3, with which the slice network is trained
+    case_labels: int  # the same for the case model
+    case_model: str
+
+
+ILA_VARIANTS = {
+    f"{slice_labels}-{case_labels}-{kind}": IlaVariant(slice_labels, case_labels, kind)
+    for slice_labels, case_labels, kind in product(GRADE_TARGETS, GRADE_TARGETS, CASE_MODEL_KINDS)
 }
-QUICK = {"folds": 3, "inner_folds": 2, "backbone": "test_resnet", "pretrained": False, "input_px": 96, "trees": 25}
+ILA_PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "folds": 3,
+        "inner_folds": 2,
+        "backbone": "test_resnet",
+        "pretrained": False,
+        "input_px": 96,
+        "trees": 25,
+        "cnn_steps": 40,
+        "fit": {"epochs": 0.5, "min_steps": 60, "batch": 16, "learning_rate": 5e-3},
+    },
+    "standard": {"fit": {"epochs": 10, "min_steps": 200}},
+    "paper": {},
+}
 
 
 class IlaRecipe(CtRecipe):
-    model: str = "3-2-forest"
-    eligible_only: bool = True
+    """The settings of `ct ila`."""
+
+    model: str = "3-2-forest"  # the primary variant
+    eligible_only: bool = True  # whether to apply the paper's inclusion criteria
     inner_folds: int = Field(default=3, ge=2, le=10)
     backbone: str = Field(default="resnet18", pattern=r"^[\w.:/-]+$")
     pretrained: bool = True
     input_px: int = Field(default=320, ge=32, le=1024)
-    fit: FitSettings = FitSettings()
+    fit: FitSettings = FitSettings()  # of the slice networks
     trees: int = Field(default=300, ge=1)
     cnn_steps: int = Field(default=300, ge=1)
 
     @field_validator("model")
     @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in MODELS:
-            raise ValueError(f"there is no model named {name}; choose from {', '.join(MODELS)}")
+    def _check_model_name(cls, name: str) -> str:
+        if name not in ILA_VARIANTS:
+            raise ValueError(f"there is no model named {name}; choose from {', '.join(ILA_VARIANTS)}")
         return name
 
 
 class IlaModel(NamedTuple):
-    slices: dict[int, list[BinaryClassifier]]  # by number of labels
-    cases: dict[str, Any]
-    thresholds: Mapping[str, float]
+    """A loaded model of `ct ila`."""
+
+    slice_networks: dict[int, list[BinaryClassifier]]  # by number of labels, one for each inner fold
+    case_models: dict[str, EstimatorArrays]  # by variant
+    thresholds: Mapping[str, float]  # each variant's Youden threshold
 
 
 class IlaDetails(Record):
-    """This method's part of a model's details."""
+    """The details that `ct ila` adds to a model's manifest."""
 
     encoder: EncoderSettings
     slice_networks: list[str]  # named by their inner folds
@@ -96,23 +122,23 @@ class IlaDetails(Record):
 
 
 class IlaMethod(CtMethod[IlaRecipe, IlaModel]):
-    name, title = "ila", "CT: probability of interstitial lung abnormality"
+    """Slice networks and case models that detect interstitial lung abnormality, in all twelve of the paper's forms."""
+
+    name = "ila"
+    title = "CT: probability of interstitial lung abnormality"
     limitations = (
         "The paper does not describe its slice network, so this one is not the authors', and it has not been validated "
         "on patients. Training weighs ILA and the rest equally, so a probability is not a risk at your prevalence."
     )
-    columns = MethodColumns(("label",), ("slices", "kernel", *report.READER_COLUMNS), ("slices",))
-    presets: ClassVar = {
-        "quick": QUICK | {"cnn_steps": 40, "fit": {"epochs": 0.5, "min_steps": 60, "batch": 16, "learning_rate": 5e-3}},
-        "standard": {"fit": {"epochs": 10, "min_steps": 200}},
-        "paper": {},
-    }
-    extraction_settings, recipe_type = ("eligible_only", "input_px"), IlaRecipe
-
-    def pretrained_files(self) -> dict[str, Path]:
-        return find_backbone(self.recipe.backbone, self.recipe.input_px, self.recipe.pretrained).files
+    columns = MethodColumns(
+        required=("label",), optional=("slices", "kernel", *report.READER_COLUMNS), files=("slices",)
+    )
+    presets: ClassVar = ILA_PRESETS
+    extraction_settings = ("eligible_only", "input_px")
+    recipe_type = IlaRecipe
 
     def check_row(self, row: ScanRow) -> None:
+        """Parse the row's grades and its table of graded slices."""
         for column in ("label", *report.READER_COLUMNS):
             if row.cells[column]:
                 parse_grade(row.cells[column])
@@ -120,131 +146,177 @@ class IlaMethod(CtMethod[IlaRecipe, IlaModel]):
             read_graded_ranges(row.files["slices"], row.case)
 
     def read_scan_and_mask(self, row: ScanRow) -> tuple[Scan, LabelVolume]:
-        """Return an eligible scan and its lungs. The rules come first: a scan that they leave out stops no study."""
+        """Return an eligible scan and its lungs. The criteria come first, so that an ineligible scan stops no study."""
         scan = read_scan(row.files["path"])
         with errors_with_path(row.files["path"]):
             self._require_eligible(scan, row)
             return scan, find_lungs(scan, row.files.get("mask"))
 
     def extract(self, scan: Scan, lungs: LabelVolume, row: ScanRow) -> ScanArrays:
-        planes = select_lung_slices(scan, lungs)
-        z, grades = slice_z_positions(scan, planes), np.full(len(planes), UNGRADED)
+        """Return each slice's image, z position and grade. In a case without ILA, ungraded slices count as normal."""
+        slice_indices = select_lung_slices(scan, lungs)
+        z = slice_z_positions(scan, slice_indices)
+        grades = np.full(len(z), UNGRADED)
         if "slices" in row.files:
             grades = read_slice_grades(row.files["slices"], row.case, z)
         if parse_grade(row.label) == NO_ILA:
             grades = np.maximum(grades, NO_ILA)
-        return {"images": extract_slice_images(scan, lungs, planes, self.recipe.input_px), "z": z, "grades": grades}
+        images = extract_slice_images(scan, lungs, slice_indices, self.recipe.input_px)
+        return {"images": images, "z": z, "grades": grades}
 
     def strata(self, scans: Sequence[PreparedScan]) -> dict[str, str]:
-        with_slices = {scan.case for scan in scans if (scan["grades"] == ILA).any()}
-        return {scan.case: f"{parse_grade(scan.row.label)}{scan.case in with_slices}" for scan in scans}
+        """Stratify by the case's grade, and by whether any of its slices is graded ILA."""
+        cases_with_ila_slices = {scan.case for scan in scans if (scan["grades"] == ILA).any()}
+        return {scan.case: f"{parse_grade(scan.row.label)}{scan.case in cases_with_ila_slices}" for scan in scans}
 
     def fit(self, scans: Sequence[PreparedScan], context: TaskContext) -> dict[str, Any]:
-        """Each case's profile comes from a slice network that did not train on it."""
-        recipe, seed = self.recipe, context.seed % 2**32
-        fold_of = stratified_folds(self.strata(scans), recipe.inner_folds, seed)
-        folds, grades = np.array([fold_of[s.case] for s in scans]), np.array([parse_grade(s.row.label) for s in scans])
-        encoder = find_backbone(recipe.backbone, recipe.input_px, False).settings.encoder
-        profiles: dict[int, dict[int, Floats]] = {labels: {} for labels in GRADE_TARGETS}
-        for labels, fold in product(GRADE_TARGETS, sorted(set(folds))):
-            training = [scan for scan, own in zip(scans, folds, strict=True) if own != fold]
-            network = self._slice_network(f"slices-{labels}-{fold}", labels, training, encoder, context)
-            for number in np.flatnonzero(folds == fold).tolist():
-                profiles[labels][number] = resample_profile(network.probabilities(scans[number]["images"]))
-        effort, models, thresholds = CaseModelOptions(recipe.trees, recipe.cnn_steps, seed), {}, {}
-        for name, (first, second, kind) in MODELS.items():
-            unseen = np.array([profiles[first][number] for number in range(len(scans))])
-            models[name], thresholds[name] = fit_case_model(kind, second, unseen, grades, folds, effort)
-        save_estimators(models, context.folder)
+        """Train slice networks in inner folds, and then fit the case models to their out-of-fold profiles."""
+        recipe = self.recipe
+        seed = context.seed % 2**32
+        fold_by_case = stratified_folds(self.strata(scans), recipe.inner_folds, seed)
+        folds = np.array([fold_by_case[scan.case] for scan in scans])
+        grades = np.array([parse_grade(scan.row.label) for scan in scans])
+        encoder = find_backbone(recipe.backbone, recipe.input_px, pretrained=False).settings.encoder
+        profiles = {
+            num_labels: self._out_of_fold_profiles(num_labels, scans, folds, encoder, context)
+            for num_labels in GRADE_TARGETS
+        }
+        options = CaseModelOptions(trees=recipe.trees, steps=recipe.cnn_steps, seed=seed)
+        case_models = {}
+        thresholds = {}
+        for name, variant in ILA_VARIANTS.items():
+            case_models[name], thresholds[name] = fit_case_model(
+                variant.case_model, variant.case_labels, profiles[variant.slice_labels], grades, folds, options
+            )
+        save_estimators(case_models, context.folder)
         return {"thresholds": thresholds, "encoder": asdict(encoder), "slice_networks": sorted(set(folds.tolist()))}
 
     def load(self, model: Artifact, device: str) -> IlaModel:
-        facts = model.details_as(IlaDetails)
-        encoder, folds = facts.encoder, facts.slice_networks
-        slices = {
-            labels: [
-                load_network_weights(BinaryClassifier.from_timm(encoder), model.path, f"slices-{labels}-{fold}", device)
-                for fold in folds
-            ]
-            for labels in GRADE_TARGETS
-        }
-        return IlaModel(slices, load_estimators(model.path), facts.thresholds)
+        """Load the slice networks of every inner fold, and the case models."""
+        details = model.details_as(IlaDetails)
 
-    def score(self, model: IlaModel, scan: PreparedScan, files: ScanOutputs | None) -> ResultTables:
-        tables, label = self._scored(model, scan["images"], scan["z"], list(MODELS)), scan.row.cells["label"]
-        readers = {reader: scan.row.cells[reader] or None for reader in report.READER_COLUMNS}
-        return tables | {
-            "cases": tables["cases"].assign(label=label, **readers),
-            "models": tables["models"].assign(label=label),
-        }
+        def load_network(num_labels: int, fold: str) -> BinaryClassifier:
+            network = BinaryClassifier.from_timm(details.encoder)
+            return load_network_weights(network, model.path, _slice_network_name(num_labels, fold), device)
 
-    def summarise(self, tables: ResultTables, fits: Sequence[Artifact]) -> ReportContent:
+        slice_networks = {
+            num_labels: [load_network(num_labels, fold) for fold in details.slice_networks]
+            for num_labels in GRADE_TARGETS
+        }
+        return IlaModel(slice_networks, load_estimators(model.path), details.thresholds)
+
+    def score(self, model: IlaModel, scan: PreparedScan, outputs: ScanOutputs | None) -> ResultTables:
+        """Score the scan with all twelve variants, and add its grades to the tables."""
+        tables = self._score_slices(model, scan["images"], scan["z"], variants=list(ILA_VARIANTS))
+        label = scan.row.cells["label"]
+        reader_grades = {column: scan.row.cells[column] or None for column in report.READER_COLUMNS}
+        tables["cases"] = tables["cases"].assign(label=label, **reader_grades)
+        tables["models"] = tables["models"].assign(label=label)
+        return tables
+
+    def summarise(self, tables: ResultTables, models: Sequence[Artifact]) -> ReportContent:
+        """Report all twelve variants, with the recipe's as the primary one."""
         return report.summarise_ila(tables, self.recipe.model)
 
     def predict(
-        self, model: IlaModel, scan: Scan, lungs: LabelVolume, row: ScanRow, files: ScanOutputs
+        self, model: IlaModel, scan: Scan, lungs: LabelVolume, row: ScanRow, outputs: ScanOutputs
     ) -> ResultTables:
+        """Score an eligible scan with the primary variant, and plot its profile and most suspicious slices."""
         self._require_eligible(scan, row)
-        planes = select_lung_slices(scan, lungs)
-        z = slice_z_positions(scan, planes)
-        tables = self._scored(
-            model, extract_slice_images(scan, lungs, planes, self.recipe.input_px), z, [self.recipe.model]
-        )
-        slices, title = (
-            tables["slices"]["probability"].to_numpy(),
-            f"probability of ILA {tables['cases']['probability'][0]:.2f}",
-        )
-        files.write_figure("profile", report.plot_slice_profile(scan, lungs, planes, z, slices), title)
-        suspicious = {
-            f"suspicious_z_{rank}": round(z[n], 2) for rank, n in enumerate(report.most_suspicious_slices(z, slices), 1)
-        }
-        return {"cases": tables["cases"].assign(**suspicious), "slices": tables["slices"]}
+        slice_indices = select_lung_slices(scan, lungs)
+        z = slice_z_positions(scan, slice_indices)
+        images = extract_slice_images(scan, lungs, slice_indices, self.recipe.input_px)
+        tables = self._score_slices(model, images, z, variants=[self.recipe.model])
 
-    def describe_prediction(self, scan: Mapping[Any, Any]) -> str:
-        return f"gives interstitial lung abnormality a probability of {scan['probability']:.2f}"
+        probabilities = tables["slices"]["probability"].to_numpy()
+        figure = report.plot_slice_profile(scan, lungs, slice_indices, z, probabilities)
+        outputs.write_figure("profile", figure, f"probability of ILA {tables['cases']['probability'][0]:.2f}")
+        suspicious = report.most_suspicious_slices(z, probabilities)
+        columns = {f"suspicious_z_{rank}": round(z[index], 2) for rank, index in enumerate(suspicious, 1)}
+        return {"cases": tables["cases"].assign(**columns), "slices": tables["slices"]}
+
+    def describe_prediction(self, case_row: Mapping[Any, Any]) -> str:
+        """Give the scan's probability of ILA."""
+        return f"gives interstitial lung abnormality a probability of {case_row['probability']:.2f}"
 
     def _require_eligible(self, scan: Scan, row: ScanRow) -> None:
-        if self.recipe.eligible_only and (reasons := exclusion_reasons(scan, row.cells.get("kernel", ""))):
+        if not self.recipe.eligible_only:
+            return
+        reasons = exclusion_reasons(scan, row.cells.get("kernel", ""))
+        if reasons:
             raise IneligibleScanError(f"not eligible under the paper's rules: {'; '.join(reasons)}.")
 
-    def _slice_network(
-        self, name: str, labels: int, scans: Sequence[PreparedScan], encoder: EncoderSettings, context: TaskContext
+    def _out_of_fold_profiles(
+        self,
+        num_labels: int,
+        scans: Sequence[PreparedScan],
+        folds: NDArray[np.str_],
+        encoder: EncoderSettings,
+        context: TaskContext,
+    ) -> Floats:
+        """Train a slice network for each inner fold, and return each scan's profile from the one that held it out."""
+        profiles = {}
+        for fold in sorted(set(folds)):
+            training = [scans[index] for index in np.flatnonzero(folds != fold)]
+            name = _slice_network_name(num_labels, fold)
+            network = self._train_slice_network(name, num_labels, training, encoder, context)
+            for index in np.flatnonzero(folds == fold).tolist():
+                profiles[index] = resample_profile(network.probabilities(scans[index]["images"]))
+        return np.array([profiles[index] for index in range(len(scans))])
+
+    def _train_slice_network(
+        self, name: str, num_labels: int, scans: Sequence[PreparedScan], encoder: EncoderSettings, context: TaskContext
     ) -> BinaryClassifier:
-        images, grades = (
-            ConcatenatedArray(scans, "images"),
-            ConcatenatedArray(scans, "grades").array if scans else np.zeros(0, np.int64),
-        )
-        if not {NO_ILA, ILA} <= set(grades) or len({parse_grade(scan.row.label) == ILA for scan in scans}) < 2:
+        """Train and save a network on the scans' graded slices."""
+        images = ConcatenatedArray(scans, "images")
+        grades = ConcatenatedArray(scans, "grades").array if scans else np.zeros(0, np.int64)
+        has_both_kinds_of_slice = {NO_ILA, ILA} <= set(grades)
+        has_both_kinds_of_case = len({parse_grade(scan.row.label) == ILA for scan in scans}) == 2
+        if not (has_both_kinds_of_slice and has_both_kinds_of_case):
             raise InputError(
                 "A slice network needs cases with and without ILA, and slices labelled ILA; one fold's has none. "
                 "Give `slices` for at least four cases with ILA, and as many cases without."
             )
-        known, fit = np.flatnonzero(grades != UNGRADED), self.recipe.fit
+        graded = np.flatnonzero(grades != UNGRADED)
         examples = TrainingExamples(
-            lambda rows: images.take(known[rows]), GRADE_TARGETS[labels][grades[known]], images.cases[known]
+            take=lambda indices: images.take(graded[indices]),
+            targets=GRADE_TARGETS[num_labels][grades[graded]],
+            cases=images.cases[graded],
         )
-        trainer = make_balanced_trainer(examples, fit, len(known), _mirrored, context.seed)
-        build = partial(
-            BinaryClassifier.from_timm, encoder, context.files["weights"] if self.recipe.pretrained else None
+        make_trainer = make_balanced_trainer(examples, self.recipe.fit, len(graded), _flip_left_right, context.seed)
+        weights = context.files["weights"] if self.recipe.pretrained else None
+        return train_and_save_network(
+            name, partial(BinaryClassifier.from_timm, encoder, weights), make_trainer, context
         )
-        return train_and_save_network(name, build, trainer, context)
 
-    def _scored(self, model: IlaModel, images: ByteImages, z: Floats, names: Sequence[str]) -> ResultTables:
-        """A case model answers for each slice network's profile, and the answers are averaged."""
-        used, primary = {MODELS[name][0] for name in names}, self.recipe.model
-        slices = {labels: [network.probabilities(images) for network in model.slices[labels]] for labels in used}
-        profiles = {labels: np.array([resample_profile(each) for each in found]) for labels, found in slices.items()}
-        scores = {
-            name: float(predict_case_probabilities(model.cases[name], profiles[MODELS[name][0]]).mean())
-            for name in names
-        }
-        rows = [(name, score, model.thresholds[name]) for name, score in scores.items()]
+    def _score_slices(self, model: IlaModel, images: ByteImages, z: Floats, variants: Sequence[str]) -> ResultTables:
+        """Return one scan's tables. A case model scores each slice network's profile, and the scores are averaged."""
+        slice_probabilities = {}
+        profiles = {}
+        for num_labels in {ILA_VARIANTS[name].slice_labels for name in variants}:
+            by_network = [network.probabilities(images) for network in model.slice_networks[num_labels]]
+            slice_probabilities[num_labels] = np.mean(by_network, 0)
+            profiles[num_labels] = np.array([resample_profile(probabilities) for probabilities in by_network])
+        scores = {}
+        for name in variants:
+            by_profile = predict_case_probabilities(model.case_models[name], profiles[ILA_VARIANTS[name].slice_labels])
+            scores[name] = float(by_profile.mean())
+
+        primary = self.recipe.model
+        model_rows = [(name, score, model.thresholds[name]) for name, score in scores.items()]
+        primary_slices = slice_probabilities[ILA_VARIANTS[primary].slice_labels]
         return {
             "cases": pd.DataFrame([{"probability": scores[primary], "youden_threshold": model.thresholds[primary]}]),
-            "models": pd.DataFrame(rows, columns=["model", "probability", "threshold"]),
-            "slices": pd.DataFrame({"z": np.round(z, 2), "probability": np.mean(slices[MODELS[primary][0]], 0)}),
+            "models": pd.DataFrame(model_rows, columns=["model", "probability", "threshold"]),
+            "slices": pd.DataFrame({"z": np.round(z, 2), "probability": primary_slices}),
         }
 
 
-def _mirrored(images: Tensor) -> Tensor:
-    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, images.flip(-1), images)
+def _slice_network_name(num_labels: int, fold: str) -> str:
+    return f"slices-{num_labels}-{fold}"
+
+
+def _flip_left_right(images: Tensor) -> Tensor:
+    """Mirror each image with a probability of 0.5."""
+    flips = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
+    return torch.where(flips, images.flip(-1), images)

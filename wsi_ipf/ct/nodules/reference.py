@@ -1,9 +1,8 @@
-"""The reference standard for nodules: tables, label maps, and downloads of LUNA16 and LIDC-IDRI."""
+"""The reference standard for nodules: tables in LUNA16's form or our own, LIDC-IDRI's XML, and label maps."""
 
 import io
-import os
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -15,11 +14,9 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.core.errors import InputError, Problem, raise_if_problems
+from wsi_ipf.core.errors import InputError, Problem
 from wsi_ipf.core.files import parse_xml, read_document
-from wsi_ipf.core.names import canonical_name, preferred_spellings
-from wsi_ipf.core.progress import pluralise
-from wsi_ipf.core.tables import TABLE_SUFFIXES, TableRecord, parse_number_cell, read_table_any_layout
+from wsi_ipf.core.tables import TableRecord, parse_number_cell
 from wsi_ipf.ct.annotations import (
     LUNA16_COLUMNS,
     NODULE_COLUMNS,
@@ -29,86 +26,127 @@ from wsi_ipf.ct.annotations import (
     read_labelled_regions,
     read_nodule_table,
 )
-from wsi_ipf.ct.nodules.blobs import BlobRanker
-from wsi_ipf.ct.scans.reader import UID_PATTERN, errors_with_path, redact_uids, scan_stem
+from wsi_ipf.ct.scans.reader import UID_PATTERN, scan_stem
 from wsi_ipf.ct.scans.scan import Scan
-from wsi_ipf.ct.scans.series import dicom_tag_errors, read_dicom_header, series_uid
 from wsi_ipf.ct.scans.volumes import is_volume_file
-from wsi_ipf.ct.table import ScanRow, assign_scan_names
+from wsi_ipf.ct.table import ScanRow
 
 NODULE_TYPES = LabelVocabulary(("solid", "ground glass"), {"part solid": "solid", "non-solid": "ground glass"})
-UNSIZED_MM = 10.0  # the diameter that LUNA16 gives to marks without one
-GROUND_GLASS_TEXTURE = 2  # LIDC's scale runs from 1, non-solid, to 5, solid
-MAX_ANNOTATIONS, MAX_DIAMETER_MM = 5000, 300
-
-UNANNOTATED_SERIES = "unread"  # a cell that marks a series which has no XML
-LUNA_MASKS = "seg-lungs-LUNA16"
-PATIENT = re.compile(r"LIDC-IDRI-\d{4}")
-# The archive's tables of a collection: the one that comes with a download, and its two digests.
-METADATA_NAME = re.compile(r"(?!\.|~\$).*(meta.?data|digest)", re.IGNORECASE)
-METADATA_COLUMNS = (("subject_id", "series_uid"), ("patient_id", "series_uid"), ("patient_id", "series_instance_uid"))
+UNSIZED_DIAMETER_MM = 10.0  # what LUNA16 gives to annotations that have no diameter
+MAX_GROUND_GLASS_TEXTURE = 2  # LIDC's scale runs from 1, non-solid, to 5, solid
+MAX_ANNOTATIONS = 5000
+MAX_DIAMETER_MM = 300
 
 
 class ReferenceNodule(NamedTuple):
+    """An annotated nodule, with its centre in LPS mm. Prepared scans store the fields as columns, in this order."""
+
     x: float
     y: float
     z: float
     diameter_mm: float
-    ground_glass: float = np.nan  # 1, 0, or unknown
-    readers: float = np.nan
-    counts: bool = True  # if not, a finding on it is neither right nor wrong
+    ground_glass: float = np.nan  # 1, 0, or NaN if unknown
+    readers: float = np.nan  # how many outlined it, or NaN if unknown
+    is_relevant: bool = True  # a finding on one of LUNA16's "irrelevant findings" is neither right nor wrong
 
 
 class LidcAnnotation(NamedTuple):
-    """What one reader of LIDC-IDRI drew."""
+    """What one reader of LIDC-IDRI drew on one lesion."""
 
     reader: int
-    centre: Floats
-    diameter_mm: float | None  # None for a point
+    centre: Floats  # LPS mm
+    diameter_mm: float | None  # None for a single point
     texture: float = np.nan
 
 
 def read_reference_nodules(row: ScanRow, scan: Scan, min_readers: int) -> list[ReferenceNodule]:
-    def of(path: Path) -> list[ReferenceNodule]:
+    """Return the nodules in a row's file `nodules`, and then those in its file `ignore`, which are irrelevant.
+
+    `min_readers` applies to LIDC-IDRI's XML, as in `read_lidc_nodules`.
+    """
+
+    def read_column(column: str) -> list[ReferenceNodule]:
+        if column not in row.files:
+            return []
+        path = row.files[column]
         if is_volume_file(path):
-            return _from_label_map(path, scan)
+            return _read_label_map_nodules(path, scan)
         if path.suffix.lower() == ".xml":
             return read_lidc_nodules(path, scan, min_readers)
         return read_tabulated_nodules(path, row, scan.acquisition.series)
 
-    ignored = [nodule._replace(counts=False) for nodule in of(row.files["ignore"])] if "ignore" in row.files else []
-    return (of(row.files["nodules"]) if "nodules" in row.files else []) + ignored
+    ignored = [nodule._replace(is_relevant=False) for nodule in read_column("ignore")]
+    return read_column("nodules") + ignored
+
+
+def equivalent_diameter_mm(volume_ml: float) -> float:
+    """Return the diameter of a sphere of this volume."""
+    return float(np.cbrt(6000 * volume_ml / np.pi))
+
+
+def is_ground_glass(row: ScanRow) -> bool:
+    """Parse a crop's `texture`, which is a rating on LIDC-IDRI's scale or a type's name. Raise `InputError` if not."""
+    text = row.cells["texture"]
+    with suppress(ValueError):
+        if not any(character.isdigit() for character in text):
+            return NODULE_TYPES.names[NODULE_TYPES.class_index(text, ())] == "ground glass"
+        rating = parse_number_cell(TableRecord(row.line, {"texture": text}), "texture")
+        if 1 <= rating <= 5:
+            return rating <= MAX_GROUND_GLASS_TEXTURE
+    remedy = "give 1 (ground glass) to 5 (solid), or ground glass, part solid or solid"
+    raise InputError(Problem(None, f"`texture` is {text!r}", remedy, kind="invalid texture"))
+
+
+def _read_label_map_nodules(path: Path, scan: Scan) -> list[ReferenceNodule]:
+    """Return a nodule for each connected region. It is ground glass only if all its voxels are."""
+    labels = read_labelled_regions(path, scan, NODULE_TYPES, ())
+    ground_glass_label = NODULE_TYPES.names.index("ground glass") + 1
+    components = ndimage.label(labels, np.ones((3, 3, 3)))[0]
+    nodules = []
+    for voxels in ndimage.value_indices(components, ignore_value=0).values():
+        x, y, z = scan.index_to_lps(np.mean(voxels, 1))
+        diameter_mm = equivalent_diameter_mm(len(voxels[0]) * scan.voxel_ml)
+        ground_glass = float((labels[voxels] == ground_glass_label).all())
+        nodules.append(ReferenceNodule(x, y, z, diameter_mm, ground_glass))
+    return nodules
 
 
 def read_tabulated_nodules(path: Path, row: ScanRow, series: str = "") -> list[ReferenceNodule]:
-    """`series` is the UID of a scan that is DICOM."""
+    """Return a scan's nodules from a table that may list those of many scans.
+
+    Args:
+        path: The table. LUNA16's goes by series UID, and our own by case.
+        row: The scan's row.
+        series: The scan's series UID, if it is DICOM. Otherwise the name of its file must be the UID.
+    """
     with annotation_errors(path):
-        table, name = read_nodule_table(path), scan_stem(row.files["path"])
+        table = read_nodule_table(path)
         if table.key_column == SERIES_COLUMN:
+            name = scan_stem(row.files["path"])
             if not series and not row.files["path"].is_dir() and not UID_PATTERN.fullmatch(name):
                 raise ValueError("its rows go by series UID, so a scan must be DICOM, or keep that UID as its name")
-            return [_listed(record, LUNA16_COLUMNS) for record in table.rows_for(series, name)]
-        if not (own := table.rows_for(row.case)) and table.records:
-            raise ValueError(
-                Problem(
-                    None,
-                    f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty",
-                    kind="no rows for the case",
-                )
-            )
-        return [_listed(record, NODULE_COLUMNS) for record in own]
+            return [_parse_nodule_record(record, LUNA16_COLUMNS) for record in table.rows_for(series, name)]
+        records = table.rows_for(row.case)
+        if table.records and not records:
+            cause = f"it has no rows for case {row.case}. If that scan has no nodule, leave `nodules` empty"
+            raise ValueError(Problem(None, cause, kind="no rows for the case"))
+        return [_parse_nodule_record(record, NODULE_COLUMNS) for record in records]
 
 
-def _listed(record: TableRecord, columns: Sequence[str]) -> ReferenceNodule:
-    x, y, z, diameter = (parse_number_cell(record, column) for column in columns[:4])
-    diameter = UNSIZED_MM if diameter == -1 else diameter
-    if not 0 < diameter <= MAX_DIAMETER_MM:
+def _parse_nodule_record(record: TableRecord, columns: Sequence[str]) -> ReferenceNodule:
+    """Parse one row. The first four `columns` name its x, y, z and diameter."""
+    x, y, z, diameter_mm = (parse_number_cell(record, column) for column in columns[:4])
+    if diameter_mm == -1:
+        diameter_mm = UNSIZED_DIAMETER_MM
+    if not 0 < diameter_mm <= MAX_DIAMETER_MM:
         raise ValueError(Problem(None, f"`diameter_mm` must be above 0 and at most {MAX_DIAMETER_MM}", row=record.line))
     label = record.cells["label"]
-    return ReferenceNodule(x, y, z, diameter, NODULE_TYPES.class_index(label, ()) if label.strip("-") else np.nan)
+    ground_glass = NODULE_TYPES.class_index(label, ()) if label.strip("-") else np.nan
+    return ReferenceNodule(x, y, z, diameter_mm, ground_glass)
 
 
 def parse_lidc_xml(path: Path) -> Element:
+    """Return the root of an LIDC-IDRI CT reading, and raise `InputError` for any other file."""
     with annotation_errors(path):
         root = parse_xml(io.BytesIO(read_document(path)))
         if not root.tag.endswith("LidcReadMessage"):
@@ -117,11 +155,19 @@ def parse_lidc_xml(path: Path) -> Element:
 
 
 def lidc_series_uid(root: Element) -> str:
+    """Return the UID of the series that a reading describes."""
     return root.findtext("{*}ResponseHeader/{*}SeriesInstanceUid", "").strip()
 
 
 def read_lidc_nodules(path: Path, scan: Scan, min_readers: int) -> list[ReferenceNodule]:
-    """Outlines that overlap are one nodule, which counts if enough readers drew it. LUNA16 ignores the rest too."""
+    """Return the nodules of an LIDC-IDRI reading. Outlines that overlap are one nodule.
+
+    Args:
+        path: The XML file.
+        scan: The DICOM series that it describes.
+        min_readers: How many readers must have outlined a nodule for it to be relevant. As in LUNA16, the others are
+            irrelevant, and so are lesions that a reader only pointed at.
+    """
     root = parse_lidc_xml(path)
     with annotation_errors(path):
         if not scan.acquisition.series:
@@ -129,204 +175,90 @@ def read_lidc_nodules(path: Path, scan: Scan, min_readers: int) -> list[Referenc
         if scan.acquisition.series != lidc_series_uid(root):
             raise ValueError("it describes another series. Check the `nodules` column")
         annotations = [
-            drawn
+            annotation
             for reader, session in enumerate(root.iterfind("{*}readingSession"))
-            for drawn in _annotations(session, reader, scan)
+            for annotation in _read_session(session, reader, scan)
         ]
         if len(annotations) > MAX_ANNOTATIONS:
             raise ValueError(f"it is over the limit of {MAX_ANNOTATIONS:,} annotations")
-    annotations = [drawn for drawn in annotations if scan.contains(drawn.centre)]  # a slab holds only some
-    outlined = [drawn for drawn in annotations if drawn.diameter_mm]
-    pointed_at = [drawn.centre for drawn in annotations if not drawn.diameter_mm]
-    ignored = [ReferenceNodule(x, y, z, UNSIZED_MM, counts=False) for x, y, z in pointed_at]
-    return ignored + [_agreed(group, min_readers) for group in _overlapping(outlined)]
+    in_scan = [annotation for annotation in annotations if scan.contains(annotation.centre)]  # a slab holds only some
+    outlines = [annotation for annotation in in_scan if annotation.diameter_mm]
+    points = [annotation.centre for annotation in in_scan if not annotation.diameter_mm]
+    irrelevant = [ReferenceNodule(x, y, z, UNSIZED_DIAMETER_MM, is_relevant=False) for x, y, z in points]
+    return irrelevant + [_merge_readers(group, min_readers) for group in _group_overlapping(outlines)]
 
 
-def _overlapping(outlined: Sequence[LidcAnnotation]) -> Iterator[list[LidcAnnotation]]:
-    centres = np.reshape([drawn.centre for drawn in outlined], (-1, 3))
-    radii = np.array([drawn.diameter_mm for drawn in outlined]) / 2
-    count, groups = connected_components(cdist(centres, centres) < radii + radii[:, None]) if outlined else (0, [])
-    for group in range(count):
-        yield [drawn for drawn, number in zip(outlined, groups, strict=True) if number == group]
-
-
-def _agreed(group: Sequence[LidcAnnotation], min_readers: int) -> ReferenceNodule:
-    x, y, z = np.mean([drawn.centre for drawn in group], 0)
-    diameter = np.array([drawn.diameter_mm for drawn in group]).mean()
-    textures = [drawn.texture for drawn in group if not np.isnan(drawn.texture)]
-    ground_glass = float(np.median(textures) <= GROUND_GLASS_TEXTURE) if textures else np.nan
-    readers = len({drawn.reader for drawn in group})
-    return ReferenceNodule(x, y, z, diameter, ground_glass, readers, readers >= min_readers)
-
-
-def _annotations(session: Element, reader: int, scan: Scan) -> Iterator[LidcAnnotation]:
-    def positions(element: Element, points: Floats) -> Floats:
-        placed = scan.index_to_lps(scan.from_file_indices(np.column_stack([points, np.zeros(len(points))])))
-        return np.column_stack([placed[:, :2], np.full(len(points), float(element.findtext("{*}imageZposition", "")))])
-
-    def pixels(element: Element, tag: str) -> Floats:
-        found = [[float(point.findtext(f"{{*}}{axis}Coord", "")) for axis in "xy"] for point in element.iterfind(tag)]
-        if not found or not (np.abs(found) <= max(scan.hu.shape)).all():
-            raise ValueError("a mark has no points, or points beyond the image")
-        return np.array(found)
-
-    for other in session.iterfind("{*}nonNodule"):
-        yield LidcAnnotation(reader, positions(other, pixels(other, "{*}locus"))[0], None)
+def _read_session(session: Element, reader: int, scan: Scan) -> Iterator[LidcAnnotation]:
+    """Yield all that one reader drew: first the non-nodules, then the nodules."""
+    for non_nodule in session.iterfind("{*}nonNodule"):
+        locus = _read_pixels(non_nodule, "{*}locus", scan)
+        yield LidcAnnotation(reader, _pixels_to_lps(non_nodule, locus, scan)[0], diameter_mm=None)
     for nodule in session.iterfind("{*}unblindedReadNodule"):
-        outlines = [(roi, pixels(roi, "{*}edgeMap")) for roi in nodule.iterfind("{*}roi")]
-        inside = [positions(roi, _enclosed(points)) for roi, points in outlines]
-        signs = [-1 if roi.findtext("{*}inclusion", "").strip().upper() == "FALSE" else 1 for roi, _ in outlines]
-        voxels = sum(sign * len(points) for sign, points in zip(signs, inside, strict=True))
-        if voxels <= 0:
-            yield LidcAnnotation(reader, positions(*outlines[0]).mean(0), None)
-            continue
-        centre = sum(sign * points.sum(0) for sign, points in zip(signs, inside, strict=True)) / voxels
-        texture = float(nodule.findtext("{*}characteristics/{*}texture") or "nan")
-        yield LidcAnnotation(reader, np.asarray(centre), equivalent_diameter_mm(voxels * scan.voxel_ml), texture)
+        yield _measure_lidc_nodule(nodule, reader, scan)
 
 
-def _enclosed(outline: Floats) -> Floats:
-    """The pixels, as x and y, inside a contour. LIDC's contours run just outside what they mark."""
-    corner = outline.min(0)
-    points = (outline - corner).round().astype(np.int32)
-    canvas = np.zeros(points.max(0)[::-1] + 1, np.uint8)
-    cv2.polylines(cv2.fillPoly(canvas, [points], (1,)), [points], True, (0,))
+def _measure_lidc_nodule(nodule: Element, reader: int, scan: Scan) -> LidcAnnotation:
+    """Return the centroid and diameter of what a nodule's contours enclose, or a point if they enclose nothing."""
+    contours = [(roi, _read_pixels(roi, "{*}edgeMap", scan)) for roi in nodule.iterfind("{*}roi")]
+    num_voxels = 0
+    position_sum = np.zeros(3)
+    for roi, contour in contours:
+        positions = _pixels_to_lps(roi, _enclosed_pixels(contour), scan)
+        is_hole = roi.findtext("{*}inclusion", "").strip().upper() == "FALSE"
+        sign = -1 if is_hole else 1
+        num_voxels += sign * len(positions)
+        position_sum += sign * positions.sum(0)
+    if num_voxels <= 0:
+        roi, contour = contours[0]
+        return LidcAnnotation(reader, _pixels_to_lps(roi, contour, scan).mean(0), diameter_mm=None)
+    texture = float(nodule.findtext("{*}characteristics/{*}texture") or "nan")
+    return LidcAnnotation(
+        reader, position_sum / num_voxels, equivalent_diameter_mm(num_voxels * scan.voxel_ml), texture
+    )
+
+
+def _read_pixels(element: Element, tag: str, scan: Scan) -> Floats:
+    """Return the x and y, in DICOM pixels, of the element's children with this tag."""
+    pixels = [[float(point.findtext(f"{{*}}{axis}Coord", "")) for axis in "xy"] for point in element.iterfind(tag)]
+    if not pixels or not (np.abs(pixels) <= max(scan.hu.shape)).all():
+        raise ValueError("a mark has no points, or points beyond the image")
+    return np.array(pixels)
+
+
+def _pixels_to_lps(element: Element, pixels: Floats, scan: Scan) -> Floats:
+    """Convert DICOM pixels to LPS mm, on the slice whose z position the element gives."""
+    file_indices = np.column_stack([pixels, np.zeros(len(pixels))])
+    positions = scan.index_to_lps(scan.from_file_indices(file_indices))
+    z = float(element.findtext("{*}imageZposition", ""))
+    return np.column_stack([positions[:, :2], np.full(len(pixels), z)])
+
+
+def _enclosed_pixels(contour: Floats) -> Floats:
+    """Return the x and y of the pixels strictly inside a contour, as LIDC's contours run just outside the nodule."""
+    corner = contour.min(0)
+    vertices = (contour - corner).round().astype(np.int32)
+    canvas = np.zeros(vertices.max(0)[::-1] + 1, np.uint8)
+    cv2.fillPoly(canvas, [vertices], color=(1,))
+    cv2.polylines(canvas, [vertices], isClosed=True, color=(0,))
     return np.argwhere(canvas)[:, ::-1] + corner
 
 
-def equivalent_diameter_mm(ml: float) -> float:
-    return float(np.cbrt(6000 * ml / np.pi))
+def _group_overlapping(outlines: Sequence[LidcAnnotation]) -> Iterator[list[LidcAnnotation]]:
+    """Yield the groups of outlines whose equivalent spheres overlap, directly or through others."""
+    if not outlines:
+        return
+    centres = np.array([outline.centre for outline in outlines])
+    radii = np.array([outline.diameter_mm for outline in outlines]) / 2
+    num_groups, group_indices = connected_components(cdist(centres, centres) < radii + radii[:, None])
+    for group in range(num_groups):
+        yield [outlines[index] for index in np.flatnonzero(group_indices == group)]
 
 
-def _from_label_map(path: Path, scan: Scan) -> list[ReferenceNodule]:
-    kinds = read_labelled_regions(path, scan, NODULE_TYPES, ())
-    parts, nodules = ndimage.label(kinds, np.ones((3, 3, 3)))[0], []
-    for voxels in ndimage.value_indices(parts, ignore_value=0).values():
-        x, y, z = scan.index_to_lps(np.mean(voxels, 1))
-        nodules.append(
-            ReferenceNodule(
-                x, y, z, equivalent_diameter_mm(len(voxels[0]) * scan.voxel_ml), float((kinds[voxels] == 2).all())
-            )
-        )
-    return nodules
-
-
-def is_ground_glass(row: ScanRow) -> bool:
-    """`texture` is a rating on LIDC-IDRI's scale, or a kind's name."""
-    text = row.cells["texture"]
-    try:
-        if not any(character.isdigit() for character in text):
-            return NODULE_TYPES.names[NODULE_TYPES.class_index(text, ())] == "ground glass"
-        if 1 <= (rating := parse_number_cell(TableRecord(row.line, {"texture": text}), "texture")) <= 5:
-            return rating <= GROUND_GLASS_TEXTURE
-    except ValueError:
-        pass
-    raise InputError(
-        Problem(
-            None,
-            f"`texture` is {text!r}",
-            "give 1 (ground glass) to 5 (solid), or ground glass, part solid or solid",
-            kind="invalid texture",
-        )
-    )
-
-
-def read_download_rows(folder: Path) -> list[ScanRow]:
-    files = [
-        Path(parent) / name for parent, _, names in sorted(os.walk(folder, followlinks=True)) for name in sorted(names)
-    ]
-    scans = [path for path in files if path.suffix == ".mhd" and path.parent.name != LUNA_MASKS]
-    tables, patients = {path.name: path for path in reversed(files)}, read_series_patients(files)
-    if scans and "annotations.csv" in tables:
-        marks = {"nodules": tables["annotations.csv"]}
-        marks |= {"ignore": tables["annotations_excluded.csv"]} if "annotations_excluded.csv" in tables else {}
-        if patients and (unlisted := [scan for scan in scans if scan_stem(scan) not in patients]):
-            raise InputError(
-                Problem(
-                    folder,
-                    f"its metadata lacks {len(unlisted)} of its {pluralise(len(scans), 'scan')}, such as "
-                    f"{unlisted[0].name}, so their patients are unknown.",
-                    "Give the metadata of the whole of LIDC-IDRI.",
-                )
-            )
-        cases = [redact_uids(patients.get(scan_stem(scan), scan_stem(scan))) for scan in scans]
-        return assign_scan_names(
-            [ScanRow(case, {"path": scan, **marks}) for case, scan in zip(cases, scans, strict=True)]
-        )
-
-    readings, rows = dict(_readings(files)), []
-    for series, first in {path.parent: path for path in files if path.suffix.lower() == ".dcm"}.items():
-        with errors_with_path(series), dicom_tag_errors():
-            image = read_dicom_header(first)
-            if image is None or image.get("Modality") != "CT":
-                continue
-            reading, listed = readings.get(series_uid(image)), patients.get(series_uid(image))
-        patient = PATIENT.search(str(series.relative_to(folder.parent)))
-        case = patient[0] if patient else redact_uids(listed or series.name)
-        if reading:
-            rows.append(ScanRow(case, {"path": series, "nodules": reading}))
-        else:
-            rows.append(ScanRow(case, {"path": series}, {UNANNOTATED_SERIES: ""}))
-    if not any("nodules" in row.files for row in rows):
-        raise InputError(
-            Problem(
-                folder,
-                "holds neither LUNA16 (annotations.csv and .mhd files) nor LIDC-IDRI (DICOM and XML).",
-                "For other scans, give a table.",
-            )
-        )
-    return assign_scan_names(rows)
-
-
-def has_unknown_patient(row: ScanRow) -> bool:
-    """Whether it comes from a download, and stands as its own case for want of an id."""
-    return not row.line and row.case == redact_uids(scan_stem(row.files["path"])) and not PATIENT.fullmatch(row.case)
-
-
-def may_be_ranker_training_case(case: str) -> bool:
-    """Also if the case is named after a series, as those of LUNA16 are without the metadata."""
-    return canonical_name(case) in map(canonical_name, BlobRanker.load_bundled().patients) or bool(
-        re.fullmatch(r"scan-[0-9a-f]{8}", case)
-    )
-
-
-def read_series_patients(files: list[Path]) -> dict[str, str]:
-    """By series UID, from any of these files that is a table of metadata."""
-    patients: dict[str, str] = {}
-    for path in files:
-        if path.suffix.lower() not in TABLE_SUFFIXES or not METADATA_NAME.match(path.name):
-            continue
-        problems, records = [], read_table_any_layout(path, METADATA_COLUMNS)
-        for line, cells in records:
-            patient, series = cells.values()
-            if series and not patient:
-                problems.append(
-                    Problem(
-                        None,
-                        f"row {line} names no patient",
-                        "fill it in or delete the row",
-                        kind="no patient",
-                        row=line,
-                        inline=True,
-                    )
-                )
-            elif series and canonical_name(patients.setdefault(series, patient)) != canonical_name(patient):
-                problems.append(
-                    Problem(
-                        None,
-                        f"row {line} gives a series of {patients[series]} to {patient}",
-                        "correct one",
-                        kind="series under two patients",
-                        row=line,
-                        inline=True,
-                    )
-                )
-        raise_if_problems(problems if records else ["it has no rows; download it again"], path)
-    usual = preferred_spellings(patients.values())
-    return {series: usual[patient] for series, patient in patients.items()}
-
-
-def _readings(files: list[Path]) -> Iterator[tuple[str, Path]]:
-    for path in files:
-        if path.suffix.lower() == ".xml" and b"<LidcReadMessage" in path.read_bytes():  # the rest are of radiographs
-            yield lidc_series_uid(parse_lidc_xml(path)), path
+def _merge_readers(outlines: Sequence[LidcAnnotation], min_readers: int) -> ReferenceNodule:
+    """Return one nodule with the outlines' mean centre, mean diameter and median texture."""
+    x, y, z = np.mean([outline.centre for outline in outlines], 0)
+    diameter_mm = np.array([outline.diameter_mm for outline in outlines]).mean()
+    textures = [outline.texture for outline in outlines if not np.isnan(outline.texture)]
+    ground_glass = float(np.median(textures) <= MAX_GROUND_GLASS_TEXTURE) if textures else np.nan
+    num_readers = len({outline.reader for outline in outlines})
+    return ReferenceNodule(x, y, z, diameter_mm, ground_glass, num_readers, is_relevant=num_readers >= min_readers)

@@ -10,10 +10,11 @@ from wsi_ipf.experiment.leak_guard import unchecked_leak_caveats
 
 METHOD_NAMES = ("texture", "patterns", "ila", "nodules")
 CROPS_METHOD = "nodule-crops"  # what `ct nodules` does with a table of crops
+
 AnyMethod = CtMethod[Any, Any]
 
 
-def get_method_class(name: str) -> type[CtMethod[Any, Any]]:
+def get_method_class(name: str) -> type[AnyMethod]:
     """Return the method of this name. Each is imported on demand, as their dependencies are slow to load."""
     if name == "texture":
         from wsi_ipf.ct.texture.method import TextureMethod
@@ -39,16 +40,20 @@ def get_method_class(name: str) -> type[CtMethod[Any, Any]]:
 
 
 def restore_method(model: CtModel) -> AnyMethod:
-    return get_method_class(model.settings.method)(model.settings.recipe)
+    """Return the method that fitted the model, with the recipe that it used."""
+    method_class = get_method_class(model.settings.method)
+    return method_class(model.settings.recipe)
 
 
 def ct_model_caveats(model: CtModel) -> tuple[str, ...]:
-    """Its settings' marks too, as version 0.1 did not record them all."""
-    unchecked = unchecked_leak_caveats(model.artifact.lineage, expects_fingerprints=False)
-    return tuple(dict.fromkeys([*model.details.marks, *restore_method(model).caveat_keys, *unchecked]))
+    """Return the keys of a model's caveats, without duplicates."""
+    from_settings = restore_method(model).caveat_keys  # version 0.1 did not record all of these in the manifest
+    from_lineage = unchecked_leak_caveats(model.artifact.lineage, expects_fingerprints=False)
+    return tuple(dict.fromkeys([*model.details.marks, *from_settings, *from_lineage]))
 
 
 def open_ct_model(path: Path, method: str | None) -> CtModel:
+    """Open a model's folder. If `method` is given, raise `InputError` unless the model belongs to `ct METHOD`."""
     model = CtModel.open(path)
     command = "nodules" if model.settings.method == CROPS_METHOD else model.settings.method
     if method and command != method:

@@ -1,4 +1,4 @@
-"""`ct texture`."""
+"""`ct texture`: classify labelled points by their texture features, and map six patterns over whole lungs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import pandas as pd
 from pydantic import Field
 
 from classify.intervals import bootstrap_mean
-from wsi_ipf.core.arrays import Floats, LabelVolume
+from wsi_ipf.core.arrays import Floats, Ints, LabelVolume
 from wsi_ipf.core.errors import InputError, Problem
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.ct.annotations import CIP_TYPES, LabelVocabulary, read_labelled_regions
-from wsi_ipf.ct.base.estimators import load_estimators, save_estimators
+from wsi_ipf.ct.base.estimators import EstimatorArrays, load_estimators, save_estimators
 from wsi_ipf.ct.base.method import ResultTables, ScanArrays
 from wsi_ipf.ct.base.point_method import PointMethod, PointRecipe, SamplingGrid, measure_pattern_volumes
 from wsi_ipf.ct.base.records import ConcatenatedArray, PreparedScan
@@ -27,13 +27,18 @@ from wsi_ipf.ct.texture.classifiers import (
     fit_texture_classifiers,
     predict_texture_classes,
 )
-from wsi_ipf.ct.texture.features import TEXTURE_FEATURE_NAMES, TEXTURE_WINDOW_PX, compute_texture_features
+from wsi_ipf.ct.texture.features import (
+    TEXTURE_FEATURE_NAMES,
+    TEXTURE_WINDOW_PX,
+    compute_volume_texture_features,
+)
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.tasks import TaskContext
 
 TEXTURE_PATTERNS = ("normal", "ground glass", "consolidation", "reticular", "emphysema", "honeycombing")
 PIXEL_TOLERANCE = 0.2  # interpolation changes the noise, so scans this near the model's pixel size keep their own
-AGREEMENTS = {
+WINDOWS_PER_BATCH = 10**5
+AGREEMENT_HEADINGS = {
     "region": "Region: voxels that agree",
     "area": "Area: 1 - half the summed difference",
     "area_as_printed": "Area as printed: 1 - MSE",
@@ -41,21 +46,26 @@ AGREEMENTS = {
 
 
 class TextureRecipe(PointRecipe):
+    """The settings of `ct texture`."""
+
     repeats: int = Field(default=20, ge=1, le=100)
-    classifier: Literal["stacking", "voting", "bagging", "forest", "svm", "bayes"] = "stacking"
+    classifier: Literal["stacking", "voting", "bagging", "forest", "svm", "bayes"] = "stacking"  # the primary one
     select_features: bool = True
     trees: int = Field(default=200, ge=1)
-    stride_px: int = Field(default=4, ge=1, le=TEXTURE_WINDOW_PX)
+    stride_px: int = Field(default=4, ge=1, le=TEXTURE_WINDOW_PX)  # between the windows of a map
 
 
 class TextureDetails(Record):
-    """This method's part of a model's details."""
+    """The details that `ct texture` adds to a model's manifest."""
 
-    features: list[str]  # those that were selected
+    features: list[str]  # the names of the selected features
 
 
-class TextureMethod(PointMethod[TextureRecipe, dict[str, Any]]):
-    name, title = "texture", "CT texture: six patterns of diffuse lung disease"
+class TextureMethod(PointMethod[TextureRecipe, EstimatorArrays]):
+    """Six classifiers of the texture in an axial window, which are compared within and across scanners."""
+
+    name = "texture"
+    title = "CT texture: six patterns of diffuse lung disease"
     limitations = (
         "Texture depends on the scanner and its kernel, and a window cannot judge the outer 7 mm of lung, which take "
         "their neighbours' label. This implementation has not been validated on patients."
@@ -66,7 +76,9 @@ class TextureMethod(PointMethod[TextureRecipe, dict[str, Any]]):
         "standard": {},
         "paper": {"stride_px": 1},
     }
-    extraction_settings, group_column, recipe_type = ("exclude", "pixel_mm"), "scanner", TextureRecipe
+    extraction_settings = ("exclude", "pixel_mm")
+    group_column = "scanner"
+    recipe_type = TextureRecipe
     vocabulary = LabelVocabulary(
         TEXTURE_PATTERNS, {name: "emphysema" for name in CIP_TYPES.values() if "emphysema" in name}
     )
@@ -78,132 +90,153 @@ class TextureMethod(PointMethod[TextureRecipe, dict[str, Any]]):
 
     @property
     def repeats(self) -> int:
+        """The recipe's number of repeats."""
         return self.recipe.repeats
 
     def check_row(self, row: ScanRow) -> None:
-        if not {"points", "reference"} & row.files.keys():
+        """Require labelled points or a reference map."""
+        if "points" not in row.files and "reference" not in row.files:
             raise InputError("it has neither `points` nor `reference`; give one, or delete the row")
         super().check_row(row)
 
     def extract(self, scan: Scan, lungs: LabelVolume, row: ScanRow) -> ScanArrays:
+        """Return the labelled points with their features, and the reference map's voxels as flat indices and labels."""
         positions, classes = self.read_points(scan, lungs, row)
-        marked = np.zeros(scan.hu.shape, np.uint8)
-        if "reference" in row.files:
-            marked = read_labelled_regions(row.files["reference"], scan, self.vocabulary, self.recipe.exclude) * (
-                lungs > 0
-            )
-            if not marked.any():
-                raise InputError(
-                    Problem(row.files["reference"], "marks nothing inside the lungs.", "Check `reference`.")
-                )
-        features = self._features(scan, positions)
-        reference = np.flatnonzero(marked).astype(np.uint32)
-        arrays: ScanArrays = {"marked_voxels": reference, "marked_patterns": marked.ravel()[reference]}
-        return arrays | {"positions": positions, "classes": classes, "features": features}
+        reference = self._read_reference_map(scan, lungs, row)
+        labelled_voxels = np.flatnonzero(reference).astype(np.uint32)
+        return {
+            "marked_voxels": labelled_voxels,
+            "marked_patterns": reference.ravel()[labelled_voxels],
+            "positions": positions,
+            "classes": classes,
+            "features": self._compute_features(scan, positions),
+        }
 
     def fit(self, scans: Sequence[PreparedScan], context: TaskContext) -> dict[str, Any]:
-        features, classes, recipe = (
-            ConcatenatedArray(scans, "features"),
-            ConcatenatedArray(scans, "classes").array,
-            self.recipe,
-        )
+        """Fit all six classifiers to the labelled points."""
+        features = ConcatenatedArray(scans, "features")
+        classes = ConcatenatedArray(scans, "classes").array
         self.require_trainable(classes, features.cases.tolist())
-        options = TextureFitOptions(recipe.trees, recipe.select_features, context.seed % 2**32)
+        options = TextureFitOptions(self.recipe.trees, self.recipe.select_features, seed=context.seed % 2**32)
         model = fit_texture_classifiers(features.array, classes, features.cases, len(TEXTURE_PATTERNS), options)
         save_estimators(model, context.folder)
-        return {"features": [TEXTURE_FEATURE_NAMES[number] for number in model["chosen"]]}
+        return {"features": [TEXTURE_FEATURE_NAMES[index] for index in model["chosen"]]}
 
-    def load(self, model: Artifact, device: str) -> dict[str, Any]:
+    def load(self, model: Artifact, device: str) -> EstimatorArrays:
+        """Load the classifiers, which always run on the CPU."""
         return load_estimators(model.path)
 
-    def score(self, model: dict[str, Any], scan: PreparedScan, files: ScanOutputs | None) -> ResultTables:
-        tables = self.tabulate_predictions(
-            scan,
-            predict_texture_classes(model, scan["features"], len(TEXTURE_PATTERNS), TEXTURE_CLASSIFIERS),
-            self.recipe.classifier,
-        )
-        if files and len(scan["marked_voxels"]):
-            opened, rows = scan.read_scan_and_mask(), []
-            lattice, called = self._whole_lung(model, *opened, TEXTURE_CLASSIFIERS)
-            for name, classes in called.items():
-                labels = lattice.fill_lungs(classes.astype(np.uint8) + 1)
-                rows.append(
-                    {"classifier": name}
-                    | label_map_agreement(scan["marked_patterns"], labels.ravel()[scan["marked_voxels"]])
-                )
-                if name == self.recipe.classifier:
-                    self.write_map(opened[0], labels, files)
-            tables["agreement"] = pd.DataFrame(rows)
+    def score(self, model: EstimatorArrays, scan: PreparedScan, outputs: ScanOutputs | None) -> ResultTables:
+        """Classify the labelled points, and compare maps of the whole lungs with the reference map if there is one."""
+        predictions = predict_texture_classes(model, scan["features"], len(TEXTURE_PATTERNS), TEXTURE_CLASSIFIERS)
+        tables = self.tabulate_predictions(scan, predictions, self.recipe.classifier)
+        if outputs and len(scan["marked_voxels"]):
+            tables["agreement"] = self._compare_with_reference(model, scan, outputs)
         return tables
 
-    def summarise(self, tables: ResultTables, fits: Sequence[Artifact]) -> ReportContent:
+    def summarise(self, tables: ResultTables, models: Sequence[Artifact]) -> ReportContent:
+        """Report the accuracy on points, the most selected features, and the agreement with reference maps."""
         primary = self.recipe.classifier
-        ordered = sorted(TEXTURE_CLASSIFIERS, key=lambda name: name != primary)
-        summary = self.summarise_points(tables["points"], ordered, "bayes" if primary == "svm" else "svm", "accuracy")
-        chosen = Counter(name for fit in fits for name in fit.details_as(TextureDetails).features)
-        summary.add_table(
-            f"Features that the {pluralise(len(fits), 'model')} chose most",
-            ["Feature", "Models"],
-            chosen.most_common(10),
-        )
+        control = "bayes" if primary == "svm" else "svm"
+        classifiers = sorted(TEXTURE_CLASSIFIERS, key=lambda name: name != primary)
+        content = self.summarise_points(tables["points"], classifiers, control, metric="accuracy")
+        selection_counts = Counter(name for model in models for name in model.details_as(TextureDetails).features)
+        caption = f"Features that the {pluralise(len(models), 'model')} chose most"
+        content.add_table(caption, ["Feature", "Models"], selection_counts.most_common(10))
         if "agreement" in tables:
-            by_case = tables["agreement"].groupby(["classifier", "case"])[list(AGREEMENTS)].mean()
-            cross_validated = "fold" in tables["agreement"]
-            found = {
-                name: {key: bootstrap_mean(values, cross_validated) for key, values in by_case.loc[name].items()}
-                for name in ordered
-            }
-            summary.metrics["agreement"] = found
-            summary.add_heading("Whole lungs")
-            caption = f"Agreement with the reference maps of {pluralise(len(by_case.loc[primary]), 'held-out case')}"
-            summary.add_table(
-                caption, ["", *AGREEMENTS.values()], ([name, *row.values()] for name, row in found.items())
-            )
-            summary.add_note("Only voxels that a reference labels count. The paper's 1 - MSE cannot fall below 0.67.")
-        return summary
+            _add_agreement_section(content, tables["agreement"], classifiers)
+        return content
 
     def predict(
-        self, model: dict[str, Any], scan: Scan, lungs: LabelVolume, row: ScanRow, files: ScanOutputs
+        self, model: EstimatorArrays, scan: Scan, lungs: LabelVolume, row: ScanRow, outputs: ScanOutputs
     ) -> ResultTables:
-        lattice, called = self._whole_lung(model, scan, lungs, (self.recipe.classifier,))
-        labels = lattice.fill_lungs(called[self.recipe.classifier].astype(np.uint8) + 1)
-        self.write_map(scan, labels, files)
+        """Map the lungs with the primary classifier, and return each pattern's volume."""
+        classifier = self.recipe.classifier
+        grid, predictions = self._classify_lungs(model, scan, lungs, (classifier,))
+        labels = grid.to_label_map(predictions[classifier])
+        self.write_map(scan, labels, outputs)
         return {"cases": pd.DataFrame([measure_pattern_volumes(labels, TEXTURE_PATTERNS, scan)])}
 
-    def _features(self, scan: Scan, positions: Floats) -> Floats:
-        pixel = self.recipe.pixel_mm
-        if np.abs(scan.spacing[1:] / pixel - 1).max() > PIXEL_TOLERANCE:
-            spacing = np.array([scan.spacing[0], pixel, pixel])
-            scan = scan.resample((0, 0, 0), (scan.hu.shape * scan.spacing / spacing).round(), spacing)
-        indices = scan.lps_to_index(positions).round().astype(np.int64)
-        features = np.empty((len(indices), len(TEXTURE_FEATURE_NAMES)))
-        for plane in np.unique(indices[:, 0]):
-            here = indices[:, 0] == plane
-            features[here] = compute_texture_features(scan.hu[plane], indices[here, 1:])
-        return features
+    def _read_reference_map(self, scan: Scan, lungs: LabelVolume, row: ScanRow) -> LabelVolume:
+        """Return the row's reference map within the lungs, or zeros if it has none."""
+        if "reference" not in row.files:
+            return np.zeros(scan.hu.shape, np.uint8)
+        path = row.files["reference"]
+        reference = read_labelled_regions(path, scan, self.vocabulary, self.recipe.exclude) * (lungs > 0)
+        if not reference.any():
+            raise InputError(Problem(path, "marks nothing inside the lungs.", "Check `reference`."))
+        return reference
 
-    def _whole_lung(
-        self, model: dict[str, Any], scan: Scan, lungs: LabelVolume, wanted: tuple[str, ...]
-    ) -> tuple[SamplingGrid, ScanArrays]:
-        """Windows that would reach the chest wall are not classified."""
-        reach = TEXTURE_WINDOW_PX / 2 * self.recipe.pixel_mm / scan.spacing[1:].mean()
-        eroded = np.stack([distance_transform(plane > 0) >= reach for plane in lungs])
-        step = (
-            np.append(1 / scan.spacing[0], self.recipe.pixel_mm / scan.spacing[1:]) * self.recipe.stride_px / (2, 1, 1)
-        )
-        lattice = SamplingGrid(scan, lungs, np.maximum(1, step.round()), eroded)
-        features = self._features(scan, scan.index_to_lps(lattice.indices))
-        parts = [
-            predict_texture_classes(model, part, len(TEXTURE_PATTERNS), wanted)
-            for part in np.array_split(features, 1 + len(features) // 10**5)
+    def _compute_features(self, scan: Scan, positions: Floats) -> Floats:
+        """Return the features at positions in LPS mm. Slices of another pixel size are first resampled in-plane."""
+        pixel_mm = self.recipe.pixel_mm
+        if np.abs(scan.spacing[1:] / pixel_mm - 1).max() > PIXEL_TOLERANCE:
+            spacing = np.array([scan.spacing[0], pixel_mm, pixel_mm])
+            shape = (scan.hu.shape * scan.spacing / spacing).round()
+            scan = scan.resample((0, 0, 0), shape, spacing)
+        centres = scan.lps_to_index(positions).round().astype(np.int64)
+        return compute_volume_texture_features(scan.hu, centres)
+
+    def _classify_lungs(
+        self, model: EstimatorArrays, scan: Scan, lungs: LabelVolume, classifiers: tuple[str, ...]
+    ) -> tuple[SamplingGrid, dict[str, Ints]]:
+        """Return a grid of the windows that do not reach the chest wall, and each classifier's classes for them."""
+        half_window = TEXTURE_WINDOW_PX / 2 * self.recipe.pixel_mm / scan.spacing[1:].mean()  # in the scan's pixels
+        interior = np.stack([distance_transform(plane > 0) >= half_window for plane in lungs])
+        # The stride counts the model's pixels within a slice, and half millimetres between slices.
+        unit = np.append(1 / scan.spacing[0], self.recipe.pixel_mm / scan.spacing[1:])
+        step = unit * self.recipe.stride_px / (2, 1, 1)
+        grid = SamplingGrid(scan, lungs, np.maximum(1, step.round()), usable=interior)
+        features = self._compute_features(scan, scan.index_to_lps(grid.indices))
+        batches = [
+            predict_texture_classes(model, batch, len(TEXTURE_PATTERNS), classifiers)
+            for batch in np.array_split(features, 1 + len(features) // WINDOWS_PER_BATCH)
         ]
-        return lattice, {name: np.concatenate([part[name] for part in parts]) for name in wanted}
+        return grid, {name: np.concatenate([batch[name] for batch in batches]) for name in classifiers}
+
+    def _compare_with_reference(
+        self, model: EstimatorArrays, prepared: PreparedScan, outputs: ScanOutputs
+    ) -> pd.DataFrame:
+        """Return each classifier's agreement with the scan's reference map, and write the primary one's map."""
+        scan, lungs = prepared.read_scan_and_mask()
+        grid, predictions = self._classify_lungs(model, scan, lungs, TEXTURE_CLASSIFIERS)
+        rows = []
+        for name, classes in predictions.items():
+            labels = grid.to_label_map(classes)
+            agreement = label_map_agreement(prepared["marked_patterns"], labels.ravel()[prepared["marked_voxels"]])
+            rows.append({"classifier": name} | agreement)
+            if name == self.recipe.classifier:
+                self.write_map(scan, labels, outputs)
+        return pd.DataFrame(rows)
 
 
 def label_map_agreement(reference: LabelVolume, labels: LabelVolume) -> dict[str, float]:
-    shares = [
+    """Return the region and area agreements of two flat arrays of labels, as `AGREEMENT_HEADINGS` defines them."""
+    reference_shares, predicted_shares = (
         np.bincount(values, minlength=len(TEXTURE_PATTERNS) + 1)[1:] / len(values) for values in (reference, labels)
-    ]
-    off = shares[0] - shares[1]
-    values = np.mean(reference == labels), 1 - np.abs(off).sum() / 2, 1 - np.mean(off**2)
-    return dict(zip(AGREEMENTS, map(float, values), strict=True))
+    )
+    differences = reference_shares - predicted_shares
+    return {
+        "region": float(np.mean(reference == labels)),
+        "area": float(1 - np.abs(differences).sum() / 2),
+        "area_as_printed": float(1 - np.mean(differences**2)),
+    }
+
+
+def _add_agreement_section(content: ReportContent, agreement: pd.DataFrame, classifiers: Sequence[str]) -> None:
+    """Add each classifier's mean agreement over the cases that have a reference map."""
+    by_case = agreement.groupby(["classifier", "case"])[list(AGREEMENT_HEADINGS)].mean()
+    cross_validated = "fold" in agreement
+    estimates = {
+        name: {metric: bootstrap_mean(values, cross_validated) for metric, values in by_case.loc[name].items()}
+        for name in classifiers
+    }
+    content.metrics["agreement"] = estimates
+    content.add_heading("Whole lungs")
+    num_cases = len(by_case.loc[classifiers[0]])
+    content.add_table(
+        f"Agreement with the reference maps of {pluralise(num_cases, 'held-out case')}",
+        ["", *AGREEMENT_HEADINGS.values()],
+        ([name, *row.values()] for name, row in estimates.items()),
+    )
+    content.add_note("Only voxels that a reference labels count. The paper's 1 - MSE cannot fall below 0.67.")
