@@ -257,7 +257,7 @@ class IlaMethod(CtMethod[IlaRecipe, IlaModel]):
         """Train a slice network for each inner fold, and return each scan's profile from the one that held it out."""
         profiles = {}
         for fold in sorted(set(folds)):
-            training = [scans[index] for index in np.flatnonzero(folds != fold)]
+            training = [scan for scan, scan_fold in zip(scans, folds, strict=True) if scan_fold != fold]
             name = _slice_network_name(num_labels, fold)
             network = self._train_slice_network(name, num_labels, training, encoder, context)
             for index in np.flatnonzero(folds == fold).tolist():

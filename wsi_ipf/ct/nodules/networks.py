@@ -79,7 +79,7 @@ def augment_rois(images: Tensor) -> Tensor:
 
 
 class CentreIntensities(nn.Module):
-    """A fixed scaling that brings the windowed density of lung near zero."""
+    """A fixed shift and scaling of the detector's input, in place of standardisation."""
 
     def forward(self, images: Tensor) -> Tensor:
         """Map 0 to 255 to about -1 to 3."""

@@ -251,7 +251,7 @@ def _group_overlapping(outlines: Sequence[LidcAnnotation]) -> Iterator[list[Lidc
     radii = np.array([outline.diameter_mm for outline in outlines]) / 2
     num_groups, group_indices = connected_components(cdist(centres, centres) < radii + radii[:, None])
     for group in range(num_groups):
-        yield [outlines[index] for index in np.flatnonzero(group_indices == group)]
+        yield [outlines[index] for index in np.flatnonzero(group_indices == group).tolist()]
 
 
 def _merge_readers(outlines: Sequence[LidcAnnotation], min_readers: int) -> ReferenceNodule:

@@ -1,13 +1,13 @@
-"""LUNA16 names no patients, but the metadata of LIDC-IDRI does."""
+"""The patients of a download: LUNA16 names none, but the metadata of LIDC-IDRI does."""
 
 import pytest
 from sample_data import write_table
 
 from wsi_ipf import InputError
+from wsi_ipf.ct.nodules.downloads import read_download_rows
 from wsi_ipf.ct.nodules.method import NodulesMethod
-from wsi_ipf.ct.nodules.reference import read_download_rows
 
-SERIES = [f"1.3.6.1.4.1.14519.5.2.1.{number}" for number in range(3)]
+SERIES = [f"1.3.6.1.4.1.14519.5.2.1.{index}" for index in range(3)]
 PATIENTS = ["LIDC-IDRI-0132", "LIDC-IDRI-0132", "LIDC-IDRI-0007"]
 
 
