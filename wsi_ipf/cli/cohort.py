@@ -1,4 +1,4 @@
-"""cohort init and cohort split."""
+"""The `cohort` commands: `init` and `split`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import wsi_ipf
-from wsi_ipf.cli import messages, options
+from wsi_ipf.cli import options
+from wsi_ipf.cli.messages import raise_on_failures
 from wsi_ipf.core.progress import Terminal, pluralise
 
 app = Typer(help="Make cohort tables.", no_args_is_help=True)
@@ -37,12 +38,10 @@ def init(
         pattern=pattern,
         reporter=Terminal(),
     )
-    cases = len({row.case for row in joined.rows})
-    print(
-        f"{output} lists {pluralise(len(joined.rows), 'image')} of {pluralise(cases, 'case')}. "
-        "Read it before you use it."
-    )
-    messages.raise_on_failures(joined.problems, "Not matched")
+    images = pluralise(len(joined.rows), "image")
+    cases = pluralise(len({row.case for row in joined.rows}), "case")
+    print(f"{output} lists {images} of {cases}. Read it before you use it.")
+    raise_on_failures(joined.problems, heading="Not matched")
 
 
 @app.command()
@@ -54,7 +53,7 @@ def split(
     different_patients: options.DifferentPatients = False,
 ) -> None:
     """Hold cases out: write train.csv and test.csv."""
-    written = wsi_ipf.split_cohort(
+    train_table, test_table = wsi_ipf.split_cohort(
         cohort, output, test_share=test_share, seed=seed, different_patients=different_patients, reporter=Terminal()
     )
-    print("Wrote {} and {}".format(*written))
+    print(f"Wrote {train_table} and {test_table}")

@@ -1,4 +1,4 @@
-"""ct and its commands."""
+"""The `ct` commands: measurements of chest scans, and `study`, `evaluate` and `predict` for each method."""
 
 import json
 from pathlib import Path
@@ -24,15 +24,18 @@ CtModelPath = Annotated[Path, Argument(metavar="MODEL", help="A study's model fo
 OutputFile = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 MaskPath = Annotated[Path | None, Option(help="Your own lung mask, on the scan's grid.")]
 Exclude = Annotated[str | None, Option(metavar="A,B", help="For texture and patterns: labels to leave out.")]
-SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without scans that cannot be used.")]
+SkipFailedScans = Annotated[bool, Option("--skip-failed", help="Go on without scans that cannot be used.")]
 
 
 @app.command()
 def info(scan: ScanPath, as_json: options.Json = False) -> None:
     """Show a scan's size, spacing, position and range of Hounsfield units."""
-    facts = ct.scan_info(scan)
-    lines = [f"{name}: {'not recorded' if value is None else value}" for name, value in facts.items()]
-    print(json.dumps(facts, indent=1) if as_json else "\n".join(lines))
+    metadata = ct.scan_info(scan)
+    if as_json:
+        print(json.dumps(metadata, indent=1))
+        return
+    for name, value in metadata.items():
+        print(f"{name}: {'not recorded' if value is None else value}")
 
 
 @app.command()
@@ -44,6 +47,7 @@ def lungs(
 ) -> None:
     """Write a label map of the right (1) and left (2) lung, and a picture of it."""
     volumes = ct.segment_lungs(scan, output, distance=distance, mask=mask)
+    # Imported only now, because the call above first checks that the `ct` extra is installed.
     from wsi_ipf.ct.measurements import mask_picture_path
 
     print("Right lung {right_ml:,.0f} mL, left lung {left_ml:,.0f} mL.".format(**volumes))
@@ -56,15 +60,14 @@ def lungs(
 @app.command()
 def density(scans: ScanPaths, output: OutputFile, mask: MaskPath = None) -> None:
     """Measure each scan's lung volume and density, zone by zone. Needs no labels and no model."""
-    measured = ct.density(scans, output, mask=mask, reporter=Terminal())
+    densitometry = ct.density(scans, output, mask=mask, reporter=Terminal())
     from wsi_ipf.ct.densitometry import maps_folder
 
-    print(
-        f"{output} describes {pluralise(len(measured.table), 'scan')}. Masks and pictures are in {maps_folder(output)}"
-    )
-    for warning in format_quality_warnings(measured.table.to_dict("records")):
+    scan_count = pluralise(len(densitometry.table), "scan")
+    print(f"{output} describes {scan_count}. Masks and pictures are in {maps_folder(output)}")
+    for warning in format_quality_warnings(densitometry.table.to_dict("records")):
         print(warning)
-    raise_on_failures(measured.problems)
+    raise_on_failures(densitometry.problems)
 
 
 @app.command()
@@ -75,7 +78,8 @@ def demo(output: options.Output = Path("ct-demo")) -> None:
         print_results(results)
 
 
-def _commands_of(method: str, purpose: str) -> Typer:
+def _add_method_commands(method: str, purpose: str) -> Typer:
+    """Add the group `ct METHOD`, with `purpose` as its help, and return it."""
     commands = Typer(help=purpose, no_args_is_help=True)
     app.add_typer(commands, name=method)
 
@@ -88,27 +92,26 @@ def _commands_of(method: str, purpose: str) -> Typer:
         folds: Annotated[int | None, Option(help="Unless the table has a fold column.")] = None,
         exclude: Exclude = None,
         seed: options.Seed = None,
-        skip_failed: SkipFailed = False,
+        skip_failed: SkipFailedScans = False,
         devices: options.Devices = None,
         scheduler: options.Scheduler = None,
     ) -> None:
         """Cross-validate by case, write a report, and fit a model to all cases."""
-        print_results(
-            ct.run_study(
-                method,
-                table,
-                output,
-                preset=preset,
-                config=config,
-                folds=folds,
-                exclude=split_commas(exclude),
-                seed=seed,
-                skip_failed=skip_failed,
-                devices=split_commas(devices),
-                scheduler=scheduler,
-                reporter=Terminal(),
-            )
+        results = ct.run_study(
+            method,
+            table,
+            output,
+            preset=preset,
+            config=config,
+            folds=folds,
+            exclude=split_commas(exclude),
+            seed=seed,
+            skip_failed=skip_failed,
+            devices=split_commas(devices),
+            scheduler=scheduler,
+            reporter=Terminal(),
         )
+        print_results(results)
 
     @commands.command()
     def evaluate(
@@ -116,16 +119,21 @@ def _commands_of(method: str, purpose: str) -> Typer:
         table: ScanTablePath,
         output: options.Output,
         exclude: Exclude = None,
-        skip_failed: SkipFailed = False,
+        skip_failed: SkipFailedScans = False,
         different_patients: options.DifferentPatients = False,
     ) -> None:
         """Measure a model on labelled cases that did not shape it."""
-        waivers = {"skip_failed": skip_failed, "different_patients": different_patients}
-        print_results(
-            ct.evaluate(
-                model, table, output, method=method, exclude=split_commas(exclude), reporter=Terminal(), **waivers
-            )
+        results = ct.evaluate(
+            model,
+            table,
+            output,
+            method=method,
+            exclude=split_commas(exclude),
+            skip_failed=skip_failed,
+            different_patients=different_patients,
+            reporter=Terminal(),
         )
+        print_results(results)
 
     @commands.command()
     def predict(
@@ -135,18 +143,20 @@ def _commands_of(method: str, purpose: str) -> Typer:
         mask: MaskPath = None,
     ) -> None:
         """Score scans that have no labels."""
-        print_results(ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal()))
+        results = ct.predict(model, scans, output, method=method, mask=mask, reporter=Terminal())
+        print_results(results)
 
     return commands
 
 
-_commands_of("texture", "Six patterns of diffuse lung disease, from texture features.")
-_commands_of("patterns", "Eight patterns of early interstitial change, from an ensemble of networks.")
-_commands_of("ila", "The probability of interstitial lung abnormality for a scan.")
-nodules = _commands_of("nodules", "Find nodules, and tell ground glass from the rest.")
+_add_method_commands("texture", "Six patterns of diffuse lung disease, from texture features.")
+_add_method_commands("patterns", "Eight patterns of early interstitial change, from an ensemble of networks.")
+_add_method_commands("ila", "The probability of interstitial lung abnormality for a scan.")
+nodules_app = _add_method_commands("nodules", "Find nodules, and tell ground glass from the rest.")
 
 
-@nodules.command()
+@nodules_app.command()
 def candidates(scan: ScanPath, output: OutputFile, mask: MaskPath = None) -> None:
     """List round structures in the lungs, best first. Needs no model."""
-    print(f"{output} lists {pluralise(len(ct.nodule_candidates(scan, output, mask=mask)), 'candidate')}.")
+    table = ct.nodule_candidates(scan, output, mask=mask)
+    print(f"{output} lists {pluralise(len(table), 'candidate')}.")

@@ -1,25 +1,19 @@
-"""findings study, discover and predict."""
+"""The `findings` commands: `study`, `discover` and `predict`."""
 
 import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.messages import caveat_lines, finish_command, print_results
+from wsi_ipf.cli.messages import MAX_PRINTED_CASES, caveat_lines, finish_command, print_results
 from wsi_ipf.cli.options import split_commas
 from wsi_ipf.core.progress import Terminal, pluralise
+from wsi_ipf.experiment.results import SLIDES_CSV
 
-app = typer.Typer(help="Map findings, such as fibrosis and fibroblastic foci, and measure them.", no_args_is_help=True)
-
-FrozenBackbone = Annotated[
-    str | None, Option(help="A timm name, an hf-hub: name or a file of weights. It stays frozen.")
-]
-SkipFailed = Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")]
-MAX_PRINTED = 30
+app = Typer(help="Map findings, such as fibrosis and fibroblastic foci, and measure them.", no_args_is_help=True)
 
 
 @app.command()
@@ -35,35 +29,34 @@ def study(
     ignore: Annotated[str | None, Option(metavar="A,B", help="Region classes that are no findings.")] = None,
     preset: options.Preset = None,
     config: options.Config = None,
-    backbone: FrozenBackbone = None,
+    backbone: options.FrozenBackbone = None,
     folds: Annotated[int | None, Option(help="Default 5, or the number of outlined cases if that is less.")] = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
-    skip_failed: SkipFailed = False,
+    skip_failed: options.SkipFailed = False,
     different_patients: options.DifferentPatients = False,
     devices: options.Devices = None,
     scheduler: options.Scheduler = None,
 ) -> None:
     """Learn findings, validate by case, and map every slide."""
-    print_results(
-        wsi_ipf.study_findings(
-            cohort,
-            output,
-            clusters=clusters,
-            findings={"unoutlined": unoutlined, "ignore": split_commas(ignore)},
-            preset=preset,
-            config=config,
-            backbone=backbone,
-            folds=folds,
-            seed=seed,
-            mpp=mpp,
-            skip_failed=skip_failed,
-            different_patients=different_patients,
-            devices=split_commas(devices),
-            scheduler=scheduler,
-            reporter=Terminal(),
-        )
+    results = wsi_ipf.study_findings(
+        cohort,
+        output,
+        clusters=clusters,
+        findings={"unoutlined": unoutlined, "ignore": split_commas(ignore)},
+        preset=preset,
+        config=config,
+        backbone=backbone,
+        folds=folds,
+        seed=seed,
+        mpp=mpp,
+        skip_failed=skip_failed,
+        different_patients=different_patients,
+        devices=split_commas(devices),
+        scheduler=scheduler,
+        reporter=Terminal(),
     )
+    print_results(results)
 
 
 @app.command()
@@ -74,10 +67,10 @@ def discover(
     split: Annotated[int, Option(help="Tiles along a patch's side: 1, 2 or 4.")] = 2,
     preset: options.Preset = None,
     config: options.Config = None,
-    backbone: FrozenBackbone = None,
+    backbone: options.FrozenBackbone = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
-    skip_failed: SkipFailed = False,
+    skip_failed: options.SkipFailed = False,
     devices: options.Devices = None,
     scheduler: options.Scheduler = None,
 ) -> None:
@@ -103,7 +96,7 @@ def discover(
         f"and name them in {output / 'clusters.csv'}",
         f"Then run: wsi-ipf findings study COHORT --clusters {shlex.quote(str(output))} -o DIR",
     ]
-    finish_command(output, lines, results.problems, "Left out")
+    finish_command(output, lines, results.problems, heading="Left out")
 
 
 @app.command()
@@ -133,13 +126,12 @@ def predict(
         devices=split_commas(devices),
         reporter=Terminal(),
     )
-    from wsi_ipf.pathology.overlay.scores import case_caveat
+    from wsi_ipf.pathology.overlay.scores import case_caveat  # slow to import
 
     lines = []
-    for row in results.cases.head(MAX_PRINTED).to_dict("records"):
+    for row in results.cases.head(MAX_PRINTED_CASES).to_dict("records"):
         shares = [f"{name.removesuffix('_share')} {row[name]:.1%}" for name in row if name.endswith("_share")]
         lines.append(f"{row['case']}: {', '.join(shares)}. {case_caveat(row)}".strip())
-    place = (
-        f"The shares and areas of {pluralise(len(results.tables['slides']), 'slide')} are in {output / 'slides.csv'}"
-    )
-    finish_command(output, [*lines, *caveat_lines(results), place], results.problems)
+    lines += caveat_lines(results)
+    lines.append(f"The shares and areas of {pluralise(len(results.slides), 'slide')} are in {output / SLIDES_CSV}")
+    finish_command(output, lines, results.problems)

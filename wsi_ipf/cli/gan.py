@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.options import GanModel
+from wsi_ipf.cli.messages import report_line
 from wsi_ipf.core.progress import Terminal, pluralise
 
 app = Typer(help="Train generators, draw synthetic patches and audit them.", no_args_is_help=True)
@@ -20,7 +20,7 @@ RECEIVED_HELP = "The set has no lineage, and its generators learned from other i
 def train(
     store: options.StorePath,
     output: options.Output,
-    model: GanModel = None,
+    model: options.GanModel = None,
     label: Annotated[str | None, Option(help="Train for this label only.")] = None,
     preset: options.Preset = None,
     config: options.Config = None,
@@ -39,7 +39,8 @@ def train(
         model=model,
         reporter=Terminal(),
     )
-    print(f"{output} generates {', '.join(learned.label for learned in TrainedGenerator.of(trained).classes)}.")
+    labels = [learned.label for learned in TrainedGenerator.of(trained).classes]
+    print(f"{output} generates {', '.join(labels)}.")
 
 
 @app.command()
@@ -68,9 +69,9 @@ def audit(
     received: Annotated[bool, Option("--received", help=RECEIVED_HELP)] = False,
 ) -> None:
     """Measure how like real tissue a synthetic set is, and find copies of training patches. Exits 1 if it fails."""
-    labels = wsi_ipf.audit_synthetic(
+    metrics_by_label = wsi_ipf.audit_synthetic(
         store, training, output, held_out=held_out, compare=compare or (), received=received, reporter=Terminal()
     )
-    print(f"The report is {output / 'report.html'}")
-    if any(figures["failures"] for figures in labels.values()):
+    print(report_line(output))
+    if any(metrics["failures"] for metrics in metrics_by_label.values()):
         raise Exit(1)

@@ -1,4 +1,4 @@
-"""train, evaluate and predict."""
+"""The commands for a single classifier: `train`, `evaluate` and `predict`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,21 +8,20 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.messages import caveat_lines, finish_command, print_slide_results
+from wsi_ipf.cli.messages import MAX_PRINTED_CASES, caveat_lines, finish_command, print_slide_results, report_line
 from wsi_ipf.cli.options import split_commas
 from wsi_ipf.core.progress import Terminal, pluralise
 from wsi_ipf.experiment.labels import PROBABILITY_COLUMN
-from wsi_ipf.experiment.results import NOT_SCORED, REPORT_HTML
+from wsi_ipf.experiment.results import CASES_CSV, NOT_SCORED
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="From `train`, or a study's model folder.")]
-MAX_PRINTED = 30
 
 
 def train(
     store: options.StorePath,
     output: options.Output,
     pretrain: Annotated[Path | None, Option(metavar="SYNTHETIC", help="A store to pretrain on.")] = None,
-    backbone: Annotated[str | None, Option(help="A timm name, an hf-hub: name or a file of weights.")] = None,
+    backbone: options.Backbone = None,
     positive: options.Positive = None,
     negative: options.Negative = None,
     classes: options.MulticlassLabels = None,
@@ -67,26 +66,25 @@ def evaluate(
     workers: options.WorkerCount = None,
 ) -> None:
     """Measure a model on labelled cases that did not shape it."""
-    print_slide_results(
-        wsi_ipf.evaluate(
-            model,
-            inputs,
-            output,
-            negative=split_commas(negative),
-            exclude=split_commas(exclude),
-            different_patients=different_patients,
-            whole_slide=whole_slide,
-            features=features,
-            covariates_from=covariates_from or (),
-            patch_um=patch_um,
-            patch_px=patch_px,
-            mpp=mpp,
-            roi_include=split_commas(roi_include),
-            roi_exclude=split_commas(roi_exclude),
-            workers=workers,
-            reporter=Terminal(),
-        )
+    results = wsi_ipf.evaluate(
+        model,
+        inputs,
+        output,
+        negative=split_commas(negative),
+        exclude=split_commas(exclude),
+        different_patients=different_patients,
+        whole_slide=whole_slide,
+        features=features,
+        covariates_from=covariates_from or (),
+        patch_um=patch_um,
+        patch_px=patch_px,
+        mpp=mpp,
+        roi_include=split_commas(roi_include),
+        roi_exclude=split_commas(roi_exclude),
+        workers=workers,
+        reporter=Terminal(),
     )
+    print_slide_results(results)
 
 
 @options.with_tiling_options
@@ -129,29 +127,33 @@ def predict(
         reporter=Terminal(),
         **tiling,
     )
-    from wsi_ipf.pathology.overlay.scores import case_caveat
-
     cases = results.tables["cases"]
-    lines = [
-        f"{row['case']}: {_probabilities(row)}, called {row['call']}, "
+    lines = [_format_case(row) for row in cases.head(MAX_PRINTED_CASES).to_dict("records")]
+    lines += caveat_lines(results)
+    lines.append(f"The table of {pluralise(len(cases), 'case')} is {output / CASES_CSV}")
+    lines.append(report_line(output))
+    finish_command(output, lines, results.problems)
+
+
+def _format_case(row: Mapping[str, Any]) -> str:
+    """Return the line that `predict` prints for a row of cases.csv."""
+    from wsi_ipf.pathology.overlay.scores import case_caveat  # slow to import
+
+    if not row["patches"]:
+        return f"{row['case']}: {NOT_SCORED}."
+    return (
+        f"{row['case']}: {_format_probabilities(row)}, called {row['call']}, "
         f"from {pluralise(row['patches'], 'patch')}. {case_caveat(row)}"
-        if row["patches"]
-        else f"{row['case']}: {NOT_SCORED}."
-        for row in cases.head(MAX_PRINTED).to_dict("records")
-    ]
-    place = f"The table of {pluralise(len(cases), 'case')} is {output / 'cases.csv'}"
-    finish_command(
-        output, [*lines, *caveat_lines(results), place, f"The report is {output / REPORT_HTML}"], results.problems
     )
 
 
-def _probabilities(case: Mapping[str, Any]) -> str:
-    """One bare figure, or with several classes each after its name."""
-    from wsi_ipf.experiment.pages import format_probability
+def _format_probabilities(row: Mapping[str, Any]) -> str:
+    """Return a case's one probability, or with several classes each probability after its class's name."""
+    from wsi_ipf.experiment.pages import format_probability  # slow to import
 
-    found = {
-        name.removeprefix(PROBABILITY_COLUMN)[1:]: value
-        for name, value in case.items()
-        if name.startswith(PROBABILITY_COLUMN)
-    }
-    return ", ".join(f"{name} {format_probability(value, 3)}".strip() for name, value in found.items())
+    texts = []
+    for column, probability in row.items():
+        if column.startswith(PROBABILITY_COLUMN):
+            class_name = column.removeprefix(PROBABILITY_COLUMN).removeprefix("_")
+            texts.append(f"{class_name} {format_probability(probability, 3)}".strip())
+    return ", ".join(texts)

@@ -8,38 +8,36 @@ from typer import Argument, Option
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.messages import finish_command
+from wsi_ipf.cli.messages import finish_command, report_line
 from wsi_ipf.cli.options import split_commas
 from wsi_ipf.core.progress import Terminal, format_duration
 
 SCORES_HELP = "A folder of results, or a table with the columns case, label, probability and fold."
-
 FORMAT_HELP = "For a store: png (the default), imagefolder or webdataset."
 
 
 def status(folder: Annotated[Path, Argument(metavar="DIR", help="The -o of a command.")]) -> None:
     """Show how far a run has come."""
-    found = wsi_ipf.status(folder)
-    if found.active:
+    progress = wsi_ipf.status(folder)
+    if progress.active:
         print(f"{folder}: running.")
-    elif found.finished:
+    elif progress.finished:
         print(f"{folder}: finished.")
     else:
         print(f"{folder}: not running. The same command goes on from here.")
-    if found.done or found.running or found.left:
-        print(f"Tasks: {len(found.done)} done, {len(found.running)} running, {len(found.left)} left.")
-    for task in found.running:
+    if progress.done or progress.running or progress.left:
+        print(f"Tasks: {len(progress.done)} done, {len(progress.running)} running, {len(progress.left)} left.")
+    for task in progress.running:
         print(f"  {task.name}: {task.share:.0%}")
-    if found.running or found.left:
-        print(
-            "Time left: not known yet."
-            if found.seconds_left is None
-            else f"Time left: about {format_duration(found.seconds_left)}."
-        )
-    if found.sample_grid:
-        print(f"Last sample grid: {found.sample_grid}")
-    if found.log:
-        print(f"Log: {found.log}")
+    if progress.running or progress.left:
+        if progress.seconds_left is None:
+            print("Time left: not known yet.")
+        else:
+            print(f"Time left: about {format_duration(progress.seconds_left)}.")
+    if progress.sample_grid:
+        print(f"Last sample grid: {progress.sample_grid}")
+    if progress.log:
+        print(f"Log: {progress.log}")
 
 
 def compare(
@@ -54,10 +52,10 @@ def compare(
     ] = None,
 ) -> None:
     """Test whether A separates the classes better than B, on the same cases."""
-    found = wsi_ipf.compare(first, second, output, positive, arms=split_commas(arms), reporter=Terminal())
-    lines = [*found["finding"], *found["warnings"]]
+    metrics = wsi_ipf.compare(first, second, output, positive, arms=split_commas(arms), reporter=Terminal())
+    lines = [*metrics["finding"], *metrics["warnings"]]
     if output:
-        finish_command(output, [*lines, f"The report is {output / 'report.html'}"])
+        finish_command(output, [*lines, report_line(output)])
     else:
         print(*lines, sep="\n")
 
@@ -86,4 +84,7 @@ def export(
 ) -> None:
     """Write patches, a model or a generator for other people. Only real patches carry case ids."""
     written = wsi_ipf.export(source, output, format=format, reporter=Terminal())
-    print(f"The copy is {written}" if written == output else f"The patches are listed in {written}")
+    if written == output:
+        print(f"The copy is {written}")
+    else:
+        print(f"The patches are listed in {written}")

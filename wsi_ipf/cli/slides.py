@@ -17,18 +17,21 @@ from wsi_ipf.core.progress import Terminal, pluralise
 
 def info(slide: Annotated[Path, Argument(metavar="SLIDE")], as_json: options.Json = False) -> None:
     """Show a slide's size, pixel size, levels and format."""
-    facts = wsi_ipf.slide_info(slide)
+    metadata = wsi_ipf.slide_info(slide)
     if as_json:
-        print(json.dumps(facts, indent=1))
+        print(json.dumps(metadata, indent=1))
         return
-    print(f"format: {facts['format']}\nwidth: {facts['width']}\nheight: {facts['height']}")
-    print(f"mpp: {facts['mpp'] or 'not recorded; `tile` needs --mpp'}\nlevels: {len(facts['levels'])}")
-    for level in facts["levels"]:
+    print(f"format: {metadata['format']}")
+    print(f"width: {metadata['width']}")
+    print(f"height: {metadata['height']}")
+    print(f"mpp: {metadata['mpp'] or 'not recorded; `tile` needs --mpp'}")
+    print(f"levels: {len(metadata['levels'])}")
+    for level in metadata["levels"]:
         print("  {width} x {height}, downsample {downsample:g}".format(**level))
-    for scene in facts["scenes"]:
+    for scene in metadata["scenes"]:
         print("scene {scene}: {width} x {height} at {x}, {y}".format(**scene))
-    if facts["unusable"]:
-        print(f"It cannot be tiled: {facts['unusable']}.")
+    if metadata["unusable"]:
+        print(f"It cannot be tiled: {metadata['unusable']}.")
 
 
 @options.with_tiling_options
@@ -41,6 +44,8 @@ def tile(
     **tiling: Any,
 ) -> None:
     """Cut slides into patches of tissue, and add them to a store."""
+    from wsi_ipf.pathology.store.index import QUALITY_PAGE  # slow to import
+
     tiled = wsi_ipf.tile(
         inputs,
         output,
@@ -50,18 +55,19 @@ def tile(
         reporter=Terminal(),
         **tiling,
     )
-    summary = (
-        f"{output} holds {pluralise(len(tiled.store), 'patch')} of {pluralise(len(tiled.store.entries), 'image')}."
-    )
+    patches = pluralise(len(tiled.store), "patch")
+    images = pluralise(len(tiled.store.entries), "image")
+    lines = group_messages(tiled.empty_problems)
+    lines.append(f"{output} holds {patches} of {images}. See {output / QUALITY_PAGE}")
     failures = list(tiled.read_problems)
     if not len(tiled.store):
         failures.append(Problem(output, "has no patches."))
-    finish_command(
-        output, [*group_messages(tiled.empty_problems), f"{summary} See {output / 'quality.html'}"], failures
-    )
+    finish_command(output, lines, failures)
 
 
 class FeatureFormatChoice(StrEnum):
+    """A layout of feature files that `--format` offers."""
+
     TRIDENT = "trident"
     STAMP = "stamp"
 
@@ -82,7 +88,6 @@ def features(
     **tiling: Any,
 ) -> None:
     """Write each slide's patch features to a file that TRIDENT, CLAM or STAMP reads."""
-
     extracted = wsi_ipf.extract_features(
         inputs,
         output,
@@ -94,4 +99,5 @@ def features(
         reporter=Terminal(),
         **tiling,
     )
-    finish_command(output, [f"{pluralise(len(extracted.files), 'file')} of features in {output}"], extracted.problems)
+    summary = f"{pluralise(len(extracted.files), 'file')} of features in {output}"
+    finish_command(output, [summary], extracted.problems)

@@ -1,4 +1,12 @@
-"""study and demo."""
+"""The `study` and `demo` commands.
+
+`study` gathers its options and calls one function of `wsi_ipf`:
+
+    --print-config   settings_file   in pathology/study/recipe.py
+    --until tile     tile_study      in pathology/study/run.py
+    --dry-run        plan_study      in pathology/study/run.py
+    otherwise        run_study       in pathology/study/run.py
+"""
 
 from enum import StrEnum
 from pathlib import Path
@@ -9,25 +17,22 @@ from typer import Argument, Option
 import wsi_ipf
 from wsi_ipf.cli import options
 from wsi_ipf.cli.messages import finish_command, print_slide_results
-from wsi_ipf.cli.options import GanModel, split_commas
+from wsi_ipf.cli.options import split_commas
 from wsi_ipf.core.progress import Terminal, pluralise
 from wsi_ipf.pathology.study.arms import ARMS
 
 
 class StudyStage(StrEnum):
+    """A stage after which `--until` can stop a study."""
+
     TILE = "tile"
-
-
-def demo(output: options.Output = Path("demo")) -> None:
-    """Draw a small cohort of lung-like slides and run a study on it."""
-    print_slide_results(wsi_ipf.run_demo(output, reporter=Terminal()))
 
 
 def study(
     cohort: Annotated[
         Path | None, Argument(metavar="COHORT", help="A table with the columns case, label and path, or a store.")
     ] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The folder to write.")] = None,
+    output: options.OptionalOutput = None,
     preset: options.Preset = None,
     config: options.Config = None,
     positive: options.Positive = None,
@@ -49,7 +54,7 @@ def study(
     folds: Annotated[int | None, Option(help="Default 5.")] = None,
     site_folds: Annotated[bool, Option("--site-folds", help="Keep each site within one fold.")] = False,
     repeats: Annotated[int | None, Option(help="Fit every classifier this many times.")] = None,
-    gan_model: GanModel = None,
+    gan_model: options.GanModel = None,
     features: options.Features = None,
     synthetic: Annotated[
         Path | None, Option(metavar="STORE", help="Pretrain on this set, and train no generators.")
@@ -59,7 +64,7 @@ def study(
     roi_include: options.RoiInclude = None,
     roi_exclude: options.RoiExclude = None,
     until: Annotated[StudyStage | None, Option(help="Stop after tiling, to read the quality page.")] = None,
-    skip_failed: Annotated[bool, Option("--skip-failed", help="Go on without unreadable or empty slides.")] = False,
+    skip_failed: options.SkipFailed = False,
     different_patients: options.DifferentPatients = False,
     devices: options.Devices = None,
     tasks_per_gpu: Annotated[
@@ -72,7 +77,8 @@ def study(
     ] = False,
 ) -> None:
     """Cross-validate by case, with and without GAN pretraining, and write a report."""
-    arguments: dict[str, Any] = {
+    # Where a setting is None, the settings file or the preset decides.
+    settings: dict[str, Any] = {
         "preset": preset,
         "config": config,
         "positive": positive,
@@ -90,21 +96,42 @@ def study(
         "tiling": {"roi_include": split_commas(roi_include), "roi_exclude": split_commas(roi_exclude)},
     }
     if print_config:
-        print(wsi_ipf.settings_file(**arguments), end="")
+        print(wsi_ipf.settings_file(**settings), end="")
         return
     if not cohort or not output:
         raise wsi_ipf.InputError("Give a cohort table and a folder: wsi-ipf study COHORT -o DIR")
-    arguments |= {"mpp": mpp, "skip_failed": skip_failed, "scheduler": scheduler, "reporter": Terminal()}
-    arguments |= {"labels": labels, "covariates_from": covariates_from or ()}
-    arguments["features"] = features
+
+    # The remaining options are not settings: they name inputs, waive checks or choose hardware.
+    input_options: dict[str, Any] = {
+        "mpp": mpp,
+        "skip_failed": skip_failed,
+        "scheduler": scheduler,
+        "reporter": Terminal(),
+        "labels": labels,
+        "covariates_from": covariates_from or (),
+        "features": features,
+    }
+    training_options: dict[str, Any] = {
+        "synthetic": synthetic,
+        "different_patients": different_patients,
+        "devices": split_commas(devices),
+        "tasks_per_gpu": tasks_per_gpu,
+    }
+
     if until:
-        tiled = wsi_ipf.tile_study(cohort, output, **arguments)
-        summary = f"Tiled into {pluralise(len(tiled.store), 'patch')}. See {tiled.store.path / 'quality.html'}"
-        finish_command(output, [summary], tiled.problems, "Left out")
-        return
-    arguments |= {"synthetic": synthetic, "different_patients": different_patients, "devices": split_commas(devices)}
-    arguments["tasks_per_gpu"] = tasks_per_gpu
-    if dry_run:
-        wsi_ipf.plan_study(cohort, output, **arguments)
+        from wsi_ipf.pathology.store.index import QUALITY_PAGE  # slow to import
+
+        tiled = wsi_ipf.tile_study(cohort, output, **settings, **input_options)
+        summary = f"Tiled into {pluralise(len(tiled.store), 'patch')}. See {tiled.store.path / QUALITY_PAGE}"
+        finish_command(output, [summary], tiled.problems, heading="Left out")
+    elif dry_run:
+        wsi_ipf.plan_study(cohort, output, **settings, **input_options, **training_options)  # it prints the plan
     else:
-        print_slide_results(wsi_ipf.run_study(cohort, output, **arguments))
+        results = wsi_ipf.run_study(cohort, output, **settings, **input_options, **training_options)
+        print_slide_results(results)
+
+
+def demo(output: options.Output = Path("demo")) -> None:
+    """Draw a small cohort of lung-like slides and run a study on it."""
+    results = wsi_ipf.run_demo(output, reporter=Terminal())
+    print_slide_results(results)

@@ -23,7 +23,7 @@ from wsi_ipf.pathology.synthesis.training import find_critic_networks
 from wsi_ipf.workflow.folders import claim_folder
 
 CASES_PER_LABEL = 8
-SLIDES = "slides"
+SLIDES_DIR = "slides"
 # To keep to a few minutes, it has fewer folds and lighter classifiers than the quick preset.
 SETTINGS: dict[str, Any] = {
     "folds": 3,
@@ -34,15 +34,32 @@ SETTINGS: dict[str, Any] = {
     "drawn": True,
 }
 
-FINDINGS, CLUSTERS, TABLE = "findings", "clusters", "findings.csv"
+FINDINGS_DIR = "findings"
+CLUSTERS_DIR = "clusters"
+FINDINGS_TABLE = "findings.csv"
 MAPPED_SLIDES = 7  # the last has no outlines
 
 
 def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Results:
-    """Draw lung-like slides into `output/slides`, run a quick study on them, and map their findings."""
-    output, recipe, pretrained = Path(output), StudyRecipe.load("quick", None), True
-    with claim_folder(output, "study", (SLIDES, *NAMES)):
-        table = draw_cohort(output / SLIDES, CASES_PER_LABEL, reporter)
+    """Draw lung-like slides, run a quick study on them, and map their findings.
+
+    If ImageNet weights cannot be had, the demo goes on from random weights, and says so.
+
+    Args:
+        output: The study's folder. It also gets the drawn `slides`, their `findings` and their `clusters`.
+        reporter: Receives progress and messages for the user.
+
+    Returns:
+        The study's results.
+
+    Raises:
+        InputError: If `output` holds something else.
+    """
+    output = Path(output)
+    recipe = StudyRecipe.load("quick", None)
+    with claim_folder(output, "study", (SLIDES_DIR, *NAMES)):
+        table = draw_cohort(output / SLIDES_DIR, CASES_PER_LABEL, reporter)
+    pretrained = True
     try:
         find_backbone(recipe.backbones[0], recipe.input_px)
         find_critic_networks(recipe)
@@ -54,32 +71,41 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
     settings = {"preset": "quick", "pretrained": pretrained, "backbones": recipe.backbones, **SETTINGS}
     results = run_study(table, output, arms=[*recipe.arms, "findings"], reporter=reporter, **settings)
     run_findings_demo(table, output, settings, reporter)
-    fibrotic, spared, area = fibrosis_scores(results.patches[results.patches["arm"] == "gan"], output / SLIDES)
+    fibrotic, spared, auc = fibrosis_scores(results.patches[results.patches["arm"] == "gan"], output / SLIDES_DIR)
     reporter.say(
         f"Within the drawn IPF slides, the overlays average {fibrotic:.2f} on fibrosis and {spared:.2f} on spared lung "
-        f"(AUC {area:.2f})."
+        f"(AUC {auc:.2f})."
     )
     return results
 
 
 def fibrosis_scores(patches: pd.DataFrame, slides: Path) -> tuple[float, float, float | None]:
-    """Within IPF slides: the mean score of patches that are mostly fibrosis, that of the rest, and the AUC."""
-    fibrotic, scores = [], []
+    """Return the mean score on fibrosis, the mean score on spared lung, and the AUC between them.
+
+    Only the IPF slides count, and a patch is fibrotic if at least half of it is in the mask that lies in `slides`.
+    """
+    fibrotic = []
+    scores = []
     for slide, rows in patches[patches["label"] == "IPF"].groupby("slide"):
         with Image.open(fibrosis_mask_path(slides, slide)) as image:
-            truth = np.asarray(image)
+            mask = np.asarray(image)
         for x, y, size in (rows[["x", "y", "size"]] // MASK_DOWNSAMPLE).itertuples(index=False):
-            fibrotic.append(truth[y : y + size, x : x + size].mean() >= 0.5)
+            fibrotic.append(mask[y : y + size, x : x + size].mean() >= 0.5)
         scores += list(rows["probability"])
-    mostly, values = np.array(fibrotic), np.array(scores)
-    return float(values[mostly].mean()), float(values[~mostly].mean()), roc_auc(mostly, values)
+    is_fibrotic = np.array(fibrotic)
+    values = np.array(scores)
+    return float(values[is_fibrotic].mean()), float(values[~is_fibrotic].mean()), roc_auc(is_fibrotic, values)
 
 
 def run_findings_demo(cohort: Path, output: Path, settings: dict[str, Any], reporter: Reporter) -> None:
+    """Run `findings study` and `findings discover` on the cohort's first few slides."""
     rows, _ = read_cohort(cohort)
-    write_cohort(table := cohort.with_name(TABLE), rows[:MAPPED_SLIDES])
-    mapped = study_findings(table, output / FINDINGS, reporter=reporter, **settings)
-    discover_findings(output / FINDINGS / STORE_DIR, output / CLUSTERS, clusters=8, reporter=reporter, **settings)
+    table = cohort.with_name(FINDINGS_TABLE)
+    write_cohort(table, rows[:MAPPED_SLIDES])
+    mapped = study_findings(table, output / FINDINGS_DIR, reporter=reporter, **settings)
+    discover_findings(
+        output / FINDINGS_DIR / STORE_DIR, output / CLUSTERS_DIR, clusters=8, reporter=reporter, **settings
+    )
     assert mapped.metrics
     reporter.say(f"Findings: {mapped.metrics['finding'][0]} The maps are in {mapped.path / REPORT_HTML}")
-    reporter.say(f"Clusters that were found without outlines are in {output / CLUSTERS / PAGE}")
+    reporter.say(f"Clusters that were found without outlines are in {output / CLUSTERS_DIR / PAGE}")

@@ -1,1 +1,1 @@
-"""Probability maps over slides."""
+"""Probability maps over slides: figures, files for QuPath, and the viewer."""

@@ -1,4 +1,4 @@
-"""Slides beside their maps of probabilities, as figures."""
+"""Figures that show slides beside their maps of probabilities."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,117 +27,172 @@ from wsi_ipf.pathology.overlay.scores import (
 from wsi_ipf.pathology.store.quality import MANY_OUTLINES
 
 MAP_OPACITY = 0.65
-ALPHA = round(255 * MAP_OPACITY)
-PANEL_INCHES, DPI = 5.5, 150
-MAX_COMPARED = 6
-PANELS_A_ROW = 3
-WRONG_COLOUR = "#b34700"  # as on the pages
-NAME_EMS = 29  # two fit on the title's first line
+MAP_ALPHA = round(255 * MAP_OPACITY)
+PANEL_INCHES = 5.5
+DPI = 150
+PANELS_PER_ROW = 3
+MAX_COMPARED_SLIDES = 6
+COMPARED_SLIDES_PER_LABEL = 2
+WRONG_COLOUR = "#b34700"  # as on the HTML pages
+NAME_EMS = 29  # two names of this width fit on the title's first line
 CLASS_EMS = 8  # a wider name gets a line of its own, over a panel or along the colour bar
 
 
 def write_overlay_figure(path: Path, slide: ScoredSlide, caveat_keys: Sequence[str], model: str) -> None:
-    classes, entry, own = slide.classes, slide.entry, slide.probabilities
-    figure, panels = plot_slide_with_maps(slide, [_map_of(slide, name) for name in classes.columns])
-    for axes, name in zip(panels, classes.columns, strict=True):
-        if classes.is_multiclass:
-            scores = f"slide {format_probability(own[name])}, case {format_probability(slide.case_probabilities[name])}"
-            axes.set_title(f"{shorten_label(name)}:{_gap(name)}{scores}", fontsize=11)
-    _colour_bar(figure, panels, None if classes.is_multiclass else classes.positive)
+    """Write a PNG of a slide beside its maps, titled with its scores and call. A wrong call gets a coloured frame."""
+    classes = slide.classes
+    figure, panels = plot_slide_with_maps(slide, [_render_map(slide, name) for name in classes.columns])
     if classes.is_multiclass:
-        scores = f"This slide alone would be called {CaseCall.from_probabilities(classes, own, '').name}."
+        for axes, name in zip(panels, classes.columns, strict=True):
+            slide_score, case_score = _format_scores(slide, name)
+            title = f"{shorten_label(name)}:{_separator(name)}slide {slide_score}, case {case_score}"
+            axes.set_title(title, fontsize=11)
+        _add_colour_bar(figure, panels, positive=None)
+        slide_call = CaseCall.from_probabilities(classes, slide.probabilities, label="")
+        scores = f"This slide alone would be called {slide_call.name}."
     else:
-        of_slide, of_case = (format_probability(found[classes.positive]) for found in (own, slide.case_probabilities))
-        scores = f"Slide probability {of_slide}, case probability {of_case}."
-    names = f"Case {shorten_label(entry.case, NAME_EMS)}, slide {shorten_label(entry.name, NAME_EMS)}"
+        _add_colour_bar(figure, panels, positive=classes.positive)
+        slide_score, case_score = _format_scores(slide, classes.positive)
+        scores = f"Slide probability {slide_score}, case probability {case_score}."
+
+    names = f"Case {shorten_label(slide.entry.case, NAME_EMS)}, slide {shorten_label(slide.entry.name, NAME_EMS)}"
     set_title(figure, names, f"{scores} {slide.call.sentence}", slide.caveat)
     if slide.call.wrong:
         figure.set(edgecolor=WRONG_COLOUR, linewidth=4)
     save_overlay_figure(figure, path, slide, caveat_keys, describe_call_rule(classes, model))
 
 
-def _gap(name: str) -> str:
-    return " " if shorten_label(name, CLASS_EMS) == name else "\n"
-
-
 def plot_slide_with_maps(slide: StoredSlide, maps: Sequence[Pixels]) -> tuple[Figure, list[Axes]]:
-    """The slide with its scale bar, and the axes of its maps. Each is RGBA, and as large as the overview."""
-    picture, facts = slide.overview(), slide.facts
-    rows = math.ceil((len(maps) + 1) / PANELS_A_ROW)
-    columns = math.ceil((len(maps) + 1) / rows)
-    height = 2 * PANEL_INCHES / columns * min(1.5, max(0.3, picture.height / picture.width))
-    figure = new_figure(2 * PANEL_INCHES + 1, rows * height + 0.8)
-    plain, *mapped = (figure.add_subplot(rows, columns, number) for number in range(1, len(maps) + 2))
-    _show_slide(plain, slide)
-    for axes, colours in zip(mapped, maps, strict=True):
+    """Plot a slide with a scale bar, and beside it the same slide under each map.
+
+    Args:
+        slide: The slide, whose overview is shown.
+        maps: RGBA images, each as large as the overview.
+
+    Returns:
+        The figure, and the axes of the maps.
+    """
+    overview = slide.overview()
+    panel_count = len(maps) + 1
+    rows = math.ceil(panel_count / PANELS_PER_ROW)
+    columns = math.ceil(panel_count / rows)
+    aspect = min(1.5, max(0.3, overview.height / overview.width))
+    panel_height = 2 * PANEL_INCHES / columns * aspect
+    figure = new_figure(2 * PANEL_INCHES + 1, rows * panel_height + 0.8)
+    slide_axes, *map_axes = (figure.add_subplot(rows, columns, index + 1) for index in range(panel_count))
+
+    _show_slide(slide_axes, slide)
+    for axes, colours in zip(map_axes, maps, strict=True):
         _show_slide(axes, slide, colours)
-    if facts["mpp"]:
-        pixel_mm = facts["mpp"] * facts["overview_downsample"] / 1000
-        length_mm = 10 ** math.floor(math.log10(picture.width * pixel_mm / 3))
-        x, y = 0.03 * picture.width, 0.97 * picture.height
-        plain.plot([x, x + length_mm / pixel_mm], [y, y], color="black", linewidth=3, solid_capstyle="butt")
-        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        plain.annotate(f"{length_mm:g} mm", (x, y), (0, 6), textcoords="offset points", bbox=backing)
-    return figure, mapped
+    if slide.facts["mpp"]:
+        pixel_mm = slide.facts["mpp"] * slide.facts["overview_downsample"] / 1000
+        _add_scale_bar(slide_axes, overview, pixel_mm)
+    return figure, map_axes
 
 
 def save_overlay_figure(
     figure: Figure, path: Path, slide: StoredSlide, caveat_keys: Sequence[str], rule: str = ""
 ) -> None:
-    notes = [RESULT_CAVEATS[mark].title for mark in caveat_keys]
+    """Add the footnote to an overlay's figure, and write it as a PNG.
+
+    Args:
+        figure: A figure from `plot_slide_with_maps`.
+        path: The file to write.
+        slide: The slide that the figure shows.
+        caveat_keys: The results' caveats, which the footnote names.
+        rule: The footnote's first line, which says how a case is called.
+    """
+    notes = [RESULT_CAVEATS[key].title for key in caveat_keys]
     if slide.facts["regions"]:
         notes.append("Regions are outlined")
-    set_footnote(figure, rule, ". ".join([*notes, "Uncoloured areas were not scored."]))
+    notes.append("Uncoloured areas were not scored.")
+    set_footnote(figure, rule, ". ".join(notes))
     write_png(path, figure, DPI)
 
 
 def plot_map_comparison(runs: Mapping[str, Sequence[ScoredSlide]]) -> Figure | None:
-    """The first two slides of each label, and each run's map of the first class."""
+    """Plot the first two slides of each label, and under them each run's map of the first class.
+
+    Args:
+        runs: The same slides in the same order, as each run scored them, by the run's name.
+
+    Returns:
+        The figure, or None without two runs and a slide.
+    """
     slides = next(iter(runs.values()))
-    labels = [slide.entry.label for slide in slides]
-    chosen = sorted((n for n, label in enumerate(labels) if labels[:n].count(label) < 2), key=labels.__getitem__)
-    if len(runs) < 2 or not (chosen := chosen[:MAX_COMPARED]):
+    indices = _choose_slides([slide.entry.label for slide in slides])
+    if len(runs) < 2 or not indices:
         return None
-    figure = new_figure(2.7 * len(chosen) + 1, 2.1 * (len(runs) + 1))
-    grid = figure.subplots(len(runs) + 1, len(chosen), squeeze=False)
-    for column, number in zip(grid.T, chosen, strict=True):
-        _show_slide(column[0], slides[number])
-        column[0].set_title(
-            f"{shorten_label(slides[number].entry.name)}\n{shorten_label(labels[number] or '')}", fontsize=9
-        )
-        for axes, scored in zip(column[1:], runs.values(), strict=True):
-            _show_slide(axes, scored[number], _map_of(scored[number], slides[0].classes.positive))
+
+    positive = slides[0].classes.positive
+    figure = new_figure(2.7 * len(indices) + 1, 2.1 * (len(runs) + 1))
+    grid = figure.subplots(len(runs) + 1, len(indices), squeeze=False)
+    for (slide_axes, *map_axes), index in zip(grid.T, indices, strict=True):
+        entry = slides[index].entry
+        _show_slide(slide_axes, slides[index])
+        slide_axes.set_title(f"{shorten_label(entry.name)}\n{shorten_label(entry.label or '')}", fontsize=9)
+        for axes, run_slides in zip(map_axes, runs.values(), strict=True):
+            _show_slide(axes, run_slides[index], _render_map(run_slides[index], positive))
     for axes, name in zip(grid[1:, 0], runs, strict=True):
         axes.set_ylabel(shorten_label(name, 13))
-    _colour_bar(figure, list(grid.ravel()), slides[0].classes.positive)
+    _add_colour_bar(figure, list(grid.ravel()), positive)
     return figure
 
 
+def _choose_slides(labels: Sequence[str]) -> list[int]:
+    """Return the indices of each label's first slides, sorted by label."""
+    indices = [index for index, label in enumerate(labels) if labels[:index].count(label) < COMPARED_SLIDES_PER_LABEL]
+    indices.sort(key=lambda index: labels[index])
+    return indices[:MAX_COMPARED_SLIDES]
+
+
 def _show_slide(axes: Axes, slide: StoredSlide, colours: Pixels | None = None) -> None:
-    """Under a map it is grey, so that the stain shifts no colour."""
+    """Draw a slide's overview and its regions. Under a map of `colours` it is grey, so that no stain shifts them."""
     picture = slide.overview()
     if colours is not None:
         picture = picture.convert("L").convert("RGB")
-        picture.paste(Image.fromarray(colours[..., :3]), mask=Image.fromarray(colours[..., 3] // 255 * ALPHA))
+        alpha = colours[..., 3] // 255 * MAP_ALPHA
+        picture.paste(Image.fromarray(colours[..., :3]), mask=Image.fromarray(alpha))
     axes.imshow(picture)
     axes.set(xticks=[], yticks=[], autoscale_on=False)
-    if rings := slide.facts["regions"]:  # as one broken line, for there can be many thousands
+    if rings := slide.facts["regions"]:
+        # There can be many thousands, so they are drawn as one line that NaN breaks.
         points = np.array([point for ring in rings for point in (*ring, (np.nan, np.nan))])
+        x, y = points.T / slide.facts["overview_downsample"] - 0.5
         width = 1 if len(rings) < MANY_OUTLINES else 0.2
-        axes.plot(*(points.T / slide.facts["overview_downsample"] - 0.5), color="black", linewidth=width)
+        axes.plot(x, y, color="black", linewidth=width)
 
 
-def _map_of(slide: ScoredSlide, name: str) -> Pixels:
-    shape, downsample = slide.overview().size[::-1], slide.facts["overview_downsample"]
-    scores = probability_map(slide.map_patches, shape, downsample, slide.classes.columns[name])
-    return np.dstack([apply_colour_scale(scores), np.where(np.isnan(scores), 0, 255).astype(np.uint8)])
+def _render_map(slide: ScoredSlide, class_name: str) -> Pixels:
+    """Return one class's map as an RGBA image of the overview's size."""
+    width, height = slide.overview().size
+    column = slide.classes.columns[class_name]
+    scores = probability_map(slide.map_patches, (height, width), slide.facts["overview_downsample"], column)
+    alpha = np.where(np.isnan(scores), 0, 255).astype(np.uint8)
+    return np.dstack([apply_colour_scale(scores), alpha])
 
 
-def _colour_bar(figure: Figure, beside: list[Axes], positive: str | None) -> None:
-    label = f"Probability of{_gap(positive)}{shorten_label(positive)}" if positive else "Probability"
-    scale = ScalarMappable(Normalize(0, 1), _colours())
+def _add_scale_bar(axes: Axes, overview: Image.Image, pixel_mm: float) -> None:
+    """Draw a bar whose length is a power of ten, and at most a third of the overview's width."""
+    length_mm = 10 ** math.floor(math.log10(overview.width * pixel_mm / 3))
+    x = 0.03 * overview.width
+    y = 0.97 * overview.height
+    axes.plot([x, x + length_mm / pixel_mm], [y, y], color="black", linewidth=3, solid_capstyle="butt")
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    axes.annotate(f"{length_mm:g} mm", (x, y), (0, 6), textcoords="offset points", bbox=backing)
+
+
+def _add_colour_bar(figure: Figure, beside: list[Axes], positive: str | None) -> None:
+    label = f"Probability of{_separator(positive)}{shorten_label(positive)}" if positive else "Probability"
+    scale = ScalarMappable(Normalize(0, 1), ListedColormap(colour_scale() / 255))
     figure.colorbar(scale, ax=beside, label=label, fraction=0.04, ticks=[0, 0.25, 0.5, 0.75, 1], alpha=MAP_OPACITY)
 
 
-def _colours() -> ListedColormap:
-    return ListedColormap(colour_scale() / 255)
+def _format_scores(slide: ScoredSlide, class_name: str) -> tuple[str, str]:
+    """Return the slide's and the case's probability of a class, as text."""
+    return format_probability(slide.probabilities[class_name]), format_probability(slide.case_probabilities[class_name])
+
+
+def _separator(class_name: str) -> str:
+    """Return a space, or a line break if the name is too wide to share its line."""
+    return " " if shorten_label(class_name, CLASS_EMS) == class_name else "\n"

@@ -17,90 +17,144 @@ from wsi_ipf.experiment.results import SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE
 
-CELL_COLUMNS = ["x", "y", "size"]
-
-
-class CaseCall(NamedTuple):
-    name: str  # of the class
-    label: str
-    wrong: bool  # never for a label that is none of the classes', such as `pending`
-
-    @classmethod
-    def from_probabilities(cls, classes: Classes, probabilities: Mapping[str, float], label: str) -> Self:
-        """`probabilities` are those of `classes.columns`."""
-        name = classes.names[int(predicted_classes(np.array([probabilities[name] for name in classes.columns])))]
-        return cls(name, label, classes.includes(label) and classes.class_name(label) != name)
-
-    @property
-    def sentence(self) -> str:
-        labelled = f", and is labelled {self.label}" if self.label else ""
-        return f"The case is called {self.name}{labelled}{': ✗ a wrong call' if self.wrong else ''}."
-
-
-def describe_call_rule(classes: Classes, model: str) -> str:
-    if classes.is_multiclass:
-        return f"Scored by {model}. The likeliest class is called."
-    return f"Scored by {model}. The threshold is {THRESHOLD}: from there on, a case is called {classes.positive}."
-
-
-@cache
-def colour_scale() -> Pixels:
-    """256 colours for 0 to 1. Viridis is readable with colour blindness; its purple end, too like H&E, is cut off."""
-    return np.asarray(colormaps["viridis"](np.linspace(0.27, 1, 256), bytes=True))[:, :3]
-
-
-def apply_colour_scale(probabilities: Floats) -> Pixels:
-    return colour_scale()[np.rint(np.nan_to_num(probabilities) * 255).astype(np.uint8)]
-
-
-def probability_map(
-    patches: pd.DataFrame, shape: tuple[int, int], downsample: float, column: str = PROBABILITY_COLUMN
-) -> Floats:
-    """Each patch's score at its place: averaged where patches overlap, and NaN where there is none."""
-    total, count = np.zeros(shape), np.zeros(shape, np.uint16)
-    for x, y, size, probability in patches[[*CELL_COLUMNS, column]].itertuples(index=False):
-        left, top, right, bottom = (round(edge / downsample) for edge in (x, y, x + size, y + size))
-        total[top:bottom, left:right] += probability
-        count[top:bottom, left:right] += 1
-    return np.divide(total, count, out=np.full(shape, np.nan), where=count > 0)
+CELL_COLUMNS = ["x", "y", "size"]  # a patch's place, in the slide's full-resolution pixels
+TILE_PX = 256  # the side of a pyramid's tiles, in OME-TIFF files and in the viewer
 
 
 @dataclass(frozen=True)
 class StoredSlide:
+    """A slide that has been tiled into a store."""
+
     store: Store
     entry: Entry
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The metadata that tiling recorded, such as `width`, `height`, `mpp`, `scenes` and `regions`."""
         return self.store.part_metadata(self.entry)
 
     def overview(self) -> Image.Image:
+        """Read the small picture of the whole slide that tiling saved."""
         with Image.open(self.store.folder(self.entry) / OVERVIEW_IMAGE) as image:
             return image.copy()
 
 
 @dataclass(frozen=True)
 class ScoredSlide(StoredSlide):
+    """A stored slide with a model's probabilities for it.
+
+    Attributes:
+        classes: What the model tells apart.
+        case_probabilities: The probability of each class in `classes.columns`, for the slide's whole case.
+        probabilities: Those of this slide alone.
+        patches: The rows of the patches that were evaluated.
+        overlapping_patches: The rows of further patches between those, which only smooth the map.
+        caveat: Why this case's score is not to be taken at its word, or "".
+    """
+
     classes: Classes
-    case_probabilities: Mapping[str, float]  # of each of `classes.columns`
-    probabilities: Mapping[str, float]  # the same, of this slide alone
-    patches: pd.DataFrame  # those that were evaluated
-    overlapping_patches: pd.DataFrame | None = None  # overlapping ones, which only smooth the map
-    caveat: str = ""  # about this case
+    case_probabilities: Mapping[str, float]
+    probabilities: Mapping[str, float]
+    patches: pd.DataFrame
+    overlapping_patches: pd.DataFrame | None = None
+    caveat: str = ""
 
     @property
-    def call(self) -> CaseCall:
+    def call(self) -> "CaseCall":
+        """The call of the slide's case."""
         return CaseCall.from_probabilities(self.classes, self.case_probabilities, self.entry.label)
 
     @property
     def map_patches(self) -> pd.DataFrame:
-        return self.patches if self.overlapping_patches is None else pd.concat([self.patches, self.overlapping_patches])
+        """The rows of all patches that the map shows, with the evaluated ones first."""
+        if self.overlapping_patches is None:
+            return self.patches
+        return pd.concat([self.patches, self.overlapping_patches])
+
+
+def collect_scored_slides(
+    store: Store,
+    classes: Classes,
+    cases: pd.DataFrame,
+    slides: pd.DataFrame,
+    patches: pd.DataFrame,
+    overlapping_patches: pd.DataFrame | None = None,
+) -> list[ScoredSlide]:
+    """Join one model's tables of scores to the store's slides, in the store's order.
+
+    Ready-made patches have no place on a slide, and are left out.
+
+    Args:
+        store: The store that was scored.
+        classes: What the model tells apart.
+        cases: A table with one row for each case.
+        slides: A table with one row for each slide.
+        patches: A table with one row for each evaluated patch.
+        overlapping_patches: A table of further patches that only smooth the maps.
+    """
+    patches_by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
+    overlapping = {} if overlapping_patches is None else dict(iter(overlapping_patches.groupby("slide")))
+    case_rows = {row["case"]: row for row in cases.to_dict("records")}
+    slide_rows = {row["slide"]: row for row in slides.to_dict("records")}
+    return [
+        ScoredSlide(
+            store,
+            entry,
+            classes,
+            case_probabilities={name: case_rows[entry.case][column] for name, column in classes.columns.items()},
+            probabilities={name: slide_rows[entry.name][column] for name, column in classes.columns.items()},
+            patches=patches_by_slide[entry.name],
+            overlapping_patches=overlapping.get(entry.name),
+            caveat=case_caveat(case_rows[entry.case]),
+        )
+        for entry in store.entries
+        if entry.name in patches_by_slide
+    ]
+
+
+class CaseCall(NamedTuple):
+    """What a case was called, in the words that the figures and the viewer share.
+
+    Attributes:
+        name: The class that was called.
+        label: The case's label, or "" if it has none.
+        wrong: Whether the label belongs to another class. A label of no class, such as `pending`, is never wrong.
+    """
+
+    name: str
+    label: str
+    wrong: bool
+
+    @classmethod
+    def from_probabilities(cls, classes: Classes, probabilities: Mapping[str, float], label: str) -> Self:
+        """Call a case from its probability of each class in `classes.columns`."""
+        scores = np.array([probabilities[name] for name in classes.columns])
+        name = classes.names[int(predicted_classes(scores))]
+        wrong = classes.includes(label) and classes.class_name(label) != name
+        return cls(name, label, wrong)
+
+    @property
+    def sentence(self) -> str:
+        """The call and the label, as a sentence for the reader."""
+        labelled = f", and is labelled {self.label}" if self.label else ""
+        wrong = ": ✗ a wrong call" if self.wrong else ""
+        return f"The case is called {self.name}{labelled}{wrong}."
+
+
+def describe_call_rule(classes: Classes, model: str) -> str:
+    """Return two sentences that name the model, and say how its probabilities become a call."""
+    if classes.is_multiclass:
+        return f"Scored by {model}. The likeliest class is called."
+    return f"Scored by {model}. The threshold is {THRESHOLD}: from there on, a case is called {classes.positive}."
 
 
 def case_caveat(case: Mapping[str, Any]) -> str:
-    """Why a row of cases.csv is not to be taken at its word."""
-    reasons = [f"Only {case[SLIDES_SCORED]}."] if case.get(WHY_LEFT_OUT) else []
-    if (seen := case.get("seen_in_training", "no")) != "no":
+    """Return the reasons why a row of cases.csv is not to be taken at its word, or "" if there are none."""
+    reasons = []
+    if case.get(WHY_LEFT_OUT):
+        reasons.append(f"Only {case[SLIDES_SCORED]}.")
+    seen = case.get("seen_in_training", "no")
+    if seen != "no":
         reasons.append(f"This case's {'images' if seen == 'content' else 'id'} shaped the model.")
     if case.get("far_from_training") == "yes":
         reasons.append("It lies far from the training patches, so do not trust its score.")
@@ -115,29 +169,36 @@ def case_caveat(case: Mapping[str, Any]) -> str:
     return " ".join(reasons)
 
 
-def collect_scored_slides(
-    store: Store,
-    classes: Classes,
-    cases: pd.DataFrame,
-    slides: pd.DataFrame,
-    patches: pd.DataFrame,
-    overlapping_patches: pd.DataFrame | None = None,
-) -> list[ScoredSlide]:
-    by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
-    overlapping = {} if overlapping_patches is None else dict(iter(overlapping_patches.groupby("slide")))
-    rows = {row["case"]: row for row in cases.to_dict("records")}
-    slide_rows = {row["slide"]: row for row in slides.to_dict("records")}
-    return [
-        ScoredSlide(
-            store,
-            entry,
-            classes,
-            {name: rows[entry.case][column] for name, column in classes.columns.items()},
-            {name: slide_rows[entry.name][column] for name, column in classes.columns.items()},
-            by_slide[entry.name],
-            overlapping.get(entry.name),
-            case_caveat(rows[entry.case]),
-        )
-        for entry in store.entries
-        if entry.name in by_slide
-    ]
+def probability_map(
+    patches: pd.DataFrame, shape: tuple[int, int], downsample: float, column: str = PROBABILITY_COLUMN
+) -> Floats:
+    """Return an image of the patches' scores, averaged where patches overlap and NaN where there is none.
+
+    Args:
+        patches: One slide's rows, with `CELL_COLUMNS` and `column`.
+        shape: The image's height and width.
+        downsample: The slide's full-resolution pixels along one pixel of the image.
+        column: The column that holds the scores.
+    """
+    total = np.zeros(shape)
+    count = np.zeros(shape, np.uint16)
+    for x, y, size, probability in patches[[*CELL_COLUMNS, column]].itertuples(index=False):
+        left, top, right, bottom = (round(edge / downsample) for edge in (x, y, x + size, y + size))
+        total[top:bottom, left:right] += probability
+        count[top:bottom, left:right] += 1
+    return np.divide(total, count, out=np.full(shape, np.nan), where=count > 0)
+
+
+@cache
+def colour_scale() -> Pixels:
+    """Return the colours of the probabilities from 0 to 1, as 256 x 3 uint8.
+
+    They are those of viridis, which is readable with colour blindness. Its purple end is too like H&E, and is cut off.
+    """
+    return np.asarray(colormaps["viridis"](np.linspace(0.27, 1, 256), bytes=True))[:, :3]
+
+
+def apply_colour_scale(probabilities: Floats) -> Pixels:
+    """Return each probability's RGB colour along a new last axis. NaN gets the colour of 0."""
+    indices = np.rint(np.nan_to_num(probabilities) * 255).astype(np.uint8)
+    return colour_scale()[indices]

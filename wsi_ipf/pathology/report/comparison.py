@@ -14,8 +14,7 @@ from wsi_ipf.core.files import read_json
 from wsi_ipf.core.listing import join_names
 from wsi_ipf.core.names import canonical_name, preferred_spellings
 from wsi_ipf.core.progress import SILENT, Reporter
-from wsi_ipf.core.tables import TableRecord as Row
-from wsi_ipf.core.tables import parse_number_cell, read_table
+from wsi_ipf.core.tables import TableRecord, parse_number_cell, read_table
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 from wsi_ipf.experiment.folds import MISSING_VALUES
 from wsi_ipf.experiment.labels import DEFAULT_POSITIVE, PROBABILITY_COLUMN, Classes
@@ -42,7 +41,7 @@ from wsi_ipf.workflow.artifacts import Record, artifact_kind
 SIDES = ("first", "second")
 MAX_CASES = 10_000  # every pair of cases is held in memory
 
-OPTIONAL = ("fold", "repeat", "arm", "backbone", "leaking", "seen_in_training", SLIDES_SCORED)
+OPTIONAL_COLUMNS = ("fold", "repeat", "arm", "backbone", "leaking", "seen_in_training", SLIDES_SCORED)
 NO_DIAGNOSIS = MISSING_VALUES - {"none", "-"}  # those two can name a negative class
 
 
@@ -55,37 +54,54 @@ def compare(
     arms: Sequence[str] | None = None,
     reporter: Reporter = SILENT,
 ) -> dict[str, Any]:
-    """Whether the first separates the classes better than the second: its `reading` is higher, lower or cannot tell.
+    """Test whether one model's scores separate the classes better than another's, on the same cases.
 
-    Each is a folder of results, or a table with the columns case, label, probability and, if cross-validated, fold.
-    `positive` is by default the folders' own, or else IPF. `arms` names one of each study, in place of its primary arm.
+    Args:
+        first: A folder of results, or a table with the columns case, label, probability and, if cross-validated, fold.
+        second: Another, of the same cases.
+        output: A folder for the report. With None, nothing is written.
+        positive: The positive label. By default it is the folders' own, or else IPF.
+        arms: One arm of each study, in place of its primary arm.
+        reporter: Receives messages for the user.
+
+    Returns:
+        What the comparison's metrics.json holds. Its `reading` is "higher", "lower" or "cannot tell", `auc` is the
+        paired difference with its interval, and `first` and `second` are each side's metrics.
+
+    Raises:
+        InputError: If a table is faulty, or the two differ in their cases or labels.
+
+    Example:
+        >>> wsi_ipf.compare("out", "out", arms=("gan", "frozen"))["reading"]
     """
     if arms and len(arms) != len(SIDES):
         raise InputError("--arms takes two names, one for each side, as in --arms gan,frozen.")
     sides = [CaseScoreTable.open(path, arm) for path, arm in zip((first, second), arms or (None, None), strict=True)]
-    question = classes_to_compare(sides, positive)
-    tables, warnings = zip(*(side.read(question) for side in sides), strict=True)
-    classes = _classes_of(sides, tables, question)
+    requested = _requested_classes(sides, positive)
+    tables, warnings = zip(*(side.read(requested) for side in sides), strict=True)
+    classes = _resolve_classes(sides, tables, requested)
     names = [side.name for side in sides] if sides[0].name != sides[1].name else list(SIDES)
-    both = [Metrics(table, classes) for table in tables]
+    first_metrics, second_metrics = (Metrics(table, classes) for table in tables)
     metrics: dict[str, Any] = {
         **classes.model_dump(),
-        **both[0].difference_from(both[1]),
-        **{side: {"name": name, **one.compute()} for side, name, one in zip(SIDES, names, both, strict=True)},
-        "warnings": _by_side(names, warnings),
+        **first_metrics.difference_from(second_metrics),
+        "first": {"name": names[0], **first_metrics.compute()},
+        "second": {"name": names[1], **second_metrics.compute()},
+        "warnings": _attribute_warnings(names, warnings),
     }
-    metrics["finding"] = [_finding(metrics)]
+    metrics["finding"] = [_describe_finding(metrics)]
     if output is not None:
         _publish(Path(output), metrics, classes, tables, reporter)
     return metrics
 
 
-def _by_side(names: Sequence[str], warnings: Sequence[Sequence[str]]) -> list[str]:
-    """One that applies to both is given once."""
-    return [
-        f"{' and '.join(name for name, own in zip(names, warnings, strict=True) if warning in own)}: {warning}"
-        for warning in dict.fromkeys([*warnings[0], *warnings[1]])
-    ]
+def _attribute_warnings(names: Sequence[str], warnings: Sequence[Sequence[str]]) -> list[str]:
+    """Return each distinct warning once, after the names of the sides to which it applies."""
+    lines = []
+    for warning in dict.fromkeys([*warnings[0], *warnings[1]]):
+        affected = [name for name, side_warnings in zip(names, warnings, strict=True) if warning in side_warnings]
+        lines.append(f"{' and '.join(affected)}: {warning}")
+    return lines
 
 
 class ResultsMetadata(Record):
@@ -101,40 +117,52 @@ class ResultsMetadata(Record):
 
 @dataclass(frozen=True)
 class CaseScoreTable:
-    path: Path  # of the table
-    described: ResultsMetadata
-    arm: str | None = None  # in place of the primary one
+    """One model's scores of a cohort, in a folder of results or in anyone's table.
+
+    Attributes:
+        path: The table's file.
+        metadata: What the metrics.json beside it says. A bare table has the defaults.
+        arm: The arm to read, in place of the primary one.
+    """
+
+    path: Path
+    metadata: ResultsMetadata
+    arm: str | None = None
 
     @classmethod
     def open(cls, path: Path | str, arm: str | None = None) -> "CaseScoreTable":
+        """Locate the table of a folder or a file, and read its metadata."""
         table = Path(path) / CASES_CSV if Path(path).is_dir() else Path(path)
         if Path(path).is_dir() and not table.is_file():
             raise InputError(
                 f"{path}: has no {CASES_CSV}. Give the folder of a finished study or evaluation, or a table."
             )
-        has_metrics = (
-            table.name == CASES_CSV and artifact_kind(table.parent) and table.with_name(METRICS_JSON).is_file()
-        )
-        return cls(
-            table, ResultsMetadata.model_validate(read_json(table.with_name(METRICS_JSON)) if has_metrics else {}), arm
-        )
+        metrics_file = table.with_name(METRICS_JSON)
+        has_metrics = table.name == CASES_CSV and artifact_kind(table.parent) and metrics_file.is_file()
+        metrics = read_json(metrics_file) if has_metrics else {}
+        return cls(table, ResultsMetadata.model_validate(metrics), arm)
 
     @property
     def name(self) -> str:
+        """The name of the folder or file, with that of the arm."""
         name = self.path.resolve().parent.name if self.path.name == CASES_CSV else self.path.stem
         return f"{name} ({self.chosen_arm})" if self.chosen_arm else name
 
     @property
     def chosen_arm(self) -> str | None:
-        primary = self.described.primary
+        """The arm that was asked for, or else a study's primary arm, or else None."""
+        primary = self.metadata.primary
         return self.arm or (primary["arm"] if isinstance(primary, dict) else None)
 
     def read(self, classes: Classes) -> tuple[pd.DataFrame, list[str]]:
-        """A row for each case and repeat, with its id in canonical form; and what the reader must be warned of."""
-        sources = self._sources(classes)
-        rows = self._of_one_model(read_table(self.path, ["case", "label", *sources.values()], OPTIONAL))
+        """Return a table with a row for each case and repeat, and the warnings for the reader.
+
+        Its `case` is the id in canonical form, and its `id` is the id as it was written.
+        """
+        sources = self._source_columns(classes)
+        rows = self._select_model_rows(read_table(self.path, ["case", "label", *sources.values()], OPTIONAL_COLUMNS))
         rows = [row for row in rows if row.cells[SLIDES_SCORED] != NOT_SCORED]
-        raise_if_problems(_problems(rows, list(sources.values())), self.path)
+        raise_if_problems(_find_row_problems(rows, list(sources.values())), self.path)
         folds = preferred_spellings(row.cells["fold"] for row in rows)
         table = pd.DataFrame(
             {
@@ -147,63 +175,64 @@ class CaseScoreTable:
             }
             for row in rows
         )
-        return table.sort_values(["repeat", "case"], ignore_index=True), self._warnings(rows)
+        return table.sort_values(["repeat", "case"], ignore_index=True), self._list_warnings(rows)
 
-    def _sources(self, classes: Classes) -> dict[str, str]:
-        """For each of the classes' columns, the one in this table."""
-        known = self.described
-        if not known.apart:
-            if known.positive and not classes.is_positive(known.positive):
+    def _source_columns(self, classes: Classes) -> dict[str, str]:
+        """Map each of `classes.columns` to the column of this table that holds it."""
+        metadata = self.metadata
+        if not metadata.apart:
+            if metadata.positive and not classes.is_positive(metadata.positive):
                 raise InputError(
-                    f"{self.path}: gives the probability of {known.positive}, not of {classes.positive}. "
+                    f"{self.path}: gives the probability of {metadata.positive}, not of {classes.positive}. "
                     "Compare results of one question."
                 )
             return {PROBABILITY_COLUMN: PROBABILITY_COLUMN}
-        own = {canonical_name(name): name for name in (known.positive, *known.negative)}
-        if missing := [name for name in classes.columns if canonical_name(name) not in own]:
+        spellings = {canonical_name(name): name for name in (metadata.positive, *metadata.negative)}
+        if missing := [name for name in classes.columns if canonical_name(name) not in spellings]:
             raise InputError(f"{self.path}: has no class {missing[0]}. Name one that both have with --positive.")
         return {
-            column: f"{PROBABILITY_COLUMN}_{own[canonical_name(name)]}".lower()
+            column: f"{PROBABILITY_COLUMN}_{spellings[canonical_name(name)]}".lower()
             for name, column in classes.columns.items()
         }
 
-    def _of_one_model(self, rows: list[Row]) -> list[Row]:
-        arms, primary = sorted({row.cells["arm"] for row in rows}), self.described.primary
+    def _select_model_rows(self, rows: list[TableRecord]) -> list[TableRecord]:
+        """Return the rows of the chosen arm and the primary backbone."""
+        arms = sorted({row.cells["arm"] for row in rows})
+        primary = self.metadata.primary
         if self.chosen_arm:
             rows = [row for row in rows if row.cells["arm"] == self.chosen_arm]
         if (self.chosen_arm and not rows) or (not self.chosen_arm and len(arms) > 1):
-            held = (
-                f"holds the arms {', '.join(arms)}; choose with --arms" if any(arms) else "names no arms; drop --arms"
-            )
-            raise InputError(f"{self.path}: {held}.")
+            if any(arms):
+                raise InputError(f"{self.path}: holds the arms {', '.join(arms)}; choose with --arms.")
+            raise InputError(f"{self.path}: names no arms; drop --arms.")
         if isinstance(primary, dict) and len({row.cells["backbone"] for row in rows}) > 1:
             rows = [row for row in rows if row.cells["backbone"] == primary["backbone"]]
         return rows
 
-    def _warnings(self, rows: Sequence[Row]) -> list[str]:
-        warnings = [RESULT_CAVEATS[mark].sentence for mark in self.described.marks if mark in RESULT_CAVEATS]
+    def _list_warnings(self, rows: Sequence[TableRecord]) -> list[str]:
+        warnings = [RESULT_CAVEATS[key].sentence for key in self.metadata.marks if key in RESULT_CAVEATS]
         if any(row.cells["leaking"] == "yes" or row.cells["seen_in_training"] not in ("", "no") for row in rows):
             warnings.append("Some of these cases shaped its model, so its figures are no estimate of accuracy.")
-        if not self.described.positive and not any(row.cells["fold"] for row in rows):
+        if not self.metadata.positive and not any(row.cells["fold"] for row in rows):
             warnings.append(
                 "It has no `fold`, so its scores are taken to come from one model that learned from none of these "
                 "cases. If they were cross-validated, add that column, or the intervals are too narrow."
             )
-        synthetic = self.described.synthetic or {}
+        synthetic = self.metadata.synthetic or {}
         if self.chosen_arm in synthetic.get("arms", ()) and synthetic["standing"] not in ("passed", "likeness only"):
             warnings.append("Its synthetic patches did not pass an audit, so draw no conclusion about them.")
         return warnings
 
 
-def _classes_of(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame], question: Classes) -> Classes:
-    """Refuses tables whose cases, or the classes of those, differ."""
+def _resolve_classes(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame], requested: Classes) -> Classes:
+    """Return the classes with their negative labels, and refuse tables whose cases or classes differ."""
     labels = [dict(zip(table["case"], table["label"], strict=True)) for table in tables]
     ids = {case: spelled for table in tables for case, spelled in zip(table["case"], table["id"], strict=True)}
     problems: list[Message] = []
-    for side, own, other in zip(sides, labels, labels[::-1], strict=True):
-        if extra := [ids[case] for case in own if case not in other]:
+    for side, side_labels, other_labels in zip(sides, labels, labels[::-1], strict=True):
+        if extra := [ids[case] for case in side_labels if case not in other_labels]:
             problems.append(f"only {side.path} has {join_names(extra)}; both need the same cases")
-    class_of = canonical_name if question.is_multiclass else question.is_positive
+    class_of = canonical_name if requested.is_multiclass else requested.is_positive
     problems += [
         Problem(
             f"case {ids[case]}",
@@ -216,20 +245,21 @@ def _classes_of(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame],
         if case in labels[1] and class_of(label) != class_of(labels[1][case])
     ]
     present = sorted(set(preferred_spellings(labels[0].values()).values()))
-    others = tuple(label for label in present if not question.is_positive(label))
-    if not question.is_multiclass and len(others) == len(present):
+    others = tuple(label for label in present if not requested.is_positive(label))
+    if not requested.is_multiclass and len(others) == len(present):
         problems.append(
-            f"no case is labelled {question.positive} (the labels are {join_names(present)}); use --positive"
+            f"no case is labelled {requested.positive} (the labels are {join_names(present)}); use --positive"
         )
     elif len(present) == 1:
         problems.append(f"every case is labelled {present[0]}; an AUC needs two classes")
     if len(ids) > MAX_CASES:
         problems.append(f"it has over {MAX_CASES:,} cases; give one row for each patient, not for each patch")
     raise_if_problems(problems, "The comparison")
-    return question if question.is_multiclass else Classes(positive=question.positive, negative=others)
+    return requested if requested.is_multiclass else Classes(positive=requested.positive, negative=others)
 
 
-def _finding(metrics: MetricsDict) -> str:
+def _describe_finding(metrics: MetricsDict) -> str:
+    """Return the comparison's conclusion, in sentences."""
     first, second = (metrics[side]["name"] for side in SIDES)
     if not metrics["auc"]:
         return f"The data cannot tell {first} from {second}, as no fold holds two classes."
@@ -238,34 +268,35 @@ def _finding(metrics: MetricsDict) -> str:
         LOWER: f"The scores of {first} separate the classes worse than those of {second}",
         CANNOT_TELL: f"The data cannot tell {first} from {second}",
     }[metrics["reading"]]
-    figures = describe_difference({metrics[side]["name"]: metrics[side] for side in SIDES}, metrics)
-    return f"{opening}: {figures}.{describe_cases_needed(metrics)}"
+    difference = describe_difference({metrics[side]["name"]: metrics[side] for side in SIDES}, metrics)
+    return f"{opening}: {difference}.{describe_cases_needed(metrics)}"
 
 
 def _publish(
     folder: Path, metrics: MetricsDict, classes: Classes, tables: Sequence[pd.DataFrame], reporter: Reporter
 ) -> None:
+    """Write the comparison's tables, ROC curves and report."""
     cases = tables[0].drop_duplicates("case").set_index("case")[["id", "label"]].rename(columns={"id": "case"})
     for side, table in zip(SIDES, tables, strict=True):
-        cases = cases.join(table.groupby("case")[list(classes.columns.values())].mean().add_prefix(f"{side}_"))
-    with open_publisher(
-        folder, "comparison", (CASES_CSV, METRICS_JSON, REPORT_HTML, *PAPER_OUTPUTS), reporter
-    ) as publisher:
+        means = table.groupby("case")[list(classes.columns.values())].mean()
+        cases = cases.join(means.add_prefix(f"{side}_"))
+    outputs = (CASES_CSV, METRICS_JSON, REPORT_HTML, *PAPER_OUTPUTS)
+    with open_publisher(folder, "comparison", outputs, reporter) as publisher:
         write_tables(publisher.stage, {"cases": cases})
         write_metrics(publisher.stage, metrics)
-        write_results_csv(publisher.stage, _results(metrics), {})
+        write_results_csv(publisher.stage, _result_rows(metrics), {})
         curves = {metrics[side]["name"]: {"case": metrics[side]} for side in SIDES if "roc" in metrics[side]}
-        roc = curves and write_plot(
-            publisher.stage, "roc", plot_roc_curves(curves, ["case"]), notes=metrics["warnings"]
-        )
+        roc = None
+        if curves:
+            roc = write_plot(publisher.stage, "roc", plot_roc_curves(curves, ["case"]), notes=metrics["warnings"])
         render_page(
             "comparison.html", publisher.stage / REPORT_HTML, metrics=metrics, classes=classes, cases=cases, roc=roc
         )
         publisher.publish()
 
 
-def _results(metrics: MetricsDict) -> Iterator[ResultRow]:
-    """The warnings hold each side's marks."""
+def _result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
+    """Yield the rows of results.csv. Their caveat is the warnings, which hold each side's own caveats."""
     first, second = (metrics[side] for side in SIDES)
     result = ResultRow(level="case", caveat=" ".join(metrics["warnings"]))
     for side in (first, second):
@@ -273,16 +304,17 @@ def _results(metrics: MetricsDict) -> Iterator[ResultRow]:
     yield from difference_rows(result._replace(name=first["name"], minus=second["name"]), metrics, first["count"])
 
 
-def classes_to_compare(sides: Sequence[CaseScoreTable], positive: str | None) -> Classes:
-    """Every class where both sides have several and none is asked for, and otherwise one against the rest."""
-    first, second = (side.described for side in sides)
+def _requested_classes(sides: Sequence[CaseScoreTable], positive: str | None) -> Classes:
+    """Return all classes if both sides have several and none is asked for, or else one against the rest."""
+    first, second = (side.metadata for side in sides)
     if first.apart and second.apart and not positive:
         return Classes(positive=first.positive, negative=first.negative, apart=True)
-    of_two = (known.positive for known in (first, second) if known.positive and not known.apart)
-    return Classes(positive=positive or next(of_two, DEFAULT_POSITIVE), negative=())
+    binary_positives = (metadata.positive for metadata in (first, second) if metadata.positive and not metadata.apart)
+    return Classes(positive=positive or next(binary_positives, DEFAULT_POSITIVE), negative=())
 
 
-def _problems(rows: Sequence[Row], columns: Sequence[str]) -> list[Message]:
+def _find_row_problems(rows: Sequence[TableRecord], columns: Sequence[str]) -> list[Message]:
+    """Return the problems of single rows, or if there are none, those of cases that are repeated."""
     if not rows:
         return ["it has no rows"]
     problems: list[Message] = []
@@ -314,25 +346,24 @@ def _problems(rows: Sequence[Row], columns: Sequence[str]) -> list[Message]:
                 problems.append(Problem(None, "a probability must lie between 0 and 1", row=row.line))
         except ValueError as error:
             problems.append(as_problem(error))
-    return problems or _repeat_problems(rows)
+    return problems or _find_repeat_problems(rows)
 
 
-def _repeat_problems(rows: Sequence[Row]) -> list[Message]:
+def _find_repeat_problems(rows: Sequence[TableRecord]) -> list[Message]:
+    """Return a problem for each case that lacks exactly one row in each repeat, or one label and fold."""
     spelled = {canonical_name(row.cells["case"]): row.cells["case"] for row in rows}
     counts = Counter((canonical_name(row.cells["case"]), row.cells["repeat"]) for row in rows)
     repeats = {repeat for _, repeat in counts}
-    facts = Counter(
-        case
-        for case, *_ in {tuple(canonical_name(row.cells[name]) for name in ("case", "label", "fold")) for row in rows}
-    )
+    variants = {tuple(canonical_name(row.cells[name]) for name in ("case", "label", "fold")) for row in rows}
+    variant_counts = Counter(case for case, _, _ in variants)
+    needed = "row in each repeat, with one label and fold" if len(repeats) > 1 else "row"
     return [
         Problem(
             f"case {spelled[case]}",
-            f"case {spelled[case]} needs one "
-            f"row{' in each repeat, with one label and fold' if len(repeats) > 1 else ''}",
+            f"case {spelled[case]} needs one {needed}",
             kind="repeated case",
             inline=True,
         )
         for case in spelled
-        if facts[case] > 1 or any(counts[case, repeat] != 1 for repeat in repeats)
+        if variant_counts[case] > 1 or any(counts[case, repeat] != 1 for repeat in repeats)
     ]

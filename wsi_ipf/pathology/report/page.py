@@ -22,15 +22,17 @@ from wsi_ipf.pathology.store.cases import CaseCoverage
 from wsi_ipf.pathology.store.quality import quality_page_link
 from wsi_ipf.workflow.artifacts import package_versions
 
-STRIP_PATCHES, STRIP_PX = 8, 128
-EXAMPLES = 4
+STRIP_PATCHES = 8
+STRIP_PX = 128  # the side at which a patch is shown
+EXAMPLES_PER_ROW = 4
 
 OVERLAY_PX = 1100
-BUDGET_BYTES = 6_000_000  # about 40 slides
+# Past this budget of about 40 slides, a report links to overlays, so that it can still be opened and mailed.
+BUDGET_BYTES = 6_000_000
 
 
 class ReportData(NamedTuple):
-    """What a report shows beside its figures."""
+    """The tables, patches and overlays that a report shows beside its metrics."""
 
     view: View
     cases: pd.DataFrame  # with a column `name` for the run
@@ -43,30 +45,29 @@ class ReportData(NamedTuple):
 def write_results_report(
     template: str, folder: Path, metrics: Mapping[str, Any], scored: ReportData, **values: object
 ) -> None:
-    view, cases, slides, patches, overlays, coverage = scored
+    """Write report.html, with its ROC and calibration plots.
+
+    Args:
+        template: The name of the Jinja template.
+        folder: The publisher's stage.
+        metrics: What metrics.json holds.
+        scored: The tables, patches and overlays to show.
+        **values: Further values for the template.
+    """
+    view, cases, _, patches, _, coverage = scored
     classes = Classes(positive=metrics["positive"], negative=metrics["negative"], apart=metrics["apart"])
     runs = {run["name"]: run for run in metrics["results"]}
     primary = list(patches)[-1]
-    # With several backbones, the curves and the cases' scores are those of the primary one.
-    rows_of_arm = Counter(run.get("arm") for run in runs.values())
-    shown = {
-        name: run
-        for name, run in runs.items()
-        if run["backbone"] == runs[primary]["backbone"] or rows_of_arm[run.get("arm")] == 1
-    }
-    listed = _listed_cases(cases[cases["name"].isin(shown)], primary, classes)
-    pictures = overlays_by_case(view, overlays, sorted(listed, key=lambda case: listed[case]["of_true_class"]))
-    for case, own in whole_slide_rows(slides, view).groupby("case"):
-        listed[case]["slides"] = dict(zip(own["slide"], _shown_scores(own, classes), strict=True))
-    in_order = sorted(listed.values(), key=lambda row: row["place"])
-    curves = (
-        _curves_by_class(runs[primary])
-        if classes.is_multiclass
-        else {n: r for n, r in shown.items() if "roc" in r["case"]}
-    )
+    shown = _select_shown_runs(runs, primary)
+    case_rows = _list_case_rows(scored, list(shown), primary, classes)
+    if classes.is_multiclass:
+        curves = _curves_by_class(runs[primary])
+    else:
+        curves = {name: run for name, run in shown.items() if "roc" in run["case"]}
     outcome = "called rightly" if classes.is_multiclass else classes.positive
-    by_label = {label: view.where(lambda e, label=label: e.label == label) for label in sorted(set(cases["label"]))}  # type: ignore[misc]
-    calibration, caveat_keys = plot_calibration(runs[primary]["case"]["calibration"], outcome), metrics["marks"]
+    calibration = plot_calibration(runs[primary]["case"]["calibration"], outcome)
+    by_label = {label: _select_label(view, label) for label in sorted(set(cases["label"]))}
+    caveat_keys = metrics["marks"]
     render_page(
         template,
         folder / REPORT_HTML,
@@ -76,10 +77,12 @@ def write_results_report(
         shown=shown,
         primary=primary,
         labels=by_label,
-        cases=[row | {"number": n, "overlays": pictures[row["case"]]} for n, row in enumerate(in_order, 1)],
+        cases=case_rows,
         roc=write_plot(folder, "roc", plot_roc_curves(curves), caveat_keys) if curves else None,
         calibration=write_plot(folder, "calibration", calibration, caveat_keys),
-        examples={name: _examples(table, view, classes) for name, table in patches.items() if not view.feature_space},
+        examples={
+            name: _pick_examples(table, view, classes) for name, table in patches.items() if not view.feature_space
+        },
         coverage=coverage,
         quality=quality_page_link(coverage.store, folder.parent),
         versions=package_versions(),
@@ -87,75 +90,119 @@ def write_results_report(
     )
 
 
+def _select_shown_runs(runs: Mapping[str, Any], primary: str) -> dict[str, Any]:
+    """Return the runs whose curves and scores are shown. An arm with several backbones shows the primary one."""
+    runs_per_arm = Counter(run.get("arm") for run in runs.values())
+    return {
+        name: run
+        for name, run in runs.items()
+        if run["backbone"] == runs[primary]["backbone"] or runs_per_arm[run.get("arm")] == 1
+    }
+
+
+def _select_label(view: View, label: str) -> View:
+    return view.where(lambda entry: entry.label == label)
+
+
+def _list_case_rows(scored: ReportData, shown: Sequence[str], primary: str, classes: Classes) -> list[dict[str, Any]]:
+    """Return the rows of the report's table of cases, in order, each with its slides' scores and overlays."""
+    rows = _summarise_cases(scored.cases[scored.cases["name"].isin(shown)], primary, classes)
+    worst_first = sorted(rows, key=lambda case: rows[case]["of_true_class"])
+    overlays = overlays_by_case(scored.view, scored.overlays, worst_first)
+    for case, slides in whole_slide_rows(scored.slides, scored.view).groupby("case"):
+        rows[case]["slides"] = dict(zip(slides["slide"], _displayed_scores(slides, classes), strict=True))
+    in_order = sorted(rows.values(), key=lambda row: row["place"])
+    return [row | {"number": number, "overlays": overlays[row["case"]]} for number, row in enumerate(in_order, 1)]
+
+
 class DisplayedScore(NamedTuple):
+    """A case's or a slide's score, as a cell of the report shows it."""
+
     call: str
     probability: float  # of the positive class, or among several of the call
     wrong: bool
 
 
-def _shown_scores(table: pd.DataFrame, classes: Classes) -> list[DisplayedScore]:
+def _displayed_scores(table: pd.DataFrame, classes: Classes) -> list[DisplayedScore]:
     probabilities = table[list(classes.columns.values())].max(axis=1)
     rows = zip(called_class_names(table, classes), probabilities, table["label"], strict=True)
     return [DisplayedScore(call, probability, call != classes.class_name(label)) for call, probability, label in rows]
 
 
-def _listed_cases(cases: pd.DataFrame, primary: str, classes: Classes) -> dict[str, dict[str, Any]]:
-    """Each case with every run's score, as the mean over its repeats."""
+def _summarise_cases(cases: pd.DataFrame, primary: str, classes: Classes) -> dict[str, dict[str, Any]]:
+    """Return a row for each case with every run's score, as the mean over its repeats.
+
+    A row's `place` sorts the cases by class, and then from the highest score down.
+    """
     means = cases.groupby(["case", "label", "name"], sort=False)[list(classes.columns.values())].mean().reset_index()
     listed = {
         row["case"]: row | {"scores": {}, "slides": {}} for row in cases.drop_duplicates("case").to_dict("records")
     }
     probabilities = probabilities_by_class(means, classes).to_dict("records")
-    for case, name, score, of_class in zip(
-        means["case"], means["name"], _shown_scores(means, classes), probabilities, strict=True
+    for case, name, score, case_probabilities in zip(
+        means["case"], means["name"], _displayed_scores(means, classes), probabilities, strict=True
     ):
         listed[case]["scores"][name] = score
         if name == primary:
             true_class = classes.class_name(listed[case]["label"])
             place = (
                 list(classes.roles).index(true_class),
-                -of_class[true_class if classes.is_multiclass else classes.positive],
+                -case_probabilities[true_class if classes.is_multiclass else classes.positive],
             )
-            listed[case] |= {"probabilities": of_class, "of_true_class": of_class[true_class], "place": place}
+            listed[case] |= {
+                "probabilities": case_probabilities,
+                "of_true_class": case_probabilities[true_class],
+                "place": place,
+            }
             listed[case]["wrong"] = score.wrong
     return listed
 
 
 def _curves_by_class(run: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the case and patch metrics of each class that has an ROC curve."""
     return {
-        name: {"case": measures, "patch": run["patch"]["classes"][name]}
-        for name, measures in run["case"]["classes"].items()
-        if "roc" in measures
+        name: {"case": metrics, "patch": run["patch"]["classes"][name]}
+        for name, metrics in run["case"]["classes"].items()
+        if "roc" in metrics
     }
 
 
-def _examples(patches: pd.DataFrame, view: View, classes: Classes) -> dict[str, list[dict[str, Any]]]:
-    """For each class, the patches that the model got most right and most wrong: one of a case."""
-    parts, probabilities, found = view.by_case(), probabilities_by_class(patches, classes), {}
+def _pick_examples(patches: pd.DataFrame, view: View, classes: Classes) -> dict[str, list[dict[str, Any]]]:
+    """Return the patches of each class that the model got most right and most wrong, at most one a case."""
+    parts = view.by_case()
+    probabilities = probabilities_by_class(patches, classes)
     numbered = patches.assign(number=patches.groupby("case").cumcount())
     true_class = patches["label"].map({label: classes.class_name(label) for label in set(patches["label"])})
 
     def picture(row: Mapping[str, Any]) -> str:
-        return image_data_url(Image.fromarray(parts[row["case"]].take([row["number"]]).load(STRIP_PX)[0]), "jpeg")
+        pixels = parts[row["case"]].take([row["number"]]).load(STRIP_PX)[0]
+        return image_data_url(Image.fromarray(pixels), "jpeg")
 
+    examples = {}
     for name in classes.roles:
         shown = probabilities[name if classes.is_multiclass else classes.positive]
-        own = numbered.assign(probability=shown, convincing=probabilities[name])[true_class == name]
-        for which in ("most", "least") if len(own) else ():
-            ordered = own.sort_values("convincing", ascending=which == "least", kind="stable").drop_duplicates("case")
-            rows = ordered.head(EXAMPLES).to_dict("records")
-            found[f"{name}: {which} convincing"] = [row | {"picture": picture(row)} for row in rows]
-    return found
+        candidates = numbered.assign(probability=shown, convincing=probabilities[name])[true_class == name]
+        if candidates.empty:
+            continue
+        for which in ("most", "least"):
+            ordered = candidates.sort_values("convincing", ascending=which == "least", kind="stable").drop_duplicates(
+                "case"
+            )
+            rows = ordered.head(EXAMPLES_PER_ROW).to_dict("records")
+            examples[f"{name}: {which} convincing"] = [row | {"picture": picture(row)} for row in rows]
+    return examples
 
 
-def embed_patch_strip(view: View, seen_at: int) -> str:
-    """A row of patches from across a view, at the resolution that the networks work at."""
-    patches = view.load_evenly_spaced(STRIP_PATCHES, seen_at)
+def embed_patch_strip(view: View, input_px: int) -> str:
+    """Return a data URL of a row of patches from across a view, as a network sees them at `input_px`."""
+    patches = view.load_evenly_spaced(STRIP_PATCHES, input_px)
     strip = Image.fromarray(np.hstack(list(patches)))
     return image_data_url(strip.resize((len(patches) * STRIP_PX, STRIP_PX), Image.Resampling.BICUBIC), "jpeg")
 
 
 class ReportOverlay(NamedTuple):
+    """A slide's overlay in a report: a link to its file, and the picture itself if the budget allows."""
+
     link: str
     picture: str | None  # a data URL
 
@@ -163,26 +210,42 @@ class ReportOverlay(NamedTuple):
 def overlays_by_case(
     view: View, figures: Sequence[Path], worst_first: Iterable[str], budget: int | None = None
 ) -> dict[str, dict[str, ReportOverlay]]:
-    """By case and slide. Every case's first slide comes before any second one."""
-    by_name, parts = {path.name: path for path in figures}, view.by_case()
-    of_slide = {e.name: path for e in view.entries if (path := by_name.get(fit_file_name(e.name, ".png")))}
-    slides = {case: [entry.name for entry in parts[case].entries if entry.name in of_slide] for case in worst_first}
-    in_turn = ((name, of_slide[name]) for turn in zip_longest(*slides.values()) for name in turn if name)
-    shown = _within_budget(in_turn, budget or BUDGET_BYTES)
-    return {case: {name: shown[name] for name in names} for case, names in slides.items()}
+    """Return each slide's overlay, by case and slide. Every case's first slide is embedded before any second one.
+
+    Args:
+        view: The scored images.
+        figures: The files that were written for the slides.
+        worst_first: The cases, starting with those that the reader most needs to see.
+        budget: The bytes to spend on embedded pictures. None means `BUDGET_BYTES`.
+    """
+    paths = {path.name: path for path in figures}
+    slide_figures = {}
+    for entry in view.entries:
+        if path := paths.get(fit_file_name(entry.name, ".png")):
+            slide_figures[entry.name] = path
+    parts = view.by_case()
+    slides = {
+        case: [entry.name for entry in parts[case].entries if entry.name in slide_figures] for case in worst_first
+    }
+    interleaved = []
+    for names in zip_longest(*slides.values()):
+        interleaved += [(name, slide_figures[name]) for name in names if name]
+    overlays = _embed_within_budget(interleaved, budget or BUDGET_BYTES)
+    return {case: {name: overlays[name] for name in names} for case, names in slides.items()}
 
 
-def _within_budget(figures: Iterable[tuple[str, Path]], budget: int) -> dict[str, ReportOverlay]:
-    """By the slide's name. Give first those that the reader most needs to see."""
-    overlays, spent = {}, 0
+def _embed_within_budget(figures: Iterable[tuple[str, Path]], budget: int) -> dict[str, ReportOverlay]:
+    """Return each (slide, figure) pair's overlay by slide, embedding them until the budget is spent."""
+    overlays = {}
+    spent = 0
     for slide, figure in figures:
-        picture = _shrunk(figure) if spent < budget else None
+        picture = _embed_thumbnail(figure) if spent < budget else None
         spent += len(picture or "")
         overlays[slide] = ReportOverlay(quote(f"{OVERLAYS_DIR}/{figure.name}"), picture)
     return overlays
 
 
-def _shrunk(path: Path) -> str:
+def _embed_thumbnail(path: Path) -> str:
     with Image.open(path) as image:
         image.thumbnail((OVERLAY_PX, OVERLAY_PX))
         return image_data_url(image, "jpeg")

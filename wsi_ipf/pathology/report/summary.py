@@ -9,25 +9,39 @@ from wsi_ipf.pathology.report.metrics import MetricsDict
 
 
 def summarise_evaluation(metrics: MetricsDict, far: Sequence[str], disagreeing: Sequence[str]) -> dict[str, list[str]]:
+    """Return an evaluation's `finding` and `warnings`, as lists of sentences.
+
+    Args:
+        metrics: The evaluation's metrics.
+        far: The cases that lie far from the training patches.
+        disagreeing: The cases whose slides get different calls.
+    """
     case = metrics["results"][0]["case"]
+    finding = [f"The model {describe_performance(case, metrics['marks'])}.", _compare_with_chance(case)]
+    warnings = _out_of_distribution_warnings(far) + disagreement_warnings(disagreeing) + site_warnings(metrics)
+    return {"finding": finding, "warnings": warnings}
+
+
+def _compare_with_chance(case: MetricsDict) -> str:
     if case["auc"] is None:
-        chance = "With one class only, this cohort cannot tell whether it separates the classes."
-    else:
-        low, high = case["intervals"]["auc"]
-        spanning = "The AUC's interval spans 0.5, so these cases cannot tell the model from chance."
-        chance = spanning if low <= 0.5 <= high else f"The model does {'better' if low > 0.5 else 'worse'} than chance."
-    unfamiliar = [_unfamiliar(far)] if far else []
-    warnings = unfamiliar + disagreement_warnings(disagreeing) + site_warnings(metrics)
-    return {"finding": [f"The model {describe_performance(case, metrics['marks'])}.", chance], "warnings": warnings}
+        return "With one class only, this cohort cannot tell whether it separates the classes."
+    low, high = case["intervals"]["auc"]
+    if low <= 0.5 <= high:
+        return "The AUC's interval spans 0.5, so these cases cannot tell the model from chance."
+    return f"The model does {'better' if low > 0.5 else 'worse'} than chance."
 
 
-def _unfamiliar(far: Sequence[str]) -> str:
-    named = ", ".join(far[:MAX_NAMED]) + (" and others" if len(far) > MAX_NAMED else "")
-    return f"Far from the training patches, and so not to be trusted: {pluralise(len(far), 'case')} ({named})."
+def _out_of_distribution_warnings(cases: Sequence[str]) -> list[str]:
+    if not cases:
+        return []
+    named = ", ".join(cases[:MAX_NAMED])
+    if len(cases) > MAX_NAMED:
+        named += " and others"
+    return [f"Far from the training patches, and so not to be trusted: {pluralise(len(cases), 'case')} ({named})."]
 
 
 def disagreement_warnings(cases: Sequence[str]) -> list[str]:
-    """A study's warnings go on its model's card, so this names no case."""
+    """Return a warning if any case's slides disagree. It names no case, as it goes on the model's card."""
     if not cases:
         return []
     return [f"In {pluralise(len(cases), 'case')}, the slides disagree. A case is called by all its patches together."]
@@ -38,7 +52,8 @@ def describe_performance(case: MetricsDict, caveat_keys: Sequence[str] = ()) -> 
     noun = "unseen case" if set(caveat_keys).isdisjoint(UNCHECKED_LEAK_CAVEATS) else "case"
     right = round(case["accuracy"] * case["count"], 1)
     called = f"called {right:g} of {pluralise(case['count'], noun)} correctly"
-    called += " on average" if "deviation_over_repeats" in case else ""
+    if "deviation_over_repeats" in case:
+        called += " on average"
     if case["auc"] is None:
         return called
     low, high = case["intervals"]["auc"]
@@ -46,29 +61,33 @@ def describe_performance(case: MetricsDict, caveat_keys: Sequence[str] = ()) -> 
 
 
 def auc_name(case: MetricsDict) -> str:
+    """Return what the AUC in these case metrics is called in a sentence."""
     return "mean one-against-rest case AUC" if "classes" in case else "case AUC"
 
 
 def describe_difference(cases: Mapping[str, MetricsDict], comparison: MetricsDict) -> str:
-    """What follows a comparison's reading. `cases` holds the two sides' measures, by name."""
-    (first, of_first), (second, of_second) = cases.items()
+    """Return both AUCs and their difference, to end a sentence. `cases` has each side's metrics by name."""
+    (first, first_case), (second, second_case) = cases.items()
     value, low, high = (comparison["auc"][key] for key in ("value", "low", "high"))
     digits = 2 if min(abs(low), abs(high)) >= 0.005 else 4  # an end must not round to zero
     return (
-        f"the {auc_name(of_first)} is {of_first['auc']:.2f} for {first} and {of_second['auc']:.2f} for {second}, "
+        f"the {auc_name(first_case)} is {first_case['auc']:.2f} for {first} and {second_case['auc']:.2f} for {second}, "
         f"a difference of {value:+.{digits}f} (95% interval {low:+.{digits}f} to {high:+.{digits}f})"
     )
 
 
 def describe_cases_needed(comparison: MetricsDict) -> str:
-    """A sentence to append, with its leading space, if the comparison could not tell."""
-    if not (needed := comparison["needed"]):
+    """Return a sentence, with a leading space, on the cases that an undecided comparison needs, or ""."""
+    needed = comparison["needed"]
+    if not needed:
         return ""
     return f" About {needed['cases']:,} cases would show a gain of {needed['gain']:.2f} four times in five."
 
 
 def site_warnings(metrics: MetricsDict) -> list[str]:
-    if not (site := metrics["site"]) or not site["predicts_label"]:
+    """Return a warning if the site predicts the label."""
+    site = metrics["site"]
+    if not site or not site["predicts_label"]:
         return []
     remedy = " Run again with --site-folds." if metrics.get("folds") == "stratified" else ""
     return [f"Site predicts the label (p = {site['p']:.2g}), so recognising the site is enough to score well.{remedy}"]

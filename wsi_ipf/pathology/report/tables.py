@@ -1,4 +1,8 @@
-"""The tables of a result: scores by patch, slide and case, and the rows of results.csv."""
+"""The tables of a result: scores by patch, slide and case, and the rows of results.csv.
+
+`classes.columns` names a table's columns of probabilities. Keywords in `**run`, such as `arm` and `fold`, become
+columns with one value.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -22,23 +26,25 @@ PLACE_COLUMNS = ["slide", "x", "y", "size"]
 ROUNDING_ERROR = 1e-9  # of a probability
 
 METRIC_NAMES = ("auc", "auc_pooled", "accuracy", "sensitivity", "specificity", "brier")
-LEAKING = "Leaking: its generators saw the held-out cases, so this is no estimate of accuracy"
-OF_STANDING = {
+LEAK_CAVEAT = "Leaking: its generators saw the held-out cases, so this is no estimate of accuracy"
+AUDIT_CAVEATS = {
     "failed": "Its synthetic patches failed the audit",
     "not audited": "Its synthetic patches were not audited",
 }
 
 
 def patch_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
+    """Return a row for each patch of a view, with its probabilities and its place."""
     table = pd.DataFrame(view.rows(), columns=PatchRow._fields, dtype=object)[["case", "label", *PLACE_COLUMNS]]
-    columns = _in_columns(scores.patches, classes)
+    columns = _probability_columns(scores.patches, classes)
     return table.assign(**columns, **run)[["case", "label", *columns, *run, *PLACE_COLUMNS]]
 
 
 def case_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
+    """Return a row for each case of a view, with its probabilities and its number of patches."""
     parts = view.by_case()
     table = pd.DataFrame({"case": list(parts), "label": [part.entries[0].label for part in parts.values()]})
-    table = table.assign(**_in_columns(np.array([scores.cases[case] for case in parts]), classes))
+    table = table.assign(**_probability_columns(np.array([scores.cases[case] for case in parts]), classes))
     if classes.is_multiclass:
         table["call"] = called_class_names(table, classes)
     return table.assign(**run, patches=[len(part) for part in parts.values()])
@@ -48,18 +54,19 @@ def slide_table(view: View, scores: "Scores", classes: Classes, **run: object) -
     """Return a row for each image, with the score that its case would get if it had no other."""
     names = [(entry.case, entry.name) for entry in view.entries]
     table = pd.DataFrame(names, columns=["case", "slide"])
-    table = table.assign(**_in_columns(np.array([scores.slides[name] for name in names]), classes))
-    counts, labels = [entry.count for entry in view.entries], [entry.label for entry in view.entries]
+    table = table.assign(**_probability_columns(np.array([scores.slides[name] for name in names]), classes))
+    counts = [entry.count for entry in view.entries]
+    labels = [entry.label for entry in view.entries]
     return table.assign(patches=counts, call=called_class_names(table, classes), label=labels, **run)
 
 
 def whole_slide_rows(slides: pd.DataFrame, view: View) -> pd.DataFrame:
-    """Without the rows of ready-made patches, each of which is an image of its own."""
+    """Return a table of slides without the ready-made patches, each of which is an image of its own."""
     return slides[slides["slide"].isin({entry.name for entry in view.entries if entry.kind == "slide"})]
 
 
 def flag_slide_disagreement(cases: pd.DataFrame, slides: pd.DataFrame) -> pd.DataFrame:
-    """Where some case has several `whole_slides`, a column says whether the calls of each case's slides differ."""
+    """Add a column that says whether a case's slides get different calls, if any case has several."""
     keys = [name for name in ("case", "repeat") if name in cases]
     if not slides.duplicated(keys).any():
         return cases
@@ -68,85 +75,94 @@ def flag_slide_disagreement(cases: pd.DataFrame, slides: pd.DataFrame) -> pd.Dat
 
 
 def cases_with_disagreement(cases: pd.DataFrame) -> list[str]:
+    """Return the cases that `flag_slide_disagreement` flagged."""
     return list(cases["case"][cases[SLIDES_DISAGREE] == "yes"]) if SLIDES_DISAGREE in cases else []
 
 
 def probabilities_by_class(table: pd.DataFrame, classes: Classes) -> pd.DataFrame:
-    """A column of probabilities under each class's name, the negative one's too."""
-    found = pd.DataFrame({name: table[column] for name, column in classes.columns.items()})
+    """Return a column of probabilities under each class's name, the negative class's too."""
+    probabilities = pd.DataFrame({name: table[column] for name, column in classes.columns.items()})
     if not classes.is_multiclass:
-        found[classes.negative_name] = 1 - found[classes.positive]
-    return found
+        probabilities[classes.negative_name] = 1 - probabilities[classes.positive]
+    return probabilities
 
 
 def called_class_names(table: pd.DataFrame, classes: Classes) -> list[str]:
-    numbers = predicted_classes(table[list(classes.columns.values())].to_numpy(float))
-    return [classes.names[number] for number in numbers]
+    """Return the name of the class that each row's probabilities call."""
+    indices = predicted_classes(table[list(classes.columns.values())].to_numpy(float))
+    return [classes.names[index] for index in indices]
 
 
-def _in_columns(probabilities: Floats, classes: Classes) -> dict[str, Floats]:
+def _probability_columns(probabilities: Floats, classes: Classes) -> dict[str, Floats]:
+    """Return a table's columns, by name, from probabilities in the order of `classes.names`."""
     # A model that knows nothing of a case gives 0.5, and no rounding error may decide its call or its rank.
     probabilities = np.where(np.abs(probabilities - THRESHOLD) < ROUNDING_ERROR, THRESHOLD, probabilities)
     return {column: probabilities[:, classes.names.index(name)] for name, column in classes.columns.items()}
 
 
 def study_result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
+    """Yield a study's rows of results.csv: its runs, comparisons, permutation test and site test."""
     runs = {run["name"]: run for run in metrics["results"]}
     synthetic_arms = metrics["synthetic"]["arms"] if metrics["synthetic"] else ()
 
     def caveat(*names: str) -> str:
         leaking = any(runs[name]["leaking"] for name in names)
         synthetic = any(runs[name]["arm"] in synthetic_arms for name in names)
-        of_audit = OF_STANDING.get(metrics["synthetic"]["standing"]) if synthetic else None
-        return "; ".join(filter(None, [LEAKING if leaking else None, of_audit]))
+        audit_caveat = AUDIT_CAVEATS.get(metrics["synthetic"]["standing"]) if synthetic else None
+        return "; ".join(filter(None, [LEAK_CAVEAT if leaking else None, audit_caveat]))
 
     for name, run in runs.items():
         primary = yes_or_no(metrics["primary"].items() <= run.items())
-        yield from _of_run(ResultRow(name, run["backbone"], run["arm"], primary=primary, caveat=caveat(name)), run)
+        yield from _run_rows(ResultRow(name, run["backbone"], run["arm"], primary=primary, caveat=caveat(name)), run)
     for row in metrics["comparisons"]:
-        first, second = row["first"], row["second"]["name"]
+        first = row["first"]
+        second = row["second"]["name"]
         pair = ResultRow(first["name"], first["backbone"], first["arm"], second, primary=yes_or_no(row["primary"]))
         yield from difference_rows(pair._replace(caveat=caveat(pair.name, second)), row, runs[second]["case"]["count"])
-    if tested := metrics["permutation_test"]:
+    if permutation := metrics["permutation_test"]:
         test = ResultRow("permutation test", level="case", caveat="Of a regression on fixed features, not of any arm")
-        yield test.with_value("permutation_auc", tested["auc"])
-        yield test.with_value("permutation_p", tested["p"])
-    yield from _of_site(metrics)
+        yield test.with_value("permutation_auc", permutation["auc"])
+        yield test.with_value("permutation_p", permutation["p"])
+    yield from _site_rows(metrics)
 
 
 def evaluation_result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
+    """Yield an evaluation's rows of results.csv: its model's metrics and the site test."""
     for run in metrics["results"]:
-        yield from _of_run(ResultRow(run["name"], run["backbone"], primary="yes"), run)
-    yield from _of_site(metrics)
+        yield from _run_rows(ResultRow(run["name"], run["backbone"], primary="yes"), run)
+    yield from _site_rows(metrics)
 
 
-def metric_rows(result: ResultRow, measures: MetricsDict) -> Iterator[ResultRow]:
-    """Of all classes, and then of each against the rest. A figure that cannot be measured is left empty."""
-    result = result._replace(n=measures["count"])
-    for name in dict.fromkeys([*METRIC_NAMES, *measures["intervals"]]):
-        low, high = measures["intervals"].get(name, (None, None))
-        yield result.with_value(name, measures[name])._replace(low=low, high=high)
-    for label, found in (measures.get("by_label") or {}).items():
-        (low, high), share = found["interval"], found["called_positive"] / found["cases"]
-        yield result.with_value("share_called_positive", share)._replace(
-            group=label, low=low, high=high, n=found["cases"]
-        )
-    for name, own in measures.get("classes", {}).items():
-        yield from metric_rows(result._replace(group=name), own)
+def metric_rows(result: ResultRow, metrics: MetricsDict) -> Iterator[ResultRow]:
+    """Yield a copy of `result` for each metric: of all classes, and then of each against the rest.
+
+    A metric that cannot be measured is left empty.
+    """
+    result = result._replace(n=metrics["count"])
+    for name in dict.fromkeys([*METRIC_NAMES, *metrics["intervals"]]):
+        low, high = metrics["intervals"].get(name, (None, None))
+        yield result.with_value(name, metrics[name])._replace(low=low, high=high)
+    for label, calls in (metrics.get("by_label") or {}).items():
+        low, high = calls["interval"]
+        row = result.with_value("share_called_positive", calls["called_positive"] / calls["cases"])
+        yield row._replace(group=label, low=low, high=high, n=calls["cases"])
+    for name, class_metrics in metrics.get("classes", {}).items():
+        yield from metric_rows(result._replace(group=name), class_metrics)
 
 
-def difference_rows(pair: ResultRow, found: MetricsDict, cases: int) -> Iterator[ResultRow]:
+def difference_rows(pair: ResultRow, difference: MetricsDict, cases: int) -> Iterator[ResultRow]:
+    """Yield copies of `pair` with a comparison's differences in AUC and accuracy, over so many cases."""
     pair = pair._replace(level="case", n=cases)
-    yield pair.with_value("auc_difference", found["auc"])._replace(reading=found["reading"])
-    yield pair.with_value("accuracy_difference", found["accuracy"])
+    yield pair.with_value("auc_difference", difference["auc"])._replace(reading=difference["reading"])
+    yield pair.with_value("accuracy_difference", difference["accuracy"])
 
 
-def _of_run(result: ResultRow, run: MetricsDict) -> Iterator[ResultRow]:
+def _run_rows(result: ResultRow, run: MetricsDict) -> Iterator[ResultRow]:
     for level in ("case", "patch"):
         if run[level]:
             yield from metric_rows(result._replace(level=level), run[level])
 
 
-def _of_site(metrics: MetricsDict) -> Iterator[ResultRow]:
+def _site_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
     if metrics["site"]:
         yield ResultRow("site against label", level="case").with_value("site_p", metrics["site"]["p"])

@@ -1,4 +1,4 @@
-"""export: a copy of a store, a model or a generator that is meant for other people."""
+"""The `export` command: copy a store, a model or a generator for other people."""
 
 from pathlib import Path
 
@@ -11,20 +11,29 @@ from wsi_ipf.workflow.artifacts import Artifact
 
 
 def export(store: Path | str, output: Path | str, *, format: str | None = None, reporter: Reporter = SILENT) -> Path:
-    """Export a store's patches, and return the table that lists them; or a model or generator, and return its folder.
+    """Export a store's patches, a model or a generator. Only an export of real patches names cases.
 
-    `format` is png (the default), imagefolder or webdataset. Only an export of real patches names cases.
+    Args:
+        store: The folder of a store, a model or a generator.
+        output: The folder to write.
+        format: For a store, "png" (the default), "imagefolder" or "webdataset".
+        reporter: Receives progress and messages for the user.
+
+    Returns:
+        For a store, the table that lists the patches. For a model or a generator, `output`.
+
+    Raises:
+        InputError: If the source is of another kind or is damaged, or if its copy could give a patient away.
     """
-    source, output = Artifact.open(store), Path(output)
+    source = Artifact.open(store)
+    output = Path(output)
     if source.kind == "store":
         if (format or "png") not in LAYOUTS:
             raise InputError(f"--format is {format}. Choose from {', '.join(LAYOUTS)}.")
         return export_patches(Store.from_artifact(source), output, format or "png", reporter)
 
-    from wsi_ipf.pathology.sharing.models import (
-        MODEL_EXPORTS,
-        export_model,  # patches need no torch
-    )
+    # This imports torch, which an export of patches does not need.
+    from wsi_ipf.pathology.sharing.models import MODEL_EXPORTS, export_model
 
     if source.kind not in MODEL_EXPORTS:
         hint = f"Its model is {source.path / 'model'}." if source.kind.endswith("study") else "Check the path."

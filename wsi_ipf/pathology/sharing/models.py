@@ -26,26 +26,32 @@ from wsi_ipf.pathology.classifiers.clinical import (
 )
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
-from wsi_ipf.pathology.sharing.folder import ExportDetails, count_exported_files, is_export_finished, open_export_folder
+from wsi_ipf.pathology.sharing.folder import (
+    ExportDetails,
+    count_exported_files,
+    is_export_finished,
+    open_export_folder,
+    require_no_copies,
+)
 from wsi_ipf.pathology.sharing.patches import DATASHEET_PAGE
 from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER
 from wsi_ipf.pathology.store.audits import Audit
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
-from wsi_ipf.pathology.synthesis.verdicts import copy_failures, generator_verdict, write_audits
+from wsi_ipf.pathology.synthesis.verdicts import generator_verdict, write_audits
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, artifact_kind, build_manifest
 from wsi_ipf.workflow.folders import SHORT_KEY_LENGTH
 from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.training import load_state
 
-# Of CT models: their SVMs, forests and nearest-neighbour baselines.
-CT_ESTIMATORS, CT_BASELINE = "estimators.safetensors", "histogram"
+CT_ESTIMATORS = "estimators.safetensors"  # a CT model's SVMs, forests and nearest-neighbour baselines
+CT_BASELINE = "histogram"  # the baseline that consists of real examples
 
-MIN_PATIENTS = 5
+MIN_PATIENTS = 5  # no exported mean, category or weight rests on fewer
 
 
 @dataclass(frozen=True)
 class ModelExport:
-    """All that is taken from the original. Its log, its curves and its key stay behind."""
+    """All that an export takes from a model or a generator. Its log, its curves and its key stay behind."""
 
     source: Artifact
     weights: Sequence[Path]
@@ -53,14 +59,16 @@ class ModelExport:
     details: Mapping[str, Any]
     pictures: Sequence[Path] = ()
     describe: Callable[[Artifact], None] | None = None  # writes a page into the copy
-    notice: str = ""
+    notice: str = ""  # what the copy cannot do, for its log
     for_sender: str = ""  # said on the terminal, and kept out of the copy's log
     audits: Sequence[Audit] = ()  # of a generator's samples
 
 
 def export_model(copy: ModelExport, output: Path, reporter: Reporter) -> None:
-    source, lineage = copy.source, copy.source.lineage.anonymised()
-    files = _whole_weights(copy)
+    """Write a copy that works as the original does, with an anonymised lineage and a key of its own."""
+    source = copy.source
+    lineage = source.lineage.anonymised()
+    files = _verify_weights(copy)
     audits = [audit.model_dump(mode="json") for audit in copy.audits]
     key = digest("export", source.kind, files, copy.settings, copy.details, lineage.to_json(), *audits)
     if is_export_finished(output, key, reporter):
@@ -83,11 +91,12 @@ def export_model(copy: ModelExport, output: Path, reporter: Reporter) -> None:
         reporter.say(copy.for_sender)
 
 
-def _whole_weights(copy: ModelExport) -> dict[str, str]:
-    """Their digests. A damaged file would only be noticed by the receiver."""
+def _verify_weights(copy: ModelExport) -> dict[str, str]:
+    """Return the weights' digests by name. Damage is refused here, or only the receiver would notice it."""
     if not copy.weights:
         raise InputError(f"{copy.source.path}: its weights are gone. Restore them, or train it again.")
-    recorded, digests = copy.source.provenance.files if copy.source.provenance else {}, {}
+    recorded = copy.source.provenance.files if copy.source.provenance else {}
+    digests = {}
     for path in copy.weights:
         load_state(path)
         digests[path.name] = full_file_digest(path)
@@ -96,19 +105,22 @@ def _whole_weights(copy: ModelExport) -> dict[str, str]:
     return digests
 
 
-def _weights_in(source: Artifact, pattern: str) -> list[Path]:
-    """With those that it should have, but has lost."""
+def _list_weights(source: Artifact, pattern: str) -> list[Path]:
+    """Return an artifact's files that match a pattern, including those that it should have but has lost."""
     written = [source.path / name for name in (source.provenance.files if source.provenance else ())]
     return sorted({path for path in (*written, *source.path.glob(pattern)) if path.match(pattern)})
 
 
-def _model(source: Artifact) -> ModelExport:
+def _plan_model_export(source: Artifact) -> ModelExport:
     model = SavedModel.of(source)
-    details, evidence, for_sender = {**source.details, "exported": True}, card_metrics(model), ""
+    details = {**source.details, "exported": True}
+    evidence = card_metrics(model)
+    for_sender = ""
     if clinical := load_clinical_model(model):
         suppressed = suppress_small_groups(model, clinical)
         details |= ClinicalDetails(clinical=suppressed.clinical).model_dump(mode="json")
-        evidence = evidence and drop_warnings_about(suppressed.covariates, evidence)
+        if evidence:
+            evidence = drop_warnings_about(suppressed.covariates, evidence)
         if left_out := [*suppressed.covariates, *suppressed.categories]:
             for_sender = (
                 f"Left out, as fewer than {MIN_PATIENTS} patients stand behind each: {'; '.join(left_out)}. "
@@ -125,20 +137,16 @@ def _model(source: Artifact) -> ModelExport:
     )
 
 
-def _findings_model(source: Artifact) -> ModelExport:
+def _plan_findings_export(source: Artifact) -> ModelExport:
     weights = [source.path / name for name in (SQUARE_CLASSIFIER, SQUARE_ENCODER)]
     return ModelExport(source, weights, {**source.settings, "cases": []}, source.details)
 
 
-def _generator(source: Artifact) -> ModelExport:
+def _plan_generator_export(source: Artifact) -> ModelExport:
     generator = TrainedGenerator.of(source)
     settings = {**source.settings, "cases": {label: [] for label in generator.job.cases}}
     verdict = generator_verdict(source)
-    if copies := copy_failures(verdict):
-        raise InputError(
-            f"{source.path}: cannot be exported, as an audit found copies of patients' tissue in its sample "
-            f"({'; '.join(copies)}). Train a generator on more cases or for fewer images, and audit its sample."
-        )
+    require_no_copies(source.path, verdict, found_in="its sample")
     if verdict.audits:
         notice = f"A set that it drew was audited. {verdict.sentence}"
     else:
@@ -148,12 +156,12 @@ def _generator(source: Artifact) -> ModelExport:
 
     def describe(copied: Artifact) -> None:
         shown = {name: value for name, value in settings.items() if name != "cases"}
-        facts = {"classes": generator.classes, "settings": shown, "verdict": verdict, "notice": notice}
-        render_page("generator_datasheet.html", copied.path / DATASHEET_PAGE, **facts)
+        values = {"classes": generator.classes, "settings": shown, "verdict": verdict, "notice": notice}
+        render_page("generator_datasheet.html", copied.path / DATASHEET_PAGE, **values)
 
     return ModelExport(
         source,
-        _weights_in(source, "generator-*.safetensors"),
+        _list_weights(source, "generator-*.safetensors"),
         settings,
         source.details,
         pictures=sorted(source.path.glob("samples/[0-9]*-[0-9]*.png")),
@@ -163,9 +171,11 @@ def _generator(source: Artifact) -> ModelExport:
     )
 
 
-def _ct_model(source: Artifact) -> ModelExport:
+def _plan_ct_export(source: Artifact) -> ModelExport:
     settings = source.settings_as(CtModelSettings)
-    method, recipe, notice = settings.method, dict(settings.recipe), ""
+    method = settings.method
+    recipe = dict(settings.recipe)
+    notice = ""
     if method not in ("patterns", "nodules", "nodule-crops"):
         raise InputError(
             f"{source.path}: a model of `ct {method}` cannot be exported, as its support vectors and trees are "
@@ -178,19 +188,21 @@ def _ct_model(source: Artifact) -> ModelExport:
             notice += (
                 " The ensemble's other members take its weight, so the copy's maps can differ from the original's."
             )
-    weights = [path for path in _weights_in(source, "*.safetensors") if path.name != CT_ESTIMATORS]
+    weights = [path for path in _list_weights(source, "*.safetensors") if path.name != CT_ESTIMATORS]
     return ModelExport(source, weights, {"method": method, "recipe": recipe}, source.details, notice=notice)
 
 
 MODEL_EXPORTS: dict[str, Callable[[Artifact], ModelExport]] = {
-    "model": _model,
-    "generator": _generator,
-    "ct model": _ct_model,
-    "findings model": _findings_model,
+    "model": _plan_model_export,
+    "generator": _plan_generator_export,
+    "ct model": _plan_ct_export,
+    "findings model": _plan_findings_export,
 }
 
 
 class SuppressionResult(NamedTuple):
+    """A clinical model without its small groups, and the names of what was left out."""
+
     clinical: ClinicalModel  # what may be exported
     covariates: list[str]  # the names of those that are left out
     categories: list[str]  # those left out of the other covariates, as in `smoking: pipe`
@@ -202,35 +214,39 @@ def suppress_small_groups(model: SavedModel, clinical: ClinicalModel) -> Suppres
     A patient whose categories all stay gets the same score as before, unless a whole covariate goes.
     """
     regression = clinical.regression
-    widths = [len(coding.columns(None)) for coding in regression.codings]
+    widths = [len(encoder.columns(None)) for encoder in regression.codings]
     blocks = np.split(np.array(regression.weights), np.cumsum(widths)[:-1], axis=1)  # each is classes x columns
     intercepts = np.array(regression.intercepts)
-    codings, weights, covariates, categories = [], [], [], []
-    for coding, block in zip(_counted(model, regression.codings), blocks, strict=True):
-        assert coding.cases is not None
-        if coding.numeric:
-            if coding.cases < MIN_PATIENTS:
-                covariates.append(coding.name)
+    codings = []
+    weights = []
+    covariates = []
+    categories = []
+    for encoder, block in zip(_with_case_counts(model, regression.codings), blocks, strict=True):
+        assert encoder.cases is not None
+        if encoder.numeric:
+            if encoder.cases < MIN_PATIENTS:
+                covariates.append(encoder.name)
                 continue
-            codings.append(coding)
+            codings.append(encoder)
             weights.append(block)
             continue
-        shares = np.array(list(coding.shares.values()))
-        counts = np.rint(shares * coding.cases)
+        shares = np.array(list(encoder.shares.values()))
+        counts = np.rint(shares * encoder.cases)
         common = counts >= MIN_PATIENTS
         if not common.all() and common.any():
             # Shares sum to 1 and weights to 0, which would give the missing ones away. So centre both again.
             kept_shares = counts[common] / counts[common].sum()
             centre = block[:, common] @ kept_shares
             intercepts = intercepts + centre - block @ shares
-            block, shares = block[:, common] - centre[:, None], kept_shares
+            block = block[:, common] - centre[:, None]
+            shares = kept_shares
         if common.sum() < 2:  # one category alone says nothing, except that there was another
-            covariates.append(coding.name)
+            covariates.append(encoder.name)
             continue
-        kept = [name for name, is_common in zip(coding.shares, common, strict=True) if is_common]
-        categories += [f"{coding.name}: {name}" for name in coding.shares if name not in kept]
+        kept = [name for name, is_common in zip(encoder.shares, common, strict=True) if is_common]
+        categories += [f"{encoder.name}: {name}" for name in encoder.shares if name not in kept]
         changed = {"shares": dict(zip(kept, shares.tolist(), strict=True)), "cases": int(counts[common].sum())}
-        codings.append(coding.model_copy(update=changed))
+        codings.append(encoder.model_copy(update=changed))
         weights.append(block)
     if not codings:
         raise InputError(
@@ -248,23 +264,24 @@ def drop_warnings_about(covariates: Sequence[str], evidence: Mapping[str, Any]) 
     return {**evidence, "warnings": warnings}
 
 
-def _counted(model: SavedModel, codings: Sequence[CovariateEncoder]) -> list[CovariateEncoder]:
-    """Return the codings with their numbers of cases. A model that did not record them has them in its study's work."""
-    if all(coding.cases is not None for coding in codings):
+def _with_case_counts(model: SavedModel, codings: Sequence[CovariateEncoder]) -> list[CovariateEncoder]:
+    """Return the encoders with their numbers of cases, from the study's work if the model recorded none."""
+    if all(encoder.cases is not None for encoder in codings):
         return list(codings)
     provenance = model.artifact.provenance
     key = provenance.inputs["covariates"] if provenance else None
     studies = [folder for folder in model.path.resolve().parents if artifact_kind(folder) == "study"]
-    found = [
-        path for study in studies if key for path in (study / WORK_DIR).glob(f"*/covariates-{key[:SHORT_KEY_LENGTH]}")
-    ]
-    if not found:
+    work_folders: list[Path] = []
+    if key:
+        for study in studies:
+            work_folders += (study / WORK_DIR).glob(f"*/covariates-{key[:SHORT_KEY_LENGTH]}")
+    if not work_folders:
         raise InputError(
             f"{model.path}: does not record how many patients had each covariate, so an export could give one away. "
             "Export the model that lies in its study's folder, beside `work`."
         )
-    covariates = Artifact.open(found[0]).settings_as(CovariateJob).covariates
+    covariates = Artifact.open(work_folders[0]).settings_as(CovariateJob).covariates
     return [
-        coding.model_copy(update={"cases": CovariateEncoder.of(covariate, model.job.cases or ()).cases})
-        for coding, covariate in zip(codings, covariates, strict=True)
+        encoder.model_copy(update={"cases": CovariateEncoder.of(covariate, model.job.cases or ()).cases})
+        for encoder, covariate in zip(codings, covariates, strict=True)
     ]

@@ -20,7 +20,7 @@ function currentPlace() {
   return { x: Math.round(lng), y: Math.round(lat), zoom: mapped.getZoom() };
 }
 
-// Sets the controls, and returns the rest.
+// Set the controls from the address, and return the case, the slide and the place that it names.
 function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   for (const control of controls()) {

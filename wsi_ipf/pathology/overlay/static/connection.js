@@ -1,5 +1,5 @@
 "use strict";
-// A lost connection is waited out. It has a message of its own, as it says nothing about the slide.
+// Requests that are retried while the connection is lost. That has its own message, as it says nothing about the slide.
 const RETRY_MS = 1000;
 const LOST = "The connection to the viewer is lost. Trying again; check that wsi-ipf view, and any SSH tunnel, are still running.";
 const RESTARTED = "This address no longer works. If wsi-ipf view was started again, open the new address that it printed.";
@@ -7,7 +7,7 @@ const UNREADABLE = 409; // the server's answer when the slide's file is at fault
 const failedTiles = new Set();
 let checkingTiles = false;
 
-// Resolves to the text of an answer and its status, or to nothing once it is no longer wanted.
+// Fetch a URL until the server answers. Resolve to { ok, text }, or to undefined once isWanted() is false.
 async function patiently(url, isWanted = () => true) {
   while (isWanted()) {
     try {
@@ -22,7 +22,7 @@ async function patiently(url, isWanted = () => true) {
     }
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
-  element("connection").textContent = ""; // nothing may be left to notice that it is back
+  element("connection").textContent = ""; // no request may be left that would notice the connection's return
 }
 
 function watchTiles(layer) {
@@ -36,7 +36,7 @@ function forgetFailedTiles() {
   failedTiles.clear();
 }
 
-// An image does not say why it failed, so it is asked for again. The loop also meets those that fail meanwhile.
+// Fetch each failed tile again, as an image does not say why it failed. The loop also meets tiles that fail meanwhile.
 async function checkTiles() {
   if (checkingTiles) return;
   checkingTiles = true;

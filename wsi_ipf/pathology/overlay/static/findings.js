@@ -1,5 +1,5 @@
 "use strict";
-// Maps of findings. A slide's patches are then rows of like squares: [left, top, right, bottom, finding].
+// Maps of findings. Each of a slide's `patches` is then a run of squares with one finding: [left, top, right, bottom, finding].
 const Findings = L.GridLayer.extend({
   createTile({ x: column, y: row, z: zoom }) {
     const canvas = make("canvas", "", { width: TILE, height: TILE }), pen = canvas.getContext("2d");

@@ -10,7 +10,7 @@ const maps = ["plain", "mapped"].map((id) =>
   L.map(id, { crs, attributionControl: false, maxZoom: CLOSEST_ZOOM, zoomSnap: 0.25, fadeAnimation: false, zoomAnimation: false }));
 const [plain, mapped] = maps;
 let run, kind, slide; // the whole result; probabilityMaps or findingMaps; the slide on show, with its patches
-let bleach, colours, pointer;
+let bleach, colours, pointer; // the layer that greys the stain under the map; the map's layer; the mouse's last position
 
 const wholeSlide = () => [[0, 0], [slide.height, slide.width]];
 
@@ -37,7 +37,7 @@ function drawSlide(number, described, place) {
   showOpacity();
 }
 
-// Without a place, the whole slide.
+// Move to a place, { x, y, zoom }, or without one show the whole slide.
 function goTo(place) {
   fitMapsToPage();
   if (place) mapped.setView([place.y, place.x], place.zoom, { ...AT_ONCE, reset: true });
@@ -101,5 +101,5 @@ function connectMaps() {
       showReadouts();
     });
   }
-  new ResizeObserver(fitMapsToPage).observe(element("maps")); // a warning takes some of their room
+  new ResizeObserver(fitMapsToPage).observe(element("maps")); // a warning that appears takes room from the maps
 }

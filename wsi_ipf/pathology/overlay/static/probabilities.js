@@ -5,11 +5,11 @@ const shownClass = () => element("class").selectedIndex;
 const scoreOf = (patch) => patch[3 + shownClass()];
 const caseScore = (listed) => listed.of_case[shownClass()];
 const slideScore = (listed) => listed.of_slide[shownClass()];
-// Rounding must not lift a score to the threshold that it missed.
+// Format a score. Rounding must not lift a score to the threshold that it missed.
 const figure = (score, digits) => (score < run.threshold ? Math.min(score, run.threshold - 10 ** -digits) : score).toFixed(digits);
 let ranked, visited, outlines = [];
 
-// Where patches overlap, their scores are averaged.
+// The layer that colours each patch by its score. Where patches overlap, their scores are averaged.
 const Heat = L.GridLayer.extend({
   createTile({ x: column, y: row, z: zoom }) {
     const canvas = make("canvas", "", { width: TILE, height: TILE }), scoreAt = 3 + shownClass();
@@ -39,6 +39,7 @@ const Heat = L.GridLayer.extend({
   },
 });
 
+// Outline the next patch from the "highest" or the "lowest" score, and move to it.
 function jump(which) {
   if (!slide) return;
   const rank = visited[which]++ % ranked.length, patch = ranked.at(which === "highest" ? rank : -1 - rank);
@@ -49,7 +50,7 @@ function jump(which) {
   element("jump").value = `Outlined: number ${rank + 1} of ${ranked.length} from the ${which}, ${figure(scoreOf(patch), 3)}, at x ${x}, y ${y}`;
 }
 
-// What differs between maps of probabilities and those of findings.js.
+// The behaviour that is particular to maps of probabilities. findingMaps, in findings.js, has the same members.
 const probabilityMaps = {
   Layer: Heat,
   heading: () => `Cases by probability of ${element("class").value}`,
@@ -71,7 +72,7 @@ const probabilityMaps = {
     for (const which of ["highest", "lowest"]) element(which).onclick = () => jump(which);
   },
 
-  // After a change of slide or class.
+  // Rank the patches again, after a change of slide or class.
   opened() {
     ranked = slide?.patches.slice(0, slide.evaluated).sort((first, second) => scoreOf(second) - scoreOf(first));
     visited = { highest: 0, lowest: 0 };

@@ -6,7 +6,7 @@ let everySlide, wanted, wantedPlace, settling, recentWrites = 0;
 const isScored = (listed) => "number" in listed;
 
 async function open(listed, place) {
-  // Cleared first, so that one case's slide never stands under another's name.
+  // The maps are cleared first, so that one case's slide never stands under another's name.
   clearMaps();
   [wanted, wantedPlace] = [listed, place];
   element("message").textContent = listed?.reason ?? "";
@@ -22,7 +22,7 @@ async function open(listed, place) {
   kind.opened();
 }
 
-// An address that names no case opens the first. One that names an unknown case opens none.
+// Show what the address names: the first case if it names none, and no case if it names an unknown one.
 function followAddress() {
   const asked = readAddress(), fits = (listed) => ["case", "name"].every((key) => [null, listed[key]].includes(asked[key]));
   const listed = slidesByCase().flat().find(fits);
@@ -52,7 +52,7 @@ function writeAddressSparingly() {
 }
 
 function choose(listed) {
-  writeAddress(); // for Back
+  writeAddress(); // so that the browser's Back button returns to this view
   if (listed !== wanted) history.pushState(null, "", addressOf(listed));
   open(listed);
   writeAddress();
@@ -84,7 +84,7 @@ function showHeader() {
   document.title = wanted ? `Case ${id} - wsi-ipf` : "wsi-ipf";
 }
 
-// The cases without a score come last.
+// Return each case's slides, in the order of the list. The cases without a score come last.
 function slidesByCase() {
   const cases = new Map();
   for (const listed of [...everySlide.filter(isScored).sort(kind.order), ...run.left_out]) {
