@@ -320,33 +320,27 @@ def _find_row_problems(rows: Sequence[TableRecord], columns: Sequence[str]) -> l
     problems: list[Message] = []
     has_folds = any(row.cells["fold"] for row in rows)
     for row in rows:
-        problems += [
-            Problem(None, f"row {row.line} has no `{name}`", kind=f"no {name}", row=row.line, inline=True)
-            for name in ("case", "label")
-            if not row.cells[name]
-        ]
-        if row.cells["label"] and canonical_name(row.cells["label"]) in NO_DIAGNOSIS:
-            problems.append(
-                Problem(
-                    None,
-                    f"`label` is {row.cells['label']!r}",
-                    "give the diagnosis, or delete the row",
-                    kind="no diagnosis",
-                    row=row.line,
-                )
-            )
-        if has_folds and canonical_name(row.cells["fold"]) in MISSING_VALUES:
-            problems.append(
-                Problem(
-                    None, f"row {row.line} has no `fold`, though others do", kind="no fold", row=row.line, inline=True
-                )
-            )
-        try:
-            if not all(0 <= parse_number_cell(row, column) <= 1 for column in columns):
-                problems.append(Problem(None, "a probability must lie between 0 and 1", row=row.line))
-        except ValueError as error:
-            problems.append(as_problem(error))
+        problems += _check_row(row, columns, has_folds=has_folds)
     return problems or _find_repeat_problems(rows)
+
+
+def _check_row(row: TableRecord, columns: Sequence[str], *, has_folds: bool) -> Iterator[Problem]:
+    """Yield what is wrong with a row's case, label and fold, and with its probabilities in `columns`."""
+    line = row.line
+    for name in ("case", "label"):
+        if not row.cells[name]:
+            yield Problem(None, f"row {line} has no `{name}`", kind=f"no {name}", row=line, inline=True)
+    label = row.cells["label"]
+    if label and canonical_name(label) in NO_DIAGNOSIS:
+        remedy = "give the diagnosis, or delete the row"
+        yield Problem(None, f"`label` is {label!r}", remedy, kind="no diagnosis", row=line)
+    if has_folds and canonical_name(row.cells["fold"]) in MISSING_VALUES:
+        yield Problem(None, f"row {line} has no `fold`, though others do", kind="no fold", row=line, inline=True)
+    try:
+        if not all(0 <= parse_number_cell(row, column) <= 1 for column in columns):
+            yield Problem(None, "a probability must lie between 0 and 1", row=line)
+    except ValueError as error:
+        yield as_problem(error)
 
 
 def _find_repeat_problems(rows: Sequence[TableRecord]) -> list[Message]:

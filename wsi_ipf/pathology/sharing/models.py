@@ -212,6 +212,9 @@ def suppress_small_groups(model: SavedModel, clinical: ClinicalModel) -> Suppres
     """Leave out each covariate and category that fewer than `MIN_PATIENTS` training cases stand behind.
 
     A patient whose categories all stay gets the same score as before, unless a whole covariate goes.
+
+    Raises:
+        InputError: If no covariate is left.
     """
     regression = clinical.regression
     widths = [len(encoder.columns(None)) for encoder in regression.codings]
@@ -219,7 +222,7 @@ def suppress_small_groups(model: SavedModel, clinical: ClinicalModel) -> Suppres
     intercepts = np.array(regression.intercepts)
     codings = []
     weights = []
-    covariates = []
+    covariates = []  # these two name what is left out
     categories = []
     for encoder, block in zip(_with_case_counts(model, regression.codings), blocks, strict=True):
         assert encoder.cases is not None
