@@ -18,18 +18,20 @@ from wsi_ipf.pathology.demo.slides import write_svs
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 
-MPP, ODD = 3.85, "肺 4&x=1#"  # the case that is labelled NSIP and looks like IPF
+MPP = 3.85
+MISCALLED_CASE = "肺 4&x=1#"  # the case that is labelled NSIP and looks like IPF
 SETTINGS = TINY_SETTINGS | {"arms": ["colour"], "folds": 2, "tiling": {"size": 32}, "skip_failed": True}
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    root, rows = tmp_path_factory.mktemp("lab") / "my lab's", []
+    root = tmp_path_factory.mktemp("lab") / "my lab's"
+    rows = []
     (root / "slides").mkdir(parents=True)
-    for number, case in enumerate([*(f"P{n}" for n in range(9)), ODD]):
-        colour = PINK if number % 2 and case != ODD else PURPLE
-        write_svs(root / f"slides/s{number}.svs", stain_texture(900, 700, number, colour, grain=6), MPP)
-        rows.append((case, ("IPF", "NSIP")[number % 2], f"slides/s{number}.svs"))
+    for index, case in enumerate([*(f"P{n}" for n in range(9)), MISCALLED_CASE]):
+        colour = PINK if index % 2 and case != MISCALLED_CASE else PURPLE
+        write_svs(root / f"slides/s{index}.svs", stain_texture(900, 700, index, colour, grain=6), MPP)
+        rows.append((case, ("IPF", "NSIP")[index % 2], f"slides/s{index}.svs"))
     for case, name in (("P0", "cut"), ("Lost", "gone")):
         (root / f"slides/{name}.svs").write_text(name)
         rows.append((case, "IPF", f"slides/{name}.svs"))
@@ -44,7 +46,8 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, problems = browser.new_page(viewport={"width": 1366, "height": 650}), []
+    page = browser.new_page(viewport={"width": 1366, "height": 650})
+    problems = []
     page.on("pageerror", lambda error: problems.append(error))
     yield page
     page.close()
@@ -86,8 +89,9 @@ def test_reload_back_and_a_copied_address_keep_the_case_the_place_and_the_contro
     page.fill("#opacity", "0.9")
     page.fill("#threshold", "0.25")
     page.wait_for_url(re.compile("threshold=0.25"))
-    seen, address = state(page), page.url
-    assert parse_qs(urlsplit(address).fragment)["case"] == [ODD]
+    seen = state(page)
+    address = page.url
+    assert parse_qs(urlsplit(address).fragment)["case"] == [MISCALLED_CASE]
     page.reload()
     assert state(page) == seen
     choose(page, "s1")
@@ -114,7 +118,8 @@ def test_an_address_of_another_study_shows_no_patient(page, url):
     for fragment in ("case=P77", "case=P1&slide=s2"):
         page.goto(f"{url}#{fragment}")
         expect(page.locator("#message")).to_contain_text("These results have no case P")
-        assert (page.inner_text("#title"), page.locator("#mapped img").count()) == ("", 0)
+        assert page.inner_text("#title") == ""
+        assert page.locator("#mapped img").count() == 0
     page.goto(f"{url}#case=P2&x=oops&zoom=NaN&opacity=7")
     settle(page)
     expect(page.locator("#title")).to_contain_text("Case P2, slide s2")
@@ -125,7 +130,7 @@ def test_failed_slides_and_cases_are_shown_and_wrong_calls_marked(page, url, stu
     listed = page.locator("#cases button")
     expect(listed.filter(has_text="s0")).to_contain_text("1 of 2 slides scored")
     expect(listed.last).to_contain_text("not scored")
-    expect(listed.filter(has_text="✗")).to_contain_text([ODD])
+    expect(listed.filter(has_text="✗")).to_contain_text([MISCALLED_CASE])
     choose(page, "s9")
     expect(page.locator("#call")).to_have_text("The case is called IPF, and is labelled NSIP: ✗ a wrong call.")
     expect(page.locator("#model")).to_contain_text("the colour arm")
@@ -148,11 +153,13 @@ def test_a_lost_connection_leaves_the_warning_and_mends_itself(page, url):
     page.context.set_offline(True)
     page.click("#actual")
     expect(page.locator("#connection")).to_contain_text("connection to the viewer is lost")
-    assert (page.inner_text("#caveat"), page.inner_text("#message")) == ("Only 1 of 2 slides scored.", "")
+    assert page.inner_text("#caveat") == "Only 1 of 2 slides scored."
+    assert page.inner_text("#message") == ""
     page.context.set_offline(False)
     settle(page)
     expect(page.locator("#connection")).to_be_hidden()
-    assert (page.inner_text("#caveat"), page.inner_text("#message")) == ("Only 1 of 2 slides scored.", "")
+    assert page.inner_text("#caveat") == "Only 1 of 2 slides scored."
+    assert page.inner_text("#message") == ""
 
     page.context.set_offline(True)
     choose(page, "s3")
@@ -166,7 +173,8 @@ def test_the_map_has_the_legends_colours_and_the_readouts_follow_the_keyboard(pa
     page.goto(f"{url}#case=P1&x=64&y=64&zoom=0")
     settle(page)
     scores = study.patches.query("slide == 's1' and y == 0").set_index("x")["probability"]
-    on_map, legend = picture_of(page, "#mapped"), picture_of(page, ".legend span")
+    on_map = picture_of(page, "#mapped")
+    legend = picture_of(page, ".legend span")
     middle = on_map[len(on_map) // 2, on_map.shape[1] // 2]
     assert np.abs(legend[:, round(scores[0] * (legend.shape[1] - 1))] - middle).max(1).min() <= 6
     expect(page.locator("#magnification")).to_have_text("Magnification 2.6× (3.9 µm a pixel)")  # noqa: RUF001
@@ -192,26 +200,30 @@ def test_a_moved_study_finds_its_renamed_slides_and_remembers_where(page, study,
     with serve_viewer(moved) as viewer:
         page.goto(f"{viewer.url}#case=P2")
         settle(page)
-        said = page.inner_text("#message")
-        assert "Only a coarse overview is shown" in said
-        assert shlex.split(said[said.index("wsi-ipf") :]) == ["wsi-ipf", "view", str(moved), "--slides", "FOLDER"]
+        message = page.inner_text("#message")
+        assert "Only a coarse overview is shown" in message
+        assert shlex.split(message[message.index("wsi-ipf") :]) == ["wsi-ipf", "view", str(moved), "--slides", "FOLDER"]
     with serve_viewer(moved, slides=tmp_path / "archive"):
         pass
     with serve_viewer(moved) as viewer:
-        for number in (2, 4, 6):
-            page.goto(f"{viewer.url}#case=P{number}&x=450&y=350&zoom=0&map=off")
-            expect(page.locator("#title")).to_contain_text(f"slide s{number}")
+        for index in (2, 4, 6):
+            page.goto(f"{viewer.url}#case=P{index}&x=450&y=350&zoom=0&map=off")
+            expect(page.locator("#title")).to_contain_text(f"slide s{index}")
             settle(page)
             shown = picture_of(page, "#mapped")
-            top, left = len(shown) // 2 - 50, shown.shape[1] // 2 - 50
-            truth = stain_texture(900, 700, number, PURPLE, grain=6)[300:400, 400:500]
-            assert np.corrcoef(shown[top : top + 100, left : left + 100, 1].ravel(), truth[..., 1].ravel())[0, 1] > 0.8
+            top = len(shown) // 2 - 50
+            left = shown.shape[1] // 2 - 50
+            expected = stain_texture(900, 700, index, PURPLE, grain=6)[300:400, 400:500]
+            centre = shown[top : top + 100, left : left + 100]
+            assert np.corrcoef(centre[..., 1].ravel(), expected[..., 1].ravel())[0, 1] > 0.8
             assert page.inner_text("#message") == ""
 
 
 def test_the_report_names_the_wrong_call_and_leads_to_the_quality_page_and_the_viewer(page, url, study):
     page.goto((study.path / "report.html").as_uri())
-    expect(page.locator("#wrongly-called")).to_have_text(f"Called wrongly: {ODD} (labelled NSIP, called IPF).")
+    expect(page.locator("#wrongly-called")).to_have_text(
+        f"Called wrongly: {MISCALLED_CASE} (labelled NSIP, called IPF)."
+    )
     expect(page.locator("#wrongly-called")).to_be_in_viewport()
     expect(page.locator("tr", has_text="Lost")).to_contain_text("not scored")
     page.locator(".contents a", has_text="Methods").click()
@@ -223,8 +235,8 @@ def test_the_report_names_the_wrong_call_and_leads_to_the_quality_page_and_the_v
 
     page.goto(url)
     page.click("#pages >> text=Report")
-    page.locator("tr", has_text=ODD).get_by_text("view").click()
-    expect(page.locator("#title")).to_contain_text(f"Case {ODD}, slide s9")
+    page.locator("tr", has_text=MISCALLED_CASE).get_by_text("view").click()
+    expect(page.locator("#title")).to_contain_text(f"Case {MISCALLED_CASE}, slide s9")
 
 
 def test_results_of_the_first_release_show_their_calls(page, study, tmp_path):

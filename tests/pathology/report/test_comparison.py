@@ -13,11 +13,11 @@ import wsi_ipf
 from classify.comparison import comparison_verdict
 
 HEADER = ("case", "label", "probability", "fold")
-TRUTH = PAPERS_GAIN.truth
+TARGETS = PAPERS_GAIN.truth
 
 
 def rows_of(scores):
-    labels = np.where(TRUTH, "IPF", "NSIP")
+    labels = np.where(TARGETS, "IPF", "NSIP")
     return [[f"P-{n:02}", *row] for n, row in enumerate(zip(labels, scores, PAPERS_GAIN.folds(), strict=True))]
 
 
@@ -25,30 +25,31 @@ def rows_of(scores):
 def tables(tmp_path):
     noise = np.random.default_rng(0).normal(size=24)
     return [
-        write_table(tmp_path / f"{name}.csv", rows_of(expit(noise + signal * (TRUTH - 0.5))), HEADER)
+        write_table(tmp_path / f"{name}.csv", rows_of(expit(noise + signal * (TARGETS - 0.5))), HEADER)
         for name, signal in (("sharp", 3), ("blunt", 0.5))
     ]
 
 
 def test_tables_get_the_simulations_readings(tmp_path):
-    found, scores = [], simulate_scores(PAPERS_GAIN, 12)[0].swapaxes(0, 1)
-    for pair in scores:
+    comparisons = []
+    for pair in simulate_scores(PAPERS_GAIN, 12)[0].swapaxes(0, 1):
         files = [write_table(tmp_path / f"{n}.csv", rows_of(arm), HEADER) for n, arm in enumerate(pair)]
-        found.append(wsi_ipf.compare(*files))
-    assert [one["reading"] for one in found] == [
-        comparison_verdict(pair.auc_difference()) for pair in simulate_pairs(PAPERS_GAIN, 12)
-    ]
-    assert {one["reading"] for one in found} == {"higher", "cannot tell"}
-    for one in found:
-        assert one["auc"]["value"] == pytest.approx(one["first"]["auc"] - one["second"]["auc"])
-        assert ("cases would show a gain" in one["finding"][0]) == (one["reading"] == "cannot tell")
+        comparisons.append(wsi_ipf.compare(*files))
+    readings = [comparison["reading"] for comparison in comparisons]
+    assert readings == [comparison_verdict(pair.auc_difference()) for pair in simulate_pairs(PAPERS_GAIN, 12)]
+    assert set(readings) == {"higher", "cannot tell"}
+    for comparison in comparisons:
+        assert comparison["auc"]["value"] == pytest.approx(comparison["first"]["auc"] - comparison["second"]["auc"])
+        assert ("cases would show a gain" in comparison["finding"][0]) == (comparison["reading"] == "cannot tell")
 
 
 def test_the_command_writes_a_report_and_swapping_the_sides_swaps_the_reading(tables, tmp_path, run):
     status, output = run("compare", *tables, "-o", tmp_path / "out")
-    assert (status, "sharp separate the classes better than those of blunt" in output) == (0, True), output
+    assert status == 0, output
+    assert "sharp separate the classes better than those of blunt" in output, output
     written = json.loads((tmp_path / "out/metrics.json").read_text())
-    assert (written["reading"], wsi_ipf.compare(*tables[::-1])["reading"]) == ("higher", "lower")
+    assert written["reading"] == "higher"
+    assert wsi_ipf.compare(*tables[::-1])["reading"] == "lower"
     assert written["finding"][0] in (tmp_path / "out/report.html").read_text()
     assert list(read_rows(tmp_path / "out/cases.csv")[0]) == [
         "case",
@@ -64,27 +65,31 @@ def test_row_order_spelling_and_a_decimal_comma_change_nothing(tables, tmp_path)
         for row in read_rows(tables[1])
     ]
     (tmp_path / "saved").mkdir()
-    (saved := tmp_path / "saved/blunt.csv").write_text("\n".join(["Fold;Case;Label;Probability", *lines[::-1]]))
-    clean, found = wsi_ipf.compare(*tables), wsi_ipf.compare(tables[0], saved)
-    assert (found["finding"], found["auc"]) == (clean["finding"], clean["auc"])
+    saved = tmp_path / "saved/blunt.csv"
+    saved.write_text("\n".join(["Fold;Case;Label;Probability", *lines[::-1]]))
+    clean = wsi_ipf.compare(*tables)
+    comparison = wsi_ipf.compare(tables[0], saved)
+    assert comparison["finding"] == clean["finding"]
+    assert comparison["auc"] == clean["auc"]
 
 
 def test_without_folds_the_auc_is_the_usual_one(tables):
     scores = [float(row["probability"]) for row in read_rows(tables[1])]
     write_table(tables[1], [row[:3] for row in rows_of(scores)], HEADER[:3])
-    found = wsi_ipf.compare(*tables)
-    assert found["second"]["auc"] == pytest.approx(roc_auc_score(TRUTH, scores))
-    assert [warning[:23] for warning in found["warnings"]] == ["blunt: It has no `fold`"]
+    comparison = wsi_ipf.compare(*tables)
+    assert comparison["second"]["auc"] == pytest.approx(roc_auc_score(TARGETS, scores))
+    assert [warning[:23] for warning in comparison["warnings"]] == ["blunt: It has no `fold`"]
 
 
 def test_leaving_one_out_gives_no_pairs_and_says_so(tables):
-    write_table(tables[1], [[*row[:3], row[0]] for row in rows_of(TRUTH * 0.9)], HEADER)
-    found = wsi_ipf.compare(*tables)
-    assert (found["reading"], "no fold holds two classes" in found["finding"][0]) == ("cannot tell", True)
+    write_table(tables[1], [[*row[:3], row[0]] for row in rows_of(TARGETS * 0.9)], HEADER)
+    comparison = wsi_ipf.compare(*tables)
+    assert comparison["reading"] == "cannot tell"
+    assert "no fold holds two classes" in comparison["finding"][0]
 
 
 @pytest.mark.parametrize(
-    ("column", "cell", "said"),
+    ("column", "cell", "message"),
     [
         (0, "stranger", "only .*blunt.csv has stranger"),
         (0, "p 1", "case P-01 needs one row"),
@@ -96,27 +101,27 @@ def test_leaving_one_out_gives_no_pairs_and_says_so(tables):
         (3, "", "row 2 has no `fold`"),
     ],
 )
-def test_a_faulty_table_is_refused_with_its_row(column, cell, said, tables, tmp_path):
+def test_a_faulty_table_is_refused_with_its_row(column, cell, message, tables, tmp_path):
     rows = rows_of(np.linspace(0, 1, 24))
     rows[0][column] = cell
-    with pytest.raises(wsi_ipf.InputError, match=said):
+    with pytest.raises(wsi_ipf.InputError, match=message):
         wsi_ipf.compare(tables[0], write_table(tables[1], rows, HEADER), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.filterwarnings("error")
 def test_tiny_tied_and_lopsided_cohorts_get_a_reading_that_fits_its_interval(tmp_path):
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(60):
-        labels = ["IPF", "NSIP", *random.choice(["IPF", "NSIP"], random.integers(9))]
+        labels = ["IPF", "NSIP", *rng.choice(["IPF", "NSIP"], rng.integers(9))]
         for name in "ab":
-            scores = random.choice([0, 1, 0.5, 1e-300, 0.7][: random.integers(1, 6)], len(labels))
-            folds = random.integers(random.integers(1, 4), size=len(labels))
+            scores = rng.choice([0, 1, 0.5, 1e-300, 0.7][: rng.integers(1, 6)], len(labels))
+            folds = rng.integers(rng.integers(1, 4), size=len(labels))
             write_table(tmp_path / f"{name}.csv", zip(range(len(labels)), labels, scores, folds, strict=True), HEADER)
-        found = json.loads(json.dumps(wsi_ipf.compare(tmp_path / "a.csv", tmp_path / "b.csv"), allow_nan=False))
-        area = found["auc"] or {"low": -1, "high": 1}
-        assert (found["reading"] == "cannot tell") == (area["low"] <= 0 <= area["high"]), found
-        assert area["low"] < area["high"]
+        comparison = json.loads(json.dumps(wsi_ipf.compare(tmp_path / "a.csv", tmp_path / "b.csv"), allow_nan=False))
+        auc = comparison["auc"] or {"low": -1, "high": 1}
+        assert (comparison["reading"] == "cannot tell") == (auc["low"] <= 0 <= auc["high"]), comparison
+        assert auc["low"] < auc["high"]
 
 
 def test_an_absent_positive_label_is_refused(tables):
@@ -127,13 +132,18 @@ def test_an_absent_positive_label_is_refused(tables):
 def test_studies_are_compared_as_their_own_reports_compare_arms(tmp_path):
     settings = TINY_SETTINGS | {"arms": ["colour", "count"], "folds": 2, "positive": "NSIP"}
     study = wsi_ipf.run_study(write_patch_cohort(tmp_path, 12), tmp_path / "study", **settings)
-    (own,), found = study.metrics["comparisons"], wsi_ipf.compare(study.path, study.path, arms=("colour", "count"))
-    assert (found["positive"], found["reading"], found["auc"]) == ("NSIP", "higher", own["auc"])
-    assert any("Trial run" in warning for warning in found["warnings"])
+    (in_study,) = study.metrics["comparisons"]
+    comparison = wsi_ipf.compare(study.path, study.path, arms=("colour", "count"))
+    assert comparison["positive"] == "NSIP"
+    assert comparison["reading"] == "higher"
+    assert comparison["auc"] == in_study["auc"]
+    assert any("Trial run" in warning for warning in comparison["warnings"])
     same = wsi_ipf.compare(study.path, study.path / "cases.csv")
-    assert (same["reading"], same["first"]["auc"]) == ("cannot tell", 1)
+    assert same["reading"] == "cannot tell"
+    assert same["first"]["auc"] == 1
     with pytest.raises(wsi_ipf.InputError, match="probability of NSIP, not of IPF"):
         wsi_ipf.compare(study.path, study.path, positive="IPF")
-    (copy := tmp_path / "copy.csv").write_bytes((study.path / "cases.csv").read_bytes())
+    copy = tmp_path / "copy.csv"
+    copy.write_bytes((study.path / "cases.csv").read_bytes())
     with pytest.raises(wsi_ipf.InputError, match="holds the arms colour, count; choose with --arms"):
         wsi_ipf.compare(study.path, copy)

@@ -56,7 +56,8 @@ def test_a_slide_gets_the_score_that_it_would_get_as_a_case(arm, cohort, tmp_pat
     single = ["c1", "c2", "c3"]
     assert list(of_slides[single]) == pytest.approx(list(of_cases[single]), abs=1e-12)
 
-    names, model = ["c0", "second"], tmp_path / "study/model"
+    names = ["c0", "second"]
+    model = tmp_path / "study/model"
     together = [("both", "", cohort.with_name(f"{name}.svs"), 66) for name in names]
     apart = [(name, "", cohort.with_name(f"{name}.svs"), 66) for name in names]
     slides = wsi_ipf.predict(model, write_table(tmp_path / "a.csv", together, HEADER), tmp_path / "together").slides

@@ -20,8 +20,14 @@ def patients(folder):
 
 
 def test_predict_scores_each_slide_as_it_would_alone_and_flags_the_case(lab, tmp_path, monkeypatch, run):
-    titles, suptitle = [], Figure.suptitle
-    monkeypatch.setattr(Figure, "suptitle", lambda figure, text: titles.append(text) or suptitle(figure, text))
+    titles = []
+    suptitle = Figure.suptitle
+
+    def record_title(figure, text):
+        titles.append(text)
+        return suptitle(figure, text)
+
+    monkeypatch.setattr(Figure, "suptitle", record_title)
     status, output = run(
         "predict", lab.model, write_table(tmp_path / "t.csv", patients(tmp_path)), "-o", tmp_path / "out"
     )
@@ -36,19 +42,18 @@ def test_predict_scores_each_slide_as_it_would_alone_and_flags_the_case(lab, tmp
     }
     assert output.count("slides of this case disagree") == 1, output
 
-    own, of_case = (
-        [float(slides[f"mixed-{n}"]["probability"]) for n in range(3)],
-        float(cases["mixed"]["probability"]),
-    )
-    assert (own[0] > 0.5 > of_case, of_case) == (True, pytest.approx(sum(own) / 3))
+    slide_scores = [float(slides[f"mixed-{n}"]["probability"]) for n in range(3)]
+    of_case = float(cases["mixed"]["probability"])
+    assert slide_scores[0] > 0.5 > of_case
+    assert of_case == pytest.approx(sum(slide_scores) / 3)
     (title,) = (title for title in titles if "slide mixed-0" in title)
-    assert f"Slide probability {own[0]:.2f}, case probability {of_case:.2f}" in title
+    assert f"Slide probability {slide_scores[0]:.2f}, case probability {of_case:.2f}" in title
     shown = {
         slide["name"]: slide for slide in json.loads((tmp_path / "out/overlays/viewer.json").read_text())["slides"]
     }
-    assert shown["mixed-0"]["of_slide"] + shown["mixed-0"]["of_case"] == pytest.approx([own[0], of_case])
+    assert shown["mixed-0"]["of_slide"] + shown["mixed-0"]["of_case"] == pytest.approx([slide_scores[0], of_case])
     alone = wsi_ipf.predict(lab.model, tmp_path / "mixed-0.svs", tmp_path / "alone")
-    assert alone.cases["probability"].item() == pytest.approx(own[0], abs=1e-5)
+    assert alone.cases["probability"].item() == pytest.approx(slide_scores[0], abs=1e-5)
 
 
 def test_an_evaluation_flags_them_and_counts_each_labels_calls(lab, tmp_path):
@@ -57,9 +62,10 @@ def test_an_evaluation_flags_them_and_counts_each_labels_calls(lab, tmp_path):
     assert len(read_rows(tmp_path / "out/slides.csv")) == 6
     assert any("In 1 case, the slides disagree" in warning for warning in results.metrics["warnings"])
     by_label = results.metrics["results"][0]["case"]["by_label"]
-    assert {label: found["called_positive"] for label, found in by_label.items()} == {"IPF": 0, "COP": 1, "NSIP": 0}
+    assert {label: calls["called_positive"] for label, calls in by_label.items()} == {"IPF": 0, "COP": 1, "NSIP": 0}
     report = (tmp_path / "out/report.html").read_text()
-    assert (report.count("they disagree"), "How often each label is called IPF" in report) == (1, True)
+    assert report.count("they disagree") == 1
+    assert "How often each label is called IPF" in report
 
 
 def test_a_study_lists_each_models_slides_and_names_no_case_on_the_card(tmp_path):
@@ -71,4 +77,5 @@ def test_a_study_lists_each_models_slides_and_names_no_case_on_the_card(tmp_path
     assert len(read_rows(tmp_path / "out/slides.csv")) == 14
     assert set(results.cases.query("slides_disagree == 'yes'")["case"]) == {"mixed"}
     card = (tmp_path / "out/model/model_card.html").read_text()
-    assert ("slides disagree" in card, "mixed" in card) == (True, False)
+    assert "slides disagree" in card
+    assert "mixed" not in card

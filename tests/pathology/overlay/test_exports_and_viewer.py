@@ -32,8 +32,10 @@ from wsi_ipf.core.digests import sampled_file_digest
 from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.overlay import figures
 from wsi_ipf.pathology.overlay.scores import probability_map
+from wsi_ipf.workflow.artifacts import write_manifest
 
-CELL, MPP = 128, 3.85
+CELL = 128
+MPP = 3.85
 PIXELS = stain_texture(1603, 1100, colour=PINK, grain=6)
 MARKED = {(128, 128), (1408, 896)}  # the second is the last cell of the grid
 for x, y in MARKED:
@@ -76,9 +78,9 @@ def yellow(rgb):
 def assert_marked(mask, downsample):
     """Each marked cell's edges are within a pixel of the truth, and nothing else is marked."""
     rows, columns = np.nonzero(mask)
-    for (x, y), own in zip(sorted(MARKED), (rows * downsample < 500, rows * downsample >= 500), strict=True):
-        found = [columns[own].min(), columns[own].max() + 1, rows[own].min(), rows[own].max() + 1]
-        assert found == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
+    for (x, y), in_half in zip(sorted(MARKED), (rows * downsample < 500, rows * downsample >= 500), strict=True):
+        edges = [columns[in_half].min(), columns[in_half].max() + 1, rows[in_half].min(), rows[in_half].max() + 1]
+        assert edges == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
 
 
 def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatch):
@@ -95,11 +97,17 @@ def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatc
 
 
 def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypatch):
-    made, new_figure = [], figures.new_figure
-    monkeypatch.setattr(figures, "new_figure", lambda *size: made.append(new_figure(*size)) or made[-1])
+    created = []
+    new_figure = figures.new_figure
+
+    def record_figure(*size):
+        created.append(new_figure(*size))
+        return created[-1]
+
+    monkeypatch.setattr(figures, "new_figure", record_figure)
     wsi_ipf.predict(model, predicted[0], tmp_path)
     picture = np.asarray(Image.open(tmp_path / "overlays/a.png").convert("RGB")).astype(int)
-    left, bottom, width, height = np.multiply(made[0].axes[1].get_position().bounds, picture.shape[1::-1] * 2)
+    left, bottom, width, height = np.multiply(created[0].axes[1].get_position().bounds, picture.shape[1::-1] * 2)
     top = len(picture) - bottom - height
     panel = picture[round(top) : round(top + height), round(left) : round(left + width)]
     rows, columns = np.nonzero(panel[..., 0] - panel[..., 2] > 60)
@@ -110,9 +118,11 @@ def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypat
 def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, tmp_path):
     slide, results = predicted
     files = {f"a.scene-{n}.geojson": (n, *box[:2]) for n, box in SCENES.items()}
-    exported, read_back = {}, set()
+    exported = {}
+    read_back = set()
     for name, (scene, left, top) in (files if slide.suffix == ".czi" else {"a.geojson": (None, 0, 0)}).items():
-        for feature in json.loads((path := results.path / "overlays" / name).read_text())["features"]:
+        path = results.path / "overlays" / name
+        for feature in json.loads(path.read_text())["features"]:
             x, y = feature["geometry"]["coordinates"][0][0]
             exported[x + left, y + top] = feature["properties"]["measurements"]["probability"]
         store = wsi_ipf.tile(slide, tmp_path / name, roi=path, scene=scene, size=32).store
@@ -149,13 +159,16 @@ def get(viewer, route, secret=None, **headers):
 def test_the_viewers_tiles_are_the_slides_pixels(predicted, reduction, column, row):
     with serve_viewer(predicted[1].path) as viewer:
         tile = np.asarray(Image.open(io.BytesIO(get(viewer, f"slides/0/{reduction}/{column}/{row}.jpg")[1])))
-    x, y, side = column * 256 << reduction, row * 256 << reduction, 160 << reduction
+    x = column * 256 << reduction
+    y = row * 256 << reduction
+    side = 160 << reduction
     assert psnr(tile[:160, :160], area_average(PIXELS[y : y + side, x : x + side], 160, 160)) > 27
 
 
 def test_the_viewer_serves_only_its_slides_and_only_to_its_owner(predicted):
     with serve_viewer(predicted[1].path) as viewer:
-        assert (viewer.server_address[0], get(viewer, "cases", Host="localhost:9")[0]) == ("127.0.0.1", 200)
+        assert viewer.server_address[0] == "127.0.0.1"
+        assert get(viewer, "cases", Host="localhost:9")[0] == 200
         refused = [get(viewer, "cases", secret) for secret in ("/", "//", "/wrong/")]
         refused += [get(viewer, "cases", Host="elsewhere.example")]
         refused += [
@@ -163,6 +176,14 @@ def test_the_viewer_serves_only_its_slides_and_only_to_its_owner(predicted):
         ]
         assert {status for status, _ in refused} == {404}
         assert str(predicted[0].parent).encode() not in get(viewer, "slides/0")[1] + get(viewer, "cases")[1]
+
+
+def test_the_viewer_prints_a_summary_without_its_secret(tmp_path):
+    write_manifest(tmp_path, "prediction", "key")
+    (tmp_path / "overlays").mkdir()
+    (tmp_path / "overlays/viewer.json").write_text(json.dumps({"marks": [], "slides": [{}] * 1200}))
+    with wsi_ipf.Viewer(tmp_path) as viewer:
+        assert repr(viewer) == f"Viewer({str(tmp_path)!r}, 1,200 slides, port {viewer.server_port})"
 
 
 def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_path):
@@ -199,10 +220,12 @@ def test_the_page_in_a_browser(model, tmp_path):
     patches = wsi_ipf.predict(model, table, tmp_path / "out").patches.query("slide == 'a'")["probability"]
     with serve_viewer(tmp_path / "out") as viewer, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        page, problems, asked = browser.new_page(), [], []
+        page = browser.new_page()
+        problems = []
+        requested = []
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
-        page.on("request", lambda request: asked.append(request.url))
+        page.on("request", lambda request: requested.append(request.url))
         page.goto(viewer.url)
         expect(page.locator("#cases button")).to_contain_text(["dense", "<i>marked"])
         page.locator("#cases button").nth(1).click()
@@ -229,13 +252,15 @@ def test_the_page_in_a_browser(model, tmp_path):
         expect(page.locator("#plain img").first).to_be_attached()
         assert page.evaluate("() => plain.getCenter().equals(mapped.getCenter(), 1)")
         browser.close()
-    assert (problems, [url for url in asked if not url.startswith((viewer.url, "data:"))]) == ([], [])
+    assert problems == []
+    assert [url for url in requested if not url.startswith((viewer.url, "data:"))] == []
 
 
 def test_a_released_map_of_an_ome_file_lies_on_its_largest_image(model, tmp_path):
     """The first release read that image alone, and knew it by the file."""
     results = wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")
-    write_ome_tiff(ome := tmp_path / "a.ome.tif", [("small", PIXELS[::-1, :500], MPP), ("large", PIXELS, MPP)])
+    ome = tmp_path / "a.ome.tif"
+    write_ome_tiff(ome, [("small", PIXELS[::-1, :500], MPP), ("large", PIXELS, MPP)])
     index = json.loads((results.path / "overlays/viewer.json").read_text())
     index["slides"][0]["file"] = {
         "paths": [str(ome)],

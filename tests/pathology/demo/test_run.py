@@ -1,4 +1,4 @@
-"""The demo."""
+"""The `demo` command, shortened. `make check-wheel` also runs this folder from a built wheel."""
 
 import pandas as pd
 import pytest
@@ -23,8 +23,11 @@ def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tm
         },
     )
     status, text = run("demo", "-o", tmp_path)
-    assert (status, "goes on from random weights" in text) == (0, True)
-    assert all(mark in (tmp_path / "report.html").read_text() for mark in ("Drawn slides", "No ImageNet weights"))
+    assert status == 0
+    assert "goes on from random weights" in text
+    report = (tmp_path / "report.html").read_text()
+    assert "Drawn slides" in report
+    assert "No ImageNet weights" in report
     fibrotic, spared, _ = demo.fibrosis_scores(
         pd.read_csv(tmp_path / "patches.csv").query("arm == 'gan'"), tmp_path / "slides"
     )

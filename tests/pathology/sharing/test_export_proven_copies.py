@@ -33,7 +33,7 @@ def generator(original, tmp_path):
 
 @pytest.fixture
 def memorise(original, monkeypatch):
-    """Call it, and every generator draws training patches, as one that has learned them by heart does."""
+    """Return a function after whose call every generator draws training patches, as if it had memorised them."""
     patches = cycle(torch.from_numpy(wsi_ipf.Store.open(original / "store").view().load()))
 
     def sample(network, count, *arguments, **options):
@@ -102,7 +102,8 @@ def test_a_generator_is_refused_though_folders_were_moved_before_the_audit(
         copies = move(copies, tmp_path / "archive/copies")
     else:
         lab = move(tmp_path / "lab", tmp_path / "archive")
-        generator, copies = lab / "generators/first", lab / "sets/copies"
+        generator = lab / "generators/first"
+        copies = lab / "sets/copies"
     audit(copies, original)
     assert_refused(generator, tmp_path)
 
@@ -134,16 +135,16 @@ def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_pa
     assert "not audited" in (wsi_ipf.export(generators[1], tmp_path / "sent") / "datasheet.html").read_text()
 
 
-@pytest.mark.parametrize("said", ["failed an audit", "passed an audit"])
-def test_a_generators_export_carries_its_audits_and_no_path(said, generator, original, monkeypatch, tmp_path):
-    if said == "passed an audit":
+@pytest.mark.parametrize("message", ["failed an audit", "passed an audit"])
+def test_a_generators_export_carries_its_audits_and_no_path(message, generator, original, monkeypatch, tmp_path):
+    if message == "passed an audit":
         monkeypatch.setattr(metrics, "_likeness_failures", lambda *arguments: [])
         monkeypatch.setattr(metrics, "_pattern_failures", lambda *arguments: [])
     sample = wsi_ipf.sample(generator, tmp_path / "sample", 8).path
     audit(sample, original)
     sent = wsi_ipf.export(generator, tmp_path / "away/sent")
     wsi_ipf.sample(sent, tmp_path / "tried", 1)
-    assert said in (sent / "datasheet.html").read_text()
+    assert message in (sent / "datasheet.html").read_text()
     assert generator_verdict(Artifact.open(sent)) == wsi_ipf.verdict_of(sample)
     files = [path for path in sent.rglob("*") if path.is_file()]
     assert [path.name for path in files if tmp_path.name.encode() in path.read_bytes()] == []

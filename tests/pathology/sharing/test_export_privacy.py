@@ -41,7 +41,7 @@ def every_byte(folder):
 
 
 def guessed(folder):
-    return {GUESSES[found] for found in DIGEST.findall(every_byte(folder)) if found in GUESSES}
+    return {GUESSES[digest] for digest in DIGEST.findall(every_byte(folder)) if digest in GUESSES}
 
 
 def assert_gives_nothing_away(export, original, root):
@@ -52,7 +52,7 @@ def assert_gives_nothing_away(export, original, root):
     # Keys and the names of lineages are digests of ids among other things, so none of the original's may remain.
     lineage = Artifact.open(original).lineage
     of_originals = set(DIGEST.findall((original / "manifest.json").read_bytes()))
-    assert {found.decode() for found in of_originals if found in content} <= lineage.sources | lineage.patches
+    assert {digest.decode() for digest in of_originals if digest in content} <= lineage.sources | lineage.patches
     assert not list(export.glob("familiar*"))
 
 
@@ -84,11 +84,11 @@ def assert_model_is_shared(model, clinic, tmp_path):
     copy = wsi_ipf.export(model, tmp_path / "copy")
     assert_gives_nothing_away(copy, model, clinic.root)
     for command in (wsi_ipf.predict, wsi_ipf.evaluate):
-        found, expected = (
+        actual, expected = (
             command(path, clinic.new, tmp_path / f"{command.__name__}-{path.name}") for path in (copy, model)
         )
-        assert probabilities(found) == probabilities(expected)
-        assert set(found.cases["far_from_training"]) == {"unknown"}
+        assert probabilities(actual) == probabilities(expected)
+        assert set(actual.cases["far_from_training"]) == {"unknown"}
     renamed = [(f"x{row['case']}", row["label"], clinic.table.parent / row["path"]) for row in read_rows(clinic.table)]
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.evaluate(copy, write_table(tmp_path / "renamed.csv", renamed), tmp_path / "refused")
@@ -119,10 +119,8 @@ def test_a_generator_draws_the_same_patches(clinic, run, tmp_path):
     status, output = run("export", clinic.root / "generator", "-o", tmp_path / "copy")
     assert status == 0, output
     assert_gives_nothing_away(tmp_path / "copy", clinic.root / "generator", clinic.root)
-    drawn, expected = (
-        wsi_ipf.sample(tmp_path / "copy", tmp_path / "drawn", 8),
-        wsi_ipf.Store.open(clinic.root / "synthetic"),
-    )
+    drawn = wsi_ipf.sample(tmp_path / "copy", tmp_path / "drawn", 8)
+    expected = wsi_ipf.Store.open(clinic.root / "synthetic")
     np.testing.assert_array_equal(drawn.view().load(), expected.view().load())
     assert drawn.view().lineage.match(wsi_ipf.Store.open(clinic.root / "store").view().lineage) == "content"
 
@@ -136,12 +134,15 @@ def test_a_generator_that_lost_a_file_is_not_exported(clinic, tmp_path):
 
 def test_what_format_1_wrote_can_be_exported(released, tmp_path):
     for name in ("model", "study/model", "generator", "synthetic"):
-        wsi_ipf.export(released / name, copy := tmp_path / name.replace("/", "-"))
+        copy = tmp_path / name.replace("/", "-")
+        wsi_ipf.export(released / name, copy)
         assert_gives_nothing_away(copy, released / name, released)
     for name in ("model", "study-model"):
-        found = wsi_ipf.predict(tmp_path / name, released / "store", tmp_path / f"{name}-scores").patches["probability"]
+        actual = wsi_ipf.predict(tmp_path / name, released / "store", tmp_path / f"{name}-scores").patches[
+            "probability"
+        ]
         np.testing.assert_allclose(
-            found, [float(r["probability"]) for r in read_rows(released / f"{name}.csv")], atol=1e-4
+            actual, [float(r["probability"]) for r in read_rows(released / f"{name}.csv")], atol=1e-4
         )
     assert "In cross-validation" in (tmp_path / "study-model/model_card.html").read_text()
     drawn = wsi_ipf.sample(tmp_path / "generator", tmp_path / "drawn", 4).view().load()

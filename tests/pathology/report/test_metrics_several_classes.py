@@ -42,9 +42,10 @@ def slides(folder, cases, prefix):
 
 def patches(folder, labels):
     """Every case has a colour of its own, which says nothing of its label."""
-    random, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for case, label in enumerate(labels):
-        colour = random.integers(90, 200, 3)
+        colour = rng.integers(90, 200, 3)
         Image.fromarray(stain_texture(32, 32, case, colour, grain=2)).save(folder / f"{case}.png")
         rows.append((f"c{case}", label, f"{case}.png"))
     return write_table(folder / "cohort.csv", rows)
@@ -68,31 +69,34 @@ def test_every_arm_gives_each_class_a_probability_and_calls_the_likeliest(study)
     assert len({row["arm"] for row in rows}) == 9
     np.testing.assert_allclose(probabilities.sum(1), 1, atol=1e-5)
     assert [row["call"] for row in rows] == [NAMES[number] for number in probabilities.argmax(1)]
-    areas = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
-    assert (areas["colour"], areas["frozen"], areas["count"]) == (1, 1, 0.5), areas
+    aucs = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
+    assert aucs["colour"] == 1, aucs
+    assert aucs["frozen"] == 1, aucs
+    assert aucs["count"] == 0.5, aucs
     report = (study.path / "report.html").read_text()
-    assert ("Case AUC of each class against the rest" in report, "<b>" in report) == (True, False)
+    assert "Case AUC of each class against the rest" in report
+    assert "<b>" not in report
 
 
 @pytest.mark.parametrize("level", ["case", "patch"])
 def test_the_measures_agree_with_scikit_learn(level, study):
     table = (study.cases if level == "case" else study.patches).query("arm == 'gan'")
-    found = next(run[level] for run in study.metrics["results"] if run["arm"] == "gan")
+    measured = next(run[level] for run in study.metrics["results"] if run["arm"] == "gan")
     calls = np.array(NAMES)[table[COLUMNS].to_numpy().argmax(1)]
-    confusion = [list(row.values()) for row in found["confusion"].values()]
+    confusion = [list(row.values()) for row in measured["confusion"].values()]
     assert confusion == reference.confusion_matrix(table["label"], calls, labels=NAMES).tolist()
-    assert found["accuracy"] == pytest.approx(reference.accuracy_score(table["label"], calls))
-    assert found["sensitivity"] == pytest.approx(reference.balanced_accuracy_score(table["label"], calls))
-    areas = [reference.roc_auc_score(table["label"] == name, table[f"probability_{name}"]) for name in NAMES]
-    assert [found["classes"][name]["auc_pooled"] for name in NAMES] == pytest.approx(areas)
-    assert found["auc_pooled"] == pytest.approx(np.mean(areas))
+    assert measured["accuracy"] == pytest.approx(reference.accuracy_score(table["label"], calls))
+    assert measured["sensitivity"] == pytest.approx(reference.balanced_accuracy_score(table["label"], calls))
+    aucs = [reference.roc_auc_score(table["label"] == name, table[f"probability_{name}"]) for name in NAMES]
+    assert [measured["classes"][name]["auc_pooled"] for name in NAMES] == pytest.approx(aucs)
+    assert measured["auc_pooled"] == pytest.approx(np.mean(aucs))
 
 
 def test_compare_takes_all_the_classes_or_one_against_the_rest(study):
     runs = {run["arm"]: run["case"] for run in study.metrics["results"]}
     assert wsi_ipf.compare(study.path, study.path, arms=("mil", "count"))["first"]["auc"] == runs["mil"]["auc"]
-    found = wsi_ipf.compare(study.path, study.path, positive=NAMES[2], arms=("clinical", "count"))
-    assert found["first"]["auc"] == runs["clinical"]["classes"][NAMES[2]]["auc"]
+    measured = wsi_ipf.compare(study.path, study.path, positive=NAMES[2], arms=("clinical", "count"))
+    assert measured["first"]["auc"] == runs["clinical"]["classes"][NAMES[2]]["auc"]
 
 
 def test_each_class_has_a_map(study):
@@ -106,7 +110,8 @@ def test_each_class_has_a_map(study):
 
 def test_a_trained_model_predicts_and_is_evaluated_where_a_class_is_absent(tmp_path, run, tiny_config):
     wsi_ipf.tile(slides(tmp_path, 3, "t"), tmp_path / "store", size=32)
-    model, outside = tmp_path / "model", slides(tmp_path, 2, "n")
+    model = tmp_path / "model"
+    outside = slides(tmp_path, 2, "n")
     status, output = run(
         "train", tmp_path / "store", "-o", model, "--classes", ",".join(NAMES), "--config", tiny_config
     )
@@ -115,8 +120,10 @@ def test_a_trained_model_predicts_and_is_evaluated_where_a_class_is_absent(tmp_p
     status, output = run("predict", model, outside, "-o", tmp_path / "scored")
     assert status == 0, output
     assert re.search(r"n1: NSIP 0\.\d+, IPF [\d.]+, .*, called IPF", output), output
-    found = wsi_ipf.evaluate(model, outside, tmp_path / "evaluated").metrics["results"][0]["case"]
-    assert (found["accuracy"], found["auc"], found["classes"][NAMES[2]]["auc"]) == (1, 1, None)
+    measured = wsi_ipf.evaluate(model, outside, tmp_path / "evaluated").metrics["results"][0]["case"]
+    assert measured["accuracy"] == 1
+    assert measured["auc"] == 1
+    assert measured["classes"][NAMES[2]]["auc"] is None
     with pytest.raises(wsi_ipf.InputError, match="--exclude the other labels, HP"):
         wsi_ipf.evaluate(model, write_table(tmp_path / "hp.csv", [("n0", "HP", "n0.svs")]), tmp_path / "refused")
 
@@ -126,13 +133,14 @@ def test_random_labels_stay_at_chance(tmp_path):
     settings = BRIEF | {"arms": ["real", "colour", "frozen"], "folds": 3}
     metrics = wsi_ipf.run_study(patches(tmp_path, labels), tmp_path / "out", **settings).metrics
     for run in metrics["results"]:
-        assert (run["case"]["auc"], run["case"]["accuracy"]) == pytest.approx((1 / 2, 1 / 3), abs=0.13), run["name"]
+        assert run["case"]["auc"] == pytest.approx(1 / 2, abs=0.13), run["name"]
+        assert run["case"]["accuracy"] == pytest.approx(1 / 3, abs=0.13), run["name"]
     assert metrics["permutation_test"]["p"] > 0.05
     assert {row["reading"] for row in metrics["comparisons"]} == {"cannot tell"}
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"classes": ["IPF", "NSIP"]}, "add to --classes or --exclude the other labels, COP"),
         ({"classes": ["IPF", "NSIP", "COP", "HP"]}, "no case is labelled HP"),
@@ -143,14 +151,14 @@ def test_random_labels_stay_at_chance(tmp_path):
         ({"classes": ["IPF", "NSIP", "COP"], "folds": 3}, "too few cases for 3 folds: COP has 2"),
     ],
 )
-def test_unclear_classes_are_refused(settings, said, tmp_path):
-    with pytest.raises(wsi_ipf.InputError, match=said):
+def test_unclear_classes_are_refused(settings, message, tmp_path):
+    with pytest.raises(wsi_ipf.InputError, match=message):
         wsi_ipf.run_study(patches(tmp_path, ["IPF", "NSIP", "COP"] * 2), tmp_path / "out", **BRIEF | settings)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_viewer_shows_the_chosen_class(study):
-    own = study.patches.query("slide == 's0' and arm == @study.metrics['primary']['arm']")
+    slide_patches = study.patches.query("slide == 's0' and arm == @study.metrics['primary']['arm']")
     with wsi_ipf.Viewer(study.path) as viewer, sync_playwright() as playwright:
         threading.Thread(target=viewer.serve_forever, daemon=True).start()
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"]).new_page()
@@ -160,7 +168,11 @@ def test_the_viewer_shows_the_chosen_class(study):
         page.select_option("#class", "IPF")
         page.click("#highest")
         page.hover("#mapped")
-        expect(page.locator("#pointer")).to_have_text(f"Probability of IPF here: {own['probability_IPF'].max():.3f}")
-        expect(page.locator("#title")).to_contain_text(f"slide probability {own['probability_IPF'].mean():.3f}")
+        expect(page.locator("#pointer")).to_have_text(
+            f"Probability of IPF here: {slide_patches['probability_IPF'].max():.3f}"
+        )
+        expect(page.locator("#title")).to_contain_text(
+            f"slide probability {slide_patches['probability_IPF'].mean():.3f}"
+        )
         expect(page.locator("#cases [aria-current]")).to_contain_text("s0")
         viewer.shutdown()

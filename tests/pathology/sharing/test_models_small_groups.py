@@ -74,8 +74,8 @@ def fitted(classes=2, **columns):
         Covariate(name=name, numeric=isinstance(values[0], float), values=dict(zip(cases, values, strict=False)))
         for name, values in columns.items()
     ]
-    truth = np.random.default_rng(0).permutation(len(cases)) % classes
-    return ClinicalModel(regression=CovariateRegression.fitted(covariates, cases, truth)), covariates, cases
+    targets = np.random.default_rng(0).permutation(len(cases)) % classes
+    return ClinicalModel(regression=CovariateRegression.fitted(covariates, cases, targets)), covariates, cases
 
 
 @pytest.mark.parametrize("classes", [2, 3])
