@@ -1,4 +1,4 @@
-"""The page that travels with a model. It names no case."""
+"""The model card, a page that travels with a model and so names no case."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +13,18 @@ from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.workflow.artifacts import artifact_kind
 
-CARD, EVIDENCE = "model_card.html", "evidence.json"
+CARD = "model_card.html"
+EVIDENCE = "evidence.json"  # the part of its study's metrics that the card shows
 EVIDENCE_KEYS = ("finding", "warnings", "marks", "model")
 
 
 def write_card(model: SavedModel, metrics: Mapping[str, Any] | None = None) -> None:
-    """`metrics` are those of the study that made the model. What the card shows of them is kept for its exports."""
+    """Write the card into the model's folder.
+
+    Args:
+        model: The model to describe.
+        metrics: The metrics of the study that made it, if any. What the card shows of them is kept for its exports.
+    """
     evidence = {key: metrics[key] for key in EVIDENCE_KEYS if key in metrics} if metrics else None
     if evidence:
         write_json(model.path / EVIDENCE, evidence)
@@ -32,28 +38,28 @@ def write_card(model: SavedModel, metrics: Mapping[str, Any] | None = None) -> N
 
 
 def card_metrics(model: SavedModel) -> Mapping[str, Any] | None:
-    """The metrics behind its card. Version 0.1 kept them only in the study's folder."""
+    """Return the metrics behind a model's card, or None if no study measured it."""
     if (model.path / EVIDENCE).is_file():
         return read_json(model.path / EVIDENCE)
+    # Version 0.1 kept them only in the study's folder.
     folder = model.path.resolve()
-    in_study = (
-        folder.name == MODEL_DIR
-        and artifact_kind(folder.parent) == "study"
-        and (folder.parent / METRICS_JSON).is_file()
-    )
-    return read_json(folder.parent / METRICS_JSON) if in_study else None
+    study = folder.parent
+    if folder.name == MODEL_DIR and artifact_kind(study) == "study" and (study / METRICS_JSON).is_file():
+        return read_json(study / METRICS_JSON)
+    return None
 
 
 def model_caveats(model: SavedModel) -> tuple[str, ...]:
-    """Return the marks of a model's scores: its own, and those for what the leak guard cannot check with it."""
-    of_study = (card_metrics(model) or {}).get("marks", ())
-    received = [RECEIVED_SET] if RECEIVED_SET in of_study else []
+    """Return the keys of a model's caveats: its own, and those for what the leak guard cannot check."""
+    study_caveats = (card_metrics(model) or {}).get("marks", ())
+    received = [RECEIVED_SET] if RECEIVED_SET in study_caveats else []
     return tuple(dict.fromkeys([*model.job.marks, *received, *unchecked_leak_caveats(model.artifact.lineage)]))
 
 
 def describe_model(model: SavedModel) -> str:
-    """For the middle of a sentence."""
-    evidence, encoder = card_metrics(model) or {}, model.job.backbone or model.training.features
+    """Return a noun phrase that names the model in the middle of a sentence."""
+    evidence = card_metrics(model) or {}
+    encoder = model.job.backbone or model.training.features
     if run := evidence.get("model") or evidence.get("primary"):
         return f"the final model of a study's {run['arm']} arm"
     if not encoder:
@@ -64,7 +70,7 @@ def describe_model(model: SavedModel) -> str:
 
 
 def model_template_values(model: SavedModel) -> dict[str, Any]:
-    """What the templates need to describe a model."""
+    """Return the values that the templates need to describe a model."""
     settings = {key: value for key, value in model.artifact.settings.items() if key != "cases"}
     return {
         "job": model.job,

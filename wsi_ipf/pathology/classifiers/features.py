@@ -32,99 +32,101 @@ BATCHES_PER_FETCH = 16
 BatchFunction = Callable[[Tensor], Tensor]  # a row for each image of a batch, on its device
 
 
-def encode(encoder: Encoder | None, side: int, view: View, compute: ComputeConfig, update: ProgressCallback) -> Tensor:
-    """Each patch's features. Without an encoder, they are those of its feature file, or else its colour."""
+def ignore_progress(done: float, total: float) -> None:
+    """Report nothing, for work that is too brief to need a progress bar."""
+
+
+def encode(
+    encoder: Encoder | None,
+    side: int,
+    view: View,
+    compute: ComputeConfig,
+    progress: ProgressCallback = ignore_progress,
+) -> Tensor:
+    """Return the features of a view's patches, N x width, on the host.
+
+    Args:
+        encoder: The network. With None, the features are those of the view's feature files, or else its colour.
+        side: The width in pixels to which each patch, or each of its tiles, is resized.
+        view: The patches.
+        compute: The device and precision.
+        progress: Called with the patches done and their total.
+    """
     if not encoder and view.feature_space:
         return torch.from_numpy(view.features())
-    measure = feature_function(encoder, compute) if encoder else colour_moments
+    function = feature_function(encoder, compute) if encoder else colour_moments
     tiles = encoder.tiles if encoder else 1
     batches = iter_tiled_batches(view, side, tiles, compute)
-    return map_batches(measure, batches, lambda done: update(done, len(view)))
+    return map_batches(function, batches, lambda done: progress(done, len(view)))
 
 
 def encode_with_colour(
-    encoder: Encoder | None, side: int, view: View, compute: ComputeConfig, update: ProgressCallback
+    encoder: Encoder | None, side: int, view: View, compute: ComputeConfig, progress: ProgressCallback = ignore_progress
 ) -> tuple[Tensor, Tensor]:
-    """Each patch's features and its colour. Without an encoder, what `encode` gives serves as both."""
+    """Return the features and the colour moments of a view's patches, reading each patch once where possible.
+
+    The arguments are those of `encode`. Without an encoder, what `encode` gives serves as both.
+    """
     if not encoder:
-        colours = encode(None, side, view, compute, update)
+        colours = encode(None, side, view, compute, progress)
         return colours, colours
     if encoder.tiles > 1:  # colour is measured on the stored patches, whatever the encoder sees
-        return encode(encoder, side, view, compute, update), encode(None, side, view, compute, lambda done, total: None)
-    features = feature_function(encoder, compute)
-    both = map_batches(
-        lambda images: torch.cat([features(images), colour_moments(images)], 1),
+        return encode(encoder, side, view, compute, progress), encode(None, side, view, compute)
+    extract_features = feature_function(encoder, compute)
+    rows = map_batches(
+        lambda images: torch.cat([extract_features(images), colour_moments(images)], 1),
         iter_batches(view, side, compute),
-        lambda done: update(done, len(view)),
+        lambda done: progress(done, len(view)),
     )
-    return both[:, :-COLOUR_WIDTH], both[:, -COLOUR_WIDTH:]
+    return rows[:, :-COLOUR_WIDTH], rows[:, -COLOUR_WIDTH:]
 
 
 def feature_function(encoder: Encoder, compute: ComputeConfig) -> BatchFunction:
+    """Move the encoder to the device, and return a function from a batch of images to their features."""
     network = compute.to_device(encoder).eval()
 
-    def features(images: Tensor) -> Tensor:
-        count, full = len(images), inference_batch_size(images.shape[-1], compute)
-        if images.is_cuda and count < full:  # cuDNN takes seconds to choose kernels for each new shape
-            images = images[torch.arange(full, device=images.device) % count]
+    def extract_features(images: Tensor) -> Tensor:
+        count = len(images)
+        batch_size = inference_batch_size(images.shape[-1], compute)
+        if images.is_cuda and count < batch_size:  # cuDNN takes seconds to choose kernels for each new shape
+            images = images[torch.arange(batch_size, device=images.device) % count]
         with torch.autocast(compute.device.type, compute.autocast, enabled=compute.autocast is not None):
             return network(images.contiguous(memory_format=torch.channels_last))[:count].contiguous()
 
-    return features
+    return extract_features
 
 
 @torch.no_grad()
-def map_batches(measure: BatchFunction, batches: Iterable[Tensor], report: Callable[[int], None]) -> Tensor:
-    """The rows of all batches, on the host. Fetching rows waits for the device, so that is seldom done."""
+def map_batches(function: BatchFunction, batches: Iterable[Tensor], on_batch: Callable[[int], None]) -> Tensor:
+    """Apply a function to every batch, and return all its rows on the host.
+
+    Fetching rows waits for the device, so that is seldom done. `on_batch` is called with the number of images done.
+    """
     fetched: list[Tensor] = []
     waiting: list[Tensor] = []
     done = 0
     for images in batches:
-        waiting.append(measure(images))
+        waiting.append(function(images))
         if len(waiting) == BATCHES_PER_FETCH:
             fetched.append(torch.cat(waiting).cpu())
             waiting.clear()
-        report(done := done + len(images))
+        done += len(images)
+        on_batch(done)
     return torch.cat([*fetched, *(rows.cpu() for rows in waiting)])
 
 
 def split_by_case(view: View, rows: Tensor) -> dict[str, Tensor]:
+    """Split a tensor with a row for each of a view's patches into a bag for each case."""
     cases = np.array(view.per_patch(lambda entry: entry.case))
     return {case: rows[torch.from_numpy(cases == case)] for case in view.by_case()}
 
 
 def feature_task(name: str, store: Artifact, backbone: Backbone | None) -> Task:
-    backbone = backbone and backbone.for_patches_of(Store.from_artifact(store).view().patch_um)
-    job = FeatureJob(backbone=backbone.settings if backbone else None)
-    return Task(name, FEATURES, job, {"store": store}, 0, backbone.files if backbone else {})
-
-
-def feature_cache(view: View, job: FeatureJob, seed: int) -> FeatureCache:
-    """A backbone's name, which may be that of a file, shapes nothing. The seed shapes only random weights."""
-    shaping = job.key_fields()
-    if job.backbone and job.backbone.weights:
-        return FeatureCache(view, digest(FEATURES.version, shaping["backbone"] | {"name": ""}))
-    return FeatureCache(view, digest(FEATURES.version, shaping, seed))
-
-
-def read_bags(features: Artifact, view: View) -> dict[str, Tensor]:
-    """Return the bag of each of a view's cases, patches x width. No other case's is read.
-
-    Args:
-        features: The artifact of a feature task, or of one that counts findings.
-        view: Whole cases of the store that the task read.
-    """
-    cases = view.by_case()
-    if (features.path / BAGS).exists():
-        with safe_open(features.path / BAGS, "pt") as file:
-            return {case: file.get_tensor(case_digest(case)) for case in cases}
-    if view.feature_space:
-        return {case: torch.from_numpy(case_view.features(verify=False)) for case, case_view in cases.items()}
-    return {case: load_file(_bag_file(features.path, case))[BAG_KEY] for case in cases}
-
-
-def _bag_file(folder: Path, case: str) -> Path:
-    return folder / f"{case_digest(case)}.safetensors"
+    """Return the task that encodes every patch of a store, or without a backbone measures its colour."""
+    if not backbone:
+        return Task(name, FEATURES, FeatureJob(backbone=None), {"store": store}, 0, {})
+    backbone = backbone.for_patches_of(Store.from_artifact(store).view().patch_um)
+    return Task(name, FEATURES, FeatureJob(backbone=backbone.settings), {"store": store}, 0, backbone.files)
 
 
 def _extract_features(context: TaskContext, job: FeatureJob) -> TaskResult:
@@ -154,6 +156,7 @@ def _extract_features(context: TaskContext, job: FeatureJob) -> TaskResult:
 
 
 def _extraction_cost(task: Task, job: FeatureJob, costs: CostModel) -> Cost:
+    """Return the cost of encoding the patches that the store's cache lacks."""
     store = task.inputs["store"]
     assert isinstance(store, Artifact)
     if not job.backbone:
@@ -161,6 +164,37 @@ def _extraction_cost(task: Task, job: FeatureJob, costs: CostModel) -> Cost:
     patches = feature_cache(Store.from_artifact(store).view(), job, task.seed).count_missing_patches()
     seconds = patches * costs.encoding_seconds(job.backbone.encoder) if patches else 0
     return Cost(seconds, task.weights_bytes)
+
+
+def feature_cache(view: View, job: FeatureJob, seed: int) -> FeatureCache:
+    """Return the store's cache of this job's features.
+
+    Its key omits the name of a pretrained backbone, which may be a file's. The seed matters only to random weights.
+    """
+    key_fields = job.key_fields()
+    if job.backbone and job.backbone.weights:
+        return FeatureCache(view, digest(FEATURES.version, key_fields["backbone"] | {"name": ""}))
+    return FeatureCache(view, digest(FEATURES.version, key_fields, seed))
+
+
+def read_bags(features: Artifact, view: View) -> dict[str, Tensor]:
+    """Return the bag of each of a view's cases, patches x width. No other case's is read.
+
+    Args:
+        features: The artifact of a feature task, or of one that counts findings.
+        view: Whole cases of the store that the task read.
+    """
+    cases = view.by_case()
+    if (features.path / BAGS).exists():
+        with safe_open(features.path / BAGS, "pt") as file:
+            return {case: file.get_tensor(case_digest(case)) for case in cases}
+    if view.feature_space:
+        return {case: torch.from_numpy(case_view.features(verify=False)) for case, case_view in cases.items()}
+    return {case: load_file(_bag_file(features.path, case))[BAG_KEY] for case in cases}
+
+
+def _bag_file(folder: Path, case: str) -> Path:
+    return folder / f"{case_digest(case)}.safetensors"
 
 
 FEATURES = Step("features", _extract_features, version=1, cost=_extraction_cost)

@@ -1,7 +1,12 @@
 """The kinds of model, each a small head that turns a case's bag of patch features into class logits.
 
-Everything that depends on the kind is an attribute or a method of its class, so a new kind is one subclass of
-`ModelKind` in this file.
+Everything that depends on the kind is an attribute or a method of its class. To add a kind:
+
+1. Subclass `ModelKind` in this file, with a `name`, a `description`, `__init__`, `fit` and `forward`.
+2. Add an arm to `study/arms.py` that builds it with `lambda fold: fold.pooled(NAME)`.
+
+`pooled.py` then fits and saves it, and `predictor.py` loads it to score. What `fit` learns must be in parameters or
+buffers, as only the state dict is saved. `tests/pathology/classifiers/test_kinds.py` has a whole example.
 """
 
 from collections.abc import Sequence
@@ -111,7 +116,7 @@ class ModelKind(nn.Module):
         return predict_probabilities(self, bag[None])[0].numpy()
 
     def patch_weights(self, bag: Tensor) -> Floats:
-        """Return each patch's share in the bag's score."""
+        """Return each patch's share in the bag's score. The shares sum to 1."""
         return np.full(len(bag), 1 / len(bag))
 
 
@@ -155,9 +160,11 @@ class AttentionModel(AttentionPooling, ModelKind):
 
     @classmethod
     def fit_settings(cls, recipe: Recipe) -> FitSettings:
+        """Return the recipe's `mil` settings."""
         return recipe.mil
 
     def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+        """Standardise the features, and train on class-balanced batches of bags."""
         fit = job.fit
         assert fit
         std, self.mean = torch.std_mean(torch.cat(list(bags)), 0)
@@ -171,11 +178,13 @@ class AttentionModel(AttentionPooling, ModelKind):
             return torch.stack(subsets), torch.from_numpy(targets[cases]).long()
 
         self.to(context.device)
-        trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, fit.steps(len(bags)), context.seed)
+        steps = fit.steps(len(bags))
+        trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, steps, context.seed)
         run_training(trainer, context.folder / CHECKPOINT, context.update)
 
     @torch.no_grad()
     def patch_weights(self, bag: Tensor) -> Floats:
+        """Return the attention that each patch gets."""
         attention, _ = self.eval().attention_and_embeddings(bag[None])
         return attention.flatten().numpy()
 
@@ -194,10 +203,12 @@ class FineTunedModel(ModelKind):
 
     @classmethod
     def load(cls, model: SavedModel) -> tuple[Encoder, Self]:
+        """Return the encoder and the head of the one network that the model saved."""
         network = load_patch_classifier(model)
         return network.encoder, cls(network.head)
 
     def forward(self, bags: Tensor) -> Tensor:
+        """Return the log of the sum of the patches' probabilities, whose softmax is their mean."""
         return self.patch_head(bags).log_softmax(2).logsumexp(1)
 
     def patch_logits(self, features: Tensor) -> Tensor:
@@ -207,6 +218,7 @@ class FineTunedModel(ModelKind):
         return predict_probabilities(self.patch_head, bag).numpy()
 
     def bag_probabilities(self, bag: Tensor) -> Floats:
+        """Return the mean of the patches' probabilities."""
         return self.patch_probabilities(bag).mean(0)
 
 
@@ -221,12 +233,14 @@ def get_model_kind(name: str | None) -> type[ModelKind]:
 def load_patch_classifier(model: SavedModel) -> PatchClassifier:
     """Return a fine-tuned model's whole network."""
     assert model.job.backbone
-    network = PatchClassifier(Encoder(model.job.backbone.encoder), len(model.job.classes.names), model.job.linear_head)
+    encoder = Encoder(model.job.backbone.encoder)
+    network = PatchClassifier(encoder, len(model.job.classes.names), model.job.linear_head)
     _load_weights(network, model.path / WEIGHTS)
     return network
 
 
 def _load_weights(network: nn.Module, file: Path) -> None:
+    """Load a file's state dict, and raise `InputError` if it does not fit the network."""
     try:
         network.load_state_dict(load_state(file))
     except RuntimeError as error:

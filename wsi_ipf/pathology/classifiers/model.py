@@ -20,46 +20,52 @@ from wsi_ipf.pathology.store.feature_files import FeatureSpace
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.tasks import Task
 
-MODEL_KIND = "model"
-FAILED_AUDIT = "failed-audit"  # a mark
-COLOUR_PX, COLOUR_WIDTH = 64, 6
+MODEL_KIND = "model"  # the kind of artifact, which every `ModelKind` shares
+FAILED_AUDIT = "failed-audit"  # the key of a caveat
+COLOUR_PX = 64  # the size at which a patch's colour is measured
+COLOUR_WIDTH = 6  # the mean and std of red, green and blue
 WEIGHTS = "model.safetensors"
 ENCODER = "encoder.safetensors"
 
 
 class FeatureJob(Settings):
+    """The settings of a task that encodes patches."""
+
     backbone: BackboneSettings | None  # None for colour alone
 
     @property
     def side(self) -> int:
+        """The width in pixels of the images that the encoder takes."""
         return self.backbone.encoder.size if self.backbone else COLOUR_PX
 
 
 class ModelJob(FeatureJob):
+    """The settings of a task that fits a model, which the model's manifest keeps."""
+
     classes: Classes
     cases: tuple[str, ...] | None  # digests; None for every case in the store, and empty in an export
-    marks: tuple[str, ...]
-    for_use: bool  # on new input, so it needs what tells that a case is unfamiliar
+    marks: tuple[str, ...]  # the keys of the caveats that its scores carry
+    for_use: bool  # whether it is to score new input, and so keeps its encoder and an out-of-distribution reference
     tiling: TileSettings | None  # a store's key does not cover its settings, and new input is cut by them
     fit: FitSettings | None = None  # None where the fit has a closed form
     pooling: str | None = None  # the name of its `ModelKind`; None for a fine-tuned network
-    linear_head: bool = False  # of a fine-tuned network; it starts as a discriminant
+    linear_head: bool = False  # whether a fine-tuned network's head is linear, and starts as a discriminant
 
     def key_fields(self) -> dict[str, Any]:
-        """Return what goes into a key, less the marks about its synthetic set, which change no weight."""
-        return super().key_fields() | {
-            "marks": [mark for mark in self.marks if mark not in (FAILED_AUDIT, RECEIVED_SET)]
-        }
+        """Return what goes into a key, less the caveats about the synthetic set, which change no weight."""
+        caveat_keys = [key for key in self.marks if key not in (FAILED_AUDIT, RECEIVED_SET)]
+        return super().key_fields() | {"marks": caveat_keys}
 
 
 class TrainingSpec(NamedTuple):
-    """What a model is to learn, and from whom."""
+    """The classes that a model is to learn, and the cases that it learns from."""
 
     classes: Classes
     cases: Collection[str] | None  # None for every case in the store
-    for_use: bool = False
+    for_use: bool = False  # True for a final model, which is to score new input
 
     def job_fields(self, store: Task | Artifact) -> dict[str, Any]:
+        """Return the fields of a `ModelJob` that follow from this spec and its store."""
         tiling = tiling_for_key(store) if self.for_use and isinstance(store, Artifact) else None
         return {
             "classes": self.classes,
@@ -70,26 +76,29 @@ class TrainingSpec(NamedTuple):
 
 
 def tiling_for_key(store: Artifact) -> TileSettings:
-    """For a key. A colour policy that matters shows in the store's own."""
+    """Return a store's tile settings without the CZI colour policy, which the store's own key covers."""
     return Store.from_artifact(store).tiling.model_copy(update={"czi_colour": "displayed"})
 
 
 class PretrainingDetails(Record):
+    """The size of the pretraining that came before a model's fine-tuning."""
+
     patches: int
     steps: int
 
 
 class PatchSpec(Record):
-    """How a model's patches were cut, so that new input can be cut alike."""
+    """The way that a model's patches were cut, so that new input can be cut alike."""
 
     patch_um: float | None
-    unscaled_patches: bool
-    in_regions: bool
+    unscaled_patches: bool  # whether any had no known scale
+    in_regions: bool  # whether any slide was tiled only inside regions
     tiling: Annotated[TileSettings, BeforeValidator(lambda written: TileSettings.from_manifest(dict(written)))]
     features: FeatureSpace | None = None  # if it was fitted to feature files, and so takes no pixels
 
     @staticmethod
     def of(view: View, store: Artifact) -> "PatchSpec":
+        """Describe the patches of a view of the store."""
         return PatchSpec(
             patch_um=view.patch_um,
             unscaled_patches=any(entry.patch_um is None for entry in view.entries),
@@ -100,7 +109,7 @@ class PatchSpec(Record):
 
 
 class TrainingDetails(PatchSpec):
-    """What a model learned from."""
+    """The details in a model's manifest, which say what it learned from."""
 
     patches: int
     cases: dict[str, int]  # by the class's role
@@ -111,31 +120,37 @@ class TrainingDetails(PatchSpec):
     exported: bool = False  # a copy without the training cases' ids and features
 
     @classmethod
-    def on(cls, view: View, store: Artifact, classes: Classes, **facts: Any) -> "TrainingDetails":
-        names = [classes.class_name(part.entries[0].label) for part in view.by_case().values()]
+    def on(cls, view: View, store: Artifact, classes: Classes, **details: Any) -> "TrainingDetails":
+        """Describe a model that was trained on a view of the store. `details` are its other fields."""
+        case_classes = [classes.class_name(case_view.entries[0].label) for case_view in view.by_case().values()]
         return cls(
             patches=len(view),
-            cases={role: names.count(name) for name, role in classes.roles.items()},
+            cases={role: case_classes.count(name) for name, role in classes.roles.items()},
             threshold=THRESHOLD,
             **dict(PatchSpec.of(view, store)),
-            **facts,
+            **details,
         )
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model's folder, with typed views of its manifest. `Predictor` loads its weights."""
+
     artifact: Artifact
     job: ModelJob
     training: TrainingDetails
 
     @classmethod
     def of(cls, artifact: Artifact) -> "SavedModel":
+        """Read the settings and details of a model's artifact."""
         return cls(artifact, artifact.settings_as(ModelJob), artifact.details_as(TrainingDetails))
 
     @classmethod
     def open(cls, path: Path | str) -> "SavedModel":
+        """Open a model's folder, and raise `InputError` if it is none."""
         return cls.of(Artifact.open(path, MODEL_KIND))
 
     @property
     def path(self) -> Path:
+        """The model's folder."""
         return self.artifact.path

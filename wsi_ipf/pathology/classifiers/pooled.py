@@ -1,4 +1,7 @@
-"""The arms that fit a small model to fixed features, and the permutation test that refits one of them."""
+"""Two tasks on frozen features: fitting a head to the cases' bags, and the permutation test.
+
+Each task is given as the function that makes it, the function that runs it, its cost, and the `Step` that joins them.
+"""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -43,41 +46,28 @@ def pool_task(name: str, features: Task, spec: TrainingSpec, kind: str, recipe: 
     return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed, features.files)
 
 
-def labelled_bags(context: TaskContext, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:
-    """Each case's features, and the number of its class."""
-    parts = dict(sorted(view.by_case().items()))
-    truth = np.array([classes.class_index(part.entries[0].label) for part in parts.values()])
-    bags = read_bags(context.inputs["features"], view)
-    return {case: bags[case] for case in parts}, truth
-
-
-def _fit(context: TaskContext, job: ModelJob) -> TaskResult:
-    store, compute = context.inputs["store"], ComputeConfig.for_device(context.device, job.side)
+def _fit_head(context: TaskContext, job: ModelJob) -> TaskResult:
+    """Fit a head to the job's cases, and save it in the task's folder."""
+    store = context.inputs["store"]
+    compute = ComputeConfig.for_device(context.device, job.side)
     view = open_view(store, job.cases)
-    by_case, truth = labelled_bags(context, view, job.classes)
-    bags = list(by_case.values())
+    bag_of_case, targets = labelled_bags(context, view, job.classes)
+    bags = list(bag_of_case.values())
     width = bags[0].shape[1]
+
     torch.manual_seed(context.seed)
-    model = get_model_kind(job.pooling)(width, len(job.classes.names))
-    model.run_fit(bags, truth, job, context)
-    save_state(model.state_dict(), context.folder / WEIGHTS)
+    head = get_model_kind(job.pooling)(width, len(job.classes.names))
+    head.run_fit(bags, targets, job, context)
+
+    save_state(head.state_dict(), context.folder / WEIGHTS)
     if job.for_use:
         if job.backbone:
             shutil.copyfile(context.inputs["features"].path / ENCODER, context.folder / ENCODER)
-        save_ood_reference_from_bags(context.folder, by_case, job.side, view, compute)
+        save_ood_reference_from_bags(context.folder, bag_of_case, job.side, view, compute)
     # A fold's head keeps no encoder, so it never scores new input.
     lineage = view.lineage.without_patch_fingerprints() if job.backbone and not job.for_use else view.lineage
-    return TaskResult(lineage, TrainingDetails.on(view, store, job.classes, width=width).model_dump(mode="json"))
-
-
-@torch.no_grad()
-def held_out_logits(
-    job: ModelJob, bags: Sequence[Tensor], truth: np.ndarray, training: np.ndarray, held_out: np.ndarray
-) -> Floats:
-    """Of some cases, by the job's regression fitted to others. Both are given by their numbers."""
-    model = get_model_kind(job.pooling)(bags[0].shape[1], len(job.classes.names))
-    model.fit([bags[case] for case in training], truth[training])
-    return torch.cat([model(bags[case][None]) for case in held_out]).numpy()
+    details = TrainingDetails.on(view, store, job.classes, width=width)
+    return TaskResult(lineage, details.model_dump(mode="json"))
 
 
 def pooling_cost(task: Task, job: ModelJob, costs: CostModel) -> Cost:
@@ -85,30 +75,42 @@ def pooling_cost(task: Task, job: ModelJob, costs: CostModel) -> Cost:
     return Cost(disk_bytes=task.weights_bytes if job.for_use else 0)
 
 
+POOL = Step("model", _fit_head, version=1, cost=pooling_cost)
+
+
 class PermutationJob(Settings):
+    """The settings of a permutation test."""
+
     classes: Classes
     folds: Mapping[str, str]  # by case digest
     different_patients: bool = False
 
 
 def permutation_task(name: str, features: Task, job: PermutationJob, seed: int) -> Task:
+    """Return the task that tests whether a task's features predict the labels better than chance."""
     return Task(name, PERMUTE, job, {"features": features, "store": features.inputs["store"]}, seed)
 
 
-def _permute(context: TaskContext, job: PermutationJob) -> TaskResult:
+def _run_permutation_test(context: TaskContext, job: PermutationJob) -> TaskResult:
+    """Cross-validate a simple classifier of each case's mean features, under the true labels and shuffled ones."""
     view = open_view(context.inputs["store"], job.folds)
-    # Every arm's scoring searches these same folds for near copies, which would take ten times as long as the test.
-    patients = [(case, Lineage(own.cases, own.sources, own.patches)) for case, own in case_lineages(view)]
-    fold_of = {case: job.folds[case_digest(case)] for case, _ in patients}
-    for fold in set(fold_of.values()):
-        training = Lineage.union(own for case, own in patients if fold_of[case] != fold)
-        require_held_out(
-            training, [(case, own) for case, own in patients if fold_of[case] == fold], job.different_patients
-        )
-    bags, truth = labelled_bags(context, view, job.classes)
+    fold_of = {case: job.folds[case_digest(case)] for case in view.by_case()}
+    _require_folds_held_out(view, fold_of, job.different_patients)
+    bags, targets = labelled_bags(context, view, job.classes)
     means = torch.stack([bag.double().mean(0) for bag in bags.values()]).numpy()
-    tested = permutation_test(means, truth, np.array([fold_of[case] for case in bags]), context.seed)
-    return TaskResult(view.lineage, tested._asdict() if tested else {})
+    folds = np.array([fold_of[case] for case in bags])
+    result = permutation_test(means, targets, folds, context.seed)
+    return TaskResult(view.lineage, result._asdict() if result else {})
+
+
+def _require_folds_held_out(view: View, fold_of: Mapping[str, str], different_patients: bool) -> None:
+    """Pass every fold through the leak guard, for exact matches only."""
+    # Every arm's scoring searches these same folds for near copies, which would take ten times as long as the test.
+    lineages = [(case, Lineage(full.cases, full.sources, full.patches)) for case, full in case_lineages(view)]
+    for fold in set(fold_of.values()):
+        training = Lineage.union(lineage for case, lineage in lineages if fold_of[case] != fold)
+        held_out = [(case, lineage) for case, lineage in lineages if fold_of[case] == fold]
+        require_held_out(training, held_out, different_patients)
 
 
 def _permutation_cost(task: Task, job: PermutationJob, costs: CostModel) -> Cost:
@@ -116,6 +118,23 @@ def _permutation_cost(task: Task, job: PermutationJob, costs: CostModel) -> Cost
     return Cost(seconds=fits * len(job.folds) * PERMUTATION_SECONDS_PER_CASE)
 
 
-POOL = Step("model", _fit, version=1, cost=pooling_cost)
 # A test that version 0.1 finished, by refitting a logistic regression, is as exact, so it stands.
-PERMUTE = Step("permutation test", _permute, version=1, needs_device=False, cost=_permutation_cost)
+PERMUTE = Step("permutation test", _run_permutation_test, version=1, needs_device=False, cost=_permutation_cost)
+
+
+def labelled_bags(context: TaskContext, view: View, classes: Classes) -> tuple[Mapping[str, Tensor], np.ndarray]:
+    """Return each case's bag from the task's features, sorted by case, and the index of each one's class."""
+    case_views = dict(sorted(view.by_case().items()))
+    targets = np.array([classes.class_index(case_view.entries[0].label) for case_view in case_views.values()])
+    bags = read_bags(context.inputs["features"], view)
+    return {case: bags[case] for case in case_views}, targets
+
+
+@torch.no_grad()
+def held_out_logits(
+    job: ModelJob, bags: Sequence[Tensor], targets: np.ndarray, training: np.ndarray, held_out: np.ndarray
+) -> Floats:
+    """Fit the job's head to the bags at the indices `training`, and return its logits for `held_out`."""
+    head = get_model_kind(job.pooling)(bags[0].shape[1], len(job.classes.names))
+    head.fit([bags[case] for case in training], targets[training])
+    return torch.cat([head(bags[case][None]) for case in held_out]).numpy()

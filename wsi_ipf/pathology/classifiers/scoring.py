@@ -26,26 +26,23 @@ from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 SCORES = "scores.json"
 
 
-def score_held_out(
-    model: Predictor,
-    view: View,
-    different_patients: bool,
-    update: ProgressCallback,
-    bags: Mapping[str, Tensor] | None = None,
-    fitted_on: Lineage | None = None,
-) -> Scores:
-    """The one exception: `fitted_on` stands in for the model's lineage, to overlook a leaking arm's generators."""
-    require_held_out(fitted_on or model.model.artifact.lineage, case_lineages(view), different_patients)
-    return model.score(view, update, bags)
-
-
 class ScoreJob(Settings):
+    """The settings of a task that scores one fold's held-out cases."""
+
     cases: tuple[str, ...]  # digests
     different_patients: bool
     leaking_generators: bool
 
 
 def score_task(model: Task, cases: Collection[str], different_patients: bool, leaking_generators: bool) -> Task:
+    """Return the task that scores held-out cases with the model that another task fits.
+
+    Args:
+        model: The task that fits the model. Its store, features and covariates are used here too.
+        cases: The ids of the held-out cases.
+        different_patients: Whether the leak guard lets a match by id or by a near copy pass.
+        leaking_generators: Whether the arm declares that its generators saw these cases.
+    """
     job = ScoreJob(
         cases=hash_case_ids(cases), different_patients=different_patients, leaking_generators=leaking_generators
     )
@@ -54,21 +51,20 @@ def score_task(model: Task, cases: Collection[str], different_patients: bool, le
 
 
 def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
-    model, store, features = (
-        SavedModel.of(context.inputs["model"]),
-        context.inputs["store"],
-        context.inputs.get("features"),
-    )
+    """Score the held-out cases, and write the probabilities of their patches and of each case."""
+    model = SavedModel.of(context.inputs["model"])
+    store = context.inputs["store"]
+    features = context.inputs.get("features")
     view = open_view(store, job.cases)
     bags = read_bags(features, view) if features else None
     fitted_on = open_view(store, model.job.cases).lineage if job.leaking_generators else None
     clinical = load_clinical_model(model)
-    if clinical and not features:
+    if clinical and not features:  # the covariates alone decide
         require_held_out(model.artifact.lineage, case_lineages(view), job.different_patients)
-        scores = _undecided(view, len(model.job.classes.names))
+        scores = _uniform_scores(view, len(model.job.classes.names))
     else:
-        trained = Predictor(model, context.device)
-        scores = score_held_out(trained, view, job.different_patients, context.update, bags, fitted_on)
+        predictor = Predictor(model, context.device)
+        scores = score_held_out(predictor, view, job.different_patients, context.update, bags, fitted_on)
     if clinical:
         covariates = read_saved_covariates(context.inputs["covariates"], scores.cases)
         scores = scores._replace(cases=clinical.probabilities(covariates, scores.cases))
@@ -77,18 +73,57 @@ def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
     return TaskResult(model.artifact.lineage, {"patches": len(view)})
 
 
-def _undecided(view: View, classes: int) -> Scores:
-    """What the slides say to a model that does not look at them."""
-    even = np.full(classes, 1 / classes)
-    return Scores(np.tile(even, (len(view), 1)), dict.fromkeys(view.by_case(), even), {})
+def score_held_out(
+    predictor: Predictor,
+    view: View,
+    different_patients: bool,
+    progress: ProgressCallback,
+    bags: Mapping[str, Tensor] | None = None,
+    fitted_on: Lineage | None = None,
+) -> Scores:
+    """Score cases after the leak guard has checked that none of them shaped the model.
+
+    Args:
+        predictor: The loaded model.
+        view: The held-out cases.
+        different_patients: Whether a match by id or by a near copy may pass.
+        progress: Called with the patches done and their total.
+        bags: Each case's features, if a study has encoded them already.
+        fitted_on: Replaces the model's lineage. Only a leaking arm gives it, so that its generators are overlooked.
+
+    Raises:
+        LeakError: If one of the cases shaped the model.
+    """
+    require_held_out(fitted_on or predictor.model.artifact.lineage, case_lineages(view), different_patients)
+    return predictor.score(view, progress, bags)
+
+
+def _uniform_scores(view: View, classes: int) -> Scores:
+    """Return equal probabilities for every class, as the tissue's scores of a model that does not see it."""
+    uniform = np.full(classes, 1 / classes)
+    return Scores(np.tile(uniform, (len(view), 1)), dict.fromkeys(view.by_case(), uniform), distances={})
+
+
+def _scoring_cost(task: Task, job: ScoreJob, costs: CostModel) -> Cost:
+    """Return the cost of scoring a fold. Only a fine-tuned network has to encode its patches."""
+    model = task.inputs["model"].settings
+    if not (isinstance(model, FineTuneJob) and model.backbone):
+        return Cost()
+    return Cost(seconds=costs.count_patches(job.cases) * costs.forward_seconds(model.backbone.encoder))
+
+
+SCORE = Step("scores", _score_fold, version=1, cost=_scoring_cost)
 
 
 def read_scores(artifact: Artifact) -> Scores:
+    """Read the probabilities of patches and cases that a `score_task` wrote."""
     written = read_json(artifact.path / SCORES)
-    patches, cases = np.array(written["patches"]), np.array(list(written["cases"].values()))
-    if patches.ndim == 1:  # version 0.1 kept the second class's alone
-        patches, cases = (np.column_stack([1 - second, second]) for second in (patches, cases))
-    return Scores(patches, dict(zip(written["cases"], cases, strict=True)), {})
+    patches = np.array(written["patches"])
+    cases = np.array(list(written["cases"].values()))
+    if patches.ndim == 1:  # version 0.1 kept only the second class's probability
+        patches = np.column_stack([1 - patches, patches])
+        cases = np.column_stack([1 - cases, cases])
+    return Scores(patches, dict(zip(written["cases"], cases, strict=True)), distances={})
 
 
 def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: ArtifactCache) -> Scores:
@@ -103,18 +138,6 @@ def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: Ar
     else:
         slides = slide_means(view, scores.patches)
     if clinical := load_clinical_model(model):
-        slides = clinical.slide_probabilities(
-            read_saved_covariates(artifact_cache.result(task.inputs["covariates"]), scores.cases), slides
-        )
+        covariates = read_saved_covariates(artifact_cache.result(task.inputs["covariates"]), scores.cases)
+        slides = clinical.slide_probabilities(covariates, slides)
     return scores._replace(slides=slides)
-
-
-def _scoring_cost(task: Task, job: ScoreJob, costs: CostModel) -> Cost:
-    """Return the cost of scoring a fold. Only a fine-tuned network has to encode its patches."""
-    model = task.inputs["model"].settings
-    if not (isinstance(model, FineTuneJob) and model.backbone):
-        return Cost()
-    return Cost(seconds=costs.count_patches(job.cases) * costs.forward_seconds(model.backbone.encoder))
-
-
-SCORE = Step("scores", _score_fold, version=1, cost=_scoring_cost)

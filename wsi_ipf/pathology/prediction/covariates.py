@@ -34,25 +34,27 @@ PATIENT = "given"  # stands for the id of a patient who has none
 
 @dataclass(frozen=True)
 class ClinicalValues:
-    """Without a `clinical` part in the model, it changes nothing."""
+    """The covariates of new cases. If the model has no `clinical` part, the methods change nothing."""
 
     clinical: ClinicalModel | None
     covariates: Sequence[Covariate] = ()
     caveats: Sequence[CohortCaveat] = ()  # of joining them to the cases
     caveat_keys: Sequence[str] = ()  # of the results that they come from
 
-    def marks_with(self, own: Sequence[str]) -> tuple[str, ...]:
-        """Return a run's own marks, and then those that came with its covariates."""
-        return tuple(caveats.deduplicate_caveats([*own, *self.caveat_keys]))
+    def merge_caveat_keys(self, caveat_keys: Sequence[str]) -> tuple[str, ...]:
+        """Return the keys of a run's own caveats, and then those that came with its covariates."""
+        return tuple(caveats.deduplicate_caveats([*caveat_keys, *self.caveat_keys]))
 
-    def combine_with_scores(self, by_slide: "Scores") -> "Scores":
-        """A patch keeps the score of its tissue alone."""
+    def combine_with_scores(self, tissue_scores: "Scores") -> "Scores":
+        """Add the covariates to the scores of cases and slides. A patch keeps its tissue's score."""
         if not self.clinical:
-            return by_slide
-        slides = self.clinical.slide_probabilities(self.covariates, by_slide.slides)
-        return by_slide._replace(cases=self.clinical.probabilities(self.covariates, by_slide.cases), slides=slides)
+            return tissue_scores
+        slides = self.clinical.slide_probabilities(self.covariates, tissue_scores.slides)
+        cases = self.clinical.probabilities(self.covariates, tissue_scores.cases)
+        return tissue_scores._replace(cases=cases, slides=slides)
 
     def annotate_cases(self, cases: pd.DataFrame) -> pd.DataFrame:
+        """Add columns to the table of cases that name the missing, unusual and doubtful covariates."""
         if not self.clinical:
             return cases
         pairs = list(zip(self.clinical.regression.codings, self.covariates, strict=True))
@@ -61,23 +63,23 @@ class ClinicalValues:
             return ", ".join(covariate.name for covariate in self.covariates if case not in covariate.values)
 
         def unusual(case: str) -> str:
-            return ", ".join(
-                one.name for coding, one in pairs if case in one.values and not coding.knows(one.values[case])
-            )
+            known = [(encoder, covariate) for encoder, covariate in pairs if case in covariate.values]
+            names = [covariate.name for encoder, covariate in known if not encoder.is_usual(covariate.values[case])]
+            return ", ".join(names)
 
         def in_doubt(case: str) -> str:
             return " ".join(f"{caveat.sentence}." for caveat in self.caveats if case in caveat.cases)
 
-        noted = cases.assign(
+        annotated = cases.assign(
             covariates_missing=cases["case"].map(missing), covariates_unusual=cases["case"].map(unusual)
         )
         if any(caveat.cases for caveat in self.caveats):
-            noted["covariates_in_doubt"] = cases["case"].map(in_doubt)
-        return noted
+            annotated["covariates_in_doubt"] = cases["case"].map(in_doubt)
+        return annotated
 
 
 class ClinicalInput:
-    """The columns that a model needs. They are looked for before anything is tiled."""
+    """The columns of covariates that a model needs. They are looked for before anything is tiled."""
 
     def __init__(self, model: SavedModel, inputs: InputPaths, covariates_from: InputPaths = ()) -> None:
         self.clinical = load_clinical_model(model)
@@ -86,10 +88,12 @@ class ClinicalInput:
             if as_paths(covariates_from):
                 raise InputError(f"{model.path}: takes no covariates. Leave out --covariates-from.")
             return
-        names, paths = [coding.name for coding in self.clinical.regression.codings], as_paths(inputs)
+        names = [encoder.name for encoder in self.clinical.regression.codings]
+        paths = as_paths(inputs)
         tables = [*filter(None, map(find_cohort_table, paths)), *as_paths(covariates_from)]
-        stored = {entry.table for path in paths if artifact_kind(path) == "store" for entry in Store.open(path).entries}
-        tiled_from = sorted(Path(table) for table in stored if table and Path(table).is_file())
+        stores = [Store.open(path) for path in paths if artifact_kind(path) == "store"]
+        store_tables = {entry.table for store in stores for entry in store.entries}
+        tiled_from = sorted(Path(table) for table in store_tables if table and Path(table).is_file())
         if not tables and not tiled_from:
             raise InputError(
                 f"{model.path}: needs each patient's {', '.join(names)} beside the slides. "
@@ -97,55 +101,66 @@ class ClinicalInput:
             )
         self.columns = find_covariate_columns(names, tables, tiled_from)
 
-    def of(self, view: View, scored_against_labels: bool = True, different_patients: bool = False) -> ClinicalValues:
+    def read(self, view: View, scored_against_labels: bool = True, different_patients: bool = False) -> ClinicalValues:
+        """Return the covariates of a view's cases.
+
+        Args:
+            view: The patches that will be scored.
+            scored_against_labels: Whether the scores will be measured, so that the values must be held out too.
+            different_patients: Whether a value counts as held out if its model's training case shares only the id.
+        """
         if not self.clinical:
             return ClinicalValues(None)
         cases = list(view.by_case())
         if scored_against_labels:
             caveats.require_held_out_values(self.columns, cases, different_patients)
-        covariates = _read_alike(self.clinical, self.columns, cases)
-        found = caveats.missing_row_caveats(self.columns, cases) + caveats.flagged_row_caveats(self.columns, cases)
-        return ClinicalValues(self.clinical, covariates, found, caveats.inherited_caveats(self.columns, cases))
+        covariates = _parse_as_in_training(self.clinical, self.columns, cases)
+        join_caveats = caveats.missing_row_caveats(self.columns, cases)
+        join_caveats += caveats.flagged_row_caveats(self.columns, cases)
+        return ClinicalValues(self.clinical, covariates, join_caveats, caveats.inherited_caveats(self.columns, cases))
 
 
 def read_patient_values(clinical: ClinicalModel, values: Mapping[str, object]) -> list[Covariate]:
-    """Values from Python, read as the cells of a table would be."""
+    """Read one patient's values from Python, as the cells of a table would be read."""
     texts = {name: "" if value is None else str(value) for name, value in values.items()}
-    names = [coding.name for coding in clinical.regression.codings]
+    names = [encoder.name for encoder in clinical.regression.codings]
     columns = [CovariateColumn(name, [CovariateCell(PATIENT, texts[name], "covariates", "")]) for name in names]
-    return _read_alike(clinical, columns, [PATIENT])
+    return _parse_as_in_training(clinical, columns, [PATIENT])
 
 
-def _read_alike(clinical: ClinicalModel, columns: Sequence[CovariateColumn], cases: Sequence[str]) -> list[Covariate]:
-    codings = clinical.regression.codings
-    signed = [coding.name for coding in codings if has_plus_grades(coding.shares)]
-    covariates = parse_covariates(columns, cases, {coding.name: coding.numeric for coding in codings}, signed)
+def _parse_as_in_training(
+    clinical: ClinicalModel, columns: Sequence[CovariateColumn], cases: Sequence[str]
+) -> list[Covariate]:
+    """Parse the columns with the model's types, and raise `InputError` for what it cannot take."""
+    encoders = clinical.regression.codings
+    signed = [encoder.name for encoder in encoders if has_plus_grades(encoder.shares)]
+    covariates = parse_covariates(columns, cases, {encoder.name: encoder.numeric for encoder in encoders}, signed)
     listed = {cell.case for column in columns for cell in column.cells}
     problems: list[Message] = [
         Problem(f"case {case}", f"case {case} is in no table", "add a row for it", kind="case in no table", inline=True)
         for case in cases
         if canonical_name(case) not in listed
     ]
-    for coding, covariate in zip(codings, covariates, strict=True):
-        problems += _differences(coding, covariate)
+    for encoder, covariate in zip(encoders, covariates, strict=True):
+        problems += _mismatch_problems(encoder, covariate)
     raise_if_problems(problems, "The clinical data")
     return covariates
 
 
-def _differences(coding: CovariateEncoder, covariate: Covariate) -> list[Message]:
-    """From the way that the training cases had it."""
-    if coding.unit and covariate.unit and canonical_name(coding.unit) != canonical_name(covariate.unit):
-        return [f"`{coding.name}` is in {covariate.unit}, and the model's in {coding.unit}; convert it"]
-    if coding.numeric:
+def _mismatch_problems(encoder: CovariateEncoder, covariate: Covariate) -> list[Message]:
+    """Return the ways in which a covariate's unit or categories differ from the training cases'."""
+    if encoder.unit and covariate.unit and canonical_name(encoder.unit) != canonical_name(covariate.unit):
+        return [f"`{encoder.name}` is in {covariate.unit}, and the model's in {encoder.unit}; convert it"]
+    if encoder.numeric:
         return []
     return [
         Problem(
             f"case {case}",
-            f"case {case} has `{coding.name}` {value!r}, and the model knows {join_names(coding.shares)}",
+            f"case {case} has `{encoder.name}` {value!r}, and the model knows {join_names(encoder.shares)}",
             "write one of those, or leave it empty",
-            kind=f"unknown {coding.name}",
+            kind=f"unknown {encoder.name}",
             inline=True,
         )
         for case, value in covariate.values.items()
-        if not coding.knows(value)
+        if not encoder.is_usual(value)
     ]

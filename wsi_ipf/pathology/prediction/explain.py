@@ -18,68 +18,82 @@ from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.loader import iter_tiled_batches
 
-SHOWN_FOR, SHOWN_AGAINST = 3, 2
+SHOWN_FOR = 3  # the number of patches that the report shows for a call
+SHOWN_AGAINST = 2
 TINY = np.finfo(float).tiny
 
 
 class PatchContribution(NamedTuple):
-    number: int  # of the patch, among its case's
-    rival: int  # the class that the patch favours most, besides the call
-    pull: float  # its log odds for the call against the rival, times its weight in the case
+    """One patch's part in its case's call."""
+
+    position: int  # the patch's index among its case's
+    alternative: int  # the class that the patch favours most, besides the call
+    log_odds: float  # for the call against the alternative, times the patch's weight in the case
 
 
 class PatchContributions(NamedTuple):
+    """The patches that weigh most in a call, and how many are for and against it."""
+
     strongest: list[PatchContribution]  # those for the call, and then those against it
-    agreeing: int
+    agreeing: int  # the number of all patches that are for the call
     opposing: int
 
 
 def patch_weights(scores: Scores, case: str, patches: int) -> Floats:
-    """Each patch's share in its case's score."""
+    """Return each patch's share in its case's score."""
     if case in scores.squares:
         tissue = (scores.squares[case] != NOT_SCORED).sum(1)
         return tissue / max(1, tissue.sum())
-    return scores.attention.get(case, np.full(patches, 1 / patches))
+    return scores.patch_weights.get(case, np.full(patches, 1 / patches))
 
 
 def patch_contributions(probabilities: Floats, weights: Floats, call: int) -> PatchContributions:
-    """From a row of class probabilities for each patch. A patch is against the call if it favours any other class."""
+    """Rank a case's patches by their weighted log odds. A patch is against the call if it favours any other class.
+
+    Args:
+        probabilities: The class probabilities of each patch, patches x classes.
+        weights: Each patch's share in the case's score.
+        call: The index of the class that the case was called.
+    """
     logits = np.log(np.maximum(probabilities, TINY))
-    others = np.where(np.arange(logits.shape[1]) == call, -np.inf, logits)
-    pulls = weights * (logits[:, call] - others.max(1))
-    agreeing, opposing = int((pulls > 0).sum()), int((pulls < 0).sum())
-    chosen = [
-        *np.argsort(-pulls, kind="stable")[: min(SHOWN_FOR, agreeing)],
-        *np.argsort(pulls, kind="stable")[: min(SHOWN_AGAINST, opposing)],
+    other_logits = np.where(np.arange(logits.shape[1]) == call, -np.inf, logits)
+    log_odds = weights * (logits[:, call] - other_logits.max(1))
+    agreeing = int((log_odds > 0).sum())
+    opposing = int((log_odds < 0).sum())
+    strongest_for = np.argsort(-log_odds, kind="stable")[: min(SHOWN_FOR, agreeing)]
+    strongest_against = np.argsort(log_odds, kind="stable")[: min(SHOWN_AGAINST, opposing)]
+    strongest = [
+        PatchContribution(int(index), int(other_logits[index].argmax()), float(log_odds[index]))
+        for index in [*strongest_for, *strongest_against]
     ]
-    return PatchContributions(
-        [PatchContribution(int(n), int(others[n].argmax()), float(pulls[n])) for n in chosen], agreeing, opposing
-    )
+    return PatchContributions(strongest, agreeing, opposing)
 
 
 class FindingShare(NamedTuple):
+    """A finding, with its share of some tissue."""
+
     name: str
     share: float
     speaks_for: str  # the call of tissue that shows nothing else
 
 
 @torch.no_grad()
-def finding_logits(trained: Predictor) -> Floats:
-    """A row for each finding: the logits of tissue that shows nothing else."""
-    return trained.head.patch_logits(torch.eye(trained.model.training.width)).numpy()
+def finding_logits(predictor: Predictor) -> Floats:
+    """Return the logits of tissue that shows one finding alone, findings x classes."""
+    return predictor.head.patch_logits(torch.eye(predictor.model.training.width)).numpy()
 
 
-def finding_shares(trained: Predictor, squares: SquareLabels) -> list[FindingShare]:
-    """Those that the squares show, the largest first."""
-    model = trained.model
+def finding_shares(predictor: Predictor, squares: SquareLabels) -> list[FindingShare]:
+    """Return the findings that the squares show, the largest first."""
+    model = predictor.model
     names = model.artifact.details_as(FindingWeights).finding_weights
     counts = counts_by_patch([squares], model.training.width).sum(0)
-    found = [
+    shares = [
         FindingShare(name, count / counts.sum(), model.job.classes.names[logits.argmax()])
-        for name, count, logits in zip(names, counts, finding_logits(trained), strict=False)
+        for name, count, logits in zip(names, counts, finding_logits(predictor), strict=False)
         if count
     ]
-    return sorted(found, key=lambda finding: -finding.share)
+    return sorted(shares, key=lambda finding: -finding.share)
 
 
 class LogOddsTerm(NamedTuple):
@@ -91,75 +105,96 @@ class LogOddsTerm(NamedTuple):
 
     @property
     def factor(self) -> float:
-        """By which it multiplies the odds of the class that it speaks for."""
+        """The factor by which the term multiplies the odds of the class that it speaks for."""
         return float(np.exp(min(abs(self.log_odds), -np.log(TINY))))
 
 
-def clinical_terms(values: ClinicalValues, case: str, by_tissue: Floats, call: int, rival: int) -> list[LogOddsTerm]:
-    """`by_tissue` are the class probabilities that the case's slides alone give."""
-    assert values.clinical
-    regression, weight = values.clinical.regression, values.clinical.clinical_weight
-    slopes = iter(weight * np.subtract(regression.weights[call], regression.weights[rival]))
-    tissue = np.log(np.maximum(by_tissue, TINY))
-    terms = [LogOddsTerm("The tissue", "", values.clinical.slide_weight * (tissue[call] - tissue[rival]))]
-    for coding, covariate in zip(regression.codings, values.covariates, strict=True):
+def clinical_terms(
+    clinical_values: ClinicalValues, case: str, by_tissue: Floats, call: int, alternative: int
+) -> list[LogOddsTerm]:
+    """Split a clinical model's log odds for a case into a term for the tissue, each covariate and the intercept.
+
+    Args:
+        clinical_values: The model's clinical part, and the cases' covariates.
+        case: The case's id.
+        by_tissue: The class probabilities that the case's slides alone give.
+        call: The index of the class that the case was called.
+        alternative: The index of the class that the odds are against.
+    """
+    assert clinical_values.clinical
+    regression = clinical_values.clinical.regression
+    weight = clinical_values.clinical.clinical_weight
+    coefficients = iter(weight * np.subtract(regression.weights[call], regression.weights[alternative]))
+    tissue_logits = np.log(np.maximum(by_tissue, TINY))
+    tissue_log_odds = clinical_values.clinical.slide_weight * (tissue_logits[call] - tissue_logits[alternative])
+    terms = [LogOddsTerm("The tissue", "", tissue_log_odds)]
+    for encoder, covariate in zip(regression.codings, clinical_values.covariates, strict=True):
         value = covariate.values.get(case)
-        shown = f"{value:g} {coding.unit}".strip() if isinstance(value, float) else value or "missing"
-        terms.append(LogOddsTerm(coding.name, shown, sum(column * next(slopes) for column in coding.columns(value))))
-    start = weight * (regression.intercepts[call] - regression.intercepts[rival])
-    return [*terms, LogOddsTerm("The starting point, for an average patient", "", start)]
+        shown = f"{value:g} {encoder.unit}".strip() if isinstance(value, float) else value or "missing"
+        log_odds = sum(column * next(coefficients) for column in encoder.columns(value))
+        terms.append(LogOddsTerm(encoder.name, shown, log_odds))
+    intercept = weight * (regression.intercepts[call] - regression.intercepts[alternative])
+    return [*terms, LogOddsTerm("The starting point, for an average patient", "", intercept)]
 
 
 class PatchAttribution(NamedTuple):
-    evidence: Floats | None  # rows x columns: the log odds for the call against the rival
+    """A map of where a patch holds its evidence, and the patch's features. A model may give neither."""
+
+    evidence: Floats | None  # rows x columns: the log odds for the call against the alternative
     features: Tensor | None
 
 
 class PatchAttributor:
-    """`view` holds the patches that the model has scored."""
+    """The mapper of the evidence within single patches of a `view` that the predictor has scored."""
 
-    def __init__(self, trained: Predictor, view: View) -> None:
-        self._trained, self._view = trained, view
+    def __init__(self, predictor: Predictor, view: View) -> None:
+        self._predictor = predictor
+        self._view = view
 
     @property
     def method(self) -> str:
-        """A key to the page's words for it."""
-        if self._trained.head.maps_findings:
+        """The method of attribution, as a key by which the template chooses its wording."""
+        if self._predictor.head.maps_findings:
             return "findings"
-        if not self._trained.head.sees_tissue:
+        if not self._predictor.head.sees_tissue:
             return "count"
-        if not self._trained.encoder:
-            return "features" if self._trained.model.training.features else "colour"
+        if not self._predictor.encoder:
+            return "features" if self._predictor.model.training.features else "colour"
         return "splitting" if self._attributor.uses_cam else "covering"
 
-    def at(self, patch: View, call: int, rival: int, squares: SquareLabels | None = None) -> PatchAttribution:
-        """`squares` are the patch's findings, where the model has mapped them."""
-        trained = self._trained
+    def attribute(
+        self, patch: View, call: int, alternative: int, squares: SquareLabels | None = None
+    ) -> PatchAttribution:
+        """Map one patch's log odds for the class `call` against the class `alternative`.
+
+        `squares` are the patch's findings, if the model has mapped them.
+        """
+        predictor = self._predictor
         if squares is not None:
-            logits = finding_logits(trained)[squares]
-            evidence = np.where(squares == NOT_SCORED, 0, logits[:, call] - logits[:, rival])
+            logits = finding_logits(predictor)[squares]
+            evidence = np.where(squares == NOT_SCORED, 0, logits[:, call] - logits[:, alternative])
             return PatchAttribution(evidence.reshape(SQUARES_PER_SIDE, SQUARES_PER_SIDE), None)
-        if not trained.encoder:
-            return PatchAttribution(
-                None, encode(None, trained.model.job.side, patch, trained.compute, lambda done, total: None)[0]
-            )
+        if not predictor.encoder:
+            return PatchAttribution(None, encode(None, predictor.model.job.side, patch, predictor.compute)[0])
 
         def margin(features: Tensor) -> Tensor:
-            logits = trained.head.patch_logits(features)
-            return logits[:, call] - logits[:, rival]
+            logits = predictor.head.patch_logits(features)
+            return logits[:, call] - logits[:, alternative]
 
-        found = self._attributor(self._image(patch), margin)
-        return PatchAttribution(found.evidence.double().numpy(), found.features)
+        attribution = self._attributor(self._load_image(patch), margin)
+        return PatchAttribution(attribution.evidence.double().numpy(), attribution.features)
 
     @cached_property
     def _attributor(self) -> Attributor:
-        encoder, compute = self._trained.encoder, self._trained.compute
+        encoder = self._predictor.encoder
+        compute = self._predictor.compute
         assert encoder
-        return Attributor(compute.to_device(encoder).eval(), self._image(self._view.take([0])), compute.autocast)
+        network = compute.to_device(encoder).eval()
+        return Attributor(network, self._load_image(self._view.take([0])), compute.autocast)
 
-    def _image(self, patch: View) -> Tensor:
-        """As it was scored."""
-        trained = self._trained
-        assert trained.encoder
-        (image,) = iter_tiled_batches(patch, trained.model.job.side, trained.encoder.tiles, trained.compute)
+    def _load_image(self, patch: View) -> Tensor:
+        """Return a patch as the encoder saw it in scoring."""
+        predictor = self._predictor
+        assert predictor.encoder
+        (image,) = iter_tiled_batches(patch, predictor.model.job.side, predictor.encoder.tiles, predictor.compute)
         return image.contiguous(memory_format=torch.channels_last)

@@ -1,5 +1,6 @@
 """`load_model`: a model as a torch module, for the user's own code."""
 
+import textwrap
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,39 +17,82 @@ from wsi_ipf.pathology.classifiers.predictor import Predictor
 from wsi_ipf.pathology.prediction.covariates import PATIENT, read_patient_values
 from wsi_ipf.pathology.store.loader import MAX_UPSAMPLING, BatchResizer
 
+MAX_REPR_CLASS_CHARACTERS = 200
+
 
 def load_model(path: Path | str) -> "LoadedModel":
-    """From `train`, `export` or a study. It is on the CPU, and in evaluation mode."""
+    """Load a model as a torch module, on the CPU and in evaluation mode.
+
+    Args:
+        path: A model's folder, from `train`, `export` or a study.
+
+    Returns:
+        A module from RGB patches to logits, which also has `features` and `case_probabilities`.
+
+    Raises:
+        InputError: If the folder holds no model that scores single patches, or its network is not registered.
+
+    Example:
+        >>> model = load_model("out/model")
+        >>> model.case_probabilities(model.features(images))
+    """
     model = SavedModel.open(path)
     check_custom_network(model.job.backbone, model.path, warnings.warn)
     return LoadedModel(model).eval()
 
 
 class LoadedModel(nn.Module):
-    """Takes RGB patches of 0 to 255, N x 3 x size x size, and returns the logits of `classes`.
+    """A module from RGB patches, N x 3 x size x size with values from 0 to 255, to N x classes logits.
 
     Patches of uint8 are resized as `predict` would. Others, as for gradients, must be `input_px` wide.
+
+    Attributes:
+        classes: The names of the classes, in the order of the logits.
+        patch_um: The width in microns of the training patches, or None if it is not known.
+        input_px: The width in pixels of the images that the network takes.
+        encoder: The backbone with its stain normalisation and scaling, or None if the model has none.
+        head: The module from bags of features to logits.
     """
 
     def __init__(self, model: SavedModel) -> None:
         super().__init__()
-        trained = Predictor(model, "cpu")
-        self.encoder, self.head = trained.encoder, trained.head
-        self.classes, self.patch_um = model.job.classes.names, model.training.patch_um
+        predictor = Predictor(model, "cpu")
+        self.encoder = predictor.encoder
+        self.head = predictor.head
+        self.classes = model.job.classes.names
+        self.patch_um = model.training.patch_um
         self.input_px = model.job.backbone.encoder.side if model.job.backbone else model.job.side
         self._clinical = load_clinical_model(model)
         self._takes_pixels = not model.training.features
+        source = model.job.backbone or model.training.features
+        self._backbone_name = source.name if source else "no backbone"
         if self.head.maps_findings:
             raise InputError(f"{model.path}: maps findings across whole slides, not single patches. Use `predict`.")
         if model.job.backbone and not self.encoder:
             raise InputError(f"{model.path}: is one fold's model, and keeps no encoder. Load the study's model folder.")
 
+    def __repr__(self) -> str:
+        classes = textwrap.shorten(", ".join(self.classes), MAX_REPR_CLASS_CHARACTERS, placeholder=" ...")
+        takes = f"{self.input_px} px" if self._takes_pixels else "feature files"
+        return f"LoadedModel({self._backbone_name}; classes {classes}; takes {takes})"
+
     @property
     def covariates(self) -> list[str]:
-        return [coding.name for coding in self._clinical.regression.codings] if self._clinical else []
+        """The names of the covariates that `case_probabilities` needs."""
+        return [encoder.name for encoder in self._clinical.regression.codings] if self._clinical else []
 
     def features(self, images: Tensor) -> Tensor:
-        """N x width."""
+        """Encode patches.
+
+        Args:
+            images: RGB patches, N x 3 x size x size, with values from 0 to 255.
+
+        Returns:
+            Their features, N x width.
+
+        Raises:
+            InputError: If the patches' shape, size or range does not suit the model, or it takes feature files.
+        """
         if not self._takes_pixels:
             raise InputError("The model was fitted to feature files. Give their features to case_probabilities.")
         if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] != images.shape[3]:
@@ -65,16 +109,29 @@ class LoadedModel(nn.Module):
         return self.encoder(images) if self.encoder else colour_moments(images)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the logits of each patch alone, N x classes."""
         return self.head.patch_logits(self.features(images))
 
     @torch.no_grad()
     def case_probabilities(self, features: Tensor, covariates: Mapping[str, object] | None = None) -> dict[str, float]:
-        """By class, from the features of all a patient's patches. A covariate that is None is filled in."""
-        given = dict(covariates or {})
-        if given.keys() != set(self.covariates):
-            raise_if_problems([f"it takes the covariates {self.covariates}, and was given {list(given)}"], "The model")
-        probabilities = self.head(features[None])[0].double().softmax(0).cpu().numpy()
+        """Score one patient.
+
+        Args:
+            features: The features of all the patient's patches, N x width.
+            covariates: A value for each of the model's `covariates`. For None, the training cases' mean stands in.
+
+        Returns:
+            The probability of each class, by name.
+
+        Raises:
+            InputError: If a covariate is absent or unknown to the model, or its value cannot be read.
+        """
+        values = dict(covariates or {})
+        if values.keys() != set(self.covariates):
+            raise_if_problems([f"it takes the covariates {self.covariates}, and was given {list(values)}"], "The model")
+        logits = self.head(features[None])[0]
+        probabilities = logits.double().softmax(0).cpu().numpy()
         if self._clinical:
-            values = read_patient_values(self._clinical, given)
-            (probabilities,) = self._clinical.probabilities(values, {PATIENT: probabilities}).values()
+            parsed = read_patient_values(self._clinical, values)
+            probabilities = self._clinical.probabilities(parsed, {PATIENT: probabilities})[PATIENT]
         return dict(zip(self.classes, probabilities.tolist(), strict=True))

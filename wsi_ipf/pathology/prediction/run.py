@@ -1,7 +1,7 @@
 """Using a trained model on new input: `predict`, and `evaluate` against labels."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_ipf.core.errors import InputError, Problem, TileOption, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, TileOption, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.experiment.labels import Classes, resolve_binary_classes, resolve_multiclass
@@ -37,10 +37,12 @@ from wsi_ipf.pathology.overlay.exports import write_overlays
 from wsi_ipf.pathology.overlay.scores import collect_scored_slides
 from wsi_ipf.pathology.prediction.covariates import ClinicalInput, ClinicalValues
 from wsi_ipf.pathology.prediction.inputs import (
-    require_cut_alike,
     require_like_training,
+    require_same_tiling,
     result_store_updater,
+    seen_in_training,
     tile_for_model,
+    tile_for_prediction,
 )
 from wsi_ipf.pathology.prediction.neighbours import open_training_patches
 from wsi_ipf.pathology.prediction.report import Prediction, write_prediction_report
@@ -65,8 +67,8 @@ from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.machines import DaskScheduler, Devices, Machines
 
 OVERLAP_STORE = "overlap-store"
-PREDICTED = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, OVERLAYS_DIR, REPORT_HTML)
-EVALUATED = (*PREDICTED, METRICS_JSON, *PAPER_OUTPUTS)
+PREDICTION_RESULTS = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, OVERLAYS_DIR, REPORT_HTML)
+EVALUATION_RESULTS = (*PREDICTION_RESULTS, METRICS_JSON, *PAPER_OUTPUTS)
 
 
 def predict(
@@ -83,54 +85,111 @@ def predict(
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
-    """Score cases and patches, draw an overlay for each slide, and report why. `tiling` are the options of `tile`.
+    """Score new cases and their patches, draw an overlay for each slide, and write a report that explains each call.
 
-    `overlap` smooths the maps, and changes no score. A model of `study --features` takes feature files, or slides
-    with `features`, the folder of their files. The results hold nothing of the model's training cases, unless
-    `training_store` names their store or study: the report then shows its most alike patches.
+    Args:
+        model: A model's folder, from `train`, `export` or a study.
+        inputs: Slides, patches, folders, cohort tables or stores. A model of `study --features` takes feature files.
+        output: The folder for the results. Earlier ones there are moved aside.
+        whole_slide: Whether to score all tissue, although the model was trained inside regions.
+        overlap: The share of its width by which a patch overlaps the next in the maps. It changes no score.
+        covariates_from: Tables in which to look for a clinical model's covariates, joined by case.
+        training_store: The store or study that trained the model. The report then shows the nearest training
+            patches. Without it, the results hold nothing of the training cases.
+        devices: The devices to use, such as `[0, 1]` or `["cpu"]`. None chooses them.
+        scheduler: The address of a Dask scheduler, or a cluster, on which to tile and score.
+        reporter: Where progress is shown.
+        **tiling: The keywords below. Slides are tiled as the model's were, but for the settings of `tile` that are
+            given here: `patch_um`, `patch_px`, `size`, `min_tissue`, `min_focus`, `roi_include`, `roi_exclude` and
+            `czi_colour`.
+
+    Keyword Args:
+        mpp: The microns per pixel of images whose scale neither their file nor their table gives.
+        roi: The regions inside which to tile, as `tile` takes them.
+        scene: The image to read from a file that holds several.
+        workers: The number of threads that tile.
+        features: The folder of the slides' feature files, for a model of `study --features`.
+
+    Returns:
+        The scores of `cases`, `slides` and `patches` as data frames, and the `failures`.
+
+    Raises:
+        InputError: If the input does not suit the model, or none of it can be scored.
+
+    Example:
+        >>> predict("out/model", ["new.svs"], "scored").cases
     """
+    _check_overlap(overlap, inputs)
+    saved_model = SavedModel.open(model)
+    output = Path(output)
+    if overlap and saved_model.training.features:
+        cause = ("takes features, whose patches are cut already, so ", TileOption("overlap"), " cannot apply.")
+        raise InputError(Problem(model, cause))
+    check_custom_network(saved_model.job.backbone, saved_model.path, reporter.say)
+    clinical_input = ClinicalInput(saved_model, inputs, covariates_from)
+    predictor = DistributedPredictor(Machines.select(devices, scheduler), saved_model)
+    training_patches = open_training_patches(saved_model, training_store)
+    tiling["scheduler"] = scheduler
+
+    scratch = (STORE_DIR, OVERLAP_STORE)
+    with open_publisher(output, "prediction", PREDICTION_RESULTS, reporter, scratch=scratch) as publisher:
+        reporter = publisher.reporter
+        tiled = tile_for_prediction(saved_model, inputs, publisher, tiling, whole_slide=whole_slide)
+        view = tiled.store.view()
+        clinical_values = clinical_input.read(view, scored_against_labels=False)
+        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as progress:
+            tissue_scores = predictor.score(view, progress)
+        overlapping = None
+        if overlap:
+            dense_tiling = tiling | {"overlap": overlap}
+            overlapping = _score_overlapping(predictor, view, inputs, dense_tiling, output / OVERLAP_STORE, reporter)
+
+        coverage = CaseCoverage(tiled.store)
+        tables = _build_tables(saved_model, view, tissue_scores, clinical_values)
+        patches = tables["patches"]
+        tables = add_seen_column(tables, seen_in_training(saved_model, view))
+        tables["cases"] = coverage.annotate_cases(tables["cases"])
+        caveat_keys = clinical_values.merge_caveat_keys(model_caveats(saved_model))
+        write_tables(publisher.stage, tables | {"cases": add_caveat_column(tables["cases"], caveat_keys)})
+
+        slides = collect_scored_slides(
+            tiled.store, saved_model.job.classes, tables["cases"], tables["slides"], patches, overlapping
+        )
+        overlays = write_overlays(publisher, slides, caveat_keys, describe_model(saved_model), coverage)
+        prediction = Prediction(predictor.local, tiled.store, tissue_scores, clinical_values, tables, overlays)
+        write_prediction_report(publisher, prediction, training_patches)
+        publisher.publish()
+    return Results(output, tables, None, tiled.problems, caveat_keys)
+
+
+def _check_overlap(overlap: float, inputs: InputPaths) -> None:
+    """Refuse an overlap that is out of range, or that is asked of a store."""
     resolve_tile_settings({}, {"overlap": overlap})
     if overlap and any(artifact_kind(path) == "store" for path in as_paths(inputs)):
         raise InputError("--overlap cuts more patches, so it needs the slides. Give those in place of the store.")
-    trained, output = SavedModel.open(model), Path(output)
-    if overlap and trained.training.features:
-        raise InputError(
-            Problem(
-                model, ("takes features, whose patches are cut already, so ", TileOption("overlap"), " cannot apply.")
-            )
-        )
-    check_custom_network(trained.job.backbone, trained.path, reporter.say)
-    clinical = ClinicalInput(trained, inputs, covariates_from)
-    scorer, tiling["scheduler"] = DistributedPredictor(Machines.select(devices, scheduler), trained), scheduler
-    training = open_training_patches(trained, training_store)
-    with open_publisher(output, "prediction", PREDICTED, reporter, scratch=(STORE_DIR, OVERLAP_STORE)) as publisher:
-        reporter = publisher.reporter
-        tiled = tile_for_model(trained, inputs, result_store_updater(publisher), False, reporter, **tiling)
-        view = tiled.store.view()
-        require_cut_alike(trained, tiled.store, tiling)
-        require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
-        values, between = clinical.of(view, scored_against_labels=False), None
-        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as update:
-            by_tissue = scorer.score(view, update)
-        if overlap:
-            update_denser = partial(update_store, output / OVERLAP_STORE, reporter=reporter)
-            denser = tile_for_model(trained, inputs, update_denser, False, reporter, overlap=overlap, **tiling)
-            between = _score_between(scorer, view, denser.store.view(), reporter)
-            shutil.rmtree(denser.store.path)
-        tables = _tables(trained, view, values.combine_with_scores(by_tissue))
-        caveat_keys = values.marks_with(model_caveats(trained))
-        cases, patches = values.annotate_cases(tables["cases"]), tables["patches"]
-        seen = {case: trained.artifact.lineage.match(part.lineage) or "no" for case, part in view.by_case().items()}
-        coverage = CaseCoverage(tiled.store)
-        tables = add_seen_column(tables | {"cases": cases}, seen)
-        tables["cases"] = cases = coverage.annotate_cases(tables["cases"])
-        write_tables(publisher.stage, tables | {"cases": add_caveat_column(cases, caveat_keys)})
-        slides = collect_scored_slides(tiled.store, trained.job.classes, cases, tables["slides"], patches, between)
-        overlays = write_overlays(publisher, slides, caveat_keys, describe_model(trained), coverage)
-        predicted = Prediction(scorer.here, tiled.store, by_tissue, values, tables, overlays)
-        write_prediction_report(publisher, predicted, training)
-        publisher.publish()
-    return Results(output, tables, None, tiled.problems, caveat_keys)
+
+
+def _score_overlapping(
+    predictor: DistributedPredictor,
+    scored: View,
+    inputs: InputPaths,
+    tiling: Mapping[str, Any],
+    scratch_store: Path,
+    reporter: Reporter,
+) -> pd.DataFrame | None:
+    """Tile the input again with overlap, and return a table of the patches that `scored` lacks, or None if none."""
+    update_scratch = partial(update_store, scratch_store, reporter=reporter)
+    dense = tile_for_model(predictor.model, inputs, update_scratch, tiling, reporter, labelled=False).store
+    dense_view = dense.view()
+    scored_places = {(row.slide, row.x, row.y) for row in scored.rows()}
+    indices = [index for index, row in enumerate(dense_view.rows()) if (row.slide, row.x, row.y) not in scored_places]
+    view = dense_view.take(indices)
+    table = None
+    if len(view):
+        with reporter.track(f"Scoring {pluralise(len(view), 'overlapping patch')}") as progress:
+            table = patch_table(view, predictor.score(view, progress), predictor.model.job.classes)
+    shutil.rmtree(dense.path)
+    return table
 
 
 def evaluate(
@@ -146,59 +205,83 @@ def evaluate(
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> Results:
-    """Measure a model on labelled cases. Raises `LeakError` if any of them shaped it."""
-    trained, output = SavedModel.open(model), Path(output)
-    check_custom_network(trained.job.backbone, trained.path, reporter.say)
-    clinical = ClinicalInput(trained, inputs, covariates_from)
-    known, device = trained.job.classes, default_device()
-    with open_publisher(output, "evaluation", EVALUATED, reporter, scratch=[STORE_DIR]) as publisher:
+    """Measure a model on labelled cases that did not shape it.
+
+    Args:
+        model: A model's folder, from `train`, `export` or a study.
+        inputs: Cohort tables or stores, with a case and a label for every image.
+        output: The folder for the results. Earlier ones there are moved aside.
+        negative: More labels to count as the negative class of a model of two classes.
+        exclude: Labels whose cases are left out.
+        different_patients: Whether to take cases that match a training case only by id, or by a near copy, for
+            different patients.
+        whole_slide: Whether to score all tissue, although the model was trained inside regions.
+        covariates_from: More tables in which to look for a clinical model's covariates, joined by case.
+        reporter: Where progress is shown.
+        **tiling: `mpp`, `roi`, `scene`, `workers`, `features` and the settings of `tile`, as `predict` describes them.
+
+    Returns:
+        The scores of `cases`, `slides` and `patches` as data frames, with `metrics` and `failures`.
+
+    Raises:
+        LeakError: If any of the cases shaped the model, even through a generator.
+        InputError: If a label is missing or belongs to no class, or the input does not suit the model.
+    """
+    saved_model = SavedModel.open(model)
+    output = Path(output)
+    check_custom_network(saved_model.job.backbone, saved_model.path, reporter.say)
+    clinical_input = ClinicalInput(saved_model, inputs, covariates_from)
+    device = default_device()
+    with open_publisher(output, "evaluation", EVALUATION_RESULTS, reporter, scratch=[STORE_DIR]) as publisher:
         reporter = publisher.reporter
-        tiled = tile_for_model(trained, inputs, result_store_updater(publisher), True, reporter, **tiling)
-        whole, excluded = tiled.store.view(), Classes(positive="", negative=exclude or ())
+        tiled = tile_for_model(saved_model, inputs, result_store_updater(publisher), tiling, reporter, labelled=True)
+        all_patches = tiled.store.view()
+        excluded = Classes(positive="", negative=exclude or ())
         coverage = CaseCoverage(tiled.store, lambda entry: not (entry.label and excluded.includes(entry.label)))
-        view = whole.where(coverage.wanted)
-        require_held_out(
-            trained.artifact.lineage, case_lineages(view), different_patients
-        )  # the gravest refusal comes first
-        classes, label_problems = _placed(
-            [entry.label for entry in whole.entries], known, negative or (), exclude or ()
-        )
-        problems = label_problems + [
-            Problem(
-                f"case {case}",
-                f"case {case} has no label",
-                "tile it from a cohort table",
-                kind="unlabelled case",
-                inline=True,
-            )
-            for case in view.where(lambda e: not e.label).by_case()
-        ]
-        raise_if_problems(problems or ([] if len(view) else ["every case is excluded"]), "The input")
-        require_cut_alike(trained, tiled.store, tiling)
-        require_like_training(trained, view, whole_slide, tiling.get("patch_um"))
-        values = clinical.of(view, different_patients=different_patients)
-        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as update:
-            scores = values.combine_with_scores(
-                score_held_out(Predictor(trained, device), view, different_patients, update)
-            )
-        caveat_keys = (*model_caveats(trained), "different-patients") if different_patients else model_caveats(trained)
-        tables = _tables(trained, view, scores)
-        tables["cases"] = values.annotate_cases(tables["cases"])
-        results = Results(output, tables, None, tiled.problems, values.marks_with(caveat_keys))
-        return _publish_evaluation(publisher, results, trained, coverage, classes, values)
+        view = all_patches.where(coverage.wanted)
+
+        # A leak is the gravest reason to refuse, so it is looked for first.
+        require_held_out(saved_model.artifact.lineage, case_lineages(view), different_patients)
+        labels = [entry.label for entry in all_patches.entries]
+        classes, label_problems = _assign_labels(labels, saved_model.job.classes, negative or (), exclude or ())
+        _require_labelled_cases(view, label_problems)
+        require_same_tiling(saved_model, tiled.store, tiling)
+        require_like_training(saved_model, view, whole_slide=whole_slide, stated_um=tiling.get("patch_um"))
+        clinical_values = clinical_input.read(view, different_patients=different_patients)
+
+        with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as progress:
+            tissue_scores = score_held_out(Predictor(saved_model, device), view, different_patients, progress)
+        caveat_keys = model_caveats(saved_model)
+        if different_patients:
+            caveat_keys = (*caveat_keys, "different-patients")
+        tables = _build_tables(saved_model, view, tissue_scores, clinical_values)
+        scored = Results(output, tables, None, tiled.problems, clinical_values.merge_caveat_keys(caveat_keys))
+        return _publish_evaluation(publisher, scored, saved_model, coverage, classes, clinical_values)
 
 
-def _placed(
-    labels: list[str], known: Classes, negative: Sequence[str], exclude: Sequence[str]
+def _assign_labels(
+    labels: list[str], model_classes: Classes, negative: Sequence[str], exclude: Sequence[str]
 ) -> tuple[Classes, list[str]]:
-    """The input's labels among the model's classes, and the problems."""
-    if known.is_multiclass and negative:
-        raise InputError(f"--negative is for a model of two classes, and this one calls {known.description}.")
-    if known.is_multiclass:
-        return resolve_multiclass(labels, known.names, exclude, strict=False)
+    """Assign the input's labels to the model's classes, and return those classes with the problems."""
+    if model_classes.is_multiclass and negative:
+        raise InputError(f"--negative is for a model of two classes, and this one calls {model_classes.description}.")
+    if model_classes.is_multiclass:
+        return resolve_multiclass(labels, model_classes.names, exclude, strict=False)
     left_out = Classes(positive="", negative=tuple(exclude))
-    against = [label for label in (*known.negative, *negative) if not left_out.includes(label)]
-    return resolve_binary_classes(labels, known.positive, against, exclude, strict=False)
+    against = [label for label in (*model_classes.negative, *negative) if not left_out.includes(label)]
+    return resolve_binary_classes(labels, model_classes.positive, against, exclude, strict=False)
+
+
+def _require_labelled_cases(view: View, label_problems: Sequence[str]) -> None:
+    """Raise one error for the labels that belong to no class and the cases that have none, or if no case is left."""
+    problems: list[Message] = list(label_problems)
+    for case in view.where(lambda entry: not entry.label).by_case():
+        cause = f"case {case} has no label"
+        remedy = "tile it from a cohort table"
+        problems.append(Problem(f"case {case}", cause, remedy, kind="unlabelled case", inline=True))
+    if not problems and not len(view):
+        problems.append("every case is excluded")
+    raise_if_problems(problems, "The input")
 
 
 def _publish_evaluation(
@@ -207,31 +290,23 @@ def _publish_evaluation(
     model: SavedModel,
     coverage: CaseCoverage,
     classes: Classes,
-    values: ClinicalValues,
+    clinical_values: ClinicalValues,
 ) -> Results:
-    cases, patches, view = scored.cases, scored.patches, coverage.store.view(list(scored.cases["case"]))
+    """Measure the scores, and write them with their overlays and report."""
+    cases = scored.cases
+    patches = scored.patches
+    view = coverage.store.view(list(cases["case"]))
     tables = {**scored.tables, "cases": coverage.annotate_cases(cases)}
-    encoder = model.job.backbone or model.training.features
-    backbone = encoder.name if encoder else "none"
-    measures = {"case": Metrics(cases, classes).compute(), "patch": Metrics(patches, classes).compute()}
-    metrics: dict[str, Any] = {
-        **classes.model_dump(),
-        "marks": list(scored.caveat_keys),
-        "left_out": coverage.reasons,
-        "results": [{"name": "model", "backbone": backbone, **measures}],
-        "site": check_site_confounding(view, classes),
-    }
-    metrics |= summarise_evaluation(
-        metrics, list(cases["case"][cases["far_from_training"] == "yes"]), cases_with_disagreement(cases)
-    )
-    metrics["warnings"] += [caveat.text_with_ids for caveat in values.caveats]
+    metrics = _measure_evaluation(scored, model, view, coverage, classes)
+    metrics["warnings"] += [caveat.text_with_ids for caveat in clinical_values.caveats]
 
     def write_pages(results: Results) -> None:
         assert results.metrics
-        trained = model.job.classes  # --negative may have placed more labels, whose calls can be wrong too
-        negative = (*trained.negative, *filterfalse(trained.includes, classes.negative))
-        known = trained.model_copy(update={"negative": negative})
-        slides = collect_scored_slides(coverage.store, known, tables["cases"], scored.slides, patches)
+        # --negative may have added labels to the model's, and their calls can be wrong too.
+        model_classes = model.job.classes
+        negative = (*model_classes.negative, *filterfalse(model_classes.includes, classes.negative))
+        shown_classes = model_classes.model_copy(update={"negative": negative})
+        slides = collect_scored_slides(coverage.store, shown_classes, tables["cases"], scored.slides, patches)
         overlays = write_overlays(publisher, slides, scored.caveat_keys, describe_model(model), coverage)
         data = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
         write_results_report("evaluation.html", publisher.stage, results.metrics, data, **model_template_values(model))
@@ -247,27 +322,44 @@ def _publish_evaluation(
     )
 
 
-def _score_between(scorer: DistributedPredictor, scored: View, denser: View, reporter: Reporter) -> pd.DataFrame | None:
-    """The overlapping patches that have no score yet."""
-    known = {(row.slide, row.x, row.y) for row in scored.rows()}
-    view = denser.take([index for index, row in enumerate(denser.rows()) if (row.slide, row.x, row.y) not in known])
-    if not len(view):
-        return None
-    with reporter.track(f"Scoring {pluralise(len(view), 'overlapping patch')}") as update:
-        return patch_table(view, scorer.score(view, update), scorer.model.job.classes)
+def _measure_evaluation(
+    scored: Results, model: SavedModel, view: View, coverage: CaseCoverage, classes: Classes
+) -> dict[str, Any]:
+    """Return the content of an evaluation's metrics.json."""
+    cases = scored.cases
+    encoder = model.job.backbone or model.training.features
+    result = {
+        "name": "model",
+        "backbone": encoder.name if encoder else "none",
+        "case": Metrics(cases, classes).compute(),
+        "patch": Metrics(scored.patches, classes).compute(),
+    }
+    metrics: dict[str, Any] = {
+        **classes.model_dump(),
+        "marks": list(scored.caveat_keys),
+        "left_out": coverage.reasons,
+        "results": [result],
+        "site": check_site_confounding(view, classes),
+    }
+    far_cases = list(cases["case"][cases["far_from_training"] == "yes"])
+    return metrics | summarise_evaluation(metrics, far_cases, cases_with_disagreement(cases))
 
 
-def _tables(model: SavedModel, view: View, scores: Scores) -> dict[str, pd.DataFrame]:
+def _build_tables(
+    model: SavedModel, view: View, tissue_scores: Scores, clinical_values: ClinicalValues
+) -> dict[str, pd.DataFrame]:
+    """Return the tables of cases, slides and patches. The first two include the covariates' evidence, if any."""
     classes = model.job.classes
-    cases, patches = case_table(view, scores, classes), patch_table(view, scores, classes)
-    slides, distance = slide_table(view, scores, classes), cases["case"].map(scores.distances)
+    scores = clinical_values.combine_with_scores(tissue_scores)
+    cases = case_table(view, scores, classes)
+    patches = patch_table(view, scores, classes)
+    slides = slide_table(view, scores, classes)
+    distance = cases["case"].map(scores.distances)
+    is_far = (distance > 1).map({True: "yes", False: "no"})
     cases = cases.assign(
         call=called_class_names(cases, classes),
         distance=distance.round(3),
-        far_from_training=(distance > 1).map({True: "yes", False: "no"}).where(distance.notna(), "unknown"),
+        far_from_training=is_far.where(distance.notna(), "unknown"),
     )
-    return {
-        "cases": flag_slide_disagreement(cases, whole_slide_rows(slides, view)),
-        "slides": slides,
-        "patches": patches,
-    }
+    cases = flag_slide_disagreement(cases, whole_slide_rows(slides, view))
+    return {"cases": clinical_values.annotate_cases(cases), "slides": slides, "patches": patches}

@@ -1,4 +1,8 @@
-"""The arms of a study: the models that it can cross-validate and compare."""
+"""The arms of a study: the models that it can cross-validate and compare.
+
+To add an arm, define an `Arm` here and list it in `ARMS`. The options, presets, forecast, scoring, leak guard,
+comparisons and report all read that registry. `--help` lists the arms, so this module must not import torch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,34 +15,63 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Arm:
+    """One way to fit a model, with what the plan and the report must know about it.
+
+    Attributes:
+        name: The arm's name in `--arms` and in the tables.
+        description: The method in technical terms, for the report.
+        build: A function from a `Fold` to the task that fits the fold's model.
+        lay_description: The method as a noun phrase for a pathologist.
+        precedence: Of a study's arms, the one with the lowest precedence is primary.
+        presets: The presets that run the arm by default.
+        primary_of: The presets under which the arm is primary, whatever its precedence.
+        compared_with: The arms that it is meant to improve on, with the fairest comparison first.
+        control_for: The confounder, such as "colour", that is all that a control sees. A control uses no backbone.
+        sees_images: Whether the images shape its scores at all. If not, it uses no backbone.
+        needs_pixels: Whether it needs pixels, and so cannot run on feature files.
+        needs_outlines: Whether it needs the outlines in the cohort's `findings` column.
+        trains_network: Whether it trains a whole network. That can take weeks on a CPU, so there the `standard`
+            preset runs it only if it is named.
+        seeded: Whether another seed gives another model. If not, it is fitted once however many repeats there are.
+        scores_patches: Whether it is trained to score patches. If not, it scores each case as a whole.
+        synthetic: Whether it learns from synthetic patches, so that conclusions about it wait for their audit.
+        leaks: Whether its generators see the held-out cases.
+
+    Example:
+        >>> Arm("centroid", "the class whose mean features are nearest", lambda fold: fold.pooled("centroid"))
+    """
+
     name: str
-    sentence: str  # for the report: what the arm is
-    build: Callable[["Fold"], "Task"]  # the task that fits a fold's model
-    plain: str = ""  # the same for a pathologist, as a noun phrase
-    precedence: int = 50  # of a study's arms, the lowest is the primary one
-    presets: tuple[str, ...] = ()  # those that run it unless told otherwise
-    primary_of: tuple[str, ...] = ()  # the presets under which it goes before all others
-    compared_with: tuple[str, ...] = ()  # the arms that it is meant to improve on, the fairest first
-    control_for: str = ""  # a control uses no backbone, and sees only this, which is not the disease
-    sees_images: bool = True  # if not, it uses no backbone either
-    needs_pixels: bool = True  # if not, it also runs on feature files
-    needs_outlines: bool = False  # those of the `findings` column
-    trains_network: bool = False  # it can take weeks on a CPU, so there `standard` runs it only if it is named
-    seeded: bool = True  # if not, a repeat would give the same model
-    scores_patches: bool = True  # if not, it scores each case as a whole
-    synthetic: bool = False  # it learns from synthetic patches, so conclusions about it wait for their audit
-    leaks: bool = False  # its generators see the held-out cases
+    description: str
+    build: Callable[["Fold"], "Task"]
+    lay_description: str = ""
+    precedence: int = 50
+    presets: tuple[str, ...] = ()
+    primary_of: tuple[str, ...] = ()
+    compared_with: tuple[str, ...] = ()
+    control_for: str = ""
+    sees_images: bool = True
+    needs_pixels: bool = True
+    needs_outlines: bool = False
+    trains_network: bool = False
+    seeded: bool = True
+    scores_patches: bool = True
+    synthetic: bool = False
+    leaks: bool = False
 
     @property
     def uses_backbone(self) -> bool:
+        """Whether the arm is run once for each of the study's backbones."""
         return self.sees_images and not self.control_for
 
     @property
-    def plain_description(self) -> str:
-        return self.plain or self.sentence
+    def simplest_description(self) -> str:
+        """The lay description, or the technical one if the arm has no other."""
+        return self.lay_description or self.description
 
     @property
     def title(self) -> str:
+        """The arm's name in a report, which says so if the arm leaks."""
         return f"{self.name} (leaking)" if self.leaks else self.name
 
 
@@ -46,7 +79,7 @@ REAL = Arm(
     "real",
     "fine-tuned on real patches",
     lambda fold: fold.finetuned(),
-    plain="a network trained on real patches only",
+    lay_description="a network trained on real patches only",
     precedence=20,
     trains_network=True,
     presets=("quick", "standard", "paper"),
@@ -55,7 +88,7 @@ GAN = Arm(
     "gan",
     "pretrained on synthetic patches that no held-out case shaped, then fine-tuned",
     lambda fold: fold.finetuned(fold.pretrained_on(fold.synthetic())),
-    plain="a network trained first on synthetic patches, then on real ones",
+    lay_description="a network trained first on synthetic patches, then on real ones",
     precedence=10,
     trains_network=True,
     presets=("quick", "standard", "paper"),
@@ -66,7 +99,7 @@ REAL_LONG = Arm(
     "real-long",
     "as gan, step for step, but pretrained on real patches",
     lambda fold: fold.finetuned(fold.pretrained_on_real()),
-    plain="a network trained on real patches only, for as long as the one with synthetic patches",
+    lay_description="a network trained on real patches only, for as long as the one with synthetic patches",
     precedence=30,
     trains_network=True,
     presets=("standard",),
@@ -76,7 +109,9 @@ POOLED_GAN = Arm(
     "pooled-gan",
     "as gan, but leaking: its generators saw the held-out cases, so its figures are no estimate of accuracy",
     lambda fold: fold.finetuned(fold.pretrained_on(fold.synthetic_of_all_cases())),
-    plain="a network trained first on synthetic patches that were made from all cases, those it is tested on included",
+    lay_description=(
+        "a network trained first on synthetic patches that were made from all cases, those it is tested on included"
+    ),
     precedence=90,
     trains_network=True,
     compared_with=("gan",),
@@ -88,7 +123,7 @@ FROZEN = Arm(
     "frozen",
     "a linear classifier of the untouched backbone's features",
     lambda fold: fold.pooled("discriminant" if fold.shared.recipe.discriminant else "mean"),
-    plain="a simple classifier of what a ready-made image network sees in each patch",
+    lay_description="a simple classifier of what a ready-made image network sees in each patch",
     precedence=40,
     primary_of=("standard",),
     needs_pixels=False,
@@ -100,7 +135,7 @@ MIL = Arm(
     "mil",
     "gated attention over the untouched backbone's features",
     lambda fold: fold.pooled("attention"),
-    plain="a classifier that learns which patches of a case matter most",
+    lay_description="a classifier that learns which patches of a case matter most",
     precedence=45,
     needs_pixels=False,
     compared_with=("frozen",),
@@ -110,7 +145,7 @@ COLOUR = Arm(
     "colour",
     "logistic regression on the mean and deviation of red, green and blue",
     lambda fold: fold.pooled("mean"),
-    plain="a control that sees only the colour of the stain",
+    lay_description="a control that sees only the colour of the stain",
     precedence=80,
     presets=("standard",),
     control_for="colour",
@@ -121,7 +156,7 @@ COUNT = Arm(
     "count",
     "logistic regression on the number of patches",
     lambda fold: fold.pooled("count"),
-    plain="a control that sees only the amount of tissue",
+    lay_description="a control that sees only the amount of tissue",
     precedence=85,
     needs_pixels=False,
     presets=("standard",),
@@ -129,13 +164,11 @@ COUNT = Arm(
     seeded=False,
     scores_patches=False,
 )
-
-
 FINDINGS = Arm(
     "findings",
     "logistic regression on the shares of findings, which a model of the training cases' outlines maps",
     lambda fold: fold.from_findings(),
-    plain="a model that maps findings first, and diagnoses from their shares of the tissue",
+    lay_description="a model that maps findings first, and diagnoses from their shares of the tissue",
     precedence=55,
     compared_with=("frozen",),
     needs_outlines=True,
@@ -143,12 +176,11 @@ FINDINGS = Arm(
     scores_patches=False,
 )
 
-
 CLINICAL = Arm(
     "clinical",
     "logistic regression on the covariates alone",
     lambda fold: fold.clinical(),
-    plain="a model of the clinical data alone",
+    lay_description="a model of the clinical data alone",
     precedence=65,
     needs_pixels=False,
     seeded=False,
@@ -159,7 +191,7 @@ CLINICAL_AND_SLIDE = Arm(
     "clinical+slide",
     "the evidence of clinical and of frozen, added with weights that the training cases chose",
     lambda fold: fold.with_covariates(FROZEN.build(fold)),
-    plain="a model of the clinical data and the slides together",
+    lay_description="a model of the clinical data and the slides together",
     precedence=60,
     needs_pixels=False,
     compared_with=("clinical", "frozen"),

@@ -1,6 +1,6 @@
 """Paired comparisons of a study's arms, and what its metrics allow one to say."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from classify.comparison import CANNOT_TELL, HIGHER, LOWER
@@ -16,33 +16,34 @@ from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS
 from wsi_ipf.pathology.study.covariates import lacks_clinical_data
 from wsi_ipf.pathology.study.plan import ArmRun, StudyPlan
 
-NO_CONCLUSION = "no conclusion"
+CONTROL_AUC_MARGIN = 0.02  # a control that comes this close to the primary arm does as well as it
 
-AS_WELL = 0.02  # a control this close in AUC does as well
+NO_CONCLUSION = "no conclusion"
 AUDIT = "the audit, which checks that they look like real tissue and copy none of it"
 NO_PAIRS = "no fold (a group of cases that is tested together) holds two classes"
 
+RunPair = tuple[ArmRun, ArmRun]
+
 
 def describe_run(run: ArmRun, plan: StudyPlan) -> dict[str, str]:
-    """As metrics.json names a run."""
+    """Return the fields by which metrics.json identifies a run."""
     return {"name": plan.name_of(run), "backbone": run.backbone, "arm": run.arm.name}
 
 
-def compare_arms(plan: StudyPlan, measured: Mapping[ArmRun, Metrics], generators_passed: bool) -> list[dict[str, Any]]:
-    """The primary comparison, if there is one, and then the exploratory ones."""
-    chosen = plan.recipe.primary_comparison
-    primary = [(plan.run_of(chosen[0]), plan.run_of(chosen[1]))] if chosen else []
-    runs = sorted(plan.runs, key=lambda run: run.arm.precedence)
-    usual = [(run, plan.run_of(other, run.backbone)) for run in runs for other in run.arm.compared_with]
-    others = [(plan.primary, plan.run_of(arm.name)) for arm in plan.recipe.chosen_arms if not arm.leaks]
-    pairs: dict[frozenset[ArmRun], tuple[ArmRun, ArmRun]] = {}
-    for pair in [*primary, *usual, *others]:
-        if len(set(pair) & measured.keys()) == 2:
-            pairs.setdefault(frozenset(pair), pair)
-    rows = []
+def compare_arms(plan: StudyPlan, metrics: Mapping[ArmRun, Metrics], generators_passed: bool) -> list[dict[str, Any]]:
+    """Return the paired differences between runs: the primary comparison, if any, and then the exploratory ones.
+
+    Args:
+        plan: The study's plan.
+        metrics: Each run's metrics by case.
+        generators_passed: Whether the synthetic sets passed their audit. If not, no conclusion is drawn about them.
+    """
+    primary_arms = plan.recipe.primary_comparison
+    primary_pair = (plan.run_of(primary_arms[0]), plan.run_of(primary_arms[1])) if primary_arms else None
     lacks_data = lacks_clinical_data(plan.shared.covariates, plan.shared.class_of)
-    for first, second in pairs.values():
-        differences = measured[first].difference_from(measured[second])
+    rows = []
+    for first, second in _choose_pairs(plan, primary_pair, metrics.keys()):
+        differences = metrics[first].difference_from(metrics[second])
         barred = not generators_passed and (first.arm.synthetic or second.arm.synthetic)
         too_sparse = lacks_data and bool({first.arm.name, second.arm.name} & set(CLINICAL_ARMS))
         if (barred or too_sparse) and differences["reading"] != CANNOT_TELL:
@@ -51,7 +52,7 @@ def compare_arms(plan: StudyPlan, measured: Mapping[ArmRun, Metrics], generators
             {
                 "first": describe_run(first, plan),
                 "second": describe_run(second, plan),
-                "primary": (first, second) in primary,
+                "primary": (first, second) == primary_pair,
                 **differences,
                 "barred_by_audit": barred,
             }
@@ -59,52 +60,73 @@ def compare_arms(plan: StudyPlan, measured: Mapping[ArmRun, Metrics], generators
     return rows
 
 
+def _choose_pairs(plan: StudyPlan, primary_pair: RunPair | None, scored: Set[ArmRun]) -> list[RunPair]:
+    """Return each pair of scored runs once: the primary pair, each arm and its controls, then the primary and all."""
+    runs = sorted(plan.runs, key=lambda run: run.arm.precedence)
+    candidates = [primary_pair] if primary_pair else []
+    candidates += [(run, plan.run_of(other, run.backbone)) for run in runs for other in run.arm.compared_with]
+    candidates += [(plan.primary, plan.run_of(arm.name)) for arm in plan.recipe.chosen_arms if not arm.leaks]
+    pairs: dict[frozenset[ArmRun], RunPair] = {}
+    for pair in candidates:
+        if len(set(pair) & scored) == 2:
+            pairs.setdefault(frozenset(pair), pair)
+    return list(pairs.values())
+
+
 def study_conclusions(metrics: MetricsDict) -> dict[str, list[str]]:
+    """Return the report's opening sentences as "finding", and its "warnings"."""
     primary = next(run for run in metrics["results"] if metrics["primary"].items() <= run.items())
-    main = f"The main model, “{primary['name']}”, is {ARMS[primary['arm']].plain_description}."
+    introduction = f"The main model, “{primary['name']}”, is {ARMS[primary['arm']].simplest_description}."
     finding = [
-        f"{main} It {describe_performance(primary['case'], metrics.get('marks', ()))}.",
-        _comparison(metrics),
-        _chance(metrics),
+        f"{introduction} It {describe_performance(primary['case'], metrics.get('marks', ()))}.",
+        _describe_primary_comparison(metrics),
+        _describe_permutation_test(metrics),
     ]
-    return {
-        "finding": finding,
-        "warnings": _stand_in(metrics)
-        + _unpaired(primary["case"])
-        + _controls(metrics, primary)
-        + site_warnings(metrics),
-    }
+    warnings = [
+        *_fallback_warnings(metrics),
+        *_single_class_fold_warnings(primary["case"]),
+        *_control_warnings(metrics, primary),
+        *site_warnings(metrics),
+    ]
+    return {"finding": finding, "warnings": warnings}
 
 
 def card_conclusions(metrics: MetricsDict) -> dict[str, list[str]]:
-    """A stand-in's card gives its own figures, not those of the primary arm."""
-    if not _stand_in(metrics):
+    """Return the conclusions for the model card. A fallback model's are about itself, not the primary arm."""
+    if not _fallback_warnings(metrics):
         return {"finding": study_conclusions(metrics)["finding"]}  # without the advice to the study's own user
-    own = _shipped_performance(metrics)
-    return {"finding": [own], "warnings": [warning.removesuffix(f" {own}") for warning in metrics["warnings"]]}
+    performance = _describe_final_model(metrics)
+    return {
+        "finding": [performance],
+        "warnings": [warning.removesuffix(f" {performance}") for warning in metrics["warnings"]],
+    }
 
 
-def _chance(metrics: MetricsDict) -> str:
-    """The test refits a model of its own, so its p stands beside that model's AUC and no arm's."""
-    if not (tested := metrics["permutation_test"]):
+def _describe_permutation_test(metrics: MetricsDict) -> str:
+    """Word the permutation test. It refits a model of its own, so its p stands beside that AUC."""
+    test = metrics["permutation_test"]
+    if not test:
         return f"The cohort could not be tested against chance, as {NO_PAIRS}."
-    model = f"a very simple classifier of the same cases (case AUC {tested['auc']:.2f})"
-    if tested["p"] <= SIGNIFICANCE_LEVEL:
-        return f"In a separate test with shuffled labels, {model} does better than chance (p = {tested['p']:.3f})."
-    return f"A separate test with shuffled labels cannot tell {model} from chance (p = {tested['p']:.2f})."
+    model = f"a very simple classifier of the same cases (case AUC {test['auc']:.2f})"
+    if test["p"] <= SIGNIFICANCE_LEVEL:
+        return f"In a separate test with shuffled labels, {model} does better than chance (p = {test['p']:.3f})."
+    return f"A separate test with shuffled labels cannot tell {model} from chance (p = {test['p']:.2f})."
 
 
-def _stand_in(metrics: MetricsDict) -> list[str]:
-    shipped, primary = metrics["model"]["arm"], metrics["primary"]["arm"]
+def _fallback_warnings(metrics: MetricsDict) -> list[str]:
+    """Return a warning if the final model is not the primary arm's."""
+    shipped = metrics["model"]["arm"]
+    primary = metrics["primary"]["arm"]
     if shipped == primary:
         return []
     return [
-        f"The final model is {_explained(shipped)}, not “{primary}”: the synthetic patches that it would have "
-        f"learned from failed {AUDIT}. {_shipped_performance(metrics)}"
+        f"The final model is {_describe_arm(shipped)}, not “{primary}”: the synthetic patches that it would have "
+        f"learned from failed {AUDIT}. {_describe_final_model(metrics)}"
     ]
 
 
-def _shipped_performance(metrics: MetricsDict) -> str:
+def _describe_final_model(metrics: MetricsDict) -> str:
+    """Word the cross-validated performance of the run that gave the final model."""
     name = metrics["model"]["name"]
     run = next((run for run in metrics["results"] if run["name"] == name), None)
     if not run:
@@ -112,7 +134,8 @@ def _shipped_performance(metrics: MetricsDict) -> str:
     return f"The model “{name}” {describe_performance(run['case'])}."
 
 
-def _comparison(metrics: MetricsDict) -> str:
+def _describe_primary_comparison(metrics: MetricsDict) -> str:
+    """Return what the primary comparison shows, or why it allows no conclusion."""
     row = next((row for row in metrics["comparisons"] if row["primary"]), None)
     if not row:
         return "Whether synthetic patches help was not tested."
@@ -121,35 +144,64 @@ def _comparison(metrics: MetricsDict) -> str:
     if row["barred_by_audit"]:
         cause = "failed" if metrics["synthetic"]["standing"] == "failed" else "were not put through"
         return f"No conclusion is drawn about {subject}, as they {cause} {AUDIT}."
-    first, second = row["first"]["arm"], row["second"]["arm"]
+    first = row["first"]["arm"]
+    second = row["second"]["arm"]
     if row["reading"] == NO_CONCLUSION:
         return f"No conclusion is drawn between “{first}” and “{second}”, as many cases have no clinical data."
     if not row["auc"]:
-        return f"The data cannot tell {_explained(first)} from {_explained(second)}, as {NO_PAIRS}."
-    of_first, of_second = (_run_named(metrics, row[side]["name"])["case"] for side in ("first", "second"))
+        return f"The data cannot tell {_describe_arm(first)} from {_describe_arm(second)}, as {NO_PAIRS}."
     if ARMS[first].synthetic and second in ARMS[first].compared_with and not ARMS[second].synthetic:
-        opening = subject.capitalize()
-        readings = f"{opening} helped", f"{opening} did harm", f"The data cannot tell whether {subject} helped"
-        sides = {f"the model with them (“{first}”)": of_first, f"the one without (“{second}”)": of_second}
-        figures = describe_difference(sides, row)
-        if second != ARMS[first].compared_with[0]:
-            figures += ", and the model with them also trained for longer"
+        outcome = _describe_synthetic_effect(metrics, row, subject)
     else:
-        better, worse = (f"The model “{first}” did {how} than “{second}”" for how in ("better", "worse"))
-        readings = better, worse, "The data cannot tell two of the models apart"
-        figures = describe_difference({_explained(first): of_first, _explained(second): of_second}, row)
-    return f"{readings[(HIGHER, LOWER, CANNOT_TELL).index(row['reading'])]}: {figures}.{describe_cases_needed(row)}"
+        outcome = _describe_arm_difference(metrics, row)
+    return f"{outcome}.{describe_cases_needed(row)}"
 
 
-def _explained(arm: str) -> str:
-    return f"“{arm}” ({ARMS[arm].plain_description})"
+def _describe_synthetic_effect(metrics: MetricsDict, row: MetricsDict, subject: str) -> str:
+    """Word the comparison of an arm that learned from synthetic patches with its control."""
+    first = row["first"]["arm"]
+    second = row["second"]["arm"]
+    headlines = {
+        HIGHER: f"{subject.capitalize()} helped",
+        LOWER: f"{subject.capitalize()} did harm",
+        CANNOT_TELL: f"The data cannot tell whether {subject} helped",
+    }
+    sides = {
+        f"the model with them (“{first}”)": _case_metrics(metrics, row["first"]["name"]),
+        f"the one without (“{second}”)": _case_metrics(metrics, row["second"]["name"]),
+    }
+    difference = describe_difference(sides, row)
+    if second != ARMS[first].compared_with[0]:
+        difference += ", and the model with them also trained for longer"
+    return f"{headlines[row['reading']]}: {difference}"
 
 
-def _run_named(metrics: MetricsDict, name: str) -> MetricsDict:
-    return next(run for run in metrics["results"] if run["name"] == name)
+def _describe_arm_difference(metrics: MetricsDict, row: MetricsDict) -> str:
+    """Word the comparison of any two arms."""
+    first = row["first"]["arm"]
+    second = row["second"]["arm"]
+    headlines = {
+        HIGHER: f"The model “{first}” did better than “{second}”",
+        LOWER: f"The model “{first}” did worse than “{second}”",
+        CANNOT_TELL: "The data cannot tell two of the models apart",
+    }
+    sides = {
+        _describe_arm(first): _case_metrics(metrics, row["first"]["name"]),
+        _describe_arm(second): _case_metrics(metrics, row["second"]["name"]),
+    }
+    return f"{headlines[row['reading']]}: {describe_difference(sides, row)}"
 
 
-def _unpaired(case: MetricsDict) -> list[str]:
+def _describe_arm(arm: str) -> str:
+    return f"“{arm}” ({ARMS[arm].simplest_description})"
+
+
+def _case_metrics(metrics: MetricsDict, run_name: str) -> MetricsDict:
+    return next(run["case"] for run in metrics["results"] if run["name"] == run_name)
+
+
+def _single_class_fold_warnings(case: MetricsDict) -> list[str]:
+    """Return a warning if some cases take no part in the AUC, as their fold holds one class."""
     if case["cases_in_auc"] in (0, case["count"]):
         return []
     return [
@@ -158,27 +210,37 @@ def _unpaired(case: MetricsDict) -> list[str]:
     ]
 
 
-def _controls(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
+def _control_warnings(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
+    """Return a warning for each control that the primary run does not clearly beat."""
+    if ARMS[primary["arm"]].control_for:
+        return []
     warnings = []
     for run in metrics["results"]:
-        cue = ARMS[run["arm"]].control_for
-        if not cue or ARMS[primary["arm"]].control_for:
+        confounder = ARMS[run["arm"]].control_for
+        if not confounder:
             continue
         measure = "auc" if run["case"]["auc"] is not None else "auc_pooled"
-        control, own, arm = run["case"][measure], primary["case"][measure], "the main model"
-        if control >= own - AS_WELL:
+        control_auc = run["case"][measure]
+        primary_auc = primary["case"][measure]
+        if control_auc >= primary_auc - CONTROL_AUC_MARGIN:
             warnings.append(
-                f"{cue.capitalize()} alone does as well as {arm} (case AUC {control:.2f} against {own:.2f}), "
+                f"{confounder.capitalize()} alone does as well as the main model "
+                f"(case AUC {control_auc:.2f} against {primary_auc:.2f}), "
                 "so nothing here shows that it has learned the disease."
             )
-        elif any(
-            row["first"]["name"] == primary["name"]
-            and row["second"]["arm"] == run["arm"]
-            and row["auc"]
-            and row["auc"]["low"] <= 0
-            for row in metrics["comparisons"]
-        ):
+        elif _gain_may_be_zero(metrics, primary["name"], run["arm"]):
             warnings.append(
-                f"The data cannot tell whether {arm} beats {cue} alone (case AUC {own:.2f} against {control:.2f})."
+                f"The data cannot tell whether the main model beats {confounder} alone "
+                f"(case AUC {primary_auc:.2f} against {control_auc:.2f})."
             )
     return warnings
+
+
+def _gain_may_be_zero(metrics: MetricsDict, run_name: str, control_arm: str) -> bool:
+    """Return whether the interval of a run's gain in AUC over a control reaches down to zero."""
+    rows = [
+        row
+        for row in metrics["comparisons"]
+        if row["first"]["name"] == run_name and row["second"]["arm"] == control_arm
+    ]
+    return any(row["auc"] and row["auc"]["low"] <= 0 for row in rows)

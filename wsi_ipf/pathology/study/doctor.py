@@ -11,6 +11,7 @@ from wsi_ipf.core.errors import EXTRAS, missing_extra_message
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.threads import available_cores
 
+# By the module to import: its package, and what it is needed for.
 READERS = {
     "openslide": ("openslide-bin", "NDPI, MIRAX, DICOM and other slides"),
     "tifffile": ("tifffile", "SVS and TIFF"),
@@ -23,6 +24,15 @@ STUDY_GB = 50  # a standard study of the paper's size
 
 
 class DoctorCheck(NamedTuple):
+    """One line of the doctor's report.
+
+    Attributes:
+        topic: The heading under which it is printed, such as "Devices".
+        state: "ok", "note" for a limit that a study can run with, or "broken".
+        text: What was found.
+        remedy: What the user can do about it, if anything.
+    """
+
     topic: str
     state: Literal["ok", "note", "broken"]
     text: str
@@ -30,26 +40,21 @@ class DoctorCheck(NamedTuple):
 
 
 def diagnose(folder: Path | str = ".") -> list[DoctorCheck]:
-    """Devices, readers, extras, weights and the free disk at `folder`. Nothing is downloaded."""
-    checks = [*_devices(), *_readers()]
-    for extra in EXTRAS:
-        remedy = missing_extra_message(extra)
-        checks.append(
-            DoctorCheck("Extras", "note" if remedy else "ok", f"{extra} is missing" if remedy else extra, remedy or "")
-        )
-    if not any(check.state == "broken" for check in checks):  # finding the weights takes most of the package
-        checks += _weights()
-    existing = next(path for path in (Path(folder).resolve(), *Path(folder).resolve().parents) if path.exists())
-    free = shutil.disk_usage(existing).free / 1e9
-    remedy = f"A standard study can take {STUDY_GB} GB. Put -o on a larger disk; `study --dry-run` gives the figure."
-    little = free < STUDY_GB
-    return [
-        *checks,
-        DoctorCheck("Disk", "note" if little else "ok", f"{free:,.0f} GB free in {existing}", remedy if little else ""),
-    ]
+    """Check the devices, slide readers, extras, weights and free disk space. Nothing is downloaded.
+
+    Args:
+        folder: Where results are to go. It need not exist yet.
+
+    Returns:
+        The checks, each with its `topic`, `state`, `text` and `remedy`.
+    """
+    checks = [*_check_devices(), *_check_readers(), *_check_extras()]
+    if not any(check.state == "broken" for check in checks):  # finding the weights imports most of the package
+        checks += _check_weights()
+    return [*checks, _check_disk(Path(folder).resolve())]
 
 
-def _devices() -> Iterator[DoctorCheck]:
+def _check_devices() -> Iterator[DoctorCheck]:
     import torch
 
     from wsi_ipf.workflow import devices
@@ -66,13 +71,18 @@ def _devices() -> Iterator[DoctorCheck]:
             memory = f"{gpu.free_bytes / 2**30:.0f} of {gpu.total_bytes / 2**30:.0f} GB free"
             yield DoctorCheck("Devices", "ok", f"{gpu.number}: {gpu.name}, {memory}")
     if not devices.gpu_indices():
-        driver = shutil.which("nvidia-smi") and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
         remedy = "Check CUDA_VISIBLE_DEVICES, and install the build of torch that pytorch.org names for your driver."
-        without = "Without one, a study leaves out the arms that train networks. --preset quick is a trial of the GAN."
-        yield DoctorCheck("Devices", "note", "torch sees no GPU", remedy if driver else without)
+        advice = "Without one, a study leaves out the arms that train networks. --preset quick is a trial of the GAN."
+        yield DoctorCheck("Devices", "note", "torch sees no GPU", remedy if _driver_sees_gpu() else advice)
 
 
-def _readers() -> Iterator[DoctorCheck]:
+def _driver_sees_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+
+
+def _check_readers() -> Iterator[DoctorCheck]:
     for module, (package, purpose) in READERS.items():
         try:
             import_module(module)
@@ -83,18 +93,37 @@ def _readers() -> Iterator[DoctorCheck]:
             )
 
 
-def _weights() -> Iterator[DoctorCheck]:
+def _check_extras() -> Iterator[DoctorCheck]:
+    for extra in EXTRAS:
+        if remedy := missing_extra_message(extra):
+            yield DoctorCheck("Extras", "note", f"{extra} is missing", remedy)
+        else:
+            yield DoctorCheck("Extras", "ok", extra)
+
+
+def _check_weights() -> Iterator[DoctorCheck]:
     from wsi_ipf.experiment.hub import WEIGHTS_DIR_VARIABLE, find_local_hub_file
     from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
     from wsi_ipf.pathology.study.weights import required_weight_files
 
     for preset in PRESETS:
-        missing = [
-            file[0] for file in required_weight_files(Recipe.load(preset, None)) if not find_local_hub_file(*file)
-        ]
-        remedy = (
-            f"They download on first use. Without internet, run `wsi-ipf weights fetch --preset {preset} -o DIR` "
-            f"elsewhere, copy DIR here, and set {WEIGHTS_DIR_VARIABLE} to it."
-        )
-        text = f"{preset}: " + (f"lacks {', '.join(missing)}" if missing else "all here")
-        yield DoctorCheck("Weights", "note" if missing else "ok", text, remedy if missing else "")
+        files = required_weight_files(Recipe.load(preset, None))
+        missing = [repository for repository, name in files if not find_local_hub_file(repository, name)]
+        if missing:
+            remedy = (
+                f"They download on first use. Without internet, run `wsi-ipf weights fetch --preset {preset} -o DIR` "
+                f"elsewhere, copy DIR here, and set {WEIGHTS_DIR_VARIABLE} to it."
+            )
+            yield DoctorCheck("Weights", "note", f"{preset}: lacks {', '.join(missing)}", remedy)
+        else:
+            yield DoctorCheck("Weights", "ok", f"{preset}: all here")
+
+
+def _check_disk(folder: Path) -> DoctorCheck:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free_gb = shutil.disk_usage(existing).free / 1e9
+    text = f"{free_gb:,.0f} GB free in {existing}"
+    if free_gb >= STUDY_GB:
+        return DoctorCheck("Disk", "ok", text)
+    remedy = f"A standard study can take {STUDY_GB} GB. Put -o on a larger disk; `study --dry-run` gives the figure."
+    return DoctorCheck("Disk", "note", text, remedy)

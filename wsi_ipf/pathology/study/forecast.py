@@ -38,6 +38,8 @@ TASK_NOUNS = {
 
 
 class PendingTask(NamedTuple):
+    """A task that has still to run, with its estimated cost."""
+
     name: str
     kind: str
     seconds: float  # on one device of this machine
@@ -46,25 +48,54 @@ class PendingTask(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """The work that a study has left.
+
+    Attributes:
+        tasks: The pending tasks.
+        finished: The number of tasks that are finished already.
+        free_bytes: The free space on the disk of the study's work.
+    """
+
     tasks: list[PendingTask]
     finished: int
     free_bytes: int
 
+    @property
+    def seconds(self) -> float:
+        """The time that the pending tasks take on one device."""
+        return sum(task.seconds for task in self.tasks)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The disk space that the pending tasks need."""
+        return sum(task.disk_bytes for task in self.tasks)
+
+    def __repr__(self) -> str:
+        if not self.tasks:
+            return f"Forecast(nothing pending, {pluralise(self.finished, 'task')} finished)"
+        return (
+            f"Forecast({pluralise(len(self.tasks), 'task')} pending, {self.finished} finished; "
+            f"about {format_duration(self.seconds)} on one device, {self.disk_bytes / 1e9:.1f} GB)"
+        )
+
 
 def forecast_study(plan: StudyPlan, artifact_cache: ArtifactCache, machines: Machines) -> Forecast:
+    """Estimate the time and the disk space of each unfinished task, by timing the first device."""
     goals = plan.goals(artifact_cache)
     pending = artifact_cache.pending(goals)
     costs = _cost_model(plan.shared, machines.devices[0])
     tasks = []
-    for task, reasons in rerun_reasons(pending, artifact_cache, _other_families(pending, artifact_cache)).items():
+    family_changes = _describe_family_changes(pending, artifact_cache)
+    for task, reasons in rerun_reasons(pending, artifact_cache, family_changes).items():
         cost = task.step.cost(task, task.settings, costs)
         tasks.append(PendingTask(task.name, task.step.kind, SETUP_SECONDS + cost.seconds, cost.disk_bytes, reasons))
     torch.cuda.empty_cache()  # a worker may need this GPU next
     disk = shutil.disk_usage(artifact_cache.folder if artifact_cache.folder.exists() else artifact_cache.folder.parent)
-    return Forecast(tasks, len(topological_order(goals)) - len(tasks), disk.free)
+    return Forecast(tasks, finished=len(topological_order(goals)) - len(tasks), free_bytes=disk.free)
 
 
 def _cost_model(shared: SharedTasks, device: str) -> CostModel:
+    """Return the model that estimates the costs of this study's tasks on a device."""
     view = Store.from_artifact(shared.store).view()
     cases = view.by_case()
     synthetic_px = shared.recipe.generator.resolution
@@ -79,57 +110,90 @@ def _cost_model(shared: SharedTasks, device: str) -> CostModel:
     )
 
 
-def _other_families(pending: Sequence[Task], artifact_cache: ArtifactCache) -> dict[Task, str]:
-    """Families name their tasks differently, so a change of family is looked for in the task's whole folder."""
+def _describe_family_changes(pending: Sequence[Task], artifact_cache: ArtifactCache) -> dict[Task, str]:
+    """Return a reason for each generator that is pending because another GAN family was chosen.
+
+    Families name their tasks differently, so the earlier generators are looked for in the task's whole folder.
+    """
     reasons = {}
     for task in pending:
-        if isinstance(job := task.settings, GeneratorJob):
-            beside = [
-                Artifact.open(path)
-                for path in artifact_cache.path(task).parent.glob("*")
-                if artifact_kind(path) == task.step.kind
-            ]
-            families = sorted({TrainedGenerator.of(artifact).settings.model for artifact in beside})
-            if families and job.gan.model not in families:
-                change = f"generator.model changed from {families[0]} to {job.gan.model}"
-                reasons[task] = f"{change} (--gan-model {families[0]} goes back)"
+        job = task.settings
+        if not isinstance(job, GeneratorJob):
+            continue
+        siblings = artifact_cache.path(task).parent.glob("*")
+        generators = [Artifact.open(path) for path in siblings if artifact_kind(path) == task.step.kind]
+        families = sorted({TrainedGenerator.of(artifact).settings.model for artifact in generators})
+        if families and job.gan.model not in families:
+            change = f"generator.model changed from {families[0]} to {job.gan.model}"
+            reasons[task] = f"{change} (--gan-model {families[0]} goes back)"
     return reasons
 
 
 def announce_plan(
-    plan: StudyPlan, ahead: Forecast, machines: Machines, reporter: Reporter, each_task: bool = False
+    plan: StudyPlan, forecast: Forecast, machines: Machines, reporter: Reporter, each_task: bool = False
 ) -> None:
-    recipe, say, patches = plan.recipe, reporter.say, len(Store.from_artifact(plan.shared.store))
-    sizes = " and ".join(f"{count} {name}" for name, count in Counter(plan.shared.class_of.values()).items())
-    say(f"Cohort: {sizes} cases, {pluralise(patches, 'patch')}, {len({s.fold for s in plan.scorings})} folds.")
-    say(f"Plan: preset {recipe.preset}; arms {', '.join(recipe.arms)}; {', '.join(plan.backbones)}; on {machines}.")
-    for note in plan.shared.scale_notes:
-        say(note)
-    for notice in generator_notices(recipe.generator) if plan.shared.synthetic_sets else ():
-        say(notice)
-    if received := plan.shared.received:
-        say(f"Synthetic patches: {len(received.view):,}, from {received.artifact.path}. {received.verdict.sentence}")
+    """Tell the user the study's design and the work that is left. With `each_task`, list every pending task."""
+    _announce_design(plan, machines, reporter)
+    _announce_tasks(forecast, reporter, each_task)
+    if forecast.tasks:
+        _announce_totals(forecast, machines, plan.recipe.preset, reporter)
+
+
+def _announce_design(plan: StudyPlan, machines: Machines, reporter: Reporter) -> None:
+    """Report the cohort, the arms, the synthetic patches and the primary comparison."""
+    recipe = plan.recipe
+    shared = plan.shared
+    class_sizes = " and ".join(f"{count} {name}" for name, count in Counter(shared.class_of.values()).items())
+    patches = len(Store.from_artifact(shared.store))
+    folds = {scoring.fold for scoring in plan.scorings}
+    reporter.say(f"Cohort: {class_sizes} cases, {pluralise(patches, 'patch')}, {len(folds)} folds.")
+    backbones = ", ".join(plan.backbones)
+    reporter.say(f"Plan: preset {recipe.preset}; arms {', '.join(recipe.arms)}; {backbones}; on {machines}.")
+    for note in shared.scale_notes:
+        reporter.say(note)
+    if shared.synthetic_sets:
+        for notice in generator_notices(recipe.generator):
+            reporter.say(notice)
+    if received := shared.received:
+        reporter.say(
+            f"Synthetic patches: {len(received.view):,}, from {received.artifact.path}. {received.verdict.sentence}"
+        )
     if recipe.primary_comparison:
-        say("Primary comparison: case AUC of {} minus {}.".format(*recipe.primary_comparison))
-    if ahead.finished:
-        say(f"  {ahead.finished} of {ahead.finished + len(ahead.tasks)} tasks are already finished.")
-    report_rerun_reasons((task.reasons for task in ahead.tasks), reporter)
-    for kind in dict.fromkeys([*TASK_NOUNS, *(task.kind for task in ahead.tasks)]):
-        if tasks := [task for task in ahead.tasks if task.kind == kind]:
-            noun = TASK_NOUNS.get(kind, f"{kind} task")
-            say(f"  {pluralise(len(tasks), noun)}: about {format_duration(sum(task.seconds for task in tasks))}")
-            for task in tasks if each_task else ():
+        reporter.say("Primary comparison: case AUC of {} minus {}.".format(*recipe.primary_comparison))
+
+
+def _announce_tasks(forecast: Forecast, reporter: Reporter, each_task: bool) -> None:
+    """Report how much is finished, why any work is redone, and the time of each kind of task."""
+    if forecast.finished:
+        total = forecast.finished + len(forecast.tasks)
+        reporter.say(f"  {forecast.finished} of {total} tasks are already finished.")
+    report_rerun_reasons((task.reasons for task in forecast.tasks), reporter)
+    kinds = dict.fromkeys([*TASK_NOUNS, *(task.kind for task in forecast.tasks)])
+    for kind in kinds:
+        tasks = [task for task in forecast.tasks if task.kind == kind]
+        if not tasks:
+            continue
+        noun = TASK_NOUNS.get(kind, f"{kind} task")
+        seconds = sum(task.seconds for task in tasks)
+        reporter.say(f"  {pluralise(len(tasks), noun)}: about {format_duration(seconds)}")
+        if each_task:
+            for task in tasks:
                 disk = f", {task.disk_bytes / 1e6:,.0f} MB" if task.disk_bytes > 1e6 else ""
-                say(f"    {task.name}: {format_duration(task.seconds)}{disk}")
-    if not ahead.tasks:
-        return
-    each = [task.seconds for task in ahead.tasks]
-    total, needed = max(*each, sum(each) / len(machines.devices)), sum(task.disk_bytes for task in ahead.tasks)
+                reporter.say(f"    {task.name}: {format_duration(task.seconds)}{disk}")
+
+
+def _announce_totals(forecast: Forecast, machines: Machines, preset: str, reporter: Reporter) -> None:
+    """Report the time on all devices together, which is at least the longest task's, and the disk space."""
+    longest_task = max(task.seconds for task in forecast.tasks)
+    seconds = max(longest_task, forecast.seconds / len(machines.devices))
     alone = " on this machine alone" if machines.scheduler else ""
-    say(
-        f"Estimated time: about {format_duration(total)}{alone}. If it is stopped, the same command goes on from there."
+    reporter.say(
+        f"Estimated time: about {format_duration(seconds)}{alone}. "
+        "If it is stopped, the same command goes on from there."
     )
-    room = " Make room." if needed > ahead.free_bytes else ""
-    say(f"Disk: at least {needed / 1e9:.1f} GB, with {ahead.free_bytes / 1e9:.1f} GB free.{room}")
-    if machines == Machines() and total > 3600 and recipe.preset != "quick":
-        say("No GPU is in use. --preset quick runs a trial in minutes.")
+    advice = " Make room." if forecast.disk_bytes > forecast.free_bytes else ""
+    reporter.say(
+        f"Disk: at least {forecast.disk_bytes / 1e9:.1f} GB, with {forecast.free_bytes / 1e9:.1f} GB free.{advice}"
+    )
+    if machines == Machines() and seconds > 3600 and preset != "quick":
+        reporter.say("No GPU is in use. --preset quick runs a trial in minutes.")

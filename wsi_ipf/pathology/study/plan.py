@@ -1,4 +1,4 @@
-"""The study's tasks."""
+"""The plan of a study: the tasks that fit and score a model for every fold, arm, backbone and repeat."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,13 +27,15 @@ from wsi_ipf.workflow.tasks import Task
 
 
 class ArmRun(NamedTuple):
-    """An arm on a backbone: a row of the report."""
+    """An arm on one backbone, which is one row of the report."""
 
     backbone: str
     arm: Arm
 
 
 class FoldScoring(NamedTuple):
+    """The task that scores one fold's held-out `cases`, for one run and repeat."""
+
     run: ArmRun
     fold: str
     repeat: int
@@ -42,7 +44,22 @@ class FoldScoring(NamedTuple):
 
 
 class StudyPlan:
-    """Repeats fit the classifiers again from other seeds, on the same folds and the same synthetic patches."""
+    """The tasks of a study. Making a plan runs none of them.
+
+    Repeats fit the classifiers again from other seeds, on the same folds and the same synthetic patches.
+
+    Args:
+        recipe: The study's settings.
+        shared: The store and the tasks that folds and arms share.
+        folds: The name of each case's fold.
+        audit_encoder: The network with which synthetic sets are audited, or None for no audit.
+        different_patients: Whether the leak guard lets a match by id or by a near copy pass.
+
+    Attributes:
+        scorings: The scoring tasks. Each has the task that fits its model as an input.
+        audits: The audit of each fold's synthetic set by fold, and of the final model's under `ALL_CASES`.
+        permutation: The permutation test of the whole cohort.
+    """
 
     def __init__(
         self,
@@ -52,50 +69,50 @@ class StudyPlan:
         audit_encoder: Backbone | None,
         different_patients: bool,
     ) -> None:
-        self.shared, self.recipe, self.audit_encoder = shared, recipe, audit_encoder
+        self.recipe = recipe
+        self.shared = shared
         self.scorings: list[FoldScoring] = []
-        self.audits: dict[str, Task] = {}  # by fold, and ALL_CASES for the set of the final model
+        self.audits: dict[str, Task] = {}
+        self._folds = folds
+        self._audit_encoder = audit_encoder
+        self._different_patients = different_patients
+        # The user may name the folds, so the folder under work/ is named after a fold's position.
         self._split_of = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
-        for fold, split in self._split_of.items():
-            training = [case for case in folds if folds[case] != fold]
-            held_out = [case for case in folds if folds[case] == fold]
-            for run in self.runs:
-                for repeat in range(1, 1 + (self.recipe.repeats if run.arm.seeded else 1)):
-                    model = run.arm.build(Fold(shared, split, training, run.backbone, run.arm.name, repeat))
-                    task = score_task(model, held_out, different_patients, run.arm.leaks)
-                    self.scorings.append(FoldScoring(run, fold, repeat, held_out, task))
-            self._add_audit(fold, split, training)
-        features = shared.features(self.run_of(FROZEN.name).backbone)
-        by_digest = {case_digest(case): fold for case, fold in folds.items()}
-        job = PermutationJob(classes=shared.classes, folds=by_digest, different_patients=different_patients)
-        self.permutation = permutation_task(f"{ALL_CASES}/permutations", features, job, self.recipe.seed)
-        self._finals = {run: self._final(run, list(folds)) for run in (self.primary, self.fallback)}
+
+        for fold in self._split_of:
+            self._add_fold(fold)
+        self.permutation = self._build_permutation_test()
+        self._final_models = {run: self._build_final_model(run) for run in (self.primary, self.fallback)}
         self._add_audit(ALL_CASES, ALL_CASES, list(folds))
 
     @property
     def backbones(self) -> list[str]:
-        """The first is primary. For feature files, it is the encoder that they name."""
-        given = self.shared.given_features
-        return [given.name] if given else list(self.shared.backbones)
+        """The backbones' names, with the primary one first. Feature files give their encoder's name."""
+        feature_space = self.shared.feature_space
+        return [feature_space.name] if feature_space else list(self.shared.backbones)
 
     def run_of(self, arm: str, backbone: str | None = None) -> ArmRun:
+        """Return the arm's run on a backbone, by default the primary one, or on whatever replaces it."""
         if not ARMS[arm].uses_backbone:
             return ArmRun(NO_BACKBONE, ARMS[arm])
-        if self.shared.encoder and (ARMS[arm].needs_outlines or not ARMS[arm].needs_pixels):
+        leaves_backbone_frozen = ARMS[arm].needs_outlines or not ARMS[arm].needs_pixels
+        if self.shared.encoder and leaves_backbone_frozen:
             return ArmRun(self.shared.encoder.settings.name, ARMS[arm])
         return ArmRun(backbone or self.backbones[0], ARMS[arm])
 
     def name_of(self, run: ArmRun) -> str:
+        """Return a run's name in the report, which includes the backbone if the study has several."""
         several = len(self.backbones) > 1 and run.backbone != NO_BACKBONE
         return f"{run.backbone} {run.arm.title}" if several else run.arm.title
 
     @property
     def primary(self) -> ArmRun:
+        """The run that gives the study's headline result and its overlays."""
         return self.run_of(self.recipe.primary_arm.name)
 
     @property
     def runs(self) -> list[ArmRun]:
-        """Controls come last."""
+        """Every arm on every backbone that it uses. Those without a backbone come last."""
         runs = dict.fromkeys(self.run_of(arm, backbone) for backbone in self.backbones for arm in self.recipe.arms)
         return sorted(runs, key=lambda run: run.backbone == NO_BACKBONE)
 
@@ -108,55 +125,90 @@ class StudyPlan:
         return self.run_of(next((name for name in controls if name in self.recipe.arms), FALLBACK_ARM.name))
 
     @property
-    def validation(self) -> list[Task]:
-        """All but the final model. Audits come early, so that failed generators show before days of fitting."""
+    def validation_tasks(self) -> list[Task]:
+        """Every goal but the final model. Audits come early, so that failed generators show before days of fitting."""
         return [self.permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings)]
 
     def verdict(self, artifact_cache: ArtifactCache, folds: Iterable[str]) -> AuditVerdict:
-        """Of these folds' sets, by the audits that are finished. A received set serves all folds."""
-        received, audits = self.shared.received, list[Audit]()
-        for fold in [ALL_CASES] if received else sorted(folds):
-            audit, synthetic = self.audits.get(fold), self.shared.synthetic_sets.get(self._split_of.get(fold, fold))
-            if audit and artifact_cache.path(audit).exists():
-                audits.append(Audit.from_artifact(artifact_cache.result(audit)))
-            if (
-                synthetic and artifact_cache.path(synthetic).exists()
-            ):  # a failure stands, even if the audit is then switched off
-                audits += [
-                    found for found in verdict_of(artifact_cache.path(synthetic)).audits if found.standing == "failed"
-                ]
-        return AuditVerdict(audits=[*audits, *received.verdict.audits] if received else audits)
+        """Return the finished audits' verdict on these folds' synthetic sets. A received set serves all folds."""
+        received = self.shared.received
+        if received:
+            return AuditVerdict(audits=[*self._finished_audits(artifact_cache, ALL_CASES), *received.verdict.audits])
+        audits = [audit for fold in sorted(folds) for audit in self._finished_audits(artifact_cache, fold)]
+        return AuditVerdict(audits=audits)
 
     def shipped_run(self, artifact_cache: ArtifactCache) -> ArmRun:
-        """Whose model goes into model/. No held-out score takes part in the choice."""
+        """Return the run whose model goes into model/. No held-out score takes part in the choice."""
         return self.fallback if self.verdict(artifact_cache, [ALL_CASES]).failed else self.primary
 
-    def final(self, artifact_cache: ArtifactCache) -> Task:
-        """Until its set is audited, it is taken to be the primary arm's."""
-        return self._finals[self.shipped_run(artifact_cache)]
+    def final_model_task(self, artifact_cache: ArtifactCache) -> Task:
+        """Return the task that fits the final model, which is the primary arm's unless its set has failed an audit."""
+        return self._final_models[self.shipped_run(artifact_cache)]
 
     def goals(self, artifact_cache: ArtifactCache) -> list[Task]:
-        artifact_cache.pending(
-            [*self.audits.values(), *self.shared.synthetic_sets.values()]
-        )  # sets aside what is damaged
-        return [*self.validation, self.final(artifact_cache)]
+        """Return the tasks whose results are published. The runner finds all others among their inputs."""
+        # The verdict is read from these artifacts, and asking for the pending ones sets aside any that is damaged.
+        artifact_cache.pending([*self.audits.values(), *self.shared.synthetic_sets.values()])
+        return [*self.validation_tasks, self.final_model_task(artifact_cache)]
 
-    def _final(self, run: ArmRun, cases: Sequence[str]) -> Task:
-        return run.arm.build(Fold(self.shared, ALL_CASES, cases, run.backbone, run.arm.name))
+    def _add_fold(self, fold: str) -> None:
+        """Add the tasks that fit each run to the other folds' cases, and score it on this fold's."""
+        split = self._split_of[fold]
+        training = [case for case in self._folds if self._folds[case] != fold]
+        held_out = [case for case in self._folds if self._folds[case] == fold]
+        for run in self.runs:
+            repeats = self.recipe.repeats if run.arm.seeded else 1
+            for repeat in range(1, repeats + 1):
+                model = run.arm.build(Fold(self.shared, split, training, run.backbone, run.arm.name, repeat))
+                task = score_task(
+                    model, held_out, different_patients=self._different_patients, leaking_generators=run.arm.leaks
+                )
+                self.scorings.append(FoldScoring(run, fold, repeat, held_out, task))
+        self._add_audit(fold, split, training)
+
+    def _build_permutation_test(self) -> Task:
+        """Return the task that tests the frozen arm's features against shuffled labels."""
+        features = self.shared.features(self.run_of(FROZEN.name).backbone)
+        job = PermutationJob(
+            classes=self.shared.classes,
+            folds={case_digest(case): fold for case, fold in self._folds.items()},
+            different_patients=self._different_patients,
+        )
+        return permutation_task(f"{ALL_CASES}/permutations", features, job, self.recipe.seed)
+
+    def _build_final_model(self, run: ArmRun) -> Task:
+        """Return the task that fits a run's model to all cases."""
+        return run.arm.build(Fold(self.shared, ALL_CASES, list(self._folds), run.backbone, run.arm.name))
 
     def _add_audit(self, fold: str, split: str, cases: Sequence[str]) -> None:
-        """A received set is audited once, against all cases, so that a copy of any of them is found."""
+        """Add the audit of a split's synthetic set against its training cases, if it has a set and audits are on.
+
+        A received set is audited once, against all cases, so that a copy of any of them is found.
+        """
         shared = self.shared
         received = shared.received if split == ALL_CASES else None
         synthetic = received.artifact if received else shared.synthetic_sets.get(split)
-        if not (self.audit_encoder and synthetic):
+        if not (self._audit_encoder and synthetic):
             return
-        by_class, store = shared.by_class(cases), Store.from_artifact(shared.store)
-        sizes = [len(store.view(members)) for members in by_class.values()]
-        if min(shared.synthetic_patches // len(by_class), *sizes) < MIN_SET_SIZE:
+        by_class = shared.by_class(cases)
+        store = Store.from_artifact(shared.store)
+        real_patches = [len(store.view(members)) for members in by_class.values()]
+        if min(shared.synthetic_patches // len(by_class), *real_patches) < MIN_SET_SIZE:
             raise InputError(f"The audit needs {MIN_SET_SIZE} real and synthetic patches a class. Set audit = false.")
         labels = received.class_of_label if received else None
-        self.audits[fold] = audit_task(f"{split}/audit", synthetic, shared.store, by_class, self.audit_encoder, labels)
+        self.audits[fold] = audit_task(f"{split}/audit", synthetic, shared.store, by_class, self._audit_encoder, labels)
+
+    def _finished_audits(self, artifact_cache: ArtifactCache, fold: str) -> list[Audit]:
+        """Return the study's audit of a fold's set, and every failed one, which stands even if audits are now off."""
+        audits = []
+        task = self.audits.get(fold)
+        if task and artifact_cache.path(task).exists():
+            audits.append(Audit.from_artifact(artifact_cache.result(task)))
+        synthetic = self.shared.synthetic_sets.get(self._split_of.get(fold, fold))
+        if synthetic and artifact_cache.path(synthetic).exists():
+            recorded = verdict_of(artifact_cache.path(synthetic)).audits
+            audits += [audit for audit in recorded if audit.standing == "failed"]
+        return audits
 
 
 @dataclass(frozen=True)

@@ -19,39 +19,43 @@ from wsi_ipf.pathology.study.arms import ARMS, CLINICAL, CLINICAL_AND_SLIDE, CLI
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.machines import Machines
 
-GPU_PRESET = "standard"
+GPU_PRESET = "standard"  # the preset whose arms depend on whether there is a GPU
 
 
 class StudyRecipe(Recipe):
+    """A recipe whose arms are checked against the registry, and default to the preset's."""
+
     arms: tuple[str, ...] = Field(
         default=(),
         min_length=1,
-        description=f"Of {', '.join(arm.title for arm in ARMS.values())}. "
+        description=f"Any of {', '.join(arm.title for arm in ARMS.values())}. "
         f"Without a GPU, {GPU_PRESET} runs those that train networks only if they are named.",
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_presets_arms(cls, given: dict[str, Any]) -> dict[str, Any]:
-        arms = given.get("arms", [arm.name for arm in ARMS.values() if given.get("preset") in arm.presets])
-        if given.get("covariates") and isinstance(arms, list | tuple):
+    def _add_default_arms(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Use the preset's arms if none are given, and add the clinical arms if there are covariates."""
+        preset_arms = [arm.name for arm in ARMS.values() if values.get("preset") in arm.presets]
+        arms = values.get("arms", preset_arms)
+        if values.get("covariates") and isinstance(arms, list | tuple):
             arms = [*arms, *CLINICAL_ARMS]
-        return {**given, "arms": arms}
+        return {**values, "arms": arms}
 
     @field_validator("arms")
     @classmethod
-    def _are_known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_arm_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         if unknown := [name for name in names if name not in ARMS]:
             raise ValueError(f"there is no arm named {' or '.join(unknown)}; choose from {', '.join(ARMS)}")
         return tuple(dict.fromkeys(names))
 
     @field_validator("covariates")
     @classmethod
-    def _are_named_once(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _deduplicate_covariates(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple({canonical_name(name): name for name in names}.values())
 
     @model_validator(mode="after")
-    def _has_what_its_arms_need(self) -> Self:
+    def _check_clinical_arms(self) -> Self:
         if not self.covariates and set(CLINICAL_ARMS) & set(self.arms):
             raise ValueError("the clinical arms need columns to learn from; name them, as in --covariates age,sex")
         if self.primary == CLINICAL.name:
@@ -59,74 +63,91 @@ class StudyRecipe(Recipe):
         return self
 
     @model_validator(mode="after")
-    def _compares_its_own_arms(self) -> Self:
-        honest = {arm.name for arm in self.chosen_arms if not arm.leaks}
-        if self.comparison and len(honest.intersection(self.comparison)) < 2:
+    def _check_primary_and_comparison(self) -> Self:
+        sound_arms = {arm.name for arm in self.chosen_arms if not arm.leaks}
+        if self.comparison and len(sound_arms.intersection(self.comparison)) < 2:
             raise ValueError("comparison must name two of the study's arms, and none that leaks")
-        if self.primary and self.primary not in honest:
+        if self.primary and self.primary not in sound_arms:
             raise ValueError(
-                f"primary must be one of the study's arms, and none that leaks: {', '.join(sorted(honest))}"
+                f"primary must be one of the study's arms, and none that leaks: {', '.join(sorted(sound_arms))}"
             )
         return self
 
     @property
     def chosen_arms(self) -> list[Arm]:
+        """The arms that `arms` names."""
         return [ARMS[name] for name in self.arms]
 
     @property
     def primary_arm(self) -> Arm:
-        """Fixed by the settings, never by the results."""
+        """The arm that gives the headline result. The settings fix it, and the results never do."""
         if self.primary:
             return ARMS[self.primary]
         return min(self.chosen_arms, key=lambda arm: (self.preset not in arm.primary_of, arm.precedence))
 
     @property
     def primary_comparison(self) -> tuple[str, str] | None:
-        """Unless the settings name one: whether synthetic patches help, against the fairest control that is run.
+        """The two arms whose difference the study tests, or None if it tests none.
 
-        Without synthetic patches, it is whether the slides add to the covariates.
+        Unless the settings name them, they show whether synthetic patches help, against the fairest control that is
+        run. Without synthetic patches, they show whether the slides add to the covariates.
         """
         tested = [arm for arm in self.chosen_arms if arm.synthetic and not arm.leaks]
-        usual = [(arm.name, control) for arm in tested for control in arm.compared_with if control in self.arms]
+        pairs = [(arm.name, control) for arm in tested for control in arm.compared_with]
+        default_pairs = [(arm, control) for arm, control in pairs if control in self.arms]
         if self.covariates:
-            usual.append((CLINICAL_AND_SLIDE.name, CLINICAL.name))
-        return self.comparison or next(iter(usual), None)
+            default_pairs.append((CLINICAL_AND_SLIDE.name, CLINICAL.name))
+        return self.comparison or next(iter(default_pairs), None)
 
 
 def settings_file(*, preset: str | None = None, config: Path | str | None = None, **settings: Any) -> str:
-    """Every setting that a study would use, as TOML to edit and give to `--config`."""
+    """Return every setting that a study would use, as commented TOML to edit and give to `--config`.
+
+    Args:
+        preset: The preset whose values are written.
+        config: A TOML file of settings, which override the preset's.
+        **settings: Keys of the settings file, with its tables as dicts. They override both.
+
+    Returns:
+        The text of the file.
+
+    Raises:
+        InputError: If a setting is unknown or invalid.
+    """
     recipe = StudyRecipe.load(preset, config, **settings)
     text = format_settings_file(recipe)
-    if not arms_needing_gpu(recipe.preset, recipe.arms, named_arms(given_settings(preset, config, settings))):
+    requested_arms = named_arms(explicit_settings(preset, config, settings))
+    if not arms_needing_gpu(recipe.preset, recipe.arms, requested_arms):
         return text
     # Left in force, these two lines would name the arms that a machine without a GPU is to leave out.
     return re.sub(rf'^(?=arms = |model = "{default_family(recipe.preset).name}")', "# ", text, flags=re.MULTILINE)
 
 
-def given_settings(preset: str | None, config: Path | str | None, settings: dict[str, Any]) -> dict[str, Any]:
+def explicit_settings(preset: str | None, config: Path | str | None, settings: dict[str, Any]) -> dict[str, Any]:
     """Return what the settings file and the options say, without the preset's values."""
-    written = read_preset_and_config(preset, config, PRESETS)[1]
-    return merge_overrides(written, {**settings, "preset": preset})
+    _, file_settings, _ = read_preset_and_config(preset, config, PRESETS)
+    return merge_overrides(file_settings, {**settings, "preset": preset})
 
 
-def named_arms(given: Mapping[str, Any], synthetic: object = None) -> list[str]:
-    """Return the arms that the given settings ask for, by name or through an option that serves only them.
+def named_arms(explicit: Mapping[str, Any], synthetic: object = None) -> list[str]:
+    """Return the arms that the user's settings ask for, by name or through an option that serves only them.
 
     The gan arm brings its controls, without which its result would say nothing.
     """
-    named = [given.get("primary")]
+    named = [explicit.get("primary")]
     for key in ("arms", "comparison"):
-        if isinstance(given.get(key), list | tuple):
-            named += given[key]
-    if synthetic or names_generator(given):
+        if isinstance(explicit.get(key), list | tuple):
+            named += explicit[key]
+    if synthetic or names_generator(explicit):
         named.append(GAN.name)
     if GAN.name in named:
         named += GAN.compared_with
     return [name for name in ARMS if name in named]
 
 
-def names_generator(given: Mapping[str, Any]) -> bool:
-    return isinstance(given.get("generator"), Mapping) and "model" in given["generator"]
+def names_generator(explicit: Mapping[str, Any]) -> bool:
+    """Return whether the settings choose a family of generators."""
+    return isinstance(explicit.get("generator"), Mapping) and "model" in explicit["generator"]
 
 
 def arms_needing_gpu(preset: str, arms: Sequence[str], named: Collection[str]) -> tuple[str, ...]:
@@ -156,7 +177,7 @@ def _published_arms(output: Path) -> Collection[str]:
 
 
 def left_out_notice(left_out: Sequence[str], arms: Sequence[str]) -> str:
-    """Return what the plan and the report say of the arms that were left out. `arms` are those that run."""
+    """Return the sentences that say which arms were left out for want of a GPU. `arms` are those that run."""
     every_arm = ",".join(name for name in ARMS if name in {*left_out, *arms})
     return (
         f"No GPU is in use, so the arms that train networks are left out: {join_names(left_out, before_last=' and ')}. "

@@ -1,6 +1,6 @@
 """A study's arguments, and the cohort that they name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.arms import ARMS, COUNT, FROZEN, MIL
 from wsi_ipf.pathology.study.cohort import CheckedCohort, StoredCohort, check_cohort, check_store
 from wsi_ipf.pathology.study.covariates import join_covariates
-from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_needing_gpu, given_settings, named_arms, names_generator
+from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_needing_gpu, explicit_settings, named_arms, names_generator
 from wsi_ipf.pathology.study.second_question import (
     FirstStudy,
     StudyArguments,
@@ -32,102 +32,150 @@ FEATURE_FILE_ARMS = (FROZEN.name, MIL.name, COUNT.name)
 
 @dataclass(frozen=True)
 class StudyRequest:
-    """A study's arguments."""
+    """A study's arguments, with its settings resolved into a recipe. `run_study` describes the options."""
 
     cohort: Path  # a table, a store, or a study whose store is meant
     output: Path
     recipe: StudyRecipe
-    labels: Path | str | None = None  # a table of cases and labels, in place of a store's own
-    covariates_from: InputPaths = ()  # more tables in which to look for the covariates, joined by case
-    features: Path | str | None = None  # a folder of feature files, in place of the slides' pixels
-    synthetic: Path | str | None = None  # a store to pretrain on, in place of each fold's generators
+    labels: Path | str | None = None
+    covariates_from: InputPaths = ()
+    features: Path | str | None = None
+    synthetic: Path | str | None = None
     mpp: float | None = None
     skip_failed: bool = False
     different_patients: bool = False
     devices: Devices = None
     scheduler: DaskScheduler = None
-    tasks_per_gpu: int | None = 1  # None for as many as there is room for
+    tasks_per_gpu: int | None = 1
     needing_gpu: tuple[str, ...] = ()  # the recipe's arms that are left out if there is no GPU
-    first: FirstStudy | None = None  # of a second question
+    first_study: FirstStudy | None = None  # set if `cohort` is a finished study, whose settings are inherited
 
     @classmethod
-    def of(cls, cohort: Path | str, output: Path | str, arguments: dict[str, Any]) -> "StudyRequest":
+    def from_arguments(cls, cohort: Path | str, output: Path | str, arguments: dict[str, Any]) -> "StudyRequest":
+        """Sort the keywords of `run_study` into options, which are fields of this class, and the recipe's settings."""
+        cohort = Path(cohort)
+        output = Path(output)
         options = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
         settings = {name: value for name, value in arguments.items() if name not in options}
-        preset, config = settings.pop("preset", None), settings.pop("config", None)
-        given = given_settings(preset, config, settings)
-        named = named_arms(given, options.get("synthetic"))
-        if first := FirstStudy.open(Path(cohort)):
-            labels = Path(options["labels"]) if options.get("labels") else None
-            kept = first.kept_settings(given, named, StoredCohort.open(first.path / STORE_DIR, labels).entries)
-            settings = _beneath(kept, given, settings)
-            preset = given.get("preset", first.recipe.preset)
-            first = replace(first, keeps_backbones="backbones" in kept and not {"backbones", "pretrained"} & set(given))
-            if kept.get("arms") and "arms" not in given:
+        preset = settings.pop("preset", None)
+        config = settings.pop("config", None)
+        explicit = explicit_settings(preset, config, settings)
+        requested_arms = named_arms(explicit, options.get("synthetic"))
+
+        first_study = FirstStudy.open(cohort)
+        if first_study:
+            inherited = _inherit_settings(first_study, explicit, requested_arms, options.get("labels"))
+            settings = _merge_inherited(settings, inherited, explicit)
+            preset = explicit.get("preset", first_study.recipe.preset)
+            keeps_backbones = "backbones" in inherited and not {"backbones", "pretrained"} & set(explicit)
+            first_study = replace(first_study, keeps_backbones=keeps_backbones)
+            if inherited.get("arms") and "arms" not in explicit:
+                requested_arms += first_study.named_arms
                 # A received set has the first study's labels, and stands in for its generators.
-                if not (labels or options.get("synthetic") or names_generator(given)):
-                    options["synthetic"] = first.arguments.synthetic
-                named += [name for name in first.recipe.arms if name not in first.arguments.needing_gpu]
-        if options.get("features") or holds_features(Path(cohort)) or holds_features(Path(cohort) / STORE_DIR):
-            recipe = recipe_for_features(preset, config, settings)
+                if not (options.get("labels") or options.get("synthetic") or names_generator(explicit)):
+                    options["synthetic"] = first_study.arguments.synthetic
+
+        if options.get("features") or _holds_features(cohort) or _holds_features(cohort / STORE_DIR):
+            recipe = _load_recipe_for_features(preset, config, settings)
         else:
-            recipe = StudyRecipe.load(preset, config, _generator_in(Path(output)), **settings)
-        needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, named)
-        return cls(Path(cohort), Path(output), recipe, **options, needing_gpu=needing_gpu, first=first)
+            recipe = StudyRecipe.load(preset, config, _published_generator_settings(output), **settings)
+        needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, requested_arms)
+        return cls(cohort, output, recipe, **options, needing_gpu=needing_gpu, first_study=first_study)
 
     @property
-    def for_second_question(self) -> StudyArguments:
-        """What the study's manifest records, so that a second question can be asked in the same way."""
-        earlier = self.first.arguments.covariate_tables if self.first else ()
-        tables = [*as_paths(self.labels or ()), *as_paths(self.covariates_from or ()), *map(Path, earlier)]
+    def inherited_covariate_tables(self) -> list[Path]:
+        """The tables in which the first study, if there is one, looked for its covariates."""
+        return [Path(table) for table in self.first_study.arguments.covariate_tables] if self.first_study else []
+
+    @property
+    def recorded_arguments(self) -> StudyArguments:
+        """The arguments that the study's manifest records, so that a second question can inherit them."""
+        tables = [*as_paths(self.labels or ()), *as_paths(self.covariates_from or ()), *self.inherited_covariate_tables]
         return StudyArguments(
             backbones=tuple(map(with_absolute_path, self.recipe.backbones)),
-            encoder=self.recipe.encoder and with_absolute_path(self.recipe.encoder),
+            encoder=with_absolute_path(self.recipe.encoder) if self.recipe.encoder else self.recipe.encoder,
             covariate_tables=tuple(dict.fromkeys(str(table.absolute()) for table in tables)),
             synthetic=str(Path(self.synthetic).absolute()) if self.synthetic else None,
             needing_gpu=self.needing_gpu,
         )
 
 
-def _generator_in(output: Path) -> GanSettings | None:
-    """Return the settings of the generators behind the folder's results, if it has any."""
+def _inherit_settings(
+    first_study: FirstStudy, explicit: Mapping[str, Any], requested_arms: Sequence[str], labels: Path | str | None
+) -> dict[str, Any]:
+    """Return the first study's settings that still suit its store under the new labels and settings."""
+    stored = StoredCohort.open(first_study.path / STORE_DIR, Path(labels) if labels else None)
+    return first_study.inherited_settings(explicit, requested_arms, stored.entries)
+
+
+def _merge_inherited(settings: dict[str, Any], inherited: dict[str, Any], explicit: dict[str, Any]) -> dict[str, Any]:
+    """Return the keyword settings, with each inherited one that neither they nor the settings file give."""
+    merged = merge_overrides(inherited, {key: explicit[key] for key in inherited if key in explicit})
+    return {key: value for key, value in (settings | merged).items() if key != "preset"}
+
+
+def _published_generator_settings(output: Path) -> GanSettings | None:
+    """Return the settings of the generators behind the folder's results, or None if it trained none."""
     study = FirstStudy.open(output)
-    trained = study and not study.arguments.synthetic and any(arm.synthetic for arm in study.recipe.chosen_arms)
-    return study.recipe.generator if study and trained else None
+    if not study or study.arguments.synthetic:
+        return None
+    return study.recipe.generator if any(arm.synthetic for arm in study.recipe.chosen_arms) else None
 
 
-def _beneath(kept: dict[str, Any], given: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options, with each `kept` setting that neither they nor the settings file give."""
-    merged = merge_overrides(kept, {key: given[key] for key in kept if key in given})
-    return {key: value for key, value in (options | merged).items() if key != "preset"}
+def _holds_features(store: Path) -> bool:
+    """Return whether the path is a store that was made from feature files."""
+    return artifact_kind(store) == "store" and any(entry.features for entry in Store.open(store).entries)
+
+
+def _load_recipe_for_features(
+    preset: str | None, config: Path | str | None, settings: Mapping[str, Any]
+) -> StudyRecipe:
+    """Load the recipe of a study of feature files, whose default arms are those that need no pixels."""
+    if settings.get("backbones"):
+        raise InputError("Features are encoded already, so --backbones cannot apply. Leave it out.")
+    _, file_settings, _ = read_preset_and_config(preset, config, PRESETS)
+    arms = settings.get("arms") or file_settings.get("arms", FEATURE_FILE_ARMS)
+    recipe = StudyRecipe.load(preset, config, **{**settings, "arms": arms})
+    if pixel_arms := [arm.name for arm in recipe.chosen_arms if arm.needs_pixels]:
+        possible = ", ".join(arm.name for arm in ARMS.values() if not arm.needs_pixels)
+        raise InputError(
+            f"Feature files hold no pixels, so these arms cannot run: {', '.join(pixel_arms)}. "
+            f"Choose --arms from {possible}."
+        )
+    return recipe
 
 
 def check_request(request: StudyRequest) -> CheckedCohort:
-    names, joined = request.recipe.covariates, as_paths(request.covariates_from or ())
-    if joined and not names:
+    """Check the request's images, and read the outlines and covariates that its arms need. Nothing is written."""
+    if as_paths(request.covariates_from or ()) and not request.recipe.covariates:
         raise InputError("--covariates-from needs the names of the columns to take. Give them with --covariates.")
-    cohort = _checked_images(request)
+    cohort = _check_images(request)
     if any(arm.needs_outlines for arm in request.recipe.chosen_arms):
-        outlined = outlines_for_diagnosis(cohort.inspection.sources, request.recipe.findings.ignore, request.cohort)
-        cohort = replace(cohort, outlined=outlined)
-    if not names:
-        return cohort
-    own = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
-    first = request.first
-    earlier = as_paths(first.arguments.covariate_tables) if first else []
-    kept_from = first if first and first.recipe.covariates == names else None
-    with explain_inherited_setting(kept_from, "To go without its covariates, give --covariates ''."):
-        found = join_covariates(
-            names, [*own, *joined], cohort.rows, cohort.classes, earlier, request.different_patients
+        outlines = outlines_for_diagnosis(cohort.inspection.sources, request.recipe.findings.ignore, request.cohort)
+        cohort = replace(cohort, outlines=outlines)
+    return _add_covariates(cohort, request) if request.recipe.covariates else cohort
+
+
+def _add_covariates(cohort: CheckedCohort, request: StudyRequest) -> CheckedCohort:
+    """Return the cohort with the recipe's covariates, and the caveats of joining them to its cases."""
+    names = request.recipe.covariates
+    label_tables = as_paths(request.labels or ()) if cohort.stored else [request.cohort]
+    tables = [*label_tables, *as_paths(request.covariates_from or ())]
+    first_study = request.first_study
+    inherited_from = first_study if first_study and first_study.recipe.covariates == names else None
+    with explain_inherited_setting(inherited_from, "To go without its covariates, give --covariates ''."):
+        joined = join_covariates(
+            names, tables, cohort.rows, cohort.classes, request.inherited_covariate_tables, request.different_patients
         )
-    return replace(
-        cohort, covariates=found.covariates, caveats=[*cohort.caveats, *found.caveats], caveat_keys=found.caveat_keys
-    )
+    caveats = [*cohort.caveats, *joined.caveats]
+    return replace(cohort, covariates=joined.covariates, caveats=caveats, caveat_keys=joined.caveat_keys)
 
 
-def _checked_images(request: StudyRequest) -> CheckedCohort:
+def _check_images(request: StudyRequest) -> CheckedCohort:
+    """Check the cohort as a store or as a table, whichever it is."""
     require_plausible_mpp(request.mpp)
-    if (kind := artifact_kind(request.cohort)) in ("store", "study"):
+    kind = artifact_kind(request.cohort)
+    if kind in ("store", "study"):
         if request.features:
             raise InputError(f"--features needs a cohort table, to find each slide's file. {request.cohort} is none.")
         store = request.cohort / STORE_DIR if kind == "study" else request.cohort
@@ -137,22 +185,3 @@ def _checked_images(request: StudyRequest) -> CheckedCohort:
     features = Path(request.features) if request.features else None
     with ThreadPool() as workers:
         return check_cohort(request.cohort, request.recipe, request.mpp, request.skip_failed, workers, features)
-
-
-def holds_features(store: Path) -> bool:
-    return artifact_kind(store) == "store" and any(entry.features for entry in Store.open(store).entries)
-
-
-def recipe_for_features(preset: str | None, config: Path | str | None, settings: Mapping[str, Any]) -> StudyRecipe:
-    """Its arms are those that need no pixels, unless the settings name others."""
-    if settings.get("backbones"):
-        raise InputError("Features are encoded already, so --backbones cannot apply. Leave it out.")
-    arms = settings.get("arms") or read_preset_and_config(preset, config, PRESETS)[1].get("arms", FEATURE_FILE_ARMS)
-    recipe = StudyRecipe.load(preset, config, **{**settings, "arms": arms})
-    if refused := [arm.name for arm in recipe.chosen_arms if arm.needs_pixels]:
-        possible = ", ".join(arm.name for arm in ARMS.values() if not arm.needs_pixels)
-        raise InputError(
-            f"Feature files hold no pixels, so these arms cannot run: {', '.join(refused)}. "
-            f"Choose --arms from {possible}."
-        )
-    return recipe

@@ -1,6 +1,23 @@
-"""From a table of slides to a report."""
+"""The entry points of a study, which leads from a table of slides to a report.
 
-from collections.abc import Iterator
+`run_study` passes through these files in order. They are in this folder unless another is named.
+
+1. `request.py` turns the arguments into a `StudyRequest`, whose settings are a `StudyRecipe` (`recipe.py`).
+2. `cohort.py` and `covariates.py` read and check the table, and `store/tiling.py` cuts its slides into a store.
+3. `plan.py` makes the `StudyPlan`: for each fold and arm, a task that fits a model and a task that scores it.
+4. `arms.py` says how each arm builds its model, from the tasks that a `Fold` (`fold.py`) offers.
+5. `workflow/runner.py` runs the unfinished tasks, each of which writes a folder under `work/`. Their code is in
+   `classifiers/`: `features.py` encodes patches, `pooled.py` fits one of the heads in `kinds.py` to the features,
+   and `finetune.py` trains a whole network.
+6. `classifiers/scoring.py` scores a fold's held-out cases behind the leak guard, and writes `scores.json`.
+7. `publish.py` joins the folds' scores into tables and measures them, and `conclusions.py` words the findings.
+8. `experiment/publisher.py` writes the tables as `cases.csv`, `slides.csv` and `patches.csv`, beside the report.
+
+To add an arm, see `arms.py`. To add a kind of model, see `classifiers/kinds.py`.
+Modules that need torch are imported inside the functions, so that tiling and a table's errors do not wait for it.
+"""
+
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,12 +68,12 @@ if TYPE_CHECKING:
 
 STORE_KEYS = "store-keys.json"
 RESULT_NAMES = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, METRICS_JSON, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR, *PAPER_OUTPUTS)
-# What no file of the user's may be called in a study's folder.
+# The names that a study reserves in its folder.
 NAMES = (STORE_DIR, WORK_DIR, *(name for name in RESULT_NAMES if name != FIGURES_DIR))
 
 
 class _Resources(NamedTuple):
-    """All that a study needs besides its slides. It is found before tiling, so that a lack shows at once."""
+    """All that a study needs besides its slides. It is found before tiling, so that what is missing shows at once."""
 
     recipe: StudyRecipe  # without the arms that these machines do not run
     machines: Machines
@@ -68,11 +85,44 @@ class _Resources(NamedTuple):
 
 
 def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
-    """Cross-validate by case, with and without synthetic pretraining. A rerun skips what is finished.
+    """Cross-validate each arm by case, and write the tables, the report and a final model.
 
-    `arguments` are `preset`, `config`, keys of the settings file, and the options that `StudyRequest` lists.
+    A rerun skips the work that is finished.
+
+    Args:
+        cohort: A cohort table, a store, or the folder of a finished study. A study lends its store, and its settings
+            wherever none are given.
+        output: The study's folder.
+        reporter: Where progress is shown. `run.log` is written either way.
+        **arguments: The keywords below, and any key of the settings file, with its tables as dicts. `settings_file`
+            lists those keys, such as `arms`, `folds`, `positive`, `backbones` and `covariates`.
+
+    Keyword Args:
+        preset: "quick", "standard" or "paper".
+        config: A TOML file of settings. It overrides the preset, and keywords override both.
+        labels: A table of cases and labels, in place of a store's own.
+        covariates_from: More tables in which to look for the covariates, joined by case.
+        features: A folder of feature files, in place of the slides' pixels.
+        synthetic: A store of synthetic patches to pretrain on, in place of each fold's generators.
+        mpp: The microns per pixel of images whose scale neither their file nor the table gives.
+        skip_failed: Whether to go on without the slides that cannot be read or give no patch.
+        different_patients: Whether to take cases that match only by id, or by a near copy, for different patients.
+        devices: The devices to use, such as `[0, 1]` or `["cpu"]`. None chooses them.
+        scheduler: The address of a Dask scheduler, or a cluster, on which to run the tasks.
+        tasks_per_gpu: How many tasks share a GPU. The default is 1, and None is as many as there is room for.
+
+    Returns:
+        The held-out scores of `cases`, `slides` and `patches` as data frames, with `metrics` and `failures`.
+
+    Raises:
+        InputError: If the table, a slide or a setting cannot be used.
+        LeakError: If two cases hold the same tissue, or a held-out case shaped the model that would score it.
+
+    Example:
+        >>> results = run_study("cohort.csv", "out", preset="quick", arms=["real", "frozen"], finetune={"epochs": 5})
+        >>> print(*results.metrics["finding"])
     """
-    request = StudyRequest.of(cohort, output, arguments)
+    request = StudyRequest.from_arguments(cohort, output, arguments)
     with _open_study(request, reporter) as study:
         from wsi_ipf.pathology.study.publish import publish_study
 
@@ -81,15 +131,41 @@ def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SI
 
 
 def plan_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> "Forecast":
-    """What `run_study` would still do, why, and its time and disk. It tiles, but replaces no store."""
-    request = StudyRequest.of(cohort, output, arguments)
+    """Forecast the tasks that `run_study` would still run. This tiles the slides, but replaces no store.
+
+    Args:
+        cohort: A cohort table, a store, or the folder of a finished study.
+        output: The study's folder, which may hold finished work.
+        reporter: Where the plan is shown.
+        **arguments: `preset`, `config`, keys of the settings file, and the other keywords that `run_study` describes.
+
+    Returns:
+        The pending `tasks`, each with its `name`, `seconds`, `disk_bytes` and the `reasons` why it must run again.
+
+    Raises:
+        InputError: If `run_study` would refuse the input before training. A leak raises its subclass `LeakError`.
+    """
+    request = StudyRequest.from_arguments(cohort, output, arguments)
     with _open_study(request, reporter, commit="never") as study:
         return _announce_forecast(study, each_task=True)
 
 
 def tile_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Tiled:
-    """The study's checks and tiling alone, so that its quality page can be read before any training."""
-    request = StudyRequest.of(cohort, output, arguments)
+    """Check and tile a study's cohort, so that its quality page can be read before any training.
+
+    Args:
+        cohort: A cohort table, a store, or the folder of a finished study.
+        output: The study's folder. The patches go into its `store/`.
+        reporter: Where progress is shown.
+        **arguments: `preset`, `config`, keys of the settings file, and the other keywords that `run_study` describes.
+
+    Returns:
+        The `store`, with the `failures` and the slides that were `empty`.
+
+    Raises:
+        InputError: If the table, a slide or a setting cannot be used.
+    """
+    request = StudyRequest.from_arguments(cohort, output, arguments)
     checked = check_request(request)
     with _claim_folder(request, reporter) as publisher:
         return _tile_cohort(request, checked, publisher, commit="now").tiled
@@ -104,15 +180,17 @@ def _open_study(request: StudyRequest, reporter: Reporter, commit: Commit = "now
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         draft = _tile_cohort(request, checked, publisher, commit)
         yield _plan_tasks(request, checked, resources, draft, publisher, artifact_cache)
-        if checked.stored:  # for the next question that is put to it
+        if checked.stored:  # the source store gains the new features, so that its next study need not encode them
             link_cached_features(draft.artifact.path, checked.stored.store.path)
 
 
 def _claim_folder(request: StudyRequest, reporter: Reporter) -> AbstractContextManager[Publisher]:
+    """Lock the study's folder, and return the publisher that writes its results."""
     return open_publisher(request.output, "study", RESULT_NAMES, reporter, scratch=(STORE_DIR, WORK_DIR))
 
 
 def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources:
+    """Choose the devices and the arms that they run, and find every file of pretrained weights."""
     from wsi_ipf.pathology.synthesis.audit.metrics import find_audit_encoder
     from wsi_ipf.pathology.synthesis.training import find_critic_networks
 
@@ -122,31 +200,39 @@ def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources
     tiling = checked.stored.store.tiling if checked.stored else request.recipe.tiling
     recipe = request.recipe.model_copy(update={"arms": arms, "tiling": tiling})
 
-    backbones, encoder = ({}, None) if checked.is_encoded else _find_backbones(recipe, request.first)
+    backbones: dict[str, Backbone] = {}
+    encoder = None
+    if not checked.has_feature_files:
+        backbones, encoder = _find_backbones(recipe, request.first_study)
     uses_synthetic = any(arm.synthetic for arm in recipe.chosen_arms)
     audit_encoder = find_audit_encoder() if recipe.audit and uses_synthetic else None
-    with explain_inherited_setting(request.first, "Give --synthetic another set, or --gan-model to train generators."):
+    remedy = "Give --synthetic another set, or --gan-model to train generators."
+    with explain_inherited_setting(request.first_study, remedy):
         received = _open_received_set(request, checked.classes)
     if uses_synthetic and not received:
         find_critic_networks(recipe)
     return _Resources(recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received)
 
 
-def _find_backbones(recipe: StudyRecipe, first: FirstStudy | None) -> "tuple[dict[str, Backbone], Backbone | None]":
+def _find_backbones(
+    recipe: StudyRecipe, first_study: FirstStudy | None
+) -> "tuple[dict[str, Backbone], Backbone | None]":
     """Return the backbones by name, and the encoder if the recipe names one."""
     from wsi_ipf.pathology.classifiers.finetune import classifier_backbone
 
-    with explain_inherited_setting(first, "Name the backbone, or its file of weights, with --backbones."):
+    with explain_inherited_setting(first_study, "Name the backbone, or its file of weights, with --backbones."):
         networks = {name: classifier_backbone(name, recipe) for name in recipe.network_names}
-        if first and first.keeps_backbones:
-            first.require_same_weights(networks.values())
+        if first_study and first_study.keeps_backbones:
+            first_study.require_same_weights(networks.values())
     if len({network.settings.name for network in networks.values()}) < len(networks):
         raise InputError("Two files of weights share a name, so their results could not be told apart. Rename one.")
     backbones = {networks[name].settings.name: networks[name] for name in recipe.backbones}
-    return backbones, networks[recipe.encoder] if recipe.encoder else None
+    encoder = networks[recipe.encoder] if recipe.encoder else None
+    return backbones, encoder
 
 
 def _open_received_set(request: StudyRequest, classes: Classes) -> ReceivedSet | None:
+    """Open the store that `--synthetic` names, or return None if there is none."""
     if not request.synthetic:
         return None
     arms = request.recipe.chosen_arms
@@ -156,6 +242,7 @@ def _open_received_set(request: StudyRequest, classes: Classes) -> ReceivedSet |
 
 
 def _tile_cohort(request: StudyRequest, checked: CheckedCohort, publisher: Publisher, commit: Commit) -> StoreDraft:
+    """Tile the cohort into the study's store, or link the patches of a cohort that is a store already."""
     for caveat in checked.caveats:
         publisher.reporter.say(caveat.text_with_ids)
     if checked.stored:
@@ -191,16 +278,14 @@ def _plan_tasks(
     require_distinct_patients(case_lineages(view), request.different_patients)
     class_of = {entry.case: checked.classes.class_name(entry.label) for entry in view.entries}
     folds = checked.folds([row for row in checked.rows if row.case in class_of], recipe)
-    problems = list(folds.problems)
-    if lost := [name for name in checked.classes.names if name not in class_of.values()]:
-        problems.append(f"no case of {' or '.join(lost)} is left once the failed images are left out")
-    raise_if_problems([*problems, *training_problems(view)], request.cohort)
+    problems = [*folds.problems, *_lost_class_problems(checked.classes, class_of), *training_problems(view)]
+    raise_if_problems(problems, request.cohort)
     if resources.received:
         resources.received.require_compatible(view)
         require_held_out(resources.received.view.lineage, case_lineages(view), request.different_patients)
 
-    if checked.outlined:
-        for notice in group_messages(checked.outlined.notices):
+    if checked.outlines:
+        for notice in group_messages(checked.outlines.notices):
             publisher.reporter.say(notice)
     shared = SharedTasks(
         recipe=recipe,
@@ -211,12 +296,12 @@ def _plan_tasks(
         received=resources.received,
         covariates=checked.covariates,
         encoder=resources.encoder,
-        outlined=checked.outlined,
+        outlines=checked.outlines,
         covariate_caveat_keys=checked.caveat_keys,
     )
     plan = StudyPlan(recipe, shared, folds.by_case, resources.audit_encoder, request.different_patients)
-    if request.first:
-        publisher.reporter.say(request.first.notice(recipe))
+    if request.first_study:
+        publisher.reporter.say(request.first_study.notice(recipe))
     if resources.arms_left_out:
         publisher.reporter.say(left_out_notice(resources.arms_left_out, recipe.arms))
     return PlannedStudy(
@@ -228,12 +313,19 @@ def _plan_tasks(
         caveat_keys=_collect_caveat_keys(request, checked, plan, view),
         fold_method=folds.method,
         arms_left_out=resources.arms_left_out,
-        arguments=request.for_second_question,
+        arguments=request.recorded_arguments,
         caveats=checked.caveats,
     )
 
 
+def _lost_class_problems(classes: Classes, class_of: Mapping[str, str]) -> list[str]:
+    """Return a problem if all the images of some class failed in tiling."""
+    lost = [name for name in classes.names if name not in class_of.values()]
+    return [f"no case of {' or '.join(lost)} is left once the failed images are left out"] if lost else []
+
+
 def _collect_caveat_keys(request: StudyRequest, checked: CheckedCohort, plan: "StudyPlan", view: View) -> list[str]:
+    """Return the keys of the caveats that every result of the study carries."""
     caveat_keys = list(plan.recipe.caveat_keys)
     if request.different_patients:
         caveat_keys.append("different-patients")
@@ -245,6 +337,7 @@ def _collect_caveat_keys(request: StudyRequest, checked: CheckedCohort, plan: "S
 
 
 def _announce_forecast(study: "PlannedStudy", each_task: bool = False) -> "Forecast":
+    """Forecast the pending tasks, and tell the user the plan."""
     from wsi_ipf.pathology.study.forecast import announce_plan, forecast_study
 
     forecast = forecast_study(study.plan, study.artifact_cache, study.machines)
@@ -258,9 +351,11 @@ def _run_tasks(study: "PlannedStudy", with_forecast: bool) -> None:
 
     plan = study.plan
     artifact_cache = study.artifact_cache
-    seconds = {task.name: task.seconds for task in _announce_forecast(study).tasks} if with_forecast else {}
+    expected_seconds = {}
+    if with_forecast:
+        expected_seconds = {task.name: task.seconds for task in _announce_forecast(study).tasks}
     with open_runner(artifact_cache, study.machines) as runner:
         if ALL_CASES in plan.audits:  # this audit decides which final model is fitted
-            runner.run(plan.validation, seconds, later=plan.goals(artifact_cache))
-        artifact_cache.check(plan.final(artifact_cache), every_byte=True)  # model/ is copied from it
-        runner.run(plan.goals(artifact_cache), seconds)
+            runner.run(plan.validation_tasks, expected_seconds, later=plan.goals(artifact_cache))
+        artifact_cache.check(plan.final_model_task(artifact_cache), every_byte=True)  # model/ is copied from it
+        runner.run(plan.goals(artifact_cache), expected_seconds)

@@ -1,4 +1,7 @@
-"""What a second question keeps of the study that it is put to: its arms and settings, unless others are given."""
+"""A second question: a study whose cohort is the folder of a finished, first study.
+
+It reuses the first study's store and features, and inherits its arms and settings wherever none are given.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,13 +27,13 @@ PRESET_SETTINGS = {"arms", "primary", "comparison", "generator", "backbone_argum
 
 
 class StudyArguments(Record):
-    """What a study was given beyond the settings that its report shows. Its paths are absolute."""
+    """The arguments that a study was given beyond the settings that its report shows. Paths are absolute."""
 
     backbones: tuple[str, ...] = ()  # the report shows a file of weights by its name alone
     encoder: str | None = None
     covariate_tables: tuple[str, ...] = ()
     synthetic: str | None = None
-    needing_gpu: tuple[str, ...] = ()  # the arms that nobody named
+    needing_gpu: tuple[str, ...] = ()  # the arms that the user did not name, which run only if there is a GPU
 
 
 class RecordedSettings(Record):
@@ -50,85 +53,101 @@ class FirstStudy:
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
-        """Return None unless the folder holds a study's results."""
-        if artifact_kind(path) != "study" or not (artifact := Artifact.open(path)).settings:
+        """Open a finished study, or return None if the folder holds no study's results."""
+        if artifact_kind(path) != "study":
+            return None
+        artifact = Artifact.open(path)
+        if not artifact.settings:
             return None
         # A setting that is newer than the study takes its declared default, which is how that study behaved.
         recipe = artifact.settings_as(StudyRecipe)
-        if arguments := artifact.settings_as(RecordedSettings).arguments:
-            return cls(path, recipe, arguments)
-        usual = StudyRecipe.load(recipe.preset, None, covariates=recipe.covariates).arms
-        unnamed = arms_needing_gpu(
-            recipe.preset, usual, named_arms(recipe.model_dump(include={"primary", "comparison"}))
-        )
-        needing_gpu = unnamed if recipe.arms == usual else ()
-        return cls(
-            path, recipe, StudyArguments(backbones=recipe.backbones, encoder=recipe.encoder, needing_gpu=needing_gpu)
-        )
+        arguments = artifact.settings_as(RecordedSettings).arguments
+        return cls(path, recipe, arguments or _infer_arguments(recipe))
 
-    def kept_settings(self, given: Mapping[str, Any], named: Sequence[str], entries: Sequence[Entry]) -> dict[str, Any]:
-        """Return the study's settings, less those that the `given` ones make obsolete.
+    @property
+    def named_arms(self) -> list[str]:
+        """The study's arms that run with or without a GPU."""
+        return [name for name in self.recipe.arms if name not in self.arguments.needing_gpu]
 
-        `named` are the arms that the second question asks for, and `entries` are its images, under its labels.
+    def inherited_settings(
+        self, explicit: Mapping[str, Any], requested_arms: Sequence[str], entries: Sequence[Entry]
+    ) -> dict[str, Any]:
+        """Return the study's settings, less those that the second question makes obsolete.
+
+        Args:
+            explicit: The settings that the second question gives.
+            requested_arms: The arms that those settings ask for.
+            entries: The store's images, under the second question's labels.
         """
-        kept = self.recipe.model_dump(mode="json", exclude={"tiling", "positive", "negative", "classes", "exclude"})
-        kept |= {"backbones": self.arguments.backbones, "encoder": self.arguments.encoder}
-        kept |= self._kept_question(given, {canonical_name(entry.label) for entry in entries})
-        kept |= self._kept_arms(given, named)
-        obsolete = self._obsolete(given)
+        inherited = self.recipe.model_dump(
+            mode="json", exclude={"tiling", "positive", "negative", "classes", "exclude"}
+        )
+        inherited |= {"backbones": self.arguments.backbones, "encoder": self.arguments.encoder}
+        inherited |= self._inherited_classes(explicit, {canonical_name(entry.label) for entry in entries})
+        inherited |= self._inherited_arms(explicit, requested_arms)
+        obsolete = self._obsolete_settings(explicit)
         if any(entry.fold for entry in entries):
             obsolete.add("site_folds")
         if any(entry.features for entry in entries):
             obsolete |= {"backbones", "pretrained"}
-        if isinstance(generator := given.get("generator"), Mapping) and "images" in generator:
-            kept["generator"].pop("epochs", None)
-        return {key: value for key, value in kept.items() if key not in obsolete}
+        generator = explicit.get("generator")
+        if isinstance(generator, Mapping) and "images" in generator:
+            inherited["generator"].pop("epochs", None)
+        return {key: value for key, value in inherited.items() if key not in obsolete}
 
-    def _obsolete(self, given: Mapping[str, Any]) -> set[str]:
+    def _obsolete_settings(self, explicit: Mapping[str, Any]) -> set[str]:
         """Return the settings that were chosen to suit one that now has another value."""
-        recipe, obsolete = self.recipe, set[str]()
-        if given.get("preset", recipe.preset) != recipe.preset:
+        recipe = self.recipe
+        obsolete: set[str] = set()
+        if explicit.get("preset", recipe.preset) != recipe.preset:
             obsolete |= PRESET_SETTINGS | {"pretrained"}
-        if given.get("backbones", self.arguments.backbones) not in (self.arguments.backbones, [*recipe.backbones]):
+        if explicit.get("backbones", self.arguments.backbones) not in (self.arguments.backbones, [*recipe.backbones]):
             obsolete |= {"backbone_arguments", "pretrained"}
-        if any(given.get(key, getattr(recipe, key)) != getattr(recipe, key) for key in ("discriminant", "pretrained")):
+        if any(
+            explicit.get(key, getattr(recipe, key)) != getattr(recipe, key) for key in ("discriminant", "pretrained")
+        ):
             obsolete |= {"pretrain", "finetune"}
-        generator = given.get("generator")
+        generator = explicit.get("generator")
         if isinstance(generator, Mapping) and generator.get("model", recipe.generator.model) != recipe.generator.model:
             obsolete.add("generator")
         return obsolete
 
-    def _kept_question(self, given: Mapping[str, Any], labels: Collection[str]) -> dict[str, Any]:
-        """Return how the study placed its labels, for those that are still there and that are not placed anew."""
-        anew = {
-            canonical_name(str(label))
-            for key in ("positive", "negative", "classes", "exclude")
-            for label in (given[key] if isinstance(given.get(key), list | tuple) else [given.get(key, "")])
-        }
+    def _inherited_classes(self, explicit: Mapping[str, Any], labels: Collection[str]) -> dict[str, Any]:
+        """Return the study's classes, less the labels that are gone or that are now assigned otherwise."""
+        reassigned: set[str] = set()
+        for key in ("positive", "negative", "classes", "exclude"):
+            value = explicit.get(key, "")
+            names = value if isinstance(value, list | tuple) else [value]
+            reassigned.update(canonical_name(str(name)) for name in names)
 
-        def still_placed(names: Sequence[str]) -> list[str]:
-            return [name for name in names if canonical_name(name) in labels and canonical_name(name) not in anew]
+        def remaining(names: Sequence[str]) -> list[str]:
+            return [name for name in names if canonical_name(name) in labels and canonical_name(name) not in reassigned]
 
-        kept: dict[str, Any] = {"exclude": still_placed(self.recipe.exclude)}
-        if given.get("positive") or given.get("classes"):
-            return kept
+        inherited: dict[str, Any] = {"exclude": remaining(self.recipe.exclude)}
+        if explicit.get("positive") or explicit.get("classes"):
+            return inherited
         if not self.recipe.classes:
-            return kept | {"positive": self.recipe.positive, "negative": still_placed(self.recipe.negative)}
-        classes = still_placed(self.recipe.classes)
-        return kept if given.get("negative") or len(classes) < 2 else kept | {"classes": classes}
+            return inherited | {"positive": self.recipe.positive, "negative": remaining(self.recipe.negative)}
+        classes = remaining(self.recipe.classes)
+        if explicit.get("negative") or len(classes) < 2:
+            return inherited
+        return inherited | {"classes": classes}
 
-    def _kept_arms(self, given: Mapping[str, Any], named: Sequence[str]) -> dict[str, Any]:
+    def _inherited_arms(self, explicit: Mapping[str, Any], requested_arms: Sequence[str]) -> dict[str, Any]:
         """Return the arms, the covariates, and the primary arm and comparison if their arms still run."""
-        if "arms" in given:
-            arms = [name for name in named if isinstance(given["arms"], list | tuple) and name in given["arms"]]
+        if "arms" in explicit:
+            listed = explicit["arms"] if isinstance(explicit["arms"], list | tuple) else ()
+            arms = [name for name in requested_arms if name in listed]
             covariates = self.recipe.covariates if set(arms) & set(CLINICAL_ARMS) else ()
         else:  # a store holds no outlines
-            arms = [name for name in dict.fromkeys([*self.recipe.arms, *named]) if not ARMS[name].needs_outlines]
+            candidates = dict.fromkeys([*self.recipe.arms, *requested_arms])
+            arms = [name for name in candidates if not ARMS[name].needs_outlines]
             covariates = self.recipe.covariates
         running = [name for name in arms if name not in CLINICAL_ARMS]
-        if given.get("covariates", covariates):
+        if explicit.get("covariates", covariates):
             running += CLINICAL_ARMS
-        primary, comparison = self.recipe.primary, self.recipe.comparison or ()
+        primary = self.recipe.primary
+        comparison = self.recipe.comparison or ()
         return {
             "arms": running or None,
             "covariates": covariates,
@@ -137,14 +156,14 @@ class FirstStudy:
         }
 
     def notice(self, recipe: StudyRecipe) -> str:
-        """Return what the plan says of the settings that were kept."""
+        """Return the sentences that tell the user what was inherited."""
         sentences = [f"Arms and settings that are not given are those of {self.path}."]
         if lost := [name for name in self.recipe.arms if ARMS[name].needs_outlines and name not in recipe.arms]:
             sentences.append(f"Its {lost[0]} arm is left out, as that needs the cohort table.")
         return " ".join(sentences)
 
     def require_same_weights(self, backbones: Collection["Backbone"]) -> None:
-        """Refuse a kept backbone whose name now stands for other weights than those of the study's model."""
+        """Refuse an inherited backbone whose name now stands for other weights than in the study's model."""
         model = self.path / MODEL_DIR
         used = Artifact.open(model).settings.get("backbone") if artifact_kind(model) else None
         for backbone in backbones:
@@ -152,19 +171,29 @@ class FirstStudy:
                 raise InputError(f"{model}: was made with other weights than those now found for {used['name']}.")
 
 
+def _infer_arguments(recipe: StudyRecipe) -> StudyArguments:
+    """Return the arguments of a study from a release that recorded none, as far as its recipe shows them."""
+    preset_arms = StudyRecipe.load(recipe.preset, None, covariates=recipe.covariates).arms
+    needing_gpu: tuple[str, ...] = ()
+    if recipe.arms == preset_arms:
+        requested_arms = named_arms(recipe.model_dump(include={"primary", "comparison"}))
+        needing_gpu = arms_needing_gpu(recipe.preset, preset_arms, requested_arms)
+    return StudyArguments(backbones=recipe.backbones, encoder=recipe.encoder, needing_gpu=needing_gpu)
+
+
 @contextmanager
-def explain_inherited_setting(first: FirstStudy | None, remedy: str) -> Iterator[None]:
+def explain_inherited_setting(first_study: FirstStudy | None, remedy: str) -> Iterator[None]:
     """Add to an error that the setting behind it comes from the first study, if there is one."""
     try:
         yield
     except InputError as error:
-        if first:
-            error.postscript = f"A second question keeps the settings of {first.path}. {remedy}"
+        if first_study:
+            error.postscript = f"A second question keeps the settings of {first_study.path}. {remedy}"
         raise
 
 
 def with_absolute_path(backbone: str) -> str:
     """Return the backbone's name in a form that finds its file of weights from any working directory."""
-    architecture, sign, location = backbone.rpartition("=")
+    architecture, separator, location = backbone.rpartition("=")
     file = Path(location).expanduser()
-    return f"{architecture}{sign}{file.absolute()}" if file.exists() else backbone
+    return f"{architecture}{separator}{file.absolute()}" if file.exists() else backbone

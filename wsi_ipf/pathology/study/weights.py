@@ -8,7 +8,7 @@ from gan.families import FAMILIES
 from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import atomic_write
-from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import backbone_hub_files
 from wsi_ipf.experiment.hub import fetch_hub_file
 from wsi_ipf.pathology.findings.request import DEFAULT_ENCODER
@@ -17,18 +17,13 @@ from wsi_ipf.pathology.synthesis.audit.metrics import AUDIT_ENCODER
 
 
 class FetchedWeights(NamedTuple):
+    """The files of weights that are now in the folder, and a message for each that could not be fetched."""
+
     files: list[Path]
     failures: list[str]
 
-
-def required_weight_files(recipe: Recipe) -> list[tuple[str, str]]:
-    names = recipe.network_names
-    names += FAMILIES[recipe.generator.model].pretrained_networks(recipe.generator).values()
-    if not recipe.encoder:
-        names.append(DEFAULT_ENCODER)  # for the `findings` commands
-    if recipe.audit:
-        names.append(AUDIT_ENCODER)
-    return list(dict.fromkeys(file for name in names for file in backbone_hub_files(name)))
+    def __repr__(self) -> str:
+        return f"FetchedWeights({pluralise(len(self.files), 'file')}, {pluralise(len(self.failures), 'failure')})"
 
 
 def fetch_weights(
@@ -39,8 +34,24 @@ def fetch_weights(
     reporter: Reporter = SILENT,
     **settings: Any,
 ) -> FetchedWeights:
-    """Add all that a study or `findings` would download. Set WSI_IPF_WEIGHTS to the folder to use it."""
-    fetched = FetchedWeights([], [])
+    """Copy into a folder all the weights that a study or `findings` would download.
+
+    To use the folder on a machine without internet, set the variable WSI_IPF_WEIGHTS to it.
+
+    Args:
+        output: The folder. Files that are there already are checked and kept.
+        preset: The preset whose networks are needed.
+        config: A TOML file of settings.
+        reporter: Where progress is shown.
+        **settings: Keys of the settings file. `backbones`, `encoder`, `generator` and `audit` choose networks.
+
+    Returns:
+        The `files` in the folder, and the `failures`.
+
+    Raises:
+        InputError: If a setting is invalid.
+    """
+    fetched = FetchedWeights(files=[], failures=[])
     for repository, name in required_weight_files(Recipe.load(preset, config, **settings)):
         target = Path(output) / repository / name
         try:
@@ -55,3 +66,14 @@ def fetch_weights(
         except InputError as error:
             fetched.failures.append(str(error))
     return fetched
+
+
+def required_weight_files(recipe: Recipe) -> list[tuple[str, str]]:
+    """Return the (repository, file name) of all weights that a study or `findings` would download."""
+    names = recipe.network_names
+    names += FAMILIES[recipe.generator.model].pretrained_networks(recipe.generator).values()
+    if not recipe.encoder:
+        names.append(DEFAULT_ENCODER)  # for the `findings` commands
+    if recipe.audit:
+        names.append(AUDIT_ENCODER)
+    return list(dict.fromkeys(file for name in names for file in backbone_hub_files(name)))
