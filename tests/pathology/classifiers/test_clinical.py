@@ -8,7 +8,8 @@ from wsi_ipf.pathology.cohort.covariates import Covariate
 
 
 def test_no_other_case_shapes_the_filling_or_the_categories():
-    ages, habits = {"a": 50.0, "b": 70.0, "d": 66.0}, {"a": "never", "b": "former", "c": "never"}
+    ages = {"a": 50.0, "b": 70.0, "d": 66.0}
+    habits = {"a": "never", "b": "former", "c": "never"}
 
     def covariates(age, habit):
         return [
@@ -16,7 +17,8 @@ def test_no_other_case_shapes_the_filling_or_the_categories():
             Covariate(name="smoking", numeric=False, values=habits | habit),
         ]
 
-    plain, others = covariates({}, {}), covariates({"x": 62.0, "y": 20.0}, {"x": "pipe"})
+    plain = covariates({}, {})
+    others = covariates({"x": 62.0, "y": 20.0}, {"x": "pipe"})
     fitted = CovariateRegression.fitted(plain, list("abcd"), np.array([0, 1, 0, 1]))
     assert fitted == CovariateRegression.fitted(others, list("abcd"), np.array([0, 1, 0, 1]))
     of_mean_age_and_a_new_category, of_nothing_known = fitted.logits(others, ["x", "z"])
@@ -24,27 +26,28 @@ def test_no_other_case_shapes_the_filling_or_the_categories():
 
 
 def test_any_number_of_classes_is_learned():
-    random, truth = np.random.default_rng(0), np.arange(80) % 4
-    cases = [str(number) for number in range(80)]
-    halves = {"first": truth // 2, "second": truth % 2}
+    rng = np.random.default_rng(0)
+    targets = np.arange(80) % 4
+    cases = [str(index) for index in range(80)]
+    halves = {"first": targets // 2, "second": targets % 2}
     covariates = [
-        Covariate(name=name, numeric=True, values=dict(zip(cases, random.normal(half, 0.1).tolist(), strict=True)))
+        Covariate(name=name, numeric=True, values=dict(zip(cases, rng.normal(half, 0.1).tolist(), strict=True)))
         for name, half in halves.items()
     ]
-    logits = CovariateRegression.fitted(covariates, cases[:40], truth[:40]).logits(covariates, cases[40:])
-    assert list(logits.argmax(1)) == list(truth[40:])
+    logits = CovariateRegression.fitted(covariates, cases[:40], targets[:40]).logits(covariates, cases[40:])
+    assert list(logits.argmax(1)) == list(targets[40:])
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_source_that_only_remembers_its_training_cases_loses_its_weight(classes):
-    random = np.random.default_rng(classes)
-    truth = random.permutation(np.arange(120) % classes)
-    informed = random.normal(np.eye(classes)[truth], 1)  # these are the true logits
-    noise = random.normal(0, 2, informed.shape)
+    rng = np.random.default_rng(classes)
+    targets = rng.permutation(np.arange(120) % classes)
+    informed = rng.normal(np.eye(classes)[targets], 1)  # these are the true logits
+    noise = rng.normal(0, 2, informed.shape)
 
-    def logits_of(training, held_out):
+    def fit_and_score(training, held_out):
         remembering = noise.copy()
-        remembering[training] = 9 * np.eye(classes)[truth[training]]
+        remembering[training] = 9 * np.eye(classes)[targets[training]]
         return np.stack([informed[held_out], remembering[held_out]])
 
-    assert evidence_weights(truth, logits_of) == pytest.approx([1, 0], abs=0.3)
+    assert evidence_weights(targets, fit_and_score) == pytest.approx([1, 0], abs=0.3)

@@ -54,8 +54,8 @@ def test_settings_count_only_where_they_chose_patches_and_options_still_apply(la
     wsi_ipf.export(tmp_path / "store", tmp_path / "export")
     wsi_ipf.tile(tmp_path / "export", tmp_path / "patches", size=32, min_tissue=0.3, overlap=0.5)
     for store, options in (("store", {"min_tissue": 0.9}), ("patches", {"min_tissue": 0.9})):
-        found = wsi_ipf.predict(lab.model, tmp_path / store, tmp_path / "out", **options).patches["probability"]
-        assert list(found) == pytest.approx(list(expected), abs=1e-5)
+        probabilities = wsi_ipf.predict(lab.model, tmp_path / store, tmp_path / "out", **options).patches["probability"]
+        assert list(probabilities) == pytest.approx(list(expected), abs=1e-5)
 
 
 def test_other_region_classes_and_czi_colour_are_refused(lab, tmp_path):
@@ -82,8 +82,8 @@ def test_an_export_is_judged_by_how_its_slides_were_cut(lab, tmp_path):
     wsi_ipf.tile(lab.new, tmp_path / "store", size=32, min_tissue=0.9)
     exported = wsi_ipf.export(tmp_path / "store", tmp_path / "pngs")
     wsi_ipf.tile(exported, tmp_path / "again", size=32)
-    for number, given in enumerate([exported, tmp_path / "again"]):
+    for index, inputs in enumerate([exported, tmp_path / "again"]):
         with pytest.raises(wsi_ipf.InputError, match=r"was cut with min_tissue 0\.9"):
-            wsi_ipf.evaluate(lab.model, given, tmp_path / f"refused-{number}")
+            wsi_ipf.evaluate(lab.model, inputs, tmp_path / f"refused-{index}")
     wsi_ipf.train(tmp_path / "again", tmp_path / "model", **TINY_SETTINGS)
     assert wsi_ipf.predict(tmp_path / "model", tmp_path / "store", tmp_path / "scored").cases["patches"].sum() == 48

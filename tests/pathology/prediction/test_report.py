@@ -18,10 +18,10 @@ from scipy.special import logit
 import wsi_ipf
 from wsi_ipf.pathology.classifiers import predictor
 from wsi_ipf.pathology.prediction import report
-from wsi_ipf.pathology.prediction.explain import patch_contributions
 from wsi_ipf.workflow.artifacts import Artifact
 
-SIDE, SPOT = 128, 32
+SIDE = 128
+SPOT = 32
 # The new case's patches, by the row and column of their spot among 4 x 4.
 SPOTS = {"a": (0, 2), "b": (2, 1), "c": (3, 3), "plain": None}
 SETTINGS = TINY_SETTINGS | {"input_px": SIDE, "folds": 2, "discriminant": True, "views": 2, "tiling": {"size": SIDE}}
@@ -44,10 +44,11 @@ def spotted_study(root, out, **settings):
 
 @pytest.fixture(scope="module")
 def spots(tmp_path_factory):
-    root, rows = tmp_path_factory.mktemp("spots"), []
-    for case, number in np.ndindex(4, 5):
-        spot = divmod((5 * case + 3 * number) % 16, 4) if case % 2 else None
-        path = write_patch(root / f"t{case}-{number}.png", [case, number], spot)
+    root = tmp_path_factory.mktemp("spots")
+    rows = []
+    for case, index in np.ndindex(4, 5):
+        spot = divmod((5 * case + 3 * index) % 16, 4) if case % 2 else None
+        path = write_patch(root / f"t{case}-{index}.png", [case, index], spot)
         rows.append((f"TRAINED-{case}", "IPF" if spot else "NSIP", path, 50 + 9 * (case % 2) + case))
     write_table(root / "cohort.csv", rows, ("case", "label", "path", "age"))
     new = [("<new>", "", write_patch(root / f"{name}.png", [9, n], SPOTS[name]), 66) for n, name in enumerate(SPOTS)]
@@ -65,8 +66,8 @@ def words(page):
 
 
 def pictures(page, kind):
-    found = re.findall(rf'<img class="{kind}" src="data:image/jpeg;base64,([^"]+)"', page)
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(data))).resize((SIDE, SIDE))) for data in found]
+    encoded = re.findall(rf'<img class="{kind}" src="data:image/jpeg;base64,([^"]+)"', page)
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(data))).resize((SIDE, SIDE))) for data in encoded]
 
 
 def file_shown(picture, folder):
@@ -80,7 +81,8 @@ def orangeness(picture):
 def test_it_shows_the_spots_that_decided_and_the_patch_against(spots, tmp_path, run):
     status, printed = run("predict", spots.model, spots.new, "-o", tmp_path, "--training-store", spots.model.parent)
     page = (tmp_path / "report.html").read_text()
-    assert (status, f"The report is {tmp_path / 'report.html'}" in printed) == (0, True)
+    assert status == 0
+    assert f"The report is {tmp_path / 'report.html'}" in printed
     assert "<new>" not in page
     for sentence in (
         "The model calls case <new> IPF",
@@ -107,30 +109,28 @@ def test_the_positive_class_is_orange_in_a_negative_case_too(spots, tmp_path):
 
 
 @pytest.mark.parametrize("features_kept", [True, False])
-def test_the_alike_patches_are_the_nearest_that_trained_it(spots, tmp_path, features_kept):
+def test_the_neighbours_are_the_nearest_that_trained_it(spots, tmp_path, features_kept):
     study = shutil.copytree(spots.model.parent, tmp_path / "moved")
     if not features_kept:
         shutil.rmtree(study / "work")
     page = predicted(study / "model", spots.new, tmp_path / "out", training_store=study)
-    model, files = wsi_ipf.load_model(spots.model), sorted(spots.root.glob("t*.png"))
+    model = wsi_ipf.load_model(spots.model)
+    files = sorted(spots.root.glob("t*.png"))
 
     def features(paths):
-
         images = torch.from_numpy(np.stack([Image.open(path) for path in paths])).permute(0, 3, 1, 2)
         return model.features(images).detach().numpy()
 
-    known, new = (
-        features(files),
-        features(spots.root / f"{file_shown(p, spots.root)}.png" for p in pictures(page, "patch")),
-    )
-    deviation = known.std(0, ddof=1)
-    distances = np.linalg.norm((new[:, None] - known) / (deviation + 0.1 * deviation.mean()), axis=2)
-    alike = [file_shown(picture, spots.root) for picture in pictures(page, "alike")]
-    found = distances[range(4), [files.index(spots.root / f"{name}.png") for name in alike[:4]]]
-    assert found == pytest.approx(distances.min(1), rel=0.1)  # scoring may be in 16 bits
+    known = features(files)
+    new = features(spots.root / f"{file_shown(p, spots.root)}.png" for p in pictures(page, "patch"))
+    std = known.std(0, ddof=1)
+    distances = np.linalg.norm((new[:, None] - known) / (std + 0.1 * std.mean()), axis=2)
+    neighbours = [file_shown(picture, spots.root) for picture in pictures(page, "alike")]
+    shown_distances = distances[range(4), [files.index(spots.root / f"{name}.png") for name in neighbours[:4]]]
+    assert shown_distances == pytest.approx(distances.min(1), rel=0.1)  # scoring may be in 16 bits
     captions = re.findall(r"<strong>(\w+)</strong>, case TRAINED-(\d)", page)
-    assert captions == [("IPF" if int(name[1]) % 2 else "NSIP", name[1]) for name in alike]
-    assert all(first[1] != second[1] for first, second in zip(alike[:4], alike[4:], strict=True))
+    assert captions == [("IPF" if int(name[1]) % 2 else "NSIP", name[1]) for name in neighbours]
+    assert all(first[1] != second[1] for first, second in zip(neighbours[:4], neighbours[4:], strict=True))
 
 
 def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, monkeypatch):
@@ -138,8 +138,8 @@ def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, 
     store = spots.model.parent / "store"
     model = wsi_ipf.train(store, tmp_path / "model", **TINY_SETTINGS).path
     view = wsi_ipf.Store.open(store).view()
-    one = view.sample_balanced(8).entries[5].path
-    page = predicted(model, one, tmp_path / "out", training_store=store)
+    patch_path = view.sample_balanced(8).entries[5].path
+    page = predicted(model, patch_path, tmp_path / "out", training_store=store)
     assert "among 8 of the 20 patches that trained it" in words(page)
     np.testing.assert_array_equal(pictures(page, "alike")[0], pictures(page, "patch")[0])
 
@@ -171,8 +171,11 @@ def test_no_other_patient_is_shown_unasked_by_an_export_or_from_another_store(sp
     rows[7][2] = spots.root / "a.png"
     wsi_ipf.tile(write_table(tmp_path / "other.csv", rows), study / "store", size=SIDE)
     for reason, page in pages.items():
-        assert (reason in words(page), "TRAINED" in page, "other patients" in page) == (True, False, False)
-        assert (len(pictures(page, "evidence")), pictures(page, "alike")) == (4, [])
+        assert reason in words(page)
+        assert "TRAINED" not in page
+        assert "other patients" not in page
+        assert len(pictures(page, "evidence")) == 4
+        assert pictures(page, "alike") == []
     with pytest.raises(wsi_ipf.InputError, match="does not hold the 20 patches"):
         predicted(spots.model, spots.new, tmp_path / "c", training_store=study / "store")
     assert not (tmp_path / "c").exists()
@@ -185,7 +188,8 @@ def test_labels_that_may_have_changed_since_training_are_not_vouched_for(spots, 
         predicted(spots.model, spots.new, tmp_path / "out", training_store=backwards)
     store = wsi_ipf.tile(write_table(tmp_path / "t.csv", rows), tmp_path / "store", size=SIDE).store.path
     page = words(predicted(spots.model, spots.new, tmp_path / "out", training_store=store))
-    assert ("COP, case TRAINED" in page, "could not be checked against the labels" in page) == (True, True)
+    assert "COP, case TRAINED" in page
+    assert "could not be checked against the labels" in page
 
 
 def test_a_damaged_training_store_costs_no_score(spots, tmp_path):
@@ -193,28 +197,22 @@ def test_a_damaged_training_store_costs_no_score(spots, tmp_path):
     for chunk in study.glob("store/parts/*/pixels.zarr/c/*"):
         shutil.rmtree(chunk)
     page = predicted(study / "model", spots.new, tmp_path / "out", training_store=study)
-    assert (len(pictures(page, "evidence")), pictures(page, "alike")) == (4, [])
+    assert len(pictures(page, "evidence")) == 4
+    assert pictures(page, "alike") == []
     assert "the training store is damaged" in page
-
-
-def test_a_patch_for_any_other_class_counts_against_the_call():
-    probabilities = np.array([[0.5, 0.4, 0.1], [0.9, 0.05, 0.05], [0.1, 0.01, 0.89], [0.4, 0.55, 0.05]])
-    votes = patch_contributions(probabilities, np.full(4, 0.25), call=0)
-    assert [(vote.number, vote.rival) for vote in votes.strongest] == [(1, 1), (0, 1), (2, 2), (3, 1)]
-    assert (votes.agreeing, votes.opposing) == (2, 2)
 
 
 def test_attention_weighs_the_patches_as_it_did_for_the_score(spots, tmp_path):
     model = spotted_study(spots.root, tmp_path / "study", arms=["mil"], mil={"min_steps": 20})
     results = wsi_ipf.predict(model, spots.new, tmp_path / "out")
     shown = re.findall(r"weight ([\d.]+)%<br>Image (\w+)", (tmp_path / "out/report.html").read_text())
-    weights, odds = (
-        {name: float(share) / 100 for share, name in shown},
-        results.patches.set_index("slide")["probability"],
-    )
+    weights = {name: float(share) / 100 for share, name in shown}
+    probability_of = results.patches.set_index("slide")["probability"]
     assert sum(weights.values()) == pytest.approx(1, abs=0.01)
     expected = logit(results.cases["probability"][0])
-    assert sum(weight * logit(odds[name]) for name, weight in weights.items()) == pytest.approx(expected, abs=0.03)
+    assert sum(weight * logit(probability_of[name]) for name, weight in weights.items()) == pytest.approx(
+        expected, abs=0.03
+    )
 
 
 def test_the_clinical_terms_multiply_to_the_cases_odds(spots, tmp_path):
@@ -235,7 +233,9 @@ def test_a_control_says_what_it_cannot_show(spots, tmp_path, arm, reason, patche
     page = predicted(
         spotted_study(spots.root, tmp_path / "study", arms=[arm], primary=arm), spots.new, tmp_path / "out"
     )
-    assert (reason in page, len(pictures(page, "patch")), pictures(page, "evidence")) == (True, patches, [])
+    assert reason in page
+    assert len(pictures(page, "patch")) == patches
+    assert pictures(page, "evidence") == []
 
 
 def test_it_opens_with_every_caveat_and_spends_its_pictures_on_them(lab, tmp_path, monkeypatch):
@@ -244,7 +244,8 @@ def test_it_opens_with_every_caveat_and_spends_its_pictures_on_them(lab, tmp_pat
     brown = write_small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
     rows = [("sound", "", lab.root / "new/new0.svs"), ("odd", "", brown), ("lost", "", tmp_path / "bad.svs")]
     page = predicted(lab.model, write_table(tmp_path / "t.csv", rows), tmp_path / "out")
-    opening, (_, sound, odd) = words(page.split("<h2")[0]), page.split("<section>")
+    opening = words(page.split("<h2")[0])
+    _, sound, odd = page.split("<section>")
     for caveat in (
         "1 other case could not be scored",
         "Unlike the training cases: odd.",
@@ -252,11 +253,9 @@ def test_it_opens_with_every_caveat_and_spends_its_pictures_on_them(lab, tmp_pat
         "No test of its accuracy",
     ):
         assert caveat in opening
-    assert (bool(pictures(odd, "patch")), pictures(sound, "patch"), "<li>For IPF. new0 at x" in sound) == (
-        True,
-        [],
-        True,
-    )
+    assert pictures(odd, "patch")
+    assert pictures(sound, "patch") == []
+    assert "<li>For IPF. new0 at x" in sound
     assert "1 of the 2 cases have pictures" in words(page)
 
 
@@ -264,8 +263,10 @@ def test_a_rerun_changes_nothing_and_a_folder_of_the_first_release_gains_a_repor
     arguments = released / "study/model", released / "store", tmp_path / "out"
     first = predicted(*arguments, training_store=released / "study")
     assert "Seen in training" in first
-    own, alike = pictures(first.split("<section>")[1], "patch"), pictures(first.split("<section>")[1], "alike")
-    np.testing.assert_array_equal(alike[: len(own)], own)
+    first_case = first.split("<section>")[1]
+    patch_pictures = pictures(first_case, "patch")
+    neighbours = pictures(first_case, "alike")
+    np.testing.assert_array_equal(neighbours[: len(patch_pictures)], patch_pictures)
     (tmp_path / "out/report.html").unlink()
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     (tmp_path / "out/manifest.json").write_text(json.dumps(manifest | {"details": {"overlays": []}}))

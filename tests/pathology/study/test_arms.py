@@ -45,16 +45,15 @@ def artifacts(study, pattern):
     return [Artifact.open(path) for path in sorted(study.path.glob(f"work/{pattern}-{'?' * 12}"))]
 
 
-def planned(study, preset):
+def plan_preset(study, preset):
     """The preset's tasks on the study's store, with a tiny network for each backbone."""
-    recipe, cases = (
-        StudyRecipe.load(preset, None, pretrained=False),
-        {f"p{n}": ("IPF", "NSIP")[n % 2] for n in range(12)},
-    )
+    recipe = StudyRecipe.load(preset, None, pretrained=False)
+    cases = {f"p{n}": ("IPF", "NSIP")[n % 2] for n in range(12)}
     backbones = dict.fromkeys(recipe.backbones, find_backbone("test_resnet", 32, pretrained=False))
     classes = Classes(positive="IPF", negative=["NSIP"])
     shared = SharedTasks(recipe, Artifact.open(study.path / "store"), classes, cases, backbones)
-    return StudyPlan(recipe, shared, {case: str(int(case[1:]) % 5) for case in cases}, None, False)
+    folds = {case: str(int(case[1:]) % 5) for case in cases}
+    return StudyPlan(recipe, shared, folds, audit_encoder=None, different_patients=False)
 
 
 def test_every_arm_scores_each_case_once_a_repeat(study):
@@ -62,8 +61,11 @@ def test_every_arm_scores_each_case_once_a_repeat(study):
     assert repeats == dict.fromkeys(PLAIN_ARMS, 2) | {"colour": 1, "count": 1, "frozen": 1}
     assert set(study.cases.groupby(["arm", "repeat"])["case"].nunique()) == {12}
     assert {run["case"]["count"] for run in study.metrics["results"]} == {12}
-    areas = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
-    assert (areas["count"], areas["colour"], areas["frozen"], areas["mil"]) == (0.5, 1, 1, 1)
+    aucs = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
+    assert aucs["count"] == 0.5
+    assert aucs["colour"] == 1
+    assert aucs["frozen"] == 1
+    assert aucs["mil"] == 1
     assert len(artifacts(study, "*/test_resnet-features")) == 1
 
 
@@ -91,13 +93,11 @@ def test_results_csv_marks_the_leaking_arm_and_its_differences_and_nothing_else(
 
 
 def test_the_colour_arm_is_scikit_learns_regression_on_the_training_cases(study):
-    parts = wsi_ipf.Store.open(study.path / "store").view().by_case()
+    case_views = wsi_ipf.Store.open(study.path / "store").view().by_case()
     rows = study.cases.query("arm == 'colour'")
-    pixels = [parts[case].load(64).reshape(-1, 64 * 64, 3) for case in rows["case"]]
-    colours, test = (
-        np.array([[*x.mean(1).mean(0), *x.std(1).mean(0)] for x in pixels]),
-        (rows["fold"] == "1").to_numpy(),
-    )
+    pixels = [case_views[case].load(64).reshape(-1, 64 * 64, 3) for case in rows["case"]]
+    colours = np.array([[*x.mean(1).mean(0), *x.std(1).mean(0)] for x in pixels])
+    test = (rows["fold"] == "1").to_numpy()
     model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", tol=1e-8))
     expected = model.fit(colours[~test], rows["label"][~test] == "IPF").predict_proba(colours[test])[:, 1]
     np.testing.assert_allclose(rows["probability"][test], expected, atol=1e-3)
@@ -113,9 +113,8 @@ def test_the_report_says_what_else_explains_the_result(study):
     ):
         assert said in report
     assert "<b>" not in report
-    assert [(row["first"]["arm"], row["second"]["arm"]) for row in study.metrics["comparisons"] if row["primary"]] == [
-        ("gan", "real-long")
-    ]
+    primary = [row for row in study.metrics["comparisons"] if row["primary"]]
+    assert [(row["first"]["arm"], row["second"]["arm"]) for row in primary] == [("gan", "real-long")]
     assert "Colour alone does as well" in (study.path / "model/model_card.html").read_text()
 
 
@@ -130,17 +129,18 @@ def test_the_report_says_what_else_explains_the_result(study):
     ],
 )
 def test_the_finding_follows_the_interval_and_the_audit(difference, passed, said, study):
-    plan = planned(study, "standard")
-    area = Estimate(*difference)
-    found = {"auc": area._asdict(), "reading": comparison_verdict(area), "needed": None}
-    measured = dict.fromkeys(plan.runs, SimpleNamespace(minus=lambda other: found.copy()))
-    finding = study_conclusions(study.metrics | {"comparisons": compare_arms(plan, measured, passed)})["finding"]
+    plan = plan_preset(study, "standard")
+    estimate = Estimate(*difference)
+    differences = {"auc": estimate._asdict(), "reading": comparison_verdict(estimate), "needed": None}
+    metrics = dict.fromkeys(plan.runs, SimpleNamespace(difference_from=lambda other: differences.copy()))
+    finding = study_conclusions(study.metrics | {"comparisons": compare_arms(plan, metrics, passed)})["finding"]
     assert said in finding[1]
 
 
 def test_the_primary_arms_figure_and_the_permutation_tests_p_have_a_sentence_each(study):
     performance, _, chance = study.metrics["finding"]
-    assert ("95% interval" in performance, "p =" in performance) == (True, False), performance
+    assert "95% interval" in performance, performance
+    assert "p =" not in performance, performance
     assert f"(case AUC {study.metrics['permutation_test']['auc']:.2f})" in chance
     assert "p =" in chance
 
@@ -182,7 +182,8 @@ def test_site_folds_keep_each_site_together(tmp_path):
 def test_sites_of_one_class_are_spread_over_the_folds():
     classes = {site: "IPF" if site in "af" else "NSIP" for site in "abcdef"}
     folds, problems = site_folds(classes, [(site, site) for site in classes], 5)
-    assert (folds["a"] != folds["f"], problems) == (True, [])
+    assert folds["a"] != folds["f"]
+    assert problems == []
 
 
 def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
@@ -196,17 +197,17 @@ def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
 
 
 def test_the_paper_preset_plans_its_whole_grid(study):
-    plan = planned(study, "paper")
+    plan = plan_preset(study, "paper")
     kinds = [task.step.kind for task in topological_order(scoring.task for scoring in plan.scorings)]
-    assert (kinds.count("generator"), kinds.count("scores")) == (10, 210)
+    assert kinds.count("generator") == 10
+    assert kinds.count("scores") == 210
 
 
 def test_the_paper_presets_report_has_its_tables_and_figures(tmp_path):
     small = BRIEF | {"preset": "paper", "backbones": ["test_resnet", "test_byobnet"], "repeats": 2, "audit": False}
     small["finetune"] = {"epochs": 1}
-    report = (
-        wsi_ipf.run_study(write_slide_cohort(tmp_path, 4), tmp_path / "out", **small).path / "report.html"
-    ).read_text()
+    results = wsi_ipf.run_study(write_slide_cohort(tmp_path, 4), tmp_path / "out", **small)
+    report = (results.path / "report.html").read_text()
     for part in ("Table 1a", "Table 1b", "Table 2", "Figure 7", "Figure 8", "Figure 9", "test_byobnet gan", "±"):
         assert part in report
 
@@ -215,4 +216,5 @@ def test_a_comparison_warns_of_the_audit_only_for_arms_with_synthetic_patches(st
     def warned(*arms):
         return [text for text in wsi_ipf.compare(study.path, study.path, arms=arms)["warnings"] if "audit" in text]
 
-    assert (len(warned("gan", "real")), warned("frozen", "real")) == (1, [])
+    assert len(warned("gan", "real")) == 1
+    assert warned("frozen", "real") == []

@@ -20,11 +20,12 @@ SETTINGS = {"preset": "quick", "arms": ["frozen"], "folds": 2, "input_px": 32, "
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     root = tmp_path_factory.mktemp("nothing")
-    rows = [
-        (f"00{n}", row["label"], row["path"]) for n, row in enumerate(read_rows(write_slide_cohort(root, 4)))
-    ]  # ids that CSV readers take for numbers
-    save_file(create_model("test_resnet").state_dict(), weights := root / "net.safetensors")
-    table, backbone = write_table(root / "cohort.csv", rows), f"test_resnet.r160_in1k={weights}"
+    # These ids are such as CSV readers take for numbers.
+    rows = [(f"00{n}", row["label"], row["path"]) for n, row in enumerate(read_rows(write_slide_cohort(root, 4)))]
+    weights = root / "net.safetensors"
+    save_file(create_model("test_resnet").state_dict(), weights)
+    table = write_table(root / "cohort.csv", rows)
+    backbone = f"test_resnet.r160_in1k={weights}"
 
     def call(function, **changes):
         return function(table, root / "out", **SETTINGS | {"backbones": [backbone]} | changes)
@@ -51,7 +52,8 @@ def test_the_same_request_gives_the_same_results_and_writes_nothing(lab):
 
 
 def flip_a_byte_unseen(path):
-    before, content = path.stat(), bytearray(path.read_bytes())
+    before = path.stat()
+    content = bytearray(path.read_bytes())
     content[-3] ^= 1
     path.write_bytes(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -88,13 +90,14 @@ def test_a_damaged_result_is_restored(lab):
 
 
 def test_a_slide_that_failed_to_be_cut_is_tried_again(lab, tmp_path, monkeypatch):
-    table, write = write_slide_cohort(tmp_path, 6), PartWriter._write_slide
+    table = write_slide_cohort(tmp_path, 6)
+    write = PartWriter._write_slide
     settings = SETTINGS | {"backbones": [lab.backbone], "skip_failed": True}
 
-    def unreliable(cutter, folder, source):
+    def unreliable(writer, folder, source):
         if source.row.path.name == "s0.svs":
             raise wsi_ipf.SlideError("s0.svs: the network drive did not answer.")
-        return write(cutter, folder, source)
+        return write(writer, folder, source)
 
     with monkeypatch.context() as patched:
         patched.setattr(PartWriter, "_write_slide", unreliable)

@@ -1,4 +1,4 @@
-"""A study of a store."""
+"""A study of a store, or of a finished study whose settings it inherits."""
 
 import json
 import shutil
@@ -21,7 +21,8 @@ FROZEN = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2}
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of patches in each batch that a network is given. Blank images only measure the network."""
-    counts, forward = [], Encoder.forward
+    counts = []
+    forward = Encoder.forward
 
     def counting(encoder, images):
         if images.any():
@@ -123,8 +124,8 @@ def first(tmp_path_factory):
     return wsi_ipf.run_study(table, root / "out", covariates=["age"], covariates_from=ages, **settings)
 
 
-def asked_of(study, **arguments):
-    return StudyRequest.of(study, study.parent / "second", arguments)
+def request_for(study, **arguments):
+    return StudyRequest.from_arguments(study, study.parent / "second", arguments)
 
 
 def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_path):
@@ -150,12 +151,12 @@ def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_pat
     ],
 )
 def test_what_is_given_replaces_what_is_kept(first, arguments, expected):
-    assert asked_of(first.path, **arguments).recipe.model_dump(include=set(expected)) == expected
+    assert request_for(first.path, **arguments).recipe.model_dump(include=set(expected)) == expected
 
 
 def test_a_settings_file_replaces_what_is_kept_key_by_key(first, tmp_path):
     (tmp_path / "other.toml").write_text("seed = 1\nfinetune.epochs = 7")
-    recipe = asked_of(first.path, config=tmp_path / "other.toml").recipe
+    recipe = request_for(first.path, config=tmp_path / "other.toml").recipe
     assert recipe.seed == 1
     assert recipe.finetune.epochs == 7
     assert recipe.finetune.batch == TINY_SETTINGS["finetune"]["batch"]
@@ -163,7 +164,7 @@ def test_a_settings_file_replaces_what_is_kept_key_by_key(first, tmp_path):
 
 def test_a_study_of_a_released_version_is_asked_as_it_was_run(released, tmp_path):
     original = StudyRecipe.load(None, released / "settings.toml")
-    recipe = asked_of(released / "study", positive="NSIP").recipe
+    recipe = request_for(released / "study", positive="NSIP").recipe
     assert recipe == original.model_copy(update={"positive": "NSIP", "tiling": recipe.tiling})
 
 
@@ -180,9 +181,9 @@ def as_released(study, folder, **settings):
 def test_the_presets_own_arms_are_not_named_by_being_kept(first, tmp_path):
     arms = StudyRecipe.load("standard", None, covariates=["age"]).arms
     study = as_released(first.path, tmp_path / "study", preset="standard", arms=arms)
-    assert asked_of(study).needing_gpu == ("real", "gan", "real-long")
+    assert request_for(study).needing_gpu == ("real", "gan", "real-long")
     study = as_released(first.path, tmp_path / "named", preset="standard", arms=["real", "frozen"])
-    assert asked_of(study).needing_gpu == ()
+    assert request_for(study).needing_gpu == ()
 
 
 @pytest.mark.parametrize(("arguments", "remedy"), [({}, "--covariates ''"), ({"covariates": []}, "with --backbones")])
@@ -196,6 +197,6 @@ def test_a_received_set_is_kept_until_generators_are_asked_for(first, tmp_path):
     study = as_released(
         first.path, tmp_path / "study", arms=["gan"], arguments={"backbones": ["x"], "synthetic": "set"}
     )
-    assert asked_of(study, primary="gan").synthetic == "set"
-    assert asked_of(study, synthetic="other").synthetic == "other"
-    assert asked_of(study, generator={"model": "dcgan"}).synthetic is None
+    assert request_for(study, primary="gan").synthetic == "set"
+    assert request_for(study, synthetic="other").synthetic == "other"
+    assert request_for(study, generator={"model": "dcgan"}).synthetic is None

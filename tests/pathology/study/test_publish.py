@@ -17,7 +17,8 @@ def test_past_its_budget_a_report_shows_the_worst_case_and_links_to_the_rest(tmp
         row["path"] = (tmp_path / row["path"]).rename(tmp_path / f"{row['case']} #1 & 50%.svs").name
     table = write_table(tmp_path / "cohort.csv", [row.values() for row in rows])
     results = wsi_ipf.run_study(table, tmp_path / "out", **TINY_SETTINGS, arms=["frozen"], folds=2)
-    page, cases = (results.path / "report.html").read_text(), results.cases
+    page = (results.path / "report.html").read_text()
+    cases = results.cases
     worst = cases["case"][(cases["probability"] - (cases["label"] == "IPF")).abs().idxmax()]
     assert re.findall(r'alt="Probability map of (s\d)', page) == [worst]
     links = [unquote(html.unescape(link)) for link in re.findall(r'href="(overlays/[^"#]*)"', page)]

@@ -102,5 +102,6 @@ def test_only_a_fitted_head_is_fine_tuned_gently(preset, settings, rate):
 
 def test_dinov2_s_gives_the_mean_of_its_patch_tokens():
     backbone = find_backbone("dinov2-s", 28, pretrained=False, arguments={"depth": 1})
-    network, images = Encoder(backbone.settings.encoder).backbone.eval(), torch.randn(2, 3, 28, 28)
+    network = Encoder(backbone.settings.encoder).backbone.eval()
+    images = torch.randn(2, 3, 28, 28)
     torch.testing.assert_close(network(images), network.forward_features(images)[:, 1:].mean(1))

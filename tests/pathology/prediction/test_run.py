@@ -1,6 +1,8 @@
 """What evaluate and predict write."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +17,8 @@ import wsi_ipf
 def test_unseen_cases_are_scored_as_the_mean_of_their_patches(lab, tmp_path, run):
     status, printed = run("evaluate", lab.model, lab.new, "-o", tmp_path)
     assert status == 0, printed
-    cases, patches = read_rows(tmp_path / "cases.csv"), read_rows(tmp_path / "patches.csv")
+    cases = read_rows(tmp_path / "cases.csv")
+    patches = read_rows(tmp_path / "patches.csv")
     for case in cases:
         mean = np.mean([float(row["probability"]) for row in patches if row["case"] == case["case"]])
         assert float(case["probability"]) == pytest.approx(mean)
@@ -56,12 +59,15 @@ def test_predict_draws_overlays_and_marks_seen_cases(lab, tmp_path, run):
         "-o",
         tmp_path / "out",
     )
-    assert (status, "bad.svs" in text) == (1, True)
+    assert status == 1
+    assert "bad.svs" in text
     cases = read_rows(tmp_path / "out/cases.csv")
     assert [row["seen_in_training"] for row in cases] == ["content", "no", ""]
     for table in ("slides.csv", "patches.csv"):
         assert {row["seen_in_training"] for row in read_rows(tmp_path / "out" / table)} == {"content", "no"}
-    assert (cases[2]["case"], cases[2]["call"], "bad: not scored" in text) == ("bad", "not scored", True)
+    assert cases[2]["case"] == "bad"
+    assert cases[2]["call"] == "not scored"
+    assert "bad: not scored" in text
     assert sorted(path.name for path in (tmp_path / "out/overlays").glob("*.png")) == ["new1.png", "s0.png"]
 
 
@@ -74,10 +80,10 @@ def test_predict_draws_an_overlay_of_a_real_slide(lab, shared_data, tmp_path):
 def test_cases_unlike_the_training_patches_are_marked(lab, tmp_path, run):
     brown = write_small_slide(tmp_path / "brown.svs", colour=(150, 100, 40))
     status, text = run("predict", lab.model, brown, *lab.root.glob("new/*.svs"), "-o", tmp_path / "out")
-    assert [row["case"] for row in read_rows(tmp_path / "out/cases.csv") if row["far_from_training"] == "yes"] == [
-        "brown"
-    ]
-    assert (status, text.count("far from the training patches")) == (0, 1)
+    cases = read_rows(tmp_path / "out/cases.csv")
+    assert [row["case"] for row in cases if row["far_from_training"] == "yes"] == ["brown"]
+    assert status == 0
+    assert text.count("far from the training patches") == 1
 
 
 @pytest.mark.gpu
@@ -89,17 +95,29 @@ def test_the_gpu_scores_as_the_cpu_does(lab, tmp_path):
         return patches["probability"], torch.cuda.max_memory_allocated(0) - before
 
     torch.cuda.init()
-    (on_gpu, taken_for_gpu), (on_cpu, taken_for_cpu) = scored("0"), scored("cpu")
-    assert (taken_for_gpu > 10_000, taken_for_cpu) == (True, 0)
+    on_gpu, taken_for_gpu = scored("0")
+    on_cpu, taken_for_cpu = scored("cpu")
+    assert taken_for_gpu > 10_000
+    assert taken_for_cpu == 0
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.05)
 
 
-def test_the_figures_caveat_counts_the_failed_slides_of_a_store_but_no_excluded_one(lab, tmp_path, run):
+def test_the_results_caveat_counts_the_failed_slides_of_a_store_but_no_excluded_one(lab, tmp_path, run):
     rows = [(row["case"], row["label"], lab.new.with_name(row["path"])) for row in read_rows(lab.new)]
     for case, label in (("cut", "IPF"), ("other", "HP")):
         (tmp_path / f"{case}.svs").write_text(case)
         rows.append((case, label, f"{case}.svs"))
     wsi_ipf.tile(write_table(tmp_path / "t.csv", rows), tmp_path / "store", size=32)
     status, printed = run("evaluate", lab.model, tmp_path / "store", "-o", tmp_path / "out", "--exclude", "HP")
-    assert (status, "The results lack 1 image;" in printed) == (0, True), printed
+    assert status == 0, printed
+    assert "The results lack 1 image;" in printed, printed
     assert "1 image left out" in read_rows(tmp_path / "out/results.csv")[0]["caveat"]
+
+
+def test_predict_loads_no_library_that_it_does_not_use(lab, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "wsi_ipf", "predict", lab.model, lab.new.with_name("new0.svs")]
+    ran = subprocess.run([*command, "-o", tmp_path / "out", "--devices", "cpu"], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr[-2000:]
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    slow = {"scipy.stats._stats_py", "scipy.optimize._optimize", "sklearn", "distributed", "tensorboard", "h5py"}
+    assert imported & {"timm", *slow} == {"timm"}

@@ -57,11 +57,17 @@ def test_a_loaded_model_scores_as_predict_does(tmp_path, lab, arm):
         loaded(torch.rand(1, 3, loaded.input_px, loaded.input_px))
 
 
+def test_a_loaded_model_prints_as_one_line(lab):
+    assert repr(wsi_ipf.load_model(lab.model)) == "LoadedModel(test_resnet; classes NSIP, IPF; takes 16 px)"
+
+
 def test_an_own_network_takes_its_weights_and_predicts_in_a_new_process(tmp_path, register):
-    file, table = register(), write_patch_cohort(tmp_path, 6, 2)
+    file = register()
+    table = write_patch_cohort(tmp_path, 6, 2)
     with pytest.raises(wsi_ipf.InputError, match=r"lab_net=weights\.safetensors, or set pretrained = false"):
         wsi_ipf.run_study(table, tmp_path / "out", **SETTINGS | {"backbones": ["lab_net"], "pretrained": True})
-    save_file(weights := timm.create_model("lab_net").state_dict(), tmp_path / "lab.safetensors")
+    weights = timm.create_model("lab_net").state_dict()
+    save_file(weights, tmp_path / "lab.safetensors")
     settings = SETTINGS | {"backbones": [f"lab_net={tmp_path / 'lab.safetensors'}"], "pretrained": True}
     wsi_ipf.run_study(table, tmp_path / "out", **settings)
     assert torch.equal(load_file(tmp_path / "out/model/encoder.safetensors")["backbone.0.weight"], weights["0.weight"])
@@ -84,7 +90,8 @@ for networks in ("", {str(file)!r}):
 
 
 def test_a_change_to_an_own_network_is_noticed(tmp_path, register):
-    table, settings = write_patch_cohort(tmp_path, 6, 2), SETTINGS | {"backbones": ["lab_net"]}
+    table = write_patch_cohort(tmp_path, 6, 2)
+    settings = SETTINGS | {"backbones": ["lab_net"]}
     register()
     first = wsi_ipf.run_study(table, tmp_path / "out", **settings)
     register(activation="Tanh")

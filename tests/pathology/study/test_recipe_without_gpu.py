@@ -25,7 +25,7 @@ def arms_of(results):
 
 
 def left_out(folder, machines=None, **arguments):
-    request = StudyRequest.of(folder / "cohort.csv", folder / "out", arguments)
+    request = StudyRequest.from_arguments(folder / "cohort.csv", folder / "out", arguments)
     return arms_to_leave_out(request.needing_gpu, machines or Machines(), request.output)
 
 
@@ -69,7 +69,8 @@ def test_the_printed_settings_name_no_more_than_their_options_did(tmp_path, sett
 
 
 def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path):
-    table, out = write_patch_cohort(tmp_path, 4), tmp_path / "out"
+    table = write_patch_cohort(tmp_path, 4)
+    out = tmp_path / "out"
     first = wsi_ipf.run_study(table, out, **SMALL)
     assert arms_of(first) == {"frozen", "colour", "count"}
     assert first.metrics["arms_left_out"] == list(NETWORK_ARMS)

@@ -31,11 +31,13 @@ def fine_slide(path, seed, colour=PINK):
     return pixels
 
 
-def test_close_ups_hold_detail_that_the_store_lacks(tmp_path):
+def test_high_resolution_reads_hold_detail_that_the_store_lacks(tmp_path):
     pixels = fine_slide(tmp_path / "a.svs", 0)
     view = wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", patch_um=256, size=64).store.view()
     expected = np.stack([pixels[:448, :448], pixels[:448, 448:896]])
-    assert psnr(np.stack(list(read_high_resolution(view, 448))), expected) > max(30, psnr(view.load(448), expected) + 8)
+    quality = psnr(np.stack(list(read_high_resolution(view, 448))), expected)
+    assert quality > 30
+    assert quality > psnr(view.load(448), expected) + 8
     fine_slide(tmp_path / "a.svs", 1)
     with pytest.raises(wsi_ipf.InputError, match="has changed since it was tiled"):
         list(read_high_resolution(view, 448))
@@ -45,7 +47,8 @@ def test_a_study_and_its_model_encode_tiles_at_the_models_scale(tmp_path):
     rows = [(f"c{n}", ("IPF", "NSIP")[n % 2], f"{n}.svs") for n in range(4)]
     for n in range(5):
         fine_slide(tmp_path / f"{n}.svs", n, (PURPLE, PINK)[n % 2])
-    table, tiling = write_table(tmp_path / "cohort.csv", rows), {"patch_um": 256, "size": 64}
+    table = write_table(tmp_path / "cohort.csv", rows)
+    tiling = {"patch_um": 256, "size": 64}
     wsi_ipf.run_study(table, tmp_path / "study", **SETTINGS, tiling=tiling)
     model = tmp_path / "study/model"
     assert SavedModel.open(model).job.backbone.encoder.tiles == 2

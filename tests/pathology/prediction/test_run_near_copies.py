@@ -29,7 +29,7 @@ from wsi_ipf.workflow.near_duplicates.fingerprints import MAX_TISSUE_PIECES
 
 
 def rescan(path, seed):
-    """Of `small_slide`, on another scanner: in another format, pixel size and gamma, shifted, and turned by 95°."""
+    """Write `small_slide` from another scanner: in another format, pixel size and gamma, shifted and rotated."""
     pixels = tissue_on_glass(400, 330, (64, 64, 256, 192), seed, PURPLE, grain=3)
     matrix = cv2.getRotationMatrix2D((200, 165), 95, 1.4) + np.array([[0, 0, 71], [0, 0, 93]])
     pixels = cv2.warpAffine(pixels, matrix, (540, 520), flags=cv2.INTER_CUBIC, borderValue=(GLASS,) * 3)
@@ -41,7 +41,10 @@ def test_a_rescan_is_refused_and_marked(seed, lab, tmp_path, run):
     rows = [("stranger", "IPF", rescan(tmp_path / "again.czi", seed)), ("new1", "NSIP", lab.root / "new/new1.svs")]
     table = write_table(tmp_path / "cohort.csv", rows)
     status, text = run("evaluate", lab.model, table, "-o", tmp_path / "out")
-    assert (status, "Near copies" in text, "stranger" in text, "new1" in text) == (2, True, True, False), text
+    assert status == 2, text
+    assert "Near copies" in text, text
+    assert "stranger" in text, text
+    assert "new1" not in text, text
     cases = wsi_ipf.predict(lab.model, table, tmp_path / "predicted").cases
     assert dict(zip(cases["case"], cases["seen_in_training"], strict=True)) == {"stranger": "content", "new1": "no"}
 
@@ -72,7 +75,7 @@ def test_one_flipped_and_recompressed_patch_is_enough(mpp, tmp_path):
 
 
 def forget_fingerprints(store):
-    """As version 0.1 wrote its parts."""
+    """Rewrite a store's parts as version 0.1 wrote them."""
     for path in store.path.glob("parts/*/part.json"):
         records = json.loads(path.read_text())
         path.write_text(json.dumps({name: records[name] for name in records.keys() - {"fingerprints", "cuttings"}}))
@@ -94,8 +97,11 @@ def test_an_id_is_known_in_another_spelling(lab, tmp_path):
         table = write_table(tmp_path / f"{slide}.csv", [(case, "IPF", lab.root / f"new/{slide}.svs")])
         return wsi_ipf.tile(table, tmp_path / slide, size=32).store.view()
 
-    padded, plain = view("007", "new0").lineage, view("7", "new1").lineage
-    assert (padded.match(plain), plain.match(padded), view("70", "new2").lineage.match(plain)) == ("id", "id", None)
+    padded = view("007", "new0").lineage
+    plain = view("7", "new1").lineage
+    assert padded.match(plain) == "id"
+    assert plain.match(padded) == "id"
+    assert view("70", "new2").lineage.match(plain) is None
 
 
 def tiled(folder, name, rows, **options):
@@ -104,9 +110,9 @@ def tiled(folder, name, rows, **options):
 
 def flipped_patches(folder, case, view):
     """Table rows of the view's patches, without any record of where they came from."""
-    for number, patch in enumerate(view.patches()):
-        Image.fromarray(np.fliplr(patch)).save(folder / f"{case}-{number}.jpg", quality=80)
-        yield case, view.entries[0].label, f"{case}-{number}.jpg"
+    for index, patch in enumerate(view.patches()):
+        Image.fromarray(np.fliplr(patch)).save(folder / f"{case}-{index}.jpg", quality=80)
+        yield case, view.entries[0].label, f"{case}-{index}.jpg"
 
 
 def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
@@ -115,7 +121,10 @@ def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
     rows = [*flipped_patches(tmp_path, "stranger", seen), *flipped_patches(tmp_path, "innocent", new)]
     table = write_table(tmp_path / "cohort.csv", rows)
     status, text = run("evaluate", lab.model, table, "--patch-um", "492.8", "-o", tmp_path / "out")
-    assert (status, "Near copies" in text, "stranger" in text, "innocent" in text) == (2, True, True, False), text
+    assert status == 2, text
+    assert "Near copies" in text, text
+    assert "stranger" in text, text
+    assert "innocent" not in text, text
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from the pixels"])

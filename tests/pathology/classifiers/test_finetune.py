@@ -1,4 +1,4 @@
-"""train."""
+"""Training one model with `train`."""
 
 import pytest
 import torch
@@ -12,13 +12,14 @@ from wsi_ipf.workflow import training
 
 def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
     wsi_ipf.train(lab.root / "s-store", tmp_path / "unbroken", **TINY_SETTINGS)
-    step, taken = SupervisedTrainer.step, []
+    step = SupervisedTrainer.step
+    taken = []
 
-    def interrupted(fitter):
-        taken.append(fitter.steps_done)
+    def interrupted(trainer):
+        taken.append(trainer.steps_done)
         if len(taken) == 5:
             raise KeyboardInterrupt
-        return step(fitter)
+        return step(trainer)
 
     monkeypatch.setattr(SupervisedTrainer, "step", interrupted)
     with monkeypatch.context() as patched:
@@ -34,20 +35,14 @@ def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
 
 
 def test_a_finished_model_is_skipped_and_never_replaced(lab, tiny_config, run):
-    arguments = (
-        "train",
-        lab.root / "s-store",
-        "-o",
-        lab.model,
-        "--config",
-        tiny_config,
-        "--pretrain",
-        lab.root / "synthetic",
-    )
+    options = ("--config", tiny_config, "--pretrain", lab.root / "synthetic")
+    arguments = ("train", lab.root / "s-store", "-o", lab.model, *options)
     status, text = run(*arguments)
-    assert (status, "already finished" in text) == (0, True)
+    assert status == 0
+    assert "already finished" in text
     status, text = run(*arguments, "--seed", 1)
-    assert (status, "holds another model" in text) == (2, True)
+    assert status == 2
+    assert "holds another model" in text
 
 
 def test_divergence_stops_the_run(lab, tmp_path):

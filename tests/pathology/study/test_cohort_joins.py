@@ -17,12 +17,12 @@ SETTINGS = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 3
 LABELS = {f"p{n}": ("IPF", "NSIP")[n % 2] for n in range(10)}
 
 
-def joined(table, name="x", **options):
+def join_column(table, name="x", **options):
     rows = [CohortRow(table, case, label) for case, label in LABELS.items()]
     return join_covariates([name], [table], rows, Classes(positive="IPF", negative=("NSIP",)), **options)
 
 
-def values(path, name="x", /, **columns):
+def write_values(path, name="x", /, **columns):
     """Write a value for every case, and the other columns' cells for the first case alone."""
     rows = [(case, n % 3, *("" if n else cell for cell in columns.values())) for n, case in enumerate(LABELS)]
     return write_table(path, rows, ("case", name, *columns))
@@ -33,7 +33,7 @@ def test_many_cases_without_a_row_are_refused(tmp_path):
     with pytest.raises(
         wsi_ipf.InputError, match=r"no row for 3 of 10 cases \(p0, p1, p2\), and its ids such as 'lung-0'"
     ):
-        joined(write_table(tmp_path / "t.csv", rows, ("case", "x")))
+        join_column(write_table(tmp_path / "t.csv", rows, ("case", "x")))
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,14 @@ def test_many_cases_without_a_row_are_refused(tmp_path):
 )
 def test_a_column_that_these_cases_shaped_is_refused(tmp_path, columns, cause):
     with pytest.raises(wsi_ipf.LeakError, match=cause):
-        joined(values(tmp_path / "t.csv", "probability", **columns), "probability")
+        join_column(write_values(tmp_path / "t.csv", "probability", **columns), "probability")
 
 
 def test_a_shared_id_can_be_waived_and_the_clinics_own_columns_need_no_waiver(tmp_path):
-    assert joined(values(tmp_path / "t.csv", seen_in_training="id"), different_patients=True).covariates
-    assert not joined(values(tmp_path / "t.csv", "age", seen_in_training="content", path="a.svs"), "age").caveats
+    assert join_column(write_values(tmp_path / "t.csv", seen_in_training="id"), different_patients=True).covariates
+    assert not join_column(
+        write_values(tmp_path / "t.csv", "age", seen_in_training="content", path="a.svs"), "age"
+    ).caveats
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_a_shared_id_can_be_waived_and_the_clinics_own_columns_need_no_waiver(tm
     ],
 )
 def test_a_scans_caveats_come_with_its_values(tmp_path, name, flag, said):
-    (caveat,) = joined(values(tmp_path / "t.csv", name, **{flag: "yes"}), name).caveats
+    (caveat,) = join_column(write_values(tmp_path / "t.csv", name, **{flag: "yes"}), name).caveats
     assert caveat.text_with_ids == f"The covariate {name} {said}: 1 case (p0)."
 
 
@@ -103,13 +105,13 @@ def test_the_tables_name_them_too_and_the_model_does_not(study):
         assert "(p" not in (out / "model" / name).read_text().replace("(p =", "").replace("(prefers", "")
 
 
-def test_a_columns_marks_reach_the_results_and_the_model(study):
+def test_a_columns_caveat_keys_reach_the_results_and_the_model(study):
     assert "phantom" in study.results.caveat_keys
     assert "phantom" in json.loads((study.results.path / "model/manifest.json").read_text())["settings"]["marks"]
 
 
-def test_marks_are_found_beside_a_table_of_results(study):
-    assert set(joined(study.results.path / "cases.csv", "patches").caveat_keys) == set(study.results.caveat_keys)
+def test_caveat_keys_are_found_beside_a_table_of_results(study):
+    assert set(join_column(study.results.path / "cases.csv", "patches").caveat_keys) == set(study.results.caveat_keys)
 
 
 def test_evaluate_refuses_a_covariate_that_its_cases_shaped(study, tmp_path):
@@ -136,9 +138,8 @@ def test_labels_whose_ids_fail_to_meet_are_refused_and_a_subset_is_not(study, tm
     rows = [(case if n < 6 else f"lung-{n}", label) for n, (case, label) in enumerate(LABELS.items())]
     with pytest.raises(wsi_ipf.InputError, match=r"lists 4 cases \(lung-6, .*correct its ids"):
         StoredCohort.open(study.store, write_table(tmp_path / "labels.csv", rows, ("case", "label")))
-    assert (
-        len(StoredCohort.open(study.store, write_table(tmp_path / "l.csv", rows[:4], ("case", "label"))).entries) == 4
-    )
+    subset = write_table(tmp_path / "l.csv", rows[:4], ("case", "label"))
+    assert len(StoredCohort.open(study.store, subset).entries) == 4
 
 
 def labels_in(store):
@@ -149,7 +150,8 @@ def test_a_second_question_follows_a_corrected_label_and_id(tmp_path):
     table = write_patch_cohort(tmp_path, 6, 1)
     wsi_ipf.tile_study(table, tmp_path / "first", **SETTINGS)
     rows = [list(row.values()) for row in read_rows(table)]
-    rows[0][1], rows[5][0] = "NSIP", "p3"
+    rows[0][1] = "NSIP"
+    rows[5][0] = "p3"
     write_table(table, rows)
     second = wsi_ipf.tile_study(tmp_path / "first", tmp_path / "second", **SETTINGS).store
     assert sorted((entry.case, entry.label) for entry in second.entries) == sorted(tuple(row[:2]) for row in rows)
@@ -161,7 +163,8 @@ def test_a_second_question_follows_a_corrected_label_and_id(tmp_path):
 
 
 def test_labels_from_another_table_are_not_undone_by_the_cohort_table(tmp_path):
-    table, reviewed = write_patch_cohort(tmp_path, 10, 1), LABELS | {"p0": "NSIP"}
+    table = write_patch_cohort(tmp_path, 10, 1)
+    reviewed = LABELS | {"p0": "NSIP"}
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
     labels = write_table(tmp_path / "labels.csv", reviewed.items(), ("case", "label"))
     second = wsi_ipf.tile_study(store, tmp_path / "second", labels=labels, **SETTINGS).store.path
@@ -186,13 +189,14 @@ def test_a_store_that_does_not_say_where_its_labels_came_from_follows_no_table(t
 
 def test_a_score_that_was_pasted_under_another_name_is_refused(tmp_path):
     with pytest.raises(wsi_ipf.LeakError):
-        joined(values(tmp_path / "t.csv", "ai_score", seen_in_training="content", path="a.svs"), "ai_score")
+        join_column(write_values(tmp_path / "t.csv", "ai_score", seen_in_training="content", path="a.svs"), "ai_score")
 
 
-def test_caveats_and_marks_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
+def test_caveats_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
     rows = [("n0", 1, "yes", "Drawn slides"), ("n1", 2, "no", "Drawn slides")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))
-    model, new = study.results.path / "model", write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
+    model = study.results.path / "model"
+    new = write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
     evaluated = wsi_ipf.evaluate(model, new, tmp_path / "evaluated", covariates_from=scans)
     assert "drawn" in evaluated.caveat_keys
     assert "lung mask is in doubt: 1 case (n0)" in " ".join(evaluated.metrics["warnings"])

@@ -45,14 +45,16 @@ def final_models(results):
 def test_a_model_pretrained_on_a_failed_set_is_not_shipped(arms, shipped, said, labs, small_audit_encoder, tmp_path):
     results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=True)
     assert list(results.metrics["audit"]) == ["1", "2", "all-cases"]
-    assert (results.metrics["primary"]["arm"], results.metrics["model"]["arm"]) == ("gan", shipped)
+    assert results.metrics["primary"]["arm"] == "gan"
+    assert results.metrics["model"]["arm"] == shipped
     (original,) = tmp_path.glob(f"work/all-cases/test_resnet-{shipped}-{'?' * 12}/model.safetensors")
     assert (tmp_path / "model/model.safetensors").read_bytes() == original.read_bytes()
     assert not any("gan" in name for name in final_models(results))
     top = (tmp_path / "report.html").read_text().partition("<h2")[0]
     assert f"The final model is “{shipped}”" in top
     card = (tmp_path / "model/model_card.html").read_text()
-    assert (said in card, "The main model" in card) == (True, False), card
+    assert said in card, card
+    assert "The main model" not in card, card
     assert not wsi_ipf.plan_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, arms=arms, audit=True).tasks
     assert wsi_ipf.status(tmp_path).finished
     assert wsi_ipf.verdict_of(next(tmp_path.glob("work/all-cases/synthetic-*"))).failed
@@ -86,7 +88,8 @@ def test_a_received_set_of_the_cohorts_own_patients_is_refused_before_training(l
     table = write_table(labs / "theirs/renamed.csv", rows)
     options = "--synthetic", labs / "received", "--config", tiny_config, "--folds", 2, "--different-patients"
     status, printed = run("study", table, "-o", tmp_path, *options)
-    assert (status, "would leak" in printed) == (2, True), printed
+    assert status == 2, printed
+    assert "would leak" in printed, printed
     assert not list(tmp_path.glob("work/*/*"))
 
 
@@ -99,7 +102,8 @@ def test_a_failed_verdict_follows_the_set_into_train_and_study(labs, small_audit
     assert "Pretrained on a failed set" in (tmp_path / "model/model_card.html").read_text()
     wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path / "out", **BRIEF, synthetic=received)
     metrics = json.loads((tmp_path / "out/metrics.json").read_text())
-    assert (metrics["model"]["arm"], "failed the audit" in metrics["finding"][1]) == ("real", True)
+    assert metrics["model"]["arm"] == "real"
+    assert "failed the audit" in metrics["finding"][1]
 
 
 @pytest.mark.parametrize(

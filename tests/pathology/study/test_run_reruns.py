@@ -86,8 +86,9 @@ def test_the_plan_says_why_work_is_redone(study):
     assert pending(study, seed=1)["fold-1/synthetic"] == ["seed changed from 0 to 1"]
     assert not any(pending(study, arms=["count"]).values())  # new work needs no excuse
     write_small_slide(study.root / "s1.svs", seed=5)
-    wsi_ipf.plan_study(study.table, study.out, reporter=(said := Listener()), **SETTINGS)
-    assert "must run again: the store's patches, cases or labels changed" in said.text, said.text
+    listener = Listener()
+    wsi_ipf.plan_study(study.table, study.out, reporter=listener, **SETTINGS)
+    assert "must run again: the store's patches, cases or labels changed" in listener.text, listener.text
 
 
 def test_earlier_results_are_kept_and_the_report_counts_the_looks(study):
@@ -103,10 +104,12 @@ def test_earlier_results_are_kept_and_the_report_counts_the_looks(study):
 
 
 def test_a_dry_run_with_other_tiling_leaves_the_study_as_it_was(study):
-    before, pixels = digests(study.out), wsi_ipf.Store.open(study.out / "store").view().load()
+    before = digests(study.out)
+    pixels = wsi_ipf.Store.open(study.out / "store").view().load()
     assert len(wsi_ipf.plan_study(study.table, study.out, **OTHER_TILING).tasks) > 10
     np.testing.assert_array_equal(wsi_ipf.Store.open(study.out / "store").view().load(), pixels)
-    assert (digests(study.out), pending(study)) == (before, {})
+    assert digests(study.out) == before
+    assert pending(study) == {}
 
 
 def test_tiling_alone_leaves_no_report_of_other_patches_in_place(study):
@@ -164,10 +167,14 @@ def test_a_damaged_original_never_replaces_a_sound_model(study):
 @pytest.mark.parametrize("content", ['{"wsi_ipf_format": 1, "ki', "[]", None])
 def test_a_damaged_manifest_is_named_and_only_its_task_is_redone(study, content):
     (manifest,) = study.out.glob("work/fold-2/synthetic-*/manifest.json")
-    manifest.unlink() if content is None else manifest.write_text(content)
-    ahead = wsi_ipf.plan_study(study.table, study.out, reporter=(said := Listener()), **SETTINGS)
-    assert [task.name for task in ahead.tasks] == ["fold-2/synthetic"]
-    assert str(manifest) in said.text, said.text
+    if content is None:
+        manifest.unlink()
+    else:
+        manifest.write_text(content)
+    listener = Listener()
+    forecast = wsi_ipf.plan_study(study.table, study.out, reporter=listener, **SETTINGS)
+    assert [task.name for task in forecast.tasks] == ["fold-2/synthetic"]
+    assert str(manifest) in listener.text, listener.text
 
 
 @pytest.mark.parametrize(
@@ -189,15 +196,18 @@ def test_a_study_outlives_its_own_manifests(study, name):
     before = digests(study.out)
     (study.out / name).write_text("\0" * 100)
     (study.out / name).with_name(".lock").unlink(missing_ok=True)  # as after a copy that skips hidden files
-    wsi_ipf.run_study(study.table, study.out, reporter=(said := Listener()), **SETTINGS)
-    assert str(study.out / name) in said.text, said.text
-    assert "Estimated time" not in said.text, said.text  # nothing was left to do
+    listener = Listener()
+    wsi_ipf.run_study(study.table, study.out, reporter=listener, **SETTINGS)
+    assert str(study.out / name) in listener.text, listener.text
+    assert "Estimated time" not in listener.text, listener.text  # nothing was left to do
     assert digests(study.out) == before
 
 
 def test_work_may_lie_on_another_disk(study):
-    (scratch := study.root / "scratch/lost+found").mkdir(parents=True)
-    (out := study.root / "linked").mkdir()
+    scratch = study.root / "scratch/lost+found"
+    scratch.mkdir(parents=True)
+    out = study.root / "linked"
+    out.mkdir()
     (out / "work").symlink_to(scratch.parent)
     wsi_ipf.run_study(study.table, out, **SETTINGS, arms=["count"])
     assert (out / "work").is_symlink()
@@ -208,7 +218,8 @@ def test_work_may_lie_on_another_disk(study):
 
 
 def test_a_study_keeps_the_generator_recipe_of_its_release(tmp_path):
-    table, out = write_patch_cohort(tmp_path / "patches", 4, 2), tmp_path / "out"
+    table = write_patch_cohort(tmp_path / "patches", 4, 2)
+    out = tmp_path / "out"
     brief = {"max_channels": 4, "critic_channels": 8, "images": 2, "batch": 4}
     settings = TINY_SETTINGS | {"arms": ["gan"], "folds": 2, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
     wsi_ipf.run_study(table, out, **settings | {"generator": brief | ZERO_PADDED_PRESET})

@@ -14,7 +14,7 @@ from wsi_ipf.pathology.cohort.covariates import Covariate
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.study.covariates import baseline_table, covariate_warnings, join_covariates
 
-LABELS = {f"p{number}": ("IPF", "NSIP", "IPF", "COP")[number % 4] for number in range(16)}
+LABELS = {f"p{index}": ("IPF", "NSIP", "IPF", "COP")[index % 4] for index in range(16)}
 
 
 @pytest.mark.parametrize(
@@ -58,25 +58,28 @@ def wide_lab_net(**arguments):
 
 def test_random_labels_stay_at_chance_with_covariates_a_store_and_an_own_network(tmp_path):
     """Both the patches and the covariates are rich enough to learn every training case by heart."""
-    random, cases, names = np.random.default_rng(0), [f"p{n}" for n in range(90)], [f"x{n}" for n in range(40)]
-    for number, case in enumerate(cases):
-        Image.fromarray(stain_texture(32, 32, number, grain=4)).save(tmp_path / f"{case}.png")
+    rng = np.random.default_rng(0)
+    cases = [f"p{n}" for n in range(90)]
+    names = [f"x{n}" for n in range(40)]
+    for index, case in enumerate(cases):
+        Image.fromarray(stain_texture(32, 32, index, grain=4)).save(tmp_path / f"{case}.png")
     table = write_table(tmp_path / "c.csv", [(case, f"{case}.png") for case in cases], ("case", "path"))
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store
-    values = np.where(random.random((90, 40)) < 0.1, np.nan, random.normal(size=(90, 40))).round(4)
-    groups, areas = random.choice(list("abcdefgh"), 90), []
+    values = np.where(rng.random((90, 40)) < 0.1, np.nan, rng.normal(size=(90, 40))).round(4)
+    groups = rng.choice(list("abcdefgh"), 90)
+    aucs = []
     settings = TINY_SETTINGS | {
         "arms": ["frozen"],
         "backbones": ["wide_lab_net"],
         "folds": 2,
         "covariates": ["group", *names],
     }
-    for labels in random.permuted([["IPF", "NSIP"] * 45] * 3, axis=1):
+    for labels in rng.permuted([["IPF", "NSIP"] * 45] * 3, axis=1):
         rows = zip(cases, labels, groups, *values.T, strict=True)
         sheet = write_table(tmp_path / "labels.csv", rows, ("case", "label", "group", *names))
         results = wsi_ipf.run_study(store.path, tmp_path / "out", labels=sheet, **settings)
-        areas.append([run["case"]["auc"] for run in results.metrics["results"]])
-    # One cross-validated AUC of 90 cases deviates by about 0.08, so this is three deviations of the mean.
-    assert np.mean(areas, 0) == pytest.approx([0.5] * 3, abs=0.14), areas
+        aucs.append([run["case"]["auc"] for run in results.metrics["results"]])
+    # One cross-validated AUC of 90 cases has a std of about 0.08, so this is three standard errors of the mean.
+    assert np.mean(aucs, 0) == pytest.approx([0.5] * 3, abs=0.14), aucs
     seen = wsi_ipf.predict(tmp_path / "out/model", store.path, tmp_path / "seen").cases.set_index("case")
     assert roc_auc(labels == "IPF", seen["probability"][cases].to_numpy(), np.zeros(90)) > 0.9

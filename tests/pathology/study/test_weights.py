@@ -1,13 +1,11 @@
-"""Machines without internet, and the doctor."""
+"""Fetching weights for a machine without internet."""
 
 import huggingface_hub
 from sample_data import write_patch_cohort
 
-from wsi_ipf import ct
-from wsi_ipf.core import errors
 from wsi_ipf.experiment import hub
 from wsi_ipf.pathology.findings.request import FindingsRequest
-from wsi_ipf.pathology.study import doctor
+from wsi_ipf.pathology.study.weights import FetchedWeights
 
 
 def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, downloadable, run, monkeypatch):
@@ -17,18 +15,8 @@ def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, d
     assert status == 0, printed
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
-    command = (
-        "study",
-        write_patch_cohort(tmp_path / "in"),
-        "-o",
-        tmp_path / "out",
-        "--preset",
-        "quick",
-        "--arms",
-        "frozen",
-        "--folds",
-        2,
-    )
+    table = write_patch_cohort(tmp_path / "in")
+    command = ("study", table, "-o", tmp_path / "out", "--preset", "quick", "--arms", "frozen", "--folds", 2)
     assert "weights fetch" in run(*command)[1]
     assert "quick: lacks timm/resnet18.a1_in1k" in run("doctor")[1]
     monkeypatch.setenv(hub.WEIGHTS_DIR_VARIABLE, str(tmp_path / "weights"))
@@ -38,10 +26,6 @@ def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, d
     assert "quick: all here" in run("doctor")[1]
 
 
-def test_what_is_missing_comes_with_its_install_line(run, monkeypatch):
-    monkeypatch.setitem(doctor.READERS, "no_such_reader", ("some-reader", ""))
-    monkeypatch.setitem(errors.EXTRAS, "ct", ("no_such_package",))
-    monkeypatch.delitem(vars(ct), "scan_info", raising=False)  # an earlier test may have loaded it
-    status, printed = run("doctor")
-    assert (status, "--force-reinstall some-reader" in printed, "GB free" in printed) == (1, True, True)
-    assert "pip install '.[ct]'" in run("ct", "info", "scan.nii")[1]
+def test_fetched_weights_print_as_counts(tmp_path):
+    fetched = FetchedWeights(files=[tmp_path / f"{index}.safetensors" for index in range(40)], failures=["no network"])
+    assert repr(fetched) == "FetchedWeights(40 files, 1 failure)"

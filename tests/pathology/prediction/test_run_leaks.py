@@ -16,24 +16,29 @@ def test_evaluate_refuses_what_shaped_the_model(seen, disguise, lab, tmp_path, r
     if disguise == "renamed copy":
         rows = [("stranger", "IPF", shutil.copy(rows[0][2], tmp_path / "other.svs"))]
     elif disguise != "none":
-        patch = (
-            tmp_path / "export" / read_rows(wsi_ipf.export(lab.root / f"{seen}-store", tmp_path / "export"))[0]["path"]
-        )
+        exported = wsi_ipf.export(lab.root / f"{seen}-store", tmp_path / "export")
+        patch = tmp_path / "export" / read_rows(exported)[0]["path"]
         if disguise == "without sidecar":
             patch = shutil.copy(patch, tmp_path / "loose.png")
         elif disguise == "exported and re-encoded":
-            Image.open(patch).save(patch := patch.with_suffix(".jpg"))
+            image = Image.open(patch)
+            patch = patch.with_suffix(".jpg")
+            image.save(patch)
         rows = [("stranger", "IPF", patch)]
     table = write_table(tmp_path / "cohort.csv", [*rows, ("new1", "NSIP", lab.root / "new/new1.svs")])
     status, text = run("evaluate", lab.model, table, "-o", tmp_path / "out", "--different-patients")
-    assert (status, "leak" in text, rows[0][0] in text, "new1" in text) == (2, True, True, False)
+    assert status == 2
+    assert "leak" in text
+    assert rows[0][0] in text
+    assert "new1" not in text
     assert not (tmp_path / "out/cases.csv").exists()
 
 
 def test_a_match_on_id_alone_can_be_waived(lab, tmp_path, run):
     table = write_table(tmp_path / "cohort.csv", [("G0", "IPF", lab.root / "new/new0.svs")])
     status, text = run("evaluate", lab.model, table, "-o", tmp_path / "out")
-    assert (status, "--different-patients" in text) == (2, True)
+    assert status == 2
+    assert "--different-patients" in text
     status, printed = run("evaluate", lab.model, table, "-o", tmp_path / "out", "--different-patients")
     assert status == 0, printed
 

@@ -24,8 +24,11 @@ from wsi_ipf.workflow.artifacts import Artifact
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     """A finished study of ten slides, with the digest of every patch that each task read from disk."""
-    root, read, current = tmp_path_factory.mktemp("study"), {}, []
-    execute, read_patch = runner.execute_task, views.read_patch
+    root = tmp_path_factory.mktemp("study")
+    read = {}
+    current = []
+    execute = runner.execute_task
+    read_patch = views.read_patch
 
     def watched_task(task, *arguments):
         current.append(read.setdefault(task.name, set()))
@@ -47,7 +50,8 @@ def study(tmp_path_factory):
 
 
 def test_no_generator_or_classifier_saw_its_folds_test_cases(study):
-    store, cases = wsi_ipf.Store.open(study.out / "store"), study.results.cases
+    store = wsi_ipf.Store.open(study.out / "store")
+    cases = study.results.cases
     patches = {case: set(map(pixel_digest, view.patches())) for case, view in store.view().by_case().items()}
     assert cases.groupby(["fold", "arm"])["label"].agg(sorted).tolist() == [["IPF", "NSIP"]] * 10
     for fold, held_out in cases.groupby("fold")["case"].agg(set).items():
@@ -57,7 +61,8 @@ def test_no_generator_or_classifier_saw_its_folds_test_cases(study):
             return {case for case in patches if patches[case] & study.read[f"fold-{fold}/{task}"]}
 
         positives = training & set(cases["case"][cases["label"] == "IPF"])
-        assert (seen_by("generator-positive"), seen_by("generator-negative")) == (positives, training - positives)
+        assert seen_by("generator-positive") == positives
+        assert seen_by("generator-negative") == training - positives
         assert seen_by("test_resnet-real") == seen_by("test_resnet-gan") == training
         assert seen_by("test_resnet-real-scores") == seen_by("test_resnet-gan-scores") == held_out
         synthetic = wsi_ipf.Store.open(next(study.out.glob(f"work/fold-{fold}/synthetic-*"))).view()
@@ -79,7 +84,8 @@ def test_a_study_writes_the_documented_files(study):
     cases, patches = (pd.read_csv(study.out / name) for name in ("cases.csv", "patches.csv"))
     assert list(cases)[:7] == ["case", "label", "probability", "fold", "backbone", "arm", "repeat"]
     assert list(patches) == [*list(cases)[:7], "slide", "x", "y", "size"]
-    assert (len(cases), len(patches)) == (20, 240)
+    assert len(cases) == 20
+    assert len(patches) == 240
     for run in json.loads((study.out / "metrics.json").read_text())["results"]:
         rows = patches[patches["arm"] == run["arm"]]
         assert run["patch"]["auc_pooled"] == pytest.approx(roc_auc_score(rows["label"] == "IPF", rows["probability"]))
@@ -88,7 +94,8 @@ def test_a_study_writes_the_documented_files(study):
     assert len(Artifact.open(study.out / "model", "model").lineage.cases) == 10
     report = (study.out / "report.html").read_text()
     assert "Trial run" in report
-    assert ("for 1 epoch" in report, "1 epochs" in report) == (True, False)
+    assert "for 1 epoch" in report
+    assert "1 epochs" not in report
     assert not re.search(r'src="(?!data:|#)', report)
     assert not re.search(r'href="(?!data:|#|\./["#]|store/quality\.html")', report)
 
@@ -101,14 +108,18 @@ def test_a_rerun_of_a_moved_study_trains_nothing(study, tmp_path, tiny_config, r
 
     before = stamps()
     status, text = run("study", tmp_path / "slides/cohort.csv", "-o", tmp_path / "out", "--config", tiny_config)
-    assert (status, "47 of 47 tasks are already finished" in text, stamps()) == (0, True, before)
+    assert status == 0
+    assert "47 of 47 tasks are already finished" in text
+    assert stamps() == before
 
 
 def test_a_changed_setting_redoes_only_what_it_touches(study, tmp_path, tiny_config, run):
     shutil.copytree(study.out, tmp_path / "out")
     (tmp_path / "c.toml").write_text(tiny_config.read_text().replace("pretrain.epochs = 1", "pretrain.epochs = 2"))
     status, text = run("study", study.table, "-o", tmp_path / "out", "--config", tmp_path / "c.toml")
-    assert (status, "30 of 47 tasks are already finished" in text, "Estimated time" in text) == (0, True, True)
+    assert status == 0
+    assert "30 of 47 tasks are already finished" in text
+    assert "Estimated time" in text
     assert Artifact.open(tmp_path / "out/model").key != Artifact.open(study.out / "model").key
     assert len(list(tmp_path.glob("out/work/all-cases/test_resnet-gan-pretrain-*"))) == 2
 
@@ -125,7 +136,9 @@ def test_a_study_never_runs_on_fewer_slides_unless_told(study, tmp_path, tiny_co
     table = write_table(tmp_path / "cohort.csv", [*rows, ("e", "IPF", "glass.svs")])
     arguments = ("study", table, "-o", tmp_path / "out", "--config", tiny_config, "--arms", "real", "--folds", 2)
     status, text = run(*arguments)
-    assert (status, "glass.svs" in text, "--skip-failed" in text) == (2, True, True)
+    assert status == 2
+    assert "glass.svs" in text
+    assert "--skip-failed" in text
     status, printed = run(*arguments, "--skip-failed", "--until", "tile")
     assert status == 1, printed
     assert not (tmp_path / "out/work").exists()
@@ -144,10 +157,8 @@ def test_several_negative_labels_make_one_class_and_keep_their_text(tmp_path):
         write_table(tmp_path / "cohort.csv", rows), tmp_path / "out", **TINY_SETTINGS, **options
     )
     assert set(results.cases["label"]) == {"IPF", "$CO_P^$", "<NSIP>"}
-    assert {row["label"] for row in read_rows(next(tmp_path.glob("out/work/fold-1/synthetic-*/patches.csv")))} == {
-        "IPF",
-        "non-IPF",
-    }
+    synthetic_table = next(tmp_path.glob("out/work/fold-1/synthetic-*/patches.csv"))
+    assert {row["label"] for row in read_rows(synthetic_table)} == {"IPF", "non-IPF"}
     assert "<NSIP>" not in (tmp_path / "out/report.html").read_text()
 
 
@@ -166,27 +177,30 @@ def test_tell_tale_cases_with_random_labels_score_at_chance(tmp_path):
         "tiling": {"size": 16},
         "finetune": {"min_steps": 120, "epochs": 1, "learning_rate": 5e-3},
     }
-    areas = []
+    aucs = []
     for seed in range(3):
-        random, folder, rows = np.random.default_rng(seed), tmp_path / str(seed), []
+        rng = np.random.default_rng(seed)
+        folder = tmp_path / str(seed)
+        rows = []
         folder.mkdir()
-        for case, label in enumerate(random.permutation(["IPF", "NSIP"] * 20)):
-            tint = random.uniform(40, 215, 3)
-            for number in range(8):
-                Image.fromarray(stain_texture(16, 16, [seed, case, number], tint, grain=1)).save(
-                    folder / f"{case}_{number}.png"
-                )
-                rows.append((case, label, f"{case}_{number}.png"))
+        for case, label in enumerate(rng.permutation(["IPF", "NSIP"] * 20)):
+            tint = rng.uniform(40, 215, 3)
+            for index in range(8):
+                pixels = stain_texture(16, 16, [seed, case, index], tint, grain=1)
+                Image.fromarray(pixels).save(folder / f"{case}_{index}.png")
+                rows.append((case, label, f"{case}_{index}.png"))
         for split, listed in (("case", rows), ("patch", [(name, label, name) for _, label, name in rows])):
             patches = wsi_ipf.run_study(write_table(folder / f"{split}.csv", listed), folder / split, **recipe).patches
             patients = patches.groupby(["arm", patches["slide"].str.partition("_")[0], "label"])["probability"].mean()
             for arm, scores in patients.reset_index().groupby("arm"):
-                areas.append((split, arm, roc_auc_score(scores["label"] == "IPF", scores["probability"])))
-    means = pd.DataFrame(areas).groupby([0, 1])[2].mean()
+                aucs.append((split, arm, roc_auc_score(scores["label"] == "IPF", scores["probability"])))
+    means = pd.DataFrame(aucs).groupby([0, 1])[2].mean()
     assert means["case"].max() <= 0.70
     assert means["patch"].min() >= 0.85
 
 
 def test_missing_weights_stop_a_study_before_any_work(study, offline, tmp_path, run):
     status, text = run("study", study.table, "-o", tmp_path / "out", "--preset", "quick")
-    assert (status, "resnet18.a1_in1k" in text, (tmp_path / "out").exists()) == (2, True, False)
+    assert status == 2
+    assert "resnet18.a1_in1k" in text
+    assert not (tmp_path / "out").exists()

@@ -1,22 +1,25 @@
+"""The wording of a study's warnings."""
+
 import pytest
 
 from wsi_ipf.pathology.study.conclusions import study_conclusions
 
 
-def run(arm, auc):
+def run_result(arm, auc):
     case = {"auc": auc, "accuracy": 0.75, "count": 12, "cases_in_auc": 12, "intervals": {"auc": [0.2, 1.0]}}
     return {"name": arm, "arm": arm, "backbone": "none", "case": case}
 
 
 @pytest.mark.parametrize(
-    ("of_colour", "said"),
+    ("colour_auc", "expected"),
     [
         (0.9, "Colour alone does as well as the main model (case AUC 0.90 against 0.80)"),
         (0.3, "whether the main model beats colour alone (case AUC 0.80 against 0.30)"),
     ],
 )
-def test_a_warning_about_a_control_gives_the_figures_in_the_order_of_their_names(of_colour, said):
-    frozen, colour = run("frozen", 0.8), run("colour", of_colour)
+def test_a_warning_about_a_control_gives_the_figures_in_the_order_of_their_names(colour_auc, expected):
+    frozen = run_result("frozen", 0.8)
+    colour = run_result("colour", colour_auc)
     metrics = {
         "results": [frozen, colour],
         "primary": {"arm": "frozen"},
@@ -25,4 +28,4 @@ def test_a_warning_about_a_control_gives_the_figures_in_the_order_of_their_names
         **dict.fromkeys(("permutation_test", "site")),
     }
     (warning,) = study_conclusions(metrics)["warnings"]
-    assert said in warning
+    assert expected in warning

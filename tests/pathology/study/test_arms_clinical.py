@@ -1,4 +1,4 @@
-"""--covariates, from the table to a prediction."""
+"""The arms that use covariates, from the table to a prediction."""
 
 import json
 from types import SimpleNamespace
@@ -27,7 +27,10 @@ FVC = [60.5, 80, 71, 77, 55, 90, 82, None, 64, 70, 59, 85]
 
 
 def with_columns(table, ages=AGES):
-    rows = [(*row.values(), ages[n := int(row["case"][1:])] or "NA", "x", SEXES[n]) for row in read_rows(table)]
+    rows = []
+    for row in read_rows(table):
+        index = int(row["case"][1:])
+        rows.append((*row.values(), ages[index] or "NA", "x", SEXES[index]))
     return write_table(table, rows, HEADER)
 
 
@@ -49,26 +52,30 @@ def test_the_clinical_arm_is_a_regression_that_knows_its_training_cases_alone(st
         training = table[table["fold"] != fold]
         scale = StandardScaler().fit(training[["age", "fvc"]])
 
-        def coded(rows, scale=scale):
-            return rows.assign(
-                **dict(zip(("age", "fvc"), np.nan_to_num(scale.transform(rows[["age", "fvc"]])).T, strict=True))
-            )
+        def standardise(rows, scale=scale):
+            age, fvc = np.nan_to_num(scale.transform(rows[["age", "fvc"]])).T
+            return rows.assign(age=age, fvc=fvc)
 
         columns = make_column_transformer(("passthrough", ["age", "fvc"]), (OneHotEncoder(), ["sex"]))
         expected = make_pipeline(columns, LogisticRegression(class_weight="balanced", tol=1e-8))
-        expected.fit(coded(training), training["label"] == "IPF")
-        assert list(held_out["probability"]) == pytest.approx(expected.predict_proba(coded(held_out))[:, 1], abs=1e-4)
+        expected.fit(standardise(training), training["label"] == "IPF")
+        assert list(held_out["probability"]) == pytest.approx(
+            expected.predict_proba(standardise(held_out))[:, 1], abs=1e-4
+        )
 
 
 def test_the_report_describes_the_cohort_and_compares_the_arms(study):
-    metrics, report = study.results.metrics, (study.root / "out/report.html").read_text()
+    metrics = study.results.metrics
+    report = (study.root / "out/report.html").read_text()
     age, sex, fvc = metrics["covariates"]["columns"]
-    assert (age["unit"], fvc["unit"]) == ("years", "%")
+    assert age["unit"] == "years"
+    assert fvc["unit"] == "%"
     assert [age["by_class"]["IPF"][key] for key in ("missing", "least", "median", "most")] == [1, 58, 69, 74]
     assert sex["by_class"]["NSIP"]["counts"] == {"female": 4, "male": 2}
     assert "69 (66 to 71)" in report
     (primary,) = (row for row in metrics["comparisons"] if row["primary"])
-    assert (primary["first"]["arm"], primary["second"]["arm"]) == ("clinical+slide", "clinical")
+    assert primary["first"]["arm"] == "clinical+slide"
+    assert primary["second"]["arm"] == "clinical"
     assert {run["arm"]: run["case"]["auc"] for run in metrics["results"]}["clinical+slide"] == 1
 
 
@@ -77,7 +84,8 @@ def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_
     wsi_ipf.export(study.model, tmp_path / "sent")
     new = write_patch_cohort(tmp_path, 2, 1, "n", seed=1)
     status, output = run("predict", tmp_path / "sent", tmp_path / "n0-0.png", "-o", tmp_path / "scored")
-    assert (status, "age, sex, fvc" in output) == (2, True), output
+    assert status == 2, output
+    assert "age, sex, fvc" in output, output
 
     def predicted(model, *values):
         table = write_table(
@@ -85,7 +93,8 @@ def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_
         )
         return wsi_ipf.predict(model, new, tmp_path / "scored", covariates_from=table).cases
 
-    old, young = predicted(study.model, "75", "m", "55"), predicted(tmp_path / "sent", "45", "F", "0,9")
+    old = predicted(study.model, "75", "m", "55")
+    young = predicted(tmp_path / "sent", "45", "F", "0,9")
     assert old["probability"][1] == pytest.approx(young["probability"][1])
     assert old["probability"][0] > predicted(study.model, "45", "F", "90")["probability"][0]
     assert list(young["covariates_missing"]) == ["", "age, sex, fvc"]
@@ -105,10 +114,8 @@ def test_a_store_finds_its_tables_columns_and_a_changed_value_is_noticed(tmp_pat
     first = wsi_ipf.run_study(store, tmp_path / "out", **settings)
     with_columns(write_patch_cohort(tmp_path, 8, 1), [30, *AGES[1:]])
     second = wsi_ipf.run_study(store, tmp_path / "out", **settings)
-    assert (
-        json.loads((tmp_path / "out/metrics.json").read_text())["covariates"]["columns"][0]["by_class"]["IPF"]["least"]
-        == 30
-    )
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert metrics["covariates"]["columns"][0]["by_class"]["IPF"]["least"] == 30
     assert list(first.cases["probability"]) != list(second.cases["probability"])
 
 
@@ -136,8 +143,9 @@ def test_slides_and_a_covariate_together_tell_four_diagnoses_apart(tmp_path):
     labels = write_table(tmp_path / "labels.csv", rows, ("case", "label", "age"))
     settings = SETTINGS | {"covariates": ["age"], "classes": names}
     results = wsi_ipf.run_study(store, tmp_path / "out", labels=labels, **settings)
-    right = (results.cases["call"] == results.cases["label"]).groupby(results.cases["arm"]).mean()
-    assert (right["clinical+slide"], right["clinical"] < 0.8) == (1, True), right
+    accuracy = (results.cases["call"] == results.cases["label"]).groupby(results.cases["arm"]).mean()
+    assert accuracy["clinical+slide"] == 1, accuracy
+    assert accuracy["clinical"] < 0.8, accuracy
     assert results.metrics["covariates"]["cases"] == dict.fromkeys(names, 6)
 
     predicted = wsi_ipf.predict(tmp_path / "out/model", store, tmp_path / "scored", covariates_from=labels).cases
