@@ -1,8 +1,9 @@
+"""When two spellings are the same name."""
+
 import random
 
 import pytest
 
-from wsi_ipf.core.digests import case_digest, case_digest_variants
 from wsi_ipf.core.names import canonical_name, preferred_spellings, spelling_variants
 
 SAME = [
@@ -39,11 +40,12 @@ def test_different_names_stay_apart(names):
 
 
 def test_numbered_ids_are_the_same_exactly_when_their_numbers_are():
-    draw, numbers_of = random.Random(0), {}
+    rng = random.Random(0)
+    numbers_of = {}
     for _ in range(3000):
-        numbers = tuple(draw.randrange(25) for _ in range(draw.randint(1, 3)))
-        digits = draw.choice("-_/ ").join(str(number).zfill(draw.randint(1, 4)) for number in numbers)
-        numbers_of[draw.choice(["P", "p-", "P "]) + digits] = numbers
+        numbers = tuple(rng.randrange(25) for _ in range(rng.randint(1, 3)))
+        digits = rng.choice("-_/ ").join(str(number).zfill(rng.randint(1, 4)) for number in numbers)
+        numbers_of[rng.choice(["P", "p-", "P "]) + digits] = numbers
     pairs = {(canonical_name(name), numbers) for name, numbers in numbers_of.items()}
     assert len(pairs) == len(dict(pairs)) == len(set(numbers_of.values()))
 
@@ -53,9 +55,3 @@ def test_the_commonest_and_then_the_shortest_spelling_is_kept():
         **dict.fromkeys(["Leeds", "LEEDS"], "Leeds"),
         **dict.fromkeys(["01", "1.0", "1"], "1"),
     }
-
-
-def test_lineages_of_one_id_meet_whatever_its_spelling():
-    assert case_digest("P-009") in case_digest_variants("P-009")
-    assert case_digest_variants("P-009") & case_digest_variants("p 9")
-    assert not case_digest_variants("1-12") & case_digest_variants("11-2")

@@ -12,6 +12,7 @@ import wsi_ipf
 from classify.backbones import Encoder, PatchClassifier
 from classify.settings import EncoderSettings
 from classify.transforms import REFERENCE_STAINS, StainTransform
+from wsi_ipf.core import digests
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.pathology.recipe.settings import PAPER_BACKBONES
 
@@ -25,8 +26,8 @@ def test_the_papers_backbones_learn_under_its_head(name):
     assert [tuple(layer.weight.shape) for layer in network.head[::2]] == [(1024, WIDTHS[name]), (2, 1024)]
     assert network.encoder.mean.flatten()[0] == pytest.approx(255 * (0.5 if name == "inception_v3" else 0.485))
     first = next(network.parameters())
-    (slope,) = torch.autograd.grad(network(torch.randint(256, (2, 3, 75, 75)).byte())[0, 1], first)
-    assert 0 < slope.abs().sum() < torch.inf
+    (gradient,) = torch.autograd.grad(network(torch.randint(256, (2, 3, 75, 75)).byte())[0, 1], first)
+    assert 0 < gradient.abs().sum() < torch.inf
 
 
 @pytest.mark.parametrize("name", ["resnet18", "hf-hub:timm/resnet18.a1_in1k"])
@@ -38,12 +39,17 @@ def test_imagenet_weights_are_really_loaded(name, downloadable):
 
 @pytest.mark.parametrize("form", ["architecture=file", "folder"])
 def test_a_local_file_gives_the_features_that_timm_gives(form, tmp_path):
-    theirs = timm.create_model("test_vit", num_classes=0, img_size=32, qk_norm=True).eval()
+    reference = timm.create_model("test_vit", num_classes=0, img_size=32, qk_norm=True).eval()
     (tmp_path / "mine").mkdir()
-    save_file(theirs.state_dict(), tmp_path / "mine/model.safetensors")
+    save_file(reference.state_dict(), tmp_path / "mine/model.safetensors")
     if form == "folder":
-        stated = {"architecture": "test_vit", "model_args": {"qk_norm": True}, "mean": [0.5] * 3, "std": [0.5] * 3}
-        (tmp_path / "mine/config.json").write_text(json.dumps(stated))
+        config_values = {
+            "architecture": "test_vit",
+            "model_args": {"qk_norm": True},
+            "mean": [0.5] * 3,
+            "std": [0.5] * 3,
+        }
+        (tmp_path / "mine/config.json").write_text(json.dumps(config_values))
         backbone = find_backbone(str(tmp_path / "mine"), 32)
     else:
         name = f"test_vit.r160_in1k={tmp_path / 'mine/model.safetensors'}"
@@ -52,9 +58,10 @@ def test_a_local_file_gives_the_features_that_timm_gives(form, tmp_path):
         backbone = find_backbone(name, 32, arguments={"qk_norm": True})
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(
-        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), theirs(2 * images - 1)
+        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), reference(2 * images - 1)
     )
-    assert (backbone.settings.name, str(tmp_path) in backbone.settings.model_dump_json()) == ("mine", False)
+    assert backbone.settings.name == "mine"
+    assert str(tmp_path) in backbone.settings.model_dump_json() is False
 
 
 @pytest.mark.parametrize(
@@ -79,22 +86,23 @@ def test_a_file_that_timm_would_load_leniently_is_still_checked(tmp_path):
 
 
 def test_a_file_of_weights_never_gets_another_models_mean_and_deviation(tmp_path):
-    theirs = timm.create_model("test_vit", num_classes=0, img_size=32).eval()
-    save_file(theirs.state_dict(), tmp_path / "test_vit.safetensors")
+    reference = timm.create_model("test_vit", num_classes=0, img_size=32).eval()
+    save_file(reference.state_dict(), tmp_path / "test_vit.safetensors")
     names = [f"test_vit={tmp_path / 'test_vit.safetensors'}", str(tmp_path / "test_vit.safetensors")]
     for name in names:
         with pytest.raises(wsi_ipf.InputError, match="mean and deviation"):
             find_backbone(name, 32)
-    stated = {"mean": [0.7, 0.6, 0.7], "std": [0.2, 0.25, 0.2]}
+    config_values = {"mean": [0.7, 0.6, 0.7], "std": [0.2, 0.25, 0.2]}
     for config, cause in (({"architecture": "resnet50"}, "mean and deviation"), ({"mean": [180] * 3}, "from 0 to 1")):
-        (tmp_path / "config.json").write_text(json.dumps(stated | config))
+        (tmp_path / "config.json").write_text(json.dumps(config_values | config))
         with pytest.raises(wsi_ipf.InputError, match=cause):
             find_backbone(names[0], 32)
-    (tmp_path / "config.json").write_text(json.dumps(stated))
-    backbone, images = find_backbone(names[0], 32), torch.rand(2, 3, 32, 32)
-    mean, deviation = (torch.tensor(values).view(3, 1, 1) for values in stated.values())
+    (tmp_path / "config.json").write_text(json.dumps(config_values))
+    backbone = find_backbone(names[0], 32)
+    images = torch.rand(2, 3, 32, 32)
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in config_values.values())
     torch.testing.assert_close(
-        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), theirs((images - mean) / deviation)
+        Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), reference((images - mean) / std)
     )
 
 
@@ -111,7 +119,8 @@ def test_no_border_pixel_is_dropped(name, arguments, asked, expected):
     settings = find_backbone(name, asked, pretrained=False, arguments=arguments).settings.encoder
     images = torch.zeros(1, 3, settings.size, settings.size)
     images[..., -1, -1] = torch.nan
-    assert (settings.size, bool(Encoder(settings).eval()(images).isnan().any())) == (expected, True)
+    assert settings.size == expected
+    assert bool(Encoder(settings).eval()(images).isnan().any())
 
 
 def test_a_model_is_built_at_the_size_that_it_records():
@@ -121,10 +130,9 @@ def test_a_model_is_built_at_the_size_that_it_records():
 
 def stained(stains, strength=1.0):
     """The same tissue under Beer and Lambert's law: nuclei, cytoplasm, mixtures, and a margin of glass."""
-    random = np.random.default_rng(0)
+    rng = np.rng.default_rng(0)
     amounts = (
-        random.uniform(0.7, 1.3, (48, 48, 2))
-        * np.array([[1.4, 0], [0, 0.9], [0.6, 0.5]])[random.integers(3, size=(48, 48))]
+        rng.uniform(0.7, 1.3, (48, 48, 2)) * np.array([[1.4, 0], [0, 0.9], [0.6, 0.5]])[rng.integers(3, size=(48, 48))]
     )
     amounts[:8] = 0
     return torch.tensor(256 * np.exp(-strength * amounts @ np.array(stains)) - 1).float().permute(2, 0, 1)[None]
@@ -142,7 +150,8 @@ def test_normalisation_brings_two_laboratories_together_and_leaves_glass_alone(m
 
 def test_jitter_scales_each_stain_in_training_only():
     torch.manual_seed(0)
-    layer, images = StainTransform(jitter=0.2), stained(REFERENCE_STAINS).expand(200, -1, -1, -1)
+    layer = StainTransform(jitter=0.2)
+    images = stained(REFERENCE_STAINS).expand(200, -1, -1, -1)
     before, after = (
         -torch.log((x[:, :, 20, 20] + 1) / 256) @ torch.linalg.pinv(torch.tensor(REFERENCE_STAINS))
         for x in (images, layer(images))
@@ -158,3 +167,20 @@ def test_the_normalisation_is_part_of_the_model():
     torch.testing.assert_close(
         encoder(stained(REFERENCE_STAINS)), encoder(stained(REFERENCE_STAINS, 1.5)), atol=0.01, rtol=0.05
     )
+
+
+def test_a_change_that_a_sampled_digest_misses_changes_the_backbone(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "WHOLE_FILE_BYTES", 0)  # the file is sampled as a large one would be
+    monkeypatch.setattr(digests, "SAMPLE_BYTES", 1)
+    state = timm.create_model("test_resnet").state_dict()
+    file = tmp_path / "weights.safetensors"
+    results = []
+    for value in (0.25, 0.5):
+        state["conv1.0.weight"][1, 1, 1, 1] = value
+        save_file(state, file)
+        results.append(
+            (digests.sampled_file_digest(file), find_backbone(f"test_resnet.r160_in1k={file}", 32).settings.weights)
+        )
+    (sampled, weights), (sampled_after, weights_after) = results
+    assert sampled == sampled_after
+    assert weights != weights_after

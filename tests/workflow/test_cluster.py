@@ -43,7 +43,9 @@ def serial(cluster, tmp_path_factory):
 
 
 def test_a_cluster_gives_the_serial_scores_and_a_killed_worker_loses_only_its_task(cluster, serial, tmp_path):
-    finished, killed, lines = {}, [], []
+    finished = {}
+    killed = []
+    lines = []
 
     def kill_one_at_work(client):
         pids = client.run(os.getpid).values()
@@ -88,7 +90,8 @@ def test_tile_and_predict_spread_their_slides(cluster, serial, tmp_path, monkeyp
     monkeypatch.setattr("wsi_ipf.pathology.store.writer.PartWriter._write_slide", None)
     monkeypatch.setattr("wsi_ipf.pathology.classifiers.predictor.Predictor.score", None)
     tiled = wsi_ipf.tile([serial[0], "bad.svs"], "store", scheduler=cluster.scheduler_address)
-    assert (tiled.store.key, len(tiled.failures)) == (wsi_ipf.Store.open("alone/store").key, 1)
+    assert tiled.store.key == wsi_ipf.Store.open("alone/store").key
+    assert len(tiled.failures) == 1
     spread = wsi_ipf.predict(serial[1].path / "model", serial[0], "spread", scheduler=cluster)
     pd.testing.assert_frame_equal(spread.cases, alone.cases, atol=2e-3)
 
@@ -98,7 +101,8 @@ class Trusting(Security):
 
     def get_connection_args(self, role):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return {"ssl_context": context, "require_encryption": True}
 
 
@@ -109,7 +113,8 @@ def test_its_own_cluster_listens_on_loopback_and_takes_no_work_without_its_certi
 
     before = listening()
     with connect_client(Machines(("cpu", "cpu"))) as client:
-        assert (len(client.nthreads()), future_result(submit_call(client, "device", worker_device))) == (2, "cpu")
+        assert len(client.nthreads()) == 2
+        assert future_result(submit_call(client, "device", worker_device)) == "cpu"
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}
         address = client.scheduler.address
         for target, security in ((address, Trusting()), (address.replace("tls:", "tcp:"), None)):
@@ -130,7 +135,8 @@ def test_devices_are_checked(tmp_path, tiny_config, run):
     )
     assert "There is no device 99" in run(*command, "--devices", "99")[1]
     status, printed = run(*command, "--dry-run")
-    assert (status, list(tmp_path.glob("out/work/*"))) == (0, [])
+    assert status == 0
+    assert list(tmp_path.glob("out/work/*")) == []
     assert all(part in printed for part in ("fold-2/generator-negative: ", "Estimated time", "Disk: "))
 
 

@@ -1,3 +1,5 @@
+"""What a lineage keeps when it is anonymised or written."""
+
 from wsi_ipf.core.digests import digest
 from wsi_ipf.pathology.store.index import lineage_name
 from wsi_ipf.workflow.lineage import Lineage

@@ -1,4 +1,7 @@
-"""The errors that a user can cause, the problems that they carry, and the grouping of like problems into one line."""
+"""The errors that a user can cause, the problems that they carry, and the grouping of like problems into one line.
+
+Each message names the file, the cause and the remedy.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +16,7 @@ MAX_LISTED_PROBLEMS = 200
 MAX_EXAMPLES = 10  # places that are named after a group's count
 MIN_GROUP_SIZE = 6
 
+# The packages that each optional extra installs.
 EXTRAS = {"ct": ("SimpleITK", "nibabel", "skimage", "optuna", "numba"), "slurm": ("dask_jobqueue",)}
 
 
@@ -39,10 +43,11 @@ OptionWording = Callable[[TileOption], str]
 
 def render_text(text: Text, word_option: OptionWording = str) -> str:
     """Return the text as one string, with each option as `word_option` words it."""
-    return "".join(part if isinstance(part, str) else word_option(part) for part in _parts(text))
+    return "".join(part if isinstance(part, str) else word_option(part) for part in _text_parts(text))
 
 
-def _parts(text: Text) -> tuple[str | TileOption, ...]:
+def _text_parts(text: Text) -> tuple[str | TileOption, ...]:
+    """Return the strings and options of which a text is made."""
     return (text,) if isinstance(text, str) else text
 
 
@@ -77,21 +82,21 @@ class Problem:
 
     @property
     def group(self) -> str:
-        """What all problems like this one have in common."""
+        """The key that all problems of this kind share."""
         return self.kind or str(Problem(None, self.cause, self.remedy))
 
     def render(self, word_option: OptionWording = str) -> str:
         """Return the message, with each option of `tile` as `word_option` words it."""
-        text = render_text(self.cause, word_option)
+        message = render_text(self.cause, word_option)
         if self.remedy:
             remedy = render_text(self.remedy, word_option)
-            is_sentence = text.endswith(".") and not remedy[0].islower()
-            text = f"{text} {remedy}" if is_sentence else f"{text}; {remedy}"
+            is_sentence = message.endswith(".") and not remedy[0].islower()
+            message = f"{message} {remedy}" if is_sentence else f"{message}; {remedy}"
         if self.place and not self.inline:
-            text = f"{self.place}: {text}"
+            message = f"{self.place}: {message}"
         if self.row and not self.inline:
-            text = f"row {self.row}: {text}"
-        return text
+            message = f"row {self.row}: {message}"
+        return message
 
     def at(self, place: Path | str | None = None, row: int | None = None) -> "Problem":
         """Return the problem with a place or a row in front. A place that it had becomes part of its cause."""
@@ -102,15 +107,17 @@ class Problem:
     def followed_by(self, ending: str) -> Self:
         """Return the problem with more text at the end of its message."""
         if self.remedy:
-            return replace(self, remedy=(*_parts(self.remedy), ending))
-        return replace(self, cause=(*_parts(self.cause), ending))
+            return replace(self, remedy=(*_text_parts(self.remedy), ending))
+        return replace(self, cause=(*_text_parts(self.cause), ending))
 
 
 Message = Problem | str  # a plain string serves for what can come only once, and offers no option of `tile`
 
 
 class InputError(Exception):
-    """Bad input or settings. Its arguments are messages, which it prints a line each, with like problems grouped.
+    """An error in the user's input or settings.
+
+    Its arguments are messages, which it prints on a line each, with like problems grouped.
 
     Attributes:
         subject: If given, the messages are listed under a heading that says how many problems this has.
@@ -136,15 +143,15 @@ class InputError(Exception):
 
 
 class SlideError(InputError):
-    """One image cannot be used; the others still can."""
+    """An error that makes one image unusable, and leaves the others usable."""
 
 
 class ScanError(InputError):
-    """One CT scan cannot be used; the others still can."""
+    """An error that makes one CT scan unusable, and leaves the others usable."""
 
 
 class LeakError(InputError):
-    """A case would be scored by a model that it helped to shape."""
+    """The refusal to score a case with a model that it helped to shape."""
 
 
 def as_problem(source: Message | Exception) -> Problem:
@@ -163,6 +170,7 @@ def raise_if_problems(problems: Sequence[Message], subject: object) -> None:
 
 
 def _list_under_heading(subject: str, lines: Sequence[str]) -> list[str]:
+    """Return a heading that counts the problems, followed by a bullet for each."""
     count = "a problem" if len(lines) == 1 else f"{len(lines)} problems"
     items = [f"  - {line}" for line in lines[:MAX_LISTED_PROBLEMS]]
     if len(lines) > MAX_LISTED_PROBLEMS:
@@ -196,6 +204,7 @@ def group_messages(
 
 
 def _list_places(group: Sequence[Problem], examples: int) -> str:
+    """Return the rows or places of a group of problems as one phrase."""
     if all(problem.row for problem in group):
         rows = sorted({problem.row for problem in group if problem.row})
         return f"rows {join_names(_format_ranges(rows), examples)}"
@@ -218,12 +227,14 @@ def _format_ranges(numbers: Sequence[int]) -> list[str]:
 
 
 def missing_extra_message(extra: str) -> str | None:
-    """The remedy, if a package of the extra is not installed."""
-    if missing := [package for package in EXTRAS[extra] if not find_spec(package)]:
-        return f"{', '.join(missing)} must be installed. In the wsi-ipf clone, run: pip install '.[{extra}]'"
-    return None
+    """Return how to install an optional extra, such as `ct`, or None if all its packages are installed."""
+    missing = [package for package in EXTRAS[extra] if not find_spec(package)]
+    if not missing:
+        return None
+    return f"{', '.join(missing)} must be installed. In the wsi-ipf clone, run: pip install '.[{extra}]'"
 
 
 def require_extra(extra: str) -> None:
+    """Raise `InputError` unless every package of an optional extra is installed."""
     if remedy := missing_extra_message(extra):
         raise InputError(remedy)

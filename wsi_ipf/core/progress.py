@@ -2,30 +2,49 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
 
-ProgressCallback = Callable[[float, float], None]  # (done, total)
+LOG_FILE = "run.log"
 LOG_EVERY_SECONDS = 60
 
-LOG_FILE = "run.log"
+ProgressCallback = Callable[[float, float], None]  # called with (done, total)
 
 
 class Reporter:
-    """Says nothing."""
+    """The receiver of a command's messages and progress. This base class discards both."""
 
     def say(self, text: str) -> None:
-        pass
+        """Show a message.
+
+        Args:
+            text: Plain text, without a final line break.
+        """
 
     @contextmanager
     def track(self, name: str) -> Iterator[ProgressCallback]:
+        """Follow the progress of the work that is done in the block.
+
+        Args:
+            name: What to call the work.
+
+        Yields:
+            A function to call with the amount done and the total.
+        """
         yield lambda done, total: None
 
 
+SILENT = Reporter()
+
+
 class Terminal(Reporter):
-    """Progress bars on a terminal, and plain lines in a log."""
+    """A reporter that prints. Progress is a bar on a terminal, and a line each minute if output is redirected.
+
+    Example:
+        >>> wsi_ipf.tile("slides", "store", reporter=wsi_ipf.Terminal())
+    """
 
     def __init__(self) -> None:
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -35,17 +54,15 @@ class Terminal(Reporter):
 
     @contextmanager
     def track(self, name: str) -> Iterator[ProgressCallback]:
-        started = time.monotonic()
-        with (
-            self._bar(name)
-            if self.console.is_terminal
-            else nullcontext(periodic_progress_logger(name, self.say)) as update
-        ):
-            yield update
-        self.say(f"{name}: done in {format_duration(time.monotonic() - started)}")
+        with _report_duration(name, self.say):
+            if self.console.is_terminal:
+                with self._show_bar(name) as progress:
+                    yield progress
+            else:
+                yield _periodic_progress_logger(name, self.say)
 
     @contextmanager
-    def _bar(self, name: str) -> Iterator[ProgressCallback]:
+    def _show_bar(self, name: str) -> Iterator[ProgressCallback]:
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
         columns = (
@@ -59,67 +76,44 @@ class Terminal(Reporter):
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def periodic_progress_logger(name: str, say: Callable[[str], None]) -> ProgressCallback:
-    """Progress as a line now and then."""
-    last = time.monotonic()
-
-    def update(done: float, total: float) -> None:
-        nonlocal last
-        if time.monotonic() - last > LOG_EVERY_SECONDS:
-            last = time.monotonic()
-            say(f"{name}: {done / total:.0%}")
-
-    return update
-
-
-SILENT = Reporter()
-
-
-def format_duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
-
-
-def pluralise(count: float, noun: str) -> str:
-    return f"{count:,.12g} {noun}{'' if count == 1 else 'es' if noun.endswith(('tch', 'ss')) else 's'}"
-
-
 class LoggingReporter(Reporter):
-    """Passes everything on to another reporter, and adds it to the folder's log at once."""
+    """A reporter that passes everything on to another, and appends it to run.log at once.
+
+    Args:
+        reporter: The reporter to pass on to.
+        *folders: Where the log lies. A folder that will be renamed has two names; the first that exists is used.
+    """
 
     def __init__(self, reporter: Reporter, *folders: Path) -> None:
-        """A folder that is renamed when whole goes by two names; the first that exists is used."""
-        self.reporter, self.folders = reporter, folders
+        self.reporter = reporter
+        self.folders = folders
 
     def say(self, text: str) -> None:
         self.note(text)
         self.reporter.say(text)
 
     def note(self, text: str) -> None:
-        """In the log alone. A full disk is reported by the work that it stops, not by this."""
+        """Write a line to the log only. A full disk is left to be reported by the work that it stops."""
         folder = next((folder for folder in self.folders if folder.is_dir()), self.folders[0])
         with suppress(OSError), (folder / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as log:
             log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
 
     @contextmanager
     def track(self, name: str) -> Iterator[ProgressCallback]:
-        started, in_log = time.monotonic(), periodic_progress_logger(name, self.note)
+        log_progress = _periodic_progress_logger(name, self.note)
         self.note(f"{name}: started")
-        with self.reporter.track(name) as on_screen:
+        with _report_duration(name, self.note), self.reporter.track(name) as show_progress:
 
-            def update(done: float, total: float) -> None:
-                on_screen(done, total)
-                in_log(done, total)
+            def progress(done: float, total: float) -> None:
+                show_progress(done, total)
+                log_progress(done, total)
 
-            yield update
-        self.note(f"{name}: done in {format_duration(time.monotonic() - started)}")
+            yield progress
 
 
 @contextmanager
 def log_to_folder(reporter: Reporter, *folders: Path) -> Iterator[Reporter]:
-    """Whatever ends the block early is logged too."""
+    """Yield a `LoggingReporter`, and log the error or interruption if one ends the block."""
     log = LoggingReporter(reporter, *folders)
     try:
         yield log
@@ -129,3 +123,44 @@ def log_to_folder(reporter: Reporter, *folders: Path) -> Iterator[Reporter]:
     except Exception as error:
         log.note(f"Error: {str(error) or type(error).__name__}")
         raise
+
+
+def _periodic_progress_logger(name: str, say: Callable[[str], None]) -> ProgressCallback:
+    """Return a callback that says the percentage done, at most once in `LOG_EVERY_SECONDS`."""
+    last_logged = time.monotonic()
+
+    def progress(done: float, total: float) -> None:
+        nonlocal last_logged
+        if time.monotonic() - last_logged > LOG_EVERY_SECONDS:
+            last_logged = time.monotonic()
+            say(f"{name}: {done / total:.0%}")
+
+    return progress
+
+
+@contextmanager
+def _report_duration(name: str, say: Callable[[str], None]) -> Iterator[None]:
+    """Say how long the block took, unless it raises."""
+    started = time.monotonic()
+    yield
+    say(format_done(name, time.monotonic() - started))
+
+
+def format_done(name: str, seconds: float) -> str:
+    """Return the line that announces finished work."""
+    return f"{name}: done in {format_duration(seconds)}"
+
+
+def format_duration(seconds: float) -> str:
+    """Return a duration in a unit that suits it, such as `4.2 s` or `3.5 h`."""
+    for unit, unit_seconds in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def pluralise(count: float, noun: str) -> str:
+    """Return a count with its noun, such as `1 patch` or `2,000 patches`."""
+    if count != 1:
+        noun += "es" if noun.endswith(("tch", "ss")) else "s"
+    return f"{count:,.12g} {noun}"

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -32,17 +32,18 @@ PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
     ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
 )
 DINOV2 = "dinov2-s"  # with the mean of its patch tokens, which describes tissue better than its class token
-# Its unpadded convolutions pass over the last 5 px at the size that the paper gave it.
-AS_PUBLISHED = ("inception_v3.tv_in1k", 224)
+# It keeps the size that the paper gave it, although its unpadded convolutions then drop the last 5 px.
+PAPER_INCEPTION = ("inception_v3.tv_in1k", 224)
 CONFIG_FILE = "config.json"
-BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
+BUFFER_SUFFIXES = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 Parameters = dict[str, torch.nn.Parameter]
 
-PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
-
 
 class BackboneSettings(Settings):
+    """A backbone as keys and manifests record it, without any path."""
+
     name: str  # as results show it; never a path
     encoder: EncoderSettings
     weights: str | None  # a digest; None for random weights
@@ -51,17 +52,29 @@ class BackboneSettings(Settings):
 
 @dataclass(frozen=True)
 class Backbone:
+    """A backbone's settings, and the file of its pretrained weights if it has any."""
+
     settings: BackboneSettings
     weights: Path | None
 
     @property
     def files(self) -> dict[str, Path]:
+        """The `files` of a task that uses this backbone."""
         return {"weights": self.weights} if self.weights else {}
 
     def for_patches_of(self, patch_um: float | None) -> "Backbone":
-        """A foundation model then encodes a patch as tiles at its own scale. Others stay as they are."""
+        """Return the backbone for patches of this width, which a foundation model encodes as tiles at its own scale."""
         encoder = self.settings.encoder.for_patches_of(patch_um)
         return replace(self, settings=self.settings.model_copy(update={"encoder": encoder}))
+
+
+class BackboneSource(NamedTuple):
+    """What a backbone's name stands for: a network, and the hub repository or the file of its weights, if known."""
+
+    name: str
+    encoder: EncoderSettings
+    repository: str | None = None
+    file: Path | None = None
 
 
 def find_backbone(
@@ -71,24 +84,24 @@ def find_backbone(
     normalisation: Normalisation = "none",
     arguments: Mapping[str, Any] | None = None,
 ) -> Backbone:
-    """Check that the backbone can be built at this size and takes its weights, and download those if need be.
+    """Check that a backbone can be built at this size and takes its weights, and download those if need be.
 
-    A network that would drop border pixels at `input_px` gets the next size that it sees whole. A foundation
-    model keeps its own size.
+    Args:
+        name: A foundation model, a timm name, `hf-hub:REPOSITORY`, a file or folder of weights, or `NAME=FILE`.
+        input_px: The width of its input. A network that would drop border pixels gets the next size that it sees
+            whole, and a foundation model keeps its own.
+        pretrained: Whether to find weights for it.
+        normalisation: The stain normalisation in front of it.
+        arguments: Further keywords for `timm.create_model`.
+
+    Raises:
+        WeightsError: If its weights cannot be found.
+        InputError: If it cannot be built, or the weights are not its own.
     """
-    repository = file = None
-    if foundation := find_foundation_model(name):
-        name, encoder, repository = foundation.name, foundation.encoder, foundation.repository
-    elif name.startswith(HUB_PREFIX):
-        repository = name.removeprefix(HUB_PREFIX)
-        encoder = _described(fetch_hub_file(repository, CONFIG_FILE), input_px)
-    elif _is_local(name):
-        name, encoder, file = _local(name, input_px)
-    else:
-        encoder, repository = _named(name, input_px)
+    name, encoder, repository, file = _resolve_source(name, input_px)
     encoder = replace(encoder, normalisation=normalisation, arguments=encoder.arguments | dict(arguments or {}))
     try:
-        encoder, untrained, code = _fitted_to_size(encoder)
+        encoder, untrained, code = _fit_input_size(encoder)
     except UnknownNetworkError as error:
         raise InputError(f"{name}: {error}") from error
     except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
@@ -96,51 +109,108 @@ def find_backbone(
             f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
         ) from error
     if not pretrained:
-        return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None, code=code), None)
-    if code and not file and not repository:
-        file = _declared_weights(name)
-    if not file and not repository:
-        raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
-    file = file or fetch_hub_file(str(repository), weights_file_name(str(repository)))
-    try:
-        stored = [key for key in read_tensor_names(file) if not key.endswith(BUFFERS)]
-        # timm loads some models leniently, and would leave random weights in place.
-        built = dict(_seeded(encoder, file).backbone.named_parameters())
-        for key, loaded in built.items():
-            if loaded.ndim > 1 and loaded.std() > 0 and torch.equal(loaded, untrained[key]):
-                raise KeyError(f"it lacks {key}")
-        # It also drops the weights of layers that it did not build. Those of the classifier are not needed.
-        stages = {key.partition(".")[0] for key in built if not key.startswith(("head", "classifier"))}
-        unused = [key for key in stored if key not in built and key.partition(".")[0] in stages]
-        if unused and built.keys() <= set(stored):  # otherwise timm has renamed them
-            raise KeyError(f"it also has {unused[0]}")
-    except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{file}: does not hold the weights of {encoder.architecture} ({' '.join(str(error).split())[:300]}). "
-            "Check the file, and set backbone_arguments if the model's page builds it with arguments. "
-            "Name a foundation model before its file, as in uni=FILE."
-        ) from error
+        return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None, code=code), weights=None)
+
+    if not file:
+        if repository:
+            file = fetch_hub_file(repository, weights_file_name(repository))
+        elif code:
+            file = _find_declared_weights(name)
+        else:
+            raise WeightsError(f"timm has no pretrained weights for {name} on huggingface.co. Choose another backbone.")
+    _require_matching_weights(encoder, file, untrained)
     return Backbone(BackboneSettings(name=name, encoder=encoder, weights=full_file_digest(file), code=code), file)
 
 
-def _fitted_to_size(encoder: EncoderSettings) -> tuple[EncoderSettings, Parameters, str | None]:
-    """At a size that it sees whole, with its random weights, and the digest of its code if that is the user's."""
-    network = _seeded(encoder, None)
-    if (encoder.architecture, encoder.size) != AS_PUBLISHED:
+def check_custom_network(backbone: BackboneSettings | None, model: Path, warn: Callable[[str], None]) -> None:
+    """Check the code of a user's own network, which a saved model does not hold.
+
+    Args:
+        backbone: The model's backbone. Nothing is checked if it has none, or is not the user's own.
+        model: The model's folder, for messages.
+        warn: Called with a message if the code has changed since training.
+
+    Raises:
+        InputError: If the network is not registered with timm.
+    """
+    if not (backbone and backbone.code):
+        return
+    try:
+        _, _, code = _fit_input_size(backbone.encoder)
+    except UnknownNetworkError as error:
+        raise InputError(f"{model}: is built on a network that is not registered here. {error}") from error
+    if code != backbone.code:
+        warn(f"The code of {backbone.encoder.architecture} is not what {model} was trained with. Check what changed.")
+
+
+def backbone_hub_files(name: str) -> list[tuple[str, str]]:
+    """Return the repository and name of each file that a backbone needs from the hub."""
+    if foundation := find_foundation_model(name):
+        return [(foundation.repository, weights_file_name(foundation.repository))]
+    if name.startswith(HUB_PREFIX):
+        repository = name.removeprefix(HUB_PREFIX)
+        return [(repository, CONFIG_FILE), (repository, weights_file_name(repository))]
+    if _is_local(name):
+        return []
+    _, timm_repository = _resolve_timm_name(name, input_px=0)
+    return [(timm_repository, SAFETENSORS_FILE)] if timm_repository else []
+
+
+def _resolve_source(name: str, input_px: int) -> BackboneSource:
+    """Work out which kind of name the user gave, and what it stands for."""
+    if foundation := find_foundation_model(name):
+        return BackboneSource(foundation.name, foundation.encoder, repository=foundation.repository)
+    if name.startswith(HUB_PREFIX):
+        repository = name.removeprefix(HUB_PREFIX)
+        encoder = _encoder_from_config(fetch_hub_file(repository, CONFIG_FILE), input_px)
+        return BackboneSource(name, encoder, repository=repository)
+    if _is_local(name):
+        return _resolve_local_weights(name, input_px)
+    encoder, timm_repository = _resolve_timm_name(name, input_px)
+    return BackboneSource(name, encoder, repository=timm_repository)
+
+
+def _require_matching_weights(encoder: EncoderSettings, file: Path, untrained: Parameters) -> None:
+    """Raise `InputError` unless the file fills all the network's weights, and has none for layers that it lacks."""
+    try:
+        stored = [key for key in read_tensor_names(file) if not key.endswith(BUFFER_SUFFIXES)]
+        # timm loads some models leniently, and would leave random weights in place.
+        loaded = dict(_build_seeded(encoder, file).backbone.named_parameters())
+        for key, parameter in loaded.items():
+            if parameter.ndim > 1 and parameter.std() > 0 and torch.equal(parameter, untrained[key]):
+                raise KeyError(f"it lacks {key}")
+        # It also drops the weights of layers that it did not build. Those of the classifier are not needed.
+        stages = {key.partition(".")[0] for key in loaded if not key.startswith(("head", "classifier"))}
+        unused = [key for key in stored if key not in loaded and key.partition(".")[0] in stages]
+        if unused and loaded.keys() <= set(stored):  # otherwise timm has renamed them
+            raise KeyError(f"it also has {unused[0]}")
+    except (RuntimeError, SafetensorError, KeyError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{file}: does not hold the weights of {encoder.architecture} ({cause}). "
+            "Check the file, and set backbone_arguments if the model's page builds it with arguments. "
+            "Name a foundation model before its file, as in uni=FILE."
+        ) from error
+
+
+def _fit_input_size(encoder: EncoderSettings) -> tuple[EncoderSettings, Parameters, str | None]:
+    """Return the settings at a size that drops no pixel, the random weights, and a custom network's code digest."""
+    network = _build_seeded(encoder, None)
+    if (encoder.architecture, encoder.size) != PAPER_INCEPTION:
         size = network.uncropped_input_size(encoder.size)
         if size != encoder.size:
             encoder = replace(encoder, size=size)
-            network = _seeded(encoder, None)
-    code = (
-        digest(network_definition(encoder.architecture, network.backbone))
-        if is_custom_network(encoder.architecture)
-        else None
-    )
+            network = _build_seeded(encoder, None)
+    code = None
+    if is_custom_network(encoder.architecture):
+        code = digest(network_definition(encoder.architecture, network.backbone))
     return encoder, dict(network.backbone.named_parameters()), code
 
 
-def _declared_weights(name: str) -> Path:
-    if not (file := timm_config(name).file) or not Path(file).is_file():
+def _find_declared_weights(name: str) -> Path:
+    """Return the file of weights that a custom network declares in its timm configuration."""
+    file = timm_config(name).file
+    if not file or not Path(file).is_file():
         raise WeightsError(
             f"{name} is your own network, and no file of its weights is known. Name one, as in "
             f"{name}=weights.safetensors, or set pretrained = false to start from random weights."
@@ -148,27 +218,17 @@ def _declared_weights(name: str) -> Path:
     return Path(file)
 
 
-def check_custom_network(backbone: BackboneSettings | None, model: Path, warn: Callable[[str], None]) -> None:
-    """A model holds its weights, but not the code of a user's own network."""
-    if not (backbone and backbone.code):
-        return
-    try:
-        code = _fitted_to_size(backbone.encoder)[2]
-    except UnknownNetworkError as error:
-        raise InputError(f"{model}: is built on a network that is not registered here. {error}") from error
-    if code != backbone.code:
-        warn(f"The code of {backbone.encoder.architecture} is not what {model} was trained with. Check what changed.")
-
-
-def _seeded(encoder: EncoderSettings, weights: Path | None) -> Encoder:
+def _build_seeded(encoder: EncoderSettings, weights: Path | None) -> Encoder:
+    """Build an encoder with the same random weights every time, leaving torch's random state as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return Encoder(encoder, weights)
 
 
-def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
+def _resolve_timm_name(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
+    """Return the encoder for a timm name, and the hub repository of its weights if it has one."""
     if name.lower() == DINOV2:
-        encoder, repository = _named("vit_small_patch14_dinov2.lvd142m", input_px)
+        encoder, repository = _resolve_timm_name("vit_small_patch14_dinov2.lvd142m", input_px)
         return replace(encoder, arguments={"global_pool": "avg", "fc_norm": False}), repository
     try:
         config = timm_config(f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name)
@@ -179,75 +239,75 @@ def _named(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
     return EncoderSettings(tagged, input_px), config.hf_hub_id
 
 
-def _local(text: str, input_px: int) -> tuple[str, EncoderSettings, Path]:
-    architecture, _, location = text.partition("=") if "=" in text and not Path(text).exists() else ("", "", text)
+def _resolve_local_weights(text: str, input_px: int) -> BackboneSource:
+    """Resolve a file or folder of weights, which may follow `ARCHITECTURE=`."""
+    architecture = ""
+    location = text
+    if "=" in text and not Path(text).exists():
+        architecture, _, location = text.partition("=")
     file = Path(location).expanduser()
     if file.is_dir():
-        usual = [file.resolve() / name for name in WEIGHTS_FILES]
-        file = next(filter(Path.is_file, usual), usual[0])
+        candidates = [file.resolve() / name for name in WEIGHTS_FILES]
+        file = next(filter(Path.is_file, candidates), candidates[0])
     if not file.is_file():
         raise WeightsError(f"{file}: no such file of weights. Check the path.")
     if foundation := find_foundation_model(architecture):
-        return foundation.name, foundation.encoder, file
+        return BackboneSource(foundation.name, foundation.encoder, file=file)
+
     name = file.parent.resolve().name if file.name in WEIGHTS_FILES else file.stem
     if not architecture and (file.parent / CONFIG_FILE).is_file():
-        return name, _described(file.parent / CONFIG_FILE, input_px), file
+        return BackboneSource(name, _encoder_from_config(file.parent / CONFIG_FILE, input_px), file=file)
     if not architecture and not timm.is_model(file.stem):
         raise InputError(
             f"{file}: has no {CONFIG_FILE} beside it. Name its model, as in {shlex.quote(f'resnet50.tv_in1k={file}')}."
         )
-    return name, _of_architecture(architecture or file.stem, file, input_px), file
+    return BackboneSource(name, _encoder_for_weights_file(architecture or file.stem, file, input_px), file=file)
 
 
-def _of_architecture(architecture: str, file: Path, input_px: int) -> EncoderSettings:
-    """Weights do not say by what mean and deviation their pixels are scaled, and models of one architecture differ."""
-    encoder, repository = _named(architecture, input_px)
+def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> EncoderSettings:
+    """Return the encoder for a file of weights, if the mean and std of its input are known.
+
+    Weights do not say how their pixels are scaled, and models of one architecture differ in that.
+    """
+    encoder, repository = _resolve_timm_name(architecture, input_px)
     untagged, _, tag = architecture.partition(".")
-    if (beside := file.parent / CONFIG_FILE).is_file():
-        config = _config(beside)
+    config_path = file.parent / CONFIG_FILE
+    if config_path.is_file():
+        config = _read_config(config_path)
         if config.get("architecture", untagged) == untagged and "mean" in config.get("pretrained_cfg", config):
-            return _described(beside, input_px, encoder.architecture)
+            return _encoder_from_config(config_path, input_px, encoder.architecture)
     published = find_local_hub_file(repository, SAFETENSORS_FILE) if repository else None
     if tag or is_custom_network(architecture) or (published and full_file_digest(published) == full_file_digest(file)):
         return encoder
     default = timm_config(encoder.architecture)
     raise InputError(
         f"{file}: nothing says by what mean and deviation these weights scale their pixels. Take both from the "
-        f'model\'s page, and put {{"mean": [R, G, B], "std": [R, G, B]}} in {beside}. If they are {default.mean} and '
+        f'model\'s page, and put {{"mean": [R, G, B], "std": [R, G, B]}} in {config_path}. If they are {default.mean} and '
         f"{default.std}, as for timm's own weights, name those instead: {encoder.architecture}={file}."
     )
 
 
-def _config(path: Path) -> dict[str, Any]:
-    if not isinstance(config := read_json(path), dict):
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if not isinstance(config, dict):
         raise InputError(f"{path}: does not describe a timm model. Only those can be backbones.")
     return config
 
 
-def _described(path: Path, input_px: int, architecture: str | None = None) -> EncoderSettings:
-    """From the config.json that timm publishes with a model."""
-    config = _config(path)
+def _encoder_from_config(path: Path, input_px: int, architecture: str | None = None) -> EncoderSettings:
+    """Return the encoder that a timm config.json describes. `architecture` overrides the file's."""
+    config = _read_config(path)
     try:
         pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
-        stated = config.get("pretrained_cfg", config)
+        pretrained_config = config.get("pretrained_cfg", config)
         arguments = pooling | config.get("model_args", {})
-        mean, deviation = tuple(stated["mean"]), tuple(stated["std"])
-        if {len(mean), len(deviation)} != {3} or min(deviation) <= 0 or not all(0 <= x <= 1 for x in mean + deviation):
+        mean = tuple(pretrained_config["mean"])
+        std = tuple(pretrained_config["std"])
+        if {len(mean), len(std)} != {3} or min(std) <= 0 or not all(0 <= x <= 1 for x in mean + std):
             raise InputError(f"{path}: `mean` and `std` must each be three numbers, for pixels from 0 to 1.")
-        return EncoderSettings(architecture or config["architecture"], input_px, arguments, mean, deviation)
+        return EncoderSettings(architecture or config["architecture"], input_px, arguments, mean, std)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
-
-
-def backbone_hub_files(name: str) -> list[tuple[str, str]]:
-    """The repository and name of each file that a backbone needs from the hub."""
-    if foundation := find_foundation_model(name):
-        return [(foundation.repository, weights_file_name(foundation.repository))]
-    if name.startswith(HUB_PREFIX):
-        repository = name.removeprefix(HUB_PREFIX)
-        return [(repository, CONFIG_FILE), (repository, weights_file_name(repository))]
-    published = None if _is_local(name) else _named(name, 0)[1]
-    return [(published, SAFETENSORS_FILE)] if published else []
 
 
 def _is_local(name: str) -> bool:
@@ -255,7 +315,10 @@ def _is_local(name: str) -> bool:
 
 
 def read_tensor_names(file: Path) -> list[str]:
-    """Refuses a pickle of anything but tensors, so call it before the file goes to timm."""
+    """Return the names of the tensors in a file of weights, without running any code that it holds.
+
+    A pickle of anything but tensors is refused, so call this before the file goes to timm.
+    """
     if file.suffix.lower() not in PICKLE_SUFFIXES:
         with safe_open(file, "pt") as opened:
             return list(opened.keys())

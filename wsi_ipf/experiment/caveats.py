@@ -4,16 +4,22 @@ from typing import NamedTuple
 
 
 class ResultCaveat(NamedTuple):
+    """A warning that stays with results: a short title, and the text that explains it."""
+
     title: str
     text: str
 
     @property
     def sentence(self) -> str:
+        """The title and the text as one line."""
         return f"{self.title}. {self.text}"
 
 
-# The marks that say what the leak guard could not check. Under any of them, no case is called unseen.
-UNCHECKED_LEAK_CAVEATS = NO_IDS, NO_FINGERPRINTS, RECEIVED_SET = "no-ids", "no-fingerprints", "received-set"
+NO_IDS = "no-ids"
+NO_FINGERPRINTS = "no-fingerprints"
+RECEIVED_SET = "received-set"
+# The caveats that say what the leak guard could not check. Under any of them, no case is called unseen.
+UNCHECKED_LEAK_CAVEATS = (NO_IDS, NO_FINGERPRINTS, RECEIVED_SET)
 
 RESULT_CAVEATS = {
     "trial": ResultCaveat(

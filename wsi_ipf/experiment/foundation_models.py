@@ -7,44 +7,49 @@ from typing import Any
 from classify.settings import EncoderSettings, TokenPooling
 
 TILE_PX = 224
-SAFETENSORS_FILE, STATE_DICT_FILE = "model.safetensors", "pytorch_model.bin"
+SAFETENSORS_FILE = "model.safetensors"
+STATE_DICT_FILE = "pytorch_model.bin"
 SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
 LAYER_SCALE = {"init_values": 1e-5}
 
-Colours = tuple[float, float, float]
+PerChannel = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class FoundationModel:
+    """A published pathology backbone: where its weights are, how timm builds it, and what input it expects."""
+
     name: str
     repository: str  # on huggingface.co
     architecture: str  # timm's name
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    mean: Colours = (0.485, 0.456, 0.406)
-    deviation: Colours = (0.229, 0.224, 0.225)
+    mean: PerChannel = (0.485, 0.456, 0.406)
+    std: PerChannel = (0.229, 0.224, 0.225)
     pooling: TokenPooling = "own"
     tile_um: float = 0.5 * TILE_PX  # the width of the tissue in one input
     file: str = STATE_DICT_FILE
-    gated: bool = True
+    gated: bool = True  # downloading it needs an account that was granted access
 
     @property
     def encoder(self) -> EncoderSettings:
+        """The settings from which the model is built."""
         return EncoderSettings(
             self.architecture,
             TILE_PX,
             dict(self.arguments),
             self.mean,
-            self.deviation,
+            self.std,
             pooling=self.pooling,
             tile_um=self.tile_um,
         )
 
 
 def _kaiko(size: str, architecture: str) -> FoundationModel:
-    """kaiko.ai publishes on GitHub; these repositories are a third party's copies."""
-    repository, half = f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", (0.5, 0.5, 0.5)
+    """Return one of kaiko.ai's models. They publish on GitHub, so the repository is a third party's copy."""
+    repository = f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms"
+    half = (0.5, 0.5, 0.5)
     return FoundationModel(
-        f"kaiko-{size}", repository, architecture, mean=half, deviation=half, file=SAFETENSORS_FILE, gated=False
+        f"kaiko-{size}", repository, architecture, mean=half, std=half, file=SAFETENSORS_FILE, gated=False
     )
 
 
@@ -74,7 +79,7 @@ FOUNDATION_MODELS = {
             "vit_giant_patch14_reg4_dinov2",
             LAYER_SCALE,
             mean=(0.707223, 0.578729, 0.703617),
-            deviation=(0.211883, 0.230117, 0.177517),
+            std=(0.211883, 0.230117, 0.177517),
         ),
         FoundationModel(
             "prov-gigapath",
@@ -89,8 +94,8 @@ FOUNDATION_MODELS = {
         _kaiko("vitl14", "vit_large_patch14_reg4_dinov2"),
     )
 }
-# With the names that TRIDENT and STAMP use.
-OTHER_NAMES = {
+# These include the names that TRIDENT and STAMP use.
+ALIASES = {
     "uni_v1": "uni",
     "uni_v2": "uni2-h",
     "uni2": "uni2-h",
@@ -104,16 +109,23 @@ OTHER_NAMES = {
 
 
 def find_foundation_model(name: str) -> FoundationModel | None:
-    """In any letter case."""
-    return FOUNDATION_MODELS.get(OTHER_NAMES.get(name.lower(), name.lower()))
+    """Return the foundation model with this name or alias, in any letter case, or None if there is none."""
+    return FOUNDATION_MODELS.get(ALIASES.get(name.lower(), name.lower()))
 
 
 def foundation_model_for_repository(repository: str) -> FoundationModel | None:
+    """Return the foundation model that a hub repository holds, or None if it is not a known one."""
     return next((model for model in FOUNDATION_MODELS.values() if model.repository == repository), None)
 
 
 def describe_encoding_scale(name: str, encoder: EncoderSettings, patch_um: float | None) -> str | None:
-    """How a foundation model's features of such patches come about. None for any other network."""
+    """Return a sentence on the scale at which a foundation model encodes patches, or None for another network.
+
+    Args:
+        name: The backbone's name, as results show it.
+        encoder: Its settings.
+        patch_um: The width of a patch in microns, or None if that is unknown.
+    """
     if not encoder.tile_um:
         return None
     if not patch_um:

@@ -39,24 +39,34 @@ CaseGroups = set[tuple[str, ...]]  # each a group of cases that have something i
 
 
 def require_held_out(shaped_by: Lineage, cases: CaseLineages, different_patients: bool = False) -> None:
-    """Every score against labels passes here."""
+    """Refuse to score cases that shaped the model. Every score against labels passes here.
+
+    Args:
+        shaped_by: The model's lineage.
+        cases: The (case, lineage) pairs that are to be scored.
+        different_patients: Whether the user has declared that near copies and shared ids are other people.
+
+    Raises:
+        LeakError: Naming each such case once, under the strongest reason that applies to it.
+    """
     checks = {SAME_CONTENT: shaped_by.shares_content}
     if not different_patients:
         checks |= {NEAR_COPY: shaped_by.shares_near_copy, SAME_ID: shaped_by.shares_id}
-    unrefused, reasons = _joined(cases), []
+    remaining = _merge_by_case(cases)
+    reasons = []
     for reason, applies in checks.items():
-        if refused := [case for case, lineage in unrefused.items() if applies(lineage)]:
+        if refused := [case for case, lineage in remaining.items() if applies(lineage)]:
             reasons.append(reason.format(join_names(refused)))
             for case in refused:
-                del unrefused[case]
+                del remaining[case]
     if reasons:
         raise LeakError("\n".join(["Scoring would leak.", *reasons]))
 
 
 def unchecked_leak_caveats(shaped_by: Lineage, expects_fingerprints: bool = True) -> tuple[str, ...]:
-    """Return the mark for what `require_held_out` cannot check with this lineage, if there is anything.
+    """Return the key of the caveat for what `require_held_out` cannot check with this lineage, if there is one.
 
-    CT scans never have fingerprints.
+    CT scans never have fingerprints, so for those `expects_fingerprints` is false.
     """
     if not shaped_by.cases:
         return (NO_IDS,)
@@ -68,57 +78,75 @@ def unchecked_leak_caveats(shaped_by: Lineage, expects_fingerprints: bool = True
 def require_distinct_patients(
     cases: CaseLineages, different_patients: bool = False, purpose: str = "Cross-validation"
 ) -> None:
-    """Before cases are parted. `require_held_out` would refuse them too, but only after the training."""
-    lineages = _joined(cases)
-    exact = _sharing(lineages, lambda lineage: lineage.sources | lineage.patches)
-    found = {SHARE_CONTENT: exact}
+    """Refuse cases that may be one patient, before they are split.
+
+    `require_held_out` would refuse them too, but only after the training.
+
+    Args:
+        cases: The (case, lineage) pairs that are to be split.
+        different_patients: Whether the user has declared that near copies and shared ids are other people.
+        purpose: What would leak, for the error's first line.
+
+    Raises:
+        LeakError: With a line for each group of cases that share content, a near copy or an id.
+    """
+    lineages = _merge_by_case(cases)
+    exact = _cases_sharing(lineages, lambda lineage: lineage.sources | lineage.patches)
+    groups_by_description = {SHARE_CONTENT: exact}
     if not different_patients:
-        found[SHARE_NEAR_COPY] = _sharing_near_copies(lineages) - exact
-        found[SHARE_ID] = _sharing(lineages, lambda lineage: lineage.cases)
-    lines = [_shared_problem(group, what) for what, groups in found.items() for group in sorted(groups)]
-    if lines:
-        raise LeakError(f"{purpose} would leak.", *lines)
+        groups_by_description[SHARE_NEAR_COPY] = _cases_sharing_near_copies(lineages) - exact
+        groups_by_description[SHARE_ID] = _cases_sharing(lineages, lambda lineage: lineage.cases)
+    problems = []
+    for description, groups in groups_by_description.items():
+        problems += [_shared_problem(group, description) for group in sorted(groups)]
+    if problems:
+        raise LeakError(f"{purpose} would leak.", *problems)
 
 
-def _shared_problem(group: Iterable[str], what: str) -> Problem:
+def _shared_problem(group: Iterable[str], description: str) -> Problem:
     cases = f"Cases {join_names(group, before_last=' and ')}"
-    return Problem(cases, f"{cases} {what}.", kind=what, inline=True)
+    return Problem(cases, f"{cases} {description}.", kind=description, inline=True)
 
 
-def _sharing(lineages: Mapping[str, Lineage], marks: Callable[[Lineage], Iterable[str]]) -> CaseGroups:
+def _cases_sharing(lineages: Mapping[str, Lineage], get_items: Callable[[Lineage], Iterable[str]]) -> CaseGroups:
+    """Return each group of cases whose lineages have one of these items in common."""
     owners = defaultdict(list)
     for case, lineage in lineages.items():
-        for mark in marks(lineage):
-            owners[mark].append(case)
+        for item in get_items(lineage):
+            owners[item].append(case)
     return {tuple(sorted(cases)) for cases in owners.values() if len(cases) > 1}
 
 
-def _sharing_near_copies(lineages: Mapping[str, Lineage]) -> CaseGroups:
-    found = _sharing(lineages, lambda lineage: lineage.fingerprints)
-    for first, second, lead in _leads(lineages):
+def _cases_sharing_near_copies(lineages: Mapping[str, Lineage]) -> CaseGroups:
+    """Return each group of cases that have the same tissue in their images or feature files."""
+    groups = _cases_sharing(lineages, lambda lineage: lineage.fingerprints)
+    for first, second, candidate in _find_candidates(lineages):
         pair = tuple(sorted((first, second)))
-        if first != second and pair not in found and lead.compare().is_copy:
-            found.add(pair)
+        if first != second and pair not in groups and candidate.compare().is_copy:
+            groups.add(pair)
     owner = {sketch: case for case, lineage in lineages.items() for sketch in lineage.sketches}
-    found |= {tuple(sorted((owner[a], owner[b]))) for a, b in match_sketches(owner, owner) if owner[a] != owner[b]}
-    return found
+    for query, indexed in match_sketches(owner, owner):
+        if owner[query] != owner[indexed]:
+            groups.add(tuple(sorted((owner[query], owner[indexed]))))
+    return groups
 
 
-def _leads(lineages: Mapping[str, Lineage]) -> Iterator[tuple[str, str, CandidatePair]]:
-    """Each with the cases of its two fingerprints."""
+def _find_candidates(lineages: Mapping[str, Lineage]) -> Iterator[tuple[str, str, CandidatePair]]:
+    """Yield each candidate pair of fingerprints, after the two cases that they belong to."""
     owner = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.fingerprints}
-    catalogue = FingerprintIndex(owner)
-    groups = np.unique([owner[fingerprint] for fingerprint in catalogue.fingerprints], return_inverse=True)[1]
-    for lead in catalogue.find_candidates(catalogue, groups):
-        yield owner[lead.query], owner[lead.indexed], lead
-    cut_from = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.cuttings}
+    index = FingerprintIndex(owner)
+    _, groups = np.unique([owner[fingerprint] for fingerprint in index.fingerprints], return_inverse=True)
+    for candidate in index.find_candidates(index, groups):
+        yield owner[candidate.query], owner[candidate.indexed], candidate
+    patch_owner = {fingerprint: case for case, lineage in lineages.items() for fingerprint in lineage.cuttings}
     ready_made = [fingerprint for lineage in lineages.values() for fingerprint in lineage.ready_made]
-    if cut_from and ready_made:
-        for lead in FingerprintIndex(cut_from).find_candidates(FingerprintIndex(ready_made)):
-            yield owner[lead.query], cut_from[lead.indexed], lead
+    if patch_owner and ready_made:
+        for candidate in FingerprintIndex(patch_owner).find_candidates(FingerprintIndex(ready_made)):
+            yield owner[candidate.query], patch_owner[candidate.indexed], candidate
 
 
-def _joined(cases: CaseLineages) -> dict[str, Lineage]:
+def _merge_by_case(cases: CaseLineages) -> dict[str, Lineage]:
+    """Return one lineage for each case."""
     parts = defaultdict(list)
     for case, lineage in cases:
         parts[case].append(lineage)

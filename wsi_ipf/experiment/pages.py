@@ -13,17 +13,36 @@ from wsi_ipf.core.files import write_text
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 
-SECTION = re.compile(r'<h2(?: id="([^"]*)")?>(.*?)</h2>')
-CONTENTS = '<nav class="contents"></nav>'
-SECTIONS_LISTED = range(3, 13)  # fewer need no list, and more would not fit on a line or two
+SECTION_HEADING = re.compile(r'<h2(?: id="([^"]*)")?>(.*?)</h2>')
+CONTENTS_PLACEHOLDER = '<nav class="contents"></nav>'
+LISTED_SECTION_COUNTS = range(3, 13)  # fewer need no list, and more would not fit on a line or two
+
+
+def render_page(template: str, path: Path, **values: object) -> None:
+    """Fill in a template with the values, add a table of contents, and write the page atomically."""
+    page = _environment().get_template(template).render(values)
+    write_text(path, _add_contents(page))
+
+
+def _add_contents(page: str) -> str:
+    """Give each heading an anchor, and list them. Users' text is escaped by now, so all are the template's own."""
+    links: list[str] = []
+
+    def add_anchor(heading: re.Match[str]) -> str:
+        anchor = heading[1] or f"section-{len(links) + 1}"
+        links.append(f'<a href="#{anchor}">{heading[2]}</a>')
+        return f'<h2 id="{anchor}">{heading[2]}</h2>'
+
+    page = SECTION_HEADING.sub(add_anchor, page)
+    contents = f'<nav class="contents" aria-label="Contents"><strong>Contents</strong> {" ".join(links)}</nav>'
+    return page.replace(CONTENTS_PLACEHOLDER, contents if len(links) in LISTED_SECTION_COUNTS else "", 1)
 
 
 @cache
 def _environment() -> Environment:
+    loaders = [PackageLoader("wsi_ipf", f"{package}/templates") for package in ("experiment", "pathology", "ct")]
     environment = Environment(
-        loader=ChoiceLoader(
-            [PackageLoader("wsi_ipf", f"{part}/templates") for part in ("experiment", "pathology", "ct")]
-        ),
+        loader=ChoiceLoader(loaders),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -35,6 +54,7 @@ def _environment() -> Environment:
 
 
 def format_metric(value: float | None) -> str:
+    """Return a metric with three decimals, or "n/a" for None."""
     return "n/a" if value is None else f"{value:.3f}"
 
 
@@ -47,30 +67,13 @@ def format_probability(probability: float, digits: int = 2) -> str:
     return f"{probability:.{digits}f}"
 
 
-def render_page(template: str, path: Path, **values: object) -> None:
-    write_text(path, _with_contents(_environment().get_template(template).render(values)))
-
-
-def _with_contents(page: str) -> str:
-    """Users' text is escaped by now, so every heading is the template's own."""
-    links: list[str] = []
-
-    def anchored(heading: re.Match[str]) -> str:
-        anchor = heading[1] or f"section-{len(links) + 1}"
-        links.append(f'<a href="#{anchor}">{heading[2]}</a>')
-        return f'<h2 id="{anchor}">{heading[2]}</h2>'
-
-    page = SECTION.sub(anchored, page)
-    listed = f'<nav class="contents" aria-label="Contents"><strong>Contents</strong> {" ".join(links)}</nav>'
-    return page.replace(CONTENTS, listed if len(links) in SECTIONS_LISTED else "", 1)
-
-
 def image_data_url(image: Image.Image, kind: str = "png") -> str:
-    """A data URL, so that the page is one file."""
+    """Return an image as a data URL, so that the page is one file. `kind` is a format such as "png" or "jpeg"."""
     buffer = io.BytesIO()
     image.convert("RGB").save(buffer, kind, quality=82)
     return data_url(buffer.getvalue(), kind)
 
 
 def data_url(picture: bytes, kind: str) -> str:
+    """Return the bytes of an encoded image as a data URL."""
     return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

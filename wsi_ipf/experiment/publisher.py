@@ -46,10 +46,13 @@ from wsi_ipf.workflow.progress_file import WORK_DIR, mark_published
 if TYPE_CHECKING:
     import pandas as pd
 
-STAGE, EARLIER, CHANGED = ".partial-results", "earlier", "changed"
+STAGE_DIR = ".partial-results"
+EARLIER_PREFIX = "earlier"
+CHANGED_PREFIX = "changed"
+STORE_DIR = "store"
+QUALITY_PAGE = "quality.html"
 # Columns of the table of cases whose change makes no new look.
-UNSCORED = ("scan", SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT)
-STORE_DIR, QUALITY_PAGE = "store", "quality.html"
+NON_SCORE_COLUMNS = ("scan", SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT)
 LINK_TO_OTHER_STORE = re.compile(r'<a href="(?=[^"]*" class="unserved">The quality page)')  # as links.html writes it
 PICTURE_IN_STORE = re.compile(r"parts/[0-9a-f]+/\w+\.jpg")
 
@@ -64,181 +67,192 @@ class PublicationRecord(Record):
 
 
 class Publisher:
-    """Write the results into `stage`, and call `publish`.
+    """The one way in which results reach their folder: write them into `stage`, and call `publish`.
 
     Users keep figures of their own beside a study, so in figures/ only the files that were written here are results.
+
+    Args:
+        folder: The output folder, which `open_publisher` has claimed.
+        names: The files and folders in it that are results.
+        reporter: Told of whatever is moved aside.
     """
 
     def __init__(self, folder: Path, names: Sequence[str], reporter: Reporter) -> None:
-        self.folder, self.names, self.reporter, self.stage = folder, names, reporter, folder / STAGE
-        self._before = Artifact.open(folder)
-        self.record = self._before.details_as(PublicationRecord)
+        self.folder = folder
+        self.names = names
+        self.reporter = reporter
+        self.stage = folder / STAGE_DIR
+        self._artifact = Artifact.open(folder)
+        self.record = self._artifact.details_as(PublicationRecord)
         self.is_up_to_date = False  # with this run's work
         self.after_publishing: list[Callable[[], object]] = []  # called once the new results are in place
 
     def count_look(self, *choices: object) -> int:
-        """How many times the folder showed other results before these. Stage the tables first.
+        """Record this look, and return how many times the folder showed other results before it.
 
-        A rerun is a new look if it changes a case's score, or one of the `choices`.
+        The tables must be staged first. A rerun is a new look if it changes a case's score, or one of the `choices`.
         """
-        record, scores = self.record, _scores_in(self.stage)
+        scores = _digest_scores(self.stage)
         look = digest(scores, choices)
-        if record.look:
-            earlier = record.earlier_looks + int(record.look != look)
+        if self.record.look:
+            earlier_looks = self.record.earlier_looks + int(self.record.look != look)
         else:  # the first run, one after version 0.1, or one after the manifest was lost
-            shown = [
-                folder for folder in (self.folder, *self.folder.glob(f"{EARLIER}-*")) if (folder / CASES_CSV).is_file()
-            ]
-            earlier = len(set(map(_scores_in, shown)) - {scores})
-        self.record = record.model_copy(update={"look": look, "earlier_looks": earlier})
-        return earlier
+            folders = [self.folder, *self.folder.glob(f"{EARLIER_PREFIX}-*")]
+            earlier_scores = {_digest_scores(folder) for folder in folders if (folder / CASES_CSV).is_file()}
+            earlier_looks = len(earlier_scores - {scores})
+        self.record = self.record.model_copy(update={"look": look, "earlier_looks": earlier_looks})
+        return earlier_looks
 
     def is_current(self, key: str) -> bool:
-        """Whether these very results are there, and whole."""
+        """Return whether the results with this key are published and intact, and note it in `is_up_to_date`."""
         files = self.record.files
-        same = self._before.key == key and bool(files)
-        self.is_up_to_date = same and files.items() <= self._digests(self.folder).items()
+        has_same_key = self._artifact.key == key and bool(files)
+        self.is_up_to_date = has_same_key and files.items() <= self._digest_results(self.folder).items()
         return self.is_up_to_date
 
     def publish(self, key: str = "", settings: Mapping[str, Any] | None = None, lineage: Lineage | None = None) -> None:
-        """Without a key, the results are known by their content."""
-        fresh = self._digests(self.stage)
-        self._make_way(fresh)
-        present, written = self._digests(self.folder), self.record.files
+        """Move the staged results into the folder, after moving aside any that differ.
+
+        Args:
+            key: The results' key, for the manifest. Without one, they are known by their content.
+            settings: The settings to record in the manifest.
+            lineage: The lineage to record in the manifest.
+        """
+        staged = self._digest_results(self.stage)
+        self._move_user_figures_aside(staged)
+        present = self._digest_results(self.folder)
+        recorded = self.record.files
         # Files that the user has added are no results. Version 0.1 did not record which are.
-        ours = [name for name in present if name in fresh or name in written or not written]
-        differing = [name for name in ours if present[name] != fresh.get(name) and name != VIEWER_INDEX]
-        if any(present[name] == written.get(name, present[name]) for name in differing):
-            self._keep_earlier()
+        result_names = [name for name in present if name in staged or name in recorded or not recorded]
+        differing = [name for name in result_names if present[name] != staged.get(name) and name != VIEWER_INDEX]
+        if any(present[name] == recorded.get(name, present[name]) for name in differing):
+            self._archive_results()
         else:  # these are the same results, so what differs was changed after it was written
-            self._keep_changed(differing)
-        self._record_files(fresh)  # first, so that a run which is stopped here still knows them for its own
-        for name in fresh:
-            if present.get(name) != fresh[name] or not (self.folder / name).exists():
+            self._archive_changed_files(differing)
+        self._record_files(staged)  # first, so that a run which is stopped here still knows them for its own
+        for name in staged:
+            if present.get(name) != staged[name] or not (self.folder / name).exists():
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(self.stage / name, self.folder / name)
         details = self.record.model_dump(mode="json")
-        write_manifest(self.folder, self._before.kind, key or digest(fresh), settings, lineage, details)
+        write_manifest(self.folder, self._artifact.kind, key or digest(staged), settings, lineage, details)
         self.is_up_to_date = True
         for callback in self.after_publishing:
             callback()
 
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""
-        if self._digests(self.folder):
-            self._keep_earlier()
+        if self._digest_results(self.folder):
+            self._archive_results()
             self._record_files({})
 
     def adopt(self) -> None:
         """After the manifest was lost, take what lies under the results' names for results."""
-        self._record_files(self._digests(self.folder))
+        self._record_files(self._digest_results(self.folder))
 
     def require_names_free(self) -> None:
-        ours = {name.partition("/")[0] for name in self.record.files}
-        if self._before.details and "files" not in self._before.details:  # version 0.1 did not list them
-            ours = set(self.names) - {RESULTS_CSV, FIGURES_DIR}
+        """Raise `InputError` if the user's own files lie under the names of results."""
+        result_names = {name.partition("/")[0] for name in self.record.files}
+        if self._artifact.details and "files" not in self._artifact.details:  # version 0.1 did not list them
+            result_names = set(self.names) - {RESULTS_CSV, FIGURES_DIR}
         if (self.folder / FIGURES_DIR).is_dir():
-            ours.add(FIGURES_DIR)
-        if taken := [name for name in self.names if name not in ours and not is_empty_or_missing(self.folder / name)]:
+            result_names.add(FIGURES_DIR)
+        unclaimed = [name for name in self.names if name not in result_names]
+        taken = [name for name in unclaimed if not is_empty_or_missing(self.folder / name)]
+        if taken:
             raise InputError(
                 f"{self.folder}: already has {', '.join(taken)}, which would be overwritten. Move that elsewhere."
             )
 
     def _record_files(self, files: Mapping[str, str]) -> None:
-        """The manifest is left without a key, so that it vouches for no results."""
+        """Record the files' digests in a manifest without a key, which vouches for no results."""
         self.record = self.record.model_copy(update={"files": files})
-        write_manifest(self.folder, self._before.kind, details=self.record.model_dump(mode="json"))
-        self._before = Artifact.open(self.folder)
+        write_manifest(self.folder, self._artifact.kind, details=self.record.model_dump(mode="json"))
+        self._artifact = Artifact.open(self.folder)
 
-    def _own_names(self) -> list[str]:
-        figures = [name for name in self.record.files if name.startswith(f"{FIGURES_DIR}/")]
-        return [*(name for name in self.names if name != FIGURES_DIR), *figures]
+    def _result_names(self) -> list[str]:
+        """Return the paths in the folder that are results, with our figures listed one by one."""
+        figure_files = [name for name in self.record.files if name.startswith(f"{FIGURES_DIR}/")]
+        return [*(name for name in self.names if name != FIGURES_DIR), *figure_files]
 
-    def _make_way(self, fresh: Mapping[str, str]) -> None:
-        """For figures whose names the user's own have."""
-        for name, content in fresh.items():
+    def _move_user_figures_aside(self, staged: Mapping[str, str]) -> None:
+        """Rename the user's own figures that have the names of staged ones."""
+        for name, file_digest in staged.items():
             path = self.folder / name
-            foreign = name.startswith(f"{FIGURES_DIR}/") and name not in self.record.files and path.exists()
-            if foreign and not (path.is_file() and full_file_digest(path) == content):
-                self.reporter.say(f"{path} was not written by wsi-ipf, and is now {move_aside(path, 'yours').name}")
+            is_users = name.startswith(f"{FIGURES_DIR}/") and name not in self.record.files and path.exists()
+            if is_users and not (path.is_file() and full_file_digest(path) == file_digest):
+                moved = move_aside(path, "yours")
+                self.reporter.say(f"{path} was not written by wsi-ipf, and is now {moved.name}")
 
-    def _keep_earlier(self) -> None:
+    def _archive_results(self) -> None:
+        """Move the published results into the next earlier-N folder."""
         # Its manifest comes last, so that a move which was stopped half-way goes on into the same folder.
-        kept = next(path for path in self._numbered(EARLIER) if not (path / MANIFEST).exists())
-        kept.mkdir(exist_ok=True)
-        for name in self._own_names():
+        archive = next(path for path in self._numbered_folders(EARLIER_PREFIX) if not (path / MANIFEST).exists())
+        archive.mkdir(exist_ok=True)
+        for name in self._result_names():
             if (self.folder / name).exists():
-                if (kept / name).exists():
-                    move_aside(kept / name, EARLIER)
-                (kept / name).parent.mkdir(exist_ok=True)
-                shutil.move(self.folder / name, kept / name)
-        self._keep_links_alive(kept)
-        write_json(kept / MANIFEST, {**self._before.manifest, "kind": "earlier result"})
-        self.reporter.say(f"The results that were in {self.folder} are now in {kept}")
+                if (archive / name).exists():
+                    move_aside(archive / name, EARLIER_PREFIX)
+                (archive / name).parent.mkdir(exist_ok=True)
+                shutil.move(self.folder / name, archive / name)
+        self._preserve_links(archive)
+        write_json(archive / MANIFEST, {**self._artifact.manifest, "kind": "earlier result"})
+        self.reporter.say(f"The results that were in {self.folder} are now in {archive}")
 
-    def _keep_links_alive(self, kept: Path) -> None:
+    def _preserve_links(self, archive: Path) -> None:
         """Give moved results what they link to in the folder's store, which will go on to describe other input."""
-        report, store = _text_of(kept / REPORT_HTML), self.folder / STORE_DIR
+        report = _read_text_if_exists(archive / REPORT_HTML)
+        store = self.folder / STORE_DIR
         if LINK_TO_OTHER_STORE.search(report):  # that store lies one folder further away now
-            write_text(kept / REPORT_HTML, LINK_TO_OTHER_STORE.sub(r"\g<0>../", report))
+            write_text(archive / REPORT_HTML, LINK_TO_OTHER_STORE.sub(r"\g<0>../", report))
             return
         # The viewer falls back on a slide's overview, and the quality page of version 0.1 links to its pictures.
-        pictures = PICTURE_IN_STORE.findall(_text_of(kept / VIEWER_INDEX) + _text_of(store / QUALITY_PAGE))
+        viewer_index = _read_text_if_exists(archive / VIEWER_INDEX)
+        quality_page = _read_text_if_exists(store / QUALITY_PAGE)
+        pictures = PICTURE_IN_STORE.findall(viewer_index + quality_page)
         for name in {QUALITY_PAGE, *pictures}:
             if (store / name).is_file():
-                (kept / STORE_DIR / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(store / name, kept / STORE_DIR / name)
+                (archive / STORE_DIR / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(store / name, archive / STORE_DIR / name)
 
-    def _keep_changed(self, names: Sequence[str]) -> None:
-        """Files that were damaged, or edited by the user."""
-        kept = next(path for path in self._numbered(CHANGED) if not path.exists())
+    def _archive_changed_files(self, names: Sequence[str]) -> None:
+        """Move files that were damaged, or edited by the user, into the next changed-N folder."""
+        archive = next(path for path in self._numbered_folders(CHANGED_PREFIX) if not path.exists())
         for name in names:
-            (kept / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(self.folder / name, kept / name)
-            self.reporter.say(f"{self.folder / name} was changed or damaged, and is restored. That copy is in {kept}")
+            (archive / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.folder / name, archive / name)
+            self.reporter.say(
+                f"{self.folder / name} was changed or damaged, and is restored. That copy is in {archive}"
+            )
 
-    def _numbered(self, stem: str) -> Iterator[Path]:
+    def _numbered_folders(self, stem: str) -> Iterator[Path]:
         return (self.folder / f"{stem}-{number}" for number in count(1))
 
-    def _digests(self, folder: Path) -> dict[str, str]:
-        names = self.names if folder == self.stage else self._own_names()
+    def _digest_results(self, folder: Path) -> dict[str, str]:
+        """Return the digest of each result in the output folder or the stage, by its relative path."""
+        names = self.names if folder == self.stage else self._result_names()
         paths = (path for name in names for path in (folder / name, *sorted((folder / name).rglob("*"))))
         return {path.relative_to(folder).as_posix(): full_file_digest(path) for path in paths if path.is_file()}
-
-
-def _text_of(path: Path) -> str:
-    """Return a file's text, or nothing if it is not there."""
-    return path.read_text("utf-8", errors="replace") if path.is_file() else ""
-
-
-def _scores_in(folder: Path) -> str:
-    """A digest of its table of cases that changes with no row order, file name or rounding."""
-    with (folder / CASES_CSV).open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        scored = [row for row in csv.DictReader(file) if row.get(SLIDES_SCORED) != NOT_SCORED]
-    rows = [[_rounded(cell) for name, cell in row.items() if name not in UNSCORED] for row in scored]
-    return digest(sorted(rows))
-
-
-def _rounded(cell: object) -> str:
-    try:
-        return f"{float(str(cell)):.6f}"
-    except ValueError:
-        return str(cell)
 
 
 @contextmanager
 def open_publisher(
     folder: Path, kind: str, names: Sequence[str], reporter: Reporter, scratch: Iterable[str] = ()
 ) -> Iterator[Publisher]:
-    """Claims the folder, and logs there. `names` are the results, and `scratch` the command's other folders."""
+    """Claim an output folder, log to it, and yield its publisher. Whatever stays staged is then deleted.
+
+    Args:
+        folder: The output folder.
+        kind: The kind of artifact that it is to be.
+        names: The files and folders in it that are results.
+        reporter: Receives messages and progress. The publisher's own `reporter` also writes them to run.log.
+        scratch: The command's other folders in it, such as its store and its work folder.
+    """
     linked_work = [WORK_DIR] if (folder / WORK_DIR).is_symlink() else []  # it may lie on another disk
     scratch = [name for name in scratch if name not in linked_work]
     # These manifests hold nothing that the command cannot work out again.
-    damaged = [
-        path
-        for path in (folder, *(folder / name for name in scratch))
-        if has_damaged_manifest(path) and is_own_folder(path)
-    ]
+    folders = [folder, *(folder / name for name in scratch)]
+    damaged = [path for path in folders if has_damaged_manifest(path) and is_own_folder(path)]
     for path in damaged:
         move_aside(path / MANIFEST, "damaged")
     manifest_lost = not artifact_kind(folder) and is_own_folder(folder)
@@ -276,7 +290,7 @@ def write_results(
     """Write and publish what any command that measures a model leaves: tables, metrics.json, results.csv and pages.
 
     Args:
-        publisher: Of the command's folder.
+        publisher: The publisher of the command's folder.
         tables: Each is written as NAME.csv. One is named `cases`.
         metrics: The content of metrics.json, with `warnings` and the keys of its caveats as `marks`. The count of
             earlier looks, and the warning about them, are added here.
@@ -314,5 +328,25 @@ def _earlier_looks_warnings(earlier_looks: int) -> list[str]:
         return []
     return [
         f"This folder has had {pluralise(earlier_looks, 'earlier look')}, with other settings or input; those results "
-        f"were moved to its {EARLIER}-N folders. The intervals do not allow for choosing among them."
+        f"were moved to its {EARLIER_PREFIX}-N folders. The intervals do not allow for choosing among them."
     ]
+
+
+def _read_text_if_exists(path: Path) -> str:
+    """Return a file's text, or nothing if it is not there."""
+    return path.read_text("utf-8", errors="replace") if path.is_file() else ""
+
+
+def _digest_scores(folder: Path) -> str:
+    """Return a digest of a folder's table of cases that changes with no row order, file name or rounding."""
+    with (folder / CASES_CSV).open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        scored = [row for row in csv.DictReader(file) if row.get(SLIDES_SCORED) != NOT_SCORED]
+    rows = [[_round_cell(cell) for name, cell in row.items() if name not in NON_SCORE_COLUMNS] for row in scored]
+    return digest(sorted(rows))
+
+
+def _round_cell(cell: object) -> str:
+    try:
+        return f"{float(str(cell)):.6f}"
+    except ValueError:
+        return str(cell)

@@ -1,5 +1,6 @@
 """What a command that scores returns and writes: its tables, metrics.json and results.csv."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,26 +15,67 @@ from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 if TYPE_CHECKING:
     import pandas as pd
 
-
-CASES_CSV, SLIDES_CSV, PATCHES_CSV = "cases.csv", "slides.csv", "patches.csv"
-METRICS_JSON, REPORT_HTML = "metrics.json", "report.html"
-OVERLAYS_DIR, MODEL_DIR = "overlays", "model"
-PAPER_OUTPUTS = RESULTS_CSV, FIGURES_DIR = "results.csv", "figures"
+CASES_CSV = "cases.csv"
+SLIDES_CSV = "slides.csv"
+PATCHES_CSV = "patches.csv"
+RESULTS_CSV = "results.csv"
+METRICS_JSON = "metrics.json"
+REPORT_HTML = "report.html"
+FIGURES_DIR = "figures"
+OVERLAYS_DIR = "overlays"
+MODEL_DIR = "model"
+PAPER_OUTPUTS = (RESULTS_CSV, FIGURES_DIR)
 VIEWER_INDEX = f"{OVERLAYS_DIR}/viewer.json"  # it says where the slides are now, so it changes when they are moved
-SLIDES_DISAGREE = "slides_disagree"  # a column of the table of cases
-SLIDES_SCORED, WHY_LEFT_OUT = "slides_scored", "left_out"  # two more, if any slide was left out
-NOT_SCORED = "not scored"  # in the first, for a case that has no score
-NOTE_COLUMN = "note"  # a column that holds the titles of the marks, so that they stay with a copy of the table
+
+# Columns of the table of cases.
+SLIDES_DISAGREE = "slides_disagree"
+SLIDES_SCORED = "slides_scored"  # this and the next are there only if a slide was left out
+WHY_LEFT_OUT = "left_out"
+NOTE_COLUMN = "note"  # the titles of the caveats, so that they stay with a copy of the table
+NOT_SCORED = "not scored"  # the value of SLIDES_SCORED for a case that has no score
+
 SIGNIFICANCE_LEVEL = 0.05
+
+# What keeps the repr of `Results` under 400 characters.
+REPR_PATH_LENGTH = 80
+REPR_TABLES_LENGTH = 110
+REPR_FINDING_LENGTH = 160
 
 
 @dataclass(frozen=True)
 class Results:
+    """What a command that scores has written to its folder.
+
+    Attributes:
+        path: The output folder.
+        tables: The data frames by name. Each is written as NAME.csv.
+        metrics: The content of metrics.json, or None if there were no labels to measure against.
+        problems: One for each input that failed or was left out. `failures` gives them as text.
+        caveat_keys: The caveats that apply, as keys of `RESULT_CAVEATS`.
+
+    Example:
+        >>> results = wsi_ipf.run_study("cohort.csv", "out", preset="quick")
+        >>> print(*results.metrics["finding"])
+        >>> results.cases.head()
+    """
+
     path: Path
-    tables: Mapping[str, "pd.DataFrame"]  # each is written as NAME.csv
-    metrics: dict[str, Any] | None = None  # None without labels
-    problems: Sequence[Message] = ()  # one for each input that failed or was left out
-    caveat_keys: tuple[str, ...] = ()  # caveats, as keys of MARKS
+    tables: Mapping[str, "pd.DataFrame"]
+    metrics: dict[str, Any] | None = None
+    problems: Sequence[Message] = ()
+    caveat_keys: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        path = str(self.path)
+        if len(path) > REPR_PATH_LENGTH:
+            path = "..." + path[-REPR_PATH_LENGTH:]
+        sizes = ", ".join(f"{name}: {pluralise(len(table), 'row')}" for name, table in self.tables.items())
+        tables = textwrap.shorten(sizes, REPR_TABLES_LENGTH, placeholder=" ...") or "no tables"
+        summary = f"Results({path!r}, {tables}, {pluralise(len(self.problems), 'failure')})"
+        finding = self.metrics.get("finding") if self.metrics else None
+        if not finding:
+            return summary
+        return f"{summary}\n{textwrap.shorten(finding[0], REPR_FINDING_LENGTH, placeholder=' ...')}"
 
     @property
     def failures(self) -> list[str]:
@@ -42,46 +84,25 @@ class Results:
 
     @property
     def cases(self) -> "pd.DataFrame":
-        """Those that have a score. `tables["cases"]` lists the others too, as the file does."""
+        """The rows of cases.csv that have a score. `tables["cases"]` lists the others too, as the file does."""
         cases = self.tables["cases"]
-        return cases[cases[SLIDES_SCORED] != NOT_SCORED].reset_index(drop=True) if SLIDES_SCORED in cases else cases
+        if SLIDES_SCORED not in cases:
+            return cases
+        return cases[cases[SLIDES_SCORED] != NOT_SCORED].reset_index(drop=True)
 
     @property
     def slides(self) -> "pd.DataFrame":
+        """The rows of slides.csv, which only results of slides have."""
         return self.tables["slides"]
 
     @property
     def patches(self) -> "pd.DataFrame":
-        """Results of slides have them."""
+        """The rows of patches.csv, which only results of slides have."""
         return self.tables["patches"]
 
 
-def write_tables(folder: Path, tables: Mapping[str, "pd.DataFrame"]) -> None:
-    for name, table in tables.items():
-        rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
-        write_csv(folder / f"{name}.csv", list(table.columns), rows)
-
-
-def add_caveat_column(table: "pd.DataFrame", caveat_keys: Sequence[str]) -> "pd.DataFrame":
-    """Return the table with the titles of the marks in every row, if there are any."""
-    return (
-        table.assign(**{NOTE_COLUMN: "; ".join(RESULT_CAVEATS[mark].title for mark in caveat_keys)})
-        if caveat_keys
-        else table
-    )
-
-
-def add_seen_column(tables: Mapping[str, "pd.DataFrame"], seen: Mapping[str, str]) -> dict[str, "pd.DataFrame"]:
-    """Return the tables with each case's `seen_in_training`, so that no score can be joined without it."""
-    return {name: table.assign(seen_in_training=table["case"].map(seen)) for name, table in tables.items()}
-
-
-def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
-    write_json(folder / METRICS_JSON, metrics)
-
-
 class ResultRow(NamedTuple):
-    """The fields are the columns, which are the same for every command."""
+    """One row of results.csv: a metric with its interval and its caveats. Every command has these columns."""
 
     name: str = ""  # of the arm or model
     backbone: str = ""
@@ -98,27 +119,59 @@ class ResultRow(NamedTuple):
     reading: str = ""
     caveat: str = ""
 
-    def with_value(self, measure: str, found: Mapping[str, float] | float | None) -> "ResultRow":
-        """With a number, or with an estimate as metrics.json holds it."""
-        if isinstance(found, Mapping):
-            return self._replace(measure=measure, value=found["value"], low=found["low"], high=found["high"])
-        return self._replace(measure=measure, value=found)
+    def with_value(self, measure: str, estimate: Mapping[str, float] | float | None) -> "ResultRow":
+        """Return the row for a measure, given as a number or as metrics.json's `value`, `low` and `high`."""
+        if isinstance(estimate, Mapping):
+            return self._replace(measure=measure, value=estimate["value"], low=estimate["low"], high=estimate["high"])
+        return self._replace(measure=measure, value=estimate)
 
 
-def yes_or_no(true: object) -> str:
-    return "yes" if true else "no"
+def write_tables(folder: Path, tables: Mapping[str, "pd.DataFrame"]) -> None:
+    """Write each table as NAME.csv, with empty cells for missing values."""
+    for name, table in tables.items():
+        rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
+        write_csv(folder / f"{name}.csv", list(table.columns), rows)
+
+
+def add_caveat_column(table: "pd.DataFrame", caveat_keys: Sequence[str]) -> "pd.DataFrame":
+    """Return the table with the titles of the caveats in every row, if there are any."""
+    if not caveat_keys:
+        return table
+    titles = "; ".join(RESULT_CAVEATS[key].title for key in caveat_keys)
+    return table.assign(**{NOTE_COLUMN: titles})
+
+
+def add_seen_column(tables: Mapping[str, "pd.DataFrame"], seen: Mapping[str, str]) -> dict[str, "pd.DataFrame"]:
+    """Return the tables with each case's `seen_in_training`, so that no score can be joined without it."""
+    return {name: table.assign(seen_in_training=table["case"].map(seen)) for name, table in tables.items()}
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
+    """Write metrics.json."""
+    write_json(folder / METRICS_JSON, metrics)
+
+
+def yes_or_no(condition: object) -> str:
+    """Return "yes" or "no", as tables write a truth value."""
+    return "yes" if condition else "no"
 
 
 def write_results_csv(folder: Path, results: Iterable[ResultRow], metrics: Mapping[str, Any]) -> None:
-    """Every row carries the caveats of the whole run after its own, as a row may be copied alone."""
-    shared = _caveats(metrics)
-    rows = (row._replace(caveat="; ".join(filter(None, [row.caveat, *shared]))) for row in results)
+    """Write results.csv. Every row carries the run's caveats after its own, as a row may be copied alone."""
+    run_caveats = _run_caveats(metrics)
+    rows = []
+    for row in results:
+        caveats = filter(None, [row.caveat, *run_caveats])
+        rows.append(row._replace(caveat="; ".join(caveats)))
     write_csv(folder / RESULTS_CSV, ResultRow._fields, rows)
 
 
-def _caveats(metrics: Mapping[str, Any]) -> list[str]:
-    """They name no case, as the table may be published. Only the rows of a leaking arm are called leaking."""
-    caveats = [RESULT_CAVEATS[mark].title for mark in metrics.get("marks", ()) if mark != "leaking"]
+def _run_caveats(metrics: Mapping[str, Any]) -> list[str]:
+    """Return the caveats of the whole run, which name no case, as the table may be published.
+
+    Leaking is not among them: only the rows of a leaking arm are called that.
+    """
+    caveats = [RESULT_CAVEATS[key].title for key in metrics.get("marks", ()) if key != "leaking"]
     if looks := metrics.get("earlier_looks"):
         caveats.append(pluralise(looks, "earlier look"))
     if left_out := metrics.get("left_out"):

@@ -1,1 +1,1 @@
-"""Artifacts, lineage, tasks and folds, whatever the kind of image."""
+"""Artifacts, their lineage, and the tasks that make them, whatever the kind of image."""

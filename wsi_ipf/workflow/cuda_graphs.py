@@ -1,4 +1,7 @@
-"""Training steps as CUDA graphs, optionally compiled, where a short trial shows that they are faster."""
+"""Training steps as CUDA graphs, optionally compiled, where a short trial shows that they are faster.
+
+A step is thousands of small operators, which a GPU runs faster than Python issues them.
+"""
 
 import copy
 import gc
@@ -17,95 +20,234 @@ from torch import Tensor
 from classify.training import Compiler
 
 LOG = logging.getLogger(__name__)
-GRAPHS_VARIABLE, COMPILE_VARIABLE = "WSI_IPF_CUDA_GRAPHS", "WSI_IPF_COMPILE"
-GRAPH_WARMUP_STEPS = 2  # of each form, before it is recorded: they choose kernels and make the optimisers' state
-COMPARED_STEPS, TIMED_STEPS = 5, 4
-LEAST_STEPS = 100  # a shorter run would not earn the trial back
-KEPT_GRAPHS = 2  # each holds a step's memory
-TOLERANCE = 0.05  # a GPU's sums are not repeatable, and a few steps of a GAN magnify that
+
+GRAPHS_VARIABLE = "WSI_IPF_CUDA_GRAPHS"
+COMPILE_VARIABLE = "WSI_IPF_COMPILE"
+
+GRAPH_WARMUP_STEPS = 2  # of each form, before it is captured: they choose kernels and make the optimisers' state
+COMPARED_STEPS = 5
+TIMED_STEPS = 4
+MIN_STEPS = 100  # a shorter run would not earn the trial back
+MAX_CACHED_GRAPHS = 2  # each holds a step's memory
+LOSS_TOLERANCE = 0.05  # a GPU's sums are not repeatable, and a few steps of a GAN magnify that
 # On an H100, compiling a generator's step took 80 s and saved 3/8 of its time, which repays after 213 s of steps.
-LEAST_SECONDS_TO_COMPILE = 240
+MIN_SECONDS_TO_COMPILE = 240
 
 # Whether compiled steps won their trial, for each kind of trainer that this process has compiled. torch keeps the code.
-_COMPILED: dict[Hashable, bool] = {}
+_COMPILING_WON: dict[Hashable, bool] = {}
 
 
 class TrainerProtocol(Protocol):
+    """What the training loop needs of a trainer, be it of a GAN or of a classifier."""
+
     steps_done: int
     total_steps: int
 
     @property
-    def device(self) -> torch.device: ...
-    @property
-    def optimisers(self) -> list[torch.optim.Optimizer]: ...
-    def step(self, run: Callable[..., Any] = ...) -> Tensor:
-        """Does the host's part itself, and the device's as `run(form, work, *inputs)`.
+    def device(self) -> torch.device:
+        """The device on which the trainer works."""
 
-        Whenever `form` is the same, `work` must issue the same operators: all that changes is in tensors.
+    @property
+    def optimisers(self) -> list[torch.optim.Optimizer]:
+        """All the optimisers that a step uses."""
+
+    def step(self, run: Callable[..., Any] = ...) -> Tensor:
+        """Take one training step, and return its loss.
+
+        The trainer does the host's part itself, and the device's as `run(form, work, *inputs)`. Whenever `form` is the
+        same, `work` must issue the same operators: all that changes is in tensors.
         """
 
     def compile_with(self, compiler: Compiler) -> bool:
         """Pass the heavy parts of a step through `compiler`, and return whether there are any."""
 
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that is needed to resume training."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from a state that `state_dict` returned."""
+
+
+class StepTrial(NamedTuple):
+    """The losses of a few training steps, and the time that a few more took."""
+
+    losses: Tensor
+    seconds: float
+
+    @classmethod
+    def measure(cls, step: Callable[[], Tensor]) -> "StepTrial":
+        """Take `COMPARED_STEPS` steps for their losses, and then time `TIMED_STEPS` more."""
+        losses = torch.stack([step().clone() for _ in range(COMPARED_STEPS)]).cpu()
+        started = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            loss = step()
+        loss.cpu()  # waits for the device
+        return cls(losses, time.perf_counter() - started)
+
+    def improves_on(self, other: "StepTrial") -> bool:
+        """Return whether this trial gave the other's losses in less time."""
+        losses_agree = (self.losses - other.losses).abs().max() <= LOSS_TOLERANCE * other.losses.abs().max()
+        return bool(losses_agree) and self.seconds < other.seconds
+
+
+class GraphedStep:
+    """A training step that uses CUDA graphs until one fails, and is eager from then on.
+
+    A new form of step may first come hours into a run, such as a larger level that needs more memory.
+    """
+
+    def __init__(self, trainer: TrainerProtocol) -> None:
+        self.trainer = trainer
+        self.runner: GraphRunner | None = GraphRunner(trainer)
+
+    def __call__(self) -> Tensor:
+        if self.runner:
+            try:
+                return self.trainer.step(self.runner)
+            except RuntimeError as error:  # out of memory too
+                LOG.info("Plain training steps: they cannot be recorded as a CUDA graph (%s).", str(error))
+            self.runner = None
+            gc.collect()  # the error's frames hold the graphs, and so their memory
+        return self.trainer.step()
+
+
+def select_fastest_step(trainer: TrainerProtocol, runs: int = 0) -> Callable[[], Tensor]:
+    """Return the fastest way to take the trainer's steps: eager, as CUDA graphs, or compiled and as CUDA graphs.
+
+    A faster way is used only if a short trial from the same state gives the same losses in less time. The steps of the
+    trial that wins count as training.
+
+    Args:
+        trainer: The trainer, in the state from which it is to go on.
+        runs: How many runs like this one would share the compiled code. With 0, nothing is compiled.
+    """
+    graphs_allowed = trainer.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) != "0"
+    steps_left = trainer.total_steps - trainer.steps_done
+    if not graphs_allowed or steps_left < MIN_STEPS:
+        return trainer.step
+    initial_state = copy.deepcopy(trainer.state_dict())
+
+    def restart() -> GraphedStep:
+        # Loading gives the optimisers new tensors, so no earlier graph may be used after it.
+        trainer.load_state_dict(copy.deepcopy(initial_state))
+        return GraphedStep(trainer)
+
+    eager_trial = StepTrial.measure(trainer.step)
+    graphed_step = restart()
+    graphed_trial = StepTrial.measure(graphed_step)
+    if not (graphed_step.runner and graphed_trial.improves_on(eager_trial)):
+        if graphed_step.runner:
+            LOG.info("Plain training steps: CUDA graphs gave other losses, or no gain.")
+        trainer.load_state_dict(initial_state)
+        return trainer.step
+
+    key = _compilation_key(trainer)
+    seconds_ahead = runs * steps_left * graphed_trial.seconds / TIMED_STEPS
+    worth_compiling = _COMPILING_WON.get(key, seconds_ahead > MIN_SECONDS_TO_COMPILE)
+    if not runs or not worth_compiling or os.environ.get(COMPILE_VARIABLE) == "0":
+        return graphed_step
+    has_compiled_parts = trainer.compile_with(compile_function)
+    if not has_compiled_parts:
+        return graphed_step
+    graphed_step = restart()
+    _COMPILING_WON[key] = _try_compiled(graphed_step, graphed_trial)
+    if _COMPILING_WON[key]:
+        return graphed_step
+    trainer.compile_with(lambda function: function)
+    return restart()
+
+
+def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function under `torch.compile`, with torch's usual random numbers so that losses can be compared."""
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})
+
+
+def _try_compiled(step: GraphedStep, uncompiled: StepTrial) -> bool:
+    """Return whether a compiled step can be captured, and improves on the uncompiled one."""
+    LOG.info("Compiling the training step, once for all folds. That takes a minute or two.")
+    try:
+        wins = StepTrial.measure(step).improves_on(uncompiled) and step.runner is not None
+    except Exception as error:  # noqa: BLE001 (a missing Triton, C compiler or header each raises its own)
+        LOG.info("Training steps are not compiled: %s", str(error).strip().partition("\n")[0])
+        return False
+    if not wins:
+        LOG.info("Training steps are not compiled: that gave other losses, or no gain.")
+    return wins
+
+
+def _compilation_key(trainer: TrainerProtocol) -> Hashable:
+    """Return what is the same for trainers that share compiled code: their type, device and parameters' shapes."""
+    groups = [group for optimiser in trainer.optimisers for group in optimiser.param_groups]
+    return type(trainer), trainer.device, *(parameter.shape for group in groups for parameter in group["params"])
 
 
 class CapturedGraph(NamedTuple):
+    """A CUDA graph with its static inputs and outputs."""
+
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: Any  # each replay overwrites its tensors
 
 
 class GraphRunner:
-    """A trainer's `run`, which records each form of step once and then replays it."""
+    """A `run` for a trainer's `step`, which captures each form of step as a CUDA graph and then replays it."""
 
     def __init__(self, trainer: TrainerProtocol) -> None:
-        self.trainer, self.seen = trainer, Counter[Hashable]()
-        self.recordings: dict[Hashable, CapturedGraph] = {}
+        self.trainer = trainer
+        self.call_counts = Counter[Hashable]()
+        self.graphs: dict[Hashable, CapturedGraph] = {}
 
     def __call__(self, form: Hashable, work: Callable[..., Any], *inputs: Tensor) -> Any:
-        form = (form, *(part.shape for part in inputs))
-        self.seen[form] += 1
-        if self.seen[form] < GRAPH_WARMUP_STEPS:
+        form = (form, *(tensor.shape for tensor in inputs))
+        self.call_counts[form] += 1
+        if self.call_counts[form] < GRAPH_WARMUP_STEPS:
             return work(*inputs)
-        if self.seen[form] == GRAPH_WARMUP_STEPS:
-            with _refusing_to_wait(), _refusing_host_draws():
+        if self.call_counts[form] == GRAPH_WARMUP_STEPS:
+            with _forbid_synchronisation(), _forbid_host_rng():
                 return work(*inputs)
-        if form not in self.recordings:
-            if len(self.recordings) == KEPT_GRAPHS:
-                del self.recordings[next(iter(self.recordings))]
-            self.recordings[form] = self._record(work, [part.clone() for part in inputs])
-        recording = self.recordings[form]
-        for recorded, given in zip(recording.inputs, inputs, strict=True):
-            recorded.copy_(given)
-        recording.graph.replay()
-        return recording.result
+        if form not in self.graphs:
+            if len(self.graphs) == MAX_CACHED_GRAPHS:
+                oldest_form = next(iter(self.graphs))
+                del self.graphs[oldest_form]
+            self.graphs[form] = self._capture(work, [tensor.clone() for tensor in inputs])
+        captured = self.graphs[form]
+        for static, current in zip(captured.inputs, inputs, strict=True):
+            static.copy_(current)
+        captured.graph.replay()
+        return captured.result
 
-    def _record(self, work: Callable[..., Any], inputs: list[Tensor]) -> CapturedGraph:
-        gc.collect()  # an old graph that is freed during the recording would spoil it
-        graph, device = torch.cuda.CUDAGraph(), self.trainer.device
-        recording = torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local")
-        with torch.cuda.device(device), _recovering(device), _capturable(self.trainer.optimisers), recording:
+    def _capture(self, work: Callable[..., Any], inputs: list[Tensor]) -> CapturedGraph:
+        """Capture `work(*inputs)` as a graph, without running it."""
+        gc.collect()  # an old graph that is freed during the capture would spoil it
+        graph = torch.cuda.CUDAGraph()
+        device = self.trainer.device
+        capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local")
+        with (
+            torch.cuda.device(device),
+            _recover_from_failed_capture(device),
+            _capturable(self.trainer.optimisers),
+            capture,
+        ):
             return CapturedGraph(graph, inputs, work(*inputs))
 
 
 @contextmanager
-def _recovering(device: torch.device) -> Iterator[None]:
-    """After a spoilt recording, torch leaves its stream current and its random numbers unusable."""
-    random = torch.cuda.default_generators[device.index]
-    stream, state = torch.cuda.current_stream(device), random.clone_state()
+def _recover_from_failed_capture(device: torch.device) -> Iterator[None]:
+    """Restore the current stream and the random generator, which a failed capture leaves unusable."""
+    generator = torch.cuda.default_generators[device.index]
+    stream = torch.cuda.current_stream(device)
+    state = generator.clone_state()
     try:
         yield
     except RuntimeError:
         torch.cuda.set_stream(stream)
-        random.graphsafe_set_state(state)
+        generator.graphsafe_set_state(state)
         raise
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Work that waits for the device cannot be recorded. Here it raises cleanly; in a recording it would not."""
+def _forbid_synchronisation() -> Iterator[None]:
+    """Raise if the block waits for the device, which would not fail cleanly during a capture."""
     with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -115,8 +257,11 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_host_draws() -> Iterator[None]:
-    """A graph would repeat them in every step, and the trial's losses need not show it."""
+def _forbid_host_rng() -> Iterator[None]:
+    """Raise if the block draws random numbers on the host.
+
+    A graph would repeat them in every step, and the trial's losses need not show it.
+    """
     before = torch.get_rng_state()
     yield
     if not torch.equal(before, torch.get_rng_state()):
@@ -125,7 +270,10 @@ def _refusing_host_draws() -> Iterator[None]:
 
 @contextmanager
 def _capturable(optimisers: list[torch.optim.Optimizer]) -> Iterator[None]:
-    """Fused Adam works alike either way, but torch insists on the flag in a recording, and warns of it outside one."""
+    """Mark the optimisers as capturable during the block.
+
+    Fused Adam works alike either way, but torch insists on the flag during a capture, and warns of it outside one.
+    """
     groups = [group for optimiser in optimisers for group in optimiser.param_groups]
     for group in groups:
         group["capturable"] = True
@@ -134,103 +282,3 @@ def _capturable(optimisers: list[torch.optim.Optimizer]) -> Iterator[None]:
     finally:
         for group in groups:
             group["capturable"] = False
-
-
-class GraphedStep:
-    """Once a step fails, they are plain. A form may first come hours in, as a larger level that needs more memory."""
-
-    def __init__(self, trainer: TrainerProtocol) -> None:
-        self.trainer = trainer
-        self.replay: GraphRunner | None = GraphRunner(trainer)
-
-    def __call__(self) -> Tensor:
-        if self.replay:
-            try:
-                return self.trainer.step(self.replay)
-            except RuntimeError as error:  # out of memory too
-                LOG.info("Plain training steps: they cannot be recorded as a CUDA graph (%s).", str(error))
-            self.replay = None
-            gc.collect()  # the error's frames hold the graphs, and so their memory
-        return self.trainer.step()
-
-
-class StepTrial(NamedTuple):
-    losses: Tensor
-    seconds: float
-
-    @classmethod
-    def of(cls, step: Callable[[], Tensor]) -> "StepTrial":
-        losses = torch.stack([step().clone() for _ in range(COMPARED_STEPS)]).cpu()
-        started = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            loss = step()
-        loss.cpu()
-        return cls(losses, time.perf_counter() - started)
-
-    def improves_on(self, other: "StepTrial") -> bool:
-        alike = (self.losses - other.losses).abs().max() <= TOLERANCE * other.losses.abs().max()
-        return bool(alike) and self.seconds < other.seconds
-
-
-def select_fastest_step(trainer: TrainerProtocol, runs: int = 0) -> Callable[[], Tensor]:
-    """Return replayed steps if a trial of a few shows the plain steps' losses in less time, and else plain ones.
-
-    They are also compiled, if `runs` runs like this one would repay that and the trial shows a further gain.
-    The steps of the trial that wins count as training.
-    """
-    allowed = trainer.device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) != "0"
-    steps_left = trainer.total_steps - trainer.steps_done
-    if not allowed or steps_left < LEAST_STEPS:
-        return trainer.step
-    start = copy.deepcopy(trainer.state_dict())
-
-    def restarted() -> GraphedStep:
-        # Loading gives the optimisers new tensors, so no earlier recording may be used after it.
-        trainer.load_state_dict(copy.deepcopy(start))
-        return GraphedStep(trainer)
-
-    plain = StepTrial.of(trainer.step)
-    replayed = restarted()
-    uncompiled = StepTrial.of(replayed)
-    if not (replayed.replay and uncompiled.improves_on(plain)):
-        if replayed.replay:
-            LOG.info("Plain training steps: CUDA graphs gave other losses, or no gain.")
-        trainer.load_state_dict(start)
-        return trainer.step
-
-    kind = _kind_of(trainer)
-    seconds_ahead = runs * steps_left * uncompiled.seconds / TIMED_STEPS
-    worth_compiling = _COMPILED.get(kind, seconds_ahead > LEAST_SECONDS_TO_COMPILE)
-    if not (
-        runs and worth_compiling and os.environ.get(COMPILE_VARIABLE) != "0" and trainer.compile_with(compile_function)
-    ):
-        return replayed
-    replayed = restarted()
-    _COMPILED[kind] = _wins_compiled(replayed, uncompiled)
-    if _COMPILED[kind]:
-        return replayed
-    trainer.compile_with(lambda function: function)
-    return restarted()
-
-
-def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the function under `torch.compile`, with torch's usual random numbers so that losses can be compared."""
-    return torch.compile(function, dynamic=False, options={"fallback_random": True})
-
-
-def _wins_compiled(steps: GraphedStep, uncompiled: StepTrial) -> bool:
-    LOG.info("Compiling the training step, once for all folds. That takes a minute or two.")
-    try:
-        wins = StepTrial.of(steps).improves_on(uncompiled) and steps.replay is not None
-    except Exception as error:  # noqa: BLE001 (a missing Triton, C compiler or header each raises its own)
-        LOG.info("Training steps are not compiled: %s", str(error).strip().partition("\n")[0])
-        return False
-    if not wins:
-        LOG.info("Training steps are not compiled: that gave other losses, or no gain.")
-    return wins
-
-
-def _kind_of(trainer: TrainerProtocol) -> Hashable:
-    """Return what is the same for trainers that share compiled code: their type, device and parameters' shapes."""
-    groups = [group for optimiser in trainer.optimisers for group in optimiser.param_groups]
-    return type(trainer), trainer.device, *(parameter.shape for group in groups for parameter in group["params"])

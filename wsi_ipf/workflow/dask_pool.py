@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from distributed import Client, Future, as_completed
 
-from wsi_ipf.core.progress import format_duration, pluralise
+from wsi_ipf.core.progress import format_done, pluralise
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.cluster import WorkerLostError, connect_client, future_result, submit_call, worker_device
@@ -21,7 +21,7 @@ from wsi_ipf.workflow.tasks import Task, count_similar_tasks, execute_task
 
 
 class DaskPool:
-    """Dask gives a lost worker's task to another, which goes on from its checkpoint."""
+    """Dask workers that run tasks. A lost worker's task goes to another, which resumes from its checkpoint."""
 
     def __init__(self, artifact_cache: ArtifactCache, machines: Machines) -> None:
         self.artifact_cache = artifact_cache
@@ -31,22 +31,24 @@ class DaskPool:
         self.client: Client = self.connection.enter_context(connect_client(machines))
 
     def close(self) -> None:
+        """Disconnect, and stop the workers if they were started here."""
         self.connection.close()
 
     def run(self, pending: list[Task]) -> list[Task]:
         """Run the tasks on the workers. Return those that are left if there proves to be room for only one process."""
         while self.machines.is_distributed:
             try:
-                self._spread(pending)
+                self._run_on_workers(pending)
                 return []
             except (RuntimeError, WorkerLostError, GpuError) as error:
-                if self.machines.tasks_per_gpu == 1 or not _is_from_crowding(error):
+                if self.machines.tasks_per_gpu == 1 or not _is_gpu_contention(error):
                     raise
-            self._share_less()
+            self._halve_tasks_per_gpu()
             pending = self.artifact_cache.pending(pending)
         return pending
 
-    def _share_less(self) -> None:
+    def _halve_tasks_per_gpu(self) -> None:
+        """Start again with half as many workers on each GPU."""
         self.close()
         self.machines = replace(self.machines, tasks_per_gpu=self.machines.tasks_per_gpu // 2)
         tasks = pluralise(self.machines.tasks_per_gpu, "task")
@@ -54,49 +56,60 @@ class DaskPool:
         if self.machines.is_distributed:
             self.client = self.connection.enter_context(connect_client(self.machines))
 
-    def _spread(self, pending: Sequence[Task]) -> None:
-        waiting = set(pending)
-        order = TopologicalSorter({task: [need for need in task.dependencies if need in waiting] for task in pending})
-        order.prepare()
-        workers = len(self.client.nthreads())
-        if not workers:
+    def _run_on_workers(self, pending: Sequence[Task]) -> None:
+        """Submit each task as soon as its dependencies are done, and wait for all."""
+        unfinished = set(pending)
+        graph = {task: [source for source in task.dependencies if source in unfinished] for task in pending}
+        sorter = TopologicalSorter(graph)
+        sorter.prepare()
+        worker_count = len(self.client.nthreads())
+        if not worker_count:
             self.reporter.say("Waiting for the cluster's first worker.")
-            workers = len(pending)  # so many may yet come
-        running, finishing = {}, as_completed(loop=self.client.loop)
-        with self.reporter.track(pluralise(len(pending), "task")) as update:
-            for number in range(1, len(pending) + 1):
-                for task in order.get_ready():
-                    similar_tasks = math.ceil(count_similar_tasks(task, pending) / workers)
-                    running[future := self._submit(task, similar_tasks)] = task
-                    finishing.add(future)
-                seconds, task = future_result(future := next(finishing)), running.pop(future)
+            worker_count = len(pending)  # so many may yet come
+
+        running = {}
+        completed = as_completed(loop=self.client.loop)
+        with self.reporter.track(pluralise(len(pending), "task")) as progress:
+            for done in range(1, len(pending) + 1):
+                for task in sorter.get_ready():
+                    similar_tasks = math.ceil(count_similar_tasks(task, pending) / worker_count)
+                    future = self._submit(task, similar_tasks)
+                    running[future] = task
+                    completed.add(future)
+                future = next(completed)
+                seconds = future_result(future)
+                task = running.pop(future)
                 future.release()  # or Dask would compute it again if its worker were lost
-                order.done(task)
-                self.reporter.say(f"[{number}/{len(pending)}] {task.name}: done in {format_duration(seconds)}")
-                update(number, len(pending))
+                sorter.done(task)
+                self.reporter.say(format_done(f"[{done}/{len(pending)}] {task.name}", seconds))
+                progress(done, len(pending))
 
     def _submit(self, task: Task, similar_tasks: int) -> "Future[float]":
+        """Submit a copy of the task that has absolute paths, and stubs for its inputs."""
         # Workers read the inputs' manifests themselves; the task's key needs only their keys.
-        inputs = {
-            name: Artifact(
-                (self.artifact_cache.path(source) if isinstance(source, Task) else source.path).resolve(),
-                {"key": source.key},
-            )
-            for name, source in task.inputs.items()
-        }
-        light = replace(task, inputs=inputs, files={name: path.absolute() for name, path in task.files.items()})
-        folder, path = self.artifact_cache.folder.resolve(), self.artifact_cache.path(task).resolve()
-        return submit_call(self.client, task.name, _execute, light, folder, path, similar_tasks)
+        inputs = {}
+        for name, source in task.inputs.items():
+            input_path = self.artifact_cache.path(source) if isinstance(source, Task) else source.path
+            inputs[name] = Artifact(input_path.resolve(), {"key": source.key})
+        files = {name: path.absolute() for name, path in task.files.items()}
+        portable_task = replace(task, inputs=inputs, files=files)
+        work_folder = self.artifact_cache.folder.resolve()
+        path = self.artifact_cache.path(task).resolve()
+        return submit_call(self.client, task.name, _execute_on_worker, portable_task, work_folder, path, similar_tasks)
 
 
-def _is_from_crowding(error: Exception) -> bool:
-    """A card may admit only one process. For lack of memory, torch, cuBLAS and cuDNN each have their own words."""
-    said = str(error).lower()
-    return isinstance(error, WorkerLostError | GpuError) or "out of memory" in said or "alloc" in said
+def _is_gpu_contention(error: Exception) -> bool:
+    """Return whether an error may come from too many processes on one GPU.
+
+    A card may admit only one process. For lack of memory, torch, cuBLAS and cuDNN each have their own words.
+    """
+    message = str(error).lower()
+    return isinstance(error, WorkerLostError | GpuError) or "out of memory" in message or "alloc" in message
 
 
-def _execute(task: Task, folder: Path, path: Path, similar_tasks: int) -> float:
-    require_shared_paths(folder, *task.files.values())
+def _execute_on_worker(task: Task, work_folder: Path, path: Path, similar_tasks: int) -> float:
+    """Write a task's artifact to `path`, and return the seconds that it took."""
+    require_shared_paths(work_folder, *task.files.values())
     started = time.monotonic()
     inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
     device = worker_device() if task.step.needs_device else "cpu"

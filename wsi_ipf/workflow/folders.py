@@ -11,13 +11,15 @@ from filelock import FileLock, Timeout
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, artifact_kind, has_damaged_manifest, write_manifest
 
-LOCK_FILE, PARTIAL_INFIX = ".lock", ".partial-"
+LOCK_FILE = ".lock"
+PARTIAL_INFIX = ".partial-"
 SHORT_KEY_LENGTH = 12  # characters
 LOCK_WAIT_SECONDS = 0.3  # `status` takes a lock for an instant, to see whether it is free
 
 
 @contextmanager
 def hold_lock(lock_file: Path, shown: Path) -> Iterator[None]:
+    """Hold a lock during the block. If another run has it, raise an `InputError` that names the folder `shown`."""
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
     try:
@@ -31,6 +33,7 @@ def hold_lock(lock_file: Path, shown: Path) -> Iterator[None]:
 
 
 def is_locked(lock_file: Path) -> bool:
+    """Return whether a run holds the lock now."""
     if not lock_file.exists():
         return False
     try:
@@ -41,18 +44,18 @@ def is_locked(lock_file: Path) -> bool:
 
 
 def partial_path(path: Path, key: str) -> Path:
-    """Where an artifact is until it is whole."""
+    """Return the folder in which an artifact is built, until it is complete and is renamed to `path`."""
     target = path.resolve()
     return target.with_name(f"{target.name}{PARTIAL_INFIX}{key[:SHORT_KEY_LENGTH]}")
 
 
 def lock_path(partial: Path) -> Path:
-    """Beside the folder, as Windows does not rename one that holds an open file."""
+    """Return a partial folder's lock. It lies beside it, as Windows renames no folder that holds an open file."""
     return partial.with_name(f".{partial.name}{LOCK_FILE}")
 
 
 def is_finished(path: Path, key: str) -> bool:
-    """Whether this very artifact is there. Anything else in its place is an error, as it would be lost."""
+    """Return whether `path` holds the artifact with this key. Anything else there raises, as it would be lost."""
     if kind := artifact_kind(path):
         if Artifact.open(path).key == key:
             return True
@@ -67,7 +70,13 @@ def is_finished(path: Path, key: str) -> bool:
 
 @contextmanager
 def build_folder(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
-    """A locked folder that becomes `path` when the block ends well. With `resume`, a stopped run's files stay in it."""
+    """Yield a locked folder that becomes `path` if the block ends without an error.
+
+    Args:
+        path: Where the finished folder belongs. It must be missing or empty.
+        key: The artifact's key, which names the folder until then.
+        resume: Whether to keep the files that a stopped run left in it.
+    """
     partial = partial_path(path, key)
     with hold_lock(lock_path(partial), path):
         if partial.exists() and not resume:
@@ -82,13 +91,22 @@ def build_folder(path: Path, key: str, resume: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def claim_folder(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None]:
-    """Lock a folder that is updated in place, provided that the names to be written are free or were ours."""
-    found = artifact_kind(folder)
-    if found not in (None, kind):
-        raise InputError(f"{folder}: holds a result of another kind ({found}). Choose another -o.")
+    """Lock a folder that is updated in place, and give it a manifest if it has none.
+
+    Args:
+        folder: The output folder.
+        kind: The kind of artifact that it is to be.
+        names: The files and folders that will be written in it.
+
+    Raises:
+        InputError: If it is of another kind, is locked, or has the user's own files under those names.
+    """
+    existing_kind = artifact_kind(folder)
+    if existing_kind not in (None, kind):
+        raise InputError(f"{folder}: holds a result of another kind ({existing_kind}). Choose another -o.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file. Give -o a folder.")
-    if not found:
+    if not existing_kind:
         if is_own_folder(folder):
             _require_readable_manifest(folder, "Restore it, or delete it and run again: finished work is kept.")
         taken = [name for name in (MANIFEST, *names) if not is_empty_or_missing(folder / name)]
@@ -97,30 +115,34 @@ def claim_folder(folder: Path, kind: str, names: Iterable[str]) -> Iterator[None
                 f"{folder}: already has {', '.join(taken)}, which would be overwritten. Choose another -o."
             )
     with hold_lock(folder / LOCK_FILE, folder):
-        if not found:
+        if not existing_kind:
             write_manifest(folder, kind)
         yield
 
 
 def is_own_folder(folder: Path) -> bool:
-    """Whether this program wrote the folder, judged without its manifest."""
-    if any(folder.glob("parts/*/part.json")) or any(
-        artifact_kind(path.parent) for path in folder.glob(f"work/*/*/{MANIFEST}")
-    ):
+    """Return whether this program wrote the folder, judged without its manifest."""
+
+    def has_artifact_at(pattern: str) -> bool:
+        return any(artifact_kind(manifest.parent) for manifest in folder.glob(f"{pattern}/{MANIFEST}"))
+
+    if any(folder.glob("parts/*/part.json")) or has_artifact_at("work/*/*"):
         return True
-    return (folder / LOCK_FILE).exists() and any(artifact_kind(path.parent) for path in folder.glob(f"*/{MANIFEST}"))
+    return (folder / LOCK_FILE).exists() and has_artifact_at("*")
 
 
 def move_aside(path: Path, suffix: str) -> Path:
-    """Rename a file or folder, so that nothing is deleted to make way. Returns its new name."""
+    """Rename a file or folder to `NAME.SUFFIX-N`, so that nothing is deleted to make way, and return that path."""
     names = (path.with_name(f"{path.name}.{suffix}-{number}") for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    free_name = next(name for name in names if not name.exists())
+    return path.rename(free_name)
+
+
+def is_empty_or_missing(path: Path) -> bool:
+    """Return whether the path is an empty folder or does not exist."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
 def _require_readable_manifest(folder: Path, remedy: str) -> None:
     if has_damaged_manifest(folder):
         raise InputError(f"{folder / MANIFEST}: is damaged. {remedy}")
-
-
-def is_empty_or_missing(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

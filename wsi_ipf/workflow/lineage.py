@@ -12,7 +12,7 @@ from wsi_ipf.workflow.near_duplicates.sketches import match_sketches
 
 @dataclass(frozen=True)
 class Lineage:
-    """Digests of case ids, source images and stored patches, and fingerprints of the source images."""
+    """The cases that shaped something: digests of their ids, source images and patches, and their fingerprints."""
 
     cases: frozenset[str] = frozenset()
     sources: frozenset[str] = frozenset()
@@ -23,19 +23,25 @@ class Lineage:
 
     @classmethod
     def union(cls, lineages: Iterable["Lineage"]) -> "Lineage":
-        all_of = list(lineages)
-        return cls(*(frozenset().union(*(getattr(x, field) for x in all_of)) for field in cls.__dataclass_fields__))
+        """Return the lineage that holds all that any of these do."""
+        lineages = list(lineages)
+        merged = {}
+        for field in cls.__dataclass_fields__:
+            sets = [getattr(lineage, field) for lineage in lineages]
+            merged[field] = frozenset[str]().union(*sets)
+        return cls(**merged)
 
     @classmethod
     def from_json(cls, content: Mapping[str, Iterable[str]]) -> "Lineage":
-        written = {"fingerprints": (), "cuttings": (), "sketches": (), **content}
-        return cls(*(frozenset(written[field]) for field in cls.__dataclass_fields__))
+        """Read a lineage from a manifest. Those of version 0.1 have no fingerprints or sketches."""
+        values = {"fingerprints": (), "cuttings": (), "sketches": (), **content}
+        return cls(*(frozenset(values[field]) for field in cls.__dataclass_fields__))
 
     def to_json(self) -> dict[str, list[str]]:
-        """Without fingerprints it is as version 0.1 wrote it, and so keeps its name."""
+        """Return the lineage as JSON. Empty fingerprints are left out, so one of version 0.1 keeps its digest."""
         digests = {"cases": sorted(self.cases), "sources": sorted(self.sources), "patches": sorted(self.patches)}
-        pictures = {"fingerprints": self.fingerprints, "cuttings": self.cuttings, "sketches": self.sketches}
-        return digests | {field: sorted(held) for field, held in pictures.items() if held}
+        optional = {"fingerprints": self.fingerprints, "cuttings": self.cuttings, "sketches": self.sketches}
+        return digests | {field: sorted(items) for field, items in optional.items() if items}
 
     @cached_property
     def ready_made(self) -> frozenset[str]:
@@ -43,47 +49,54 @@ class Lineage:
         return frozenset(fingerprint for fingerprint in self.fingerprints if not is_slide_fingerprint(fingerprint))
 
     def without_patch_fingerprints(self) -> "Lineage":
-        """They are most of its size, and only what may one day meet new patches needs them."""
+        """Drop the patch fingerprints, which are most of the size and are needed only to check new patches."""
         return replace(self, cuttings=frozenset())
 
     def anonymised(self) -> "Lineage":
-        """What may leave the lab: digests of content. Those of ids can be guessed, and fingerprints show tissue."""
+        """Return what may leave the lab: digests of content. Those of ids can be guessed, and fingerprints show tissue."""
         return Lineage(sources=self.sources, patches=self.patches)
 
     def match(self, other: "Lineage") -> Literal["content", "id"] | None:
-        """A near copy counts as content."""
+        """Return what two lineages share: "content" (which includes a near copy), else "id", else None."""
         if self.shares_content(other) or self.shares_near_copy(other):
             return "content"
         return "id" if self.shares_id(other) else None
 
     def shares_id(self, other: "Lineage") -> bool:
+        """Return whether a case id is in both lineages."""
         return not self.cases.isdisjoint(other.cases)
 
     def shares_content(self, other: "Lineage") -> bool:
+        """Return whether an identical image or patch is in both lineages."""
         # Sources and patches are compared crosswise too, as an exported patch comes back as a source.
         pairs = ((mine, theirs) for mine in (self.sources, self.patches) for theirs in (other.sources, other.patches))
         return any(not mine.isdisjoint(theirs) for mine, theirs in pairs)
 
     def shares_near_copy(self, other: "Lineage") -> bool:
-        """Quick when one lineage is asked about many others, not the other way round."""
-        # Slides are compared as wholes, so cuttings are searched only for and among ready-made patches.
+        """Return whether an image or feature file of `other` is a near copy of one in this lineage.
+
+        This lineage's search index is cached, so ask one lineage about many others, and not the other way round.
+        """
+        if any(match_sketches(other.sketches, self.sketches)):
+            return True
+        # Slides are compared as wholes, so the patches cut from them are compared only with ready-made patches.
         pairs = (
             (other.fingerprints, self.fingerprints),
             (other.ready_made, self.cuttings),
             (other.cuttings, self.ready_made),
         )
-        if any(match_sketches(other.sketches, self.sketches)):
-            return True
-        return any(_is_among(sought, listed) for sought, listed in pairs if sought and listed)
+        return any(_has_near_copy(queries, indexed) for queries, indexed in pairs if queries and indexed)
 
 
 @lru_cache(maxsize=1024)  # every model of a fold asks the same
-def _is_among(sought: frozenset[str], listed: frozenset[str]) -> bool:
-    if not sought.isdisjoint(listed):
+def _has_near_copy(queries: frozenset[str], indexed: frozenset[str]) -> bool:
+    """Return whether any of the query fingerprints shows the same tissue as one of the indexed ones."""
+    if not queries.isdisjoint(indexed):
         return True
-    return any(lead.compare().is_copy for lead in _catalogue(listed).find_candidates(FingerprintIndex(sought)))
+    candidates = _build_index(indexed).find_candidates(FingerprintIndex(queries))
+    return any(candidate.compare().is_copy for candidate in candidates)
 
 
 @lru_cache(maxsize=3)  # those of one lineage
-def _catalogue(fingerprints: frozenset[str]) -> FingerprintIndex:
+def _build_index(fingerprints: frozenset[str]) -> FingerprintIndex:
     return FingerprintIndex(fingerprints)

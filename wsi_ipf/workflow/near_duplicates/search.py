@@ -1,8 +1,12 @@
-"""Finding near duplicates: candidate pairs by keypoints and tissue shape, verified by registering the two images."""
+"""Finding near duplicates among many fingerprints, without comparing every pair.
+
+Keypoints are sorted by their descriptors, with the bits in several orders: close descriptors are then neighbours in at
+least one. Two fingerprints become a candidate pair if several of their matches agree on a transform, or if their tissue
+has the same shape. Only candidates are registered and compared.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cv2
@@ -16,6 +20,8 @@ from wsi_ipf.workflow.near_duplicates.fingerprints import (
     FINGERPRINT_BLUR,
     FingerprintImage,
     GreyImage,
+    dilate,
+    erode,
     gaussian_blur,
     is_slide_fingerprint,
 )
@@ -26,296 +32,383 @@ from wsi_ipf.workflow.near_duplicates.keypoints import (
     top_k_per_group,
 )
 
-ORDERS, KEY_BITS = 24, 32
-BIT_ORDERS = [np.random.default_rng(seed).permutation(DESCRIPTOR_BITS)[:KEY_BITS] for seed in range(ORDERS)]
-NEIGHBOURS = np.arange(-3, 4)
-AT_ONCE = 2**15  # landmarks
-MOST_BITS_APART = 14
-VOTERS = 6  # the matches of the same two fingerprints with which each is compared at first
-CANDIDATES_PER_QUERY, SHAPES_EACH = 3, 2  # these bound the work where many images look alike
-MOST_SHAPE_DISTANCE = 0.05
-MOST_MATCHES = 300
-LEAST_SPAN_PX, SLACK_PX, SLACK_SHARE = 3.0, 1.0, 0.3
+# Matching descriptors.
+SORT_ORDERS = 24
+KEY_BITS = 32
+BIT_ORDERS = [np.random.default_rng(seed).permutation(DESCRIPTOR_BITS)[:KEY_BITS] for seed in range(SORT_ORDERS)]
+NEIGHBOUR_OFFSETS = np.arange(-3, 4)
+KEYPOINTS_PER_CHUNK = 2**15
+MAX_HAMMING_DISTANCE = 14
 
-MOMENTS = ((1, 1), (2, 0), (2, 1), (3, 0), (2, 2), (3, 1), (4, 0))
+# Choosing candidates. The two limits for a query bound the work where many images look alike.
+CANDIDATES_PER_QUERY = 3
+SHAPES_PER_QUERY = 2
+MAX_SHAPE_DISTANCE = 0.05
+SHAPE_MOMENTS = ((1, 1), (2, 0), (2, 1), (3, 0), (2, 2), (3, 1), (4, 0))
+VOTERS = 6  # the matches of the same two fingerprints with which each match is compared at first
+MAX_MATCHES = 300
+MIN_SPAN_PX = 3.0  # matches that lie closer together confirm nothing
+TOLERANCE_PX = 1.0
+TOLERANCE_SHARE = 0.3  # of the distance between two matches
 
-MIN_PATCH_CORRELATION, MIN_SLIDE_CORRELATION = (
-    0.7,
-    0.6,
-)  # the least of a copy; chance comes closer on a patch's few pixels
-MOST_CONFLICT = 0.2
-LEAST_OVERLAP = 0.35  # of the texture of the image that has less
-AMPLE_PX = 700  # chance agrees better on fewer pixels than these, so that counts for less
-HOPELESS = 0.1  # a correlation that no refinement brings up to a copy's
-SMOOTHING_PX = 0.4  # of detail that resampling does not keep
-DIRECTIONS = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(8) * math.pi / 8], np.float32)
+# Verifying a candidate.
+MIN_PATCH_CORRELATION = 0.7  # higher than a slide's, as chance comes closer on a patch's few pixels
+MIN_SLIDE_CORRELATION = 0.6
+MIN_CORRELATION_TO_REFINE = 0.1  # no refinement brings a lower one up to a copy's
+MAX_CONFLICT = 0.2
+MIN_OVERLAP = 0.35  # of the texture of the image that has less
+FULL_WEIGHT_PX = 700  # chance agrees better on fewer pixels than these, so that counts for less
+SMOOTHING_PX = 0.4  # removes the detail that resampling does not keep
 DETAIL_PX = 1.2
 EDGE_COHERENCE = 0.6
-REFINEMENT = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
+DIRECTIONS = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(8) * math.pi / 8], np.float32)
+ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
 
 
 class PairSimilarity(NamedTuple):
+    """The result of comparing two fingerprints."""
+
     is_copy: bool = False
     correlation: float = 0.0  # the correlation of the textures where they overlap
     conflict: float = 0.0  # of slides that are alike: the share of the outline that the other has elsewhere
 
 
 class CandidatePair(NamedTuple):
-    """Two fingerprints that may show the same tissue, and about how the first lies on the second."""
+    """Two fingerprints that may show the same tissue, with a rough transform from the first to the second."""
 
     query: str
     indexed: str
-    transform: Floats
+    transform: Floats  # 2 x 3
 
     def compare(self) -> PairSimilarity:
+        """Register the two fingerprints, and decide whether one is a copy of the other."""
         return compare_fingerprints(
             FingerprintImage.read(self.query), FingerprintImage.read(self.indexed), self.transform
         )
 
 
 class FingerprintIndex:
-    """Fingerprints, arranged for searching."""
+    """A search index over fingerprints.
+
+    Attributes:
+        fingerprints: The indexed fingerprints, sorted.
+    """
 
     def __init__(self, fingerprints: Iterable[str]) -> None:
         self.fingerprints = sorted(fingerprints)
         self._keypoints = detect_keypoints(self.fingerprints)
-        self._sorted = [_sorted(keys) for keys in _keys(self._keypoints)]
+        self._sorted_keys = [_sort_with_indices(keys) for keys in _sort_keys(self._keypoints)]
         self._shapes = {
-            n: TissueShape.from_image(FingerprintImage.read(text))
-            for n, text in enumerate(self.fingerprints)
-            if is_slide_fingerprint(text)
+            index: TissueShape.from_image(FingerprintImage.read(fingerprint))
+            for index, fingerprint in enumerate(self.fingerprints)
+            if is_slide_fingerprint(fingerprint)
         }
 
-    def find_candidates(self, sought: "FingerprintIndex", groups: Ints | None = None) -> Iterator[CandidatePair]:
-        """When it is searched for itself, `groups` numbers its fingerprints; those of one group are not compared."""
-        yield from self._leads_by_landmarks(sought, groups)
-        yield from self._leads_by_shape(sought, groups)
+    def find_candidates(self, queries: "FingerprintIndex", groups: Ints | None = None) -> Iterator[CandidatePair]:
+        """Yield the pairs of a query and an indexed fingerprint that are worth comparing.
 
-    def _leads_by_shape(self, sought: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
+        Args:
+            queries: The fingerprints to look for. It may be this index itself.
+            groups: For a search of itself, the group of each fingerprint. Those of one group are not paired.
+        """
+        yield from self._candidates_by_keypoints(queries, groups)
+        yield from self._candidates_by_shape(queries, groups)
+
+    def _candidates_by_keypoints(self, queries: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
+        """Yield, for each query, the fingerprints with the most keypoint matches that agree on a transform."""
+        count = len(self.fingerprints)
+        query_indices, indices = self._match_keypoints(queries, groups)
+        # One number stands for the two fingerprints of a match, so that sorting brings a pair's matches together.
+        pair_ids = queries._keypoints.owner[query_indices] * count + self._keypoints.owner[indices]
+        order = np.argsort(pair_ids, kind="stable")
+        pair_ids = pair_ids[order]
+        query_indices = query_indices[order]
+        indices = indices[order]
+
+        def matches_at(selection: Ints | slice) -> KeypointMatches:
+            query_keypoints = queries._keypoints.take(query_indices[selection])
+            return KeypointMatches(query_keypoints, self._keypoints.take(indices[selection]))
+
+        votes = []
+        for offset in range(1, VOTERS + 1):
+            same_pair = np.flatnonzero(pair_ids[:-offset] == pair_ids[offset:])
+            is_confirmed = _are_consistent(matches_at(same_pair), matches_at(same_pair + offset))
+            votes.append(pair_ids[same_pair[is_confirmed]])
+        voted_ids, vote_counts = np.unique(np.concatenate(votes), return_counts=True)
+        best = top_k_per_group(voted_ids // max(1, count), vote_counts, CANDIDATES_PER_QUERY)
+
+        for pair_id in voted_ids[best]:
+            start, stop = np.searchsorted(pair_ids, [pair_id, pair_id + 1])
+            stride = 1 + (stop - start) // MAX_MATCHES
+            transform = _consensus_transform(matches_at(slice(start, stop, stride)))
+            query, indexed = divmod(pair_id, count)
+            yield CandidatePair(queries.fingerprints[query], self.fingerprints[indexed], transform)
+
+    def _match_keypoints(self, queries: "FingerprintIndex", groups: Ints | None) -> tuple[Ints, Ints]:
+        """Return the indices of the query keypoints and the indexed keypoints whose descriptors are close."""
+        descriptors = self._keypoints.descriptor
+        query_descriptors = queries._keypoints.descriptor
+        count = len(descriptors)
+        if not count:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+
+        chunks = [np.empty(0, np.int64)]
+        for (keys, order), (query_keys, query_order) in zip(self._sorted_keys, queries._sorted_keys, strict=True):
+            for start in range(0, len(query_keys), KEYPOINTS_PER_CHUNK):
+                chunk = query_order[start : start + KEYPOINTS_PER_CHUNK]
+                if queries is self:  # among equal keys, each takes its own position
+                    position = np.arange(start, start + len(chunk))
+                else:
+                    position = np.searchsorted(keys, query_keys[start : start + KEYPOINTS_PER_CHUNK])
+                neighbours = order.take(position[:, None] + NEIGHBOUR_OFFSETS, mode="clip")
+                distances = np.bitwise_count(descriptors.take(neighbours) ^ query_descriptors[chunk, None])
+                close = np.flatnonzero(distances <= MAX_HAMMING_DISTANCE)
+                query_indices = chunk[close // len(NEIGHBOUR_OFFSETS)].astype(np.int64)
+                indices = neighbours.take(close)
+                if groups is not None:
+                    owner = self._keypoints.owner
+                    in_other_group = groups[owner[query_indices]] != groups[owner[indices]]
+                    query_indices = query_indices[in_other_group]
+                    indices = indices[in_other_group]
+                chunks.append(query_indices * count + indices)
+        match_ids = np.sort(np.concatenate(chunks))
+        unique_ids = match_ids[np.diff(match_ids, prepend=-1) > 0]
+        return np.divmod(unique_ids, count)
+
+    def _candidates_by_shape(self, queries: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
+        """Yield, for each query slide, the slides of the closest shape, in each way that it could lie on them."""
         if not self._shapes:
             return
-        numbers, signatures = list(self._shapes), np.array([shape.signature for shape in self._shapes.values()])
-        for wanted, shape in sought._shapes.items():
+        slides = list(self._shapes)
+        signatures = np.array([shape.signature for shape in self._shapes.values()])
+        for query, shape in queries._shapes.items():
             distance = np.linalg.norm(signatures - shape.signature, axis=1) / np.linalg.norm(shape.signature + 1e-6)
             if groups is not None:
-                distance[groups[numbers] == groups[wanted]] = np.inf
-            for nearest in np.argsort(distance, kind="stable")[:SHAPES_EACH]:
-                if distance[nearest] <= MOST_SHAPE_DISTANCE:
-                    for placed in shape.transforms_onto(self._shapes[numbers[nearest]]):
-                        yield CandidatePair(sought.fingerprints[wanted], self.fingerprints[numbers[nearest]], placed)
-
-    def _leads_by_landmarks(self, sought: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
-        ours, theirs = self._like_landmarks(sought, groups)
-        pair = sought._keypoints.owner[ours] * len(self.fingerprints) + self._keypoints.owner[theirs]
-        order = np.argsort(pair, kind="stable")
-        pair, ours, theirs = pair[order], ours[order], theirs[order]
-        voting = []
-        for step in range(1, VOTERS + 1):
-            one = np.flatnonzero(pair[:-step] == pair[step:])
-            here, there = (
-                (sought._keypoints.take(ours[n]), self._keypoints.take(theirs[n])) for n in (one, one + step)
-            )
-            voting.append(pair[one[_bears_out(*here, *there)]])
-        pairs, votes = np.unique(np.concatenate(voting), return_counts=True)
-        for chosen in pairs[top_k_per_group(pairs // max(1, len(self.fingerprints)), votes, CANDIDATES_PER_QUERY)]:
-            first, last = np.searchsorted(pair, [chosen, chosen + 1])
-            matches = slice(first, last, 1 + (last - first) // MOST_MATCHES)
-            wanted, found = divmod(chosen, len(self.fingerprints))
-            landmarks = sought._keypoints.take(ours[matches]), self._keypoints.take(theirs[matches])
-            yield CandidatePair(sought.fingerprints[wanted], self.fingerprints[found], _agreed_placing(*landmarks))
-
-    def _like_landmarks(self, sought: "FingerprintIndex", groups: Ints | None) -> tuple[Ints, Ints]:
-        """Pairs of numbers: of a landmark that is sought, and of one that is listed here."""
-        count, found = len(self._keypoints.descriptor), [np.empty(0, np.int64)]
-        for (keys, order), (sought_keys, sought_order) in zip(self._sorted, sought._sorted, strict=True):
-            for start in range(0, len(sought_keys) if count else 0, AT_ONCE):
-                numbers = sought_order[start : start + AT_ONCE]
-                position = np.searchsorted(keys, sought_keys[start : start + AT_ONCE])
-                if sought is self:  # among equal keys, its own place
-                    position = np.arange(start, start + len(numbers))
-                beside = order.take(position[:, None] + NEIGHBOURS, mode="clip")
-                apart = np.bitwise_count(
-                    self._keypoints.descriptor.take(beside) ^ sought._keypoints.descriptor[numbers, None]
-                )
-                alike = np.flatnonzero(apart <= MOST_BITS_APART)
-                ours, theirs = numbers[alike // len(NEIGHBOURS)].astype(np.int64), beside.take(alike)
-                if groups is not None:
-                    foreign = groups[self._keypoints.owner[ours]] != groups[self._keypoints.owner[theirs]]
-                    ours, theirs = ours[foreign], theirs[foreign]
-                found.append(ours * count + theirs)
-        pairs = np.sort(np.concatenate(found))
-        return np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], max(1, count))
+                distance[groups[slides] == groups[query]] = np.inf
+            for nearest in np.argsort(distance, kind="stable")[:SHAPES_PER_QUERY]:
+                if distance[nearest] <= MAX_SHAPE_DISTANCE:
+                    indexed = slides[nearest]
+                    for transform in shape.transforms_onto(self._shapes[indexed]):
+                        yield CandidatePair(queries.fingerprints[query], self.fingerprints[indexed], transform)
 
 
-def _keys(landmarks: FingerprintKeypoints) -> Iterator[NDArray[np.uint32]]:
-    bits = np.unpackbits(landmarks.descriptor.view(np.uint8).reshape(-1, DESCRIPTOR_BITS // 8), axis=1)
+def _sort_keys(keypoints: FingerprintKeypoints) -> Iterator[NDArray[np.uint32]]:
+    """Yield, for each of `BIT_ORDERS`, a key for every keypoint that is made of those bits of its descriptor."""
+    bits = np.unpackbits(keypoints.descriptor.view(np.uint8).reshape(-1, DESCRIPTOR_BITS // 8), axis=1)
     for order in BIT_ORDERS:
         yield np.packbits(bits.take(order, axis=1).ravel()).view(">u4").astype(np.uint32)
 
 
-def _sorted(keys: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-    """The keys in order, and their numbers. Sorting both as one number is fast, and leaves no tie."""
-    both = np.sort(keys.astype(np.uint64) << 32 | np.arange(len(keys), dtype=np.uint64))
-    return (both >> 32).astype(np.uint32), both.astype(np.uint32)
+def _sort_with_indices(keys: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """Return the sorted keys and their indices. Sorting both as one number is fast, and leaves no tie."""
+    packed = np.sort(keys.astype(np.uint64) << 32 | np.arange(len(keys), dtype=np.uint64))
+    return (packed >> 32).astype(np.uint32), packed.astype(np.uint32)
 
 
-def _bears_out(
-    ours: FingerprintKeypoints,
-    theirs: FingerprintKeypoints,
-    our_other: FingerprintKeypoints,
-    their_other: FingerprintKeypoints,
-) -> Mask:
-    """Whether a second match lies where the first one says that it should."""
-    mirrored = ours.mirrored != theirs.mirrored
-    span = (our_other.position - ours.position) / ours.orientation
-    expected = np.where(mirrored, span.conj(), span) * theirs.orientation
-    near = np.abs(their_other.position - theirs.position - expected) <= SLACK_PX + SLACK_SHARE * np.abs(expected)
-    return near & (np.abs(span) >= LEAST_SPAN_PX) & (mirrored == (our_other.mirrored != their_other.mirrored))
+class KeypointMatches(NamedTuple):
+    """Pairs of keypoints with close descriptors: element i of `source` matches element i of `target`."""
+
+    source: FingerprintKeypoints
+    target: FingerprintKeypoints
+
+    @property
+    def mirrored(self) -> Mask:
+        """Whether each match implies that one image is a mirror image of the other."""
+        return self.source.mirrored != self.target.mirrored
 
 
-def _agreed_placing(ours: FingerprintKeypoints, theirs: FingerprintKeypoints) -> Floats:
-    """The shift, turn, zoom and mirroring that most matches agree on, as a 2 x 3 matrix."""
-    column = np.arange(len(ours.descriptor))[:, None]
-    support = _bears_out(ours.take(column), theirs.take(column), ours, theirs)
+def _are_consistent(first: KeypointMatches, second: KeypointMatches) -> Mask:
+    """Return whether each second match lies where the first one predicts. The arrays are broadcast."""
+    mirrored = first.mirrored
+    span = (second.source.position - first.source.position) / first.source.orientation
+    expected = np.where(mirrored, span.conj(), span) * first.target.orientation
+    error = np.abs(second.target.position - first.target.position - expected)
+    is_near = error <= TOLERANCE_PX + TOLERANCE_SHARE * np.abs(expected)
+    return is_near & (np.abs(span) >= MIN_SPAN_PX) & (mirrored == second.mirrored)
+
+
+def _consensus_transform(matches: KeypointMatches) -> Floats:
+    """Return the shift, rotation, zoom and mirroring on which most matches agree, as a 2 x 3 matrix."""
+    column = np.arange(len(matches.source.descriptor))[:, None]
+    as_column = KeypointMatches(matches.source.take(column), matches.target.take(column))
+    support = _are_consistent(as_column, matches)
     support |= support.T | np.eye(len(column), dtype=bool)
     best = support.sum(axis=1).argmax()
-    mirrored = ours.mirrored[best] != theirs.mirrored[best]
-    source, target = (
-        (ours.position.conj() if mirrored else ours.position)[support[best]],
-        theirs.position[support[best]],
-    )
-    return similarity_transform(*_best_fit(source, target), mirrored)
+    inliers = support[best]
+    mirrored = matches.mirrored[best]
+    source = matches.source.position.conj() if mirrored else matches.source.position
+    rotation, shift = _fit_similarity(source[inliers], matches.target.position[inliers])
+    return similarity_transform(rotation, shift, mirrored)
 
 
-def _best_fit(source: np.ndarray, target: np.ndarray) -> tuple[complex, complex]:
-    """Least squares for target = turn * source + shift, dropping the worst points until the rest fit."""
+def _fit_similarity(source: np.ndarray, target: np.ndarray) -> tuple[complex, complex]:
+    """Fit `target = rotation * source + shift` by least squares, dropping the worst points until the rest fit."""
     while True:
         centred = source - source.mean()
-        turn = complex(np.vdot(centred, target) / max(1e-6, np.vdot(centred, centred).real))
-        shift = complex(target.mean() - turn * source.mean())
-        error = np.abs(turn * source + shift - target)
-        if error.max() <= 2 * SLACK_PX or len(source) <= 2:
-            return turn, shift
+        rotation = complex(np.vdot(centred, target) / max(1e-6, np.vdot(centred, centred).real))
+        shift = complex(target.mean() - rotation * source.mean())
+        error = np.abs(rotation * source + shift - target)
+        if error.max() <= 2 * TOLERANCE_PX or len(source) <= 2:
+            return rotation, shift
         kept = np.argsort(error)[: max(2, int(0.8 * len(error)))]
-        source, target = source[kept], target[kept]
+        source = source[kept]
+        target = target[kept]
 
 
 class TissueShape(NamedTuple):
+    """The shape of a slide's tissue, which aligns two scans even where their keypoints all look alike."""
+
     centre: complex
     axis: complex  # the longest, in either direction; as long as the tissue is large
-    signature: Floats  # moments, which no shift, turn, zoom or mirroring changes
+    signature: Floats  # moments, which no shift, rotation, zoom or mirroring changes
 
     @classmethod
-    def from_image(cls, sketch: FingerprintImage) -> "TissueShape":
-        y, x = np.nonzero(sketch.tissue())
+    def from_image(cls, image: FingerprintImage) -> "TissueShape":
+        """Measure the shape of the tissue in a slide's fingerprint."""
+        y, x = np.nonzero(image.tissue())
         points = x + 1j * y if len(x) else np.zeros(1, complex)
         size = math.sqrt(len(points))
         z = (points - points.mean()) / size
-        signature = np.abs([np.mean(z**p * z.conj() ** q) for p, q in MOMENTS])
-        return cls(points.mean(), size * np.exp(0.5j * np.angle(np.mean(z**2))), signature)
+        signature = np.abs([np.mean(z**p * z.conj() ** q) for p, q in SHAPE_MOMENTS])
+        axis = size * np.exp(0.5j * np.angle(np.mean(z**2)))
+        return cls(points.mean(), axis, signature)
 
     def transforms_onto(self, other: "TissueShape") -> Iterator[Floats]:
+        """Yield the four transforms that lay this shape's centre and axis on the other's."""
         for mirrored in (False, True):
-            centre, axis = (self.centre.conjugate(), self.axis.conjugate()) if mirrored else (self.centre, self.axis)
-            for turn in (other.axis / axis, -other.axis / axis):
-                yield similarity_transform(turn, other.centre - turn * centre, mirrored)
+            centre = self.centre.conjugate() if mirrored else self.centre
+            axis = self.axis.conjugate() if mirrored else self.axis
+            for rotation in (other.axis / axis, -other.axis / axis):
+                yield similarity_transform(rotation, other.centre - rotation * centre, mirrored)
 
 
-def similarity_transform(turn: complex, shift: complex, mirrored: bool) -> Floats:
-    """The 2 x 3 matrix of z -> turn * z + shift, where z is first mirrored if need be."""
-    down = -1j * turn if mirrored else 1j * turn
-    return np.array([[turn.real, down.real, shift.real], [turn.imag, down.imag, shift.imag]], np.float64)
+def similarity_transform(rotation: complex, shift: complex, mirrored: bool) -> Floats:
+    """Return the 2 x 3 matrix of `z -> rotation * z + shift`, where z is first mirrored if asked.
+
+    The modulus of `rotation` is the zoom.
+    """
+    y_axis = -1j * rotation if mirrored else 1j * rotation
+    return np.array([[rotation.real, y_axis.real, shift.real], [rotation.imag, y_axis.imag, shift.imag]], np.float64)
 
 
 def compare_fingerprints(first: FingerprintImage, second: FingerprintImage, transform: Floats) -> PairSimilarity:
-    """`placing` is a 2 x 3 matrix that takes a point of the first to about its place in the second."""
-    zoom = math.sqrt(abs(np.linalg.det(transform[:, :2])))
+    """Register two fingerprints, and decide whether they show the same tissue.
+
+    Args:
+        first: One fingerprint's image.
+        second: The other's. A slide is never a copy of a patch.
+        transform: A 2 x 3 matrix that takes a point of the first to about its position in the second.
+    """
+    zoom = math.sqrt(_area_scale(transform))
     if first.is_slide != second.is_slide or not 0.25 < zoom < 4:
         return PairSimilarity()
     if zoom < 1:  # the coarser one sets the scale
-        first, second, transform, zoom = second, first, np.asarray(cv2.invertAffineTransform(transform)), 1 / zoom
-    fixed, moving = gaussian_blur(first.texture(), SMOOTHING_PX), gaussian_blur(second.texture(), SMOOTHING_PX * zoom)
-    if (rough := _gradient_correlation(fixed, moving, transform)) < HOPELESS:
-        return PairSimilarity(False, rough)
-    with suppress(cv2.error):  # it did not converge, so the rough placing stands
-        start = transform.astype(np.float32)
-        no_mask: Any = None  # OpenCV's stubs allow None only without the last argument
-        transform = np.asarray(cv2.findTransformECC(fixed, moving, start, cv2.MOTION_AFFINE, REFINEMENT, no_mask, 1)[1])
-    likeness = _gradient_correlation(fixed, moving, transform)
+        first, second = second, first
+        transform = np.asarray(cv2.invertAffineTransform(transform))
+        zoom = 1 / zoom
+    fixed = gaussian_blur(first.texture(), SMOOTHING_PX)
+    moving = gaussian_blur(second.texture(), SMOOTHING_PX * zoom)
+    correlation = _gradient_correlation(fixed, moving, transform)
+    if correlation < MIN_CORRELATION_TO_REFINE:
+        return PairSimilarity(is_copy=False, correlation=correlation)
+
+    transform = _refine_transform(fixed, moving, transform)
+    correlation = _gradient_correlation(fixed, moving, transform)
     if not first.is_slide:
-        return PairSimilarity(likeness >= MIN_PATCH_CORRELATION, likeness)
-    if likeness < MIN_SLIDE_CORRELATION:
-        return PairSimilarity(False, likeness)
-    conflict = _conflict(first, second, transform, zoom)
-    return PairSimilarity(conflict <= MOST_CONFLICT, likeness, conflict)
+        return PairSimilarity(is_copy=correlation >= MIN_PATCH_CORRELATION, correlation=correlation)
+    if correlation < MIN_SLIDE_CORRELATION:
+        return PairSimilarity(is_copy=False, correlation=correlation)
+    conflict = _outline_conflict(first, second, transform, zoom)
+    return PairSimilarity(is_copy=conflict <= MAX_CONFLICT, correlation=correlation, conflict=conflict)
+
+
+def _area_scale(transform: Floats) -> float:
+    return abs(np.linalg.det(transform[:, :2]))
+
+
+def _refine_transform(fixed: GreyImage, moving: GreyImage, transform: Floats) -> Floats:
+    """Return the affine transform that ECC reaches from a rough one, or the rough one if it does not converge."""
+    initial = transform.astype(np.float32)
+    no_mask: Any = None  # OpenCV's stubs allow None only without the last argument
+    try:
+        _, refined = cv2.findTransformECC(fixed, moving, initial, cv2.MOTION_AFFINE, ECC_CRITERIA, no_mask, 1)
+    except cv2.error:
+        return transform
+    return np.asarray(refined)
 
 
 def _gradient_correlation(fixed: GreyImage, moving: GreyImage, transform: Floats) -> float:
-    moved = _placed(moving, transform, fixed, cv2.INTER_CUBIC)
-    shared = _inner(_textured(fixed) & _textured(moved) & _frame(moving, transform, fixed))
-    area, moving_area = np.count_nonzero(shared), np.count_nonzero(_textured(moving))
-    smaller = min(np.count_nonzero(_textured(fixed)), moving_area / max(1e-6, abs(np.linalg.det(transform[:, :2]))))
-    if area <= LEAST_OVERLAP * smaller:
+    """Return the correlation of two textures' gradients where they overlap, discounted if the overlap is small."""
+    warped = _warp(moving, transform, fixed, cv2.INTER_CUBIC)
+    fixed_textured = _has_texture(fixed)
+    overlap = fixed_textured & _has_texture(warped) & _footprint(moving, transform, fixed)
+    overlap = erode(overlap, 1, from_border=True)
+    fixed_area = np.count_nonzero(fixed_textured)
+    moving_area = np.count_nonzero(_has_texture(moving)) / max(1e-6, _area_scale(transform))
+    if np.count_nonzero(overlap) <= MIN_OVERLAP * min(fixed_area, moving_area):
         return 0.0
-    slopes = _gradients(fixed), _gradients(moved)
+
+    fixed_dx, fixed_dy = _gradients(fixed)
+    warped_dx, warped_dy = _gradients(warped)
     # Any two edges agree across their length. So plain edges are left out, and the worst direction counts.
-    shared &= ~(_on_edge(*slopes[0]) & _on_edge(*slopes[1]))
-    ours, theirs = (DIRECTIONS @ np.stack([across[shared], down[shared]]) for across, down in slopes)
-    scale = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-    correlation = float(((ours * theirs).sum(axis=1) / (scale + 1e-6)).min())
-    return math.tanh(math.atanh(0.999 * correlation) * math.sqrt(min(1, np.count_nonzero(shared) / AMPLE_PX)))
+    overlap &= ~(_is_on_edge(fixed_dx, fixed_dy) & _is_on_edge(warped_dx, warped_dy))
+    fixed_gradients = DIRECTIONS @ np.stack([fixed_dx[overlap], fixed_dy[overlap]])
+    warped_gradients = DIRECTIONS @ np.stack([warped_dx[overlap], warped_dy[overlap]])
+    norms = np.linalg.norm(fixed_gradients, axis=1) * np.linalg.norm(warped_gradients, axis=1)
+    by_direction = (fixed_gradients * warped_gradients).sum(axis=1) / (norms + 1e-6)
+    fisher_z = math.atanh(0.999 * float(by_direction.min()))
+    weight = math.sqrt(min(1, np.count_nonzero(overlap) / FULL_WEIGHT_PX))
+    return math.tanh(fisher_z * weight)
 
 
-def _gradients(picture: GreyImage) -> tuple[GreyImage, GreyImage]:
-    detail = picture - gaussian_blur(picture, DETAIL_PX)  # round glands look alike, but their cells do not
+def _gradients(image: GreyImage) -> tuple[GreyImage, GreyImage]:
+    """Return the x and y gradients of an image's fine detail."""
+    detail = image - gaussian_blur(image, DETAIL_PX)  # round glands look alike, but their cells do not
     return np.asarray(cv2.Sobel(detail, -1, 1, 0)), np.asarray(cv2.Sobel(detail, -1, 0, 1))
 
 
-def _on_edge(across: GreyImage, down: GreyImage) -> Mask:
-    """Where the slopes nearby all run one way."""
-    xx, yy, xy = (gaussian_blur(product, DETAIL_PX) for product in (across * across, down * down, across * down))
+def _is_on_edge(dx: GreyImage, dy: GreyImage) -> Mask:
+    """Return where the gradients nearby all point one way."""
+    xx, yy, xy = (gaussian_blur(product, DETAIL_PX) for product in (dx * dx, dy * dy, dx * dy))
     return np.hypot(xx - yy, 2 * xy) > EDGE_COHERENCE * (xx + yy)
 
 
-def _conflict(first: FingerprintImage, second: FingerprintImage, transform: Floats, zoom: float) -> float:
-    """Judged by the outline that fares better, as one scan may lack a piece, or have gained a pen mark."""
-    pair = (
-        first,
-        FingerprintImage(True, _placed(_coarsened(second.levels, zoom), transform, first.levels, cv2.INTER_CUBIC)),
-    )
-    frame = _frame(second.levels, transform, first.levels)
-    clear = [sketch.levels >= CLEAR_LEVEL for sketch in pair]
-    bare = [sketch.levels < FAINT_LEVEL for sketch in pair]
-    disputed = _grown(((clear[0] & bare[1]) | (clear[1] & bare[0])) & frame, 2)
-    outlines = [_outline(sketch.tissue()) & _inner(frame) for sketch in pair]
+def _outline_conflict(first: FingerprintImage, second: FingerprintImage, transform: Floats, zoom: float) -> float:
+    """Return the share of a slide's outline near which one image has clear tissue and the other bare glass.
+
+    The outline that fares better counts, as one scan may lack a piece, or have gained a pen mark.
+    """
+    warped_levels = _warp(_blur_for_zoom(second.levels, zoom), transform, first.levels, cv2.INTER_CUBIC)
+    warped = FingerprintImage(is_slide=True, levels=warped_levels)
+    footprint = _footprint(second.levels, transform, first.levels)
+    only_in_first = (first.levels >= CLEAR_LEVEL) & (warped.levels < FAINT_LEVEL)
+    only_in_second = (warped.levels >= CLEAR_LEVEL) & (first.levels < FAINT_LEVEL)
+    disputed = dilate((only_in_first | only_in_second) & footprint, 2)
+    interior = erode(footprint, 1, from_border=True)
+    outlines = [_outline(image.tissue()) & interior for image in (first, warped)]
     return min(float(disputed[outline].mean()) if outline.any() else 0.0 for outline in outlines)
 
 
-def _coarsened(levels: GreyImage, zoom: float) -> GreyImage:
-    """As sharp as it would be in a fingerprint with pixels `zoom` times as large."""
+def _blur_for_zoom(levels: GreyImage, zoom: float) -> GreyImage:
+    """Return the levels as sharp as they would be in a fingerprint with pixels `zoom` times as large."""
     return gaussian_blur(levels, 0.01 + FINGERPRINT_BLUR * math.sqrt(max(0, zoom**2 - 1)))
 
 
 def _outline(tissue: Mask) -> Mask:
+    """Return the pixels on the outer contours of the tissue."""
     contours, _ = cv2.findContours(tissue.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
     return np.asarray(cv2.drawContours(np.zeros(tissue.shape, np.uint8), contours, -1, (1,))) > 0
 
 
-def _textured(texture: GreyImage) -> Mask:
+def _has_texture(texture: GreyImage) -> Mask:
     return np.asarray(cv2.blur(np.abs(texture), (3, 3))) > 0.1
 
 
-def _grown(mask: Mask, reach: int) -> Mask:
-    return np.asarray(cv2.dilate(mask.view(np.uint8), np.ones((2 * reach + 1,) * 2, np.uint8))) > 0
+def _footprint(image: GreyImage, transform: Floats, onto: GreyImage) -> Mask:
+    """Return the pixels of `onto` that the warped image covers."""
+    return _warp(np.ones_like(image), transform, onto) > 0.99
 
 
-def _inner(mask: Mask) -> Mask:
-    return np.asarray(cv2.erode(mask.view(np.uint8), np.ones((3, 3), np.uint8), borderValue=(0,))) > 0
-
-
-def _frame(picture: GreyImage, transform: Floats, onto: GreyImage) -> Mask:
-    return _placed(np.ones_like(picture), transform, onto) > 0.99
-
-
-def _placed(picture: GreyImage, transform: Floats, onto: GreyImage, method: int = cv2.INTER_LINEAR) -> GreyImage:
-    return np.asarray(cv2.warpAffine(picture, transform, onto.shape[::-1], flags=method | cv2.WARP_INVERSE_MAP))
+def _warp(image: GreyImage, transform: Floats, onto: GreyImage, interpolation: int = cv2.INTER_LINEAR) -> GreyImage:
+    """Resample an image on the grid of `onto`, where `transform` takes a point of `onto` into the image."""
+    return np.asarray(cv2.warpAffine(image, transform, onto.shape[::-1], flags=interpolation | cv2.WARP_INVERSE_MAP))

@@ -55,16 +55,16 @@ SCAN = Scan(
 TRIANGLE = [(10, 10), (50, 10), (30, 50)]
 
 
-def regions(path):
+def read_regions(path):
     return not read_roi(path, AnnotationFrame(100, 100, 0.5, centre_offset_nm=(0, 0))).is_empty
 
 
-def points(path):
+def read_points(path):
     found = read_point_file(path, "a", PatternsMethod.vocabulary, ())
     return all(np.isfinite(point.coordinates).all() for point, _ in found)
 
 
-def each(template, scale=1):
+def for_each_vertex(template, scale=1):
     return "".join(template.format(x=x * scale, y=y * scale, n=n) for n, (x, y) in enumerate(TRIANGLE))
 
 
@@ -77,7 +77,7 @@ TABLES = {
         "case,path,mask,scanner\na,a.nii,m.nii,GE\nb,b.nii,,ge",
         lambda path: read_scan_table(path, MethodColumns()),
     ),
-    "points": ("case,x,y,z,label\na,1,2,3,normal\na,4,5,6,reticular", points),
+    "points": ("case,x,y,z,label\na,1,2,3,normal\na,4,5,6,reticular", read_points),
     "slices": ("z,to_z,label\n1,2,ILA\n3,,0", lambda path: read_graded_ranges(path, "a")),
     "nodules": (
         "x,y,z,diameter_mm,label\n1,2,3,4,solid",
@@ -91,50 +91,50 @@ JSON = {
             "type": "FeatureCollection",
             "features": [{"type": "Feature", "geometry": POLYGON, "properties": {"classification": {"name": "a"}}}],
         },
-        regions,
+        read_regions,
     ),
     "slicer": (
         {"markups": [{"coordinateSystem": "LPS", "controlPoints": [{"label": "normal", "position": [1, 2, 3]}]}]},
-        points,
+        read_points,
     ),
 }
 XML = {
     "asap": (
         '<ASAP_Annotations><Annotations><Annotation Type="Polygon" PartOfGroup="a"><Coordinates>'
-        + each('<Coordinate Order="{n}" X="{x}" Y="{y}"/>')
+        + for_each_vertex('<Coordinate Order="{n}" X="{x}" Y="{y}"/>')
         + "</Coordinates></Annotation></Annotations></ASAP_Annotations>",
-        regions,
+        read_regions,
     ),
     "imagescope": (
         '<Annotations><Annotation Name="a"><Regions><Region Type="0" NegativeROA="0"><Vertices>'
-        + each('<Vertex X="{x}" Y="{y}"/>')
+        + for_each_vertex('<Vertex X="{x}" Y="{y}"/>')
         + "</Vertices></Region></Regions></Annotation></Annotations>",
-        regions,
+        read_regions,
     ),
     "ndpa": (
         '<annotations><ndpviewstate><title>a</title><annotation type="freehand"><closed>1</closed><pointlist>'
-        + each("<point><x>{x}</x><y>{y}</y></point>", 100)
+        + for_each_vertex("<point><x>{x}</x><y>{y}</y></point>", 100)
         + "</pointlist></annotation></ndpviewstate></annotations>",
-        regions,
+        read_regions,
     ),
     "zen": (
         "<GraphicsDocument><Elements><Polygon><Geometry><Points>"
-        + each("{x},{y} ")
+        + for_each_vertex("{x},{y} ")
         + "</Points></Geometry></Polygon><Ellipse><Geometry><CenterX>50</CenterX><CenterY>50</CenterY>"
         "<RadiusX>9</RadiusX><RadiusY>5</RadiusY></Geometry></Ellipse></Elements></GraphicsDocument>",
-        regions,
+        read_regions,
     ),
     "cip": (
         "<GeometryTopologyData><CoordinateSystem>RAS</CoordinateSystem><Point><ChestType>1</ChestType><Coordinate>"
-        + each("<value>{x}</value>")
+        + for_each_vertex("<value>{x}</value>")
         + "</Coordinate></Point></GeometryTopologyData>",
-        points,
+        read_points,
     ),
     "lidc": (
         "<LidcReadMessage><ResponseHeader><SeriesInstanceUid>1</SeriesInstanceUid></ResponseHeader>"
         "<readingSession><unblindedReadNodule><characteristics><texture>1</texture></characteristics>"
         "<roi><imageZposition>3</imageZposition><inclusion>TRUE</inclusion>"
-        + each("<edgeMap><xCoord>{x}</xCoord><yCoord>{y}</yCoord></edgeMap>")
+        + for_each_vertex("<edgeMap><xCoord>{x}</xCoord><yCoord>{y}</yCoord></edgeMap>")
         + "</roi></unblindedReadNodule></readingSession></LidcReadMessage>",
         lambda path: read_lidc_nodules(path, SCAN, 1) is not None,
     ),
@@ -168,12 +168,12 @@ def test_tables(kind, tmp_path, data):
 @FUZZ
 @given(data=st.data())
 def test_json(kind, tmp_path, data):
-    def places(node):
+    def find_slots(node):
         keys = node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
-        return [place for key in keys for place in [(node, key), *places(node[key])]]
+        return [slot for key in keys for slot in [(node, key), *find_slots(node[key])]]
 
     clean, read = JSON[kind]
-    found = places(root := [copy.deepcopy(clean)])
+    found = find_slots(root := [copy.deepcopy(clean)])
     parent, key = found[data.draw(st.integers(0, len(found) - 1))]
     parent[key] = data.draw(VALUES)
     read_both(read, tmp_path / "file.json", json.dumps(clean), json.dumps(root[0]).encode())

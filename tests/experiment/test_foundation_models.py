@@ -15,7 +15,8 @@ from wsi_ipf.experiment.foundation_models import FOUNDATION_MODELS
 from wsi_ipf.experiment.hub import WEIGHTS_DIR_VARIABLE
 
 SHRUNKEN = {"embed_dim": 48, "depth": 1, "num_heads": 2}
-IMAGENET, HALF = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ((0.5,) * 3,) * 2
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+HALF = ((0.5,) * 3,) * 2
 OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 SWIGLU = {"mlp_layer": SwiGLUPacked, "act_layer": torch.nn.SiLU, "init_values": 1e-5}
 UNI2 = {**SWIGLU, "mlp_ratio": 2.66667 * 2, "reg_tokens": 8, "no_embed_class": True}
@@ -48,17 +49,18 @@ def shrunken(name):
 @torch.no_grad()
 def test_a_model_by_name_gives_what_its_publishers_code_does(name, tmp_path, monkeypatch, offline):
     monkeypatch.setenv(WEIGHTS_DIR_VARIABLE, str(tmp_path))
-    [(repository, file)], network = backbone_hub_files(name), shrunken(name)
+    [(repository, file)] = backbone_hub_files(name)
+    network = shrunken(name)
     (tmp_path / repository).mkdir(parents=True)
     (torch.save if file.endswith(".bin") else save_file)(network.state_dict(), tmp_path / repository / file)
-    found = find_backbone(name, 64, arguments=SHRUNKEN)
+    backbone = find_backbone(name, 64, arguments=SHRUNKEN)
 
     images = torch.randint(256, (2, 3, 224, 224), dtype=torch.uint8)
-    mean, deviation = torch.tensor(PUBLISHED[name][2])[..., None, None]
-    expected = network((images / 255 - mean) / deviation)
+    mean, std = torch.tensor(PUBLISHED[name][2])[..., None, None]
+    expected = network((images / 255 - mean) / std)
     if name == "Virchow2":
         expected = torch.cat([expected[:, 0], expected[:, 5:].mean(1)], 1)
-    encoder = Encoder(found.settings.encoder, found.weights).eval()
+    encoder = Encoder(backbone.settings.encoder, backbone.weights).eval()
     torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=0)
 
 
@@ -72,8 +74,9 @@ def test_the_whole_model_has_the_published_width_and_four_tiles_a_side(name):
 
 @torch.no_grad()
 def test_a_patchs_features_are_the_mean_of_its_tiles():
-    found = find_backbone("uni", 224, pretrained=False, arguments=SHRUNKEN)
-    whole, tiled = Encoder(found.settings.encoder).eval(), Encoder(found.for_patches_of(256).settings.encoder).eval()
+    backbone = find_backbone("uni", 224, pretrained=False, arguments=SHRUNKEN)
+    whole = Encoder(backbone.settings.encoder).eval()
+    tiled = Encoder(backbone.for_patches_of(256).settings.encoder).eval()
     tiled.load_state_dict(whole.state_dict())
     images = torch.rand(2, 3, 448, 448) * torch.linspace(0, 255, 448)
     tiles = [whole(images[..., y : y + 224, x : x + 224]) for y in (0, 224) for x in (0, 224)]
@@ -82,8 +85,8 @@ def test_a_patchs_features_are_the_mean_of_its_tiles():
 
 def test_a_file_or_folder_can_follow_the_name_and_must_be_that_models(tmp_path):
     torch.save(shrunken("UNI").state_dict(), tmp_path / "pytorch_model.bin")
-    for place in (tmp_path, tmp_path / "pytorch_model.bin"):
-        assert find_backbone(f"UNI={place}", 224, arguments=SHRUNKEN).settings.name == "uni"
+    for location in (tmp_path, tmp_path / "pytorch_model.bin"):
+        assert find_backbone(f"UNI={location}", 224, arguments=SHRUNKEN).settings.name == "uni"
     for other in ("virchow2", "kaiko-vitb16"):
         with pytest.raises(wsi_ipf.InputError, match="does not hold the weights"):
             find_backbone(f"{other}={tmp_path}", 224, arguments=SHRUNKEN)
@@ -91,7 +94,8 @@ def test_a_file_or_folder_can_follow_the_name_and_must_be_that_models(tmp_path):
 
 @pytest.mark.parametrize("content", ["object", "list", "cut", "empty", "page"])
 def test_a_file_of_anything_but_tensors_is_refused(content, tmp_path):
-    file, state = tmp_path / "pytorch_model.bin", shrunken("UNI").state_dict()
+    file = tmp_path / "pytorch_model.bin"
+    state = shrunken("UNI").state_dict()
     torch.save({"object": state | {"options": Namespace()}, "list": [torch.ones(1)]}.get(content, state), file)
     whole = file.read_bytes()
     file.write_bytes({"cut": whole[:5000], "empty": b"", "page": b"<html>Sign in</html>"}.get(content, whole))

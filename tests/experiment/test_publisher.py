@@ -55,7 +55,9 @@ def test_the_users_own_figures_stay_through_every_rerun(sides, tmp_path):
 
 
 def test_a_released_study_gains_them_without_a_new_look_and_overwrites_no_table(released):
-    table, out, config = released / "patches/cohort.csv", released / "study", released / "settings.toml"
+    table = released / "patches/cohort.csv"
+    out = released / "study"
+    config = released / "settings.toml"
     (out / "figures").mkdir()
     for name in ("results.csv", "figures/mine.png"):
         (out / name).write_text("mine")

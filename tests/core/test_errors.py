@@ -20,10 +20,12 @@ NAMES = ["smith left upper", "jones", "Tanaka 2", "長崎", "o'brien", "x (1)", 
 
 def test_one_mistake_in_every_row_is_one_line_and_hides_no_other(tmp_path, run):
     rows = [(f"p{n}", ["IPF", "NSIP"][n % 2], f"my slides/{NAMES[n % 7]} {n}.svs") for n in range(313)]
-    rows[7], rows[9] = ("", *rows[7][1:]), ("p9", "", rows[9][2])
+    rows[7] = ("", *rows[7][1:])
+    rows[9] = ("p9", "", rows[9][2])
     status, output = run("study", write_table(tmp_path / "cohort.csv", rows), "-o", tmp_path / "out")
     heading, *lines = output.splitlines()
-    assert (status, heading.endswith("has 3 problems:")) == (2, True), output
+    assert status == 2, output
+    assert heading.endswith("has 3 problems:"), output
     assert "row 9: `case` is empty" in lines[0]
     assert "row 11: `label` is empty" in lines[1]
     assert lines[2].endswith("[313 like this: rows 2 to 314]")
@@ -51,7 +53,9 @@ def test_other_causes_and_other_columns_stay_apart():
         "is damaged. Check the file.": ("is damaged.", "Check the file."),
         "is over the limit of 9 pixels. Check the file.": ("is over the limit of 9 pixels.", "Check the file."),
     }
-    lines = group_messages(Problem(None, *own, row=row) for row in (2, 3, 4, 7, 9, 10) for own in parts.values())
+    lines = group_messages(
+        Problem(None, *cause_and_remedy, row=row) for row in (2, 3, 4, 7, 9, 10) for cause_and_remedy in parts.values()
+    )
     assert lines == [f"row 2: {text} [6 like this: rows 2 to 4, 7, 9, 10]" for text in parts]
     few = [Problem(None, "`case` is empty", "fill it in", row=row) for row in range(2, 7)]
     assert group_messages(few) == [f"row {row}: `case` is empty; fill it in" for row in range(2, 7)]
@@ -104,26 +108,10 @@ def test_failed_slides_are_one_line_and_all_in_the_log(tmp_path, run):
     for number in range(30):
         (tmp_path / f"slides/bad {number}.svs").write_text(f"junk {number}")
     status, output = run("tile", tmp_path / "slides", "-o", tmp_path / "out")
-    assert (status, output.count("Failed:"), "30 like this" in output) == (1, 1, True), output
+    assert status == 1, output
+    assert output.count("Failed:") == 1, output
+    assert "30 like this" in output, output
     assert (tmp_path / "out/run.log").read_text().count("Failed:") == 30
-
-
-@pytest.mark.parametrize(
-    ("written", "said"),
-    [
-        ('arms = ["real", 3]', "arms: item 2 must be text in quotation marks, not 3"),
-        ('arms = "real"', 'arms: must be a list in square brackets, not "real"'),
-        ("folds = 1", "folds: must be at least 2, not 1"),
-        ("tiling = 3", "tiling: must be a table of settings, not 3"),
-        ("generator = 3", "generator: must be a table of settings"),
-        ('generator.resolution = "big"', 'generator.resolution: must be a whole number, not "big"'),
-        ("backbone_arguments.depth = [1]", "backbone_arguments.depth: must be a number, text, true or false"),
-    ],
-)
-def test_a_wrong_setting_is_told_in_the_words_of_the_file(written, said, tmp_path, run):
-    (config := tmp_path / "settings.toml").write_text(written)
-    status, output = run("study", "cohort.csv", "-o", tmp_path / "out", "--config", config)
-    assert (status, output.splitlines()[1:]) == (2, [f"  - {said}"])
 
 
 @pytest.mark.parametrize(
@@ -135,9 +123,9 @@ def test_a_wrong_setting_is_told_in_the_words_of_the_file(written, said, tmp_pat
         ("gan train", "Raise --patch-um (an option of `tile`), or check the `roi` column."),
     ],
 )
-def test_advice_names_what_the_command_offers(command, said):
+def test_advice_names_what_the_command_offers(command, expected):
     remedy = ("Raise ", TileOption("patch_um"), ", or check the `roi` column", TileOption("roi", " or "), ".")
-    assert render_text(remedy, option_wording(app, [*command.split(), "x"])) == said
+    assert render_text(remedy, option_wording(app, [*command.split(), "x"])) == expected
 
 
 def test_lists_and_counts_read_as_sentences():

@@ -24,10 +24,11 @@ SMALL |= {"periodic": True, "softplus": True, "rotation": 0.6}
 every_trainer = pytest.mark.parametrize("kind", [*FAMILIES, "classifier"])
 
 
-def trainer_of(kind, device, autocast=None, normalisation="none", **changes):
+def make_trainer(kind, device, autocast=None, normalisation="none", **changes):
     patches = InMemoryPatches.from_noise(20, 32, device)
     if kind in FAMILIES:
-        family, values = FAMILIES[kind], SMALL | changes
+        family = FAMILIES[kind]
+        values = SMALL | changes
         settings = family.settings(kind, **{key: values[key] for key in values.keys() & family.setting_names})
         return family.trainer(settings, patches, TrainerSetup(0, torch.device(device), autocast))
     torch.manual_seed(0)
@@ -41,8 +42,8 @@ def trainer_of(kind, device, autocast=None, normalisation="none", **changes):
     network = nn.Sequential(*layers, nn.Linear(3600, 2)).to(device)
 
     def batches(step):
-        drawn = patches.draw(step, 8)
-        return drawn.images, drawn.indices % 2
+        batch = patches.draw(step, 8)
+        return batch.images, batch.indices % 2
 
     return SupervisedTrainer(
         network, batches, functional.cross_entropy, FitSettings(), 120, 0, random_flip_rotate, autocast
@@ -54,7 +55,7 @@ def weights(trainer):
     return nn.utils.parameters_to_vector(p.contiguous() for p in network.parameters()).detach().cpu()
 
 
-class Operators(TorchDispatchMode):
+class OperatorRecorder(TorchDispatchMode):
     """Notes each operator with its arguments, of which tensors by their shape alone."""
 
     def __init__(self):
@@ -68,26 +69,24 @@ class Operators(TorchDispatchMode):
 
     @staticmethod
     def outline(value):
-        return (
-            list(value.shape)
-            if isinstance(value, torch.Tensor)
-            else type(value)
-            if isinstance(value, torch.Generator)
-            else value
-        )
+        if isinstance(value, torch.Tensor):
+            return list(value.shape)
+        return type(value) if isinstance(value, torch.Generator) else value
 
 
 @every_trainer
 def test_steps_of_one_form_issue_the_same_operators_and_read_no_number_back(kind):
-    trainer, by_form = trainer_of(kind, "cpu", images=128 if kind == "pggan" else 72), {}
+    trainer = make_trainer(kind, "cpu", images=128 if kind == "pggan" else 72)
+    by_form = {}
 
     def run(form, work, *inputs):
-        with Operators() as operators:
+        with OperatorRecorder() as operators:
             result = work(*inputs)
         by_form.setdefault(form, []).append(operators.issued)
         return result
 
-    for _ in range(min(trainer.total_steps, 32 if kind == "pggan" else 18 if kind == "stylegan" else 4)):
+    step_count = {"pggan": 32, "stylegan": 18}.get(kind, 4)
+    for _ in range(min(trainer.total_steps, step_count)):
         trainer.step(run)
     assert any(len(steps) > 2 for steps in by_form.values())
     for _, *later in by_form.values():  # the first makes the optimisers' state
@@ -101,25 +100,26 @@ def no_room_to_record(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-    monkeypatch.setattr(GraphRunner, "_record", record)
+    monkeypatch.setattr(GraphRunner, "_capture", record)
 
 
 @pytest.mark.parametrize("kind", ["dcgan", "classifier"])
 def test_a_step_that_cannot_be_recorded_is_taken_plainly_as_are_the_rest(kind, no_room_to_record, monkeypatch):
-    plain, tried = trainer_of(kind, "cpu"), trainer_of(kind, "cpu")
+    plain = make_trainer(kind, "cpu")
+    tried = make_trainer(kind, "cpu")
     monkeypatch.setattr(torch, "get_rng_state", lambda: torch.zeros(1))  # here the host is the device
     step = GraphedStep(tried)
     assert [step() for _ in range(5)] == [plain.step() for _ in range(5)]
     assert torch.equal(weights(tried), weights(plain))
-    assert not step.replay
+    assert not step.runner
 
 
 def test_a_step_that_draws_on_the_host_is_not_recorded(no_room_to_record):
-    replay = GraphRunner(None)
+    runner = GraphRunner(None)
     for _ in range(GRAPH_WARMUP_STEPS - 1):
-        replay(None, lambda: torch.randint(5, (2,)).tolist())
+        runner(None, lambda: torch.randint(5, (2,)).tolist())
     with pytest.raises(RuntimeError, match="draws random numbers on the host"):
-        replay(None, lambda: torch.randint(5, (2,)).tolist())
+        runner(None, lambda: torch.randint(5, (2,)).tolist())
 
 
 @pytest.mark.parametrize("kind", ["projected", "classifier"])
@@ -127,7 +127,8 @@ def test_a_second_fold_compiles_nothing_and_takes_the_plain_steps(kind):
     counter = CompileCounter()
     graphs = []
     for _ in range(2):
-        plain, compiled = trainer_of(kind, "cpu"), trainer_of(kind, "cpu")
+        plain = make_trainer(kind, "cpu")
+        compiled = make_trainer(kind, "cpu")
         assert compiled.compile_with(lambda function: torch.compile(function, dynamic=False, backend=counter))
         assert [compiled.step().item() for _ in range(2)] == pytest.approx([plain.step().item() for _ in range(2)])
         assert compiled.state_dict().keys() == plain.state_dict().keys()
@@ -136,13 +137,17 @@ def test_a_second_fold_compiles_nothing_and_takes_the_plain_steps(kind):
     assert graphs[0] == graphs[1] > 0
 
 
-class Timed:
+class TimedTrainer:
     """A trainer on a pretended GPU, whose clock advances by 3 s a plain step and by 2 s a replayed one."""
 
-    device, optimisers, total_steps = torch.device("cuda:0"), (), 100
+    device = torch.device("cuda:0")
+    optimisers = ()
+    total_steps = 100
 
     def __init__(self, clock):
-        self.clock, self.steps_done, self.forward = clock, 0, self.uncompiled
+        self.clock = clock
+        self.steps_done = 0
+        self.forward = self.uncompiled
 
     def uncompiled(self):
         return 1.0, 2
@@ -180,42 +185,44 @@ def no_compiler():
     ],
 )
 def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, variable, used, attempts, monkeypatch):
-    clock, asked = [0], []
+    clock = [0]
+    compile_calls = []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(cuda_graphs, "_COMPILED", {})
-    monkeypatch.setattr(cuda_graphs, "compile_function", lambda function: asked.append(function) or compiled)
+    monkeypatch.setattr(cuda_graphs, "_COMPILING_WON", {})
+    monkeypatch.setattr(cuda_graphs, "compile_function", lambda function: compile_calls.append(function) or compiled)
     monkeypatch.setenv(cuda_graphs.COMPILE_VARIABLE, variable)
     for runs_left in (runs, 1):  # the first fold, and the last
-        trainer = Timed(clock)
+        trainer = TimedTrainer(clock)
         step = select_fastest_step(trainer, runs_left)
-        assert step.replay
+        assert step.runner
         assert (trainer.forward is compiled) == used
         assert trainer.steps_done in (0, cuda_graphs.COMPARED_STEPS + cuda_graphs.TIMED_STEPS)
-    assert len(asked) == attempts
+    assert len(compile_calls) == attempts
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["projected", "classifier"])
 def test_compiled_steps_are_recorded_and_give_the_plain_steps_losses(kind):
-    plain, compiled = (trainer_of(kind, "cuda:0", torch.bfloat16, vit=True, learning_rate=1e-4) for _ in range(2))
+    plain, compiled = (make_trainer(kind, "cuda:0", torch.bfloat16, vit=True, learning_rate=1e-4) for _ in range(2))
     expected = [plain.step().item() for _ in range(5)]
     compiled.compile_with(cuda_graphs.compile_function)
-    replay = GraphRunner(compiled)
-    assert [compiled.step(replay).item() for _ in range(5)] == pytest.approx(expected, rel=cuda_graphs.TOLERANCE)
-    assert replay.recordings
+    runner = GraphRunner(compiled)
+    assert [compiled.step(runner).item() for _ in range(5)] == pytest.approx(expected, rel=cuda_graphs.LOSS_TOLERANCE)
+    assert runner.graphs
 
 
 @pytest.mark.gpu
 @every_trainer
 def test_replayed_steps_give_the_plain_steps_weights(kind):
-    plain, replayed = (trainer_of(kind, "cuda:0", learning_rate=1e-4, images=200) for _ in range(2))
-    start, replay = weights(plain), GraphRunner(replayed)
+    plain, replayed = (make_trainer(kind, "cuda:0", learning_rate=1e-4, images=200) for _ in range(2))
+    start = weights(plain)
+    runner = GraphRunner(replayed)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         for _ in range(plain.total_steps):
             plain.step()
         for _ in range(plain.total_steps):
-            replayed.step(replay)
-    assert replay.recordings
+            replayed.step(runner)
+    assert runner.graphs
     assert (weights(replayed) - weights(plain)).norm() < 0.1 * (weights(plain) - start).norm()
 
 
@@ -223,13 +230,14 @@ def test_replayed_steps_give_the_plain_steps_weights(kind):
 @pytest.mark.parametrize("kind", ["projected", "classifier"])
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_the_trial_chooses_replay_and_its_checkpoint_goes_on_on_the_cpu(kind, precision, tmp_path):
-    trainer = trainer_of(kind, "cuda:0", precision, images=800)
-    step, before = select_fastest_step(trainer), weights(trainer)
+    trainer = make_trainer(kind, "cuda:0", precision, images=800)
+    step = select_fastest_step(trainer)
+    before = weights(trainer)
     assert step != trainer.step
     assert all(step().isfinite() for _ in range(20))
     assert not torch.equal(weights(trainer), before)
     save_state(trainer.state_dict(), tmp_path / "checkpoint")
-    on_cpu = trainer_of(kind, "cpu", images=800)
+    on_cpu = make_trainer(kind, "cpu", images=800)
     on_cpu.load_state_dict(load_state(tmp_path / "checkpoint"))
     assert torch.equal(weights(on_cpu), weights(trainer))
     assert on_cpu.step().isfinite()
@@ -237,7 +245,7 @@ def test_the_trial_chooses_replay_and_its_checkpoint_goes_on_on_the_cpu(kind, pr
 
 @pytest.mark.gpu
 def test_a_step_that_waits_for_the_device_stays_plain_and_starts_afresh():
-    trainer = trainer_of("classifier", "cuda:0", normalisation="macenko")
+    trainer = make_trainer("classifier", "cuda:0", normalisation="macenko")
     start = weights(trainer)
     assert select_fastest_step(trainer) == trainer.step
     assert trainer.steps_done == 0
@@ -247,7 +255,7 @@ def test_a_step_that_waits_for_the_device_stays_plain_and_starts_afresh():
 
 @pytest.mark.gpu
 def test_training_goes_on_after_a_spoilt_recording():
-    trainer = trainer_of("classifier", "cuda:0")
+    trainer = make_trainer("classifier", "cuda:0")
 
     def spoil(module, inputs):
         if torch.cuda.is_current_stream_capturing():

@@ -11,15 +11,15 @@ from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
 
 
-def known_by(fingerprint, *pictures):
-    return Lineage(fingerprints=frozenset(fingerprint(np.ascontiguousarray(one)) for one in pictures) - {None})
+def lineage_of(fingerprint, *pictures):
+    return Lineage(fingerprints=frozenset(fingerprint(np.ascontiguousarray(picture)) for picture in pictures) - {None})
 
 
 def require_distinct(fingerprint, pictures):
-    require_distinct_patients((str(case), known_by(fingerprint, picture)) for case, picture in enumerate(pictures))
+    require_distinct_patients((str(case), lineage_of(fingerprint, picture)) for case, picture in enumerate(pictures))
 
 
-def turned(pixels, degrees):
+def rotate(pixels, degrees):
     height, width = pixels.shape[:2]
     matrix = cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1)
     return cv2.warpAffine(pixels, matrix, (width, height), borderValue=(GLASS,) * 3)
@@ -33,7 +33,7 @@ CHANGES = {
     "flipped": np.fliplr,
     "quarter turn": np.rot90,
     "flipped and turned": lambda pixels: pixels.transpose(1, 0, 2),
-    "a few degrees": lambda pixels: turned(pixels, 4),
+    "a few degrees": lambda pixels: rotate(pixels, 4),
     "recompressed": lambda pixels: cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 40])[1], 1),
     "resized": lambda pixels: area_average(pixels, len(pixels) * 3 // 7, len(pixels) * 3 // 7),
     "gamma": lambda pixels: (255 * (pixels / 255) ** 2.2).astype(np.uint8),
@@ -42,7 +42,7 @@ CHANGES = {
     "cropped": lambda pixels: pixels[14:-4, 9:-9],
 }
 SLIDE_CHANGES = CHANGES | {
-    "any angle": lambda pixels: turned(pixels, 131),
+    "any angle": lambda pixels: rotate(pixels, 131),
     "a part": lambda pixels: pixels[:, :340],
     "marked in pen": lambda pixels: cv2.circle(pixels.copy(), (320, 320), 290, (20, 40, 120), 12),
 }
@@ -50,15 +50,15 @@ SLIDE_CHANGES = CHANGES | {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_patch_is_known_and_no_other(change):
-    seen = known_by(patch_fingerprint, *(stain_texture(224, 224, seed) for seed in range(20)))
-    copies = [known_by(patch_fingerprint, CHANGES[change](stain_texture(224, 224, seed))) for seed in range(17, 23)]
+    seen = lineage_of(patch_fingerprint, *(stain_texture(224, 224, seed) for seed in range(20)))
+    copies = [lineage_of(patch_fingerprint, CHANGES[change](stain_texture(224, 224, seed))) for seed in range(17, 23)]
     assert [seen.match(copy) for copy in copies] == ["content"] * 3 + [None] * 3
 
 
 @pytest.mark.parametrize("change", SLIDE_CHANGES)
 def test_a_changed_slide_is_known_and_no_other_of_its_shape(change):
-    seen = known_by(slide_fingerprint, section(0), section(1))
-    copies = [known_by(slide_fingerprint, SLIDE_CHANGES[change](section(seed))) for seed in (1, 2)]
+    seen = lineage_of(slide_fingerprint, section(0), section(1))
+    copies = [lineage_of(slide_fingerprint, SLIDE_CHANGES[change](section(seed))) for seed in (1, 2)]
     assert [seen.match(copy) for copy in copies] == ["content", None]
 
 
@@ -69,16 +69,16 @@ def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
 
     slides = [slide((across, down)) for across in (190, 200, 210) for down in (240, 255)]
     require_distinct(slide_fingerprint, slides)
-    assert known_by(slide_fingerprint, *slides).match(known_by(slide_fingerprint, turned(slides[2], 5))) == "content"
+    assert (
+        lineage_of(slide_fingerprint, *slides).match(lineage_of(slide_fingerprint, rotate(slides[2], 5))) == "content"
+    )
 
 
 @pytest.mark.parametrize("noise", [0, 3, 20])
 def test_an_outline_alone_makes_no_copy(noise):
     def slide(seed):
         pixels = np.full((900, 1200, 3), GLASS, np.float32)
-        pixels[101:803, 150:1001] = (
-            np.array(PINK) - 9 * seed + np.random.default_rng(seed).normal(0, noise, (702, 851, 1))
-        )
+        pixels[101:803, 150:1001] = np.array(PINK) - 9 * seed + np.rng.default_rng(seed).normal(0, noise, (702, 851, 1))
         return pixels.clip(0, 255).astype(np.uint8)
 
     require_distinct(slide_fingerprint, map(slide, range(4)))
@@ -87,14 +87,17 @@ def test_an_outline_alone_makes_no_copy(noise):
 def test_patches_that_each_show_a_whole_piece_of_one_shape_are_not_copies():
     pieces = [tissue_on_glass(400, 330, (64, 64, 256, 192), seed, grain=3) for seed in range(10)]
     require_distinct(patch_fingerprint, pieces)
-    assert known_by(patch_fingerprint, *pieces).match(known_by(patch_fingerprint, np.fliplr(pieces[3]))) == "content"
+    assert (
+        lineage_of(patch_fingerprint, *pieces).match(lineage_of(patch_fingerprint, np.fliplr(pieces[3]))) == "content"
+    )
 
 
 def test_blank_patches_and_bare_edges_are_not_copies():
-    random, patches = np.random.default_rng(0), []
+    rng = np.rng.default_rng(0)
+    patches = []
     y, x = np.mgrid[-1:1:128j, -1:1:128j]
     for seed in range(12):
-        glass = 245 - 30 * (x * x + y * y)[..., None] + random.normal(0, 2, (128, 128, 3))  # one lens shades them all
+        glass = 245 - 30 * (x * x + y * y)[..., None] + rng.normal(0, 2, (128, 128, 3))  # one lens shades them all
         edged = np.where((x < seed / 6 - 0.9)[..., None], stain_texture(128, 128, seed), glass)
         patches += [np.full((128, 128, 3), 255 - seed), glass, edged]
     require_distinct(patch_fingerprint, [patch.clip(0, 255).astype(np.uint8) for patch in patches])
@@ -103,13 +106,14 @@ def test_blank_patches_and_bare_edges_are_not_copies():
 
 
 def test_real_cases_are_separate_and_their_copies_are_known(shared_data):
-    cases, sample = [], []
+    cases = []
+    sample = []
     for name in ("colon", "lung"):
-        for number, row in enumerate(read_rows(shared_data / name / "cohort.csv")):
+        for index, row in enumerate(read_rows(shared_data / name / "cohort.csv")):
             pixels = np.asarray(Image.open(shared_data / name / row["path"]))
-            cases.append((row["case"], known_by(patch_fingerprint, pixels)))
-            if number % 100 == 0:
+            cases.append((row["case"], lineage_of(patch_fingerprint, pixels)))
+            if index % 100 == 0:
                 sample.append(CHANGES["recompressed"](CHANGES["restained"](np.rot90(pixels))))
     require_distinct_patients(cases)
     seen = Lineage.union(lineage for _, lineage in cases)
-    assert {seen.match(known_by(patch_fingerprint, copy)) for copy in sample} == {"content"}
+    assert {seen.match(lineage_of(patch_fingerprint, copy)) for copy in sample} == {"content"}

@@ -51,8 +51,11 @@ def test_each_mishap_gets_its_message_and_the_study_goes_on(tmp_path, tiny_confi
         with monkeypatch.context() as patch:
             patch.setattr(SupervisedTrainer, "state_dict", failing)
             status, printed = run(*command)
-        assert (status, message in printed, "Finished work is kept" in printed) == (expected, True, True)
+        assert status == expected
+        assert message in printed
+        assert "Finished work is kept" in printed
     with hold_lock(tmp_path / "out/.lock", tmp_path / "out"):
         assert "another run is writing here" in run(*command)[1]
     status, printed = run(*command)
-    assert (status, "2 of 7 tasks are already finished" in printed) == (0, True)
+    assert status == 0
+    assert "2 of 7 tasks are already finished" in printed

@@ -23,21 +23,21 @@ TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020)"
 
 @pytest.fixture
 def old_driver(monkeypatch):
-    def refuse(device):
+    def fail(device):
         raise RuntimeError(f"{TOO_OLD}.\nMore about it.")
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    monkeypatch.setattr(torch.cuda, "set_device", fail)
 
 
-def cards(monkeypatch, free_gb, host_gb=1000, cores=64):
-    """Returns the numbers of those that get probed."""
+def fake_gpus(monkeypatch, free_gb, host_gb=1000, cores=64):
+    """Pretend to have these GPUs, and return a list that collects the indices of those that are probed."""
     probed = []
 
-    def probe(number):
-        probed.append(number)
-        return devices.GpuInfo(number, "card", free_gb[number] * 10**9)
+    def probe(index):
+        probed.append(index)
+        return devices.GpuInfo(index, "card", free_gb[index] * 10**9)
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free_gb))
     monkeypatch.setattr(devices, "probe_gpu", probe)
@@ -47,7 +47,9 @@ def cards(monkeypatch, free_gb, host_gb=1000, cores=64):
 
 
 def test_a_gpu_that_does_not_work_stops_every_command_before_it_writes(tmp_path, tiny_config, run, request):
-    table, store, out = write_slide_cohort(tmp_path / "in", 4), tmp_path / "store", tmp_path / "out"
+    table = write_slide_cohort(tmp_path / "in", 4)
+    store = tmp_path / "store"
+    out = tmp_path / "out"
     wsi_ipf.tile(table, store, size=32)
     model = wsi_ipf.train(store, tmp_path / "model", **TINY_SETTINGS | {"finetune": {"epochs": 1, "min_steps": 1}}).path
     request.getfixturevalue("old_driver")
@@ -59,10 +61,14 @@ def test_a_gpu_that_does_not_work_stops_every_command_before_it_writes(tmp_path,
         ["evaluate", model, table],
     ):
         status, printed = run(*command, "-o", out)
-        assert (status, TOO_OLD in printed, devices.GPU_REMEDY in printed) == (2, True, True), printed
+        assert status == 2, printed
+        assert TOO_OLD in printed, printed
+        assert devices.GPU_REMEDY in printed, printed
         assert not list(tmp_path.glob("out*")), command
     status, printed = run("doctor")
-    assert (status, TOO_OLD in printed, devices.GPU_REMEDY in printed) == (1, True, True), printed
+    assert status == 1, printed
+    assert TOO_OLD in printed, printed
+    assert devices.GPU_REMEDY in printed, printed
     assert Machines.select(["cpu"]) == Machines()
     assert Machines.select(scheduler="somewhere").devices == ("cpu",)
 
@@ -82,7 +88,7 @@ def small_backbone(*arguments, **options):
 
 
 def test_only_the_chosen_gpus_are_touched(monkeypatch):
-    probed = cards(monkeypatch, [80, 80, 80])
+    probed = fake_gpus(monkeypatch, [80, 80, 80])
     assert Machines.select([2, "1"]).workers == ["cuda:2", "cuda:1"]
     assert probed == [2, 1]
 
@@ -92,7 +98,7 @@ def test_only_the_chosen_gpus_are_touched(monkeypatch):
     [([80], 128, 16, 4), ([48], 128, 16, 3), ([11], 128, 16, 1), ([80], 30, 16, 2), ([80, 80], 512, 8, 2)],
 )
 def test_tasks_share_a_gpu_as_far_as_it_and_the_host_have_room(monkeypatch, free_gb, host_gb, cores, tasks):
-    cards(monkeypatch, free_gb, host_gb, cores)
+    fake_gpus(monkeypatch, free_gb, host_gb, cores)
     assert Machines.select(tasks_per_gpu=None).workers.count("cuda:0") == tasks
     assert Machines.select(tasks_per_gpu=6).workers.count("cuda:0") == 6
     assert Machines.select(["cpu"], tasks_per_gpu=6).workers == ["cpu"]
@@ -107,9 +113,11 @@ def test_memory_that_torch_has_cached_is_free(monkeypatch):
 
 def test_workers_see_only_their_gpu_and_fewer_share_it_once_memory_runs_out(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    reporter, lines = Reporter(), []
+    reporter = Reporter()
+    lines = []
     reporter.say = lines.append
-    artifact_cache, task = ArtifactCache(tmp_path, reporter), Task("crowded", OUT_OF_MEMORY_STEP, Settings(), {}, 0)
+    artifact_cache = ArtifactCache(tmp_path, reporter)
+    task = Task("crowded", OUT_OF_MEMORY_STEP, Settings(), {}, 0)
     with open_runner(artifact_cache, Machines(("cuda:1",), tasks_per_gpu=2)) as runner:
         runner.run([task])
     assert (artifact_cache.path(task) / "half").read_text() == "7"

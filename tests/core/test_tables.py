@@ -1,9 +1,10 @@
-"""Workbooks are read as their sheets show them."""
+"""Reading tables under several layouts, and workbooks as their sheets show them."""
 
 import openpyxl
 import pytest
 
-from wsi_ipf.core.tables import parse_number_cell, read_table
+from wsi_ipf import InputError
+from wsi_ipf.core.tables import parse_number_cell, read_table, read_table_any_layout
 from wsi_ipf.pathology.cohort.covariates import find_covariate_columns, parse_covariates
 
 
@@ -90,3 +91,19 @@ def test_columns_that_are_merged_for_their_width_and_a_sections_heading_add_no_v
     lines = [("case", None, "label"), ("Second batch",), ("a", None, "IPF")]
     sheet = workbook(tmp_path, lines, ("A1:B1", "A2:C2", "A3:B3"))
     assert cells_of(sheet, ("case", "label")) == [{"case": "Second batch", "label": ""}, {"case": "a", "label": "IPF"}]
+
+
+LAYOUTS = [("x", "y", "label"), ("region", "type", "x_point")]
+
+
+def test_a_fully_quoted_table_is_read_under_a_later_layout(tmp_path):
+    (path := tmp_path / "points.csv").write_text('"Region","Type","X point"\n"lung","normal","1.5"\n')
+    assert [record.cells for record in read_table_any_layout(path, LAYOUTS)] == [
+        {"region": "lung", "type": "normal", "x_point": "1.5"}
+    ]
+
+
+def test_the_missing_column_is_that_of_the_nearest_layout(tmp_path):
+    (path := tmp_path / "points.csv").write_text("region,x point\nlung,1.5\n")
+    with pytest.raises(InputError, match=r"no column named type\."):
+        read_table_any_layout(path, LAYOUTS)
