@@ -2,21 +2,18 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+
 import pytest
-from filelock import FileLock
 from toy_steps import toy_task
+
 import wsi_ipf
-from wsi_ipf.workflow.status import RunStatusfrom wsi_ipf.core.progress import SILENT
-from wsi_ipf.core.settings import Settings
+from wsi_ipf.core.progress import SILENT
 from wsi_ipf.workflow import progress_file
-from wsi_ipf.workflow.artifact_cache import ArtifactCache, topological_order
-from wsi_ipf.workflow.folders import build_folder, claim_folder
-from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.artifact_cache import ArtifactCache
+from wsi_ipf.workflow.folders import claim_folder
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.runner import Runner, run_single_task
-from wsi_ipf.workflow.tasks import Step, Task, TaskResult
+from wsi_ipf.workflow.status import RunStatus
 
 
 def test_status_follows_a_run_through_a_stop_to_its_end(tmp_path, monkeypatch, run):

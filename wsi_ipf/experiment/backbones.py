@@ -63,7 +63,7 @@ class Backbone:
         return {"weights": self.weights} if self.weights else {}
 
     def for_patches_of(self, patch_um: float | None) -> "Backbone":
-        """Return the backbone for patches of this width, which a foundation model encodes as tiles at its own scale."""
+        """Return the backbone for patches of this width, which a foundation model tiles at its own scale."""
         encoder = self.settings.encoder.for_patches_of(patch_um)
         return replace(self, settings=self.settings.model_copy(update={"encoder": encoder}))
 
@@ -194,7 +194,7 @@ def _require_matching_weights(encoder: EncoderSettings, file: Path, untrained: P
 
 
 def _fit_input_size(encoder: EncoderSettings) -> tuple[EncoderSettings, Parameters, str | None]:
-    """Return the settings at a size that drops no pixel, the random weights, and a custom network's code digest."""
+    """Return settings whose size drops no pixel, the random weights, and the digest of any custom code."""
     network = _build_seeded(encoder, None)
     if (encoder.architecture, encoder.size) != PAPER_INCEPTION:
         size = network.uncropped_input_size(encoder.size)
@@ -265,7 +265,7 @@ def _resolve_local_weights(text: str, input_px: int) -> BackboneSource:
 
 
 def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> EncoderSettings:
-    """Return the encoder for a file of weights, if the mean and std of its input are known.
+    """Return the encoder for a file of weights, if its input's mean and std are known.
 
     Weights do not say how their pixels are scaled, and models of one architecture differ in that.
     """

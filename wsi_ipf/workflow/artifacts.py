@@ -16,7 +16,7 @@ from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json, write_json
 from wsi_ipf.workflow.lineage import Lineage
 
-RecordType = TypeVar("Typed", bound=BaseModel)
+RecordType = TypeVar("RecordType", bound=BaseModel)
 
 MANIFEST_FORMAT = 1
 MANIFEST = "manifest.json"

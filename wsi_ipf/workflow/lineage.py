@@ -53,7 +53,7 @@ class Lineage:
         return replace(self, cuttings=frozenset())
 
     def anonymised(self) -> "Lineage":
-        """Return what may leave the lab: digests of content. Those of ids can be guessed, and fingerprints show tissue."""
+        """Keep only what may leave the lab, as digests of ids can be guessed and fingerprints show tissue."""
         return Lineage(sources=self.sources, patches=self.patches)
 
     def match(self, other: "Lineage") -> Literal["content", "id"] | None:
