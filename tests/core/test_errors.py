@@ -115,7 +115,7 @@ def test_failed_slides_are_one_line_and_all_in_the_log(tmp_path, run):
 
 
 @pytest.mark.parametrize(
-    ("command", "said"),
+    ("command", "expected"),
     [
         ("tile", "Raise --patch-um, or check the `roi` column or --roi."),
         ("study", "Raise the setting tiling.patch_um, or check the `roi` column."),

@@ -282,8 +282,9 @@ def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> E
     default = timm_config(encoder.architecture)
     raise InputError(
         f"{file}: nothing says by what mean and deviation these weights scale their pixels. Take both from the "
-        f'model\'s page, and put {{"mean": [R, G, B], "std": [R, G, B]}} in {config_path}. If they are {default.mean} and '
-        f"{default.std}, as for timm's own weights, name those instead: {encoder.architecture}={file}."
+        f'model\'s page, and put {{"mean": [R, G, B], "std": [R, G, B]}} in {config_path}. '
+        f"If they are {default.mean} and {default.std}, as for timm's own weights, name those instead: "
+        f"{encoder.architecture}={file}."
     )
 
 

@@ -54,7 +54,7 @@ def _local_cluster(devices: Sequence[str]) -> Iterator[SpecCluster]:
     """
     security = Security.temporary()
     network = {"host": LOOPBACK, "protocol": "tls://", "security": security, "dashboard_address": f"{LOOPBACK}:0"}
-    config = NO_HTTP_ROUTES | {"distributed.nanny.pre-spawn-environ": {}}
+    config: dict[str, Any] = NO_HTTP_ROUTES | {"distributed.nanny.pre-spawn-environ": {}}
     with TemporaryDirectory() as scratch, dask.config.set(config):
         workers = {}
         for index, device in enumerate(devices):
