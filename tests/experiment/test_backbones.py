@@ -61,7 +61,7 @@ def test_a_local_file_gives_the_features_that_timm_gives(form, tmp_path):
         Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images), reference(2 * images - 1)
     )
     assert backbone.settings.name == "mine"
-    assert str(tmp_path) in backbone.settings.model_dump_json() is False
+    assert str(tmp_path) not in backbone.settings.model_dump_json()
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_model_is_built_at_the_size_that_it_records():
 
 def stained(stains, strength=1.0):
     """The same tissue under Beer and Lambert's law: nuclei, cytoplasm, mixtures, and a margin of glass."""
-    rng = np.rng.default_rng(0)
+    rng = np.random.default_rng(0)
     amounts = (
         rng.uniform(0.7, 1.3, (48, 48, 2)) * np.array([[1.4, 0], [0, 0.9], [0.6, 0.5]])[rng.integers(3, size=(48, 48))]
     )

@@ -78,7 +78,7 @@ def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
 def test_an_outline_alone_makes_no_copy(noise):
     def slide(seed):
         pixels = np.full((900, 1200, 3), GLASS, np.float32)
-        pixels[101:803, 150:1001] = np.array(PINK) - 9 * seed + np.rng.default_rng(seed).normal(0, noise, (702, 851, 1))
+        pixels[101:803, 150:1001] = np.array(PINK) - 9 * seed + np.random.default_rng(seed).normal(0, noise, (702, 851, 1))
         return pixels.clip(0, 255).astype(np.uint8)
 
     require_distinct(slide_fingerprint, map(slide, range(4)))
@@ -93,7 +93,7 @@ def test_patches_that_each_show_a_whole_piece_of_one_shape_are_not_copies():
 
 
 def test_blank_patches_and_bare_edges_are_not_copies():
-    rng = np.rng.default_rng(0)
+    rng = np.random.default_rng(0)
     patches = []
     y, x = np.mgrid[-1:1:128j, -1:1:128j]
     for seed in range(12):
