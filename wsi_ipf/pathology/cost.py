@@ -1,4 +1,4 @@
-"""What a step's cost function may ask: how many patches its task will meet, and how fast this device is."""
+"""The cost model that steps estimate their time from: the sizes of a study, and the speeds of its device."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -53,8 +53,8 @@ class CostModel:
         return sum(self.patches_by_case[case] for case in cases)
 
     def time_once(self, timer: Callable[..., float], *arguments: Any) -> float:
-        """Return `timer(compute, *arguments)`, which is called only the first time that it is asked for."""
-        key = timer, repr(arguments)
+        """Return `timer(compute, *arguments)`, calling the timer only once for the same arguments."""
+        key = (timer, repr(arguments))
         if key not in self._timings:
             self._timings[key] = timer(self.compute, *arguments)
         return self._timings[key]
@@ -73,14 +73,15 @@ class CostModel:
         if not encoder.tile_um:
             return self.forward_seconds(encoder)
         # A foundation model may be too large for a training step.
-        return self.time_once(_time_forward_pass, replace(encoder, tiles=1)) / TIMED_BATCH * encoder.tiles**2
+        batch_seconds = self.time_once(_time_forward_pass, replace(encoder, tiles=1))
+        return batch_seconds / TIMED_BATCH * encoder.tiles**2
 
     def generator_step_seconds(self, settings: GanSettings, level: int, batch: int) -> float:
         """Return the time of one step of training a generator, at one level of resolution."""
         return self.time_once(_time_generator_step, settings, level, batch)
 
     def generator_image_seconds(self, settings: GanSettings) -> float:
-        """Return a generator's training time for one image at full resolution, by which its other work is judged."""
+        """Return a generator's training time for one image at full resolution, the unit of its other costs."""
         return self.generator_step_seconds(settings, settings.levels - 1, settings.batch) / settings.batch
 
     def flop_seconds(self) -> float:

@@ -1,1 +1,1 @@
-"""The `features` command: a file of features for each slide, for other programs and for `study --features`."""
+"""Feature extraction: a file of patch features for each slide, for other programs and for `study --features`."""

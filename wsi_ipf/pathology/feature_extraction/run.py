@@ -1,9 +1,8 @@
-"""From slides to a folder of feature files."""
+"""The `features` command: from slides to a folder of feature files."""
 
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
@@ -26,17 +25,35 @@ if TYPE_CHECKING:
     from wsi_ipf.pathology.feature_extraction.writer import FeatureFileWriter
 
 
-KIND, SCRATCH = "feature files", ".patches"
+KIND = "feature files"
+SCRATCH_DIR = ".patches"
 
 
-class ExtractedFeatures(NamedTuple):
-    files: list[Path]  # written now or before
-    problems: list[Problem]
+class _FilesAndFailures(NamedTuple):
+    files: list[Path]
+    failures: list[str]
 
-    @property
-    def failures(self) -> list[str]:
-        """A message for each slide or case that got no file."""
-        return [str(problem) for problem in self.problems]
+
+class ExtractedFeatures(_FilesAndFailures):
+    """The outcome of `extract_features`: a named tuple of `files` and `failures`.
+
+    Attributes:
+        files: The paths of the feature files, whether they were written now or before.
+        failures: A message for each slide or case that got no file.
+        problems: The same failures as `Problem` objects, which the command line groups. They are not in the tuple.
+    """
+
+    problems: Sequence[Problem] = ()
+
+    @classmethod
+    def from_problems(cls, files: list[Path], problems: Sequence[Problem]) -> "ExtractedFeatures":
+        """Return the outcome whose failures are these problems' messages."""
+        extracted = cls(files, [str(problem) for problem in problems])
+        extracted.problems = problems
+        return extracted
+
+    def __repr__(self) -> str:
+        return f"ExtractedFeatures({pluralise(len(self.files), 'file')}, {pluralise(len(self.failures), 'failure')})"
 
 
 def extract_features(
@@ -54,90 +71,126 @@ def extract_features(
     reporter: Reporter = SILENT,
     **tiling: Any,
 ) -> ExtractedFeatures:
-    """Write a file of features for each slide, and skip those that are written. `tiling` are the options of `tile`."""
+    """Write a file of patch features for each slide, skipping the files that are already written.
+
+    Args:
+        inputs: Slides, folders of them, cohort tables or stores. A case's ready-made patches share one file.
+        output: The folder for the files.
+        backbone: The network that encodes the patches. None gives the settings' `encoder` or first backbone.
+        format: The files' layout, `trident` or `stamp`.
+        preset: `quick`, `standard` or `paper`.
+        config: A settings file, which overrides the preset.
+        mpp: The slides' pixel size in microns, as for `tile`.
+        roi: The regions to which tiling is limited, as for `tile`.
+        scene: The scene to read from a file that has several, as for `tile`.
+        devices: The device that encodes. Of several, the first is used.
+        reporter: Where progress is shown.
+        **tiling: The other options of `tile`, such as `patch_um` and `size`.
+
+    Returns:
+        A named tuple of the `files`, and of `failures`, a message for each slide or case that got none.
+
+    Raises:
+        InputError: An argument cannot be used, no input can be read, or the folder holds another file of a name that
+            is needed.
+
+    Example:
+        >>> files, failures = extract_features("slides", "features", backbone="uni")
+    """
     if format not in get_args(FeatureLayout):
         raise InputError(f"There is no format named {format}. Choose from {', '.join(get_args(FeatureLayout))}.")
-    recipe, output = Recipe.load(preset, config), Path(output)
+    recipe = Recipe.load(preset, config)
+    output = Path(output)
     settings = resolve_tile_settings(recipe.tiling.model_dump(), tiling)
     require_plausible_mpp(mpp)
-    rows, paths = resolve_inputs(inputs, reporter, roi=roi, scene=scene, scored=True)
-    stores = [Store.open(path) for path in paths]
+    rows, store_paths = resolve_inputs(inputs, reporter, roi=roi, scene=scene, scored=True)
+    stores = [Store.open(path) for path in store_paths]
     for store in stores:
         require_real_patches(store.view())
     if not rows and (mpp or any(value is not None for value in tiling.values())):
-        raise InputError(f"{paths[0]}: is cut already, so the options of `tile` cannot apply. Give its slides.")
+        raise InputError(f"{store_paths[0]}: is cut already, so the options of `tile` cannot apply. Give its slides.")
     with ThreadPool() as workers:
         inspection = inspect_images(rows, settings, mpp, workers)
         raise_if_problems(image_problems(inspection, settings), "The input")
-        bags = bags_of_images(inspection.sources, settings, output / SCRATCH, workers)
-        if not (bags := with_unique_names([*bags, *(bag for store in stores for bag in bags_of_store(store))])):
+        bags = bags_of_images(inspection.sources, settings, output / SCRATCH_DIR, workers)
+        for store in stores:
+            bags += bags_of_store(store)
+        if not bags:
             raise InputError(*inspection.problems)
+        bags_by_file = {output / f"{bag.name}{FEATURE_SUFFIX}": bag for bag in with_unique_names(bags)}
 
-        # Loading torch takes seconds, so the input's problems come first.
-        from wsi_ipf.pathology.classifiers.finetune import recipe_backbone
-        from wsi_ipf.pathology.feature_extraction.writer import FeatureFileWriter
-
-        device = Machines.select(devices, None).devices[0]
-        network = recipe_backbone(backbone or recipe.encoder or recipe.backbones[0], recipe)
-        writer = FeatureFileWriter(network, format, device, recipe.seed)
-        files = {output / f"{bag.name}{FEATURE_SUFFIX}": bag for bag in bags}
-        pending = _pending(files, writer)
-        with claim_folder(output, KIND, [SCRATCH]), log_to_folder(reporter, output) as log:
+        writer = _make_writer(backbone, recipe, format, devices)
+        pending = _find_pending(bags_by_file, writer)
+        with claim_folder(output, KIND, [SCRATCH_DIR]), log_to_folder(reporter, output) as log:
             for notice in group_messages(inspection.notices):
                 log.say(notice)
             try:
-                failures = _write_all(pending, writer, log)
+                failures = _write_files(pending, writer, log)
             finally:
-                shutil.rmtree(output / SCRATCH, ignore_errors=True)
-    return ExtractedFeatures([path for path in files if path.exists()], inspection.problems + failures)
+                shutil.rmtree(output / SCRATCH_DIR, ignore_errors=True)
+    files = [path for path in bags_by_file if path.exists()]
+    return ExtractedFeatures.from_problems(files, inspection.problems + failures)
 
 
-def _pending(files: dict[Path, PatchBag], writer: "FeatureFileWriter") -> Sequence[tuple[Path, PatchBag]]:
-    """A file that is there, and is not this very one, is an error, as it would be lost."""
-    others = [path for path, bag in files.items() if path.exists() and _key_of(path) != writer.key(bag)]
-    problems = [
-        Problem(
-            path,
-            f"{path} is damaged, or was made from another slide or with other settings",
-            "delete it, or choose another -o",
-            kind="other feature file",
-            inline=True,
-        )
-        for path in others
-    ]
+def _make_writer(backbone: str | None, recipe: Recipe, layout: FeatureLayout, devices: Devices) -> "FeatureFileWriter":
+    """Return the writer. This loads torch, which takes seconds, so the input is checked first."""
+    from wsi_ipf.pathology.classifiers.finetune import recipe_backbone
+    from wsi_ipf.pathology.feature_extraction.writer import FeatureFileWriter
+
+    device = Machines.select(devices, None).devices[0]
+    network = recipe_backbone(backbone or recipe.encoder or recipe.backbones[0], recipe)
+    return FeatureFileWriter(network, layout, device, recipe.seed)
+
+
+def _find_pending(bags_by_file: dict[Path, PatchBag], writer: "FeatureFileWriter") -> list[tuple[Path, PatchBag]]:
+    """Return the files that are still to be written. A different file at one of the paths is an error, not replaced."""
+    pending = []
+    problems = []
+    for path, bag in bags_by_file.items():
+        if not path.exists():
+            pending.append((path, bag))
+        elif _read_key(path) != writer.key(bag):
+            cause = f"{path} is damaged, or was made from another slide or with other settings"
+            remedy = "delete it, or choose another -o"
+            problems.append(Problem(path, cause, remedy, kind="other feature file", inline=True))
     raise_if_problems(problems, "The output")
-    return [(path, bag) for path, bag in files.items() if not path.exists()]
+    return pending
 
 
-def _key_of(path: Path) -> str | None:
-    with suppress(SlideError):
-        if origin := FeatureFile.open(path).origin:
-            return origin.key
-    return None
+def _read_key(path: Path) -> str | None:
+    """Return the key that a feature file records, or None if it is damaged or another program wrote it."""
+    try:
+        provenance = FeatureFile.open(path).origin
+    except SlideError:
+        return None
+    return provenance.key if provenance else None
 
 
-def _write_all(
+def _write_files(
     pending: Sequence[tuple[Path, PatchBag]], writer: "FeatureFileWriter", reporter: Reporter
 ) -> list[Problem]:
-    """The next slide is cut while this one is encoded. Returns the failures."""
+    """Write each bag's file, tiling the next bag while this one is encoded, and return the failures."""
     if not pending:
         return []
-    backbone, failures = writer.backbone.settings, []
-    if note := describe_encoding_scale(backbone.name, backbone.encoder, pending[0][1].patch_um):
-        reporter.say(note)
-    task = f"Writing {pluralise(len(pending), 'file')} with {backbone.name}"
-    with ThreadPoolExecutor(1) as cutter, reporter.track(task) as update:
-        upcoming = cutter.submit(pending[0][1].patches)
-        for number, (path, bag) in enumerate(pending):
-            cut = upcoming
-            if number + 1 < len(pending):
-                upcoming = cutter.submit(pending[number + 1][1].patches)
+    bags = [bag for _, bag in pending]
+    backbone = writer.backbone.settings
+    notice = describe_encoding_scale(backbone.name, backbone.encoder, bags[0].patch_um)
+    if notice:
+        reporter.say(notice)
+    failures = []
+    title = f"Writing {pluralise(len(pending), 'file')} with {backbone.name}"
+    with ThreadPoolExecutor(1) as tiler, reporter.track(title) as progress:
+        next_patches = tiler.submit(bags[0].patches)
+        for index, (path, bag) in enumerate(pending):
+            patches = next_patches
+            if index + 1 < len(bags):
+                next_patches = tiler.submit(bags[index + 1].patches)
 
-            def progress(done: float, total: float, before: int = number) -> None:
-                update(before + done / total, len(pending))
+            def file_progress(done: float, total: float, files_done: int = index) -> None:
+                progress(files_done + done / total, len(pending))
 
             try:
-                writer.write(path, bag, cut.result(), progress)
+                writer.write(path, bag, patches.result(), file_progress)
             except SlideError as error:
                 failures.append(as_problem(error))
             bag.discard_patches()

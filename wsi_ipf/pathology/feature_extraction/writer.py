@@ -1,14 +1,16 @@
-"""Encoding one bag of patches, and writing its file."""
+"""Encoding one bag of patches, and writing its feature file."""
 
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openslide
 import torch
 
 from classify.backbones import Encoder
+from classify.settings import EncoderSettings
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import Problem, SlideError, TileOption, as_problem
 from wsi_ipf.core.progress import ProgressCallback
@@ -31,96 +33,119 @@ from wsi_ipf.workflow.devices import ComputeConfig
 
 @dataclass
 class FeatureFileWriter:
+    """A writer of feature files that all come from one backbone.
+
+    Attributes:
+        backbone: The frozen network.
+        layout: The files' layout.
+        device: The device that runs the network.
+        seed: The seed of the network's weights, if they are random.
+    """
+
     backbone: Backbone
     layout: FeatureLayout
     device: str
-    seed: int  # of random weights
-    _encoders: dict[int, Encoder] = field(default_factory=dict)  # by their tiles
+    seed: int
+    _encoder_by_tiles: dict[int, Encoder] = field(default_factory=dict)
 
     def key(self, bag: PatchBag) -> str:
-        """It changes with anything that would change the file."""
-        return digest(self._settings(bag.tiling), bag.content, self.layout)
+        """Return a digest of everything that decides the content of a bag's file."""
+        return digest(self._settings_digest(bag.tiling), bag.content, self.layout)
 
-    def write(self, path: Path, bag: PatchBag, view: View, update: ProgressCallback) -> None:
-        first, settings = view.entries[0], self.backbone.for_patches_of(view.patch_um).settings
-        if any(entry.synthetic for entry in view.entries):
-            raise SlideError(
-                Problem(first.path, "is synthetic, and its features would pass for a patient's.", "Leave it out.")
-            )
-        if self.layout == "stamp" and not view.patch_um:
-            raise SlideError(
-                Problem(
-                    first.path,
-                    "has no pixel size, and STAMP's files are in microns.",
-                    ("Give ", TileOption("mpp"), "."),
-                )
-            )
-        if settings.encoder.tiles > 1 and (problems := high_resolution_problems(view, settings.encoder.side)):
-            raise SlideError(as_problem(problems[0]).followed_by("."))
-        side, encoder = settings.encoder.size, self._encoder(view)
-        features = encode(encoder, side, view, ComputeConfig.for_device(self.device, side), update).numpy()
+    def write(self, path: Path, bag: PatchBag, view: View, progress: ProgressCallback) -> None:
+        """Encode a bag's patches, which `view` holds, and write their file.
+
+        Raises:
+            SlideError: The patches cannot be encoded or written in this layout, or their features are not finite.
+        """
+        first = view.entries[0]
+        settings = self.backbone.for_patches_of(view.patch_um).settings
+        self._require_encodable(view, settings.encoder)
+        encoder = self._load_encoder(settings.encoder)
+        input_px = settings.encoder.size
+        compute = ComputeConfig.for_device(self.device, input_px)
+        features = encode(encoder, input_px, view, compute, progress).numpy()
         if not np.isfinite(features).all():
-            raise SlideError(
-                Problem(
-                    first.path,
-                    f"{settings.name} gives features that are not numbers.",
-                    "Check its weights.",
-                    kind="features not numbers",
-                )
-            )
+            cause = f"{settings.name} gives features that are not numbers."
+            raise SlideError(Problem(first.path, cause, "Check its weights.", kind="features not numbers"))
+
         space = FeatureSpace(
             encoder.width,
             settings.name,
             view.patch_um,
             settings.encoder.side,
-            settings=self._settings(bag.tiling),
+            settings=self._settings_digest(bag.tiling),
             pretrained=settings.weights is not None,
         )
         lineage = replace(view.lineage, cases=frozenset()).without_patch_fingerprints()
-        origin = FeatureProvenance(
+        provenance = FeatureProvenance(
             key=self.key(bag), space=space, lineage=lineage.to_json(), in_regions=first.in_regions
         )
-        place = _on_slide if first.kind == "slide" else _side_by_side
-        write_feature_file(path, self.layout, features, *place(view, origin))
+        if first.kind == "slide":
+            coordinates, geometry = _slide_coordinates(view)
+        else:
+            coordinates, geometry = _mosaic_coordinates(view)
+        write_feature_file(path, self.layout, features, coordinates, provenance.model_copy(update=geometry))
 
-    def _settings(self, tiling: TileSettings) -> str:
+    def _require_encodable(self, view: View, encoder: EncoderSettings) -> None:
+        """Raise `SlideError` if the patches are synthetic, or lack a scale or a resolution that is needed."""
+        path = view.entries[0].path
+        if any(entry.synthetic for entry in view.entries):
+            cause = "is synthetic, and its features would pass for a patient's."
+            raise SlideError(Problem(path, cause, "Leave it out."))
+        if self.layout == "stamp" and not view.patch_um:
+            cause = "has no pixel size, and STAMP's files are in microns."
+            raise SlideError(Problem(path, cause, ("Give ", TileOption("mpp"), ".")))
+        if encoder.tiles > 1:
+            problems = high_resolution_problems(view, encoder.side)
+            if problems:
+                raise SlideError(as_problem(problems[0]).followed_by("."))
+
+    def _settings_digest(self, tiling: TileSettings) -> str:
+        """Return a digest of the network and the tiling, which files must share to be comparable."""
         settings = self.backbone.settings
-        cut_by = {name: value for name, value in tiling.key_fields().items() if name != "czi_colour"}
-        network = settings.key_fields()["encoder"], settings.weights or self.seed, settings.code
-        return digest(FEATURES.version, network, cut_by)
+        tiling_fields = {name: value for name, value in tiling.key_fields().items() if name != "czi_colour"}
+        network = (settings.key_fields()["encoder"], settings.weights or self.seed, settings.code)
+        return digest(FEATURES.version, network, tiling_fields)
 
-    def _encoder(self, view: View) -> Encoder:
-        settings = self.backbone.for_patches_of(view.patch_um).settings.encoder
-        if settings.tiles not in self._encoders:
+    def _load_encoder(self, settings: EncoderSettings) -> Encoder:
+        """Return the encoder for this number of tiles. Only the latest is kept, as each may be large."""
+        if settings.tiles not in self._encoder_by_tiles:
             torch.manual_seed(self.seed)
-            self._encoders = {settings.tiles: Encoder(settings, self.backbone.weights)}  # one is large enough
-        return self._encoders[settings.tiles]
+            self._encoder_by_tiles = {settings.tiles: Encoder(settings, self.backbone.weights)}
+        return self._encoder_by_tiles[settings.tiles]
 
 
-def _on_slide(view: View, origin: FeatureProvenance) -> tuple[PatchCoordinates, FeatureProvenance]:
+def _slide_coordinates(view: View) -> tuple[PatchCoordinates, dict[str, Any]]:
+    """Return the patches' coordinates on their slide, and the fields of the provenance that describe the slide."""
     [entry] = view.entries
-    places, facts = np.array([(row.x, row.y, row.size) for row in view.rows()]), view.part_metadata(entry)
-    corner, extent = (0, 0), (facts["width"], facts["height"])
-    whole, path = extent, Path(entry.path or "")
+    boxes = np.array([(row.x, row.y, row.size) for row in view.rows()])
+    metadata = view.part_metadata(entry)
+    path = Path(entry.path or "")
+    origin = (0, 0)
     if path.exists() or path.suffix.lower() in OFFSET_ORIGIN_SUFFIXES:
         with open_source_slide(view, entry) as slide:
-            corner = scanned_area_origin(slide)
-    if any(corner):  # only OpenSlide's formats have one
+            origin = scanned_area_origin(slide)
+    scanned_size = (metadata["width"], metadata["height"])
+    slide_size = scanned_size
+    if any(origin):  # only in OpenSlide's formats does the scanned area start elsewhere
         with openslide.OpenSlide(path) as uncropped:
-            whole = uncropped.dimensions
-    where = {"mpp": facts["mpp"], "corner": corner, "extent": extent}
-    return PatchCoordinates(places[:, :2], int(places[0, 2]), whole, view.tiling.overlap), origin.model_copy(
-        update=where
-    )
+            slide_size = uncropped.dimensions
+    coordinates = PatchCoordinates(boxes[:, :2], int(boxes[0, 2]), slide_size, view.tiling.overlap)
+    return coordinates, {"mpp": metadata["mpp"], "corner": origin, "extent": scanned_size}
 
 
-def _side_by_side(view: View, origin: FeatureProvenance) -> tuple[PatchCoordinates, FeatureProvenance]:
-    """Ready-made patches have no place, and the layouts need one: they fill a square, row by row."""
-    across = math.ceil(math.sqrt(len(view)))
-    rows, columns = np.divmod(np.arange(len(view)), across)
-    where = {
+def _mosaic_coordinates(view: View) -> tuple[PatchCoordinates, dict[str, Any]]:
+    """Return coordinates for ready-made patches, and the fields of the provenance that describe them.
+
+    Such patches have no position, but the layouts need one, so they fill a square row by row.
+    """
+    per_side = math.ceil(math.sqrt(len(view)))
+    rows, columns = np.divmod(np.arange(len(view)), per_side)
+    corners = np.column_stack([columns, rows]) * view.size
+    side = per_side * view.size
+    geometry = {
         "pictures": tuple(Path(entry.path or entry.name).name for entry in view.entries),
-        "mpp": view.patch_um and view.patch_um / view.size,
+        "mpp": view.patch_um / view.size if view.patch_um else view.patch_um,
     }
-    corners, side = np.column_stack([columns, rows]) * view.size, across * view.size
-    return PatchCoordinates(corners, view.size, (side, side)), origin.model_copy(update=where)
+    return PatchCoordinates(corners, view.size, (side, side)), geometry

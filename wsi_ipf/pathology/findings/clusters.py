@@ -1,4 +1,4 @@
-"""Clustering tiles on frozen features, and reading the names that a pathologist gave the clusters."""
+"""Clustering tiles, which are patches or parts of them, and reading the names that a pathologist gave the clusters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,31 +17,36 @@ from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spel
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.core.tables import read_table
-from wsi_ipf.pathology.findings.features import SquareFeatures, sample_evenly_by_case
+from wsi_ipf.pathology.findings.features import SquareFeatures, sample_evenly_by_case, tissue_mask
 from wsi_ipf.pathology.findings.outlines import CohortOutlines, Outline, finding_count_problems, image_digest
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SQUARES_PER_SIDE, SquareGrid
+from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE, SquareGrid
 from wsi_ipf.pathology.store import Entry
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
-TILES = "tiles.npz"
-FITTED_TILES, COMPONENTS = 20_000, 32
+TILES_FILE = "tiles.npz"
+MAX_FITTED_TILES = 20_000
+PCA_COMPONENTS = 32
 
 DISCOVERY_KIND = "discovery"
-NAMES_TABLE, MEMBERS = "clusters.csv", "members.npz"
-DROPPED = frozenset(map(canonical_name, ("", "drop", "-", "?", "n/a", "#N/A")))
+NAMES_TABLE = "clusters.csv"
+MEMBERS_FILE = "members.npz"
+# A cluster with one of these names is dropped.
+DROPPED_NAMES = frozenset(map(canonical_name, ("", "drop", "-", "?", "n/a", "#N/A")))
 
 
 class ClusterJob(Settings):
+    """The settings of the task that clusters tiles."""
+
     clusters: int
     split: int  # tiles along a patch's side
 
 
 class ClusteredTiles(NamedTuple):
-    """Those that are mostly tissue."""
+    """The tiles that are mostly tissue, with their clusters, as one array for each column."""
 
-    image: Ints  # the number of each one's image in the store's view
-    square: Ints  # the number of its top left square in that image
+    image: Ints  # the index of the tile's image in the store's view
+    square: Ints  # the index of its top left square in that image
     x: Floats
     y: Floats
     size: Floats
@@ -49,136 +54,158 @@ class ClusteredTiles(NamedTuple):
 
     @classmethod
     def read(cls, clusters: Artifact) -> "ClusteredTiles":
-        with np.load(clusters.path / TILES) as arrays:
+        """Read the tiles from the artifact of `cluster_task`."""
+        with np.load(clusters.path / TILES_FILE) as arrays:
             return cls(**arrays)
 
 
 def cluster_task(squares: Task, job: ClusterJob, seed: int) -> Task:
-    return Task("all-cases/clusters", CLUSTER, job, {"squares": squares, **squares.inputs}, seed)
+    """Return the task that clusters a store's tiles on the frozen features from the task `squares`."""
+    return Task("all-cases/clusters", CLUSTER_STEP, job, {"squares": squares, **squares.inputs}, seed)
 
 
-def _tiles_of(features: SquareFeatures, entry: Entry, split: int) -> tuple[Ints, NDArray[np.float16]]:
-    """Each tile's top left square, and the mean of its squares' features."""
+def _cluster_tiles(context: TaskContext, job: ClusterJob) -> TaskResult:
+    """Cluster the tiles of every image, and write where each lies and which cluster it is in."""
+    features = SquareFeatures(context.inputs["store"], context.inputs["squares"])
+    view = features.store.view()
+    columns_by_image = []
+    features_by_image = []
+    for index, entry in enumerate(view.entries):
+        first_squares, tile_features = _pool_tiles(features, entry, job.split)
+        corners = SquareGrid.of(features.store, entry).subset(first_squares)
+        image = np.full(len(corners), index)
+        size = np.full(len(corners), corners.side * SQUARES_PER_SIDE / job.split)
+        columns_by_image.append((image, first_squares, corners.x, corners.y, size))
+        features_by_image.append(tile_features)
+        context.update(index, len(view.entries))
+    image, square, x, y, size = map(np.concatenate, zip(*columns_by_image, strict=True))
+    if len(image) < job.clusters:
+        raise InputError(f"The input has {pluralise(len(image), 'tile')} of tissue. Lower --clusters, or add slides.")
+    cases = np.array([entry.case for entry in view.entries])[image]
+    cluster = _assign_clusters(np.concatenate(features_by_image), cases, job.clusters, context.seed)
+    tiles = ClusteredTiles(image, square, x, y, size, cluster)
+    np.savez(context.folder / TILES_FILE, **tiles._asdict())
+    return TaskResult(view.lineage, {"tiles": len(image)})
+
+
+CLUSTER_STEP = Step("clusters", _cluster_tiles, version=1, needs_device=False)
+
+
+def _pool_tiles(features: SquareFeatures, entry: Entry, split: int) -> tuple[Ints, NDArray[np.float16]]:
+    """Return the top left square and the mean features of each of an image's tiles that is mostly tissue."""
+    # The axes are the patch, the tile's row, the square's row in the tile, and then the same two for columns.
     shape = (-1, split, SQUARES_PER_SIDE // split, split, SQUARES_PER_SIDE // split)
-    numbers = np.arange(entry.count * SQUARES_PER_PATCH)
-    kept = np.isin(numbers, features.scored(entry).numbers).reshape(shape).mean((2, 4)).ravel() >= 0.5
-    means = [
-        batch.reshape(*shape, batch.shape[1]).mean((2, 4), np.float32).reshape(-1, batch.shape[1]).astype(np.float16)
-        for batch in features.batches(entry)
-    ]
-    return numbers.reshape(shape).min((2, 4)).ravel()[kept], np.concatenate(means)[kept]
+    within_tile = (2, 4)
+    is_tissue = tissue_mask(entry, features.tissue(entry))
+    mostly_tissue = is_tissue.reshape(shape).mean(within_tile).ravel() >= 0.5
+    first_squares = np.arange(len(is_tissue)).reshape(shape).min(within_tile).ravel()
+    means = []
+    for batch in features.batches(entry):
+        width = batch.shape[1]
+        batch_means = batch.reshape(*shape, width).mean(within_tile, np.float32)
+        means.append(batch_means.reshape(-1, width).astype(np.float16))
+    return first_squares[mostly_tissue], np.concatenate(means)[mostly_tissue]
 
 
-def _cluster(context: TaskContext, job: ClusterJob) -> TaskResult:
+def _assign_clusters(features: NDArray[np.float16], cases: NDArray[np.str_], num_clusters: int, seed: int) -> Ints:
+    """Fit PCA and k-means to a sample of the tiles, and return every tile's cluster, numbered from 1 by size."""
     from sklearn.cluster import KMeans
     from sklearn.decomposition import PCA
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    features = SquareFeatures(context.inputs["store"], context.inputs["squares"])
-    view, places, values = features.store.view(), [], []
-    for number, entry in enumerate(view.entries):
-        first, means = _tiles_of(features, entry, job.split)
-        corners = SquareGrid.of(features.store, entry).subset(first)
-        size = np.full(len(first), corners.side * SQUARES_PER_SIDE / job.split)
-        places.append((np.full(len(first), number), first, corners.x, corners.y, size))
-        values.append(means)
-        context.update(number, len(view.entries))
-    image, square, x, y, size = map(np.concatenate, zip(*places, strict=True))
-    if len(image) < job.clusters:
-        raise InputError(f"The input has {pluralise(len(image), 'tile')} of tissue. Lower --clusters, or add slides.")
-    cases, every = np.array([entry.case for entry in view.entries])[image], np.concatenate(values)
-    fitted = every[sample_evenly_by_case(cases, FITTED_TILES, np.random.default_rng(context.seed))].astype(np.float32)
-    seed = context.seed % 2**32
-    reduction = PCA(min(COMPONENTS, *fitted.shape), svd_solver="randomized", random_state=seed)
-    model = make_pipeline(StandardScaler(), reduction, KMeans(job.clusters, n_init=4, random_state=seed)).fit(fitted)
-    blocks = np.array_split(every, 1 + len(every) // FITTED_TILES)
-    found = np.concatenate([model.predict(block.astype(np.float32)) for block in blocks])
-    rank = np.argsort(np.argsort(-np.bincount(found), kind="stable"))
-    np.savez(context.folder / TILES, **ClusteredTiles(image, square, x, y, size, rank[found] + 1)._asdict())
-    return TaskResult(view.lineage, {"tiles": len(image)})
-
-
-CLUSTER = Step("clusters", _cluster, version=1, needs_device=False)
+    sampled = sample_evenly_by_case(cases, MAX_FITTED_TILES, np.random.default_rng(seed))
+    sample = features[sampled].astype(np.float32)
+    random_state = seed % 2**32
+    pca = PCA(min(PCA_COMPONENTS, *sample.shape), svd_solver="randomized", random_state=random_state)
+    k_means = KMeans(num_clusters, n_init=4, random_state=random_state)
+    model = make_pipeline(StandardScaler(), pca, k_means).fit(sample)
+    batches = np.array_split(features, 1 + len(features) // MAX_FITTED_TILES)
+    labels = np.concatenate([model.predict(batch.astype(np.float32)) for batch in batches])
+    largest_first = np.argsort(-np.bincount(labels), kind="stable")
+    rank = np.argsort(largest_first)
+    return rank[labels] + 1
 
 
 def run_stamp(key: str) -> str:
-    """In each row of the table, to tell it from one of other clusters. No spreadsheet takes it for a number."""
+    """Return the text that ties each row of the names table to its clusters. No spreadsheet takes it for a number."""
     return f"run-{key[:8]}"
 
 
 @dataclass(frozen=True)
 class NamedClusters:
+    """The clusters of a discovery, as a pathologist has named, merged and dropped them.
+
+    Attributes:
+        discovery: The folder that `findings discover` wrote.
+        members: A row for each tile of a named cluster: `image` (a digest), `x`, `y`, `size`, `cluster` and `finding`.
+    """
+
     discovery: Artifact
-    members: pd.DataFrame  # image (a digest), x, y, size, and the finding of each tile of a named cluster
+    members: pd.DataFrame
 
     @classmethod
     def read(cls, path: Path) -> "NamedClusters":
-        """`path` is the folder that `findings discover` wrote, or a table in it."""
+        """Read the names from the folder that `findings discover` wrote, or from a table in it."""
         table = path / NAMES_TABLE if path.is_dir() else path
         if path.exists() and not artifact_kind(table.parent):
             raise InputError(f"{table}: does not lie in a folder that `findings discover` wrote. Move it there.")
         discovery = Artifact.open(table.parent if path.exists() else path, DISCOVERY_KIND)
+        members_file = discovery.path / MEMBERS_FILE
         try:
-            with np.load(discovery.path / MEMBERS) as arrays:
+            with np.load(members_file) as arrays:
                 members = pd.DataFrame(dict(arrays))
         except (OSError, ValueError, BadZipFile, EOFError) as error:
             raise InputError(
-                f"{discovery.path / MEMBERS}: is missing or damaged. Run `findings discover` again; the names are kept."
+                f"{members_file}: is missing or damaged. Run `findings discover` again; the names are kept."
             ) from error
-        names = _names(table, set(members["cluster"]), run_stamp(discovery.key))
-        return cls(discovery, members.assign(finding=members["cluster"].map(names)).dropna())
+        names = _read_names(table, set(members["cluster"]), run_stamp(discovery.key))
+        members["finding"] = members["cluster"].map(names)
+        return cls(discovery, members.dropna())
 
     def outlines_on(self, entries: Sequence[Entry]) -> CohortOutlines:
-        """Each tile is an outline of its cluster's name."""
-        tiles, by_image = dict(iter(self.members.groupby("image"))), {}
+        """Return the tiles on these images as outlines, each of the finding that its cluster is named for."""
+        tiles_by_digest = dict(iter(self.members.groupby("image")))
+        by_image = {}
         for entry in entries:
-            if (own := tiles.get(image_digest(entry))) is not None:
-                boxes = shapely.box(own["x"], own["y"], own["x"] + own["size"], own["y"] + own["size"])
-                by_image[entry.image] = list(map(Outline, own["finding"], boxes))
+            tiles = tiles_by_digest.get(image_digest(entry))
+            if tiles is not None:
+                boxes = shapely.box(tiles["x"], tiles["y"], tiles["x"] + tiles["size"], tiles["y"] + tiles["size"])
+                by_image[entry.image] = list(map(Outline, tiles["finding"], boxes))
         if not by_image:
             raise InputError(f"{self.discovery.path}: was made from other images. Run `findings discover` on these.")
         return CohortOutlines(by_image)
 
 
-def _names(table: Path, clusters: set[int], stamp: str) -> dict[int, str]:
-    """Of the clusters that are kept. Those of one name are merged by having it."""
+def _read_names(table: Path, clusters: set[int], stamp: str) -> dict[int, str]:
+    """Return the name of each cluster that is kept. Clusters with the same name become one finding."""
     records = read_table(table, ("cluster", "name"), ("run",))
-    if {canonical_name(record.cells["run"]) for record in records} - {"", canonical_name(stamp)}:
+    stamps = {canonical_name(record.cells["run"]) for record in records}
+    if stamps - {"", canonical_name(stamp)}:
         raise InputError(
             f"{table}: names the clusters of another run. Fill in the {NAMES_TABLE} that is beside it now."
         )
-    number_of = {str(number): number for number in clusters}
-    spelling = preferred_spellings(normalise_unicode(record.cells["name"]) for record in records)
+    cluster_by_text = {str(cluster): cluster for cluster in clusters}
+    spellings = preferred_spellings(normalise_unicode(record.cells["name"]) for record in records)
     names: dict[int, str] = {}
     problems: list[Message] = []
     for line, cells in records:
-        number, name = number_of.get(canonical_name(cells["cluster"])), spelling[normalise_unicode(cells["name"])]
-        if canonical_name(name) in DROPPED:
+        cluster = cluster_by_text.get(canonical_name(cells["cluster"]))
+        name = spellings[normalise_unicode(cells["name"])]
+        if canonical_name(name) in DROPPED_NAMES:
             name = ""
-        if number is None:
+        if cluster is None:
             if name:
-                problems.append(
-                    Problem(
-                        None,
-                        f"`cluster` is {cells['cluster']!r}",
-                        f"give one from 1 to {max(clusters)}",
-                        kind="unknown cluster",
-                        row=line,
-                    )
-                )
-        elif names.setdefault(number, name) != name:
-            problems.append(
-                Problem(
-                    None,
-                    f"cluster {number} is listed twice, with different names",
-                    "keep one row",
-                    kind="cluster listed twice",
-                    row=line,
-                )
-            )
+                cause = f"`cluster` is {cells['cluster']!r}"
+                remedy = f"give one from 1 to {max(clusters)}"
+                problems.append(Problem(None, cause, remedy, kind="unknown cluster", row=line))
+        elif cluster not in names:
+            names[cluster] = name
+        elif names[cluster] != name:
+            cause = f"cluster {cluster} is listed twice, with different names"
+            problems.append(Problem(None, cause, "keep one row", kind="cluster listed twice", row=line))
     findings = sorted(set(names.values()) - {""})
     if len(findings) < 2 and not problems:
         problems.append("its `name` column holds fewer than two findings; name the clusters that are to be learned")
     raise_if_problems(problems + finding_count_problems(findings), table)
-    return {number: name for number, name in names.items() if name}
+    return {cluster: name for cluster, name in names.items() if name}

@@ -1,5 +1,6 @@
-"""`findings discover`: clusters of like tissue, for a pathologist to name."""
+"""The `findings discover` command: clusters of similar tissue, for a pathologist to name."""
 
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from wsi_ipf.experiment.results import Results, write_tables
 from wsi_ipf.pathology.cohort.inputs import InputPaths, resolve_inputs
 from wsi_ipf.pathology.findings.clusters import (
     DISCOVERY_KIND,
-    MEMBERS,
+    MEMBERS_FILE,
     NAMES_TABLE,
     ClusteredTiles,
     ClusterJob,
@@ -38,9 +39,18 @@ from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.runner import open_runner
 
-PAGE, TILE_TABLE = "clusters.html", "tiles.csv"
-MAX_CLUSTERS, SPLITS = 200, (1, 2, 4)
-SHEET_COLUMNS, SHEET_ROWS, EXAMPLE_PX, GAP_PX = 8, 3, 128, 4
+PAGE = "clusters.html"
+TILE_TABLE = "tiles.csv"
+RESULT_NAMES = (NAMES_TABLE, TILE_TABLE, MEMBERS_FILE, PAGE)
+
+MAX_CLUSTERS = 200
+SPLITS = (1, 2, 4)
+
+# The layout of each cluster's contact sheet.
+SHEET_COLUMNS = 8
+SHEET_ROWS = 3
+EXAMPLE_PX = 128
+GAP_PX = 4
 
 
 def discover_findings(
@@ -54,63 +64,91 @@ def discover_findings(
 ) -> Results:
     """Cluster tiles on frozen features, and write a page of examples with a table in which to name the clusters.
 
-    A patch is `split` tiles across. `arguments` are `backbone`, `preset`, `config`, keys of the settings file, and the
-    options that `Request` lists.
+    Args:
+        inputs: Slides, folders of them, cohort tables or stores.
+        output: The folder for the results. A rerun that gives the same clusters keeps the names in its table.
+        clusters: The number of clusters, from 2 to 200.
+        split: The number of tiles along a patch's side: 1, 2 or 4.
+        reporter: Where progress is shown.
+        **arguments: `backbone`, `preset`, `config`, `mpp`, `skip_failed`, `devices` and `scheduler`, as the command's
+            options, and any keys of the settings file.
+
+    Returns:
+        The results, whose `tables` hold `clusters` and `tiles`.
+
+    Raises:
+        InputError: An input or a setting cannot be used, or there are fewer tiles than clusters.
+
+    Example:
+        >>> discover_findings("slides", "clusters", clusters=12).tables["clusters"]
     """
     if not 2 <= clusters <= MAX_CLUSTERS or split not in SPLITS:
         raise InputError(f"Give --clusters from 2 to {MAX_CLUSTERS}, and --split of 1, 2 or 4.")
     request = FindingsRequest.of(output, arguments)
+    recipe = request.recipe
     rows, stores = resolve_inputs(inputs, reporter)
     inspection, problems = request.inspect(rows)
     raise_if_problems(problems, "The input")
-    machines, backbone = Machines.select(request.devices, request.scheduler), request.backbone()
-    results = (NAMES_TABLE, TILE_TABLE, MEMBERS, PAGE)
-    with open_publisher(request.output, DISCOVERY_KIND, results, reporter, scratch=(STORE_DIR, WORK_DIR)) as publisher:
-        if len(stores) == 1 and not rows:
+    machines = Machines.select(request.devices, request.scheduler)
+    backbone = request.backbone()
+    scratch = (STORE_DIR, WORK_DIR)
+    with open_publisher(request.output, DISCOVERY_KIND, RESULT_NAMES, reporter, scratch=scratch) as publisher:
+        if len(stores) == 1 and not rows:  # a single store is read where it is
             tiled = Tiled(Store.open(stores[0]), [], [])
         else:
             tiled = request.tile(publisher, inspection, stores)
-        view, artifact_cache = tiled.store.view(), ArtifactCache(request.output / WORK_DIR, publisher.reporter)
+        view = tiled.store.view()
+        artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         raise_if_problems(training_problems(view), "The input")
         assert tiled.store.artifact
-        squares = squares_task(tiled.store.artifact, backbone, request.recipe.findings.input_px)
-        task = cluster_task(squares, ClusterJob(clusters=clusters, split=split), request.recipe.seed)
+        squares = squares_task(tiled.store.artifact, backbone, recipe.findings.input_px)
+        task = cluster_task(squares, ClusterJob(clusters=clusters, split=split), recipe.seed)
         with open_runner(artifact_cache, machines) as runner:
             runner.run([task])
-        tables = _publish(publisher, artifact_cache.result(task), view, split, request.recipe.caveat_keys)
-    return Results(request.output, tables, None, tiled.problems, request.recipe.caveat_keys)
+        tables = _publish(publisher, artifact_cache.result(task), view, split, recipe.caveat_keys)
+    return Results(request.output, tables, None, tiled.problems, recipe.caveat_keys)
 
 
 def _publish(
     publisher: Publisher, clusters: Artifact, view: View, split: int, caveat_keys: tuple[str, ...]
 ) -> dict[str, pd.DataFrame]:
+    """Publish the tables, the clusters' members and the page of examples, and return the tables."""
     tiles = ClusteredTiles.read(clusters)
-    images = pd.DataFrame([(e.case, e.name, image_digest(e)) for e in view.entries], columns=["case", "slide", "image"])
-    places: dict[str, Any] = {"x": tiles.x, "y": tiles.y, "size": tiles.size, "cluster": tiles.cluster}
-    members = images.iloc[tiles.image].reset_index(drop=True).assign(**places)
-    tables = {"clusters": _summary(members, run_stamp(clusters.key)), "tiles": members.drop(columns="image")}
+    image_rows = [(entry.case, entry.name, image_digest(entry)) for entry in view.entries]
+    images = pd.DataFrame(image_rows, columns=["case", "slide", "image"])
+    columns: dict[str, Any] = {"x": tiles.x, "y": tiles.y, "size": tiles.size, "cluster": tiles.cluster}
+    members = images.iloc[tiles.image].reset_index(drop=True).assign(**columns)
+    names_table = _make_names_table(members, run_stamp(clusters.key))
+    tables = {"clusters": names_table, "tiles": members.drop(columns="image")}
     write_tables(publisher.stage, tables)
-    np.savez_compressed(publisher.stage / MEMBERS, image=members["image"].to_numpy(str), **places)
-    random, cases, sheets = np.random.default_rng(0), members["case"].to_numpy(str), {}
-    for number in tables["clusters"]["cluster"]:
-        own = np.flatnonzero(tiles.cluster == number)
-        shown = own[sample_evenly_by_case(cases[own], SHEET_COLUMNS * SHEET_ROWS, random)]
-        sheets[number] = image_data_url(_sheet(view, tiles, shown, split), "jpeg")
-    tile_um = view.patch_um and view.patch_um / split
-    listed = tables["clusters"].to_dict("records")
-    render_page(PAGE, publisher.stage / PAGE, clusters=listed, sheets=sheets, caveat_keys=caveat_keys, tile_um=tile_um)
-    if _names_these(publisher.folder / NAMES_TABLE, clusters):
-        shutil.copyfile(publisher.folder / NAMES_TABLE, publisher.stage / NAMES_TABLE)
+    np.savez_compressed(publisher.stage / MEMBERS_FILE, image=members["image"].to_numpy(str), **columns)
+
+    rng = np.random.default_rng(0)
+    cases = members["case"].to_numpy(str)
+    sheets = {}
+    for cluster in names_table["cluster"]:
+        in_cluster = np.flatnonzero(tiles.cluster == cluster)
+        examples = in_cluster[sample_evenly_by_case(cases[in_cluster], SHEET_COLUMNS * SHEET_ROWS, rng)]
+        sheets[cluster] = image_data_url(_make_contact_sheet(view, tiles, examples, split), "jpeg")
+    render_page(
+        PAGE,
+        publisher.stage / PAGE,
+        clusters=names_table.to_dict("records"),
+        sheets=sheets,
+        caveat_keys=caveat_keys,
+        tile_um=view.patch_um / split if view.patch_um else None,
+    )
+
+    # The table of these same clusters may hold hours of a pathologist's work, so it stays as it is.
+    earlier_table = publisher.folder / NAMES_TABLE
+    if earlier_table.is_file() and Artifact.open(publisher.folder).key == clusters.key:
+        shutil.copyfile(earlier_table, publisher.stage / NAMES_TABLE)
     publisher.publish(clusters.key, clusters.settings, clusters.lineage)
     return tables
 
 
-def _names_these(table: Path, clusters: Artifact) -> bool:
-    """If so, it may hold hours of work, and stays as it is."""
-    return table.is_file() and Artifact.open(table.parent).key == clusters.key
-
-
-def _summary(members: pd.DataFrame, stamp: str) -> pd.DataFrame:
+def _make_names_table(members: pd.DataFrame, stamp: str) -> pd.DataFrame:
+    """Return a row for each cluster, with an empty name and how its tiles are spread over the cases."""
     by_case = pd.crosstab(members["cluster"], members["case"])
     tiles = by_case.sum(axis=1)
     columns = {
@@ -123,14 +161,22 @@ def _summary(members: pd.DataFrame, stamp: str) -> pd.DataFrame:
     return pd.DataFrame(columns).reset_index()
 
 
-def _sheet(view: View, tiles: ClusteredTiles, shown: Ints, split: int) -> Image.Image:
-    step, read = EXAMPLE_PX + GAP_PX, view.reader()
-    starts = np.cumsum([0, *(entry.count for entry in view.entries)])
-    sheet = Image.new("RGB", (SHEET_COLUMNS * step, -(-len(shown) // SHEET_COLUMNS) * step), "white")
-    for place, tile in enumerate(shown):
+def _make_contact_sheet(view: View, tiles: ClusteredTiles, examples: Ints, split: int) -> Image.Image:
+    """Return a grid of the tiles whose indices are `examples`."""
+    read_patch = view.reader()
+    first_patches = np.cumsum([0, *(entry.count for entry in view.entries)])
+    tile_px = view.size // split
+    cell_px = EXAMPLE_PX + GAP_PX
+    rows = math.ceil(len(examples) / SHEET_COLUMNS)
+    sheet = Image.new("RGB", (SHEET_COLUMNS * cell_px, rows * cell_px), "white")
+    for position, tile in enumerate(examples):
         patch, square = divmod(int(tiles.square[tile]), SQUARES_PER_PATCH)
-        top, left = (part * view.size // SQUARES_PER_SIDE for part in divmod(square, SQUARES_PER_SIDE))
-        pixels = read(int(starts[tiles.image[tile]]) + patch)[top:, left:][: view.size // split, : view.size // split]
-        row, column = divmod(place, SHEET_COLUMNS)
-        sheet.paste(Image.fromarray(resize_pixels(pixels, EXAMPLE_PX, EXAMPLE_PX)), (column * step, row * step))
+        square_row, square_column = divmod(square, SQUARES_PER_SIDE)
+        top = square_row * view.size // SQUARES_PER_SIDE
+        left = square_column * view.size // SQUARES_PER_SIDE
+        patch_pixels = read_patch(int(first_patches[tiles.image[tile]]) + patch)
+        tile_pixels = patch_pixels[top : top + tile_px, left : left + tile_px]
+        example = Image.fromarray(resize_pixels(tile_pixels, EXAMPLE_PX, EXAMPLE_PX))
+        row, column = divmod(position, SHEET_COLUMNS)
+        sheet.paste(example, (column * cell_px, row * cell_px))
     return sheet

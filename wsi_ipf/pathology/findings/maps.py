@@ -1,4 +1,4 @@
-"""Maps of findings: their shares of each slide, and their figures and GeoJSON files."""
+"""Maps of findings: the tables of their shares, and each slide's figure, GeoJSON for QuPath and entry in the viewer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pandas as pd
 import shapely
 from matplotlib.patches import Patch
 
-from wsi_ipf.core.arrays import Ints
+from wsi_ipf.core.arrays import Ints, Pixels
 from wsi_ipf.core.files import fit_file_name, write_json
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.core.progress import pluralise
@@ -36,130 +36,171 @@ OTHER_COLOUR = "#a9b8c4"
 
 @dataclass(frozen=True)
 class MappedImage(StoredSlide):
+    """An image with the predicted finding of each square.
+
+    Attributes:
+        findings: The names of the findings, in the order of their indices.
+        labels: The label of each of the image's squares.
+        caveat: A warning that is shown with the image's map.
+    """
+
     findings: Sequence[str]
-    calls: SquareLabels
+    labels: SquareLabels
     caveat: str = ""
 
     @property
-    def scored(self) -> SquareGrid:
-        return SquareGrid.of(self.store, self.entry).subset(self.calls != NOT_SCORED)
+    def tissue(self) -> SquareGrid:
+        """The squares that are tissue, and so were classified."""
+        return SquareGrid.of(self.store, self.entry).subset(self.labels != NOT_SCORED)
 
     @property
-    def found(self) -> Ints:
-        """The number of each scored square's finding."""
-        return self.calls[self.calls != NOT_SCORED].astype(np.int64)
+    def tissue_labels(self) -> Ints:
+        """The index of each tissue square's finding."""
+        return self.labels[self.labels != NOT_SCORED].astype(np.int64)
 
     @property
     def counts(self) -> Ints:
-        return np.bincount(self.found, minlength=len(self.findings))
+        """The number of squares of each finding."""
+        return np.bincount(self.tissue_labels, minlength=len(self.findings))
 
     @property
     def square_mm2(self) -> float:
-        """NaN without a scale."""
+        """The area of one square, or NaN if the image has no scale."""
         patch_um = self.entry.patch_um or np.nan
         if self.entry.kind == "slide" and self.facts["mpp"]:  # the patch was rounded to whole pixels
             patch_um = self.facts["mpp"] * self.store.column(self.entry, "size")[0]
         return (patch_um / SQUARES_PER_SIDE / 1000) ** 2
 
     def runs(self) -> Ints:
-        """Left, top, right, bottom and finding of each row of like squares, in whole pixels."""
-        squares = self.scored
-        corners = (squares.x, squares.y, squares.x + squares.side, squares.y + squares.side)
-        boxes = np.column_stack([*np.rint(corners).astype(np.int64), self.found])
-        boxes = boxes[np.lexsort((boxes[:, 0], boxes[:, 1]))]
+        """Return each horizontal run of squares of one finding, as left, top, right, bottom (pixels) and finding."""
+        squares = self.tissue
+        edges = (squares.x, squares.y, squares.x + squares.side, squares.y + squares.side)
+        boxes = np.column_stack([*np.rint(edges).astype(np.int64), self.tissue_labels])
+        reading_order = np.lexsort((boxes[:, 0], boxes[:, 1]))
+        boxes = boxes[reading_order]
         left, top, right, _, finding = boxes.T
-        begins, ends = np.ones((2, len(boxes)), bool)
-        begins[1:] = ends[:-1] = (left[1:] != right[:-1]) | (top[1:] != top[:-1]) | (finding[1:] != finding[:-1])
-        runs = boxes[begins]
-        runs[:, 2] = right[ends]
+        is_break = (left[1:] != right[:-1]) | (top[1:] != top[:-1]) | (finding[1:] != finding[:-1])
+        starts_run = np.ones(len(boxes), bool)
+        starts_run[1:] = is_break
+        ends_run = np.ones(len(boxes), bool)
+        ends_run[:-1] = is_break
+        runs = boxes[starts_run]
+        runs[:, 2] = right[ends_run]
         return runs
 
 
 def share_tables(images: Sequence[MappedImage]) -> dict[str, pd.DataFrame]:
-    """By slide and by case. A case's slides count by their area."""
-    cases, slides = [image.entry.case for image in images], [image.entry.name for image in images]
+    """Return the tables `slides` and `cases` of each finding's share and area. A case's slides count by their area."""
+    cases = [image.entry.case for image in images]
+    slides = [image.entry.name for image in images]
     index = pd.MultiIndex.from_arrays([cases, slides], names=["case", "slide"])
-    counts = pd.DataFrame([image.counts for image in images], index, list(images[0].findings))
+    counts = pd.DataFrame([image.counts for image in images], index=index, columns=list(images[0].findings))
     areas = counts.mul([image.square_mm2 for image in images], axis=0)
-    by_case = (table.groupby("case").sum(min_count=1) for table in (counts, areas))
-    return {"slides": _shares_and_areas(counts, areas), "cases": _shares_and_areas(*by_case)}
+    case_counts = counts.groupby("case").sum(min_count=1)
+    case_areas = areas.groupby("case").sum(min_count=1)
+    return {"slides": _share_table(counts, areas), "cases": _share_table(case_counts, case_areas)}
 
 
-def _shares_and_areas(counts: pd.DataFrame, areas: pd.DataFrame) -> pd.DataFrame:
+def _share_table(counts: pd.DataFrame, areas: pd.DataFrame) -> pd.DataFrame:
+    """Return a table with the columns `FINDING_share` and `FINDING_mm2`."""
     shares = counts.div(counts.sum(axis=1), axis=0)
-    return pd.concat([shares.add_suffix("_share"), areas.add_suffix("_mm2")], axis=1).round(6).reset_index()
+    table = pd.concat([shares.add_suffix("_share"), areas.add_suffix("_mm2")], axis=1)
+    return table.round(6).reset_index()
 
 
 def finding_colours(findings: Sequence[str]) -> list[str]:
-    return [OTHER_COLOUR if canonical_name(name) == OTHER else PALETTE[number] for number, name in enumerate(findings)]
+    """Return each finding's colour, as `#rrggbb`."""
+    return [OTHER_COLOUR if canonical_name(name) == OTHER else PALETTE[index] for index, name in enumerate(findings)]
 
 
 def write_maps(publisher: Publisher, images: Sequence[MappedImage], caveat_keys: Sequence[str]) -> list[Path]:
-    """Stage every slide's files, and return the figures. Ready-made patches get none."""
+    """Stage each slide's figure and GeoJSON, and the viewer's index.
+
+    Args:
+        publisher: The publisher whose stage gets the files.
+        images: The mapped images. Ready-made patches among them get no files.
+        caveat_keys: The caveats that every map shows.
+
+    Returns:
+        The paths of the figures.
+    """
     slides = [image for image in images if image.entry.kind == "slide"]
     if not slides:
         return []
-    folder, findings = publisher.stage / OVERLAYS_DIR, slides[0].findings
-    figures = [folder / fit_file_name(slide.entry.name, ".png") for slide in slides]
-    with publisher.reporter.track(f"Drawing {pluralise(len(slides), 'map')}") as update:
-        for done, (slide, figure) in enumerate(zip(slides, figures, strict=True)):
-            update(done, len(slides))
-            _write_figure(figure, slide, caveat_keys)
+    folder = publisher.stage / OVERLAYS_DIR
+    figure_paths = [folder / fit_file_name(slide.entry.name, ".png") for slide in slides]
+    with publisher.reporter.track(f"Drawing {pluralise(len(slides), 'map')}") as progress:
+        for done, (slide, path) in enumerate(zip(slides, figure_paths, strict=True)):
+            progress(done, len(slides))
+            _write_figure(path, slide, caveat_keys)
             _write_geojson(folder, slide)
-    described = [
-        (slide, {"caveat": slide.caveat, "amounts": _amounts(slide), "patches": slide.runs().tolist()})
+    viewer_entries = [
+        (slide, {"caveat": slide.caveat, "amounts": _format_amounts(slide), "patches": slide.runs().tolist()})
         for slide in slides
     ]
-    legend = [
-        {"name": name, "colour": colour} for name, colour in zip(findings, finding_colours(findings), strict=True)
-    ]
-    write_viewer_index(publisher, described, CaseCoverage(slides[0].store), caveat_keys, findings=legend)
-    return figures
-
-
-def _amounts(slide: MappedImage) -> list[str]:
-    """Of each finding, as in `12.5%, 3.10 mm²`."""
-    counts, each = slide.counts, slide.square_mm2
-    shares = [f"{count / max(1, counts.sum()):.1%}" for count in counts]
-    if np.isnan(each):
-        return shares
-    return [f"{share}, {count * each:.2f} mm²" for share, count in zip(shares, counts, strict=True)]
-
-
-def _rgb(colour: str) -> list[int]:
-    return list(bytes.fromhex(colour.removeprefix("#")))
+    findings = slides[0].findings
+    colours = finding_colours(findings)
+    legend = [{"name": name, "colour": colour} for name, colour in zip(findings, colours, strict=True)]
+    write_viewer_index(publisher, viewer_entries, CaseCoverage(slides[0].store), caveat_keys, findings=legend)
+    return figure_paths
 
 
 def _write_figure(path: Path, slide: MappedImage, caveat_keys: Sequence[str]) -> None:
-    colours, runs = finding_colours(slide.findings), slide.runs()
-    picture = np.zeros((*slide.overview().size[::-1], 4), np.uint8)
-    opaque = [[*_rgb(colour), 255] for colour in colours]
-    edges = np.rint(runs[:, :4] / slide.facts["overview_downsample"]).astype(int)
-    for (left, top, right, bottom), finding in zip(edges, runs[:, 4], strict=True):
-        picture[top:bottom, left:right] = opaque[finding]
-    figure, (axes,) = plot_slide_with_maps(slide, [picture])
+    """Write the slide's overview with its map and a legend."""
+    colours = finding_colours(slide.findings)
+    figure, (axes,) = plot_slide_with_maps(slide, [_render_map(slide, colours)])
     swatches = [Patch(color=colour, alpha=MAP_OPACITY) for colour in colours]
-    labels = [f"{shorten_label(name)}\n{amount}" for name, amount in zip(slide.findings, _amounts(slide), strict=True)]
+    amounts = _format_amounts(slide)
+    labels = [f"{shorten_label(name)}\n{amount}" for name, amount in zip(slide.findings, amounts, strict=True)]
     axes.legend(swatches, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=1 + len(labels) // 11)
     set_title(figure, f"{slide.entry.name}: case {slide.entry.case}", slide.caveat)
     save_overlay_figure(figure, path, slide, caveat_keys)
 
 
+def _render_map(slide: MappedImage, colours: Sequence[str]) -> Pixels:
+    """Return the map as an RGBA image of the overview's size, which is transparent off the tissue."""
+    width, height = slide.overview().size
+    image = np.zeros((height, width, 4), np.uint8)
+    rgba = [[*_hex_to_rgb(colour), 255] for colour in colours]
+    runs = slide.runs()
+    boxes = np.rint(runs[:, :4] / slide.facts["overview_downsample"]).astype(int)
+    for (left, top, right, bottom), finding in zip(boxes, runs[:, 4], strict=True):
+        image[top:bottom, left:right] = rgba[finding]
+    return image
+
+
 def _write_geojson(folder: Path, slide: MappedImage) -> None:
-    """An annotation for each finding, so that the file can be corrected and given back as outlines."""
-    runs, colours = slide.runs(), finding_colours(slide.findings)
-    for path, corner, in_scene in split_by_scene(folder, slide, shapely.box(*runs[:, :4].T)):
-        features = []
-        for number in np.unique(runs[in_scene, 4]):
-            boxes = runs[in_scene & (runs[:, 4] == number), :4] - np.tile(corner, 2)
-            shape = shapely.union_all(shapely.box(*boxes.T)).simplify(0)
-            features.append(_annotation(shape, slide.findings[number], colours[number]))
-        write_json(path, {"type": "FeatureCollection", "features": features}, indent=None)
+    """Write an annotation for each finding, so that the file can be corrected and given back as outlines."""
+    colours = finding_colours(slide.findings)
+    runs = slide.runs()
+    boxes = runs[:, :4]
+    labels = runs[:, 4]
+    for path, scene_origin, in_scene in split_by_scene(folder, slide, shapely.box(*boxes.T)):
+        annotations = []
+        for finding in np.unique(labels[in_scene]):
+            scene_boxes = boxes[in_scene & (labels == finding)] - np.tile(scene_origin, 2)
+            shape = shapely.union_all(shapely.box(*scene_boxes.T)).simplify(0)
+            annotations.append(_qupath_annotation(shape, slide.findings[finding], colours[finding]))
+        write_json(path, {"type": "FeatureCollection", "features": annotations}, indent=None)
 
 
-def _annotation(shape: shapely.Geometry, finding: str, colour: str) -> dict[str, Any]:
+def _qupath_annotation(shape: shapely.Geometry, finding: str, colour: str) -> dict[str, Any]:
     return {
         "type": "Feature",
         "geometry": shapely.geometry.mapping(shape),
-        "properties": {"objectType": "annotation", "classification": {"name": finding, "color": _rgb(colour)}},
+        "properties": {"objectType": "annotation", "classification": {"name": finding, "color": _hex_to_rgb(colour)}},
     }
+
+
+def _format_amounts(slide: MappedImage) -> list[str]:
+    """Return each finding's share and, if the slide has a scale, its area, as in `12.5%, 3.10 mm²`."""
+    counts = slide.counts
+    square_mm2 = slide.square_mm2
+    shares = [f"{count / max(1, counts.sum()):.1%}" for count in counts]
+    if np.isnan(square_mm2):
+        return shares
+    return [f"{share}, {count * square_mm2:.2f} mm²" for share, count in zip(shares, counts, strict=True)]
+
+
+def _hex_to_rgb(colour: str) -> list[int]:
+    return list(bytes.fromhex(colour.removeprefix("#")))

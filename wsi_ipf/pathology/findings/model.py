@@ -1,4 +1,4 @@
-"""A saved findings model, and the task that maps held-out cases with it."""
+"""A saved findings model, and the task that maps held-out cases with it, behind the leak guard."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -21,78 +21,110 @@ from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
 FINDINGS_MODEL_KIND = "findings model"
-OTHER = "other"  # the finding of tissue that is like no outline
+OTHER = "other"  # the finding of tissue that resembles no outline
 
-CALLS = "calls.npy"
+LABELS_FILE = "calls.npy"
 
 
 class FindingsJob(SquaresJob):
+    """The settings of the task that fits a findings model.
+
+    Attributes:
+        findings: The names of the findings, in the order of their indices. `other` is last.
+        cases: The digests of the training cases. An export has none.
+        unoutlined: How tissue outside the outlines is treated.
+        marks: The keys of the caveats that go with the model's results.
+        tiling: How the patches were tiled. Only a model that will meet new slides has this, and keeps its encoder.
+        outlines_digest: The digest of `outlines`, which stands for them in the key.
+        outlines: By image digest, each outline's finding and its shape as WKB. They are too large for a manifest.
+    """
+
     findings: tuple[str, ...]
-    cases: tuple[str, ...]  # digests; empty in an export
+    cases: tuple[str, ...]
     unoutlined: UnoutlinedMode
     marks: tuple[str, ...]
-    tiling: TileSettings | None  # for a model that meets new input, and so keeps its encoder
+    tiling: TileSettings | None
     outlines_digest: str
-    # By image digest: each one's finding, and its shape as WKB. Too large for a manifest.
     outlines: Mapping[str, tuple[tuple[str | None, bytes], ...]] = Field(default={}, exclude=True)
 
 
 class FindingsDetails(PatchSpec):
-    examples: dict[str, int]  # the outlined squares of each finding that it knows
+    """The details in a findings model's manifest.
+
+    Attributes:
+        examples: The number of labelled squares of each finding that the model learned.
+        cases: The number of training cases.
+        knows_other: Whether it learned `other` from the tissue outside the outlines.
+    """
+
+    examples: dict[str, int]
     cases: int
-    knows_other: bool  # it learned from the tissue outside the outlines
+    knows_other: bool
 
 
 @dataclass(frozen=True)
 class FindingsModel:
+    """A typed view of a findings model's artifact."""
+
     artifact: Artifact
     job: FindingsJob
     training: FindingsDetails
 
     @classmethod
     def of(cls, artifact: Artifact) -> "FindingsModel":
+        """Read a findings model from its artifact."""
         return cls(artifact, artifact.settings_as(FindingsJob), artifact.details_as(FindingsDetails))
 
     @classmethod
     def open(cls, path: Path | str) -> "FindingsModel":
+        """Open the findings model in a folder."""
         return cls.of(Artifact.open(path, FINDINGS_MODEL_KIND))
 
     @property
     def findings(self) -> tuple[str, ...]:
-        """Without `other`, if it never learned that."""
-        return self.job.findings if self.job.findings[-1] in self.training.examples else self.job.findings[:-1]
+        """The names of the model's findings, without `other` if it never learned that."""
+        other = self.job.findings[-1]
+        return self.job.findings if other in self.training.examples else self.job.findings[:-1]
 
     @property
     def path(self) -> Path:
+        """The model's folder."""
         return self.artifact.path
 
 
 class MapJob(Settings):
+    """The settings of the task that maps held-out cases."""
+
     cases: tuple[str, ...]  # digests
     different_patients: bool
 
 
-def map_task(model: Task, cases: Collection[str], different_patients: bool) -> Task:
+def map_task(model: Task, cases: Collection[str], *, different_patients: bool) -> Task:
+    """Return the task that maps these cases with the model from the task `model`, which they must not have shaped."""
     job = MapJob(cases=hash_case_ids(cases), different_patients=different_patients)
-    return Task(f"{model.name}-maps", MAP, job, {"model": model, **model.inputs}, model.run_seed)
+    return Task(f"{model.name}-maps", MAP_STEP, job, {"model": model, **model.inputs}, model.run_seed)
 
 
-def _map(context: TaskContext, job: MapJob) -> TaskResult:
-    model, store = context.inputs["model"], context.inputs["store"]
+def _map_cases(context: TaskContext, job: MapJob) -> TaskResult:
+    """Write the label of every square of the held-out cases."""
+    model = context.inputs["model"]
+    store = context.inputs["store"]
     view = open_view(store, job.cases)
     require_held_out(model.lineage, case_lineages(view), job.different_patients)
-    features, finder, calls = SquareFeatures(store, context.inputs["squares"]), SquareClassifier.load(model.path), []
+    features = SquareFeatures(store, context.inputs["squares"])
+    classifier = SquareClassifier.load(model.path)
+    labels = []
     for entry in view.entries:
-        calls.append(features.calls(entry, finder))
-        context.update(len(calls), len(view.entries))
-    np.save(context.folder / CALLS, np.concatenate(calls))
+        labels.append(features.classify(entry, classifier))
+        context.update(len(labels), len(view.entries))
+    np.save(context.folder / LABELS_FILE, np.concatenate(labels))
     return TaskResult(model.lineage, {"patches": len(view)})
 
 
+MAP_STEP = Step("findings maps", _map_cases, version=1, needs_device=False)
+
+
 def read_square_labels(maps: Artifact, view: View) -> list[SquareLabels]:
-    """For each image of the view that was mapped."""
+    """Return the labels that `map_task` wrote, as an array for each image of the view that it mapped."""
     ends = np.cumsum([entry.count * SQUARES_PER_PATCH for entry in view.entries])
-    return np.split(np.load(maps.path / CALLS), ends[:-1])
-
-
-MAP = Step("findings maps", _map, version=1, needs_device=False)
+    return np.split(np.load(maps.path / LABELS_FILE), ends[:-1])

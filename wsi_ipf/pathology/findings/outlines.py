@@ -1,4 +1,4 @@
-"""What a pathologist has said of some images: the outlines in the cohort's `findings` column."""
+"""A pathologist's outlines of findings, from the region files in the cohort's `findings` column."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,102 +23,97 @@ from wsi_ipf.pathology.squares.grid import SquareGrid
 from wsi_ipf.pathology.store import Entry
 
 MAX_FINDINGS = 20
-UNOUTLINED, LEFT_OUT = -1, -2  # in place of a finding's number
 UNNAMED_LAYER = re.compile(r"Layer \d+")
+
+# The targets of squares that have no finding.
+UNOUTLINED = -1
+LEFT_OUT = -2
 
 
 class Outline(NamedTuple):
-    finding: str | None  # None for what is to be left out of learning and of validation
+    """An outlined area of a slide, in its full-resolution pixels."""
+
+    finding: str | None  # None for an area that is left out of training and of validation
     shape: shapely.Geometry
 
 
 @dataclass(frozen=True)
 class CohortOutlines:
-    """A cohort's outlines. An image without any is not listed."""
+    """A cohort's outlines.
+
+    Attributes:
+        by_image: The outlines of each image that has any.
+        notices: What the user should know about the region files.
+    """
 
     by_image: Mapping[ImageKey, Sequence[Outline]]
     notices: list[Message] = field(default_factory=list)
 
     @property
     def findings(self) -> list[str]:
+        """The names of the findings, in alphabetical order."""
         names = {outline.finding for outlines in self.by_image.values() for outline in outlines}
         return sorted(filter(None, names), key=str.casefold)
 
     def digest_of(self, image: ImageKey) -> str:
+        """Return a digest of an image's outlines, which does not depend on their order."""
         return digest(sorted((finding or "", shape.wkb_hex) for finding, shape in self.by_image[image]))
 
-    def on(self, entries: Sequence[Entry]) -> "CohortOutlines":
-        """Without the images that gave no patches."""
-        return CohortOutlines(
-            {e.image: self.by_image[e.image] for e in entries if e.image in self.by_image}, self.notices
-        )
+    def restricted_to(self, entries: Sequence[Entry]) -> "CohortOutlines":
+        """Return the outlines of these images alone, as when others gave no patches."""
+        by_image = {entry.image: self.by_image[entry.image] for entry in entries if entry.image in self.by_image}
+        return CohortOutlines(by_image, self.notices)
 
 
 def image_digest(entry: Entry) -> str:
-    """Tasks know an image by its content, so that moving or renaming it redoes nothing."""
+    """Return the digest by which tasks know an image. It is of the content, so moving the file redoes nothing."""
     return digest(entry.sources)
 
 
 def read_outlines(sources: Sequence[InspectedImage], ignored: Sequence[str]) -> tuple[CohortOutlines, list[Message]]:
-    """With every problem. Classes that are `ignored` count as not drawn."""
-    drawn: dict[ImageKey, list[SlideAnnotation]] = {}
-    problems: list[Message] = []
-    notices: list[Message] = []
-    for row in (source.row for source in sources if source.row.findings):
-        assert row.findings
-        if not row.findings.exists():
-            problems.append(
-                row.problem(
-                    f"{row.findings} does not exist", "`findings` is relative to the table", kind="missing findings"
-                )
-            )
-        elif row.ready_made:
-            problems.append(row.problem("a ready-made patch takes no outlines", "give its pixel size in `mpp`"))
-        else:
-            try:
-                with open_slide(row.path, row.scene) as slide:
-                    embedded = slide.graphics_xml if row.findings.samefile(row.path) else None
-                    drawn[row.image] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
-            except SlideError as error:
-                problems.append(as_problem(error).at(None if row.line else row.path, row.line))
-    spelling = preferred_spellings(_class_of(region) for regions in drawn.values() for region in regions)
-    met, unwanted = set(map(canonical_name, spelling)), set(map(canonical_name, ignored))
-    if spelling and not problems:
-        problems += [
-            Problem(
-                name,
-                f"no outline has the class {name} (the classes are {join_names(sorted(set(spelling.values())))})",
-                "check findings.ignore",
-                kind="unknown outline class",
-                inline=True,
-            )
-            for name in ignored
-            if canonical_name(name) not in met
-        ]
+    """Read the images' region files, and return the outlines and all problems. The `ignored` classes are skipped."""
+    annotations, problems = _read_region_files(sources)
+    spellings = preferred_spellings(_class_name(region) for regions in annotations.values() for region in regions)
+    if spellings and not problems:
+        problems += _unknown_class_problems(ignored, spellings)
+
+    ignored_names = set(map(canonical_name, ignored))
     by_image = {}
-    for image, regions in drawn.items():
-        named = [(spelling[_class_of(region)], region.shape) for region in regions]
-        outlines = [Outline(name, shape) for name, shape in named if _is_finding(name, unwanted)]
+    notices: list[Message] = []
+    for image, regions in annotations.items():
+        named_shapes = [(spellings[_class_name(region)], region.shape) for region in regions]
+        outlines = [Outline(name, shape) for name, shape in named_shapes if _is_finding(name, ignored_names)]
+        left_out = [Outline(None, shape) for name, shape in named_shapes if name.casefold() == IGNORED_CLASS]
         if outlines:
-            by_image[image] = outlines + [Outline(None, s) for name, s in named if name.casefold() == IGNORED_CLASS]
+            by_image[image] = outlines + left_out
         else:
             notices.append(Problem(image[0], "its `findings` file outlines no finding, so it teaches nothing."))
-    if UNCLASSIFIED in spelling:
+    if UNCLASSIFIED in spellings:
         notices.append("Outlines without a class are passed over.")
-    outlined = CohortOutlines(by_image, notices)
-    return outlined, problems + finding_count_problems(outlined.findings)
+    cohort_outlines = CohortOutlines(by_image, notices)
+    return cohort_outlines, problems + finding_count_problems(cohort_outlines.findings)
 
 
 def outlines_for_diagnosis(sources: Sequence[InspectedImage], ignored: Sequence[str], cohort: Path) -> CohortOutlines:
-    """For a study's arm, which cannot do without."""
-    outlined, problems = read_outlines(sources, ignored)
-    if not (outlined.by_image or problems):
+    """Read the outlines for a study's findings arm, which cannot do without them.
+
+    Args:
+        sources: The cohort's images.
+        ignored: The classes in the region files that are not findings.
+        cohort: The cohort's table, which an error names.
+
+    Raises:
+        InputError: There are no outlines, or they have problems.
+    """
+    outlines, problems = read_outlines(sources, ignored)
+    if not outlines.by_image and not problems:
         problems.append("the findings arm needs outlines; give a cohort table with region files in a `findings` column")
     raise_if_problems(problems, cohort)
-    return outlined
+    return outlines
 
 
 def finding_count_problems(findings: Sequence[str]) -> list[str]:
+    """Return a problem if there are more findings than a map has colours."""
     if len(findings) <= MAX_FINDINGS:
         return []
     return [
@@ -127,30 +122,70 @@ def finding_count_problems(findings: Sequence[str]) -> list[str]:
     ]
 
 
-def _class_of(region: SlideAnnotation) -> str:
-    """ImageScope's layers often have no name, and the class then stands with the region."""
-    return normalise_unicode(
-        next((name for name in region.classes if not UNNAMED_LAYER.fullmatch(name)), region.classes[0])
-    )
+def _read_region_files(
+    sources: Sequence[InspectedImage],
+) -> tuple[dict[ImageKey, list[SlideAnnotation]], list[Message]]:
+    """Return the annotations of each image that has a `findings` file, and a problem for each unusable file."""
+    annotations = {}
+    problems: list[Message] = []
+    for source in sources:
+        row = source.row
+        if not row.findings:
+            continue
+        if not row.findings.exists():
+            cause = f"{row.findings} does not exist"
+            problems.append(row.problem(cause, "`findings` is relative to the table", kind="missing findings"))
+        elif row.ready_made:
+            problems.append(row.problem("a ready-made patch takes no outlines", "give its pixel size in `mpp`"))
+        else:
+            try:
+                with open_slide(row.path, row.scene) as slide:
+                    embedded = slide.graphics_xml if row.findings.samefile(row.path) else None
+                    annotations[row.image] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
+            except SlideError as error:
+                problems.append(as_problem(error).at(None if row.line else row.path, row.line))
+    return annotations, problems
 
 
-def _is_finding(name: str, unwanted: set[str]) -> bool:
-    """QuPath marks the classes that it leaves out of measurements with a star, as in Region*."""
-    return name != UNCLASSIFIED and not name.endswith("*") and canonical_name(name) not in unwanted
+def _unknown_class_problems(ignored: Sequence[str], spellings: Mapping[str, str]) -> list[Problem]:
+    """Return a problem for each ignored class that is not among the outlines' classes, the keys of `spellings`."""
+    known = set(map(canonical_name, spellings))
+    classes = join_names(sorted(set(spellings.values())))
+    problems = []
+    for name in ignored:
+        if canonical_name(name) not in known:
+            cause = f"no outline has the class {name} (the classes are {classes})"
+            problems.append(Problem(name, cause, "check findings.ignore", kind="unknown outline class", inline=True))
+    return problems
+
+
+def _class_name(region: SlideAnnotation) -> str:
+    """Return a region's first real class. ImageScope's layers often have no name, and the region then has the class."""
+    name = next((name for name in region.classes if not UNNAMED_LAYER.fullmatch(name)), region.classes[0])
+    return normalise_unicode(name)
+
+
+def _is_finding(name: str, ignored_names: set[str]) -> bool:
+    """Return whether a class is a finding. QuPath stars those that it leaves out of measurements, as in Region*."""
+    return name != UNCLASSIFIED and not name.endswith("*") and canonical_name(name) not in ignored_names
 
 
 def rasterise_outlines(squares: SquareGrid, outlines: Sequence[Outline], findings: Sequence[str]) -> Ints:
-    """The number of the finding at each square's centre. The smaller outline wins, as a focus lies within fibrosis.
+    """Return the index in `findings` of the finding at each square's centre, or `UNOUTLINED` or `LEFT_OUT`.
 
-    An image whose outlines all miss its tissue is left out whole, or all of it would pass for `other`.
+    The smaller outline wins, as a focus lies within fibrosis, and an area that is left out wins over all. An image
+    whose outlines all miss its tissue is left out whole, or all of it would pass for `other`.
     """
-    parts = [(finding, part) for finding, shape in outlines for part in shapely.get_parts(shape)]
-    parts.sort(key=lambda pair: (pair[0] is None, -pair[1].area, pair[0] or ""))
-    numbers = np.array(
-        [LEFT_OUT if finding is None else findings.index(finding) for finding, _ in parts] + [UNOUTLINED]
-    )
-    centres = shapely.STRtree(shapely.points(squares.x + squares.side / 2, squares.y + squares.side / 2))
-    part, square = centres.query(np.array([shape for _, shape in parts], object), predicate="intersects")
+    polygons = [Outline(finding, part) for finding, shape in outlines for part in shapely.get_parts(shape)]
+    polygons.sort(key=lambda polygon: (polygon.finding is None, -polygon.shape.area, polygon.finding or ""))
+    polygon_targets = [LEFT_OUT if finding is None else findings.index(finding) for finding, _ in polygons]
+    shapes = np.array([polygon.shape for polygon in polygons], object)
+
+    centres = shapely.points(squares.x + squares.side / 2, squares.y + squares.side / 2)
+    polygon_indices, square_indices = shapely.STRtree(centres).query(shapes, predicate="intersects")
     topmost = np.full(len(squares), -1)
-    np.maximum.at(topmost, square, part)
-    return numbers[topmost] if (numbers[topmost] >= 0).any() else np.full(len(squares), LEFT_OUT)
+    np.maximum.at(topmost, square_indices, polygon_indices)
+    targets = np.array([*polygon_targets, UNOUTLINED])[topmost]  # a square in no polygon takes the last
+    if not (targets >= 0).any():
+        return np.full(len(squares), LEFT_OUT)
+    return targets

@@ -1,4 +1,4 @@
-"""The arguments that `findings study` and `findings discover` share."""
+"""The arguments that `findings study` and `findings discover` share, and their first steps: checks and tiling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,16 @@ DEFAULT_ENCODER = DINOV2  # under every preset: it halves the errors of the conv
 
 @dataclass(frozen=True)
 class FindingsRequest:
-    """The arguments that `findings study` and `findings discover` share."""
+    """The arguments that `findings study` and `findings discover` share.
+
+    Attributes:
+        output: The folder for the results.
+        recipe: The settings, whose `encoder` is the backbone to use.
+        mpp: The pixel size in microns that the user gave, if any.
+        skip_failed: Whether to go on without the images that cannot be used.
+        devices: The devices to compute on.
+        scheduler: The Dask scheduler to compute on, if any.
+    """
 
     output: Path
     recipe: Recipe
@@ -34,17 +43,25 @@ class FindingsRequest:
 
     @classmethod
     def of(cls, output: Path | str, arguments: dict[str, Any]) -> Self:
+        """Make a request from a command's keyword arguments.
+
+        Those that are not fields of this class, `preset`, `config` or `backbone` are keys of the settings file.
+        """
         options = {name: value for name, value in arguments.items() if name in cls.__dataclass_fields__}
         settings = {name: value for name, value in arguments.items() if name not in options}
-        preset, config, backbone = (settings.pop(name, None) for name in ("preset", "config", "backbone"))
+        preset = settings.pop("preset", None)
+        config = settings.pop("config", None)
+        backbone = settings.pop("backbone", None)
         require_plausible_mpp(options.get("mpp"))
         recipe = Recipe.load(preset, config, **settings)
-        names_backbones = "backbones" in {*settings, *read_preset_and_config(preset, config, PRESETS)[1]}
-        encoder = backbone or recipe.encoder or (recipe.backbones[0] if names_backbones else DEFAULT_ENCODER)
+        _, file_values, _ = read_preset_and_config(preset, config, PRESETS)
+        user_gave_backbones = "backbones" in settings or "backbones" in file_values
+        fallback = recipe.backbones[0] if user_gave_backbones else DEFAULT_ENCODER
+        encoder = backbone or recipe.encoder or fallback
         return cls(Path(output), recipe.model_copy(update={"encoder": encoder}), **options)
 
     def inspect(self, rows: Sequence[CohortRow]) -> tuple[Inspection, list[Message]]:
-        """Open every image, and return what was found with all the problems."""
+        """Open every image, and return the inspection and all the problems."""
         with ThreadPool() as workers:
             inspection = inspect_images(rows, self.recipe.tiling, self.mpp, workers)
         return inspection, training_image_problems(inspection, self.recipe.tiling, self.skip_failed)
@@ -56,9 +73,9 @@ class FindingsRequest:
         return prepare_store(publisher, request, refusal=refusal).tiled
 
     def backbone(self) -> Backbone:
+        """Return the backbone that encodes the squares, after downloading its weights if they are missing."""
         from wsi_ipf.pathology.classifiers.finetune import recipe_backbone
 
-        as_stored = self.recipe.model_copy(
-            update={"input_px": self.recipe.findings.input_px or self.recipe.tiling.size}
-        )
-        return recipe_backbone(self.recipe.encoder or DEFAULT_ENCODER, as_stored)
+        input_px = self.recipe.findings.input_px or self.recipe.tiling.size
+        recipe = self.recipe.model_copy(update={"input_px": input_px})
+        return recipe_backbone(self.recipe.encoder or DEFAULT_ENCODER, recipe)

@@ -1,19 +1,15 @@
-"""`findings study`: learning findings from the slides that have outlines, and mapping every slide."""
+"""The `findings study` command: learning findings from the slides that have outlines, and mapping every slide."""
 
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_ipf.core.errors import Message, Problem, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
-from wsi_ipf.experiment.folds import (
-    FOLD_COLUMN_CONFLICT,
-    fold_names,
-    make_folds,
-)
+from wsi_ipf.experiment.folds import FOLD_COLUMN_CONFLICT, fold_names, make_folds
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.experiment.pages import render_page
 from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher, write_results
@@ -27,6 +23,7 @@ from wsi_ipf.experiment.results import (
     SLIDES_CSV,
     Results,
 )
+from wsi_ipf.pathology.cohort.sources import Inspection
 from wsi_ipf.pathology.cohort.table import CohortRow, missing_case_problems, read_cohort
 from wsi_ipf.pathology.findings.clusters import NamedClusters
 from wsi_ipf.pathology.findings.features import squares_task
@@ -41,6 +38,7 @@ from wsi_ipf.pathology.report.page import overlays_by_case
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.cases import CaseCoverage, case_lineages
 from wsi_ipf.pathology.store.quality import quality_page_link
+from wsi_ipf.pathology.store.tiling import Tiled
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.machines import Machines
@@ -50,27 +48,38 @@ from wsi_ipf.workflow.tasks import Task
 
 KIND = "findings study"
 RESULT_NAMES = (SLIDES_CSV, CASES_CSV, METRICS_JSON, RESULTS_CSV, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR)
-NAMED_CLUSTERS = "named-clusters"  # a mark
+RECORDED_SETTINGS = {"preset", "seed", "folds", "tiling", "findings"}
+NAMED_CLUSTERS_CAVEAT = "named-clusters"
 
 
 class FindingsSplit(NamedTuple):
+    """The tasks that fit one model, and map with it the cases that it did not train on."""
+
     fold: str | None  # None for the final model, which maps the cases that have no outlines
-    cases: list[str]  # that it maps
+    mapped_cases: list[str]
     model: Task
-    maps: Task | None
+    maps: Task | None  # None if there is no case to map
 
 
 @dataclass(frozen=True)
 class FindingsPlan:
+    """The tasks of a findings study, with what its report needs."""
+
     store: Store
-    findings_trainer: FindingsTrainer
+    trainer: FindingsTrainer
     splits: list[FindingsSplit]  # the final model's is last
     caveat_keys: tuple[str, ...]
     left_out: list[Problem]
 
     @property
     def goals(self) -> list[Task]:
+        """The last task of each split."""
         return [split.maps or split.model for split in self.splits]
+
+    @property
+    def outline_source(self) -> str:
+        """The report's words for what the models learned from."""
+        return "named clusters" if NAMED_CLUSTERS_CAVEAT in self.caveat_keys else "outlines"
 
 
 def study_findings(
@@ -82,61 +91,88 @@ def study_findings(
     reporter: Reporter = SILENT,
     **arguments: Any,
 ) -> Results:
-    """Learn findings from the `findings` column or from named `clusters`, validate by case, and map every slide.
+    """Learn findings from outlines or named clusters, cross-validate them by case, and map every slide.
 
-    `arguments` are `backbone`, `preset`, `config`, keys of the settings file, and the options that `Request` lists.
+    Args:
+        cohort: The cohort's table. Its `findings` column names the region files of some or all slides.
+        output: The folder for the results. A rerun reuses the work that is finished.
+        clusters: The folder that `discover_findings` wrote, or a table of names in it. The named clusters then take
+            the place of the `findings` column.
+        different_patients: Whether cases that look like near copies are known to be different people.
+        reporter: Where progress is shown.
+        **arguments: `backbone`, `preset`, `config`, `mpp`, `skip_failed`, `devices` and `scheduler`, as the command's
+            options, and any keys of the settings file.
+
+    Returns:
+        The results, with each finding's share and area in `slides` and `cases`, and the validation in `metrics`.
+
+    Raises:
+        InputError: The table, an image, the outlines or a setting cannot be used.
+        LeakError: A case would be mapped by a model that it helped to shape.
+
+    Example:
+        >>> study_findings("cohort.csv", "findings").cases["fibrosis_share"]
     """
-    table, request = Path(cohort), FindingsRequest.of(output, arguments)
-    recipe, named = request.recipe, NamedClusters.read(Path(clusters)) if clusters else None
-    rows, problems = read_cohort(table, labelled=False, check_files=False)
-    inspection, unreadable = request.inspect(rows)
-    problems += missing_case_problems(rows) + unreadable + _among_results(rows, request.output)
-    if recipe.site_folds and any(row.fold for row in rows):
-        problems.append(FOLD_COLUMN_CONFLICT)
-    if not named:
-        outlined, unusable = read_outlines(inspection.sources, recipe.findings.ignore)
-        problems += unusable or _folds(rows, outlined, recipe)[1]
-    raise_if_problems(problems, table)
+    table = Path(cohort)
+    request = FindingsRequest.of(output, arguments)
+    named_clusters = NamedClusters.read(Path(clusters)) if clusters else None
+    rows, inspection, outlines = _check_cohort(table, request, use_outlines=not named_clusters)
 
-    machines, backbone = Machines.select(request.devices, request.scheduler), request.backbone()
+    machines = Machines.select(request.devices, request.scheduler)
+    backbone = request.backbone()
     with open_publisher(request.output, KIND, RESULT_NAMES, reporter, scratch=(STORE_DIR, WORK_DIR)) as publisher:
         tiled = request.tile(publisher, inspection)
         view = tiled.store.view()
         require_distinct_patients(case_lineages(view), different_patients)
-        if named:
-            outlined = named.outlines_on(view.entries)
-            recipe = recipe.model_copy(
-                update={"findings": recipe.findings.model_copy(update={"unoutlined": "unknown"})}
-            )
-        outlined = outlined.on(view.entries)
-        for notice in group_messages(outlined.notices):
+        recipe = request.recipe
+        if named_clusters:
+            outlines = named_clusters.outlines_on(view.entries)
+            findings_settings = recipe.findings.model_copy(update={"unoutlined": "unknown"})
+            recipe = recipe.model_copy(update={"findings": findings_settings})
+        outlines = outlines.restricted_to(view.entries)
+        for notice in group_messages(outlines.notices):
             publisher.reporter.say(notice)
-        folds, problems = _folds(rows, outlined, recipe)
+        folds, problems = _assign_folds(rows, outlines, recipe)
         raise_if_problems(problems + training_problems(view), table)
 
         assert tiled.store.artifact
-        findings_trainer = FindingsTrainer(
-            squares_task(tiled.store.artifact, backbone, recipe.findings.input_px), outlined, recipe
-        )
-        if named:
-            findings_trainer = replace(findings_trainer, caveat_keys=(NAMED_CLUSTERS,))
-        caveat_keys = (
-            *recipe.caveat_keys,
-            *findings_trainer.caveat_keys,
-            *(["different-patients"] if different_patients else []),
-        )
-        splits = _splits(findings_trainer, list(view.by_case()), folds, different_patients)
-        plan = FindingsPlan(tiled.store, findings_trainer, splits, caveat_keys, tiled.problems)
+        squares = squares_task(tiled.store.artifact, backbone, recipe.findings.input_px)
+        trainer = FindingsTrainer(squares, outlines, recipe, (NAMED_CLUSTERS_CAVEAT,) if named_clusters else ())
+        plan = _make_plan(tiled, trainer, folds, different_patients=different_patients)
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
-        artifact_cache.check(splits[-1].model, every_byte=True)  # model/ is copied from it
+        artifact_cache.check(plan.splits[-1].model, every_byte=True)  # model/ is copied from it
         with open_runner(artifact_cache, machines) as runner:
             runner.run(plan.goals)
         return _publish(publisher, plan, artifact_cache)
 
 
-def _among_results(rows: Sequence[CohortRow], output: Path) -> list[Problem]:
-    """A map that was corrected where it lay would give way to the new one, which the next run would learn from."""
-    maps = (output / OVERLAYS_DIR).resolve()
+def _check_cohort(
+    table: Path, request: FindingsRequest, *, use_outlines: bool
+) -> tuple[Sequence[CohortRow], Inspection, CohortOutlines]:
+    """Read the table, its images and, if they are used, its outlines. Raise one error that lists all the problems."""
+    recipe = request.recipe
+    rows, problems = read_cohort(table, labelled=False, check_files=False)
+    inspection, image_problems = request.inspect(rows)
+    problems += missing_case_problems(rows) + image_problems + _overwritten_outline_problems(rows, request.output)
+    if recipe.site_folds and any(row.fold for row in rows):
+        problems.append(FOLD_COLUMN_CONFLICT)
+    outlines = CohortOutlines({})
+    if use_outlines:
+        outlines, outline_problems = read_outlines(inspection.sources, recipe.findings.ignore)
+        problems += outline_problems
+        if not outline_problems:
+            _, fold_problems = _assign_folds(rows, outlines, recipe)
+            problems += fold_problems
+    raise_if_problems(problems, table)
+    return rows, inspection, outlines
+
+
+def _overwritten_outline_problems(rows: Sequence[CohortRow], output: Path) -> list[Problem]:
+    """Return a problem for each region file that lies among the output's maps.
+
+    A map that was corrected where it lay would give way to the new one, which the next run would learn from.
+    """
+    maps_folder = (output / OVERLAYS_DIR).resolve()
     return [
         row.problem(
             f"{row.findings} would be replaced by this run's own map",
@@ -144,110 +180,136 @@ def _among_results(rows: Sequence[CohortRow], output: Path) -> list[Problem]:
             kind="findings among results",
         )
         for row in rows
-        if row.findings and row.findings.resolve().is_relative_to(maps)
+        if row.findings and row.findings.resolve().is_relative_to(maps_folder)
     ]
 
 
-def _folds(rows: Sequence[CohortRow], outlined: CohortOutlines, recipe: Recipe) -> tuple[dict[str, str], list[Message]]:
-    """Of the cases that have outlines, and the problems. The cases of a rare finding are spread over the folds."""
-    has_folds = any(row.fold for row in rows)
-    rows = [row for row in rows if row.image in outlined.by_image]
-    shown = {(row.case, name) for row in rows for name, _ in outlined.by_image[row.image] if name}
-    cases_of = Counter(name for _, name in shown)
-    rarest = dict(sorted(shown, key=lambda pair: (-cases_of[pair[1]], pair)))
-    if len(rarest) < 2:
+def _assign_folds(
+    rows: Sequence[CohortRow], outlines: CohortOutlines, recipe: Recipe
+) -> tuple[dict[str, str], list[Message]]:
+    """Return the fold of each case that has outlines, and any problems. Folds are stratified by the rarest finding."""
+    outlined_rows = [row for row in rows if row.image in outlines.by_image]
+    strata = _rarest_finding_by_case(outlined_rows, outlines)
+    if len(strata) < 2:
         return {}, [
-            f"it has outlines for {pluralise(len(rarest), 'case')}, and validation by patient needs two or more; "
+            f"it has outlines for {pluralise(len(strata), 'case')}, and validation by patient needs two or more; "
             "name region files in a `findings` column, or give --clusters from `wsi-ipf findings discover`"
         ]
-    if has_folds and not recipe.site_folds and not any(row.fold for row in rows):
+    uses_fold_column = any(row.fold for row in rows) and not recipe.site_folds
+    if uses_fold_column and not any(row.fold for row in outlined_rows):
         return {}, ["its `fold` column is empty for every case that has outlines; fill it in, or remove it"]
-    one_class = dict.fromkeys(rarest, "outlined")
-    count = min(recipe.folds, len(rarest))
-    folds = make_folds(one_class, rows, count, recipe.seed, by_site=recipe.site_folds, strata=rarest)
+    one_class = dict.fromkeys(strata, "outlined")
+    num_folds = min(recipe.folds, len(strata))
+    folds = make_folds(one_class, outlined_rows, num_folds, recipe.seed, by_site=recipe.site_folds, strata=strata)
     return folds.by_case, folds.problems
 
 
-def _splits(
-    findings_trainer: FindingsTrainer, cases: Sequence[str], folds: Mapping[str, str], different_patients: bool
-) -> list[FindingsSplit]:
-    """Every case is mapped by a model that it did not shape."""
-    names = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
+def _rarest_finding_by_case(rows: Sequence[CohortRow], outlines: CohortOutlines) -> dict[str, str]:
+    """Return, of each case's findings, the one that the fewest cases have."""
+    pairs = set()
+    for row in rows:
+        pairs.update({(row.case, finding) for finding, _ in outlines.by_image[row.image] if finding})
+    case_counts = Counter(finding for _, finding in pairs)
+    commonest_first = sorted(pairs, key=lambda pair: (-case_counts[pair[1]], pair))
+    return dict(commonest_first)  # a case's last pair wins
+
+
+def _make_plan(
+    tiled: Tiled, trainer: FindingsTrainer, folds: Mapping[str, str], *, different_patients: bool
+) -> FindingsPlan:
+    """Plan a model for each fold and a final one, so that every case is mapped by a model that it did not shape."""
+    cases = list(tiled.store.view().by_case())
+    split_names: dict[str | None, str] = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
+    split_names[None] = "all-cases"
     splits = []
-    for fold, name in [*names.items(), (None, "all-cases")]:
-        model = findings_trainer.task(
-            f"{name}/findings", [case for case in folds if folds[case] != fold], for_use=fold is None
-        )
+    for fold, name in split_names.items():
+        training_cases = [case for case in folds if folds[case] != fold]
         held_out = [case for case in cases if folds.get(case) == fold]
-        splits.append(
-            FindingsSplit(fold, held_out, model, map_task(model, held_out, different_patients) if held_out else None)
-        )
-    return splits
+        model = trainer.task(f"{name}/findings", training_cases, for_use=fold is None)
+        maps = map_task(model, held_out, different_patients=different_patients) if held_out else None
+        splits.append(FindingsSplit(fold, held_out, model, maps))
+    caveat_keys = (*trainer.recipe.caveat_keys, *trainer.caveat_keys)
+    if different_patients:
+        caveat_keys += ("different-patients",)
+    return FindingsPlan(tiled.store, trainer, splits, caveat_keys, tiled.problems)
 
 
 def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactCache) -> Results:
+    """Publish the tables, the metrics, the maps, the report and the final model."""
     models = [FindingsModel.of(artifact_cache.result(split.model)) for split in plan.splits]
-    final, images = models[-1], _mapped(plan, artifact_cache, max((model.findings for model in models), key=len))
+    final_model = models[-1]
+    findings = max((model.findings for model in models), key=len)  # some may not have learned `other`
+    images = _read_mapped_images(plan, artifact_cache, findings)
     tables = share_tables(images)
-    fold_of = {case: split.fold for split in plan.splits for case in split.cases}
-    tables["cases"]["fold"] = tables["cases"]["case"].map(fold_of)
-    mapped_cases, coverage = tables["cases"], CaseCoverage(plan.store)
+    mapped_cases = tables["cases"]
+    fold_of_case = {case: split.fold for split in plan.splits for case in split.mapped_cases}
+    mapped_cases["fold"] = mapped_cases["case"].map(fold_of_case)
+    coverage = CaseCoverage(plan.store)
     tables["cases"] = coverage.annotate_cases(mapped_cases)
-    source = "named clusters" if NAMED_CLUSTERS in plan.caveat_keys else "outlines"
-    metrics = {
-        "marks": list(plan.caveat_keys),
-        "left_out": coverage.reasons,
-        "folds": len(plan.splits) - 1,
-        "unoutlined": "other" if final.training.knows_other else "unknown",
-        **validation_metrics(images, plan.findings_trainer.outlined, final.training.knows_other, source),
-    }
-    if len({model.training.knows_other for model in models}) > 1:
-        metrics["warnings"].append(
-            "The folds disagree on whether tissue outside the outlines is a finding of its own, so their shares are "
-            "not comparable. Say which with --unoutlined other or --unoutlined unknown."
-        )
-    settings = plan.findings_trainer.recipe.model_dump(
-        mode="json", include={"preset", "seed", "folds", "tiling", "findings"}
-    )
-    places = [(entry.name, entry.path, entry.part) for entry in (*plan.store.entries, *plan.store.unread)]
+    image_locations = [(entry.name, entry.path, entry.part) for entry in (*plan.store.entries, *plan.store.unread)]
 
     def write_pages(results: Results) -> None:
-        shutil.copytree(final.path, publisher.stage / MODEL_DIR)
-        maps = overlays_by_case(
-            plan.store.view(), write_maps(publisher, images, plan.caveat_keys), mapped_cases["case"]
-        )
+        shutil.copytree(final_model.path, publisher.stage / MODEL_DIR)
+        figure_paths = write_maps(publisher, images, plan.caveat_keys)
+        overlays = overlays_by_case(plan.store.view(), figure_paths, mapped_cases["case"])
         render_page(
             "findings.html",
             publisher.stage / REPORT_HTML,
             metrics=results.metrics,
-            source=source,
-            model=final,
-            colours=finding_colours(images[0].findings),
+            source=plan.outline_source,
+            model=final_model,
+            colours=finding_colours(findings),
             cases=mapped_cases.fillna({"fold": ""}).to_dict("records"),
             coverage=coverage,
             quality=quality_page_link(plan.store, publisher.folder),
-            figures={slide: shown for of_case in maps.values() for slide, shown in of_case.items()},
+            figures={slide: figure for by_slide in overlays.values() for slide, figure in by_slide.items()},
         )
 
     return write_results(
         publisher,
         tables,
-        metrics,
+        _measure(plan, models, images, coverage),
         result_rows=findings_result_rows,
         write_pages=write_pages,
         problems=plan.left_out,
         note_caveats=True,
-        settings=settings,
-        sources=[[task.key for task in plan.goals], places],
-        lineage=final.artifact.lineage,
+        settings=plan.trainer.recipe.model_dump(mode="json", include=RECORDED_SETTINGS),
+        sources=[[task.key for task in plan.goals], image_locations],
+        lineage=final_model.artifact.lineage,
     )
 
 
-def _mapped(plan: FindingsPlan, artifact_cache: ArtifactCache, findings: Sequence[str]) -> list[MappedImage]:
+def _measure(
+    plan: FindingsPlan, models: Sequence[FindingsModel], images: Sequence[MappedImage], coverage: CaseCoverage
+) -> dict[str, Any]:
+    """Return what metrics.json holds. The last of the models is the final one."""
+    knows_other = models[-1].training.knows_other
+    metrics = {
+        "marks": list(plan.caveat_keys),
+        "left_out": coverage.reasons,
+        "folds": len(plan.splits) - 1,
+        "unoutlined": "other" if knows_other else "unknown",
+        **validation_metrics(
+            images, plan.trainer.outlines, unoutlined_is_other=knows_other, source=plan.outline_source
+        ),
+    }
+    if any(model.training.knows_other != knows_other for model in models):
+        metrics["warnings"].append(
+            "The folds disagree on whether tissue outside the outlines is a finding of its own, so their shares are "
+            "not comparable. Say which with --unoutlined other or --unoutlined unknown."
+        )
+    return metrics
+
+
+def _read_mapped_images(
+    plan: FindingsPlan, artifact_cache: ArtifactCache, findings: Sequence[str]
+) -> list[MappedImage]:
+    """Return every split's mapped images, sorted by case and name."""
     images = []
     for split in plan.splits:
         if split.maps:
-            view = plan.store.view(split.cases)
-            calls = read_square_labels(artifact_cache.result(split.maps), view)
-            images += [MappedImage(plan.store, e, findings, own) for e, own in zip(view.entries, calls, strict=True)]
+            view = plan.store.view(split.mapped_cases)
+            labels_by_image = read_square_labels(artifact_cache.result(split.maps), view)
+            for entry, labels in zip(view.entries, labels_by_image, strict=True):
+                images.append(MappedImage(plan.store, entry, findings, labels))
     return sorted(images, key=lambda image: (image.entry.case, image.entry.name))

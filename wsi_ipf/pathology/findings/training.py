@@ -1,4 +1,4 @@
-"""Fitting a findings model to the outlines of the training cases."""
+"""Fitting a findings model to the training cases' outlines, and judging what the tissue outside them is."""
 
 import shutil
 import warnings
@@ -34,31 +34,43 @@ from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Cost, Step, Task, TaskContext, TaskResult
 
-EXAMPLES_OF_A_FINDING = 5000
+MAX_EXAMPLES_PER_FINDING = 5000
 FIT_SECONDS = 3  # for any cohort, as the examples are limited
-LEAST_UNOUTLINED = 0.03  # share of the outlined slides' tissue; less is taken for gaps between the outlines
-PREVALENCE_POWER = 0.5  # a finding's weight: at 0 rare ones would spread, and at 1 vanish
+# A finding's weight is its area to this power. At 0 rare findings would spread, and at 1 they would vanish.
+PREVALENCE_POWER = 0.5
+L2_PENALTY = 1 / 200  # against the mean loss
+MAX_ITERATIONS = 100
 
-PENALTY = 1 / 200  # of the squared weights, against the mean loss
-ITERATIONS = 100
-# Unoutlined tissue is something else if this share of it looks less outlined than all but the oddest outlined squares.
-UNLIKE_SHARE, ODDEST_SHARE = 0.35, 0.05
-TYPICAL_FROM = 0.25  # the quantile of outlined squares above which an unoutlined one was probably just not outlined
+# A smaller share of the outlined slides' tissue is taken for gaps between the outlines.
+MIN_UNOUTLINED_SHARE = 0.03
+# Unoutlined tissue is a finding of its own if this share of it scores below OUTLIER_QUANTILE of the outlined squares.
+MIN_DISSIMILAR_SHARE = 0.35
+OUTLIER_QUANTILE = 0.05
+# An unoutlined square that scores above this quantile of the outlined ones was probably just not outlined.
+TYPICAL_QUANTILE = 0.25
 
 Features = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class FindingsTrainer:
-    """Makes the tasks that learn a cohort's findings from one backbone's features."""
+    """A maker of the tasks that learn a cohort's findings from one backbone's features.
+
+    Attributes:
+        squares: The task that encodes the store's squares.
+        outlines: The outlines of the whole cohort.
+        recipe: The settings.
+        caveat_keys: The caveats that the models carry besides the recipe's.
+    """
 
     squares: Task
-    outlined: CohortOutlines
+    outlines: CohortOutlines
     recipe: Recipe
-    caveat_keys: tuple[str, ...] = ()  # besides the recipe's
+    caveat_keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.recipe.findings.unoutlined == "unknown" and len(names := self.outlined.findings) == 1:
+        names = self.outlines.findings
+        if self.recipe.findings.unoutlined == "unknown" and len(names) == 1:
             raise InputError(
                 f"Only {names[0]} is outlined, so with unoutlined = unknown all tissue would be called that. "
                 "Outline a second finding, or leave that setting out."
@@ -66,10 +78,11 @@ class FindingsTrainer:
 
     @property
     def findings(self) -> tuple[str, ...]:
-        """As the models number them. `other` comes last."""
-        names = self.outlined.findings
-        own_other = [name for name in names if canonical_name(name) == OTHER]
-        return (*(name for name in names if name not in own_other), *(own_other or [OTHER]))
+        """The names of the findings in the models' order. `other` comes last, spelled as the outlines spell it."""
+        names = self.outlines.findings
+        specific = [name for name in names if canonical_name(name) != OTHER]
+        other = [name for name in names if canonical_name(name) == OTHER] or [OTHER]
+        return (*specific, *other)
 
     @property
     def _store(self) -> Artifact:
@@ -78,153 +91,211 @@ class FindingsTrainer:
         return store
 
     def outlined_entries(self, cases: Collection[str]) -> list[Entry]:
-        return [
-            entry
-            for entry in Store.from_artifact(self._store).view(cases).entries
-            if entry.image in self.outlined.by_image
-        ]
+        """Return the images of these cases that have outlines."""
+        view = Store.from_artifact(self._store).view(cases)
+        return [entry for entry in view.entries if entry.image in self.outlines.by_image]
 
     def task(self, name: str, cases: Collection[str], for_use: bool = False) -> Task:
-        """It is handed the outlines of these cases alone."""
-        store, encoding, entries = self._store, self.squares.settings, self.outlined_entries(cases)
-        assert isinstance(encoding, SquaresJob)
-        outlines = {
-            image_digest(entry): tuple((finding, shape.wkb) for finding, shape in self.outlined.by_image[entry.image])
-            for entry in entries
-        }
+        """Return the task that fits a findings model.
+
+        Args:
+            name: The task's name.
+            cases: The training cases. The task is handed their outlines alone.
+            for_use: Whether the model will meet new slides, and so keeps its encoder and its tiling settings.
+        """
+        squares_job = self.squares.settings
+        assert isinstance(squares_job, SquaresJob)
+        entries = self.outlined_entries(cases)
+        outlines = {}
+        outline_digests = {}
+        for entry in entries:
+            image = image_digest(entry)
+            outlines[image] = tuple((finding, shape.wkb) for finding, shape in self.outlines.by_image[entry.image])
+            outline_digests[image] = self.outlines.digest_of(entry.image)
         job = FindingsJob(
-            backbone=encoding.backbone,
+            backbone=squares_job.backbone,
             findings=self.findings,
             cases=hash_case_ids({entry.case for entry in entries}),
             unoutlined=self.recipe.findings.unoutlined,
             marks=(*self.recipe.caveat_keys, *self.caveat_keys),
-            tiling=tiling_for_key(store) if for_use else None,
-            outlines_digest=digest({image_digest(entry): self.outlined.digest_of(entry.image) for entry in entries}),
+            tiling=tiling_for_key(self._store) if for_use else None,
+            outlines_digest=digest(outline_digests),
             outlines=outlines,
         )
-        return Task(name, FIT_FINDINGS, job, {"squares": self.squares, "store": store}, self.recipe.seed)
+        return Task(name, FIT_FINDINGS_STEP, job, {"squares": self.squares, "store": self._store}, self.recipe.seed)
 
 
 class LabelledSquares(NamedTuple):
-    """The scored squares of all the outlined images, end to end."""
+    """Tissue squares of the outlined images, as one array for each column."""
 
-    image: Ints  # the number of each one's image
-    position: Ints  # among that image's scored squares
-    case: Ints
-    patch: Ints  # its number in the image
-    finding: Ints  # or UNOUTLINED, or LEFT_OUT
-    apart: Mask  # it touches no outline
+    image: Ints  # the index of the square's image
+    position: Ints  # among that image's tissue squares
+    case: Ints  # the index of its case
+    patch: Ints  # the index of its patch in the image
+    target: Ints  # the index of its finding, or UNOUTLINED, or LEFT_OUT
+    clear_of_outlines: Mask  # neither it nor a neighbour is in an outline
 
-
-def _label_squares(features: SquareFeatures, entries: Sequence[Entry], job: FindingsJob) -> LabelledSquares:
-    cases, parts = sorted({entry.case for entry in entries}), []
-    for number, entry in enumerate(entries):
-        scored = features.scored(entry)
-        outlines = [Outline(name, shapely.from_wkb(wkb)) for name, wkb in job.outlines[image_digest(entry)]]
-        finding = rasterise_outlines(scored, outlines, job.findings)
-        image, case = np.full(len(scored), number), np.full(len(scored), cases.index(entry.case))
-        apart = scored.smoothing_matrix(1) @ (finding != UNOUTLINED) == 0
-        parts.append((image, np.arange(len(scored)), case, scored.numbers // SQUARES_PER_PATCH, finding, apart))
-    return LabelledSquares(*map(np.concatenate, zip(*parts, strict=True)))
+    def take(self, indices: Ints) -> "LabelledSquares":
+        """Return the squares at these indices."""
+        return LabelledSquares._make(column[indices] for column in self)
 
 
-def _sample(taught: LabelledSquares, random: np.random.Generator) -> Ints:
-    chosen = []
-    for finding in np.setdiff1d(taught.finding, [LEFT_OUT]):
-        members = np.flatnonzero(taught.finding == finding)
-        chosen.append(members[sample_evenly_by_case(taught.case[members], EXAMPLES_OF_A_FINDING, random)])
-    return np.sort(np.concatenate(chosen))
-
-
-def _examples_of_other(
-    values: np.ndarray, sample: LabelledSquares, taught: LabelledSquares, policy: UnoutlinedMode
-) -> Mask:
-    """Which of the sampled squares teach `other`. Pathologists outline either all of a finding, or examples of it."""
-    unoutlined = sample.finding == UNOUTLINED
-    if policy == "other" or (policy == "auto" and len(np.unique(sample.finding[~unoutlined])) == 1):
-        return unoutlined
-    chosen = np.zeros(len(values), bool)
-    if policy == "auto" and taught.apart.mean() >= LEAST_UNOUTLINED:
-        found = outline_similarity(values, ~unoutlined, sample.case if sample.case.max() else sample.patch)
-        if found.unlike[sample.apart[unoutlined]].mean() >= UNLIKE_SHARE:
-            chosen[unoutlined] = ~found.typical
-    return chosen
-
-
-def _learn(context: TaskContext, job: FindingsJob) -> TaskResult:
+def _fit_findings(context: TaskContext, job: FindingsJob) -> TaskResult:
+    """Fit the classifier of squares to a sample of each finding, and save it."""
     store = context.inputs["store"]
-    features = SquareFeatures(store, context.inputs["squares"])
+    square_features = SquareFeatures(store, context.inputs["squares"])
     view = open_view(store, job.cases).where(lambda entry: image_digest(entry) in job.outlines)
-    taught = _label_squares(features, view.entries, job)
-    if not (taught.finding >= 0).any():
+    squares = _label_squares(square_features, view.entries, job)
+    if not (squares.target >= 0).any():
         raise InputError("No outline of the training cases lies on tissue. Check that each file is for its slide.")
-    chosen = _sample(taught, np.random.default_rng(context.seed))
-    sample = LabelledSquares._make(column[chosen] for column in taught)
-    parts = []
-    for number, entry in enumerate(view.entries):
-        parts.append(features.smoothed(entry, sample.position[sample.image == number]))
-        context.update(number, 2 * len(view.entries))
-    values, last = np.concatenate(parts), len(job.findings) - 1
-    other = _examples_of_other(values, sample, taught, job.unoutlined)
-    numbers = np.where(other, last, sample.finding)
-    areas = Counter(taught.finding[taught.finding >= 0].tolist())
-    if other.any():
-        areas[last] += int(np.count_nonzero(taught.finding == UNOUTLINED))
-    values, numbers = values[numbers >= 0], numbers[numbers >= 0]
-    weights = np.array([areas[number] for number in range(last + 1)])[numbers] ** PREVALENCE_POWER
-    fit_square_classifier(values, numbers, weights / np.bincount(numbers)[numbers], last + 1).save(context.folder)
+    sample = _sample_squares(squares, np.random.default_rng(context.seed))
+    features_by_image = []
+    for index, entry in enumerate(view.entries):
+        features_by_image.append(square_features.smoothed(entry, sample.position[sample.image == index]))
+        context.update(index, 2 * len(view.entries))  # the fit counts as the second half
+    features = np.concatenate(features_by_image)
+
+    num_findings = len(job.findings)
+    other = num_findings - 1
+    is_other = _select_examples_of_other(features, sample, squares, job.unoutlined)
+    targets = np.where(is_other, other, sample.target)
+    areas = Counter(squares.target[squares.target >= 0].tolist())
+    if is_other.any():
+        areas[other] += int(np.count_nonzero(squares.target == UNOUTLINED))
+    has_target = targets >= 0
+    features = features[has_target]
+    targets = targets[has_target]
+    sample_weights = _prevalence_weights(targets, [areas[finding] for finding in range(num_findings)])
+    classifier = fit_square_classifier(features, targets, sample_weights, num_findings)
+
+    classifier.save(context.folder)
     if job.tiling:
         shutil.copyfile(context.inputs["squares"].path / SQUARE_ENCODER, context.folder / SQUARE_ENCODER)
-    learned = FindingsDetails(
+    details = FindingsDetails(
         **dict(PatchSpec.of(view, store)),
-        examples={job.findings[number]: count for number, count in sorted(areas.items())},
+        examples={job.findings[finding]: area for finding, area in sorted(areas.items())},
         cases=len(view.by_case()),
-        knows_other=bool(other.any()),
+        knows_other=bool(is_other.any()),
     )
-    return TaskResult(view.lineage, learned.model_dump(mode="json"))
+    return TaskResult(view.lineage, details.model_dump(mode="json"))
 
 
 def _fitting_cost(task: Task, job: FindingsJob, costs: object) -> Cost:
     return Cost(seconds=FIT_SECONDS)
 
 
-FIT_FINDINGS = Step(FINDINGS_MODEL_KIND, _learn, version=2, needs_device=False, cost=_fitting_cost)
+FIT_FINDINGS_STEP = Step(FINDINGS_MODEL_KIND, _fit_findings, version=2, needs_device=False, cost=_fitting_cost)
 
 
-def fit_square_classifier(features: Features, numbers: Ints, weights: Floats, findings: int) -> SquareClassifier:
-    """Logistic regression on standardised features. `numbers` are those of the examples' findings."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+def _label_squares(features: SquareFeatures, entries: Sequence[Entry], job: FindingsJob) -> LabelledSquares:
+    """Return all the tissue squares of these images, with the targets that the outlines give them."""
+    cases = sorted({entry.case for entry in entries})
+    by_image = []
+    for index, entry in enumerate(entries):
+        tissue = features.tissue(entry)
+        outlines = [Outline(name, shapely.from_wkb(wkb)) for name, wkb in job.outlines[image_digest(entry)]]
+        target = rasterise_outlines(tissue, outlines, job.findings)
+        nearby_outlines = tissue.smoothing_matrix(1) @ (target != UNOUTLINED)
+        squares = LabelledSquares(
+            image=np.full(len(tissue), index),
+            position=np.arange(len(tissue)),
+            case=np.full(len(tissue), cases.index(entry.case)),
+            patch=tissue.indices // SQUARES_PER_PATCH,
+            target=target,
+            clear_of_outlines=nearby_outlines == 0,
+        )
+        by_image.append(squares)
+    return LabelledSquares(*map(np.concatenate, zip(*by_image, strict=True)))
 
-    seen = np.unique(numbers)
-    slopes, intercepts = np.zeros((features.shape[1], findings), np.float32), np.full(findings, -np.inf, np.float32)
-    intercepts[seen] = 0
-    if len(seen) > 1:
-        mean, deviation = features.mean(0), features.std(0)
-        deviation += 0.05 * deviation.mean() + 1e-6  # a channel that is nearly dead must not be blown up
-        regression = LogisticRegression(C=1 / (PENALTY * weights.sum()), max_iter=ITERATIONS, tol=1e-3)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            regression.fit((features - mean) / deviation, numbers, weights)
-        fitted = seen[-len(regression.coef_) :]  # of two, only the second has weights
-        slopes[:, fitted] = (regression.coef_ / deviation).T
-        intercepts[fitted] = regression.intercept_ - mean @ slopes[:, fitted]
-    return SquareClassifier(slopes, intercepts)
+
+def _sample_squares(squares: LabelledSquares, rng: np.random.Generator) -> LabelledSquares:
+    """Return a sample of each finding and of the unoutlined tissue, spread evenly over the cases, in order."""
+    sampled = []
+    for target in np.setdiff1d(squares.target, [LEFT_OUT]):
+        members = np.flatnonzero(squares.target == target)
+        sampled.append(members[sample_evenly_by_case(squares.case[members], MAX_EXAMPLES_PER_FINDING, rng)])
+    return squares.take(np.sort(np.concatenate(sampled)))
+
+
+def _prevalence_weights(targets: Ints, areas: Sequence[int]) -> Floats:
+    """Return sample weights that sum, for each finding, to its area to the power of `PREVALENCE_POWER`."""
+    finding_weights = np.array(areas)[targets] ** PREVALENCE_POWER
+    return finding_weights / np.bincount(targets)[targets]
+
+
+def _select_examples_of_other(
+    features: Features, sample: LabelledSquares, squares: LabelledSquares, mode: UnoutlinedMode
+) -> Mask:
+    """Return a mask of the sampled squares that are examples of `other`.
+
+    Pathologists outline either all of a finding, or only examples of it. In `auto` mode, the unoutlined tissue's
+    similarity to the outlines tells which they did.
+    """
+    unoutlined = sample.target == UNOUTLINED
+    has_one_finding = len(np.unique(sample.target[~unoutlined])) == 1
+    if mode == "other" or (mode == "auto" and has_one_finding):
+        return unoutlined
+    is_other = np.zeros(len(features), bool)
+    if mode == "auto" and squares.clear_of_outlines.mean() >= MIN_UNOUTLINED_SHARE:
+        has_several_cases = sample.case.max() > 0
+        groups = sample.case if has_several_cases else sample.patch
+        similarity = outline_similarity(features, ~unoutlined, groups)
+        dissimilar_share = similarity.dissimilar[sample.clear_of_outlines[unoutlined]].mean()
+        if dissimilar_share >= MIN_DISSIMILAR_SHARE:
+            is_other[unoutlined] = ~similarity.typical
+    return is_other
 
 
 class OutlineSimilarity(NamedTuple):
-    """Of the unoutlined examples to the outlined ones."""
+    """Masks, over the unoutlined examples, of how they compare with the outlined ones."""
 
-    unlike: Mask  # like no outline
-    typical: Mask  # as like the outlines as most of their own squares are
+    dissimilar: Mask  # they resemble no outline
+    typical: Mask  # they resemble the outlines as much as most of the outlines' own squares do
 
 
-def outline_similarity(features: Features, outlined: Mask, groups: Ints) -> OutlineSimilarity:
-    """Each half of the groups is judged by a regression that was fitted to the other half."""
+def outline_similarity(features: Features, in_outline: Mask, groups: Ints) -> OutlineSimilarity:
+    """Compare the unoutlined examples with the outlined ones, by a regression that tells the two apart.
+
+    The examples of the even groups are scored by a regression that was fitted to the odd groups, and the reverse.
+    """
     scores = np.zeros(len(features))
-    for judged in (groups % 2 == 0, groups % 2 == 1):
-        known = outlined[~judged].astype(np.int64)
-        if len(np.unique(known)) == 2:
-            finder = fit_square_classifier(features[~judged], known, 1 / np.bincount(known)[known], 2)
-            scores[judged] = features[judged] @ finder.weights[:, 1] + finder.intercepts[1]
-    oddest, typical = np.quantile(scores[outlined], [ODDEST_SHARE, TYPICAL_FROM])
-    return OutlineSimilarity(scores[~outlined] < oddest, scores[~outlined] > typical)
+    for held_out in (groups % 2 == 0, groups % 2 == 1):
+        targets = in_outline[~held_out].astype(np.int64)
+        if len(np.unique(targets)) == 2:
+            balanced_weights = 1 / np.bincount(targets)[targets]
+            classifier = fit_square_classifier(features[~held_out], targets, balanced_weights, num_findings=2)
+            scores[held_out] = features[held_out] @ classifier.weights[:, 1] + classifier.intercepts[1]
+    outlier_score, typical_score = np.quantile(scores[in_outline], [OUTLIER_QUANTILE, TYPICAL_QUANTILE])
+    unoutlined_scores = scores[~in_outline]
+    return OutlineSimilarity(dissimilar=unoutlined_scores < outlier_score, typical=unoutlined_scores > typical_score)
+
+
+def fit_square_classifier(
+    features: Features, targets: Ints, sample_weights: Floats, num_findings: int
+) -> SquareClassifier:
+    """Fit a logistic regression to standardised features, and return it as a classifier of the raw ones.
+
+    Args:
+        features: The examples' features, N x width.
+        targets: The index of each example's finding.
+        sample_weights: The weight of each example in the loss.
+        num_findings: The number of findings. One without examples is never predicted.
+    """
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    seen = np.unique(targets)
+    weights = np.zeros((features.shape[1], num_findings), np.float32)
+    intercepts = np.full(num_findings, -np.inf, np.float32)
+    intercepts[seen] = 0
+    if len(seen) > 1:
+        mean = features.mean(0)
+        std = features.std(0)
+        std += 0.05 * std.mean() + 1e-6  # a channel that is nearly dead must not be blown up
+        regression = LogisticRegression(C=1 / (L2_PENALTY * sample_weights.sum()), max_iter=MAX_ITERATIONS, tol=1e-3)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            regression.fit((features - mean) / std, targets, sample_weights)
+        fitted = seen[-len(regression.coef_) :]  # of two classes, only the second has coefficients
+        weights[:, fitted] = (regression.coef_ / std).T
+        intercepts[fitted] = regression.intercept_ - mean @ weights[:, fitted]
+    return SquareClassifier(weights, intercepts)

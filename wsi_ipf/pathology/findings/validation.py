@@ -1,4 +1,4 @@
-"""How well held-out maps agree with the outlines."""
+"""The agreement between held-out maps and the outlines, in metrics and in words."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,91 +14,120 @@ from wsi_ipf.pathology.findings.maps import MappedImage
 from wsi_ipf.pathology.findings.model import OTHER
 from wsi_ipf.pathology.findings.outlines import UNOUTLINED, CohortOutlines, rasterise_outlines
 
-LARGE_ERROR = 0.1  # of a share
-FEW_CASES = 3
-MOSTLY_OUTLINED = 0.5  # of the outlined slides' tissue
+# The limits beyond which the report warns.
+MAX_SHARE_ERROR = 0.1
+MIN_DICE = 0.5
+MIN_CASES = 3  # of each finding
+MIN_MEASURED_SHARE = 0.5  # of the outlined slides' tissue
 
 
 def validation_metrics(
-    images: Sequence[MappedImage], outlined: CohortOutlines, rest_is_other: bool, source: str
+    images: Sequence[MappedImage], outlines: CohortOutlines, *, unoutlined_is_other: bool, source: str
 ) -> dict[str, Any]:
-    """Within the outlines, and outside them too if that tissue is the last finding. Intervals are over cases.
+    """Measure the held-out maps against the outlines, with intervals over cases.
 
-    `source` is what the report calls the outlines.
+    Args:
+        images: The mapped images. Those without outlines are passed over.
+        outlines: The cohort's outlines.
+        unoutlined_is_other: Whether tissue outside the outlines counts too, as the last finding.
+        source: What the report calls the outlines.
+
+    Returns:
+        The metrics for metrics.json, with their summary in words under `finding`, and `warnings`.
     """
-    findings, truths, calls, owners = images[0].findings, [], [], []
-    taught = [image for image in images if image.entry.image in outlined.by_image]
-    for image in taught:
-        truth = rasterise_outlines(image.scored, outlined.by_image[image.entry.image], findings)
-        if rest_is_other:
-            truth[truth == UNOUTLINED] = len(findings) - 1
-        truths.append(truth[truth >= 0])
-        calls.append(image.found[truth >= 0])
-        owners.append(np.full(len(truths[-1]), image.entry.case))
-    cases, case_numbers = np.unique(np.concatenate(owners), return_inverse=True)
+    findings = images[0].findings
+    outlined_images = [image for image in images if image.entry.image in outlines.by_image]
+    targets = []
+    predictions = []
+    cases = []
+    missed_slides = []
+    for image in outlined_images:
+        image_targets = rasterise_outlines(image.tissue, outlines.by_image[image.entry.image], findings)
+        if unoutlined_is_other:
+            image_targets[image_targets == UNOUTLINED] = len(findings) - 1
+        has_target = image_targets >= 0
+        targets.append(image_targets[has_target])
+        predictions.append(image.tissue_labels[has_target])
+        cases.append(np.full(has_target.sum(), image.entry.case))
+        if not has_target.any():
+            missed_slides.append(image.entry.name)
+    case_names, case_ids = np.unique(np.concatenate(cases), return_inverse=True)
     agreement = MulticlassMetrics(
-        case_numbers, np.concatenate(truths), np.concatenate(calls), len(findings), cross_validated=True
+        case_ids, np.concatenate(targets), np.concatenate(predictions), len(findings), cross_validated=True
     )
     metrics = {
-        "outlined_cases": len(cases),
-        "measured_share": sum(map(len, truths)) / sum(len(image.found) for image in taught),
+        "outlined_cases": len(case_names),
+        "measured_share": len(case_ids) / sum(len(image.tissue_labels) for image in outlined_images),
         "accuracy": agreement.estimates["accuracy"]._asdict(),
         "balanced_accuracy": agreement.estimates["sn"]._asdict(),
-        "by_finding": {name: _of_finding(agreement.by_case, number) for number, name in enumerate(findings)},
+        "by_finding": {name: _finding_metrics(agreement.by_case, index) for index, name in enumerate(findings)},
         "confusion": agreement.confusion.astype(int).tolist(),
     }
-    missed = [image.entry.name for image, truth in zip(taught, truths, strict=True) if not len(truth)]
-    return metrics | {"finding": _in_words(metrics, source), "warnings": _warnings(metrics, missed, source)}
+    summary = _summary_sentences(metrics, source)
+    return metrics | {"finding": summary, "warnings": _list_warnings(metrics, missed_slides, source)}
 
 
 def findings_result_rows(metrics: Mapping[str, Any]) -> Iterator[ResultRow]:
-    """The rows of results.csv. `n` counts the cases."""
-    result = ResultRow("findings", level="tissue", n=metrics["outlined_cases"])
-    yield from (result.with_value(measure, metrics[measure]) for measure in ("accuracy", "balanced_accuracy"))
-    for name, figures in metrics["by_finding"].items():
-        own = result._replace(group=name, n=figures["cases"])
-        yield from (own.with_value(measure, found) for measure, found in figures.items() if measure != "cases")
+    """Yield the rows of results.csv, in which `n` counts the cases."""
+    overall_row = ResultRow("findings", level="tissue", n=metrics["outlined_cases"])
+    for measure in ("accuracy", "balanced_accuracy"):
+        yield overall_row.with_value(measure, metrics[measure])
+    for name, finding_metrics in metrics["by_finding"].items():
+        finding_row = overall_row._replace(group=name, n=finding_metrics["cases"])
+        for measure, value in finding_metrics.items():
+            if measure != "cases":
+                yield finding_row.with_value(measure, value)
 
 
-def _of_finding(by_case: Floats, number: int) -> dict[str, Any]:
-    """`by_case` is cases x outlined as x called."""
-    right, actual, called = by_case[:, number, number], by_case[:, number].sum(1), by_case[:, :, number].sum(1)
-    errors = np.abs(called - actual) / by_case.sum((1, 2))
+def _finding_metrics(confusion_by_case: Floats, finding: int) -> dict[str, Any]:
+    """Return one finding's metrics, from confusion matrices of cases x targets x predictions."""
+    true_positives = confusion_by_case[:, finding, finding]
+    actual = confusion_by_case[:, finding].sum(1)
+    predicted = confusion_by_case[:, :, finding].sum(1)
+    share_errors = np.abs(predicted - actual) / confusion_by_case.sum((1, 2))
     return {
         "cases": int(np.count_nonzero(actual)),
-        "sensitivity": _ratio(right, actual),
-        "precision": _ratio(right, called),
-        "dice": _ratio(2 * right, actual + called),
-        "mean_share_error": float(errors.mean()),
-        "largest_share_error": float(errors.max()),
+        "sensitivity": _estimate_ratio(true_positives, actual),
+        "precision": _estimate_ratio(true_positives, predicted),
+        "dice": _estimate_ratio(2 * true_positives, actual + predicted),
+        "mean_share_error": float(share_errors.mean()),
+        "largest_share_error": float(share_errors.max()),
     }
 
 
-def _ratio(parts: Floats, wholes: Floats) -> dict[str, float] | None:
-    held = wholes > 0
-    return bootstrap_ratio(parts[held], wholes[held], cross_validated=True)._asdict() if held.any() else None
+def _estimate_ratio(numerators: Floats, denominators: Floats) -> dict[str, float] | None:
+    """Return a ratio and its interval over the cases that have a denominator, or None if no case has one."""
+    defined = denominators > 0
+    if not defined.any():
+        return None
+    return bootstrap_ratio(numerators[defined], denominators[defined], cross_validated=True)._asdict()
 
 
-def _in_words(metrics: Mapping[str, Any], source: str) -> list[str]:
-    by_finding, accuracy, areas = metrics["by_finding"], metrics["accuracy"], np.sum(metrics["confusion"], 1)
-    mean = np.mean([row["mean_share_error"] for row in by_finding.values()])
-    largest = max(row["largest_share_error"] for row in by_finding.values())
+def _summary_sentences(metrics: Mapping[str, Any], source: str) -> list[str]:
+    """Return the sentences that open the report."""
+    by_finding = metrics["by_finding"]
+    accuracy = metrics["accuracy"]
+    areas = np.sum(metrics["confusion"], 1)
+    commonest = list(by_finding)[areas.argmax()]
+    mean_error = np.mean([row["mean_share_error"] for row in by_finding.values()])
+    largest_error = max(row["largest_share_error"] for row in by_finding.values())
     return [
         f"A model learned from the {source} to map {pluralise(len(by_finding), 'kind')} of tissue: "
         f"{', '.join(by_finding)}.",
         f"In {pluralise(metrics['outlined_cases'], 'case')} that it had not learned from, its maps agree with the "
         f"{source} on {accuracy['value']:.1%} of the area (95% interval {accuracy['low']:.1%} to "
-        f"{accuracy['high']:.1%}); calling everything {list(by_finding)[areas.argmax()]} would give "
-        f"{areas.max() / areas.sum():.1%}.",
-        f"A finding's share of a case is off by {100 * mean:.1f} percentage points on average, and by "
-        f"{100 * largest:.1f} at most.",
+        f"{accuracy['high']:.1%}); calling everything {commonest} would give {areas.max() / areas.sum():.1%}.",
+        f"A finding's share of a case is off by {100 * mean_error:.1f} percentage points on average, and by "
+        f"{100 * largest_error:.1f} at most.",
     ]
 
 
-def _warnings(metrics: Mapping[str, Any], missed: Sequence[str], source: str) -> list[str]:
-    """`missed` are the slides whose outlines lie on no tissue."""
-    warnings = [f"{slide}: its outlines miss its tissue, so it taught nothing. Check its file." for slide in missed]
-    if metrics["measured_share"] < MOSTLY_OUTLINED:
+def _list_warnings(metrics: Mapping[str, Any], missed_slides: Sequence[str], source: str) -> list[str]:
+    """Return the report's warnings. The outlines of `missed_slides` lie on no tissue."""
+    warnings = [
+        f"{slide}: its outlines miss its tissue, so it taught nothing. Check its file." for slide in missed_slides
+    ]
+    if metrics["measured_share"] < MIN_MEASURED_SHARE:
         warnings.append(
             f"The {source} cover {metrics['measured_share']:.0%} of their slides' tissue, and these figures are of "
             "that part alone. The shares are of all tissue, and their error may be larger."
@@ -106,10 +135,10 @@ def _warnings(metrics: Mapping[str, Any], missed: Sequence[str], source: str) ->
     for name, row in metrics["by_finding"].items():
         if not row["cases"] and name != OTHER:
             warnings.append(f"{name} was not learned, as its outlines are too small or miss the tissue. Ignore its 0%.")
-        elif 0 < row["cases"] < FEW_CASES:
+        elif 0 < row["cases"] < MIN_CASES:
             warnings.append(
                 f"{name} is marked in only {pluralise(row['cases'], 'case')}, too few to learn and test it."
             )
-        elif row["mean_share_error"] > LARGE_ERROR or (row["dice"] and row["dice"]["value"] < 0.5):
+        elif row["mean_share_error"] > MAX_SHARE_ERROR or (row["dice"] and row["dice"]["value"] < MIN_DICE):
             warnings.append(f"{name} is mapped poorly, so do not trust its shares. Mark it in more cases.")
     return warnings

@@ -13,7 +13,7 @@ from gan.settings import GanSettings
 from wsi_ipf.pathology.recipe.settings import Recipe
 
 HEADING = "Settings for `wsi-ipf study --config`. Options override this file."
-# For settings that are unset.
+# The values that the file shows, commented out, for settings that are unset.
 EXAMPLES = {
     "primary": "gan",
     "comparison": ["gan", "real-long"],
@@ -25,33 +25,49 @@ EXAMPLES = {
 
 
 def format_settings_file(recipe: Recipe) -> str:
-    """Every setting, with what it means. A family's own values are commented out, so that `model` can be changed."""
-    values, described = recipe.model_dump(mode="json"), _descriptions(recipe)
-    tables = [key for key in values if _descriptions(getattr(recipe, key))]
-    usual = Recipe.load(recipe.preset, None, generator={"model": recipe.generator.model}).model_dump(mode="json")
-    implied = {"generator": {key: value for key, value in usual["generator"].items() if key != "model"}}
+    """Return the text of a settings file that holds every setting under its description.
+
+    The values that the generator's family would take anyway are commented out, so that `model` can be changed.
+    """
+    values = recipe.model_dump(mode="json")
+    descriptions = _field_descriptions(recipe)
+    table_names = [key for key in values if _field_descriptions(getattr(recipe, key))]
+    top_level = {key: value for key, value in values.items() if key not in table_names}
+    family_values = _family_values(recipe)
 
     document = tomlkit.document().add(tomlkit.comment(HEADING)).add(tomlkit.nl())
-    _fill(document, {key: values[key] for key in values if key not in tables}, described, {})
-    for name in tables:
-        table = tomlkit.table().comment(described[name])
-        _fill(table, values[name], _descriptions(getattr(recipe, name)), implied.get(name, {}))
+    _add_settings(document, top_level, descriptions, implied={})
+    for name in table_names:
+        table = tomlkit.table().comment(descriptions[name])
+        implied = family_values if name == "generator" else {}
+        _add_settings(table, values[name], _field_descriptions(getattr(recipe, name)), implied)
         document.add(name, table)
     return document.as_string()
 
 
-def _fill(table: Any, values: Mapping[str, Any], described: Mapping[str, str], implied: Mapping[str, Any]) -> None:
+def _family_values(recipe: Recipe) -> dict[str, Any]:
+    """Return the generator's settings, other than `model`, that follow from the preset and the family alone."""
+    unchanged = Recipe.load(recipe.preset, None, generator={"model": recipe.generator.model})
+    values = unchanged.model_dump(mode="json")["generator"]
+    return {key: value for key, value in values.items() if key != "model"}
+
+
+def _add_settings(
+    table: Any, values: Mapping[str, Any], descriptions: Mapping[str, str], implied: Mapping[str, Any]
+) -> None:
+    """Add each setting to a TOML table, commented out if it is unset or has its implied value."""
     for key, value in values.items():
-        if description := described.get(key):
-            table.add(tomlkit.comment(description))
+        if descriptions.get(key):
+            table.add(tomlkit.comment(descriptions[key]))
         if value is None or value == implied.get(key):
             example = EXAMPLES.get(key, "") if value is None else value
-            table.add(tomlkit.comment(f"{key} = {_inline(example).as_string()}"))
+            table.add(tomlkit.comment(f"{key} = {_to_inline_item(example).as_string()}"))
         else:
-            table.add(key, _inline(value))
+            table.add(key, _to_inline_item(value))
 
 
-def _inline(value: Any) -> Item:
+def _to_inline_item(value: Any) -> Item:
+    """Return the value as a TOML item that fits on one line."""
     if not isinstance(value, dict):
         return tomlkit.item(value)
     table = tomlkit.inline_table()
@@ -59,13 +75,13 @@ def _inline(value: Any) -> Item:
     return table
 
 
-def _descriptions(settings: object) -> dict[str, str]:
-    """By field. A plain value has none."""
+def _field_descriptions(settings: object) -> dict[str, str]:
+    """Return the description of each field of a model or a dataclass. Any other value has no fields."""
     if isinstance(settings, BaseModel):
         return {name: field.description or "" for name, field in type(settings).model_fields.items()}
     if not is_dataclass(settings):
         return {}
-    described = {field.name: field.metadata.get("description", "") for field in fields(settings)}
+    descriptions = {field.name: field.metadata.get("description", "") for field in fields(settings)}
     if isinstance(settings, GanSettings):
-        described["model"] = f"One of {', '.join(FAMILIES)}. Each has its own keys, and its own values for them."
-    return described
+        descriptions["model"] = f"One of {', '.join(FAMILIES)}. Each has its own keys, and its own values for them."
+    return descriptions

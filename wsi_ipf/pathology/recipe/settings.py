@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter, model_validator
 
 from classify.settings import FitSettings, Normalisation
-from gan.families import FAMILIES, GanFamily, default_family
+from gan.families import FAMILIES, GanFamily, ProjectedSettings, default_family
 from gan.settings import GanSettings
 from wsi_ipf.core.errors import raise_if_problems
 from wsi_ipf.core.names import canonical_name
@@ -18,13 +18,10 @@ from wsi_ipf.pathology.slides.settings import TileSettings
 UnoutlinedMode = Literal["auto", "other", "unknown"]
 
 PAPER_PRESET = "paper"
-
-_ADAPTERS: dict[type[GanSettings], TypeAdapter[GanSettings]] = {}
-
 PAPER_BACKBONES = ["densenet121", "vgg16", "vgg19", "inception_v3", "resnet50", "densenet169", "densenet201"]
 PAPER_FIT = {"learning_rate": 1e-5, "betas": (0.9, 0.999), "epochs": 50, "cosine_decay": False}
 MIL_FIT = {"epochs": 40, "min_steps": 200, "batch": 8, "learning_rate": 5e-4}
-# From a fitted head there is little left to learn, and much to spoil.
+# A network whose head is already fitted has little left to learn, and longer training would spoil it.
 FITTED_HEAD_PRESET = {
     "pretrain": {"epochs": 1, "learning_rate": 1e-5},
     "finetune": {"epochs": 2, "learning_rate": 1e-5},
@@ -55,168 +52,204 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-
-class FindingsSettings(Settings):
-    unoutlined: UnoutlinedMode = Field(
-        default="auto",
-        description="Tissue outside a slide's outlines. other: a finding of its own. unknown: it teaches nothing. "
-        "auto: other, if much of it is like no outline.",
-    )
-    input_px: int | None = Field(
-        default=None,
-        ge=16,
-        le=1024,
-        description="Patches are resized to this, if it is given.",
-    )
-    ignore: tuple[str, ...] = Field(default=(), description="Classes in the region files that are no findings.")
+_ADAPTERS: dict[type[GanSettings], TypeAdapter[GanSettings]] = {}
 
 
-def _adapter(settings: type[GanSettings]) -> TypeAdapter[GanSettings]:
-    if settings not in _ADAPTERS:
-        _ADAPTERS[settings] = TypeAdapter(settings)
-    return _ADAPTERS[settings]
+def generator_preset(preset: str, requested: Mapping[str, Any], recorded: GanSettings | None = None) -> dict[str, Any]:
+    """Return the preset's values for the generator, with the name of its family.
 
+    Args:
+        preset: The preset's name.
+        requested: The values that the user gave, which may decide the family.
+        recorded: The settings of the generators that the output folder holds. If an earlier release made them for this
+            same request, that release's values are returned.
 
-def _validated(table: object) -> GanSettings:
-    """Another family's keys are dropped, so that one file can serve several. A key of no family is an error."""
-    if isinstance(table, GanSettings):
-        return table
-    if not isinstance(table, Mapping):
-        raise ValueError("must be a table of settings")
-    if not (family := _named_in(table)):
-        raise ValueError(f"there is no model named {table.get('model')}; choose from {', '.join(FAMILIES)}")
-    foreign = _keys_of_others(family)
-    return _adapter(family.settings).validate_python({key: table[key] for key in table if key not in foreign})
-
-
-def _dumped(settings: GanSettings, info: SerializationInfo) -> Any:
-    return _adapter(type(settings)).dump_python(settings, mode="json", exclude_defaults=info.exclude_defaults)
-
-
-GanSettingsField = Annotated[GanSettings, PlainValidator(_validated), PlainSerializer(_dumped)]
-
-
-def generator_preset(preset: str, asked: Mapping[str, Any], recorded: GanSettings | None = None) -> dict[str, Any]:
-    """Return what the preset puts under the values that were `asked` for, with the name of the family.
-
-    `recorded` are the settings of the generators that the output folder holds. If an earlier release made those of
-    this same request, its preset is returned.
+    Raises:
+        ValueError: The request names no family, and has a key that the chosen one lacks.
     """
-    family = _named_in(asked) or _implied_by(asked, preset)
+    family = _named_family(requested) or _infer_family(requested, preset)
     values = family.preset_values(preset)
-    if "images" in asked:  # a length in images replaces the preset's length in epochs
+    if "images" in requested:  # a length in images replaces the preset's length in epochs
         values.pop("epochs", None)
-    earlier = values | dict(family.earlier_presets.get(preset, {}))
-    return earlier if recorded and _match({**earlier, **asked}, recorded) else values
-
-
-def _match(values: Mapping[str, Any], recorded: GanSettings) -> bool:
-    """Return whether the values give the recorded settings. A small store may have lowered the resolution."""
-    try:
-        return _validated({**values, "resolution": recorded.resolution}) == recorded
-    except ValueError:  # loading the settings reports it
-        return False
+    earlier_values = values | dict(family.earlier_presets.get(preset, {}))
+    if recorded and _reproduces({**earlier_values, **requested}, recorded):
+        return earlier_values
+    return values
 
 
 def generator_notices(settings: GanSettings) -> list[str]:
     """Return what a user should know before generators with these settings are trained or used again."""
-    if getattr(settings, "periodic", True):
-        return []
-    return [
-        "The generator is not periodic, as in earlier releases, and may fail the audit for a fixed pattern. "
-        "A new folder, from the cohort table or a store, gets today's recipe."
-    ]
+    if isinstance(settings, ProjectedSettings) and not settings.periodic:
+        return [
+            "The generator is not periodic, as in earlier releases, and may fail the audit for a fixed pattern. "
+            "A new folder, from the cohort table or a store, gets today's recipe."
+        ]
+    return []
 
 
-def _named_in(table: Mapping[str, Any]) -> GanFamily | None:
+def _reproduces(values: Mapping[str, Any], recorded: GanSettings) -> bool:
+    """Return whether the values give the recorded settings. A small store may have lowered the resolution."""
+    try:
+        return _parse_table({**values, "resolution": recorded.resolution}) == recorded
+    except ValueError:  # loading the settings reports it
+        return False
+
+
+def _named_family(table: Mapping[str, Any]) -> GanFamily | None:
     return FAMILIES.get(str(table.get("model")))
 
 
-def _implied_by(asked: Mapping[str, Any], preset: str) -> GanFamily:
-    """The preset's family, unless the keys or the resolution suit only the paper's."""
-    usual, papers = default_family(preset), default_family(PAPER_PRESET)
-    family = next((family for family in (usual, papers) if _suits(family, asked)), usual)
-    if "model" not in asked and (lost := sorted(asked.keys() & _keys_of_others(family))):
-        owners = " or ".join(other.name for other in FAMILIES.values() if lost[0] in other.setting_names)
-        raise ValueError(f"generator.{lost[0]}: is a setting of {owners}, not of {family.name}; set generator.model")
+def _infer_family(requested: Mapping[str, Any], preset: str) -> GanFamily:
+    """Return the preset's family, unless the requested keys or resolution suit only the paper's."""
+    family = default_family(preset)
+    paper_family = default_family(PAPER_PRESET)
+    if not _accepts(family, requested) and _accepts(paper_family, requested):
+        family = paper_family
+    foreign = sorted(requested.keys() & _foreign_keys(family))
+    if foreign and "model" not in requested:
+        key = foreign[0]
+        owners = " or ".join(other.name for other in FAMILIES.values() if key in other.setting_names)
+        raise ValueError(f"generator.{key}: is a setting of {owners}, not of {family.name}; set generator.model")
     return family
 
 
-def _suits(family: GanFamily, asked: Mapping[str, Any]) -> bool:
-    sizes = family.settings.resolutions
-    return asked.get("resolution", sizes[0]) in sizes and not asked.keys() & _keys_of_others(family)
+def _accepts(family: GanFamily, requested: Mapping[str, Any]) -> bool:
+    """Return whether the family supports the requested resolution, and no key belongs to other families alone."""
+    if "resolution" in requested and requested["resolution"] not in family.settings.resolutions:
+        return False
+    return _foreign_keys(family).isdisjoint(requested)
 
 
-def _keys_of_others(family: GanFamily) -> set[str]:
+def _foreign_keys(family: GanFamily) -> set[str]:
+    """Return the keys that other families have and this one lacks."""
     return {key for other in FAMILIES.values() for key in other.setting_names} - family.setting_names
 
 
-def _described(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default=default, description=description, **limits)
+def _parse_table(table: object) -> GanSettings:
+    """Validate a table as the settings of the family that it names.
+
+    Other families' keys are dropped, so that one file can serve several. A key of no family is an error.
+    """
+    if isinstance(table, GanSettings):
+        return table
+    if not isinstance(table, Mapping):
+        raise ValueError("must be a table of settings")
+    family = _named_family(table)
+    if not family:
+        raise ValueError(f"there is no model named {table.get('model')}; choose from {', '.join(FAMILIES)}")
+    foreign = _foreign_keys(family)
+    return _type_adapter(family.settings).validate_python({key: table[key] for key in table if key not in foreign})
+
+
+def _dump_table(settings: GanSettings, info: SerializationInfo) -> Any:
+    """Serialise the settings with the fields of their own family, not only those of the base class."""
+    return _type_adapter(type(settings)).dump_python(settings, mode="json", exclude_defaults=info.exclude_defaults)
+
+
+def _type_adapter(settings_type: type[GanSettings]) -> TypeAdapter[GanSettings]:
+    """Return pydantic's adapter for a family's settings, which is built only once."""
+    if settings_type not in _ADAPTERS:
+        _ADAPTERS[settings_type] = TypeAdapter(settings_type)
+    return _ADAPTERS[settings_type]
+
+
+# The type of a pydantic field that holds any family's settings.
+GanSettingsField = Annotated[GanSettings, PlainValidator(_parse_table), PlainSerializer(_dump_table)]
+
+
+def _setting(default: Any, description: str, **constraints: Any) -> Any:
+    """Return a pydantic field, whose description the settings file shows."""
+    return Field(default=default, description=description, **constraints)
+
+
+class FindingsSettings(Settings):
+    """The settings' `findings` table."""
+
+    unoutlined: UnoutlinedMode = _setting(
+        "auto",
+        "How to treat tissue outside a slide's outlines. other: as a finding of its own. unknown: as unlabelled. "
+        "auto: as other, if much of it resembles no outlined tissue.",
+    )
+    input_px: int | None = _setting(
+        None, "Backbone input size in pixels. If unset, patches keep their stored size.", ge=16, le=1024
+    )
+    ignore: tuple[str, ...] = _setting((), "Annotation classes in the region files that are not findings.")
 
 
 class Recipe(Settings):
     """Everything that a settings file can hold. Each command uses the parts that concern it."""
 
-    preset: str = _described("standard", "quick, standard or paper. It supplies whatever this file leaves out.")
-    seed: int = _described(0, "Decides the folds and all training.", ge=0)
-    positive: str = _described(DEFAULT_POSITIVE, "The label whose probability is given.")
-    negative: tuple[str, ...] = _described((), "With more than two labels, place each here or under exclude.")
-    classes: tuple[str, ...] = _described(
-        (), "Several diagnoses, each with a probability, in place of positive and negative.", max_length=MAX_CLASSES
+    preset: str = _setting("standard", "quick, standard or paper. It supplies whatever this file leaves out.")
+    seed: int = _setting(0, "Random seed of the folds and of all training.", ge=0)
+    positive: str = _setting(DEFAULT_POSITIVE, "The positive label, whose probability is reported.")
+    negative: tuple[str, ...] = _setting(
+        (), "The negative labels. With more than two labels, list each other one here or under exclude."
     )
-    exclude: tuple[str, ...] = _described((), "Labels to leave out.")
-    folds: int = _described(5, "Stratified by case, unless the table has a fold column.", ge=2)
-    site_folds: bool = _described(False, "Keep each site within one fold.")
-    repeats: int = _described(
+    classes: tuple[str, ...] = _setting(
+        (), "The labels of a multiclass model, in place of positive and negative.", max_length=MAX_CLASSES
+    )
+    exclude: tuple[str, ...] = _setting((), "Labels to leave out.")
+    folds: int = _setting(
+        5, "Number of stratified cross-validation folds of cases, unless the table has a fold column.", ge=2
+    )
+    site_folds: bool = _setting(False, "Keep each site within one fold.")
+    repeats: int = _setting(
         1, "Fit every classifier this many times, on the same folds and synthetic patches.", ge=1, le=100
     )
     arms: tuple[str, ...] = ()  # only a study reads and checks this and the next two
-    primary: str | None = _described(
-        None, "The arm whose figures lead the report, and whose model is saved. Fix it before the study."
+    primary: str | None = _setting(
+        None, "The arm whose metrics lead the report, and whose model is saved. Choose it before the study."
     )
-    comparison: tuple[str, str] | None = _described(
-        None, "The primary comparison: case AUC of the first arm minus the second. Fix it before the study."
+    comparison: tuple[str, str] | None = _setting(
+        None, "The primary comparison: case AUC of the first arm minus the second. Choose it before the study."
     )
-    covariates: tuple[str, ...] = _described(
-        (), "Columns such as age, sex and fvc. They add the arms clinical and clinical+slide."
+    covariates: tuple[str, ...] = _setting(
+        (), "Clinical columns such as age, sex and fvc. They add the arms clinical and clinical+slide."
     )
-    backbones: tuple[str, ...] = _described(
+    backbones: tuple[str, ...] = _setting(
         ("densenet121",), "timm names, hf-hub: names or files of weights. The first is primary.", min_length=1
     )
-    encoder: str | None = _described(None, "A backbone for the arms that leave theirs frozen, in place of backbones.")
-    discriminant: bool = _described(
+    encoder: str | None = _setting(None, "The backbone of the arms that keep theirs frozen, in place of backbones.")
+    discriminant: bool = _setting(
         False,
-        "The frozen arm is a linear discriminant of patches, and fine-tuning starts from it. If false, they are a "
-        "regression on each case's mean, and the paper's head from random weights.",
+        "Fit the frozen arm as a linear discriminant of patch features, and start fine-tuning from it. If false, that "
+        "arm is a regression on each case's mean features, and the paper's head starts from random weights.",
     )
-    views: int = _described(1, "A patch is scored on the mean features of this many flips and turns.", ge=1, le=8)
-    backbone_arguments: dict[str, bool | int | float | str] = _described(
-        {}, "For timm.create_model, where a model's page asks for them: { init_values = 1e-5 }"
+    views: int = _setting(
+        1, "Test-time augmentation: the number of flips and rotations whose features are averaged.", ge=1, le=8
     )
-    pretrained: bool = _described(True, "If false, backbones and a generator's critic start from random weights.")
-    input_px: int = _described(224, "Patches are resized to this for the backbone.", ge=16, le=1024)
-    normalisation: Normalisation = _described("none", "none, macenko or reinhard. It becomes part of the model.")
-    stain_jitter: float = _described(
-        0.15, "In training, each stain's strength varies by up to this share.", ge=0, le=0.9
+    backbone_arguments: dict[str, bool | int | float | str] = _setting(
+        {}, "Keyword arguments for timm.create_model, where a model card asks for them: { init_values = 1e-5 }"
     )
-    synthetic_per_class: int = _described(10_000, "Patches drawn for pretraining.", ge=1)
-    audit: bool = _described(True, "Check the generators. Without it, the report draws no conclusion about the GAN.")
-    drawn: bool = _described(False, "Mark every result as coming from drawn slides.")
-    tiling: TileSettings = _described(TileSettings(), "How slides are cut.")
-    generator: GanSettingsField = _described(
-        generator_preset("standard", {}), "What makes the synthetic patches.", validate_default=True
+    pretrained: bool = _setting(True, "If false, backbones and a generator's critic start from random weights.")
+    input_px: int = _setting(224, "Backbone input size in pixels, to which patches are resized.", ge=16, le=1024)
+    normalisation: Normalisation = _setting(
+        "none", "Stain normalisation: none, macenko or reinhard. It becomes part of the model."
     )
-    pretrain: FitSettings = _described(FitSettings(), "Fitting a classifier to synthetic patches.")
-    finetune: FitSettings = _described(FitSettings(), "Fitting it to real patches.")
-    mil: FitSettings = _described(FitSettings(), "Fitting attention pooling, whose examples are cases.")
-    findings: FindingsSettings = _described(FindingsSettings(), "Learning findings from the `findings` column.")
+    stain_jitter: float = _setting(
+        0.15, "Stain augmentation in training: the largest relative change in each stain's strength.", ge=0, le=0.9
+    )
+    synthetic_per_class: int = _setting(10_000, "Number of synthetic patches of each class, for pretraining.", ge=1)
+    audit: bool = _setting(True, "Audit the generators. Without it, the report draws no conclusion about the GAN.")
+    drawn: bool = _setting(False, "Add to every result the caveat that the slides were drawn, not scanned.")
+    tiling: TileSettings = _setting(TileSettings(), "Tiling slides into patches.")
+    generator: GanSettingsField = _setting(
+        generator_preset("standard", {}), "The GAN that generates the synthetic patches.", validate_default=True
+    )
+    pretrain: FitSettings = _setting(FitSettings(), "Pretraining a classifier on synthetic patches.")
+    finetune: FitSettings = _setting(FitSettings(), "Fine-tuning a classifier on real patches.")
+    mil: FitSettings = _setting(FitSettings(), "Training attention-based MIL, in which each case is one bag.")
+    findings: FindingsSettings = _setting(FindingsSettings(), "Learning findings from the `findings` column.")
 
     @model_validator(mode="after")
-    def _asks_one_question(self) -> Self:
-        if self.classes and len(set(map(canonical_name, self.classes))) < max(2, len(self.classes)):
+    def _check_classes(self) -> Self:
+        """Require `classes` to name distinct labels, and to come without `positive` or `negative`."""
+        if not self.classes:
+            return self
+        distinct = set(map(canonical_name, self.classes))
+        if len(self.classes) < 2 or len(distinct) < len(self.classes):
             raise ValueError("classes must name two labels or more, each once, as in --classes IPF,NSIP,COP")
-        if self.classes and (self.negative or self.positive != DEFAULT_POSITIVE):
+        if self.negative or self.positive != DEFAULT_POSITIVE:
             raise ValueError("classes takes the place of positive and negative; give one or the other")
         return self
 
@@ -224,43 +257,58 @@ class Recipe(Settings):
     def load(
         cls, preset: str | None, config: Path | str | None, recorded: GanSettings | None = None, /, **overrides: Any
     ) -> Self:
-        """Overrides beat the settings file, which beats the preset.
+        """Combine a preset, a settings file and overrides, each of which takes precedence over those before it.
 
-        `recorded` are the settings of the generators in the output folder, which keep the preset of their release.
+        Args:
+            preset: The preset's name. None gives the one that the file names, or the default.
+            config: The path of a settings file, if there is one.
+            recorded: The settings of the generators in the output folder, which keep the preset of their release.
+            **overrides: Keys of the settings file. A value of None overrides nothing.
+
+        Raises:
+            InputError: The file cannot be read, or a setting is unknown or invalid.
         """
-        name, written, source = read_preset_and_config(preset, config, PRESETS)
-        tables = [layer["generator"] for layer in (written, overrides) if isinstance(layer.get("generator"), Mapping)]
-        asked = {key: value for table in tables for key, value in table.items() if value is not None}
+        name, file_values, source = read_preset_and_config(preset, config, PRESETS)
+        requested = _requested_generator_values(file_values, overrides)
         try:
-            beneath = {"generator": generator_preset(name, asked, recorded), "mil": MIL_FIT}
+            base = {"generator": generator_preset(name, requested, recorded), "mil": MIL_FIT}
         except ValueError as error:
             raise_if_problems([str(error)], source)
-        chosen = written, overrides, {"preset": name}
-        recipe = cls.resolve(beneath, PRESETS[name], *chosen, source=source)
-        return (
-            cls.resolve(beneath, PRESETS[name], FITTED_HEAD_PRESET, *chosen, source=source)
-            if recipe.has_fitted_head
-            else recipe
-        )
+        user_layers = (file_values, overrides, {"preset": name})
+        recipe = cls.resolve(base, PRESETS[name], *user_layers, source=source)
+        if recipe.has_fitted_head:
+            return cls.resolve(base, PRESETS[name], FITTED_HEAD_PRESET, *user_layers, source=source)
+        return recipe
 
     @property
     def has_fitted_head(self) -> bool:
-        """Whether fine-tuning starts from the discriminant. Random features would be no start."""
+        """Whether fine-tuning starts from the discriminant. One fitted to random features would be no start."""
         return self.discriminant and self.pretrained
 
+    @property
+    def network_names(self) -> list[str]:
+        """The names of the backbones and the encoder, each once."""
+        names = [*self.backbones, self.encoder] if self.encoder else self.backbones
+        return list(dict.fromkeys(names))
+
+    @property
+    def caveat_keys(self) -> tuple[str, ...]:
+        """The keys of the caveats that go wherever this recipe's results go."""
+        conditions = {"trial": self.preset == "quick", "drawn": self.drawn, "random-start": not self.pretrained}
+        return tuple(key for key, applies in conditions.items() if applies)
+
     def resolve_classes(self, labels: Iterable[str]) -> tuple[Classes, list[str]]:
-        """For a cohort with these labels, and the problems."""
+        """Return the classes of a cohort with these labels, and any problems in assigning the labels to them."""
         if self.classes:
             return resolve_multiclass(labels, self.classes, self.exclude)
         return resolve_binary_classes(labels, self.positive, self.negative, self.exclude)
 
-    @property
-    def network_names(self) -> list[str]:
-        """The backbones and the encoder, each once."""
-        return list(dict.fromkeys([*self.backbones, *([self.encoder] if self.encoder else [])]))
 
-    @property
-    def caveat_keys(self) -> tuple[str, ...]:
-        """The caveats that go wherever this recipe's results go."""
-        applies = {"trial": self.preset == "quick", "drawn": self.drawn, "random-start": not self.pretrained}
-        return tuple(mark for mark, applying in applies.items() if applying)
+def _requested_generator_values(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the layers' `generator` tables, leaving out the values that are None."""
+    requested = {}
+    for layer in layers:
+        table = layer.get("generator")
+        if isinstance(table, Mapping):
+            requested.update({key: value for key, value in table.items() if value is not None})
+    return requested

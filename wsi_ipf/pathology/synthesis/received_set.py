@@ -15,27 +15,47 @@ from wsi_ipf.workflow.artifacts import Artifact
 
 @dataclass(frozen=True)
 class ReceivedSet:
+    """A synthetic store that the user gave for pretraining, with its labels assigned to the classes.
+
+    Attributes:
+        artifact: The store.
+        view: Its patches, without those of excluded labels.
+        class_of_label: The class of each label in the view.
+        verdict: The verdict of the audits that the set arrived with.
+    """
+
     artifact: Artifact
-    view: View  # without the excluded labels
+    view: View
     class_of_label: dict[str, str]
-    verdict: AuditVerdict  # that it arrived with
+    verdict: AuditVerdict
 
     @classmethod
     def open(cls, path: Path | str, classes: Classes, exclude: Sequence[str] = ()) -> "ReceivedSet":
+        """Open a synthetic store, and assign its labels to the classes.
+
+        Args:
+            path: The store's folder.
+            classes: The classes that the model is to tell apart.
+            exclude: The labels whose patches are left out.
+
+        Raises:
+            InputError: A patch has no label, a label belongs to no class, or a class has no patches.
+        """
         artifact = Artifact.open(path, "store")
         store = Store.from_artifact(artifact)
         labels = {entry.label for entry in store.view().entries}
-        together = Classes(positive=classes.positive, negative=(*classes.negative, f"non-{classes.positive}"))
-        placed = classes if classes.is_multiclass else together
         excluded = Classes(positive="", negative=tuple(exclude))
-        used = [label for label in sorted(labels) if placed.includes(label) and not excluded.includes(label)]
-        class_of_label = {label: classes.class_name(label) for label in used}
+        wanted = [label for label in sorted(labels) if not excluded.includes(label)]
+        accepted = _with_merged_negative_label(classes)
+        class_of_label = {label: classes.class_name(label) for label in wanted if accepted.includes(label)}
+        unknown = [label for label in wanted if label not in class_of_label]
+
         problems = []
         if "" in labels:
             problems.append("it has patches without a label; tile them from a table, or from an ImageFolder")
-        elif foreign := sorted(label for label in labels - class_of_label.keys() if not excluded.includes(label)):
+        elif unknown:
             problems.append(
-                f"it has patches labelled {join_names(foreign)}, where the classes are {' and '.join(classes.roles)}; "
+                f"it has patches labelled {join_names(unknown)}, where the classes are {' and '.join(classes.roles)}; "
                 "rename them in the set's table and tile that again, or --exclude them"
             )
         elif set(class_of_label.values()) != set(classes.names):
@@ -44,7 +64,16 @@ class ReceivedSet:
                 f"pretraining needs {needed}, and it has only {join_names(sorted(labels))}; sample the rest"
             )
         raise_if_problems(problems, path)
-        return cls(artifact, store.view().where(lambda e: e.label in class_of_label), class_of_label, verdict_of(store))
+        view = store.view().where(lambda entry: entry.label in class_of_label)
+        return cls(artifact, view, class_of_label, verdict_of(store))
 
     def require_compatible(self, real: View) -> None:
+        """Raise `InputError` unless a model can pretrain on this set before it is fine-tuned on the real patches."""
         raise_if_problems(pretraining_problems(self.view, real.patch_um), self.artifact.path)
+
+
+def _with_merged_negative_label(classes: Classes) -> Classes:
+    """Return the classes with a label such as `non-IPF` among the negative ones, unless they are multiclass."""
+    if classes.is_multiclass:
+        return classes
+    return Classes(positive=classes.positive, negative=(*classes.negative, f"non-{classes.positive}"))

@@ -1,1 +1,1 @@
-"""Whether synthetic patches look like tissue, and whether they copy a patient."""
+"""The audit of synthetic patches: whether they look like tissue, and whether they copy a patient."""
