@@ -13,7 +13,7 @@ from gan.training import BaseGenerator, GanTrainer, optimiser_step
 
 @dataclass(frozen=True)
 class ToySettings(GanSettings):
-    grain: float = setting(0.1, "Deviation of the noise on the colour.")
+    grain: float = setting(0.1, "Standard deviation of the noise on the colour.")
 
 
 class ToyGenerator(BaseGenerator):

@@ -1,3 +1,5 @@
+"""The findings study that these tests share."""
+
 from types import SimpleNamespace
 
 import pytest

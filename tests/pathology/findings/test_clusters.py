@@ -24,19 +24,20 @@ def folder(discovered, tmp_path):
     return shutil.copytree(discovered, tmp_path / "clusters")
 
 
-def name_by(folder, truth):
-    """Gives each cluster the commonest truth of its tiles."""
-    tiles, table = pd.read_csv(folder / "tiles.csv"), pd.read_csv(folder / "clusters.csv")
-    names = tiles.apply(truth, axis=1).groupby(tiles["cluster"]).agg(lambda own: own.mode()[0])
+def name_clusters(folder, true_finding):
+    """Name each cluster for the commonest true finding of its tiles."""
+    tiles = pd.read_csv(folder / "tiles.csv")
+    table = pd.read_csv(folder / "clusters.csv")
+    names = tiles.apply(true_finding, axis=1).groupby(tiles["cluster"]).agg(lambda findings: findings.mode()[0])
     table.assign(name=table["cluster"].map(names)).to_csv(folder / "clusters.csv", index=False)
 
 
 def test_named_clusters_teach_the_shares(studied, folder, tmp_path):
-    def truth(tile):
+    def true_finding(tile):
         centre = (tile["x"] + tile["size"] / 2, tile["y"] + tile["size"] / 2)
         return [name for name, shape in studied.shapes[tile["case"]] if shapely.contains_xy(shape, *centre)][-1]
 
-    name_by(folder, truth)
+    name_clusters(folder, true_finding)
     results = wsi_ipf.study_findings(studied.table, tmp_path / "out", clusters=folder, **FINDINGS_SETTINGS)
     expected = [true_shares(shapes)["fibrosis"] for shapes in studied.shapes.values()]
     assert list(results.cases["fibrosis_share"]) == pytest.approx(expected, abs=0.05)
@@ -44,7 +45,7 @@ def test_named_clusters_teach_the_shares(studied, folder, tmp_path):
 
 
 def test_a_rerun_keeps_the_names_and_new_clusters_refuse_them(studied, folder):
-    name_by(folder, lambda tile: f"finding {tile['cluster'] % 2}")
+    name_clusters(folder, lambda tile: f"finding {tile['cluster'] % 2}")
     named = (folder / "clusters.csv").read_bytes()
     wsi_ipf.discover_findings(studied.table, folder, clusters=8, split=4, **FINDINGS_SETTINGS)
     assert (folder / "clusters.csv").read_bytes() == named
@@ -76,7 +77,7 @@ def test_a_table_that_cannot_be_meant_is_refused(folder, rows, message):
 def test_ready_made_patches_get_shares_but_no_areas(tmp_path):
     table = write_patch_cohort(tmp_path / "patches", cases=4)
     wsi_ipf.discover_findings(table, tmp_path / "clusters", clusters=2, **FINDINGS_SETTINGS)
-    name_by(tmp_path / "clusters", lambda tile: "pink" if int(tile["case"][1:]) % 2 else "purple")
+    name_clusters(tmp_path / "clusters", lambda tile: "pink" if int(tile["case"][1:]) % 2 else "purple")
     cases = wsi_ipf.study_findings(table, tmp_path / "out", clusters=tmp_path / "clusters", **FINDINGS_SETTINGS).cases
     assert list(cases["pink_share"]) == pytest.approx([0, 1, 0, 1], abs=0.02)
     assert cases["pink_mm2"].isna().all()

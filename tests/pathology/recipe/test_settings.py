@@ -9,7 +9,10 @@ from wsi_ipf.pathology.recipe import settings
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
     (tmp_path / "c.toml").write_text('preset = "paper"\nseed = 3\nfolds = 4\n[finetune]\nepochs = 7')
     recipe = settings.Recipe.load(None, tmp_path / "c.toml", seed=9, folds=None)
-    assert (recipe.seed, recipe.folds, recipe.finetune.epochs, recipe.finetune.learning_rate) == (9, 4, 7, 1e-5)
+    assert recipe.seed == 9
+    assert recipe.folds == 4
+    assert recipe.finetune.epochs == 7
+    assert recipe.finetune.learning_rate == 1e-5
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""gan audit."""
+"""The `gan audit` command and its metrics."""
 
 import io
 import json
@@ -23,59 +23,65 @@ def store(tmp_path_factory):
 
 
 def test_the_distances_agree_with_their_definitions():
-    random = np.random.default_rng(0)
-    x, y = random.normal(size=(40, 6)), random.normal(0.5, 2, size=(30, 6))
-    found = quality.compare_distributions(torch.tensor(x), torch.tensor(y))
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 6))
+    y = rng.normal(0.5, 2, size=(30, 6))
+    measured = quality.compare_distributions(torch.tensor(x), torch.tensor(y))
     within = [polynomial_kernel(a)[~np.eye(len(a), dtype=bool)].mean() for a in (x, y)]
-    assert found.kernel_distance == pytest.approx(sum(within) - 2 * polynomial_kernel(x, y).mean())
-    first, second = np.cov(x.T), np.cov(y.T)
+    assert measured.kernel_distance == pytest.approx(sum(within) - 2 * polynomial_kernel(x, y).mean())
+    first = np.cov(x.T)
+    second = np.cov(y.T)
     spread = np.trace(first + second - 2 * sqrtm(first @ second).real)
-    assert found.frechet_distance == pytest.approx(((x.mean(0) - y.mean(0)) ** 2).sum() + spread)
+    assert measured.frechet_distance == pytest.approx(((x.mean(0) - y.mean(0)) ** 2).sum() + spread)
 
 
 def test_a_lost_mode_costs_recall_and_not_precision():
     torch.manual_seed(0)
-    found = quality.compare_distributions(
+    measured = quality.compare_distributions(
         torch.cat([torch.randn(300, 2), torch.randn(300, 2) + 50]), torch.randn(600, 2)
     )
-    assert (found.precision, found.recall) == pytest.approx((1, 0.5), abs=0.06)
+    assert measured.precision == pytest.approx(1, abs=0.06)
+    assert measured.recall == pytest.approx(0.5, abs=0.06)
 
 
 def recompressed(image):
-    image.save(buffer := io.BytesIO(), "jpeg", quality=20)
+    buffer = io.BytesIO()
+    image.save(buffer, "jpeg", quality=20)
     return Image.open(buffer)
 
 
 def recoloured(image):
     hue, saturation, value = ImageEnhance.Contrast(image).enhance(0.7).convert("HSV").split()
-    return Image.merge(
-        "HSV", (hue.point(lambda h: (h + 40) % 256), saturation, value.point(lambda v: 255 * (v / 255) ** 0.7))
-    ).convert("RGB")
+    hue = hue.point(lambda level: (level + 40) % 256)
+    value = value.point(lambda level: 255 * (level / 255) ** 0.7)
+    return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
 
 
 def test_planted_copies_are_caught_and_unseen_patches_are_not(shared_data, small_audit_encoder, tmp_path, run):
     rows = [
-        (r["case"], r["label"], shared_data / "colon" / r["path"]) for r in read_rows(shared_data / "colon/cohort.csv")
+        (row["case"], row["label"], shared_data / "colon" / row["path"])
+        for row in read_rows(shared_data / "colon/cohort.csv")
     ]
     cases = sorted({row[0] for row in rows})
     seen, unseen = ([row for row in rows if row[0] in cases[start::2]] for start in (0, 1))
+    changes = (recompressed, recoloured, lambda image: recompressed(recoloured(image)))
     planted = []
-    for number, (_, label, path) in enumerate(seen[::4]):
+    for index, (_, label, path) in enumerate(seen[::4]):
         image = Image.open(path).resize((64, 64), Image.Resampling.BOX)
-        image = image.transpose(number % 7)
-        (recompressed, recoloured, lambda x: recompressed(recoloured(x)))[number % 3](image).save(
-            tmp_path / f"{number}.png"
-        )
-        planted.append((label, label, f"{number}.png"))
-    for name, listed in (("seen", seen), ("unseen", unseen), ("planted", planted)):
-        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=64)
+        image = image.transpose(index % 7)
+        changes[index % 3](image).save(tmp_path / f"{index}.png")
+        planted.append((label, label, f"{index}.png"))
+    for name, table_rows in (("seen", seen), ("unseen", unseen), ("planted", planted)):
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", table_rows), tmp_path / name, size=64)
     arguments = (tmp_path / "planted", "--train", tmp_path / "seen", "--compare", tmp_path / "unseen")
     status, output = run("gan", "audit", *arguments, "-o", tmp_path / "out")
     assert status == 1, output
     audit = json.loads((tmp_path / "out/audit.json").read_text())
     assert set(audit) == {"adenocarcinoma", "benign"}
-    for figures in audit.values():
-        assert (figures["copied"], figures["passed"], figures["compared"]["unseen"]["copied"]) == (1, False, 0)
+    for label_metrics in audit.values():
+        assert label_metrics["copied"] == 1
+        assert label_metrics["compared"]["unseen"]["copied"] == 0
+        assert label_metrics["passed"] is False
 
 
 def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encoder, tmp_path):
@@ -84,8 +90,8 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
     other = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "other").store.path
     with pytest.raises(wsi_ipf.LeakError):
         wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=store.path)
-    figures = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)
-    assert not figures["IPF"]["passed"]
+    label_metrics = wsi_ipf.audit_synthetic(tmp_path / "synthetic", store.path, tmp_path / "out", held_out=other)
+    assert not label_metrics["IPF"]["passed"]
 
 
 def test_dinov2_passes_unseen_patches_and_fails_blurred_and_repeated_ones(shared_data, downloadable, tmp_path):
@@ -94,24 +100,29 @@ def test_dinov2_passes_unseen_patches_and_fails_blurred_and_repeated_ones(shared
     cases = sorted({row["case"] for row in rows})
     seen, unseen = ([row for row in rows if row["case"] in cases[start::2]] for start in (0, 1))
     seen_table = write_table(
-        tmp_path / "seen.csv", [(r["case"], "benign", shared_data / "colon" / r["path"]) for r in seen]
+        tmp_path / "seen.csv", [(row["case"], "benign", shared_data / "colon" / row["path"]) for row in seen]
     )
     wsi_ipf.tile(seen_table, tmp_path / "seen", size=64)
-    images = [Image.open(shared_data / "colon" / r["path"]).resize((64, 64), Image.Resampling.BOX) for r in unseen[::2]]
+    images = [
+        Image.open(shared_data / "colon" / row["path"]).resize((64, 64), Image.Resampling.BOX) for row in unseen[::2]
+    ]
     sets = {
         "unseen": images,
         "blurred": [image.filter(ImageFilter.GaussianBlur(1.5)) for image in images],
         "repeated": images[::6][:10] * 8,
     }
     for name, patches in sets.items():
-        for number, patch in enumerate(patches):
-            patch.save(tmp_path / f"{name}-{number}.png")
-        listed = [(name, "benign", f"{name}-{number}.png") for number in range(len(patches))]
-        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", listed), tmp_path / name, size=64)
+        for index, patch in enumerate(patches):
+            patch.save(tmp_path / f"{name}-{index}.png")
+        table_rows = [(name, "benign", f"{name}-{index}.png") for index in range(len(patches))]
+        wsi_ipf.tile(write_table(tmp_path / f"{name}.csv", table_rows), tmp_path / name, size=64)
     others = [tmp_path / "blurred", tmp_path / "repeated"]
-    found = wsi_ipf.audit_synthetic(tmp_path / "unseen", tmp_path / "seen", tmp_path / "out", compare=others)["benign"]
-    blurred, repeated = found["compared"].values()
-    assert (found["passed"], found["copies"]) == (True, 0), found["failures"]
+    measured = wsi_ipf.audit_synthetic(tmp_path / "unseen", tmp_path / "seen", tmp_path / "out", compare=others)[
+        "benign"
+    ]
+    blurred, repeated = measured["compared"].values()
+    assert measured["passed"], measured["failures"]
+    assert measured["copies"] == 0, measured["failures"]
     assert blurred["failures"][0].startswith("precision"), blurred["failures"]
-    assert blurred["kernel_distance"] > 3 * found["kernel_distance"]
+    assert blurred["kernel_distance"] > 3 * measured["kernel_distance"]
     assert [failure.split()[0] for failure in repeated["failures"]] == ["recall"]

@@ -12,7 +12,7 @@ from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.store.parts import PIXELS_ARRAY, write_pixel_batches
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
 
-BRIEF = {"max_channels": 8, "images": 4, "batch": 4}
+SHORT_RUN = {"max_channels": 8, "images": 4, "batch": 4}
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +21,14 @@ def store(tmp_path_factory):
     return wsi_ipf.tile(write_slide_cohort(root, 4), root / "store", size=32).store
 
 
-def trained(store, folder, model="projected", **changes):
-    settings = {"preset": "quick", "pretrained": False, "generator": BRIEF | changes}
+def train_briefly(store, folder, model="projected", **changes):
+    settings = {"preset": "quick", "pretrained": False, "generator": SHORT_RUN | changes}
     return wsi_ipf.train_generator(store.path, folder, model=model, **settings).path
 
 
 @pytest.fixture(scope="module")
 def generator(store):
-    return trained(store, store.path.with_name("generator"))
+    return train_briefly(store, store.path.with_name("generator"))
 
 
 @pytest.mark.parametrize("size", [None, 32, 75])
@@ -38,10 +38,10 @@ def test_python_draws_what_the_command_writes(size, store, generator, tmp_path, 
     assert status == 0, output
     view = wsi_ipf.Store.open(tmp_path / "set").view()
     loaded = wsi_ipf.load_generator(generator)
-    drawn = torch.cat([loaded.sample(label, 3, seed=7, size=size) for label in ("ipf", "NSIP")])
-    assert drawn.dtype == torch.uint8
-    assert drawn.shape == (6, 3, size or 32, size or 32)
-    assert np.array_equal(drawn.permute(0, 2, 3, 1), view.load())
+    images = torch.cat([loaded.sample(label, 3, seed=7, size=size) for label in ("ipf", "NSIP")])
+    assert images.dtype == torch.uint8
+    assert images.shape == (6, 3, size or 32, size or 32)
+    assert np.array_equal(images.permute(0, 2, 3, 1), view.load())
     assert view.patch_um / view.size == pytest.approx(store.view().patch_um / store.size)
 
 
@@ -59,7 +59,7 @@ def test_a_store_of_large_images_opens_and_exports_but_is_no_set_of_patches(stor
 
 @pytest.mark.parametrize("model", ["projected", "stylegan"])
 def test_a_morph_starts_at_a_sample_and_moves_steadily_to_the_other_label(model, store, tmp_path):
-    loaded = wsi_ipf.load_generator(trained(store, tmp_path / "generator", model))
+    loaded = wsi_ipf.load_generator(train_briefly(store, tmp_path / "generator", model))
     frames = loaded.morph("IPF", "NSIP", 5, seed=3).float()
     assert frames.shape == (5, 3, 32, 32)
     assert (frames[0] - loaded.sample("IPF", 1, seed=3)[0]).abs().max() <= 1
@@ -85,6 +85,10 @@ def test_what_cannot_be_drawn_is_refused(call, cause, generator):
         call(wsi_ipf.load_generator(generator))
 
 
+def test_a_generator_prints_as_a_summary(generator):
+    assert repr(wsi_ipf.load_generator(generator)) == "LoadedGenerator(projected, 32 px, labels IPF, NSIP)"
+
+
 def test_a_set_that_the_disk_cannot_hold_is_refused_before_it_is_drawn(generator, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="GB free"):
         wsi_ipf.sample(generator, tmp_path / "set", 10**6, size=4096)
@@ -96,7 +100,7 @@ def test_other_generators_say_what_they_cannot_do(store, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="cannot morph"):
         loaded.morph("IPF", "NSIP", 3)
     with pytest.raises(wsi_ipf.InputError, match="not periodic"):
-        wsi_ipf.sample(trained(store, tmp_path / "zero-padded", periodic=False), tmp_path / "set", 1, size=64)
+        wsi_ipf.sample(train_briefly(store, tmp_path / "zero-padded", periodic=False), tmp_path / "set", 1, size=64)
 
 
 @pytest.mark.parametrize(("count", "batch"), [(1, 1), (17, 1), (50, 7), (70, 64)])

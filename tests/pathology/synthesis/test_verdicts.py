@@ -28,7 +28,7 @@ def synthetic(lab, tmp_path):
 
 @pytest.fixture
 def easy(monkeypatch):
-    """Call it, and the noise of a generator that has hardly trained is enough."""
+    """Return a function that makes audits accept the noise of a generator that has hardly trained."""
 
     def accept_noise():
         monkeypatch.setattr(metrics, "_likeness_failures", lambda synthetic, real: [])
@@ -45,9 +45,13 @@ def test_a_failure_exits_1_and_outlasts_an_easier_audit(lab, synthetic, easy, ru
     assert "Failed" in (tmp_path / "first/run.log").read_text()
     easy()
     status, output = run("gan", "audit", synthetic, "--train", lab.root / "g-store", "-o", tmp_path / "second")
-    assert (status, "earlier failure stays" in output) == (0, True), output
+    assert status == 0, output
+    assert "earlier failure stays" in output, output
     verdict = wsi_ipf.verdict_of(synthetic)
-    assert (verdict.failed, verdict.passed, "IPF" in verdict.failures) == (True, False, True)
+    assert verdict.failed
+    assert not verdict.passed
+    assert "IPF" in verdict.failures
+    assert repr(verdict).startswith("AuditVerdict('failed', ")
     assert (synthetic / "manifest.json").read_bytes() == manifest
 
 
@@ -78,7 +82,8 @@ def test_a_store_that_cannot_be_written_is_still_audited(lab, synthetic, run, tm
 
     monkeypatch.setattr("wsi_ipf.pathology.store.audits.write_json", read_only)
     status, output = run("gan", "audit", synthetic, "--train", lab.root / "g-store", "-o", tmp_path / "audit")
-    assert (status, "not recorded with the set" in output) == (1, True), output
+    assert status == 1, output
+    assert "not recorded with the set" in output, output
     assert "not recorded with the set" in (tmp_path / "audit/report.html").read_text()
 
 
@@ -86,12 +91,15 @@ def test_a_received_set_is_judged_on_likeness_and_never_passes_in_full(lab, synt
     easy()
     received = wsi_ipf.tile(wsi_ipf.export(synthetic, tmp_path / "export"), tmp_path / "received", size=32).store
     status, output = run("gan", "audit", received.path, "--train", lab.root / "s-store", "-o", tmp_path / "audit")
-    assert (status, "Passed" in output) == (0, False), output
+    assert status == 0, output
+    assert "Passed" not in output, output
     verdict = wsi_ipf.verdict_of(received)
     written = [(tmp_path / "audit" / name).read_text() for name in ("audit.json", "report.html")]
     for text in (output, verdict.sentence, *written):
         assert "patients could not be checked" in text
-    assert (verdict.standing, verdict.passed, verdict.failed) == ("likeness only", False, False)
+    assert verdict.standing == "likeness only"
+    assert not verdict.passed
+    assert not verdict.failed
     assert json.loads(written[0])["IPF"]["passed"] is None
 
 
@@ -99,8 +107,11 @@ def test_a_set_without_lineage_can_be_declared_received(lab, easy, tmp_path):
     easy()
     foreign = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "foreign", size=32).store.path
     for received, passed in ((True, None), (False, True)):
-        found = wsi_ipf.audit_synthetic(foreign, lab.root / "s-store", tmp_path / "audit", received=received)["IPF"]
-        assert (found["passed"], "could not be checked" in found["caveat"]) == (passed, True)
+        label_metrics = wsi_ipf.audit_synthetic(foreign, lab.root / "s-store", tmp_path / "audit", received=received)[
+            "IPF"
+        ]
+        assert label_metrics["passed"] is passed
+        assert "could not be checked" in label_metrics["caveat"]
 
 
 def test_part_of_the_training_store_is_refused(lab, synthetic, tmp_path):
@@ -108,7 +119,9 @@ def test_part_of_the_training_store_is_refused(lab, synthetic, tmp_path):
         ("g", read_rows(lab.root / "g/cohort.csv")[0]),
         *(("s", row) for row in read_rows(lab.root / "s/cohort.csv")),
     ]
-    table = write_table(tmp_path / "part.csv", [(r["case"], r["label"], lab.root / at / r["path"]) for at, r in rows])
+    table = write_table(
+        tmp_path / "part.csv", [(row["case"], row["label"], lab.root / folder / row["path"]) for folder, row in rows]
+    )
     part = wsi_ipf.tile(table, tmp_path / "part", size=32).store.path
     exported = wsi_ipf.tile(wsi_ipf.export(synthetic, tmp_path / "export"), tmp_path / "exported", size=32).store.path
     for path in (synthetic, exported):
@@ -122,22 +135,25 @@ def test_a_study_audits_a_received_set_with_its_own_labels_and_size(lab, synthet
     received = wsi_ipf.tile(write_table(tmp_path / "theirs.csv", rows), tmp_path / "received", size=48).store
     with pytest.raises(wsi_ipf.InputError, match=r"labelled their IPF.*rename them"):
         wsi_ipf.audit_synthetic(received.path, lab.root / "s-store", tmp_path / "refused")
-    own, cases = Artifact.open(lab.root / "s-store"), {}
-    for entry in wsi_ipf.Store.from_artifact(own).entries:
+    real_store = Artifact.open(lab.root / "s-store")
+    cases = {}
+    for entry in wsi_ipf.Store.from_artifact(real_store).entries:
         cases.setdefault(entry.label, []).append(entry.case)
     labels = {f"their {label}": label for label in cases}
-    task = audit_task("audit", received.artifact, own, cases, metrics.find_audit_encoder(), labels)
+    task = audit_task("audit", received.artifact, real_store, cases, metrics.find_audit_encoder(), labels)
     audit = Audit.from_artifact(run_single_task(task, tmp_path / "task", "cpu", SILENT))
-    assert (AuditVerdict(audits=[audit]).failures.keys(), audit.labels["IPF"].searched) == (
-        cases.keys(),
-        "other images",
-    )
+    assert AuditVerdict(audits=[audit]).failures.keys() == cases.keys()
+    assert audit.labels["IPF"].searched == "other images"
     assert audit.against.endswith("of 4 cases, at 32 px")
 
 
 def test_an_audit_from_before_fixed_patterns_is_written_back_as_it_was(lab, synthetic, tmp_path):
     """An export's key is made from it, so otherwise a released export would not be found finished."""
     recorded = wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
-    for figures in recorded.values():
-        del figures["fixed_pattern"]
+    for label_metrics in recorded.values():
+        del label_metrics["fixed_pattern"]
     assert Audit.model_validate(recorded).model_dump(mode="json") == recorded
+
+
+def test_a_verdict_prints_as_a_summary():
+    assert repr(AuditVerdict()) == "AuditVerdict('not audited', 0 audits)"

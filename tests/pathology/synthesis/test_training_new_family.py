@@ -18,10 +18,10 @@ def toy():
 
 def test_a_study_runs_with_a_family_that_has_no_critic(toy, tmp_path):
     arguments = write_patch_cohort(tmp_path), tmp_path / "out"
-    assert "# Deviation of the noise on the colour.\n# grain = 0.05" in wsi_ipf.settings_file(**toy)
+    assert "# Standard deviation of the noise on the colour.\n# grain = 0.05" in wsi_ipf.settings_file(**toy)
     assert wsi_ipf.plan_study(*arguments, **toy).tasks
     assert len(wsi_ipf.run_study(*arguments, **toy).cases) == 6
-    drawn = wsi_ipf.Store.open(next(tmp_path.glob("out/work/fold-1/synthetic-*"))).view()
-    colours = [part.load().mean((0, 1, 2)) for part in drawn.by_case().values()]
+    synthetic = wsi_ipf.Store.open(next(tmp_path.glob("out/work/fold-1/synthetic-*"))).view()
+    colours = [part.load().mean((0, 1, 2)) for part in synthetic.by_case().values()]
     np.testing.assert_allclose(colours, [PURPLE, PINK], atol=12)
     assert not wsi_ipf.plan_study(*arguments, **toy).tasks

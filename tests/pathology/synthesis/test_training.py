@@ -1,4 +1,4 @@
-"""gan train and gan sample."""
+"""Training generators with `gan train`."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 from wsi_ipf.workflow import training
 
-BRIEF = {"preset": "quick", "model": "projected", "generator": {"max_channels": 4, "images": 4, "batch": 4}}
+SHORT_RUN = {"preset": "quick", "model": "projected", "generator": {"max_channels": 4, "images": 4, "batch": 4}}
 FEW_STEPS = "pretrained = false\ngenerator = { max_channels = 4, images = 3, max_batch = 2, batch = 2 }"
 
 
@@ -33,7 +33,8 @@ def test_each_model_trains_and_samples_at_256_px(model, store, tmp_path, run):
     status, output = run("gan", "sample", tmp_path / "g", "-n", 3, "-o", tmp_path / "synthetic")
     assert status == 0, output
     view = wsi_ipf.Store.open(tmp_path / "synthetic").view()
-    assert (view.load().shape, [entry.label for entry in view.entries]) == ((6, 256, 256, 3), ["IPF", "NSIP"])
+    assert view.load().shape == (6, 256, 256, 3)
+    assert [entry.label for entry in view.entries] == ["IPF", "NSIP"]
     assert view.lineage == store.view().lineage
     assert len(list(tmp_path.glob("g/*.safetensors"))) == (1 if FAMILIES[model].conditional else 2)
     assert Image.open(max(tmp_path.glob("g/samples/1-*.png"))).size == (1024, 1024)
@@ -65,7 +66,7 @@ def test_divergence_keeps_the_last_good_checkpoint(store, tmp_path, monkeypatch)
 
 def test_a_generator_is_the_same_whatever_the_other_cases_hold(tmp_path):
     """Codes, their statistics and the mixture come from the training cases alone."""
-    found = []
+    states = []
     for seed in (1, 2):
         ours, theirs = (
             read_rows(write_patch_cohort(tmp_path / p, 2, 20, p, n)) for p, n in (("ours", 0), (f"t{seed}", seed))
@@ -73,25 +74,30 @@ def test_a_generator_is_the_same_whatever_the_other_cases_hold(tmp_path):
         rows = [(row["case"], row["label"], f"ours/{row['path']}") for row in ours if row["label"] == "IPF"]
         rows += [(row["case"], "other", f"t{seed}/{row['path']}") for row in theirs]
         store = wsi_ipf.tile(write_table(tmp_path / f"{seed}.csv", rows), tmp_path / f"store-{seed}", size=32).store
-        generator = wsi_ipf.train_generator(store.path, tmp_path / f"g{seed}", label="IPF", pretrained=False, **BRIEF)
-        found.append(training.load_state(generator.path / "generator-0.safetensors"))
-    assert found[0]["mixture.means"].abs().max() > 0
-    torch.testing.assert_close(*found, rtol=0, atol=0)
+        generator = wsi_ipf.train_generator(
+            store.path, tmp_path / f"g{seed}", label="IPF", pretrained=False, **SHORT_RUN
+        )
+        states.append(training.load_state(generator.path / "generator-0.safetensors"))
+    assert states[0]["mixture.means"].abs().max() > 0
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_missing_weights_stop_training_before_it_starts(store, offline, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match=r"efficientnet_b0.*weights fetch"):
-        wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
+        wsi_ipf.train_generator(store.path, tmp_path / "g", **SHORT_RUN)
     assert not list(tmp_path.iterdir())
 
 
 def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloadable, tmp_path, request):
     file = downloadable(FAMILIES["projected"].weights, 64).weights
-    trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
-    untaught = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **BRIEF)
-    assert [TrainedGenerator.of(one).job.weights for one in (trained, untaught)] == [full_file_digest(file), None]
-    assert trained.key != untaught.key
-    settings = BRIEF | {"generator": BRIEF["generator"] | {"vit": True}}
+    trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **SHORT_RUN)
+    from_random = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **SHORT_RUN)
+    assert [TrainedGenerator.of(artifact).job.weights for artifact in (trained, from_random)] == [
+        full_file_digest(file),
+        None,
+    ]
+    assert trained.key != from_random.key
+    settings = SHORT_RUN | {"generator": SHORT_RUN["generator"] | {"vit": True}}
     with_vit = wsi_ipf.train_generator(store.path, tmp_path / "vit", **settings)
     assert TrainedGenerator.of(with_vit).job.second_weights == full_file_digest(downloadable(CRITIC_VIT, 64).weights)
     request.getfixturevalue("offline")
@@ -101,7 +107,7 @@ def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloada
 def test_patches_too_small_for_the_model_are_refused(tmp_path):
     store = wsi_ipf.tile(write_patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
     with pytest.raises(wsi_ipf.InputError, match=r"too small.*from 32 to 256"):
-        wsi_ipf.train_generator(store.path, tmp_path / "g", **BRIEF)
+        wsi_ipf.train_generator(store.path, tmp_path / "g", **SHORT_RUN)
 
 
 def test_a_generator_learns_no_mix_of_scales(tmp_path):

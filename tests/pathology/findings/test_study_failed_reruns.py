@@ -18,7 +18,8 @@ def glass(tmp_path):
 
 
 def test_a_prediction_replaces_the_quality_page_only_with_the_results(studied, glass, tmp_path):
-    model, out = studied.out / "model", tmp_path / "out"
+    model = studied.out / "model"
+    out = tmp_path / "out"
     wsi_ipf.predict_findings(model, studied.slides / "c4.svs", out)
     quality = (out / "store/quality.html").read_text()
     with pytest.raises(wsi_ipf.InputError, match="nothing to score"):

@@ -11,16 +11,24 @@ from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
 from wsi_ipf.pathology.synthesis.record import GeneratorJob
 
 
-def of(preset, **generator):
+def generator_settings(preset, **generator):
     return Recipe.load(preset, None, generator=generator).generator
 
 
 def test_presets_choose_a_family_and_give_it_its_published_settings():
-    assert [of(preset).model for preset in ("quick", "standard", "paper")] == ["projected", "projected", "pggan"]
-    assert (of("paper").learning_rate, of("paper").betas, of("paper").epochs) == (1e-5, (0.9, 0.999), 50 * 7)
-    assert (of("standard", model="pggan").learning_rate, of("standard", model="pggan").betas) == (1e-3, (0, 0.99))
-    assert (of("paper", model="dcgan").learning_rate, of("paper", model="dcgan").epochs) == (2e-5, 2000)
-    assert of("paper", images=5).total_images(patches=100, classes=2) == 10
+    assert [generator_settings(preset).model for preset in ("quick", "standard", "paper")] == [
+        "projected",
+        "projected",
+        "pggan",
+    ]
+    assert generator_settings("paper").learning_rate == 1e-5
+    assert generator_settings("paper").betas == (0.9, 0.999)
+    assert generator_settings("paper").epochs == 50 * 7
+    assert generator_settings("standard", model="pggan").learning_rate == 1e-3
+    assert generator_settings("standard", model="pggan").betas == (0, 0.99)
+    assert generator_settings("paper", model="dcgan").learning_rate == 2e-5
+    assert generator_settings("paper", model="dcgan").epochs == 2000
+    assert generator_settings("paper", images=5).total_images(patches=100, classes=2) == 10
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -33,16 +41,16 @@ def test_recorded_and_printed_settings_read_back(model, preset, tmp_path):
     assert Recipe.load(None, tmp_path / "c.toml").generator == recipe.generator
     lines = text.splitlines()
     for key in FAMILIES[model].setting_names:
-        at = next(n for n, line in enumerate(lines) if line.removeprefix("# ").startswith(f"{key} = "))
-        assert lines[at - 1].endswith("."), f"{key} has no description"
+        line_index = next(n for n, line in enumerate(lines) if line.removeprefix("# ").startswith(f"{key} = "))
+        assert lines[line_index - 1].endswith("."), f"{key} has no description"
 
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_a_key_holds_the_familys_name_and_its_changed_values_alone(model):
     foreign = {"max_batch": 16, "augment": 0.1, "code_length": 5}
     job = GeneratorJob(cases={}, gan={"model": model, "batch": 6, **foreign})
-    own = {key: value for key, value in foreign.items() if key in FAMILIES[model].setting_names}
-    assert job.key_fields() == {"cases": {}, "gan": {"model": model, "batch": 6, **own}}
+    family_values = {key: value for key, value in foreign.items() if key in FAMILIES[model].setting_names}
+    assert job.key_fields() == {"cases": {}, "gan": {"model": model, "batch": 6, **family_values}}
 
 
 @pytest.mark.parametrize("model", ["pggan", "dcgan", "stylegan"])
@@ -55,7 +63,7 @@ def test_a_released_manifest_lists_every_familys_keys_and_still_loads(model, rel
 
 @pytest.mark.parametrize("asked", [{"penalty": 5.0}, {"max_batch": 16}, {"resolution": 16}, {"resolution": 512}])
 def test_values_that_suit_only_pggan_keep_it(asked):
-    assert of("quick", **asked) == of("quick", model="pggan", **asked)
+    assert generator_settings("quick", **asked) == generator_settings("quick", model="pggan", **asked)
 
 
 @pytest.mark.parametrize(
@@ -73,4 +81,4 @@ def test_values_that_suit_only_pggan_keep_it(asked):
 )
 def test_no_value_is_lost_in_silence(preset, asked, cause):
     with pytest.raises(wsi_ipf.InputError, match=cause):
-        of(preset, **asked)
+        generator_settings(preset, **asked)

@@ -39,7 +39,8 @@ def test_it_diagnoses_and_says_which_findings_drove_that(diagnosed):
     metrics = diagnosed.results.metrics
     assert metrics["results"][0]["case"]["auc"] > 0.9
     rows = {row["finding"]: row for row in metrics["drivers"]["findings"]}
-    assert (rows["fibrosis"]["speaks_for"], rows["lung"]["speaks_for"]) == ("IPF", "NSIP")
+    assert rows["fibrosis"]["speaks_for"] == "IPF"
+    assert rows["lung"]["speaks_for"] == "NSIP"
     assert rows["fibrosis"]["weight"] > rows["focus"]["weight"]
     assert rows["fibrosis"]["mean_share"] == pytest.approx({"IPF": 0.61, "NSIP": 0.30}, abs=0.04)
     assert "weighed most was <strong>" in (diagnosed.out / "report.html").read_text(encoding="utf-8")
@@ -71,18 +72,20 @@ def test_it_takes_any_number_of_classes(diagnosed, tmp_path):
     table = write_outlined_table(diagnosed.root / "three.csv", diagnosed.shapes, 6, labels)
     results = wsi_ipf.run_study(table, tmp_path, classes=["IPF", "NSIP", "HP"], **ARM)
     speaks_for = {row["finding"]: row["speaks_for"] for row in results.metrics["drivers"]["findings"]}
-    assert (speaks_for["fibrosis"], speaks_for["lung"]) == ("IPF", "HP")
+    assert speaks_for["fibrosis"] == "IPF"
+    assert speaks_for["lung"] == "HP"
 
 
 def test_it_stays_at_chance_on_random_labels(diagnosed, tmp_path):
-    random, areas = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    aucs = []
     for _ in range(3):
-        labels = list(random.permutation(["IPF", "NSIP"] * (CASES // 2)))
+        labels = list(rng.permutation(["IPF", "NSIP"] * (CASES // 2)))
         table = write_outlined_table(diagnosed.root / "random.csv", diagnosed.shapes, CASES, labels)
         results = wsi_ipf.run_study(table, tmp_path, **ARM)
-        areas.append(results.metrics["results"][0]["case"]["auc"])
+        aucs.append(results.metrics["results"][0]["case"]["auc"])
         assert "may be luck" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert np.mean(areas) < 0.7, areas
+    assert np.mean(aucs) < 0.7, aucs
 
 
 def test_a_changed_outline_is_learned_by_the_rerun(diagnosed):

@@ -1,7 +1,8 @@
-"""`features`: the files as other programs read them."""
+"""The `features` command, and its files as other programs read them."""
 
 import h5py
 import numpy as np
+import openslide
 import pytest
 import torch
 from PIL import Image
@@ -12,6 +13,8 @@ from sample_slides import write_czi, write_scn
 import wsi_ipf
 from classify.backbones import Encoder
 from classify.settings import EncoderSettings
+from wsi_ipf.core.errors import Problem
+from wsi_ipf.pathology.feature_extraction.run import ExtractedFeatures
 
 CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}  # of `small_slide`
 
@@ -19,16 +22,14 @@ CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}  # of `sma
 @pytest.fixture
 def extract(run, tiny_config, tmp_path):
     def call(*arguments, status=0):
-        found, output = run("features", *arguments, "-o", tmp_path / "out", "--config", tiny_config)
-        assert found == status, output
+        exit_status, output = run("features", *arguments, "-o", tmp_path / "out", "--config", tiny_config)
+        assert exit_status == status, output
         return output
 
     return call
 
 
 def test_each_row_is_the_network_on_the_slide_at_its_coordinates(extract, tmp_path):
-    import openslide
-
     torch.manual_seed(3)
     encoder = Encoder(EncoderSettings("test_resnet.r160_in1k", 16)).eval()
     save_file(encoder.backbone.state_dict(), tmp_path / "weights.safetensors")
@@ -39,12 +40,17 @@ def test_each_row_is_the_network_on_the_slide_at_its_coordinates(extract, tmp_pa
     wsi_ipf.extract_features(slide, tmp_path / "out", backbone=backbone, config=tmp_path / "own.toml")
 
     with h5py.File(tmp_path / "out/leica.h5") as file:
-        features, corners, stated = file["features"][:], file["coords"][:], dict(file["coords"].attrs)
-    reader, side = openslide.OpenSlide(slide), stated["patch_size_level0"]
-    assert (stated["level0_width"], stated["level0_height"]) == reader.dimensions
-    assert stated["patch_size"] * stated["level0_magnification"] / stated["target_magnification"] == side == 64
+        features = file["features"][:]
+        corners = file["coords"][:]
+        attributes = dict(file["coords"].attrs)
+    reader = openslide.OpenSlide(slide)
+    side = attributes["patch_size_level0"]
+    assert (attributes["level0_width"], attributes["level0_height"]) == reader.dimensions
+    assert attributes["patch_size"] * attributes["level0_magnification"] / attributes["target_magnification"] == side
+    assert side == 64
     patches = [
-        reader.read_region(tuple(c), 0, (side, side)).convert("RGB").resize((16, 16), Image.BOX) for c in corners
+        reader.read_region(tuple(corner), 0, (side, side)).convert("RGB").resize((16, 16), Image.BOX)
+        for corner in corners
     ]
     expected = encoder(torch.from_numpy(np.stack(patches)).permute(0, 3, 1, 2)).detach()
     assert torch.cdist(torch.from_numpy(features), expected).argmin(1).tolist() == list(range(24))
@@ -61,11 +67,12 @@ def test_stamps_layout_is_in_microns(extract, tmp_path):
 
 
 def test_a_store_gives_what_its_slides_do(tiny_config, tmp_path):
-    table, found = write_slide_cohort(tmp_path, 2), []
-    for number, source in enumerate((table, wsi_ipf.tile(table, tmp_path / "store").store.path)):
-        files = wsi_ipf.extract_features(source, tmp_path / f"out{number}", config=tiny_config).files
-        found.append([h5py.File(path)["features"][:] for path in files])
-    np.testing.assert_array_equal(*found)
+    table = write_slide_cohort(tmp_path, 2)
+    features_by_source = []
+    for index, source in enumerate((table, wsi_ipf.tile(table, tmp_path / "store").store.path)):
+        files = wsi_ipf.extract_features(source, tmp_path / f"out{index}", config=tiny_config).files
+        features_by_source.append([h5py.File(path)["features"][:] for path in files])
+    np.testing.assert_array_equal(*features_by_source)
 
 
 def test_a_rerun_keeps_its_files_and_replaces_none(extract, tmp_path):
@@ -104,3 +111,13 @@ def test_ready_made_patches_give_a_file_a_case_and_no_invented_scale(extract, tm
     with h5py.File(tmp_path / "out/p1.h5") as file:
         assert file["features"].shape == (4, 96)
         assert "level0_magnification" not in file["coords"].attrs
+
+
+def test_the_result_is_a_pair_of_files_and_messages_and_prints_as_a_summary(tmp_path):
+    problem = Problem("b.svs", "is damaged", "replace it")
+    extracted = ExtractedFeatures.from_problems([tmp_path / "a.h5"], [problem])
+    files, failures = extracted
+    assert files == [tmp_path / "a.h5"]
+    assert failures == ["b.svs: is damaged; replace it"]
+    assert extracted.problems == [problem]
+    assert repr(extracted) == "ExtractedFeatures(1 file, 1 failure)"

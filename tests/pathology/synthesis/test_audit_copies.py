@@ -1,4 +1,4 @@
-"""Copies that were shifted, cropped or turned."""
+"""The search for copies that were shifted, cropped or rotated."""
 
 from types import SimpleNamespace
 
@@ -14,9 +14,9 @@ from gan.memorisation import SearchImages, TrainingImageIndex
 from wsi_ipf.pathology.synthesis.audit.metrics import CopyFinder
 
 
-def cropped(image, share, random):
+def cropped(image, share, rng):
     width = image.width * share
-    x, y = random.uniform(0, image.width - width, 2)
+    x, y = rng.uniform(0, image.width - width, 2)
     return image.resize(image.size, Image.Resampling.BILINEAR, box=(x, y, x + width, y + width))
 
 
@@ -26,33 +26,35 @@ def shifted(image, share):
 
 
 CHANGES = {
-    "shifted a little": lambda image, random: shifted(image, 0.05),
-    "shifted far": lambda image, random: shifted(image, 0.2),
-    "cropped a little": lambda image, random: cropped(image, 0.9, random),
-    "cropped and recoloured": lambda image, random: ImageEnhance.Color(cropped(image, 0.6, random)).enhance(0.3),
-    "turned": lambda image, random: cropped(image.rotate(30, Image.Resampling.BILINEAR), 0.8, random),
+    "shifted a little": lambda image, rng: shifted(image, 0.05),
+    "shifted far": lambda image, rng: shifted(image, 0.2),
+    "cropped a little": lambda image, rng: cropped(image, 0.9, rng),
+    "cropped and recoloured": lambda image, rng: ImageEnhance.Color(cropped(image, 0.6, rng)).enhance(0.3),
+    "rotated": lambda image, rng: cropped(image.rotate(30, Image.Resampling.BILINEAR), 0.8, rng),
 }
 
 
 def store_of(images, folder):
     folder.mkdir()
-    for number, image in enumerate(images):
-        image.save(folder / f"{number}.png", compress_level=0)
+    for index, image in enumerate(images):
+        image.save(folder / f"{index}.png", compress_level=0)
     table = write_table(folder / "cohort.csv", [("set", "benign", f"{n}.png") for n in range(len(images))])
     return wsi_ipf.tile(table, folder / "store", size=images[0].width).store.view()
 
 
 @pytest.fixture(scope="module", params=[32, 224])
 def colon(request, shared_data, tmp_path_factory):
-    root, side = tmp_path_factory.mktemp("colon"), request.param
+    root = tmp_path_factory.mktemp("colon")
+    side = request.param
     rows = [
-        (r["case"], "benign", shared_data / "colon" / r["path"]) for r in read_rows(shared_data / "colon/cohort.csv")
+        (row["case"], "benign", shared_data / "colon" / row["path"])
+        for row in read_rows(shared_data / "colon/cohort.csv")
     ]
     cases = sorted({row[0] for row in rows})
     seen, unseen = ([row for row in rows if row[0] in cases[start::3]] for start in (0, 1))
     training = wsi_ipf.tile(write_table(root / "seen.csv", seen), root / "seen", size=side).store.view()
     return SimpleNamespace(
-        finder=CopyFinder({"benign": training}, {}, side, "cpu"),
+        copy_finder=CopyFinder({"benign": training}, {}, side, "cpu"),
         seen=[Image.fromarray(patch) for patch in training.load_evenly_spaced(30)],
         unseen=[Image.open(path).resize((side, side), Image.Resampling.BOX) for *_, path in unseen[::2]],
     )
@@ -60,22 +62,22 @@ def colon(request, shared_data, tmp_path_factory):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_moved_copies_are_caught(change, colon, tmp_path):
-    random = np.random.default_rng(0)
-    planted = [CHANGES[change](image, random).transpose(number % 7) for number, image in enumerate(colon.seen)]
-    assert colon.finder.find("benign", store_of(planted, tmp_path / "set")).copied.double().mean() >= 0.9
+    rng = np.random.default_rng(0)
+    planted = [CHANGES[change](image, rng).transpose(index % 7) for index, image in enumerate(colon.seen)]
+    assert colon.copy_finder.find("benign", store_of(planted, tmp_path / "set")).copied.double().mean() >= 0.9
 
 
 def test_unseen_patches_are_no_copies_even_when_cropped(colon, tmp_path):
     patches = colon.unseen + [cropped(image, 0.6, np.random.default_rng(0)) for image in colon.unseen[:30]]
-    assert not colon.finder.find("benign", store_of(patches, tmp_path / "set")).copied.any()
+    assert not colon.copy_finder.find("benign", store_of(patches, tmp_path / "set")).copied.any()
 
 
 def test_the_closest_pairs_show_the_whole_training_patch_and_where_it_matches(colon, tmp_path):
-    whole = [image.transpose(number) for number, image in enumerate(colon.seen[:7])]
+    whole = [image.transpose(index) for index, image in enumerate(colon.seen[:7])]
     for name, planted in (("whole", whole), ("shifted", [shifted(image, 0.125) for image in whole])):
         view = store_of(planted, tmp_path / name)
         side = view.size
-        for pair in colon.finder.closest_pairs(view, colon.finder.find("benign", view))[:6]:
+        for pair in colon.copy_finder.closest_pairs(view, colon.copy_finder.find("benign", view))[:6]:
             assert any(np.array_equal(pair.real, image) for image in whole)
             corners = np.float32([[0, 0], [side, 0], [side, side]]) - 0.5
             onto_synthetic = cv2.getAffineTransform((pair.outline[:3] + 1) * side / 2 - 0.5, corners)
