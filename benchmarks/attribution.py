@@ -40,7 +40,7 @@ def main() -> None:
     attributor = Attributor(trained.compute.to_device(trained.encoder).eval(), negative[0], trained.compute.autocast)
 
     def margin(features: torch.Tensor) -> torch.Tensor:
-        return trained.patch_logits(features).diff()[:, 0]
+        return trained.head.patch_logits(features).diff()[:, 0]
 
     hits, width = [], side // 3
     for number, pair in enumerate(zip(negative, positive, strict=False)):

@@ -24,7 +24,7 @@ CASES, POINTS, LEVELS = 25, 7, [8, 18, 28]
 
 def draw_case(folder: Path, number: int, seed: int) -> tuple[str, str, str]:
     drawn, pattern, case = Phantom(1000 * seed + number), PATTERNS[number % 3], f"case-{number}"
-    random, lung = drawn.random, drawn.lungs > 0
+    random, lung = drawn.rng, drawn.lungs > 0
     diseased = draw_pattern_texture(pattern, drawn.hu, drawn.wall, np.array([2, 0.8, 0.8]), random)
     where = lung & (drawn.wall < 14) if pattern == PATTERNS[2] else lung
     drawn.hu += where * random.uniform(0.15, 0.7) * (diseased - drawn.hu) + lung * random.normal(0, 20)

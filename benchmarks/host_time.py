@@ -105,7 +105,7 @@ NOTHING = {
     "wsi_ipf.pathology.cost.CostModel.time_once": lambda costs, timer, *arguments: 0,
     "classify.backbones.Encoder.forward": lambda encoder, images: images[:, 1, :16, :24].reshape(-1, WIDTH) / 64,
     "wsi_ipf.pathology.classifiers.features.colour_moments": lambda images: images[:, 1, 0, :6].float(),
-    "gan.projected.trainer.ProjectedTrainer._study_patches": patch_codes,
+    "gan.projected.trainer.ProjectedTrainer._fit_statistics_and_codes": patch_codes,
     "gan.projected.trainer.ProjectedTrainer.sampling_generator": lambda trainer: trainer.average,
     "gan.projected.critic.VitFeatures.standardise": lambda features, real: None,
     "gan.sampling.sample_images": drawn_noise,

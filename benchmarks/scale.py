@@ -37,7 +37,11 @@ def fill(path: Path, cases: int) -> None:
                 part, write_pixels(part, (Patch(x, pixel_digest(x)) for x in images), PATCHES_A_CASE, SIZE)
             )
         write_manifest(
-            folder, "store", "noise", TileSettings().model_dump(), *Store(folder, SIZE, entries, {}).write_patch_table()
+            folder,
+            "store",
+            "noise",
+            TileSettings().model_dump(),
+            *Store(folder, SIZE, entries, {}).finish_as_task_result(),
         )
 
 

@@ -13,6 +13,12 @@ from wsi_ipf.experiment import backbones, hub
 from wsi_ipf.pathology.synthesis.audit import metrics
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the slow files, so that no worker is left with a long one when the others have finished."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.parent.name != "stand_in", item.path not in slow_files))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -67,7 +67,7 @@ def read_whole_slide(path, downsample=1, **options):
         assert slide.unusable_reason is None, slide.unusable_reason
         (bounds,) = slide.image_bounds
         canvas = SlideCanvas(slide, downsample)
-        return canvas.read(*(int(value // downsample) for value in bounds))
+        return canvas.read_region(*(int(value // downsample) for value in bounds))
 
 
 def assert_reads_as(path, expected, min_psnr=33):

@@ -43,7 +43,7 @@ class ProjectedTrainer(GanTrainer[ProjectedSettings]):
         if self.critic.vit:
             batch = self.patches.draw(0, min(VIT_STATISTICS_PATCHES, len(self.patches.classes)))
             self.critic.vit.standardise(normalise_pixels(batch.images.to(device)))
-        codes = self._study_patches()
+        codes = self._fit_statistics_and_codes()
         self.generator.mixture.fit(codes, self.patches.classes, self.patches.sampling_weights, self.settings.code_noise)
         self.codes = codes.to(device)
         is_float16 = self.setup.autocast is torch.float16
@@ -131,7 +131,7 @@ class ProjectedTrainer(GanTrainer[ProjectedSettings]):
             self.scaler.load_state_dict(state["scaler"])
 
     @torch.no_grad()
-    def _study_patches(self) -> Tensor:
+    def _fit_statistics_and_codes(self) -> Tensor:
         """Standardise the critic's channels, set the generator's mean colour, and return each patch's code."""
         patch_means, patch_mean_squares, patch_colours = self._pool_features()
         mean = patch_means.mean(0)

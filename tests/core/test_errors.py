@@ -11,7 +11,7 @@ import wsi_ipf
 from wsi_ipf.cli import app
 from wsi_ipf.cli.messages import option_wording
 from wsi_ipf.core.errors import Problem, SlideError, TileOption, as_problem, group_messages, render_text
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.labels import resolve_binary_classes, resolve_multiclass
 

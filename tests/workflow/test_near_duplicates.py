@@ -78,7 +78,9 @@ def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
 def test_an_outline_alone_makes_no_copy(noise):
     def slide(seed):
         pixels = np.full((900, 1200, 3), GLASS, np.float32)
-        pixels[101:803, 150:1001] = np.array(PINK) - 9 * seed + np.random.default_rng(seed).normal(0, noise, (702, 851, 1))
+        pixels[101:803, 150:1001] = (
+            np.array(PINK) - 9 * seed + np.random.default_rng(seed).normal(0, noise, (702, 851, 1))
+        )
         return pixels.clip(0, 255).astype(np.uint8)
 
     require_distinct(slide_fingerprint, map(slide, range(4)))

@@ -23,8 +23,8 @@ def test_status_follows_a_run_through_a_stop_to_its_end(tmp_path, monkeypatch, r
     def train(context):
         (context.folder / "samples").mkdir(exist_ok=True)
         (context.folder / "samples/0-100.png").touch()
-        context.update(1, 10)
-        context.update(4, 10)
+        context.progress(1, 10)
+        context.progress(4, 10)
         seen.append((wsi_ipf.status(tmp_path), run("status", tmp_path)[1]))
         if len(seen) == 1:
             raise KeyboardInterrupt

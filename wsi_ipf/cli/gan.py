@@ -39,7 +39,7 @@ def train(
         model=model,
         reporter=Terminal(),
     )
-    labels = [learned.label for learned in TrainedGenerator.of(trained).classes]
+    labels = [learned.label for learned in TrainedGenerator.from_artifact(trained).classes]
     print(f"{output} generates {', '.join(labels)}.")
 
 

@@ -44,7 +44,7 @@ def tile(
     **tiling: Any,
 ) -> None:
     """Cut slides into patches of tissue, and add them to a store."""
-    from wsi_ipf.pathology.store.index import QUALITY_PAGE  # slow to import
+    from wsi_ipf.experiment.publisher import QUALITY_PAGE  # slow to import
 
     tiled = wsi_ipf.tile(
         inputs,

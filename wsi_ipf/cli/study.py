@@ -119,7 +119,7 @@ def study(
     }
 
     if until:
-        from wsi_ipf.pathology.store.index import QUALITY_PAGE  # slow to import
+        from wsi_ipf.experiment.publisher import QUALITY_PAGE  # slow to import
 
         tiled = wsi_ipf.tile_study(cohort, output, **settings, **input_options)
         summary = f"Tiled into {pluralise(len(tiled.store), 'patch')}. See {tiled.store.path / QUALITY_PAGE}"

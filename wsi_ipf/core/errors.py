@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 
 MAX_LISTED_PROBLEMS = 200
 MAX_EXAMPLES = 10  # places that are named after a group's count

@@ -1,4 +1,4 @@
-"""The rules for when two ids, labels, sites, folds or file names are the same."""
+"""The rules for when two ids, labels, sites, folds or file names are the same, and lists of names in messages."""
 
 import re
 import unicodedata
@@ -11,6 +11,8 @@ ALPHANUMERIC = r"[^\W_]"
 SEPARATOR = rf"(?<={ALPHANUMERIC})(?!-[\s/]+[^\W\d_])[-\s_./#:]+(?={ALPHANUMERIC})|(?<={ALPHANUMERIC})[._]+$"
 DECIMAL = r"(?<![\w.])(?P<whole>\d+)[.,](?P<fraction>\d+)(?![\d.])"
 NAME_PART = re.compile(rf"{DECIMAL}|(?P<number>\d+)|{SEPARATOR}|(?P<sign>\S)")
+
+MAX_NAMED = 20
 
 
 def canonical_name(name: str) -> str:
@@ -72,3 +74,22 @@ def normalise_unicode(text: str) -> str:
 def fold_case(text: str) -> str:
     """Return the form in which file names are compared and ids are hashed. To compare ids, use `canonical_name`."""
     return unicodedata.normalize("NFC", text).casefold()
+
+
+def join_names(names: Iterable[str], most: int = MAX_NAMED, before_last: str = ", ") -> str:
+    """Join names into a phrase for a message, which is "none" if there are none.
+
+    Args:
+        names: The names, in the order in which to show them.
+        most: How many to show. The rest are only counted.
+        before_last: The separator before the last name of a complete list, such as " and ".
+
+    Example:
+        >>> join_names("abcde", most=3)
+        'a, b, c and 2 more'
+    """
+    names = list(names)
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    parts = [", ".join(names[:-1]), *names[-1:]]
+    return before_last.join(filter(None, parts)) or "none"

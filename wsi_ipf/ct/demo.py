@@ -140,7 +140,7 @@ def _add_graded_fibrosis(phantom: Phantom, folder: Path, case: str, grade: int) 
     """Add basal fibrosis of an ILA grade, write the grades of its slices, and return the cells for `ct ila`."""
     slices_file = ""
     if grade != NO_ILA:
-        rng = phantom.random
+        rng = phantom.rng
         if grade == ILA:
             top = phantom.add_fibrosis("reticular", below_mm=rng.uniform(30, 56), depth_mm=rng.uniform(10, 16))
         else:
@@ -156,9 +156,9 @@ def _add_graded_fibrosis(phantom: Phantom, folder: Path, case: str, grade: int) 
 def _add_nodules(phantom: Phantom, folder: Path, case: str) -> dict[str, str]:
     """Add three solid and two ground-glass nodules, write their table, and return the cells for `ct nodules`."""
     for _ in range(3):
-        phantom.add_nodule(phantom.random.uniform(4.5, 12), ground_glass=False)
+        phantom.add_nodule(phantom.rng.uniform(4.5, 12), ground_glass=False)
     for _ in range(2):
-        phantom.add_nodule(phantom.random.uniform(8, 14), ground_glass=True)
+        phantom.add_nodule(phantom.rng.uniform(8, 14), ground_glass=True)
     nodules_file = f"{case}-nodules.csv"
     write_csv(folder / nodules_file, ("x", "y", "z", "diameter_mm", "label"), phantom.nodules)
     return {"nodules": nodules_file}

@@ -69,7 +69,7 @@ class Phantom:
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.random = np.random.default_rng(seed)
+        self.rng = np.random.default_rng(seed)
         self.regions: dict[str, Mask] = {}
         self.cores: dict[str, Mask] = {}
         self.nodules: list[PhantomNodule] = []
@@ -83,7 +83,7 @@ class Phantom:
         self.y = y
         self.x = x
 
-        scale = self.random.uniform(0.95, 1.02)
+        scale = self.rng.uniform(0.95, 1.02)
         radius = np.hypot(x / 102, y / 68) / scale  # 1 at the chest wall
         cavity = radius < 1 - 0.12 * np.clip(z / 40, 0, 1) ** 2
         heart = np.hypot((x - 6) / 36, (y + 22) / 34) < 1 - np.clip(z / 45, 0, 1)
@@ -99,13 +99,13 @@ class Phantom:
         table = np.abs(y - 86) < 1.5
         body_hu = np.select([spine, muscle, fat, table], [350, SOFT_TISSUE_HU, -95, 100], -1000)
         body_hu = np.where(self.trachea, -1000, body_hu)
-        lung_hu = LUNG_HU + self.random.uniform(-15, 15)
+        lung_hu = LUNG_HU + self.rng.uniform(-15, 15)
         self.hu: NDArray[np.float32] = np.where(lung, lung_hu, body_hu).astype(np.float32)
         self.vessels = self._draw_vessels() * lung
 
     def add_patterns(self, patterns: list[str]) -> None:
         """Add a round lesion of each pattern, each at a site of its own."""
-        sites = self.random.permutation([(z, y, sign * x) for z, y, x in LESION_SITES for sign in (-1, 1)])
+        sites = self.rng.permutation([(z, y, sign * x) for z, y, x in LESION_SITES for sign in (-1, 1)])
         self.cores = {"normal": self.lungs > 0}
         for pattern, site in zip(patterns, sites, strict=False):
             box = _box_around(site, LESION_RADIUS_MM + 8)
@@ -121,7 +121,7 @@ class Phantom:
                 at_depth = wall > 4  # a rim of healthy lung keeps consolidation apart from the chest wall
                 core = (distance < 10) & (wall > 10)
             region = (distance < radius) & (self.lungs[box] > 0) & at_depth
-            texture = draw_pattern_texture(pattern, self.hu[box], wall, SPACING, self.random)
+            texture = draw_pattern_texture(pattern, self.hu[box], wall, SPACING, self.rng)
             self.hu[box] = np.where(region, texture, self.hu[box])
             self.regions.setdefault(pattern, np.zeros(SHAPE, bool))[box] |= region
             self.cores["normal"][box] &= distance > radius + 3
@@ -143,7 +143,7 @@ class Phantom:
         hu = self.hu[:slice_count]
         wall = self.wall[:slice_count]
         region = (wall < depth_mm) & (self.lungs[:slice_count] > 0) & (self.y > -15)
-        texture = draw_pattern_texture(pattern, hu, wall, SPACING, self.random)
+        texture = draw_pattern_texture(pattern, hu, wall, SPACING, self.rng)
         self.hu[:slice_count] += strength * region * (texture - hu)
         return float(ORIGIN[2] + (slice_count - 1) * SPACING[0])
 
@@ -160,7 +160,7 @@ class Phantom:
             allowed &= np.abs(self.wall - wall_mm) < 0.5
         else:
             allowed &= self.wall > diameter / 2 + 16
-        candidates = self.random.choice(np.flatnonzero(allowed), 100)
+        candidates = self.rng.choice(np.flatnonzero(allowed), 100)
         for index in np.transpose(np.unravel_index(candidates, SHAPE)):
             position = _index_to_lps(index)
             if all(np.linalg.norm(position - other[:3]) > 25 for other in self.nodules):
@@ -180,7 +180,7 @@ class Phantom:
         points = []
         for pattern, core in self.cores.items():
             limit = 3 * count if pattern == "normal" else count
-            indices = self.random.permutation(np.argwhere(core))[:limit]
+            indices = self.rng.permutation(np.argwhere(core))[:limit]
             points += [(_index_to_lps(index), pattern) for index in indices]
         return points
 
@@ -190,7 +190,7 @@ class Phantom:
         hu = self.hu + self.vessels * (SOFT_TISSUE_HU - self.hu)
         hu = ndimage.convolve1d(hu, [0.1, 0.8, 0.1], axis=0)
         noise_std = noise_hu * 3.5 * max(blur_px, 0.4)  # the blur then lowers it to about `noise_hu`
-        hu += noise_std * self.random.standard_normal(SHAPE, np.float32)
+        hu += noise_std * self.rng.standard_normal(SHAPE, np.float32)
         image = np.stack([cv2.GaussianBlur(plane, (0, 0), blur_px) for plane in hu]) + offset_hu
         return Scan(image.clip(AIR_HU).astype(np.int16), SPACING, ORIGIN, np.eye(3), is_phantom=True)
 
@@ -201,11 +201,11 @@ class Phantom:
         for sign in (-1, 1):
             hilum = np.array([0, 8, 18 * sign])
             for _ in range(9):
-                branches.append((hilum, self.random.normal((0, 0, 0.8 * sign), (0.5, 0.7, 0.3)), 1.9))
+                branches.append((hilum, self.rng.normal((0, 0, 0.8 * sign), (0.5, 0.7, 0.3)), 1.9))
         while branches:
             start, heading, radius = branches.pop()
             heading = heading / np.linalg.norm(heading)
-            end = start + heading * self.random.uniform(16, 30)
+            end = start + heading * self.rng.uniform(16, 30)
             box = _box_around((start + end) / 2, np.abs(end - start) / 2 + 3)
             if box is None:
                 continue
@@ -215,7 +215,7 @@ class Phantom:
             partial_volume[box] = np.maximum(partial_volume[box], np.clip(radius + 0.5 - _norm(across), 0, 1))
             if radius > 0.7:
                 for _ in range(2):
-                    branches.append((end, heading + self.random.normal(0, 0.45, 3), 0.66 * radius))
+                    branches.append((end, heading + self.rng.normal(0, 0.45, 3), 0.66 * radius))
         return partial_volume
 
     def _offsets_from(self, point: Any, box: Box) -> list[NDArray[Any]]:

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from wsi_ipf.core.errors import Problem
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name, spelling_variants
+from wsi_ipf.core.names import canonical_name, join_names, spelling_variants
 
 ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)  # how a spreadsheet saves a long id
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.settings import Settings
 
 DEFAULT_POSITIVE = "IPF"

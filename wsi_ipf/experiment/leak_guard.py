@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from wsi_ipf.core.errors import LeakError, Problem
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.experiment.caveats import NO_FINGERPRINTS, NO_IDS
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.near_duplicates.search import CandidatePair, FingerprintIndex

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster

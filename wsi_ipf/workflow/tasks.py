@@ -30,7 +30,7 @@ class TaskContext:
         inputs: The finished artifacts that the task reads, by name.
         seed: The seed of all the task's random numbers.
         device: The torch device to use.
-        update: The progress callback, to call with the amount done and the total.
+        progress: The progress callback, to call with the amount done and the total.
         files: The task's `files`, such as pretrained weights.
         similar_tasks: How many like tasks this process expects to run, this one included. They share compiled code.
     """
@@ -39,7 +39,7 @@ class TaskContext:
     inputs: Mapping[str, Artifact]
     seed: int
     device: str
-    update: ProgressCallback
+    progress: ProgressCallback
     files: Mapping[str, Path]
     similar_tasks: int = 1
 

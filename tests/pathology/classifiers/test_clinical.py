@@ -19,8 +19,8 @@ def test_no_other_case_shapes_the_filling_or_the_categories():
 
     plain = covariates({}, {})
     others = covariates({"x": 62.0, "y": 20.0}, {"x": "pipe"})
-    fitted = CovariateRegression.fitted(plain, list("abcd"), np.array([0, 1, 0, 1]))
-    assert fitted == CovariateRegression.fitted(others, list("abcd"), np.array([0, 1, 0, 1]))
+    fitted = CovariateRegression.fit(plain, list("abcd"), np.array([0, 1, 0, 1]))
+    assert fitted == CovariateRegression.fit(others, list("abcd"), np.array([0, 1, 0, 1]))
     of_mean_age_and_a_new_category, of_nothing_known = fitted.logits(others, ["x", "z"])
     assert of_mean_age_and_a_new_category == pytest.approx(of_nothing_known)
 
@@ -34,7 +34,7 @@ def test_any_number_of_classes_is_learned():
         Covariate(name=name, numeric=True, values=dict(zip(cases, rng.normal(half, 0.1).tolist(), strict=True)))
         for name, half in halves.items()
     ]
-    logits = CovariateRegression.fitted(covariates, cases[:40], targets[:40]).logits(covariates, cases[40:])
+    logits = CovariateRegression.fit(covariates, cases[:40], targets[:40]).logits(covariates, cases[40:])
     assert list(logits.argmax(1)) == list(targets[40:])
 
 

@@ -9,7 +9,7 @@ from sample_data import PINK, PURPLE, TINY_SETTINGS, tissue_on_glass, write_tabl
 
 import wsi_ipf
 from wsi_ipf.experiment.pages import format_probability
-from wsi_ipf.pathology.classifiers.predictor import Predictor
+from wsi_ipf.pathology.classifiers.kinds import FineTunedModel
 from wsi_ipf.pathology.demo.slides import write_svs
 
 HEADER = ("case", "label", "path", "age")
@@ -72,10 +72,9 @@ def test_a_slide_gets_the_score_that_it_would_get_as_a_case(arm, cohort, tmp_pat
     ("score", "printed", "call"), [(0.49999999999999994, "0.500", "IPF"), (0.4998, "0.499", "NSIP")]
 )
 def test_a_printed_score_agrees_with_its_call(score, printed, call, lab, tmp_path, monkeypatch, run):
-    def scored(self, bag):
-        return np.tile([1 - score, score], (len(bag), 1)), np.array([1 - score, score])
-
-    monkeypatch.setattr(Predictor, "_probabilities", scored)
+    probabilities = np.array([1 - score, score])
+    monkeypatch.setattr(FineTunedModel, "patch_probabilities", lambda head, bag: np.tile(probabilities, (len(bag), 1)))
+    monkeypatch.setattr(FineTunedModel, "bag_probabilities", lambda head, bag: probabilities)
     table = write_table(tmp_path / "t.csv", [("x", "IPF", lab.root / "new/new0.svs")])
     _, output = run("predict", lab.model, table, "-o", tmp_path / "predicted")
     assert f"x: {printed}, called {call}" in output

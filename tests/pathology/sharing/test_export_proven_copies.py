@@ -138,7 +138,7 @@ def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_pa
 @pytest.mark.parametrize("message", ["failed an audit", "passed an audit"])
 def test_a_generators_export_carries_its_audits_and_no_path(message, generator, original, monkeypatch, tmp_path):
     if message == "passed an audit":
-        monkeypatch.setattr(metrics, "_likeness_failures", lambda *arguments: [])
+        monkeypatch.setattr(metrics, "_precision_recall_failures", lambda *arguments: [])
         monkeypatch.setattr(metrics, "_pattern_failures", lambda *arguments: [])
     sample = wsi_ipf.sample(generator, tmp_path / "sample", 8).path
     audit(sample, original)

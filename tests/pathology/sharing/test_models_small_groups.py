@@ -75,7 +75,7 @@ def fitted(classes=2, **columns):
         for name, values in columns.items()
     ]
     targets = np.random.default_rng(0).permutation(len(cases)) % classes
-    return ClinicalModel(regression=CovariateRegression.fitted(covariates, cases, targets)), covariates, cases
+    return ClinicalModel(regression=CovariateRegression.fit(covariates, cases, targets)), covariates, cases
 
 
 @pytest.mark.parametrize("classes", [2, 3])

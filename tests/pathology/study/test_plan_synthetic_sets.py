@@ -27,7 +27,7 @@ def labs(tmp_path_factory):
 @pytest.fixture
 def passing_audit(small_audit_encoder, monkeypatch):
     """Stands in for good generators: none that trains in a second passes."""
-    monkeypatch.setattr(measure, "_likeness_failures", lambda *arguments: [])
+    monkeypatch.setattr(measure, "_precision_recall_failures", lambda *arguments: [])
     monkeypatch.setattr(measure, "_pattern_failures", lambda *arguments: [])
 
 

@@ -22,7 +22,11 @@ def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, d
     monkeypatch.setenv(hub.WEIGHTS_DIR_VARIABLE, str(tmp_path / "weights"))
     status, printed = run(*command)
     assert status == 0, printed
-    assert FindingsRequest.of(tmp_path, {"preset": "quick"}).backbone().weights.is_relative_to(tmp_path / "weights")
+    assert (
+        FindingsRequest.from_arguments(tmp_path, {"preset": "quick"})
+        .backbone()
+        .weights.is_relative_to(tmp_path / "weights")
+    )
     assert "quick: all here" in run("doctor")[1]
 
 

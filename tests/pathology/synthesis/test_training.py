@@ -92,14 +92,16 @@ def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloada
     file = downloadable(FAMILIES["projected"].weights, 64).weights
     trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **SHORT_RUN)
     from_random = wsi_ipf.train_generator(store.path, tmp_path / "random", pretrained=False, **SHORT_RUN)
-    assert [TrainedGenerator.of(artifact).job.weights for artifact in (trained, from_random)] == [
+    assert [TrainedGenerator.from_artifact(artifact).job.weights for artifact in (trained, from_random)] == [
         full_file_digest(file),
         None,
     ]
     assert trained.key != from_random.key
     settings = SHORT_RUN | {"generator": SHORT_RUN["generator"] | {"vit": True}}
     with_vit = wsi_ipf.train_generator(store.path, tmp_path / "vit", **settings)
-    assert TrainedGenerator.of(with_vit).job.second_weights == full_file_digest(downloadable(CRITIC_VIT, 64).weights)
+    assert TrainedGenerator.from_artifact(with_vit).job.second_weights == full_file_digest(
+        downloadable(CRITIC_VIT, 64).weights
+    )
     request.getfixturevalue("offline")
     assert len(wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 2)) == 4
 

@@ -31,7 +31,7 @@ def easy(monkeypatch):
     """Return a function that makes audits accept the noise of a generator that has hardly trained."""
 
     def accept_noise():
-        monkeypatch.setattr(metrics, "_likeness_failures", lambda synthetic, real: [])
+        monkeypatch.setattr(metrics, "_precision_recall_failures", lambda synthetic, real: [])
         monkeypatch.setattr(metrics, "_pattern_failures", lambda pattern: [])
 
     return accept_noise

@@ -148,7 +148,7 @@ def train_and_save_network(
     if path.exists():
         return load_network_weights(network, context.folder, name, context.device)
     with retain_freed_memory():
-        run_training(make_trainer(network), context.folder / f"{name}-{CHECKPOINT}", context.update)
+        run_training(make_trainer(network), context.folder / f"{name}-{CHECKPOINT}", context.progress)
     save_state(network.state_dict(), path)
     return network.eval()
 

@@ -186,7 +186,7 @@ def _score_scans(context: TaskContext, settings: CtTaskSettings) -> TaskResult:
         tables = method.score(loaded_model, scan, outputs if settings.whole_scans else None)
         groups = {column: row.cells[column] for column in ("scanner", "kernel") if row.cells.get(column)}
         tables_by_scan.append(add_scan_columns(row, tables, **groups))
-        context.update(done, len(scans))
+        context.progress(done, len(scans))
     _write_score_tables(context.folder, concat_tables(tables_by_scan))
     return TaskResult(model.artifact.lineage, {})
 

@@ -41,7 +41,7 @@ class CovariateEncoder(Record):
     cases: int | None = None  # how many these statistics rest on; None where that was not recorded
 
     @classmethod
-    def of(cls, covariate: Covariate, cases: Sequence[str]) -> "CovariateEncoder":
+    def from_covariate(cls, covariate: Covariate, cases: Sequence[str]) -> "CovariateEncoder":
         """Fit an encoder to the covariate's values for these cases."""
         known = [covariate.values[case] for case in cases if case in covariate.values]
         if not covariate.numeric:
@@ -85,11 +85,11 @@ class CovariateRegression(Record):
     intercepts: list[float]
 
     @classmethod
-    def fitted(cls, covariates: Sequence[Covariate], cases: Sequence[str], targets: Indices) -> "CovariateRegression":
+    def fit(cls, covariates: Sequence[Covariate], cases: Sequence[str], targets: Indices) -> "CovariateRegression":
         """Fit a regression to these cases. The classes weigh alike, as in every other arm."""
         from sklearn.linear_model import LogisticRegression
 
-        encoders = [CovariateEncoder.of(covariate, cases) for covariate in covariates]
+        encoders = [CovariateEncoder.from_covariate(covariate, cases) for covariate in covariates]
         estimator = LogisticRegression(class_weight="balanced", tol=1e-8, max_iter=1000)
         estimator.fit(_design_matrix(encoders, covariates, cases), targets)
         weights = estimator.coef_
@@ -201,8 +201,8 @@ def _fit_clinical(context: TaskContext, job: ModelJob) -> TaskResult:
     labels = dict(sorted((entry.case, entry.label) for entry in view.entries))
     targets = np.array([job.classes.class_index(label) for label in labels.values()])
     covariates = read_saved_covariates(context.inputs["covariates"], labels)
-    regression = CovariateRegression.fitted(covariates, list(labels), targets)
-    details = TrainingDetails.on(view, store, job.classes).model_dump(mode="json")
+    regression = CovariateRegression.fit(covariates, list(labels), targets)
+    details = TrainingDetails.from_training(view, store, job.classes).model_dump(mode="json")
     details |= _clinical_details(ClinicalModel(regression=regression))
     return TaskResult(view.lineage.without_patch_fingerprints(), details)
 
@@ -225,12 +225,12 @@ def _fit_combined(context: TaskContext, job: ModelJob) -> TaskResult:
     covariates = read_saved_covariates(context.inputs["covariates"], cases)
 
     def fit_and_score(training: Indices, held_out: Indices) -> Floats:
-        regression = CovariateRegression.fitted(covariates, [cases[index] for index in training], targets[training])
+        regression = CovariateRegression.fit(covariates, [cases[index] for index in training], targets[training])
         clinical_logits = regression.logits(covariates, [cases[index] for index in held_out])
         return np.stack([clinical_logits, held_out_logits(job, bags, targets, training, held_out)])
 
     clinical_weight, slide_weight = evidence_weights(targets, fit_and_score)
-    regression = CovariateRegression.fitted(covariates, cases, targets)
+    regression = CovariateRegression.fit(covariates, cases, targets)
     clinical_model = ClinicalModel(regression=regression, clinical_weight=clinical_weight, slide_weight=slide_weight)
     return TaskResult(lineage, {**details, **_clinical_details(clinical_model)})
 

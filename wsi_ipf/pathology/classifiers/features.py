@@ -144,7 +144,7 @@ def _extract_features(context: TaskContext, job: FeatureJob) -> TaskResult:
     cached_cases = cache.intact_cases()
     if missing := view.where(lambda entry: entry.case not in cached_cases):
         compute = ComputeConfig.for_device(context.device, job.side)
-        features = encode(encoder, job.side, missing, compute, context.update)
+        features = encode(encoder, job.side, missing, compute, context.progress)
         for case, bag in split_by_case(missing, features).items():
             cache.write(case, bag.numpy())
     for case, file in cache.files.items():

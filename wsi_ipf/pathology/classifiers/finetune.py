@@ -15,7 +15,7 @@ from classify.settings import FitSettings
 from classify.training import BatchFunction
 from wsi_ipf.core.errors import raise_if_problems
 from wsi_ipf.core.files import write_json, write_text
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import LOG_FILE, SILENT, Reporter
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.experiment.labels import Classes
@@ -130,7 +130,7 @@ def fit_network(
     """
     assert job.backbone
     store = context.inputs["store"]
-    start = SavedModel.of(context.inputs["start"]) if "start" in context.inputs else None
+    start = SavedModel.from_artifact(context.inputs["start"]) if "start" in context.inputs else None
     view = open_view(store, job.cases)
     compute = ComputeConfig.for_device(context.device, job.side)
 
@@ -150,7 +150,7 @@ def fit_network(
     draw_batch = wrap_batches(lambda step: loader.draw(step, job.fit.batch))
     steps = job.fit.steps(job.examples or len(view))
     trainer = patch_trainer(network, draw_batch, job.fit, steps, context.seed, compute)
-    run_training(trainer, context.folder / CHECKPOINT, context.update, runs=context.similar_tasks)
+    run_training(trainer, context.folder / CHECKPOINT, context.progress, runs=context.similar_tasks)
 
     save_state(network.state_dict(), context.folder / WEIGHTS)
     if job.for_use:
@@ -160,7 +160,7 @@ def fit_network(
     if start:
         pretraining = PretrainingDetails(patches=start.training.patches, steps=start.training.steps or 0)
         lineage = Lineage.union([lineage, start.artifact.lineage])
-    details = TrainingDetails.on(view, store, job.classes, steps=steps, pretraining=pretraining)
+    details = TrainingDetails.from_training(view, store, job.classes, steps=steps, pretraining=pretraining)
     return TaskResult(lineage, details.model_dump(mode="json"))
 
 
@@ -238,7 +238,7 @@ def train(
             pretraining = fine_tuner.pretrain_task("pretrain", synthetic.artifact, pretraining_spec)
     model = _run_stages(pretraining, finetune_from, output, reporter)
     model = _add_caveats(model, caveat_keys)
-    write_card(SavedModel.of(model))
+    write_card(SavedModel.from_artifact(model))
     return model
 
 
@@ -294,7 +294,7 @@ def _run_stages(pretraining: Task | None, finetune_from: FineTuneFrom, output: P
 
 def _add_caveats(model: Artifact, caveat_keys: Sequence[str]) -> Artifact:
     """Return the model with these caveats in its manifest. Its set may have failed an audit since it was trained."""
-    recorded = SavedModel.of(model).job.marks
+    recorded = SavedModel.from_artifact(model).job.marks
     if added := [key for key in caveat_keys if key not in recorded]:
         settings = {**model.settings, "marks": [*recorded, *added]}
         write_json(model.path / MANIFEST, {**model.manifest, "settings": settings})

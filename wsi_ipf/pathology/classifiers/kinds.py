@@ -180,7 +180,7 @@ class AttentionModel(AttentionPooling, ModelKind):
         self.to(context.device)
         steps = fit.steps(len(bags))
         trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, steps, context.seed)
-        run_training(trainer, context.folder / CHECKPOINT, context.update)
+        run_training(trainer, context.folder / CHECKPOINT, context.progress)
 
     @torch.no_grad()
     def patch_weights(self, bag: Tensor) -> Floats:

@@ -97,7 +97,7 @@ class PatchSpec(Record):
     features: FeatureSpace | None = None  # if it was fitted to feature files, and so takes no pixels
 
     @staticmethod
-    def of(view: View, store: Artifact) -> "PatchSpec":
+    def from_view(view: View, store: Artifact) -> "PatchSpec":
         """Describe the patches of a view of the store."""
         return PatchSpec(
             patch_um=view.patch_um,
@@ -120,14 +120,14 @@ class TrainingDetails(PatchSpec):
     exported: bool = False  # a copy without the training cases' ids and features
 
     @classmethod
-    def on(cls, view: View, store: Artifact, classes: Classes, **details: Any) -> "TrainingDetails":
+    def from_training(cls, view: View, store: Artifact, classes: Classes, **details: Any) -> "TrainingDetails":
         """Describe a model that was trained on a view of the store. `details` are its other fields."""
         case_classes = [classes.class_name(case_view.entries[0].label) for case_view in view.by_case().values()]
         return cls(
             patches=len(view),
             cases={role: case_classes.count(name) for name, role in classes.roles.items()},
             threshold=THRESHOLD,
-            **dict(PatchSpec.of(view, store)),
+            **dict(PatchSpec.from_view(view, store)),
             **details,
         )
 
@@ -141,14 +141,14 @@ class SavedModel:
     training: TrainingDetails
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "SavedModel":
+    def from_artifact(cls, artifact: Artifact) -> "SavedModel":
         """Read the settings and details of a model's artifact."""
         return cls(artifact, artifact.settings_as(ModelJob), artifact.details_as(TrainingDetails))
 
     @classmethod
     def open(cls, path: Path | str) -> "SavedModel":
         """Open a model's folder, and raise `InputError` if it is none."""
-        return cls.of(Artifact.open(path, MODEL_KIND))
+        return cls.from_artifact(Artifact.open(path, MODEL_KIND))
 
     @property
     def path(self) -> Path:

@@ -66,7 +66,7 @@ def _fit_head(context: TaskContext, job: ModelJob) -> TaskResult:
         save_ood_reference_from_bags(context.folder, bag_of_case, job.side, view, compute)
     # A fold's head keeps no encoder, so it never scores new input.
     lineage = view.lineage.without_patch_fingerprints() if job.backbone and not job.for_use else view.lineage
-    details = TrainingDetails.on(view, store, job.classes, width=width)
+    details = TrainingDetails.from_training(view, store, job.classes, width=width)
     return TaskResult(lineage, details.model_dump(mode="json"))
 
 

@@ -52,7 +52,7 @@ def score_task(model: Task, cases: Collection[str], different_patients: bool, le
 
 def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
     """Score the held-out cases, and write the probabilities of their patches and of each case."""
-    model = SavedModel.of(context.inputs["model"])
+    model = SavedModel.from_artifact(context.inputs["model"])
     store = context.inputs["store"]
     features = context.inputs.get("features")
     view = open_view(store, job.cases)
@@ -64,7 +64,7 @@ def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
         scores = _uniform_scores(view, len(model.job.classes.names))
     else:
         predictor = Predictor(model, context.device)
-        scores = score_held_out(predictor, view, job.different_patients, context.update, bags, fitted_on)
+        scores = score_held_out(predictor, view, job.different_patients, context.progress, bags, fitted_on)
     if clinical:
         covariates = read_saved_covariates(context.inputs["covariates"], scores.cases)
         scores = scores._replace(cases=clinical.probabilities(covariates, scores.cases))
@@ -131,7 +131,7 @@ def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: Ar
 
     They are not kept with the others, as slides can be renamed, and a small model of fixed features takes no time.
     """
-    model = SavedModel.of(artifact_cache.result(task.inputs["model"]))
+    model = SavedModel.from_artifact(artifact_cache.result(task.inputs["model"]))
     if get_model_kind(model.job.pooling).frozen_encoder:
         bags = read_bags(artifact_cache.result(task.inputs["features"]), view)
         slides = Predictor(model, "cpu").slide_probabilities(view, bags, scores.patches)

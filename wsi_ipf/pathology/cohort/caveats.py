@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from wsi_ipf.core.errors import LeakError, raise_if_problems
 from wsi_ipf.core.files import read_json
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 from wsi_ipf.experiment.results import CASES_CSV, METRICS_JSON, NOTE_COLUMN, VIEWER_INDEX, WHY_LEFT_OUT

@@ -12,7 +12,7 @@ import shapely
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import digest, sampled_file_digest
 from wsi_ipf.core.errors import Message, Problem, SlideError, Text, TileOption, as_problem
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.cohort.table import CohortRow
@@ -346,6 +346,6 @@ def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> lis
 
 
 def _read_tissue_piece(slide: Slide, piece: TissuePiece) -> Pixels:
-    canvas = SlideCanvas(slide, piece.shrink)
+    canvas = SlideCanvas(slide, piece.downsample)
     left, top, right, bottom = (round(edge / canvas.downsample) for edge in piece[:4])
-    return canvas.read(left, top, right - left, bottom - top)
+    return canvas.read_region(left, top, right - left, bottom - top)

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from wsi_ipf.core.errors import InputError, Message, Problem, Text
 from wsi_ipf.core.files import resolve_user_path
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import normalise_unicode, preferred_spellings
+from wsi_ipf.core.names import join_names, normalise_unicode, preferred_spellings
 from wsi_ipf.core.tables import NO_VALUE_PATTERN, TableRecord, read_table, write_csv
 from wsi_ipf.experiment.cases import HasCaseAndLabel, case_problems
 from wsi_ipf.pathology.slides.base import MPP_RANGE
@@ -61,7 +60,7 @@ class CohortRow:
     tiff_patch: bool = False
 
     @cached_property
-    def image(self) -> ImageKey:
+    def image_key(self) -> ImageKey:
         """The resolved path and the scene, which identify the image in any table or store."""
         return str(self.path.resolve()), self.scene
 

@@ -18,7 +18,7 @@ from wsi_ipf.pathology.demo.slides import MASK_DOWNSAMPLE, draw_cohort, fibrosis
 from wsi_ipf.pathology.findings.discover import PAGE, discover_findings
 from wsi_ipf.pathology.findings.study import study_findings
 from wsi_ipf.pathology.study.recipe import StudyRecipe
-from wsi_ipf.pathology.study.run import NAMES, run_study
+from wsi_ipf.pathology.study.run import RESERVED_NAMES, run_study
 from wsi_ipf.pathology.synthesis.training import find_critic_networks
 from wsi_ipf.workflow.folders import claim_folder
 
@@ -57,7 +57,7 @@ def run_demo(output: Path | str = "demo", *, reporter: Reporter = SILENT) -> Res
     """
     output = Path(output)
     recipe = StudyRecipe.load("quick", None)
-    with claim_folder(output, "study", (SLIDES_DIR, *NAMES)):
+    with claim_folder(output, "study", (SLIDES_DIR, *RESERVED_NAMES)):
         table = draw_cohort(output / SLIDES_DIR, CASES_PER_LABEL, reporter)
     pretrained = True
     try:

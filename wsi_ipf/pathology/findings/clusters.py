@@ -72,12 +72,12 @@ def _cluster_tiles(context: TaskContext, job: ClusterJob) -> TaskResult:
     features_by_image = []
     for index, entry in enumerate(view.entries):
         first_squares, tile_features = _pool_tiles(features, entry, job.split)
-        corners = SquareGrid.of(features.store, entry).subset(first_squares)
+        corners = SquareGrid.from_entry(features.store, entry).subset(first_squares)
         image = np.full(len(corners), index)
         size = np.full(len(corners), corners.side * SQUARES_PER_SIDE / job.split)
         columns_by_image.append((image, first_squares, corners.x, corners.y, size))
         features_by_image.append(tile_features)
-        context.update(index, len(view.entries))
+        context.progress(index, len(view.entries))
     image, square, x, y, size = map(np.concatenate, zip(*columns_by_image, strict=True))
     if len(image) < job.clusters:
         raise InputError(f"The input has {pluralise(len(image), 'tile')} of tissue. Lower --clusters, or add slides.")
@@ -171,7 +171,7 @@ class NamedClusters:
             tiles = tiles_by_digest.get(image_digest(entry))
             if tiles is not None:
                 boxes = shapely.box(tiles["x"], tiles["y"], tiles["x"] + tiles["size"], tiles["y"] + tiles["size"])
-                by_image[entry.image] = list(map(Outline, tiles["finding"], boxes))
+                by_image[entry.image_key] = list(map(Outline, tiles["finding"], boxes))
         if not by_image:
             raise InputError(f"{self.discovery.path}: was made from other images. Run `findings discover` on these.")
         return CohortOutlines(by_image)

@@ -63,7 +63,7 @@ def diagnosis_task(name: str, findings_model: Task, spec: TrainingSpec) -> Task:
 
 def _count_findings(context: TaskContext, job: Settings) -> TaskResult:
     """Write a bag for each case, with each patch's number of squares of each finding. No label is read."""
-    model = FindingsModel.of(context.inputs["finder"])
+    model = FindingsModel.from_artifact(context.inputs["finder"])
     features = SquareFeatures(context.inputs["store"], context.inputs["squares"])
     classifier = SquareClassifier.load(model.path)
     views = features.store.view().by_case()
@@ -71,7 +71,7 @@ def _count_findings(context: TaskContext, job: Settings) -> TaskResult:
     for case, view in views.items():
         labels = [features.classify(entry, classifier) for entry in view.entries]
         bags[case_digest(case)] = counts_by_patch(labels, len(model.job.findings))
-        context.update(len(bags), len(views))
+        context.progress(len(bags), len(views))
     (context.folder / BAGS).write_bytes(save(bags))
     return TaskResult(model.artifact.lineage, {})
 
@@ -79,7 +79,7 @@ def _count_findings(context: TaskContext, job: Settings) -> TaskResult:
 def _fit_diagnosis(context: TaskContext, job: ModelJob) -> TaskResult:
     """Fit the diagnosing model to the training cases' bags. One that will meet new slides keeps the findings model."""
     store = context.inputs["store"]
-    findings_model = FindingsModel.of(context.inputs["finder"])
+    findings_model = FindingsModel.from_artifact(context.inputs["finder"])
     view = open_view(store, job.cases)
     num_findings = len(findings_model.job.findings)
     bags, targets = labelled_bags(context, view, job.classes)
@@ -93,7 +93,7 @@ def _fit_diagnosis(context: TaskContext, job: ModelJob) -> TaskResult:
     weights = _standardised_weights(model, bags.values())
     # The weights end with those of `other`, which the model's findings lack if it never learned that.
     by_finding = FindingWeights(finding_weights=dict(zip(findings_model.findings, weights.T.tolist(), strict=False)))
-    training = TrainingDetails.on(view, store, job.classes, width=num_findings)
+    training = TrainingDetails.from_training(view, store, job.classes, width=num_findings)
     details = training.model_dump(mode="json") | by_finding.model_dump()
     return TaskResult(Lineage.union([view.lineage, findings_model.artifact.lineage]), details)
 

@@ -84,7 +84,7 @@ def discover_findings(
     """
     if not 2 <= clusters <= MAX_CLUSTERS or split not in SPLITS:
         raise InputError(f"Give --clusters from 2 to {MAX_CLUSTERS}, and --split of 1, 2 or 4.")
-    request = FindingsRequest.of(output, arguments)
+    request = FindingsRequest.from_arguments(output, arguments)
     recipe = request.recipe
     rows, stores = resolve_inputs(inputs, reporter)
     inspection, problems = request.inspect(rows)

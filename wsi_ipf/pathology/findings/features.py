@@ -76,7 +76,7 @@ def _encode_squares(context: TaskContext, job: SquaresJob) -> TaskResult:
             file.write(batch.tobytes())
             done += len(batch)
             width = batch.shape[1]
-            context.update(done, len(view) * SQUARES_PER_PATCH)
+            context.progress(done, len(view) * SQUARES_PER_PATCH)
     masks = [tissue_mask(entry, tissue_squares(store, entry)) for entry in view.entries]
     np.save(context.folder / TISSUE_MASK_FILE, np.concatenate(masks))
     save_state(square_encoder.encoder.state_dict(), context.folder / SQUARE_ENCODER)
@@ -116,7 +116,7 @@ class SquareFeatures:
 
     def tissue(self, entry: Entry) -> SquareGrid:
         """Return the squares of an image that are tissue."""
-        return SquareGrid.of(self.store, entry).subset(self._is_tissue[self._rows[entry.name]])
+        return SquareGrid.from_entry(self.store, entry).subset(self._is_tissue[self._rows[entry.name]])
 
     def batches(self, entry: Entry) -> Iterator[NDArray[Any]]:
         """Yield the features of all an image's squares, in batches of whole patches."""

@@ -51,7 +51,7 @@ class MappedImage(StoredSlide):
     @property
     def tissue(self) -> SquareGrid:
         """The squares that are tissue, and so were classified."""
-        return SquareGrid.of(self.store, self.entry).subset(self.labels != NOT_SCORED)
+        return SquareGrid.from_entry(self.store, self.entry).subset(self.labels != NOT_SCORED)
 
     @property
     def tissue_labels(self) -> Ints:

@@ -71,14 +71,14 @@ class FindingsModel:
     training: FindingsDetails
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "FindingsModel":
+    def from_artifact(cls, artifact: Artifact) -> "FindingsModel":
         """Read a findings model from its artifact."""
         return cls(artifact, artifact.settings_as(FindingsJob), artifact.details_as(FindingsDetails))
 
     @classmethod
     def open(cls, path: Path | str) -> "FindingsModel":
         """Open the findings model in a folder."""
-        return cls.of(Artifact.open(path, FINDINGS_MODEL_KIND))
+        return cls.from_artifact(Artifact.open(path, FINDINGS_MODEL_KIND))
 
     @property
     def findings(self) -> tuple[str, ...]:
@@ -116,7 +116,7 @@ def _map_cases(context: TaskContext, job: MapJob) -> TaskResult:
     labels = []
     for entry in view.entries:
         labels.append(features.classify(entry, classifier))
-        context.update(len(labels), len(view.entries))
+        context.progress(len(labels), len(view.entries))
     np.save(context.folder / LABELS_FILE, np.concatenate(labels))
     return TaskResult(model.lineage, {"patches": len(view)})
 

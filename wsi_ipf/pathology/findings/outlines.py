@@ -12,8 +12,7 @@ import shapely
 from wsi_ipf.core.arrays import Ints
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import Message, Problem, SlideError, as_problem, raise_if_problems
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
+from wsi_ipf.core.names import canonical_name, join_names, normalise_unicode, preferred_spellings
 from wsi_ipf.pathology.cohort.sources import InspectedImage, make_annotation_frame
 from wsi_ipf.pathology.cohort.table import ImageKey
 from wsi_ipf.pathology.slides.annotations import read_annotations
@@ -61,7 +60,9 @@ class CohortOutlines:
 
     def restricted_to(self, entries: Sequence[Entry]) -> "CohortOutlines":
         """Return the outlines of these images alone, as when others gave no patches."""
-        by_image = {entry.image: self.by_image[entry.image] for entry in entries if entry.image in self.by_image}
+        by_image = {
+            entry.image_key: self.by_image[entry.image_key] for entry in entries if entry.image_key in self.by_image
+        }
         return CohortOutlines(by_image, self.notices)
 
 
@@ -141,7 +142,7 @@ def _read_region_files(
             try:
                 with open_slide(row.path, row.scene) as slide:
                     embedded = slide.graphics_xml if row.findings.samefile(row.path) else None
-                    annotations[row.image] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
+                    annotations[row.image_key] = read_annotations(row.findings, make_annotation_frame(slide), embedded)
             except SlideError as error:
                 problems.append(as_problem(error).at(None if row.line else row.path, row.line))
     return annotations, problems

@@ -42,7 +42,7 @@ class FindingsRequest:
     scheduler: DaskScheduler = None
 
     @classmethod
-    def of(cls, output: Path | str, arguments: dict[str, Any]) -> Self:
+    def from_arguments(cls, output: Path | str, arguments: dict[str, Any]) -> Self:
         """Make a request from a command's keyword arguments.
 
         Those that are not fields of this class, `preset`, `config` or `backbone` are keys of the settings file.

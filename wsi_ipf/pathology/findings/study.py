@@ -114,7 +114,7 @@ def study_findings(
         >>> study_findings("cohort.csv", "findings").cases["fibrosis_share"]
     """
     table = Path(cohort)
-    request = FindingsRequest.of(output, arguments)
+    request = FindingsRequest.from_arguments(output, arguments)
     named_clusters = NamedClusters.read(Path(clusters)) if clusters else None
     rows, inspection, outlines = _check_cohort(table, request, use_outlines=not named_clusters)
 
@@ -188,7 +188,7 @@ def _assign_folds(
     rows: Sequence[CohortRow], outlines: CohortOutlines, recipe: Recipe
 ) -> tuple[dict[str, str], list[Message]]:
     """Return the fold of each case that has outlines, and any problems. Folds are stratified by the rarest finding."""
-    outlined_rows = [row for row in rows if row.image in outlines.by_image]
+    outlined_rows = [row for row in rows if row.image_key in outlines.by_image]
     strata = _rarest_finding_by_case(outlined_rows, outlines)
     if len(strata) < 2:
         return {}, [
@@ -208,7 +208,7 @@ def _rarest_finding_by_case(rows: Sequence[CohortRow], outlines: CohortOutlines)
     """Return, of each case's findings, the one that the fewest cases have."""
     pairs = set()
     for row in rows:
-        pairs.update({(row.case, finding) for finding, _ in outlines.by_image[row.image] if finding})
+        pairs.update({(row.case, finding) for finding, _ in outlines.by_image[row.image_key] if finding})
     case_counts = Counter(finding for _, finding in pairs)
     commonest_first = sorted(pairs, key=lambda pair: (-case_counts[pair[1]], pair))
     return dict(commonest_first)  # a case's last pair wins
@@ -236,7 +236,7 @@ def _make_plan(
 
 def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactCache) -> Results:
     """Publish the tables, the metrics, the maps, the report and the final model."""
-    models = [FindingsModel.of(artifact_cache.result(split.model)) for split in plan.splits]
+    models = [FindingsModel.from_artifact(artifact_cache.result(split.model)) for split in plan.splits]
     final_model = models[-1]
     findings = max((model.findings for model in models), key=len)  # some may not have learned `other`
     images = _read_mapped_images(plan, artifact_cache, findings)

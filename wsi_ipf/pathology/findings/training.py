@@ -93,7 +93,7 @@ class FindingsTrainer:
     def outlined_entries(self, cases: Collection[str]) -> list[Entry]:
         """Return the images of these cases that have outlines."""
         view = Store.from_artifact(self._store).view(cases)
-        return [entry for entry in view.entries if entry.image in self.outlines.by_image]
+        return [entry for entry in view.entries if entry.image_key in self.outlines.by_image]
 
     def task(self, name: str, cases: Collection[str], for_use: bool = False) -> Task:
         """Return the task that fits a findings model.
@@ -110,8 +110,8 @@ class FindingsTrainer:
         outline_digests = {}
         for entry in entries:
             image = image_digest(entry)
-            outlines[image] = tuple((finding, shape.wkb) for finding, shape in self.outlines.by_image[entry.image])
-            outline_digests[image] = self.outlines.digest_of(entry.image)
+            outlines[image] = tuple((finding, shape.wkb) for finding, shape in self.outlines.by_image[entry.image_key])
+            outline_digests[image] = self.outlines.digest_of(entry.image_key)
         job = FindingsJob(
             backbone=squares_job.backbone,
             findings=self.findings,
@@ -152,7 +152,7 @@ def _fit_findings(context: TaskContext, job: FindingsJob) -> TaskResult:
     features_by_image = []
     for index, entry in enumerate(view.entries):
         features_by_image.append(square_features.smoothed(entry, sample.position[sample.image == index]))
-        context.update(index, 2 * len(view.entries))  # the fit counts as the second half
+        context.progress(index, 2 * len(view.entries))  # the fit counts as the second half
     features = np.concatenate(features_by_image)
 
     num_findings = len(job.findings)
@@ -172,7 +172,7 @@ def _fit_findings(context: TaskContext, job: FindingsJob) -> TaskResult:
     if job.tiling:
         shutil.copyfile(context.inputs["squares"].path / SQUARE_ENCODER, context.folder / SQUARE_ENCODER)
     details = FindingsDetails(
-        **dict(PatchSpec.of(view, store)),
+        **dict(PatchSpec.from_view(view, store)),
         examples={job.findings[finding]: area for finding, area in sorted(areas.items())},
         cases=len(view.by_case()),
         knows_other=bool(is_other.any()),

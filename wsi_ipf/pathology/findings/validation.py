@@ -36,13 +36,13 @@ def validation_metrics(
         The metrics for metrics.json, with their summary in words under `finding`, and `warnings`.
     """
     findings = images[0].findings
-    outlined_images = [image for image in images if image.entry.image in outlines.by_image]
+    outlined_images = [image for image in images if image.entry.image_key in outlines.by_image]
     targets = []
     predictions = []
     cases = []
     missed_slides = []
     for image in outlined_images:
-        image_targets = rasterise_outlines(image.tissue, outlines.by_image[image.entry.image], findings)
+        image_targets = rasterise_outlines(image.tissue, outlines.by_image[image.entry.image_key], findings)
         if unoutlined_is_other:
             image_targets[image_targets == UNOUTLINED] = len(findings) - 1
         has_target = image_targets >= 0

@@ -22,12 +22,13 @@ from PIL import Image
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import InputError, SlideError
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
+from wsi_ipf.experiment.publisher import QUALITY_PAGE
 from wsi_ipf.experiment.results import OVERLAYS_DIR, REPORT_HTML
 from wsi_ipf.pathology.overlay.index import SlideFinder, read_viewer_index
 from wsi_ipf.pathology.overlay.scores import TILE_PX
 from wsi_ipf.pathology.slides.base import WHITE, Box, Slide
 from wsi_ipf.pathology.slides.canvas import SlideCanvas, resample_window, resize_pixels
-from wsi_ipf.pathology.store.index import PARTS_FOLDER, QUALITY_PAGE
+from wsi_ipf.pathology.store.index import PARTS_FOLDER
 from wsi_ipf.pathology.store.parts import CELLS_IMAGE
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -299,7 +300,7 @@ class TilePyramid:
         with self._lock:
             canvas = self._canvas(scale)
         x, y, side = np.divide((box.x + self._covered.x, box.y + self._covered.y, box.width), canvas.downsample)
-        block = canvas.read(int(x), int(y), math.ceil(x % 1 + side), math.ceil(y % 1 + side))
+        block = canvas.read_region(int(x), int(y), math.ceil(x % 1 + side), math.ceil(y % 1 + side))
         pixels = resample_window(block, Box(x % 1, y % 1, side, side), TILE_PX, TILE_PX)
         # A file's last tiles may be padded with black.
         pixels[math.ceil((self.height - box.y) / scale) :] = WHITE

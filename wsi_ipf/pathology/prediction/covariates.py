@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.pathology.classifiers.clinical import ClinicalModel, CovariateEncoder, load_clinical_model
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.cohort import caveats

@@ -11,8 +11,7 @@ import pandas as pd
 from classify.comparison import CANNOT_TELL, HIGHER, LOWER
 from wsi_ipf.core.errors import InputError, Message, Problem, as_problem, raise_if_problems
 from wsi_ipf.core.files import read_json
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name, preferred_spellings
+from wsi_ipf.core.names import canonical_name, join_names, preferred_spellings
 from wsi_ipf.core.progress import SILENT, Reporter
 from wsi_ipf.core.tables import TableRecord, parse_number_cell, read_table
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from wsi_ipf.core.listing import MAX_NAMED
+from wsi_ipf.core.names import MAX_NAMED
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.caveats import UNCHECKED_LEAK_CAVEATS
 from wsi_ipf.pathology.report.metrics import MetricsDict

@@ -112,7 +112,7 @@ def _list_weights(source: Artifact, pattern: str) -> list[Path]:
 
 
 def _plan_model_export(source: Artifact) -> ModelExport:
-    model = SavedModel.of(source)
+    model = SavedModel.from_artifact(source)
     details = {**source.details, "exported": True}
     evidence = card_metrics(model)
     for_sender = ""
@@ -131,7 +131,7 @@ def _plan_model_export(source: Artifact) -> ModelExport:
         [source.path / name for name in get_model_kind(model.job.pooling).files(model)],
         {**source.settings, "cases": []},
         details,
-        describe=lambda copied: write_card(SavedModel.of(copied), evidence),
+        describe=lambda copied: write_card(SavedModel.from_artifact(copied), evidence),
         notice="It cannot tell whether a case lies far from its training patches.",
         for_sender=for_sender,
     )
@@ -143,7 +143,7 @@ def _plan_findings_export(source: Artifact) -> ModelExport:
 
 
 def _plan_generator_export(source: Artifact) -> ModelExport:
-    generator = TrainedGenerator.of(source)
+    generator = TrainedGenerator.from_artifact(source)
     settings = {**source.settings, "cases": {label: [] for label in generator.job.cases}}
     verdict = generator_verdict(source)
     require_no_copies(source.path, verdict, found_in="its sample")
@@ -285,6 +285,6 @@ def _with_case_counts(model: SavedModel, codings: Sequence[CovariateEncoder]) ->
         )
     covariates = Artifact.open(work_folders[0]).settings_as(CovariateJob).covariates
     return [
-        encoder.model_copy(update={"cases": CovariateEncoder.of(covariate, model.job.cases or ()).cases})
+        encoder.model_copy(update={"cases": CovariateEncoder.from_covariate(covariate, model.job.cases or ()).cases})
         for encoder, covariate in zip(codings, covariates, strict=True)
     ]

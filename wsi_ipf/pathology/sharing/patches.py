@@ -80,7 +80,7 @@ class Datasheet(Record):
     audits: Sequence[Audit]
 
     @classmethod
-    def of(cls, store: Store, patches: Sequence[ExportedPatch], format: str, verdict: AuditVerdict) -> Self:
+    def from_store(cls, store: Store, patches: Sequence[ExportedPatch], format: str, verdict: AuditVerdict) -> Self:
         """Describe an export of all of a store's patches in a format, with the verdict of their audits."""
         view = store.view()
         names = exported_class_names(patches)
@@ -149,7 +149,7 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
     patches = list(_list_patches(store))
     files = list(map(PatchFile, patches, layout.paths(patches)))
     sidecar = _build_sidecar(store, files)
-    datasheet = Datasheet.of(store, patches, format, verdict)
+    datasheet = Datasheet.from_store(store, patches, format, verdict)
     sidecar.audits = list(verdict.audits)
     # The store's key is not used, because it is made from case ids and from digests that the export shows.
     key = digest("export", files, sidecar.patches, list(map(asdict, sidecar.origins)), datasheet.model_dump())

@@ -57,7 +57,7 @@ class SlideCanvas:
         self._cache_lock = threading.Lock()
         self._decode_locks: dict[int, threading.Lock] = {}  # by tile number
 
-    def read(self, left: int, top: int, width: int, height: int) -> Pixels:
+    def read_region(self, left: int, top: int, width: int, height: int) -> Pixels:
         """Return a region as a height x width x 3 uint8 array. All four arguments are in canvas pixels."""
         region = np.full((height, width, 3), WHITE, np.uint8)
         level_0_box = Box(*(value * self.downsample for value in (left, top, width, height)))
@@ -96,7 +96,7 @@ class SlideCanvas:
             x, y = corner
             columns = min(step, width - x)
             rows = min(step, height - y)
-            block = self.read(x * factor, y * factor, columns * factor, rows * factor)
+            block = self.read_region(x * factor, y * factor, columns * factor, rows * factor)
             overview[y : y + rows, x : x + columns] = resize_pixels(block, columns, rows)
 
         corners = [(x, y) for y in range(0, height, step) for x in range(0, width, step)]
@@ -164,7 +164,7 @@ class SlideCanvas:
         """Return the pixels of a tile that this canvas's level lacks."""
         finer_levels = [level for level in self.slide.levels if level.downsample < self.level.downsample]
         canvas = SlideCanvas(replace(self.slide, levels=finer_levels), self.downsample)
-        return canvas.read(*(round(value / canvas.downsample) for value in box))
+        return canvas.read_region(*(round(value / canvas.downsample) for value in box))
 
 
 def best_level_for_downsample(levels: Sequence[Level], downsample: float) -> Level:

@@ -58,7 +58,7 @@ def _read_tiff(path: Path) -> Pixels:
         if slide.unusable_reason:
             raise SlideError(as_problem(slide.unusable_reason).at(path).followed_by("."))
         canvas = SlideCanvas(slide, downsample=1)
-        return canvas.read(0, 0, slide.width, slide.height)
+        return canvas.read_region(0, 0, slide.width, slide.height)
 
 
 def _open_image(path: Path) -> Image.Image:

@@ -219,7 +219,7 @@ def _compare_pixels(actual: Pixels, expected: Pixels) -> bool | None:
 def _read_box(canvas: SlideCanvas, box: Box) -> Pixels:
     """Read a box that is given in level-0 pixels, and whose edges may lie between the canvas's."""
     x, y, width, height = (value / canvas.downsample for value in box)
-    region = canvas.read(int(x), int(y), math.ceil(x % 1 + width), math.ceil(y % 1 + height))
+    region = canvas.read_region(int(x), int(y), math.ceil(x % 1 + width), math.ceil(y % 1 + height))
     if region.shape[:2] == (height, width):
         return region
     return resample_window(region, Box(x % 1, y % 1, width, height), round(width), round(height))

@@ -258,7 +258,7 @@ class Tiler:
 
         left, width = extent_on_canvas(grid.x[cells], self.slide.width)
         top, height = extent_on_canvas(grid.y[cells], self.slide.height)
-        region = self.canvas.read(left, top, width, height)
+        region = self.canvas.read_region(left, top, width, height)
         side = grid.size / downsample
         patches = []
         for cell in cells:

@@ -41,7 +41,7 @@ class SquareGrid:
     side: float
 
     @classmethod
-    def of(cls, store: Store, entry: Entry) -> "SquareGrid":
+    def from_entry(cls, store: Store, entry: Entry) -> "SquareGrid":
         """Return all the squares of an image."""
         if entry.kind == "slide":
             left = np.array(store.column(entry, "x"))[:, None]
@@ -94,7 +94,7 @@ def tissue_squares(store: Store, entry: Entry) -> SquareGrid:
 
     A ready-made patch counts whole. Where patches overlap, only the first square in each cell counts.
     """
-    squares = SquareGrid.of(store, entry)
+    squares = SquareGrid.from_entry(store, entry)
     if entry.kind != "slide":
         return squares
     section, downsample = _section_mask(store, entry, patch_px=SQUARES_PER_SIDE * squares.side)

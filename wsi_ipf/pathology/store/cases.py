@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.caveats import RECEIVED_SET
 from wsi_ipf.experiment.leak_guard import unchecked_leak_caveats

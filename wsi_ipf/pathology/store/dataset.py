@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.slides.canvas import resize_pixels
 from wsi_ipf.pathology.store.index import Entry

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from wsi_ipf.core.digests import digest
-from wsi_ipf.experiment.publisher import QUALITY_PAGE as QUALITY_PAGE
 from wsi_ipf.pathology.cohort.table import NO_CASE, ImageKey
 from wsi_ipf.pathology.store.feature_files import SCALE_TOLERANCE, FeatureSpace
 from wsi_ipf.workflow.artifacts import Record
@@ -95,7 +94,7 @@ class Entry:
     labels_from: str | None = None
 
     @property
-    def image(self) -> ImageKey:
+    def image_key(self) -> ImageKey:
         """The path and scene that tell this entry from the others of any store."""
         return self.path or self.part, self.scene
 

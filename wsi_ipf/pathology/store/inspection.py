@@ -278,7 +278,7 @@ def _rows_served_by(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[Co
     """Check that the file can serve these rows, and return them. A case's ready-made patches become one row."""
     pictures = file.origin.pictures if file.origin else ()
     if not pictures or any(is_feature_file(row.path) for row in rows):
-        if len({row.image for row in rows}) > 1:
+        if len({row.image_key for row in rows}) > 1:
             raise SlideError(
                 Problem(
                     file.path,

@@ -274,7 +274,7 @@ def open_source_slide(view: View, entry: Entry) -> Iterator[Slide]:
 def _cells_by_slide(view: View) -> Iterator[tuple[Entry, list[Box]]]:
     """Yield each slide's entry with the boxes of its patches, in full-resolution pixels."""
     patches = zip(view.per_patch(lambda entry: entry), view.rows(), strict=True)
-    for _, group in groupby(patches, lambda patch: patch[0].image):
+    for _, group in groupby(patches, lambda patch: patch[0].image_key):
         entries, rows = zip(*group, strict=True)
         yield entries[0], [Box(row.x, row.y, row.size, row.size) for row in rows]
 
@@ -286,5 +286,5 @@ def _read_cell(canvas: SlideCanvas, side: int, cell: Box) -> Pixels:
     top = max(0, int(y) - RESAMPLING_MARGIN_PX)
     right = min(int(canvas.slide.width / canvas.downsample), int(x + span) + RESAMPLING_MARGIN_PX)
     bottom = min(int(canvas.slide.height / canvas.downsample), int(y + span) + RESAMPLING_MARGIN_PX)
-    window = canvas.read(left, top, right - left, bottom - top)
+    window = canvas.read_region(left, top, right - left, bottom - top)
     return resample_window(window, Box(x - left, y - top, span, span), side, side)

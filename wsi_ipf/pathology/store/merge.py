@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from wsi_ipf.core.errors import InputError, Problem, TileOption
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name, fold_case, preferred_spellings
+from wsi_ipf.core.names import canonical_name, fold_case, join_names, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection
 from wsi_ipf.pathology.cohort.table import NO_CASE, ImageKey
@@ -31,9 +30,9 @@ class EntryMerger:
 
     def __init__(self, old: Sequence[Entry], inspection: Inspection) -> None:
         self.old = old
-        self.rows = {row.image: row for row in inspection.rows}
+        self.rows = {row.image_key: row for row in inspection.rows}
         self.tables = {row.table for row in inspection.rows if row.table}
-        self._readable = {source.row.image for source in inspection.sources}
+        self._readable = {source.row.image_key for source in inspection.sources}
         self._input_digests = {digest for source in inspection.sources for digest in source.digests}
         self._followed_tables = self._find_followed_tables()
 
@@ -48,7 +47,7 @@ class EntryMerger:
     def _is_followed(self, table: str | None, entries: Sequence[Entry]) -> bool:
         """Return whether the input holds the present version of the table that listed these entries."""
         cases = {row.case for row in self.rows.values() if row.table}
-        repeated = [entry.image in self.rows or self._is_in_input(entry) for entry in entries]
+        repeated = [entry.image_key in self.rows or self._is_in_input(entry) for entry in entries]
         # The case counts too, as its path may have been corrected.
         share = fmean(is_repeated or entry.case in cases for is_repeated, entry in zip(repeated, entries, strict=True))
         if table is None:  # version 0.1 recorded none
@@ -66,7 +65,7 @@ class EntryMerger:
 
     def _is_unlisted(self, entry: Entry) -> bool:
         """Return whether the entry's table no longer lists it."""
-        return entry.from_table and entry.table in self._followed_tables and entry.image not in self.rows
+        return entry.from_table and entry.table in self._followed_tables and entry.image_key not in self.rows
 
     @property
     def carried_over(self) -> list[Entry]:
@@ -75,27 +74,27 @@ class EntryMerger:
 
     def _is_superseded(self, entry: Entry) -> bool:
         """Return whether the entry's image is cut again, is no longer listed, or was moved."""
-        if entry.image in self._readable or self._is_unlisted(entry):
+        if entry.image_key in self._readable or self._is_unlisted(entry):
             return True
         return self._is_in_input(entry) and _is_gone(entry)
 
     def merge(self, fresh: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
         """Return the store's entries with the `fresh` ones, and notices. Old entries keep their place and name."""
-        arriving = {entry.image for entry in fresh}
+        arriving = {entry.image_key for entry in fresh}
         entries, new = self._update_known_entries(fresh, arriving)
-        not_arriving = [entry for entry in entries.values() if entry.image not in arriving]
+        not_arriving = [entry for entry in entries.values() if entry.image_key not in arriving]
         removed = [entry for entry in not_arriving if self._is_unlisted(entry)]
-        failed = [entry for entry in not_arriving if entry.image in self.rows]
+        failed = [entry for entry in not_arriving if entry.image_key in self.rows]
         for entry in removed:
-            del entries[entry.image]
+            del entries[entry.image_key]
         for entry in failed:
-            entries[entry.image] = self._relabel_from_row(entry)
+            entries[entry.image_key] = self._relabel_from_row(entry)
 
         kept = list(entries.values())
         merged = kept + _assign_names(new, kept)
         labels = preferred_spellings(entry.label for entry in merged)
         in_input = arriving | self.rows.keys()
-        of_other_tables = [entry for entry in kept if entry.from_table and entry.image not in in_input]
+        of_other_tables = [entry for entry in kept if entry.from_table and entry.image_key not in in_input]
         notices = _merge_notices(removed, failed, others=of_other_tables if self.tables else [])
         return [replace(entry, label=labels[entry.label]) for entry in merged], notices
 
@@ -103,26 +102,28 @@ class EntryMerger:
         self, fresh: Sequence[Entry], arriving: set[ImageKey]
     ) -> tuple[dict[ImageKey, Entry], list[Entry]]:
         """Return the old entries by image, updated from the fresh ones, and the fresh entries that are new."""
-        entries = {entry.image: entry for entry in self.old}
-        movable = {tuple(entry.sources): entry for entry in self.old if entry.sources and entry.image not in arriving}
+        entries = {entry.image_key: entry for entry in self.old}
+        movable = {
+            tuple(entry.sources): entry for entry in self.old if entry.sources and entry.image_key not in arriving
+        }
         new = []
         for entry in map(self._with_table, fresh):
-            known = entries.get(entry.image) or self._pop_moved_entry(entry, movable)
+            known = entries.get(entry.image_key) or self._pop_moved_entry(entry, movable)
             if not known:
                 new.append(entry)
                 continue
             if known.table and entry.table and known.table not in self._followed_tables:
                 entry = replace(entry, table=known.table)  # it goes on following the table that brought it
-            entries[known.image] = _update_entry(known, entry)
+            entries[known.image_key] = _update_entry(known, entry)
         return entries, new
 
     def list_unread(
         self, old: Sequence[Entry], failed: Sequence[ImageFailure], entries: Sequence[Entry]
     ) -> list[Entry]:
         """Return the images that `entries` lack: those that `failed` now, and `old` ones still wanted."""
-        held = {entry.image for entry in entries}
-        earlier = [entry for entry in old if entry.image not in self.rows and self._is_still_wanted(entry)]
-        lacking = [entry for entry in (*earlier, *map(_make_unread_entry, failed)) if entry.image not in held]
+        held = {entry.image_key for entry in entries}
+        earlier = [entry for entry in old if entry.image_key not in self.rows and self._is_still_wanted(entry)]
+        lacking = [entry for entry in (*earlier, *map(_make_unread_entry, failed)) if entry.image_key not in held]
         return _assign_names(lacking, entries)
 
     def _is_still_wanted(self, entry: Entry) -> bool:
@@ -140,14 +141,14 @@ class EntryMerger:
 
     def _with_table(self, entry: Entry) -> Entry:
         """Return the entry with the table that lists it in the input."""
-        row = self.rows.get(entry.image)
+        row = self.rows.get(entry.image_key)
         if not row:
             return entry  # from another store
         return replace(entry, table=str(row.table or ""))
 
     def _relabel_from_row(self, entry: Entry) -> Entry:
         """Give the old patches of an image that cannot be read now its present case and label."""
-        row = self.rows[entry.image]
+        row = self.rows[entry.image_key]
         listed = replace(entry, case=row.case, label=row.label, site=row.site, fold=row.fold)
         return _update_entry(entry, self._with_table(listed))
 
@@ -160,7 +161,7 @@ def _make_unread_entry(failure: ImageFailure) -> Entry:
     reason = _make_printable(str(failure.problem))
     for folder in sorted(folders, key=len, reverse=True):
         reason = reason.replace(folder, "")
-    resolved_path, scene = row.image
+    resolved_path, scene = row.image_key
     return Entry(
         name=_make_printable(row.path.stem),
         case=row.case,
@@ -230,8 +231,8 @@ def _assign_names(new: Sequence[Entry], kept: Sequence[Entry]) -> list[Entry]:
     clashes: Counter[str] = Counter()
     named: dict[ImageKey, Entry] = {}
     for entry in new:
-        if entry.image in named:
-            named[entry.image] = _update_entry(named[entry.image], entry)
+        if entry.image_key in named:
+            named[entry.image_key] = _update_entry(named[entry.image_key], entry)
             continue
         name = entry.name
         while fold_case(name) in names or (not entry.case and canonical_name(name) in cases):
@@ -240,7 +241,7 @@ def _assign_names(new: Sequence[Entry], kept: Sequence[Entry]) -> list[Entry]:
         names.add(fold_case(name))
         if not entry.case:
             cases.add(canonical_name(name))
-        named[entry.image] = replace(entry, name=name, case=entry.case or name)
+        named[entry.image_key] = replace(entry, name=name, case=entry.case or name)
     return list(named.values())
 
 

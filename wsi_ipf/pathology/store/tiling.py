@@ -280,8 +280,8 @@ def _cut_parts(path: Path, request: TilingRequest, before: Store, reporter: Repo
     arrived, failed = _write_new_parts(path, request, other_stores, reporter)
     failures = failure_problems(failed)
     entries, notices = merger.merge(arrived.entries)
-    cut_now = {entry.image for entry in arrived.entries}
-    cut_earlier = [entry for entry in entries if entry.image not in cut_now]
+    cut_now = {entry.image_key for entry in arrived.entries}
+    cut_earlier = [entry for entry in entries if entry.image_key not in cut_now]
     if differing_tile_settings(before.tiling, settings, cut_earlier):  # a slide that was to be cut again has failed
         raise InputError(*failures, f"{path} is left as it was.")
     raise_if_problems(case_problems(entries) + shared_image_problems(entries), f"{path}, with the new input,")

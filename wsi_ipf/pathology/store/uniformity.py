@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from wsi_ipf.core.errors import Message, Problem, TileOption
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.cohort.sources import InspectedImage
 from wsi_ipf.pathology.slides.settings import TileSettings

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import case_digest_variants, digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import preferred_spellings
+from wsi_ipf.core.names import join_names, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.tables import write_csv
 from wsi_ipf.experiment.publisher import QUALITY_PAGE
@@ -246,7 +245,7 @@ class Store:
         """Write patches.csv, with a row for each patch."""
         write_csv(self.path / PATCH_TABLE, PatchRow._fields, self.rows(self.entries))
 
-    def write_patch_table(self) -> TaskResult:
+    def finish_as_task_result(self) -> TaskResult:
         """Finish a store that a task makes: write patches.csv, and return what its manifest is to record."""
         self.write_patches_csv()
         return self.to_task_result()
@@ -446,6 +445,7 @@ class View:
         """
         from wsi_ipf.pathology.store.dataset import PatchDataset
 
+        self.require_pixels()
         classes = classes or sorted({entry.label for entry in self._store.entries} - {""})
         digests = [patch_digest for entry in self.entries for patch_digest in self._store.column(entry, "digest")]
         folder = self.path / PARTS_FOLDER

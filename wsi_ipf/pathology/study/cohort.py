@@ -287,11 +287,11 @@ def _update_from_table(entries: list[Entry], table: Path) -> list[Entry]:
             rows = list(_read_patients(table).values())
     except MissingColumnError:  # another kind of table has taken its name
         return entries
-    by_image = {row.image: row for row in rows}
+    by_image = {row.image_key: row for row in rows}
     by_case = {canonical_name(row.case): row for row in rows}
 
     def update_entry(entry: Entry) -> Entry:
-        row = by_image.get(entry.image) or by_case.get(canonical_name(entry.case))
+        row = by_image.get(entry.image_key) or by_case.get(canonical_name(entry.case))
         if not row:
             return entry
         current = {

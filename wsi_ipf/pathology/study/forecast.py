@@ -122,7 +122,7 @@ def _describe_family_changes(pending: Sequence[Task], artifact_cache: ArtifactCa
             continue
         siblings = artifact_cache.path(task).parent.glob("*")
         generators = [Artifact.open(path) for path in siblings if artifact_kind(path) == task.step.kind]
-        families = sorted({TrainedGenerator.of(artifact).settings.model for artifact in generators})
+        families = sorted({TrainedGenerator.from_artifact(artifact).settings.model for artifact in generators})
         if families and job.gan.model not in families:
             change = f"generator.model changed from {families[0]} to {job.gan.model}"
             reasons[task] = f"{change} (--gan-model {families[0]} goes back)"

@@ -9,8 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from gan.families import default_family
 from wsi_ipf.core.files import read_json
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.settings import merge_overrides, read_preset_and_config
 from wsi_ipf.experiment.results import METRICS_JSON
 from wsi_ipf.pathology.recipe.config_file import format_settings_file

@@ -69,7 +69,7 @@ if TYPE_CHECKING:
 STORE_KEYS = "store-keys.json"
 RESULT_NAMES = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, METRICS_JSON, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR, *PAPER_OUTPUTS)
 # The names that a study reserves in its folder.
-NAMES = (STORE_DIR, WORK_DIR, *(name for name in RESULT_NAMES if name != FIGURES_DIR))
+RESERVED_NAMES = (STORE_DIR, WORK_DIR, *(name for name in RESULT_NAMES if name != FIGURES_DIR))
 
 
 class _Resources(NamedTuple):

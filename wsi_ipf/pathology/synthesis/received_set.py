@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wsi_ipf.core.errors import raise_if_problems
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.uniformity import pretraining_problems

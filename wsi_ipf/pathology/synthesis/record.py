@@ -68,14 +68,14 @@ class TrainedGenerator:
     classes: list[GeneratorClass]
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "TrainedGenerator":
+    def from_artifact(cls, artifact: Artifact) -> "TrainedGenerator":
         """Read a generator from its artifact."""
         return cls(artifact, artifact.settings_as(GeneratorJob), artifact.details_as(GeneratorDetails).classes)
 
     @classmethod
     def open(cls, path: Path | str) -> "TrainedGenerator":
         """Open the generator in a folder."""
-        return cls.of(Artifact.open(path, GENERATOR_KIND))
+        return cls.from_artifact(Artifact.open(path, GENERATOR_KIND))
 
     @property
     def settings(self) -> GanSettings:

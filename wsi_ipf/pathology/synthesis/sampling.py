@@ -16,8 +16,7 @@ from gan.projected.generator import ProjectedGenerator
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name, fold_case
+from wsi_ipf.core.names import canonical_name, fold_case, join_names
 from wsi_ipf.core.progress import SILENT, ProgressCallback, Reporter
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
@@ -209,7 +208,7 @@ def sample_task(
 
 def _write_synthetic_store(context: TaskContext, job: SampleJob) -> TaskResult:
     """Write a part for each class of each generator. A resumed task keeps the parts that are finished."""
-    generators = [TrainedGenerator.of(artifact) for artifact in context.inputs.values()]
+    generators = [TrainedGenerator.from_artifact(artifact) for artifact in context.inputs.values()]
     sources = [(generator, generator_class) for generator in generators for generator_class in generator.classes]
     resolution = generators[0].settings.resolution
     size = job.size or resolution
@@ -227,7 +226,9 @@ def _write_synthetic_store(context: TaskContext, job: SampleJob) -> TaskResult:
             batches = _generate_batches(
                 generator, generator_class, job.per_class, context.seed, job.size, context.device
             )
-            _write_part(part_path, generator, _with_progress(batches, done, total, context.update), job.per_class, size)
+            _write_part(
+                part_path, generator, _with_progress(batches, done, total, context.progress), job.per_class, size
+            )
         inherited = lineage_name(artifact.lineage)
         lineages[inherited] = artifact.lineage
         name = synthetic_entry_name(index + 1, generator_class.label)
@@ -245,7 +246,7 @@ def _write_synthetic_store(context: TaskContext, job: SampleJob) -> TaskResult:
             patch_um=patch_um * size / resolution if patch_um else patch_um,
         )
         entries.append(entry)
-    return Store(context.folder, size, entries, lineages).write_patch_table()
+    return Store(context.folder, size, entries, lineages).finish_as_task_result()
 
 
 def _write_part(path: Path, generator: TrainedGenerator, batches: Iterator[Pixels], count: int, size: int) -> None:

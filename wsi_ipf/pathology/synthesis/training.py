@@ -180,7 +180,7 @@ def _train(context: TaskContext, job: GeneratorJob) -> TaskResult:
     for index, class_indices in enumerate(job.classes_by_network):
 
         def progress(steps: float, total_steps: float, networks_done: int = index) -> None:
-            context.update(networks_done + steps / total_steps, len(job.classes_by_network))
+            context.progress(networks_done + steps / total_steps, len(job.classes_by_network))
 
         if not network_file(context.folder, class_indices).exists():
             _train_network(context, job, class_indices, progress)

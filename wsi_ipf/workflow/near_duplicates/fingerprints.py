@@ -84,7 +84,7 @@ class FingerprintImage(NamedTuple):
         """
         if not self.is_slide:
             return self.levels
-        inside = erode(self.tissue(), 3).astype(np.float32)
+        inside = erode_square(self.tissue(), 3).astype(np.float32)
         weight = gaussian_blur(inside, SURROUND_PX) + 1e-6
         detail = (self.levels - gaussian_blur(self.levels * inside, SURROUND_PX) / weight) * inside
         return detail / np.sqrt(gaussian_blur(detail * detail, SURROUND_PX) / weight + SLIDE_NOISE**2)
@@ -109,7 +109,7 @@ class TissuePiece(NamedTuple):
     area: float
 
     @property
-    def shrink(self) -> float:
+    def downsample(self) -> float:
         """The factor by which the piece is reduced for its fingerprint."""
         return fingerprint_downsample(self.area, max(self.right - self.left, self.bottom - self.top))
 
@@ -162,7 +162,7 @@ def find_tissue_pieces(overview: Pixels) -> list[TissuePiece]:
     """Return the separate pieces of tissue in an overview, in its pixels."""
     stain = find_stained_area(np.asarray(cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY)), PIECE_SAMPLE_PX)
     radius = math.ceil(PIECE_REACH * math.sqrt(np.count_nonzero(stain.mask)))
-    joined = dilate(stain.mask, radius).view(np.uint8)
+    joined = dilate_square(stain.mask, radius).view(np.uint8)
     count, components, boxes, _ = cv2.connectedComponentsWithStats(joined)
     areas = np.bincount(components[stain.mask], minlength=count)
     return [
@@ -184,11 +184,13 @@ def select_pieces_to_fingerprint(pieces: Sequence[TissuePiece], downsample: floa
         return []
     lefts, tops, rights, bottoms, areas = zip(*pieces, strict=True)
     whole = TissuePiece(min(lefts), min(tops), max(rights), max(bottoms), sum(areas))
-    whole_downsample = max(downsample, whole.shrink)
+    whole_downsample = max(downsample, whole.downsample)
     min_area = MIN_PIECE_SHARE * max(areas)
     largest = sorted(pieces, key=lambda piece: piece.area, reverse=True)[:MAX_TISSUE_PIECES]
     return [
-        piece for piece in largest if piece.area >= min_area and MIN_RESOLUTION_GAIN * piece.shrink <= whole_downsample
+        piece
+        for piece in largest
+        if piece.area >= min_area and MIN_RESOLUTION_GAIN * piece.downsample <= whole_downsample
     ]
 
 
@@ -213,12 +215,12 @@ def gaussian_blur(image: GreyImage, sigma: float) -> GreyImage:
     return np.asarray(cv2.GaussianBlur(image, (side, side), sigma))
 
 
-def dilate(mask: Mask, radius: int) -> Mask:
+def dilate_square(mask: Mask, radius: int) -> Mask:
     """Grow a mask by `radius` pixels, with a square kernel."""
     return np.asarray(cv2.dilate(mask.view(np.uint8), _square_kernel(radius))) > 0
 
 
-def erode(mask: Mask, radius: int, from_border: bool = False) -> Mask:
+def erode_square(mask: Mask, radius: int, from_border: bool = False) -> Mask:
     """Shrink a mask by `radius` pixels, with a square kernel. With `from_border`, the image's edge erodes it too."""
     outside = 0 if from_border else 1
     return np.asarray(cv2.erode(mask.view(np.uint8), _square_kernel(radius), borderValue=(outside,))) > 0

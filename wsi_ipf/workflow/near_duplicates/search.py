@@ -20,8 +20,8 @@ from wsi_ipf.workflow.near_duplicates.fingerprints import (
     FINGERPRINT_BLUR,
     FingerprintImage,
     GreyImage,
-    dilate,
-    erode,
+    dilate_square,
+    erode_square,
     gaussian_blur,
     is_slide_fingerprint,
 )
@@ -342,7 +342,7 @@ def _gradient_correlation(fixed: GreyImage, moving: GreyImage, transform: Floats
     warped = _warp(moving, transform, fixed, cv2.INTER_CUBIC)
     fixed_textured = _has_texture(fixed)
     overlap = fixed_textured & _has_texture(warped) & _footprint(moving, transform, fixed)
-    overlap = erode(overlap, 1, from_border=True)
+    overlap = erode_square(overlap, 1, from_border=True)
     fixed_area = np.count_nonzero(fixed_textured)
     moving_area = np.count_nonzero(_has_texture(moving)) / max(1e-6, _area_scale(transform))
     if np.count_nonzero(overlap) <= MIN_OVERLAP * min(fixed_area, moving_area):
@@ -383,8 +383,8 @@ def _outline_conflict(first: FingerprintImage, second: FingerprintImage, transfo
     footprint = _footprint(second.levels, transform, first.levels)
     only_in_first = (first.levels >= CLEAR_LEVEL) & (warped.levels < FAINT_LEVEL)
     only_in_second = (warped.levels >= CLEAR_LEVEL) & (first.levels < FAINT_LEVEL)
-    disputed = dilate((only_in_first | only_in_second) & footprint, 2)
-    interior = erode(footprint, 1, from_border=True)
+    disputed = dilate_square((only_in_first | only_in_second) & footprint, 2)
+    interior = erode_square(footprint, 1, from_border=True)
     outlines = [_outline(image.tissue()) & interior for image in (first, warped)]
     return min(float(disputed[outline].mean()) if outline.any() else 0.0 for outline in outlines)
 

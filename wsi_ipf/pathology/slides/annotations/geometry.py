@@ -9,7 +9,7 @@ from shapely import affinity
 
 from wsi_ipf.core.arrays import Floats, Mask
 from wsi_ipf.core.errors import Problem, TileOption
-from wsi_ipf.core.listing import join_names
+from wsi_ipf.core.names import join_names
 
 Rectangle = tuple[int, int, int, int]  # x, y, width, height
 

@@ -129,7 +129,9 @@ class Auditor:
         copies = self.copy_finder.find(label, synthetic)
         distances, real_distances = self._measure_distances(label, synthetic)
         pattern = find_fixed_pattern(self._downsample(synthetic), self._downsample(training))
-        failures = _copy_failures(copies) + _pattern_failures(pattern) + _likeness_failures(distances, real_distances)
+        failures = (
+            _copy_failures(copies) + _pattern_failures(pattern) + _precision_recall_failures(distances, real_distances)
+        )
         inconclusive = searched == "other images" and not failures
         reference = AuditReference(
             cases=len(training.by_case()), patches=len(training), held_out_patches=len(self.held_out.get(label, ()))
@@ -371,7 +373,7 @@ def _pattern_failures(pattern: FixedPattern) -> list[str]:
     ]
 
 
-def _likeness_failures(synthetic: DistanceRecord, real: DistanceRecord | None) -> list[str]:
+def _precision_recall_failures(synthetic: DistanceRecord, real: DistanceRecord | None) -> list[str]:
     """Return a failure for precision, and one for recall, if it does not exceed its limit."""
     if not real:
         return ["there are too few real cases to compare with"]

@@ -12,13 +12,13 @@ from PIL import Image
 from gan.quality import MIN_SET_SIZE
 from wsi_ipf.core.errors import InputError, LeakError, raise_if_problems
 from wsi_ipf.core.files import write_json
-from wsi_ipf.core.listing import join_names
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.progress import SILENT, ProgressCallback, Reporter
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
 from wsi_ipf.experiment.pages import image_data_url, render_page
 from wsi_ipf.experiment.publisher import open_publisher
+from wsi_ipf.experiment.results import REPORT_HTML
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
 from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.store import Store, View
@@ -40,7 +40,7 @@ ViewsByLabel = Mapping[str, View]
 AUDIT_JSON = "audit.json"
 SHEET_PNG = "sheet.png"
 PAIRS_PNG = "pairs.png"
-REPORT_HTML = "report.html"
+
 RESULT_NAMES = (AUDIT_JSON, SHEET_PNG, PAIRS_PNG, REPORT_HTML)
 
 FLOPS_PER_PAIR = 290_000  # of a synthetic and a real patch, in the search for copies
@@ -351,7 +351,7 @@ def _audit_fold(context: TaskContext, job: AuditJob) -> TaskResult:
     sets = [SyntheticSet(_generator_family(synthetic) or "received", views, searched)]
     encoder = Backbone(job.encoder, context.files.get("weights"))
     real = RealPatches(training, held_out={})
-    audit = _run_audit(context.folder, sets, real, encoder, context.device, context.update)
+    audit = _run_audit(context.folder, sets, real, encoder, context.device, context.progress)
     with suppress(OSError):  # a received store may be read-only; the study still has this artifact
         record_audit(synthetic, audit)
     return TaskResult(synthetic.view().lineage, audit.model_dump(mode="json"))
