@@ -129,6 +129,9 @@ class InputError(Exception):
         self.subject = subject
         self.postscript = ""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
     def __str__(self) -> str:
         return self.render()
 

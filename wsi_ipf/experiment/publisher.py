@@ -140,6 +140,11 @@ class Publisher:
         for callback in self.after_publishing:
             callback()
 
+    @property
+    def has_results(self) -> bool:
+        """Whether the folder holds results of an earlier run."""
+        return any((self.folder / name).exists() for name in self.names if name != FIGURES_DIR)
+
     def withdraw(self) -> None:
         """Move the results aside, as what they describe is about to change."""
         if self._digest_results(self.folder):

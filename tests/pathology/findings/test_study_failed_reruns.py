@@ -42,11 +42,15 @@ def test_a_study_moves_its_report_aside_before_its_store_changes(studied, glass,
     assert (lab / "out/earlier-1/store/quality.html").read_text() == quality
 
 
-def test_a_discovery_moves_its_page_aside_before_its_store_changes(studied, glass, tmp_path):
+def test_a_discovery_replaces_its_store_only_with_its_page(studied, glass, tmp_path):
     out = tmp_path / "out"
     wsi_ipf.discover_findings(studied.slides / "c4.svs", out, clusters=2, **FINDINGS_SETTINGS)
-    names = (out / "clusters.csv").read_text()
+    before = {name: (out / name).read_text() for name in ("clusters.csv", "clusters.html", "store/quality.html")}
     with pytest.raises(wsi_ipf.InputError, match="gave no patches"):
         wsi_ipf.discover_findings([studied.slides / "c5.svs", glass], out, clusters=2, **FINDINGS_SETTINGS)
-    assert not (out / "clusters.html").exists()
-    assert (out / "earlier-1/clusters.csv").read_text() == names
+    assert {name: (out / name).read_text() for name in before} == before
+
+    second = wsi_ipf.discover_findings(studied.slides / "c5.svs", out, clusters=2, **FINDINGS_SETTINGS)
+    assert set(second.tables["tiles"]["slide"]) == {"c5"}
+    assert [entry.name for entry in wsi_ipf.Store.open(out / "store").entries] == ["c5"]
+    assert (out / "earlier-1/clusters.csv").read_text() == before["clusters.csv"]

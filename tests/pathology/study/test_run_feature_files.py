@@ -200,6 +200,8 @@ def test_own_files_of_ready_made_patches_serve_their_table(tiny_config, tmp_path
         wsi_ipf.train(tmp_path / "study/store", tmp_path / "model", **TINY_SETTINGS)
     with pytest.raises(wsi_ipf.InputError, match="has no pixels"):
         wsi_ipf.export(tmp_path / "study/store", tmp_path / "exported")
+    with pytest.raises(wsi_ipf.InputError, match="has no pixels"):
+        wsi_ipf.Store.open(tmp_path / "study/store").view().dataset()
     write_table(table, [tuple(row.values()) for row in read_rows(table)[1:]])
     with pytest.raises(wsi_ipf.InputError, match="other patches than those listed"):
         run_feature_study(tmp_path)

@@ -369,7 +369,7 @@ def _publish(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) -> R
             settings=settings,
         )
 
-    return write_results(
+    results = write_results(
         publisher,
         with_caveat_notes(scored.tables, scored.caveat_keys),
         metrics,
@@ -379,3 +379,4 @@ def _publish(method: AnyMethod, publisher: Publisher, scored: ScoredCohort) -> R
         choices=[sorted(model.key for model in scored.models)],
         settings=settings,
     )
+    return replace(results, tables=scored.tables)  # only the files have the column of notes

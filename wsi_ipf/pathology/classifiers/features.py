@@ -133,9 +133,7 @@ def _extract_features(context: TaskContext, job: FeatureJob) -> TaskResult:
     """Encode the cases that the store's cache lacks, and link every case's file, so that it is on disk once."""
     view = Store.from_artifact(context.inputs["store"]).view()
     result = TaskResult(Lineage(), {"patches": len(view)})
-    if view.feature_space:  # the store holds the features already, so they are only checked
-        for case_view in view.by_case().values():
-            case_view.features()
+    if view.feature_space:  # the store holds the features already
         return result
 
     torch.manual_seed(context.seed)
@@ -189,7 +187,7 @@ def read_bags(features: Artifact, view: View) -> dict[str, Tensor]:
         with safe_open(features.path / BAGS, "pt") as file:
             return {case: file.get_tensor(case_digest(case)) for case in cases}
     if view.feature_space:
-        return {case: torch.from_numpy(case_view.features(verify=False)) for case, case_view in cases.items()}
+        return {case: torch.from_numpy(case_view.features()) for case, case_view in cases.items()}
     return {case: load_file(_bag_file(features.path, case))[BAG_KEY] for case in cases}
 
 

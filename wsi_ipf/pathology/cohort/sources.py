@@ -85,6 +85,10 @@ class Inspection:
         """A message for each image that cannot be read."""
         return [str(problem) for problem in self.problems]
 
+    def sorted_by_content(self) -> "Inspection":
+        """Return the images in an order that neither the table's rows nor the files' names shape, for learning."""
+        return replace(self, sources=sorted(self.sources, key=lambda source: (source.row.case, source.digests)))
+
 
 def inspect_rows(
     rows: Sequence[CohortRow], settings: TileSettings, workers: ThreadPool, mpp: float | None = None

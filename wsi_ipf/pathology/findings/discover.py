@@ -95,8 +95,8 @@ def discover_findings(
     with open_publisher(request.output, DISCOVERY_KIND, RESULT_NAMES, reporter, scratch=scratch) as publisher:
         if len(stores) == 1 and not rows:  # a single store is read where it is
             tiled = Tiled(Store.open(stores[0]), [], [])
-        else:
-            tiled = request.tile(publisher, inspection, stores)
+        else:  # a run that fails must leave a pathologist's names where they are
+            tiled = request.tile(publisher, inspection, stores, commit="with results")
         view = tiled.store.view()
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         raise_if_problems(training_problems(view), "The input")

@@ -15,7 +15,7 @@ from wsi_ipf.pathology.cohort.sources import Inspection
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
 from wsi_ipf.pathology.store.inspection import inspect_images, training_image_problems
-from wsi_ipf.pathology.store.tiling import Tiled, TilingRequest, prepare_store
+from wsi_ipf.pathology.store.tiling import Commit, Tiled, TilingRequest, prepare_store
 from wsi_ipf.workflow.machines import DaskScheduler, Devices
 
 DEFAULT_ENCODER = DINOV2  # under every preset: it halves the errors of the convolutional networks
@@ -66,11 +66,13 @@ class FindingsRequest:
             inspection = inspect_images(rows, self.recipe.tiling, self.mpp, workers)
         return inspection, training_image_problems(inspection, self.recipe.tiling, self.skip_failed)
 
-    def tile(self, publisher: Publisher, inspection: Inspection, stores: Sequence[Path] = ()) -> Tiled:
-        """Bring the output's store up to date with these images and other stores."""
-        request = TilingRequest(inspection, self.recipe.tiling, stores, scheduler=self.scheduler)
+    def tile(
+        self, publisher: Publisher, inspection: Inspection, stores: Sequence[Path] = (), commit: Commit = "now"
+    ) -> Tiled:
+        """Bring the output's store up to date with these images and other stores, as `prepare_store` does."""
+        request = TilingRequest(inspection.sorted_by_content(), self.recipe.tiling, stores, scheduler=self.scheduler)
         refusal = None if self.skip_failed else "Mend or remove these, or give --skip-failed."
-        return prepare_store(publisher, request, refusal=refusal).tiled
+        return prepare_store(publisher, request, commit=commit, refusal=refusal).tiled
 
     def backbone(self) -> Backbone:
         """Return the backbone that encodes the squares, after downloading its weights if they are missing."""

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -311,7 +312,7 @@ def _publish_evaluation(
         data = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
         write_results_report("evaluation.html", publisher.stage, results.metrics, data, **model_template_values(model))
 
-    return write_results(
+    results = write_results(
         publisher,
         tables,
         metrics,
@@ -320,6 +321,7 @@ def _publish_evaluation(
         problems=scored.problems,
         note_caveats=True,
     )
+    return replace(results, tables=tables)  # only the file has the column of notes
 
 
 def _measure_evaluation(

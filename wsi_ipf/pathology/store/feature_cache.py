@@ -49,7 +49,8 @@ class FeatureCache:
 
     def write(self, case: str, bag: NDArray[np.float32]) -> None:
         """Keep a case's features, patches x width."""
-        metadata = {"digest": _bag_digest(bag), "patches": self._patches_digests[case]}
+        # One key holds both, as safetensors writes several in no fixed order.
+        metadata = {"digest": f"{_bag_digest(bag)}:{self._patches_digests[case]}"}
         with atomic_write(self.files[case]) as temporary:
             temporary.write_bytes(save({BAG_KEY: bag}, metadata))
 
@@ -75,26 +76,28 @@ def delete_unused_features(store: Store) -> None:
     cases = store.view().by_case() if len(store) else {}
     in_use = {case_view.patches_digest for case_view in cases.values()}
     for file in files:
-        patches_digest = _read_patches_digest(file)
+        _, patches_digest = _read_digests(file)
         if patches_digest and patches_digest not in in_use:
-            file.unlink()
+            file.unlink(missing_ok=True)
 
 
 def _list_cached_files(store: Path) -> list[Path]:
     return list((store / FEATURE_CACHE_FOLDER).glob("[!.]*.safetensors"))
 
 
-def _read_patches_digest(file: Path) -> str | None:
-    """Return the digest of the patches that a file was encoded from, or None if it does not say."""
+def _read_digests(file: Path) -> tuple[str, str]:
+    """Return the digests that a file records of its features and of their patches. One that it lacks is empty."""
     with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
-        return (opened.metadata() or {}).get("patches")
-    return None
+        features_digest, _, patches_digest = (opened.metadata() or {}).get("digest", "").partition(":")
+        return features_digest, patches_digest
+    return "", ""
 
 
 def _is_intact(file: Path) -> bool:
     """Return whether the file can be read, and its features match the digest that it records."""
+    features_digest, _ = _read_digests(file)
     with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
-        return (opened.metadata() or {}).get("digest") == _bag_digest(opened.get_tensor(BAG_KEY))
+        return _bag_digest(opened.get_tensor(BAG_KEY)) == features_digest
     return False
 
 

@@ -32,6 +32,9 @@ if sys.platform != "win32":
 PIXELS_ARRAY = "pixels.zarr"
 FEATURES_FILE = "features.npy"
 METADATA_FILE = "part.json"
+
+# Every fold reads the same files, so each is hashed only once for as long as it is unchanged.
+_VERIFIED_FEATURES: set[tuple[Path, str, int]] = set()
 OVERVIEW_IMAGE = "overview.jpg"
 CELLS_IMAGE = "cells.jpg"
 
@@ -171,11 +174,14 @@ def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
     raise _damaged_error(folder)
 
 
-def read_part_features(folder: Path, digest: str | None) -> NDArray[np.float32]:
-    """Return the features that a part holds in place of pixels, checked against their `digest` if one is given."""
+def read_part_features(folder: Path, digest: str) -> NDArray[np.float32]:
+    """Return the features that a part holds in place of pixels, checked against their `digest`."""
+    file = folder / FEATURES_FILE
     with suppress(OSError, ValueError, EOFError):
-        features = np.load(folder / FEATURES_FILE)
-        if digest is None or pixel_digest(features.view(np.uint8)) == digest:
+        features = np.load(file)
+        state = file, digest, file.stat().st_ctime_ns
+        if state in _VERIFIED_FEATURES or pixel_digest(features.view(np.uint8)) == digest:
+            _VERIFIED_FEATURES.add(state)
             return features
     raise _damaged_error(folder)
 

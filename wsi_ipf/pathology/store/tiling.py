@@ -15,7 +15,6 @@ from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder, pluralise
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.cases import case_problems
 from wsi_ipf.experiment.publisher import QUALITY_PAGE, STORE_DIR, Publisher
-from wsi_ipf.experiment.results import CASES_CSV
 from wsi_ipf.pathology.cohort.inputs import InputPaths, require_plausible_mpp, resolve_inputs
 from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection, failure_problems
 from wsi_ipf.pathology.slides.settings import TileSettings
@@ -196,8 +195,8 @@ def prepare_store(
         publisher: The publisher of the command's folder.
         request: What the store is to hold.
         commit: When the store's index and quality page are replaced, if there are earlier ones.
-            "now" is for commands that learn, as their tasks read the index; results of other content are first moved
-            aside. "with results" is for commands that score, so that a run which fails leaves the folder as it was.
+            With "now", results of other content are first moved aside; it is for studies, whose long runs show the
+            new quality page at once. With "with results", a run that fails leaves the folder as it was.
             "never" is for a dry run.
         refusal: If given, an image that gave no patch is an error, whose message ends with this remedy.
 
@@ -205,14 +204,11 @@ def prepare_store(
         The store as it is or will be.
     """
     path = publisher.folder / STORE_DIR
-    if commit != "with results":  # neither the table's order nor the files' names may shape what is learned
-        sources = sorted(request.inspection.sources, key=lambda source: (source.row.case, source.digests))
-        request = replace(request, inspection=replace(request.inspection, sources=sources))
     with claim_store(path, request):
         draft = draft_store(path, request, publisher.reporter)
         if commit == "now" and draft.replaces_content:
             publisher.withdraw()
-        if commit == "with results" and (publisher.folder / CASES_CSV).exists():
+        if commit == "with results" and publisher.has_results:
             draft = _commit_with_results(publisher, request, draft)
         elif commit != "never" or draft.is_first:
             draft = replace(draft, tiled=commit_store(draft))
@@ -222,8 +218,9 @@ def prepare_store(
 
 
 def _commit_with_results(publisher: Publisher, request: TilingRequest, draft: StoreDraft) -> StoreDraft:
-    """Return the draft with a store that can be scored already, and commit it once the results are published."""
+    """Return the draft with a store that can be read already, and commit it once the results are published."""
     store = Store.from_manifest(draft.artifact)
+    store.artifact = draft.artifact
     if not len(store):  # the usual message points to a quality page, which is not written
         causes = map(store.no_patch_problem, store.entries)
         raise InputError("There is nothing to score.", *draft.tiled.read_problems, *causes)
@@ -369,7 +366,7 @@ def _settings_to_record(settings: TileSettings, entries: Sequence[Entry]) -> Til
 
 
 def commit_store(draft: StoreDraft) -> Tiled:
-    """Write the index. Parts that it no longer lists are deleted, unless someone may still read them."""
+    """Write the index. Unused parts, unless someone may still read them, and unused features are deleted."""
     store = draft.tiled.store
     if len(store):
         save_inherited_audits(store)

@@ -373,12 +373,12 @@ class View:
         spaces = [entry.features for entry in self.entries if entry.features]
         return reduce(FeatureSpace.fill_missing_from, dict.fromkeys(spaces)) if spaces else None
 
-    def features(self, verify: bool = True) -> NDArray[np.float32]:
-        """Return the patches' features, N x width, in the order of `rows`. `verify` checks them for damage."""
+    def features(self) -> NDArray[np.float32]:
+        """Return the patches' features, N x width, in the order of `rows`."""
         runs = []
         for _, group in groupby(self.entries, lambda entry: entry.part):
             entries = list(group)
-            expected_digest = self.part_metadata(entries[0])["content"] if verify else None
+            expected_digest = self.part_metadata(entries[0])["content"]
             part_features = read_part_features(self._store.folder(entries[0]), expected_digest)
             runs += [part_features[entry.start : entry.start + entry.count].copy() for entry in entries]
         return np.concatenate(runs)

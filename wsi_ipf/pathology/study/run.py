@@ -249,7 +249,7 @@ def _tile_cohort(request: StudyRequest, checked: CheckedCohort, publisher: Publi
         for notice in checked.stored.notices:
             publisher.reporter.say(notice)
     tiling_request = TilingRequest(
-        checked.inspection,
+        checked.inspection.sorted_by_content(),
         request.recipe.tiling,
         scheduler=request.scheduler,
         key_file=request.output / WORK_DIR / STORE_KEYS,
