@@ -135,3 +135,12 @@ def test_lists_and_counts_read_as_sentences():
     assert [pluralise(count, "epoch") for count in (1.0, 0.5, 2000)] == ["1 epoch", "0.5 epochs", "2,000 epochs"]
     for _, problems in (resolve_binary_classes([""], "IPF", ["NSIP"]), resolve_multiclass([""], ["IPF", "NSIP"])):
         assert [problem.partition(";")[0] for problem in problems] == ["no case has both a label and patches"]
+
+
+def test_an_error_that_is_passed_on_keeps_its_subject():
+    error = wsi_ipf.InputError(Problem(None, "has too many cells", row=3), subject="points.csv")
+    assert str(as_problem(error).at(row=2)) == "row 2: points.csv has a problem:\n  - row 3: has too many cells"
+
+
+def test_an_error_s_repr_shows_its_message():
+    assert repr(wsi_ipf.SlideError(Problem("a.svs", "is damaged"))) == "SlideError('a.svs: is damaged')"

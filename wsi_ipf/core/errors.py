@@ -161,9 +161,12 @@ def as_problem(source: Message | Exception) -> Problem:
     """Return the problem that a message is or an error carries. Mere text becomes the cause of one without a place."""
     if isinstance(source, Problem):
         return source
-    if isinstance(source, Exception) and len(source.args) == 1 and isinstance(source.args[0], Problem):
-        return source.args[0]
-    return Problem(None, str(source))
+    if not (isinstance(source, Exception) and len(source.args) == 1 and isinstance(source.args[0], Problem)):
+        return Problem(None, str(source))
+    problem = source.args[0]
+    if isinstance(source, InputError) and (source.subject or source.postscript):  # they are part of the message
+        return Problem(None, str(source), kind=problem.group)
+    return problem
 
 
 def raise_if_problems(problems: Sequence[Message], subject: object) -> None:

@@ -109,7 +109,10 @@ def predict_texture_classes(
 
 
 def forward_selection(features: Floats, classes: Ints, splits: Splits) -> list[int]:
-    """Select features by adding the one that most raises an SVM's out-of-fold accuracy, until none does."""
+    """Select features by adding the one that most raises an SVM's out-of-fold accuracy, and return the best set.
+
+    The search stops after `SELECTION_PATIENCE` additions without a gain.
+    """
     num_features = features.shape[1]
     selected: list[int] = []
     best_accuracy = -1.0
