@@ -1,7 +1,7 @@
 """Whether the audit passes and fails for the right reasons: python benchmarks/audit.py COHORT [--size PX]
 
 COHORT lists ready-made real patches. Half of its cases stand for the training store, and the other half's patches are
-audited as they are, blurred, and ten of them repeated. Then changed copies are sought among all its patches.
+audited as they are, blurred, and ten of them repeated. Then altered copies are sought among all its patches.
 """
 
 import argparse
@@ -20,112 +20,133 @@ from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.synthesis.audit.metrics import CopyFinder
 from wsi_ipf.workflow.devices import default_device
 
-AUDITED, PLANTED = 150, 125  # patches of each label, and copies of each kind
-RANDOM = np.random.default_rng(1)
+PATCHES_PER_LABEL = 150
+COPIES_PER_ALTERATION = 125
+RNG = np.random.default_rng(1)
 Images = Sequence[Image.Image]
 
 
-def cropped(image: Image.Image, across: float, down: float) -> Image.Image:
-    width, height = image.width * across, image.height * down
-    x, y = RANDOM.uniform(0, image.width - width), RANDOM.uniform(0, image.height - height)
+def random_crop(image: Image.Image, width_share: float, height_share: float) -> Image.Image:
+    """Crop the image at a random place, and resize the crop to the image's size."""
+    width = image.width * width_share
+    height = image.height * height_share
+    x = RNG.uniform(0, image.width - width)
+    y = RNG.uniform(0, image.height - height)
     return image.resize(image.size, Image.Resampling.BILINEAR, box=(x, y, x + width, y + height))
 
 
-def shifted(image: Image.Image, share: float) -> Image.Image:
+def shift(image: Image.Image, share: float) -> Image.Image:
+    """Shift the image down and right by a share of its width, filling the gap by reflection."""
     step = round(share * image.width)
-    return Image.fromarray(np.pad(np.asarray(image), ((step, 0), (step, 0), (0, 0)), "reflect")[:-step, :-step])
+    padded = np.pad(np.asarray(image), ((step, 0), (step, 0), (0, 0)), "reflect")
+    return Image.fromarray(padded[:-step, :-step])
 
 
-def degraded(image: Image.Image) -> Image.Image:
-    ImageEnhance.Contrast(image).enhance(0.7).save(content := io.BytesIO(), "jpeg", quality=40)
-    return Image.open(content)
+def degrade(image: Image.Image) -> Image.Image:
+    """Lower the image's contrast, and compress it as a coarse JPEG."""
+    jpeg = io.BytesIO()
+    ImageEnhance.Contrast(image).enhance(0.7).save(jpeg, "jpeg", quality=40)
+    return Image.open(jpeg)
 
 
-CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "paler, as JPEG": degraded,
-    "shifted by 5% both ways": lambda image: shifted(image, 0.05),
-    "shifted by 25% both ways": lambda image: shifted(image, 0.25),
-    "cropped to 80%, paler, as JPEG": lambda image: degraded(cropped(image, 0.8, 0.8)),
-    "cropped to 65%": lambda image: cropped(image, 0.65, 0.65),
-    "cropped to 50%": lambda image: cropped(image, 0.5, 0.5),
-    "cropped to 70% by 88%": lambda image: cropped(image, 0.7, 0.88),
-    "turned by any angle, cropped to 80%": lambda image: cropped(
-        image.rotate(RANDOM.uniform(0, 90), Image.Resampling.BILINEAR), 0.8, 0.8
-    ),
+def rotate(image: Image.Image) -> Image.Image:
+    """Rotate the image by a random angle of up to 90 degrees."""
+    return image.rotate(RNG.uniform(0, 90), Image.Resampling.BILINEAR)
+
+
+ALTERATIONS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "paler, as JPEG": degrade,
+    "shifted by 5% both ways": lambda image: shift(image, 0.05),
+    "shifted by 25% both ways": lambda image: shift(image, 0.25),
+    "cropped to 80%, paler, as JPEG": lambda image: degrade(random_crop(image, 0.8, 0.8)),
+    "cropped to 65%": lambda image: random_crop(image, 0.65, 0.65),
+    "cropped to 50%": lambda image: random_crop(image, 0.5, 0.5),
+    "cropped to 70% by 88%": lambda image: random_crop(image, 0.7, 0.88),
+    "turned by any angle, cropped to 80%": lambda image: random_crop(rotate(image), 0.8, 0.8),
 }
 
 
-def stored(folder: Path, rows: Sequence[tuple[str, str, Image.Image]]) -> Store:
-    """From case, label and image."""
+def write_store(folder: Path, rows: Sequence[tuple[str, str, Image.Image]]) -> Store:
+    """Make a store from (case, label, image) rows."""
     folder.mkdir()
-    for number, (*_, image) in enumerate(rows):
-        image.save(folder / f"{number}.png", compress_level=0)
-    listed = [(case, label, f"{number}.png") for number, (case, label, _) in enumerate(rows)]
-    write_csv(folder / "cohort.csv", ("case", "label", "path"), listed)
-    return wsi_ipf.tile(folder / "cohort.csv", folder / "store", size=rows[0][2].width).store
+    table_rows = []
+    for index, (case, label, image) in enumerate(rows):
+        image.save(folder / f"{index}.png", compress_level=0)
+        table_rows.append((case, label, f"{index}.png"))
+    write_csv(folder / "cohort.csv", ("case", "label", "path"), table_rows)
+    _, _, first_image = rows[0]
+    return wsi_ipf.tile(folder / "cohort.csv", folder / "store", size=first_image.width).store
 
 
-def as_set(folder: Path, images: Mapping[str, Images]) -> Store:
-    return stored(folder, [(label, label, image) for label, found in images.items() for image in found])
+def write_set(folder: Path, images_by_label: Mapping[str, Images]) -> Store:
+    """Make a store with one case for each label, like a synthetic set."""
+    return write_store(folder, [(label, label, image) for label, images in images_by_label.items() for image in images])
 
 
-def images_of(view: View) -> Images:
+def load_images(view: View) -> Images:
+    """Return a view's patches as Pillow images."""
     return [Image.fromarray(patch) for patch in view.patches()]
 
 
-def likeness(everyone: View, root: Path) -> None:
-    seen = set(sorted(everyone.by_case())[::2])
-    training = everyone.where(lambda entry: entry.case in seen)
-    rows = [(row.case, row.label, image) for row, image in zip(training.rows(), images_of(training), strict=True)]
-    others = everyone.where(lambda entry: entry.case not in seen)
-    unseen = {
-        label: images_of(others.where(lambda entry, label=label: entry.label == label).sample_balanced(AUDITED))
-        for label in sorted({entry.label for entry in others.entries})
-    }
-    blur = ImageFilter.GaussianBlur(1.5 * everyone.size / 64)
-    sets = {
-        "unseen": unseen,
-        "blurred": {label: [image.filter(blur) for image in found] for label, found in unseen.items()},
-        "repeated": {label: list(found[:: len(found) // 10][:10]) * (AUDITED // 10) for label, found in unseen.items()},
-    }
-    first, *rest = (as_set(root / name, images).path for name, images in sets.items())
-    audit = wsi_ipf.audit_synthetic(first, stored(root / "training", rows).path, root / "audit", compare=rest)
-    for label, figures in audit.items():
-        for name, found in zip(sets, (figures, *figures["compared"].values()), strict=True):
+def report_quality(cohort: View, root: Path) -> None:
+    """Audit real patches of unseen cases as they are, blurred and repeated, and print the metrics."""
+    training_cases = set(sorted(cohort.by_case())[::2])
+    training = cohort.where(lambda entry: entry.case in training_cases)
+    rows = [(row.case, row.label, image) for row, image in zip(training.rows(), load_images(training), strict=True)]
+    held_out = cohort.where(lambda entry: entry.case not in training_cases)
+    blur = ImageFilter.GaussianBlur(1.5 * cohort.size / 64)
+
+    sets: dict[str, dict[str, Images]] = {"unseen": {}, "blurred": {}, "repeated": {}}
+    for label in sorted({entry.label for entry in held_out.entries}):
+        label_view = held_out.where(lambda entry, label=label: entry.label == label)
+        images = load_images(label_view.sample_balanced(PATCHES_PER_LABEL))
+        ten_images = list(images[:: len(images) // 10][:10])
+        sets["unseen"][label] = images
+        sets["blurred"][label] = [image.filter(blur) for image in images]
+        sets["repeated"][label] = ten_images * (PATCHES_PER_LABEL // 10)
+
+    first_set, *other_sets = (write_set(root / name, images).path for name, images in sets.items())
+    training_store = write_store(root / "training", rows)
+    audit = wsi_ipf.audit_synthetic(first_set, training_store.path, root / "audit", compare=other_sets)
+    for label, first_metrics in audit.items():
+        for name, metrics in zip(sets, (first_metrics, *first_metrics["compared"].values()), strict=True):
             print(
-                f"{label}, {name}: kernel distance {found['kernel_distance']:.1f}, "
-                f"precision {found['precision']:.2f} ({found['real']['precision']:.2f}), "
-                f"recall {found['recall']:.2f} ({found['real']['recall']:.2f}), "
-                f"{found['copies']} copies in {found['patches']}, {found['failures'] or 'passed'}",
+                f"{label}, {name}: kernel distance {metrics['kernel_distance']:.1f}, "
+                f"precision {metrics['precision']:.2f} ({metrics['real']['precision']:.2f}), "
+                f"recall {metrics['recall']:.2f} ({metrics['real']['recall']:.2f}), "
+                f"{metrics['copies']} copies in {metrics['patches']}, {metrics['failures'] or 'passed'}",
                 flush=True,
             )
 
 
-def copies(everyone: View, root: Path) -> None:
-    planted = [
-        change(image).transpose(RANDOM.integers(7))
-        for change in CHANGES.values()
-        for image in images_of(everyone.take(RANDOM.choice(len(everyone), PLANTED, replace=False).tolist()))
-    ]
-    view = as_set(root / "planted", {"all": planted}).view()
+def report_copies(cohort: View, root: Path) -> None:
+    """Search the cohort for altered copies of its own patches, and print the share of each kind that is caught."""
+    copies = []
+    for alter in ALTERATIONS.values():
+        indices = RNG.choice(len(cohort), COPIES_PER_ALTERATION, replace=False).tolist()
+        copies += [alter(image).transpose(RNG.integers(7)) for image in load_images(cohort.take(indices))]
+    view = write_set(root / "planted", {"all": copies}).view()
+
     started = time.process_time()
-    found = CopyFinder({"all": everyone}, {}, everyone.size, default_device()).find("all", view)
-    print(f"{len(view)} against {len(everyone)} patches: {time.process_time() - started:.0f} CPU seconds")
-    for name, search in found._asdict().items():
+    results = CopyFinder({"all": cohort}, {}, cohort.size, default_device()).find("all", view)
+    print(f"{len(view)} against {len(cohort)} patches: {time.process_time() - started:.0f} CPU seconds")
+    for name, search in results._asdict().items():
         print(f"{name}: other cases come to {search.unseen.max():.2f}, and copies count from {search.threshold:.2f}")
-    for name, caught in zip(CHANGES, found.copied.view(len(CHANGES), -1), strict=True):
+    for name, caught in zip(ALTERATIONS, results.copied.view(len(ALTERATIONS), -1), strict=True):
         print(f"{name}: {caught.double().mean():.0%} caught")
 
 
 def main() -> None:
+    """Tile the cohort, and run both checks on it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--size", type=int, default=64)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        everyone = wsi_ipf.tile(options.cohort, Path(folder) / "store", size=options.size).store.view()
-        copies(everyone, Path(folder))
-        likeness(everyone, Path(folder))
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        cohort = wsi_ipf.tile(options.cohort, root / "store", size=options.size).store.view()
+        report_copies(cohort, root)
+        report_quality(cohort, root)
 
 
 if __name__ == "__main__":

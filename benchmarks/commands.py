@@ -22,7 +22,11 @@ from wsi_ipf.core.tables import write_csv
 from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.pathology.demo.slides import MPP, draw_lung, write_svs
 
-SCALES, CASES, OUTLINES, SAMPLES = (1, 10), 4, 2000, 50
+SCALES = (1, 10)
+# The sizes of the small input.
+CASES = 4
+OUTLINES = 2000
+SAMPLES = 50
 SETTINGS = """
 preset = "quick"
 pretrained = false
@@ -35,7 +39,7 @@ pretrain = { epochs = 1, batch = 16 }
 finetune = { epochs = 0.1, min_steps = 5, batch = 16 }
 """
 STUDY = "study cohort.csv -o study --config settings.toml"
-# A name, its arguments, and the earlier ones whose output it reads. {samples} grows with the input.
+# Each command's arguments, and the earlier commands whose output it reads. {samples} grows with the input.
 COMMANDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "help": ("--help", ()),
     "doctor": ("doctor", ()),
@@ -63,19 +67,34 @@ COMMANDS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def draw_slides(folder: Path, count: int) -> list[Path]:
-    """Each is a quarter of a drawn lung. Those with even numbers show IPF."""
-    lung = lru_cache(2)(lambda seed: draw_lung(seed % 2 == 0, seed)[0])
-    paths = [folder / f"{number:03d}.svs" for number in range(count)]
-    for number, path in enumerate(paths):
+    """Write slides that are each a quarter of a drawn lung, and return their paths. The even-numbered show IPF."""
+
+    @lru_cache(2)
+    def lung_quarters(seed: int) -> list[np.ndarray]:
+        pixels = draw_lung(seed % 2 == 0, seed)[0]
+        return [quarter for half in np.vsplit(pixels, 2) for quarter in np.hsplit(half, 2)]
+
+    paths = [folder / f"{index:03d}.svs" for index in range(count)]
+    for index, path in enumerate(paths):
         if not path.exists():
-            pair, label = divmod(number, 2)
-            halves = np.vsplit(lung(pair // 4 * 2 + label), 2)
-            write_svs(path, [quarter for half in halves for quarter in np.hsplit(half, 2)][pair % 4], MPP)
+            pair, label = divmod(index, 2)
+            lung, quarter = divmod(pair, 4)
+            write_svs(path, lung_quarters(2 * lung + label)[quarter], MPP)
+    return paths
+
+
+def draw_scans(folder: Path, count: int) -> list[Path]:
+    """Write CT phantoms, and return their paths."""
+    paths = [folder / f"phantom-{seed}.nii.gz" for seed in range(count)]
+    for seed, path in enumerate(paths):
+        if not path.exists():
+            scan = Phantom(seed).to_scan("smooth")
+            scan.write(scan.hu, path)
     return paths
 
 
 def write_outlines(path: Path, count: int, width: int, height: int) -> None:
-    """Small rings of 16 corners in rows, which cover 70% of the slide."""
+    """Write a GeoJSON file of small 16-sided rings, in rows that cover 70% of the slide."""
     step = (width * height / count) ** 0.5 * 0.97
     angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)[[*range(16), 0]]
     ring = np.column_stack([np.cos(angles), np.sin(angles)]) * 0.48 * step
@@ -85,54 +104,51 @@ def write_outlines(path: Path, count: int, width: int, height: int) -> None:
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
 
 
-def prepare(folder: Path, drawn: list[Path], scale: int) -> dict[str, object]:
-    """Returns what the commands' arguments leave open."""
+def prepare_inputs(folder: Path, slides: list[Path], scale: int) -> dict[str, object]:
+    """Write the inputs of one scale into a fresh folder, and return the values of the commands' placeholders."""
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "slides").mkdir(parents=True)
     (folder / "settings.toml").write_text(SETTINGS)
-    own, new = drawn[: CASES * scale], drawn[CASES * scale : (CASES + 2) * scale]
-    for name, slides in (("cohort.csv", own), ("new.csv", new)):
-        rows = [(f"case-{path.stem}", "NSIP" if int(path.stem) % 2 else "IPF", path) for path in slides]
+    cohort_slides = slides[: CASES * scale]
+    new_slides = slides[CASES * scale : (CASES + 2) * scale]
+    for name, paths in (("cohort.csv", cohort_slides), ("new.csv", new_slides)):
+        rows = [(f"case-{path.stem}", "NSIP" if int(path.stem) % 2 else "IPF", path) for path in paths]
         write_csv(folder / name, ("case", "label", "path"), rows)
-    for path in own:
+    for path in cohort_slides:
         (folder / "slides" / path.name).symlink_to(path)
-    size = wsi_ipf.slide_info(new[0])
-    write_outlines(folder / "outlines.geojson", OUTLINES * scale, size["width"], size["height"])
-    scans = draw_scans(folder.parent, scale)
-    lists = {"new": new[:scale], "one": new[:1], "scans": scans}
-    return {"samples": SAMPLES * scale, **{name: shlex.join(map(str, paths)) for name, paths in lists.items()}}
+    info = wsi_ipf.slide_info(new_slides[0])
+    write_outlines(folder / "outlines.geojson", OUTLINES * scale, info["width"], info["height"])
+    files = {"new": new_slides[:scale], "one": new_slides[:1], "scans": draw_scans(folder.parent, scale)}
+    return {"samples": SAMPLES * scale, **{name: shlex.join(map(str, paths)) for name, paths in files.items()}}
 
 
-def draw_scans(folder: Path, count: int) -> list[Path]:
-    paths = [folder / f"phantom-{number}.nii.gz" for number in range(count)]
-    for number, path in enumerate(paths):
-        if not path.exists():
-            scan = Phantom(number).to_scan("smooth")
-            scan.write(scan.hu, path)
-    return paths
-
-
-def with_needs(names: list[str]) -> list[str]:
+def with_prerequisites(names: list[str]) -> list[str]:
+    """Return these commands and those whose output they read, in the order in which they must run."""
     wanted = set(names)
-    for name in reversed(COMMANDS):
-        wanted |= set(COMMANDS[name][1] if name in wanted else ())
+    for name, (_, prerequisites) in reversed(COMMANDS.items()):
+        if name in wanted:
+            wanted.update(prerequisites)
     return [name for name in COMMANDS if name in wanted]
 
 
-def cpu_seconds(arguments: str, folder: Path) -> float:
-    def so_far() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
+def children_cpu_seconds() -> float:
+    """Return the CPU time of all the child processes that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
-    before = so_far()
+
+def time_command(arguments: str, folder: Path) -> float:
+    """Run `wsi-ipf` in a folder, and return its CPU seconds. Exit if it fails."""
+    before = children_cpu_seconds()
     command = [sys.executable, "-m", "wsi_ipf", *shlex.split(arguments)]
-    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if ran.returncode > 1 or "Traceback" in ran.stderr:  # 1 is the audit's verdict on so small a generator
-        sys.exit(f"{arguments}\n{ran.stdout}{ran.stderr}")
-    return so_far() - before
+    process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if process.returncode > 1 or "Traceback" in process.stderr:  # 1 is the audit's verdict on so small a generator
+        sys.exit(f"{arguments}\n{process.stdout}{process.stderr}")
+    return children_cpu_seconds() - before
 
 
 def main() -> None:
+    """Time the commands at both scales, and print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(COMMANDS)}")
     parser.add_argument(
@@ -142,12 +158,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         root = (options.folder or Path(temporary)).resolve()
         root.mkdir(exist_ok=True)
-        drawn = draw_slides(root, (CASES + 2) * max(SCALES))
-        inputs = {root / f"times-{scale}": prepare(root / f"times-{scale}", drawn, scale) for scale in SCALES}
+        slides = draw_slides(root, (CASES + 2) * max(SCALES))
+        folders = {scale: root / f"times-{scale}" for scale in SCALES}
+        placeholders = {scale: prepare_inputs(folders[scale], slides, scale) for scale in SCALES}
         print("| Command | Small | Ten times |\n|---|---|---|")
-        for name in with_needs(options.names or list(COMMANDS)):
-            seconds = [cpu_seconds(COMMANDS[name][0].format(**blanks), folder) for folder, blanks in inputs.items()]
-            print(f"| {name} | {seconds[0]:.1f} | {seconds[1]:.1f} |", flush=True)
+        for name in with_prerequisites(options.names or list(COMMANDS)):
+            arguments, _ = COMMANDS[name]
+            small, large = (time_command(arguments.format(**placeholders[scale]), folders[scale]) for scale in SCALES)
+            print(f"| {name} | {small:.1f} | {large:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ writes nothing. Both load their weights, and are timed after their imports.
 """
 
 import argparse
-import importlib
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,55 +17,68 @@ import openslide
 import torch
 from PIL import Image
 
-import wsi_ipf
+# `extract_features` loads these modules when it is called, and their imports must not be timed.
+import wsi_ipf.pathology.classifiers.finetune
+import wsi_ipf.pathology.feature_extraction.run
+import wsi_ipf.pathology.feature_extraction.writer
+import wsi_ipf.pathology.slides.tiff_reader
 from classify.backbones import Encoder
 from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
 
-SIDE, BATCH = 224, 32
+INPUT_PX = 224
+BATCH_SIZE = 32
 Result = TypeVar("Result")
 
 
 @torch.no_grad()
-def plain(path: Path, backbone: Backbone, corners: np.ndarray, cell_px: int) -> torch.Tensor:
-    slide, device = openslide.OpenSlide(path), default_device()
+def plain_loop(path: Path, backbone: Backbone, corners: np.ndarray, cell_px: int) -> torch.Tensor:
+    """Return the features of a slide's cells, whose corners and width are in level-0 pixels."""
+    slide = openslide.OpenSlide(path)
+    device = default_device()
     network = Encoder(backbone.settings.encoder, backbone.weights).eval().to(device)
-    level = slide.get_best_level_for_downsample(cell_px / SIDE)
-    span, features = round(cell_px / slide.level_downsamples[level]), []
-    for start in range(0, len(corners), BATCH):
-        regions = (slide.read_region(tuple(corner), level, (span, span)) for corner in corners[start : start + BATCH])
-        patches = np.stack([region.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BOX) for region in regions])
-        features.append(network(torch.from_numpy(patches).permute(0, 3, 1, 2).contiguous().to(device)).cpu())
+    level = slide.get_best_level_for_downsample(cell_px / INPUT_PX)
+    level_px = round(cell_px / slide.level_downsamples[level])
+
+    def read_patch(corner: np.ndarray) -> Image.Image:
+        region = slide.read_region(tuple(corner), level, (level_px, level_px))
+        return region.convert("RGB").resize((INPUT_PX, INPUT_PX), Image.Resampling.BOX)
+
+    features = []
+    for start in range(0, len(corners), BATCH_SIZE):
+        patches = np.stack([read_patch(corner) for corner in corners[start : start + BATCH_SIZE]])
+        images = torch.from_numpy(patches).permute(0, 3, 1, 2).contiguous().to(device)
+        features.append(network(images).cpu())
     return torch.cat(features)
 
 
 def timed(work: Callable[[], Result]) -> tuple[Result, np.ndarray]:
-    """With its seconds by the clock, and of CPU."""
+    """Call a function, and return its result with its wall-clock and CPU seconds."""
     started = np.array([time.perf_counter(), time.process_time()])
-    return work(), np.array([time.perf_counter(), time.process_time()]) - started
+    result = work()
+    return result, np.array([time.perf_counter(), time.process_time()]) - started
 
 
 def main() -> None:
+    """Extract the slide's features both ways, and print the times and how well the features agree."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slide", type=Path)
     parser.add_argument("--backbone", default="densenet121")
-    given = parser.parse_args()
-    backbone = find_backbone(given.backbone, SIDE)
-    for module in ("extraction.run", "extraction.writing", "classifiers.fitting", "slides.tiff_reader"):
-        importlib.import_module(f"wsi_ipf.pathology.{module}")
+    options = parser.parse_args()
+
+    backbone = find_backbone(options.backbone, INPUT_PX)
     with tempfile.TemporaryDirectory() as folder:
-        extracted, ours = timed(lambda: wsi_ipf.extract_features(given.slide, folder, backbone=given.backbone))
+        extracted, our_times = timed(lambda: wsi_ipf.extract_features(options.slide, folder, backbone=options.backbone))
         with h5py.File(extracted.files[0]) as file:
-            features, corners, cell_px = (
-                file["features"][:],
-                file["coords"][:],
-                file["coords"].attrs["patch_size_level0"],
-            )
-    expected, loop = timed(lambda: plain(given.slide, backbone, corners, cell_px))
+            features = file["features"][:]
+            corners = file["coords"][:]
+            cell_px = file["coords"].attrs["patch_size_level0"]
+    expected, plain_times = timed(lambda: plain_loop(options.slide, backbone, corners, cell_px))
+
     compute = ComputeConfig.for_device(default_device())
-    print(f"{given.backbone} on {compute.device}, {compute.autocast or torch.float32}, {len(corners)} patches")
-    for name, own, other in zip(("by the clock", "of CPU"), ours, loop, strict=True):
-        print(f"{own:6.1f} s {name}, plain {other:6.1f}: {other / own:.2f}x")
+    print(f"{options.backbone} on {compute.device}, {compute.autocast or torch.float32}, {len(corners)} patches")
+    for name, ours, plain in zip(("by the clock", "of CPU"), our_times, plain_times, strict=True):
+        print(f"{ours:6.1f} s {name}, plain {plain:6.1f}: {plain / ours:.2f}x")
     cosine = torch.cosine_similarity(torch.from_numpy(features), expected).median()
     print(f"median cosine to the loop's features: {cosine:.4f}")
 

@@ -22,29 +22,40 @@ from wsi_ipf.pathology.synthesis.record import TrainedGenerator
 REAL_PATCHES = 150
 
 
+def read_sample_grid(path: Path, side: int) -> np.ndarray:
+    """Split a grid of samples into its patches, N x side x side x 3."""
+    grid = np.asarray(Image.open(path))
+    cells = grid.reshape(len(grid) // side, side, -1, side, 3).swapaxes(1, 2)
+    return cells.reshape(-1, side, side, 3)
+
+
 def main() -> None:
+    """Print the kernel distances of each class and generator."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path)
     parser.add_argument("generators", type=Path, nargs="+")
-    options, backbone = parser.parse_args(), find_audit_encoder()
-    view, generators = Store.open(options.store).view(), [TrainedGenerator.open(path) for path in options.generators]
-    side = generators[0].settings.resolution
-    encoder = Encoder(replace(backbone.settings.encoder, size=audit_input_px(side)), backbone.weights)
+    options = parser.parse_args()
 
-    def features(patches: np.ndarray) -> torch.Tensor:
-        images = np.stack([resize_pixels(patch, audit_input_px(side), audit_input_px(side)) for patch in patches])
+    backbone = find_audit_encoder()
+    view = Store.open(options.store).view()
+    generators = [TrainedGenerator.open(path) for path in options.generators]
+    side = generators[0].settings.resolution
+    input_px = audit_input_px(side)
+    encoder = Encoder(replace(backbone.settings.encoder, size=input_px), backbone.weights)
+
+    def encode(patches: np.ndarray) -> torch.Tensor:
+        images = np.stack([resize_pixels(patch, input_px, input_px) for patch in patches])
         return predict_outputs(encoder, torch.from_numpy(images).permute(0, 3, 1, 2)).double()
 
-    for number, learned in enumerate(generators[0].classes):
-        own = view.where(lambda entry, label=learned.label: entry.label == label)
-        real = features(own.sample_balanced(REAL_PATCHES).load(side))
+    for class_index, trained_class in enumerate(generators[0].classes):
+        class_view = view.where(lambda entry, label=trained_class.label: entry.label == label)
+        real = encode(class_view.sample_balanced(REAL_PATCHES).load(side))
         for folder in options.generators:
             distances = []
-            for path in sorted(folder.glob(f"samples/{number}-*.png"))[1::2]:
-                grid = np.asarray(Image.open(path))
-                patches = grid.reshape(len(grid) // side, side, -1, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
-                distances.append(round(kernel_distance(real, features(patches)), 1))
-            print(f"{learned.label}, {folder.name}, after each fifth: {distances}", flush=True)
+            for path in sorted(folder.glob(f"samples/{class_index}-*.png"))[1::2]:
+                synthetic = encode(read_sample_grid(path, side))
+                distances.append(round(kernel_distance(real, synthetic), 1))
+            print(f"{trained_class.label}, {folder.name}, after each fifth: {distances}", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,93 +31,143 @@ from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.runner import open_runner
 from wsi_ipf.workflow.tasks import Task
 
-CASES_A_CLASS, RESAMPLES = 12, 2000
+CASES_PER_CLASS = 12
+RESAMPLES = 2000
 
 
-class Entry(NamedTuple):
+class Variant(NamedTuple):
+    """One of the recipes that are compared."""
+
     arm: Arm
     settings: Mapping[str, Any] = {}  # over those of `standard`
     against: str | None = None  # the recipe that it is compared with
 
 
-FROZEN, REAL = ARMS["frozen"], ARMS["real"]
-DENSENET, RESNET = {"backbones": ["densenet121"]}, {"backbones": ["resnet18"]}
+FROZEN = ARMS["frozen"]
+REAL = ARMS["real"]
+DENSENET = {"backbones": ["densenet121"]}
+RESNET = {"backbones": ["resnet18"]}
 CLASS_TOKEN = {"backbones": ["vit_small_patch14_dinov2.lvd142m"]}
 RANDOM_HEAD = {"discriminant": False, "views": 1}
 RECIPES = {
-    "frozen-means": Entry(FROZEN, CLASS_TOKEN | {"discriminant": False, "views": 1}),
-    "frozen-patches": Entry(FROZEN, CLASS_TOKEN | {"views": 1}, "frozen-means"),
-    "frozen": Entry(FROZEN, {}, "frozen-means"),
-    "frozen-densenet": Entry(FROZEN, DENSENET, "frozen"),
-    "frozen-resnet": Entry(FROZEN, RESNET, "frozen"),
-    "real": Entry(REAL, {}, "frozen"),
-    "real-densenet": Entry(REAL, DENSENET, "frozen-densenet"),
-    "real-densenet-random-head": Entry(REAL, DENSENET | RANDOM_HEAD, "frozen-densenet"),
-    "real-resnet": Entry(REAL, RESNET, "frozen-resnet"),
-    "real-resnet-random-head": Entry(REAL, RESNET | RANDOM_HEAD, "frozen-resnet"),
-    "real-long": Entry(ARMS["real-long"], {}, "real"),
-    "gan": Entry(ARMS["gan"], {}, "real-long"),
-    "mixed": Entry(MIXED, {}, "real-long"),
-    "restained": Entry(RESTAINED, {}, "real-long"),
-    "real-long-random-head": Entry(ARMS["real-long"], RANDOM_HEAD, "frozen"),
-    "gan-random-head": Entry(ARMS["gan"], RANDOM_HEAD, "real-long-random-head"),
+    "frozen-means": Variant(FROZEN, CLASS_TOKEN | {"discriminant": False, "views": 1}),
+    "frozen-patches": Variant(FROZEN, CLASS_TOKEN | {"views": 1}, "frozen-means"),
+    "frozen": Variant(FROZEN, {}, "frozen-means"),
+    "frozen-densenet": Variant(FROZEN, DENSENET, "frozen"),
+    "frozen-resnet": Variant(FROZEN, RESNET, "frozen"),
+    "real": Variant(REAL, {}, "frozen"),
+    "real-densenet": Variant(REAL, DENSENET, "frozen-densenet"),
+    "real-densenet-random-head": Variant(REAL, DENSENET | RANDOM_HEAD, "frozen-densenet"),
+    "real-resnet": Variant(REAL, RESNET, "frozen-resnet"),
+    "real-resnet-random-head": Variant(REAL, RESNET | RANDOM_HEAD, "frozen-resnet"),
+    "real-long": Variant(ARMS["real-long"], {}, "real"),
+    "gan": Variant(ARMS["gan"], {}, "real-long"),
+    "mixed": Variant(MIXED, {}, "real-long"),
+    "restained": Variant(RESTAINED, {}, "real-long"),
+    "real-long-random-head": Variant(ARMS["real-long"], RANDOM_HEAD, "frozen"),
+    "gan-random-head": Variant(ARMS["gan"], RANDOM_HEAD, "real-long-random-head"),
 }
 
 
 class Benchmark:
+    """The tasks of every recipe on the same draws of one store.
+
+    Args:
+        store: The cohort's patches.
+        positive: The positive label.
+        config: A file of settings for all recipes.
+        seed: The seed of the draws.
+    """
+
     def __init__(self, store: Artifact, positive: str, config: Path | None, seed: int) -> None:
-        self.store, self.positive, self.config, self.seed = store, positive, config, seed
+        self.store = store
+        self.positive = positive
+        self.config = config
+        self.seed = seed
         entries = Store.from_artifact(store).view().entries
         self.classes, _ = resolve_binary_classes((entry.label for entry in entries), positive, (), ())
         self.class_of = dict(sorted((entry.case, self.classes.class_name(entry.label)) for entry in entries))
         self.synthetic_sets: dict[str, Task] = {}  # all recipes learn from the same ones
         self.feature_sets: dict[int, dict[str, Task]] = defaultdict(dict)  # by the number of views
-        self.audits: dict[int, Task] = {}
-        self.encoder = find_audit_encoder()
+        self.audits: dict[int, Task] = {}  # by draw
+        self.audit_encoder = find_audit_encoder()
 
     def training_cases(self, draw: int) -> list[str]:
-        random = np.random.default_rng([self.seed, draw])
-        by_class = [[case for case in self.class_of if self.class_of[case] == name] for name in self.classes.names]
-        return sorted(str(case) for cases in by_class for case in random.choice(cases, CASES_A_CLASS, replace=False))
+        """Return a draw's training cases."""
+        rng = np.random.default_rng([self.seed, draw])
+        training = []
+        for name in self.classes.names:
+            cases = [case for case in self.class_of if self.class_of[case] == name]
+            training += rng.choice(cases, CASES_PER_CLASS, replace=False).tolist()
+        return sorted(training)
 
-    def scorings(self, name: str, draws: int) -> Iterator[Task]:
-        entry = RECIPES[name]
-        recipe = StudyRecipe.load("standard", self.config, positive=self.positive, **entry.settings)
+    def score_tasks(self, name: str, draws: int) -> Iterator[Task]:
+        """Yield the task that scores a recipe's model in each draw, and add an audit of each new synthetic set."""
+        variant = RECIPES[name]
+        recipe = StudyRecipe.load("standard", self.config, positive=self.positive, **variant.settings)
         backbone = classifier_backbone(recipe.backbones[0], recipe)
-        backbones = {backbone.settings.name: backbone}
-        shared = SharedTasks(recipe, self.store, self.classes, self.class_of, backbones)
-        shared.synthetic_sets, shared.feature_sets = self.synthetic_sets, self.feature_sets[recipe.views]
+        shared = SharedTasks(recipe, self.store, self.classes, self.class_of, {backbone.settings.name: backbone})
+        shared.synthetic_sets = self.synthetic_sets
+        shared.feature_sets = self.feature_sets[recipe.views]
         for draw in range(draws):
-            split, cases = f"draw-{draw + 1}", self.training_cases(draw)
-            model = entry.arm.build(Fold(shared, split, cases, backbone.settings.name, name))
+            split = f"draw-{draw + 1}"
+            cases = self.training_cases(draw)
+            model = variant.arm.build(Fold(shared, split, cases, backbone.settings.name, name))
             if split in self.synthetic_sets and draw not in self.audits:
-                synthetic, by_class = self.synthetic_sets[split], shared.by_class(cases)
-                self.audits[draw] = audit_task(f"{split}/audit", synthetic, self.store, by_class, self.encoder)
+                self.audits[draw] = audit_task(
+                    f"{split}/audit", self.synthetic_sets[split], self.store, shared.by_class(cases), self.audit_encoder
+                )
             yield score_task(model, self.class_of.keys() - cases, different_patients=False, leaking_generators=False)
 
-    def aucs(self, scorings: list[Artifact]) -> np.ndarray:
-        """Resamples x draws. The first row counts each case once, and the others as a Bayesian bootstrap."""
-        cases, random = np.array(list(self.class_of)), np.random.default_rng(0)
-        positive = np.array([self.class_of[case] == self.classes.names[1] for case in cases])
-        counts = np.vstack([np.ones(len(cases)), random.exponential(size=(RESAMPLES, len(cases)))])
+    def bootstrap_aucs(self, score_artifacts: list[Artifact]) -> np.ndarray:
+        """Return case AUCs, resamples x draws. Row 0 counts each case once; the rest is a Bayesian bootstrap."""
+        cases = list(self.class_of)
+        targets = np.array([self.class_of[case] == self.classes.names[1] for case in cases])
+        rng = np.random.default_rng(0)
+        weights = np.vstack([np.ones(len(cases)), rng.exponential(size=(RESAMPLES, len(cases)))])
         columns = []
-        for scoring in scorings:
-            scored = read_scores(scoring).cases
-            score = np.array([scored[case][1] if case in scored else np.nan for case in cases])
-            ill, well = (np.isfinite(score) & (positive == kind) for kind in (True, False))
-            wins = (np.sign(score[ill, None] - score[well]) + 1) / 2
-            pairs = counts[:, ill].sum(1) * counts[:, well].sum(1)
-            columns.append((counts[:, ill] @ wins * counts[:, well]).sum(1) / pairs)
+        for artifact in score_artifacts:
+            by_case = read_scores(artifact).cases
+            scores = np.array([by_case[case][1] if case in by_case else np.nan for case in cases])
+            positives = np.isfinite(scores) & targets
+            negatives = np.isfinite(scores) & ~targets
+            wins = (np.sign(scores[positives, None] - scores[negatives]) + 1) / 2
+            pairs = weights[:, positives].sum(1) * weights[:, negatives].sum(1)
+            columns.append((weights[:, positives] @ wins * weights[:, negatives]).sum(1) / pairs)
         return np.column_stack(columns)
 
 
-def with_interval(aucs: np.ndarray, sign: str = "") -> str:
+def format_with_interval(aucs: np.ndarray, sign: str = "") -> str:
+    """Format the mean of `bootstrap_aucs` with a 95% interval that also resamples the draws."""
     draws = np.random.default_rng(1).integers(aucs.shape[1], size=aucs[1:].shape)
-    low, high = np.percentile(np.take_along_axis(aucs[1:], draws, 1).mean(1), [2.5, 97.5])
+    means = np.take_along_axis(aucs[1:], draws, 1).mean(1)
+    low, high = np.percentile(means, [2.5, 97.5])
     return f"{aucs[0].mean():{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
 
 
+def print_audit(draw: int, audit: Audit) -> None:
+    """Print the audit of one draw's synthetic set."""
+    for label, metrics in audit.labels.items():
+        print(
+            f"Draw {draw + 1}, {label}: kernel distance {metrics.kernel_distance:.1f}, "
+            f"precision {metrics.precision:.2f}, recall {metrics.recall:.2f}, {metrics.copies} copies.",
+            "Passed." if metrics.passed else "Failed.",
+        )
+
+
+def print_comparison(aucs: Mapping[str, np.ndarray]) -> None:
+    """Print a Markdown table of each recipe's AUC, and its difference from the recipe that it is compared with."""
+    print("| Recipe | Case AUC | Against | Difference |\n|---|---|---|---|")
+    for name in aucs:
+        baseline = RECIPES[name].against
+        comparison = "|"
+        if baseline in aucs:
+            comparison = f"`{baseline}` | {format_with_interval(aucs[name] - aucs[baseline], sign='+')}"
+        print(f"| `{name}` | {format_with_interval(aucs[name])} | {comparison} |")
+
+
 def main() -> None:
+    """Run every recipe on every draw, and print the audits and the comparison."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohort", type=Path)
     parser.add_argument("folder", type=Path)
@@ -131,22 +181,17 @@ def main() -> None:
 
     wsi_ipf.tile(options.cohort, options.folder / "store")
     benchmark = Benchmark(Artifact.open(options.folder / "store"), options.positive, options.config, options.seed)
-    scorings = {name: list(benchmark.scorings(name, options.draws)) for name in options.recipes.split(",")}
-    artifact_cache = ArtifactCache(options.folder / "work", Terminal())
-    with open_runner(artifact_cache, Machines.select(tasks_per_gpu=options.tasks_per_gpu)) as runner:
-        runner.run([*benchmark.audits.values(), *(task for tasks in scorings.values() for task in tasks)])
+    score_tasks = {name: list(benchmark.score_tasks(name, options.draws)) for name in options.recipes.split(",")}
+    cache = ArtifactCache(options.folder / "work", Terminal())
+    with open_runner(cache, Machines.select(tasks_per_gpu=options.tasks_per_gpu)) as runner:
+        runner.run([*benchmark.audits.values(), *(task for tasks in score_tasks.values() for task in tasks)])
 
-    for draw, audit in benchmark.audits.items():
-        for label, found in Audit.from_artifact(artifact_cache.result(audit)).labels.items():
-            likeness = f"kernel distance {found.kernel_distance:.1f}, precision {found.precision:.2f}"
-            print(f"Draw {draw + 1}, {label}: {likeness}, recall {found.recall:.2f}, {found.copies} copies.", end=" ")
-            print("Passed." if found.passed else "Failed.")
-    aucs = {name: benchmark.aucs([artifact_cache.result(task) for task in tasks]) for name, tasks in scorings.items()}
-    print("| Recipe | Case AUC | Against | Difference |\n|---|---|---|---|")
-    for name, own in aucs.items():
-        other = RECIPES[name].against
-        compared = f"`{other}` | {with_interval(own - aucs[other], '+')}" if other in aucs else "|"
-        print(f"| `{name}` | {with_interval(own)} | {compared} |")
+    for draw, task in benchmark.audits.items():
+        print_audit(draw, Audit.from_artifact(cache.result(task)))
+    aucs = {}
+    for name, tasks in score_tasks.items():
+        aucs[name] = benchmark.bootstrap_aucs([cache.result(task) for task in tasks])
+    print_comparison(aucs)
 
 
 if __name__ == "__main__":

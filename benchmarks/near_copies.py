@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -30,147 +31,179 @@ from wsi_ipf.workflow.near_duplicates import search
 from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
 from wsi_ipf.workflow.near_duplicates.search import FingerprintIndex, PairSimilarity
 
-Change = Callable[[Pixels], Pixels]
+Alteration = Callable[[Pixels], Pixels]
 Fingerprinter = Callable[[Pixels], str | None]
 
 
-def compressed(pixels: Pixels) -> Pixels:
-    return cv2.imdecode(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 40])[1], cv2.IMREAD_COLOR)
+def compress(pixels: Pixels) -> Pixels:
+    """Pass an image through JPEG at quality 40."""
+    _, jpeg = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 40])
+    return cv2.imdecode(jpeg, cv2.IMREAD_COLOR)
 
 
 def with_gamma(pixels: Pixels, gamma: float | tuple[float, float, float]) -> Pixels:
+    """Apply one gamma to all channels, or one to each."""
     return (255 * (pixels / np.float32(255)) ** np.float32(gamma)).astype(np.uint8)
 
 
-def restained(pixels: Pixels) -> Pixels:
+def restain(pixels: Pixels) -> Pixels:
+    """Change an image's hue, as another stain would."""
     return with_gamma(pixels, (1.4, 0.7, 1.1))
 
 
-def cropped(pixels: Pixels, across: float, down: float) -> Pixels:
+def crop(pixels: Pixels, width_share: float, height_share: float) -> Pixels:
+    """Return the bottom left part of an image."""
     height, width = pixels.shape[:2]
-    return pixels[-round(down * height) :, : round(across * width)]
+    return pixels[-round(height_share * height) :, : round(width_share * width)]
 
 
-def zoomed(pixels: Pixels, factor: float) -> Pixels:
+def zoom(pixels: Pixels, factor: float) -> Pixels:
+    """Resize an image by a factor."""
     return resize_pixels(pixels, round(pixels.shape[1] * factor), round(pixels.shape[0] * factor))
 
 
-def turned(pixels: Pixels, degrees: float, margin: float = 0) -> Pixels:
+def rotate(pixels: Pixels, degrees: float, margin: float = 0) -> Pixels:
+    """Rotate an image on white, with a margin that is a share of its longer side."""
     height, width = pixels.shape[:2]
     pad = round(margin * max(height, width))
     matrix = cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1) + np.array([0, 0, pad])
     return cv2.warpAffine(pixels, matrix, (width + 2 * pad, height + 2 * pad), borderValue=(255, 255, 255))
 
 
-def shifted(pixels: Pixels, share: float) -> Pixels:
-    """What comes into view has nothing to do with what lies beside it."""
+def shift(pixels: Pixels, share: float) -> Pixels:
+    """Shift an image cyclically, so that what comes into view has nothing to do with what lies beside it."""
     return np.roll(pixels, (round(share * len(pixels) / 2), round(share * len(pixels))), (0, 1))
 
 
-PATCH_CHANGES: dict[str, Change] = {
+PATCH_ALTERATIONS: dict[str, Alteration] = {
     "flipped": np.fliplr,
-    "quarter turn, JPEG 40": lambda pixels: compressed(np.rot90(pixels)),
-    "half the size": lambda pixels: zoomed(pixels, 0.5),
-    "restained": restained,
-    "turned 7 degrees": lambda pixels: turned(pixels, 7),
-    "shifted 2%": lambda pixels: shifted(pixels, 0.02),
-    "shifted 20%": lambda pixels: shifted(pixels, 0.2),
-    "cropped to 90%": lambda pixels: cropped(pixels, 0.9, 0.9),
-    "cropped to 80%": lambda pixels: cropped(pixels, 0.8, 0.8),
-    "cropped to 70%": lambda pixels: cropped(pixels, 0.7, 0.7),
-    "cropped to 85%, flipped, restained, JPEG 40": lambda pixels: compressed(
-        restained(np.flipud(cropped(pixels, 0.85, 0.85)))
+    "quarter turn, JPEG 40": lambda pixels: compress(np.rot90(pixels)),
+    "half the size": lambda pixels: zoom(pixels, 0.5),
+    "restained": restain,
+    "turned 7 degrees": lambda pixels: rotate(pixels, 7),
+    "shifted 2%": lambda pixels: shift(pixels, 0.02),
+    "shifted 20%": lambda pixels: shift(pixels, 0.2),
+    "cropped to 90%": lambda pixels: crop(pixels, 0.9, 0.9),
+    "cropped to 80%": lambda pixels: crop(pixels, 0.8, 0.8),
+    "cropped to 70%": lambda pixels: crop(pixels, 0.7, 0.7),
+    "cropped to 85%, flipped, restained, JPEG 40": lambda pixels: compress(
+        restain(np.flipud(crop(pixels, 0.85, 0.85)))
     ),
 }
-SLIDE_CHANGES: dict[str, Change] = {
+SLIDE_ALTERATIONS: dict[str, Alteration] = {
     "flipped, quarter turn": lambda pixels: np.rot90(np.fliplr(pixels)),
-    "turned 3 degrees": lambda pixels: turned(pixels, 3),
-    "turned 37 degrees, on more glass": lambda pixels: turned(pixels, 37, 0.2),
-    "0.45 of the size, JPEG 40": lambda pixels: compressed(zoomed(pixels, 0.45)),
+    "turned 3 degrees": lambda pixels: rotate(pixels, 3),
+    "turned 37 degrees, on more glass": lambda pixels: rotate(pixels, 37, margin=0.2),
+    "0.45 of the size, JPEG 40": lambda pixels: compress(zoom(pixels, 0.45)),
     "gamma 0.45": lambda pixels: with_gamma(pixels, 0.45),
     "gamma 2.2": lambda pixels: with_gamma(pixels, 2.2),
-    "restained": restained,
-    "cropped to 90%": lambda pixels: cropped(pixels, 0.9, 0.9),
-    "one half": lambda pixels: cropped(pixels, 0.5, 1),
-    "flipped, turned, resized, restained, JPEG 40": lambda pixels: compressed(
-        restained(zoomed(turned(np.flipud(pixels), -8, 0.05), 0.7))
+    "restained": restain,
+    "cropped to 90%": lambda pixels: crop(pixels, 0.9, 0.9),
+    "one half": lambda pixels: crop(pixels, 0.5, 1),
+    "flipped, turned, resized, restained, JPEG 40": lambda pixels: compress(
+        restain(zoom(rotate(np.flipud(pixels), -8, margin=0.05), 0.7))
     ),
 }
 
 
-def closest_strangers(cases: Mapping[str, str], names: Mapping[str, str]) -> None:
-    """Both are by fingerprint. Every lead is followed here, not only each image's best."""
-    catalogue, usual = FingerprintIndex(cases), search.CANDIDATES_PER_QUERY
-    groups = np.unique([cases[fingerprint] for fingerprint in catalogue.fingerprints], return_inverse=True)[1]
-    search.CANDIDATES_PER_QUERY = len(cases)
-    judged = [
-        (lead.compare(), names[lead.query], names[lead.indexed])
-        for lead in catalogue.find_candidates(catalogue, groups)
-    ]
-    search.CANDIDATES_PER_QUERY = usual
-    refused = sum(agreement.is_copy for agreement, *_ in judged)
-    print(f"{len(cases)} images, {len(judged)} leads between cases, {refused} refused. The closest:")
-    for agreement, first, second in sorted(judged, key=lambda row: row[0].conflict - row[0].correlation)[:4]:
-        print(f"  likeness {agreement.correlation:.2f}, conflict {agreement.conflict:.2f}: {first} and {second}")
+def report_false_matches(cases: Mapping[str, str], names: Mapping[str, str]) -> None:
+    """Print how many images of different cases are taken for copies, and the closest pairs.
+
+    Every candidate pair is compared, not only each image's best.
+
+    Args:
+        cases: Each image's case, by its fingerprint.
+        names: Each image's name, by its fingerprint.
+    """
+    index = FingerprintIndex(cases)
+    _, groups = np.unique([cases[fingerprint] for fingerprint in index.fingerprints], return_inverse=True)
+    with mock.patch.object(search, "CANDIDATES_PER_QUERY", len(cases)):
+        pairs = [
+            (candidate.compare(), names[candidate.query], names[candidate.indexed])
+            for candidate in index.find_candidates(index, groups)
+        ]
+    refused = sum(similarity.is_copy for similarity, _, _ in pairs)
+    print(f"{len(cases)} images, {len(pairs)} leads between cases, {refused} refused. The closest:")
+    pairs.sort(key=lambda pair: pair[0].conflict - pair[0].correlation)
+    for similarity, first, second in pairs[:4]:
+        print(f"  likeness {similarity.correlation:.2f}, conflict {similarity.conflict:.2f}: {first} and {second}")
 
 
-def copies_found(
-    catalogue: FingerprintIndex, images: list[Pixels], mark: Fingerprinter, changes: Mapping[str, Change]
+def report_copies_found(
+    index: FingerprintIndex, images: list[Pixels], fingerprint: Fingerprinter, alterations: Mapping[str, Alteration]
 ) -> None:
-    originals = [mark(image) for image in images]
-    for name, change in changes.items():
-        likenesses = []
+    """Print, for each alteration, how many altered images are matched with their originals in the index."""
+    originals = [fingerprint(image) for image in images]
+    for name, alter in alterations.items():
+        correlations = []
         for image, original in zip(images, originals, strict=True):
-            copy = mark(np.ascontiguousarray(change(image)))
-            leads = catalogue.find_candidates(FingerprintIndex([copy] if copy else []))
-            is_copy, likeness, _ = max(
-                (lead.compare() for lead in leads if lead.indexed == original), default=PairSimilarity()
-            )
-            if is_copy:
-                likenesses.append(likeness)
-        print(f"  {name}: {len(likenesses)} of {len(images)} found; median likeness {np.median(likenesses or 0):.2f}")
+            copy = fingerprint(np.ascontiguousarray(alter(image)))
+            candidates = index.find_candidates(FingerprintIndex([copy] if copy else []))
+            similarities = [candidate.compare() for candidate in candidates if candidate.indexed == original]
+            best = max(similarities, default=PairSimilarity())
+            if best.is_copy:
+                correlations.append(best.correlation)
+        median = np.median(correlations) if correlations else 0
+        print(f"  {name}: {len(correlations)} of {len(images)} found; median likeness {median:.2f}")
 
 
-def patches(tables: list[Path]) -> None:
+def report_patches(tables: list[Path]) -> None:
+    """Search the tables' patches for each other, and for altered copies of about 300 of them."""
     rows = [(f"{table}: {row.case}", row.path) for table in tables for row in read_cohort(table)[0]]
-    marked = {mark: row for row in rows if (mark := patch_fingerprint(read_image(row[1])[0]))}
-    closest_strangers(
-        {mark: row[0] for mark, row in marked.items()}, {mark: str(row[1]) for mark, row in marked.items()}
-    )
+    cases = {}
+    names = {}
+    for case, path in rows:
+        fingerprint = patch_fingerprint(read_image(path)[0])
+        if fingerprint:
+            cases[fingerprint] = case
+            names[fingerprint] = str(path)
+    report_false_matches(cases, names)
     sample = [read_image(path)[0] for _, path in rows[5 :: max(1, len(rows) // 300)]]
-    copies_found(FingerprintIndex(marked), sample, patch_fingerprint, PATCH_CHANGES)
+    report_copies_found(FingerprintIndex(cases), sample, patch_fingerprint, PATCH_ALTERATIONS)
 
 
-def overview(path: Path) -> Pixels:
+def read_overview(path: Path) -> Pixels:
+    """Read a whole slide, at most 1,600 px on its longer side."""
     with open_slide(path) as slide, ThreadPool(1) as workers:
         downsample = max(1, max(slide.width, slide.height) / 1600)
         return SlideCanvas(slide, downsample).overview(downsample, workers)[0]
 
 
-def slides(paths: list[Path]) -> None:
-    images = {path.name: overview(path) for path in paths}
-    images |= {f"drawn lung {seed}": zoomed(draw_lung(seed % 2 == 0, seed)[0], 0.25) for seed in range(8)}
-    names = {mark: name for name, image in images.items() if (mark := slide_fingerprint(image))}
-    closest_strangers(names, names)
-    copies_found(FingerprintIndex(names), list(images.values()), slide_fingerprint, SLIDE_CHANGES)
+def report_slides(paths: list[Path]) -> None:
+    """Search the slides and eight drawn lungs for each other, and for altered copies."""
+    images = {path.name: read_overview(path) for path in paths}
+    for seed in range(8):
+        images[f"drawn lung {seed}"] = zoom(draw_lung(seed % 2 == 0, seed)[0], 0.25)
+    names = {}
+    for name, image in images.items():
+        fingerprint = slide_fingerprint(image)
+        if fingerprint:
+            names[fingerprint] = name
+    report_false_matches(cases=names, names=names)
+    report_copies_found(FingerprintIndex(names), list(images.values()), slide_fingerprint, SLIDE_ALTERATIONS)
 
 
 @contextmanager
-def timed(what: str) -> Iterator[None]:
+def timed(description: str) -> Iterator[None]:
+    """Print the CPU time of a block."""
     started = time.process_time()
     yield
-    print(f"  {what}: {time.process_time() - started:.2f} s")
+    print(f"  {description}: {time.process_time() - started:.2f} s")
 
 
-def mottled(seed: int, side: int, margin: int) -> Pixels:
+def draw_mottle(seed: int, side: int, margin: int) -> Pixels:
+    """Draw a square of grey mottle, with a margin of glass. Both lengths are in pixels."""
     noise = np.random.default_rng(seed).integers(60, 220, (side // 3, side // 3, 1), np.uint8).repeat(3, axis=2)
     tissue = cv2.resize(noise, (side, side), interpolation=cv2.INTER_CUBIC)
-    return cv2.copyMakeBorder(tissue, *[margin] * 4, cv2.BORDER_CONSTANT, value=(243, 243, 243))
+    return cv2.copyMakeBorder(tissue, margin, margin, margin, margin, cv2.BORDER_CONSTANT, value=(243, 243, 243))
 
 
-def at_scale(count: int, side: int, margin: int, mark: Fingerprinter, changes: Mapping[str, Change]) -> None:
-    marks = [mark(mottled(seed, side, margin)) or "" for seed in range(count)]
-    cases = [(str(case), Lineage(fingerprints=frozenset(marks[case::100]))) for case in range(100)]
+def report_scale(
+    fingerprint: Fingerprinter, alterations: Mapping[str, Alteration], *, count: int, side: int, margin: int
+) -> None:
+    """Time the leak guard on `count` drawn images of 100 cases, and search them for altered copies of 50."""
+    fingerprints = [fingerprint(draw_mottle(seed, side, margin)) or "" for seed in range(count)]
+    cases = [(str(case), Lineage(fingerprints=frozenset(fingerprints[case::100]))) for case in range(100)]
     text = json.dumps(Lineage.union(lineage for _, lineage in cases[20:]).to_json())
     print(f"{count:,} images of 100 cases. A fold's fingerprints take {len(text) / 1e6:.1f} MB.")
     with timed("reading them"):
@@ -179,20 +212,24 @@ def at_scale(count: int, side: int, margin: int, mark: Fingerprinter, changes: M
         require_held_out(training, cases[:20])
     with timed("the check before a study"):
         require_distinct_patients(cases)
-    copies_found(FingerprintIndex(marks), [mottled(seed, side, margin) for seed in range(50)], mark, changes)
+    sample = [draw_mottle(seed, side, margin) for seed in range(50)]
+    report_copies_found(FingerprintIndex(fingerprints), sample, fingerprint, alterations)
 
 
 def main() -> None:
+    """Run one of the three benchmarks."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["patches", "slides", "scale"])
     parser.add_argument("files", type=Path, nargs="*")
     options = parser.parse_args()
     cv2.setNumThreads(1)
-    if options.what == "scale":
-        at_scale(31_000, 72, 0, patch_fingerprint, PATCH_CHANGES)
-        at_scale(500, 300, 40, slide_fingerprint, SLIDE_CHANGES)
+    if options.what == "patches":
+        report_patches(options.files)
+    elif options.what == "slides":
+        report_slides(options.files)
     else:
-        {"patches": patches, "slides": slides}[options.what](options.files)
+        report_scale(patch_fingerprint, PATCH_ALTERATIONS, count=31_000, side=72, margin=0)
+        report_scale(slide_fingerprint, SLIDE_ALTERATIONS, count=500, side=300, margin=40)
 
 
 if __name__ == "__main__":

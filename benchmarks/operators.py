@@ -20,48 +20,59 @@ from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.training import patch_trainer, random_image_batch
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from stand_in_gpu import BOX, install
+from stand_in_gpu import MACHINE, install
 
-BATCH, STEPS = 2, 1000  # the count depends on neither
+# The count depends on neither of these.
+BATCH_SIZE = 2
+STEPS = 1000
 
 
 def generator_trainer(model: str, compute: ComputeConfig) -> TrainerProtocol:
-    family, settings = FAMILIES[model], Recipe.load("standard", None, generator={"model": model}).generator
-    patches = InMemoryPatches.from_noise(BATCH, settings.resolution, compute.device)
+    """Return a trainer of a GAN family at its full resolution, on noise."""
+    family = FAMILIES[model]
+    settings = Recipe.load("standard", None, generator={"model": model}).generator
+    patches = InMemoryPatches.from_noise(BATCH_SIZE, settings.resolution, compute.device)
     trainer = family.trainer(settings, patches, TrainerSetup(0, compute.device, compute.autocast_for(family.float16)))
-    trainer.schedule = TrainingSchedule([LevelSpan(settings.levels - 1, BATCH, STEPS)])
+    trainer.schedule = TrainingSchedule([LevelSpan(settings.levels - 1, BATCH_SIZE, STEPS)])
     return trainer
 
 
 def classifier_trainer(backbone: str, compute: ComputeConfig) -> TrainerProtocol:
+    """Return a trainer that fine-tunes a backbone on noise."""
     network = PatchClassifier(Encoder(EncoderSettings(backbone, 224)))
-    batch = random_image_batch(BATCH, 224, compute.device), torch.arange(BATCH) % 2
-    return patch_trainer(network, lambda step: batch, FitSettings(), STEPS, 0, compute)
+    images = random_image_batch(BATCH_SIZE, 224, compute.device)
+    targets = torch.arange(BATCH_SIZE) % 2
+    return patch_trainer(network, lambda step: (images, targets), FitSettings(), STEPS, 0, compute)
 
 
-def counts(trainer: TrainerProtocol) -> tuple[int, int]:
-    """Of a plain step, and of one whose recorded part is a single launch after a copy of each input."""
+def count_operators(trainer: TrainerProtocol) -> tuple[int, int]:
+    """Return the operators of an eager step, and of a step with a CUDA graph.
+
+    A graph replaces its recorded part by a single launch, after a copy of each input.
+    """
     saved = []
 
     def run(form: Hashable, work: Callable[..., Any], *inputs: torch.Tensor) -> Any:
-        before = BOX.operators.total()
+        before = MACHINE.operators.total()
         result = work(*inputs)
-        saved.append(BOX.operators.total() - before - len(inputs) - 1)
+        saved.append(MACHINE.operators.total() - before - len(inputs) - 1)
         return result
 
-    trainer.step()  # it makes the optimisers' state
-    BOX.operators.clear()
+    trainer.step()  # the first step makes the optimisers' state
+    MACHINE.operators.clear()
     trainer.step(run)
-    return BOX.operators.total(), BOX.operators.total() - sum(saved)
+    return MACHINE.operators.total(), MACHINE.operators.total() - sum(saved)
 
 
 def main() -> None:
+    """Print a Markdown table of the counts for every GAN family, and for DenseNet-121."""
     install()
     compute = ComputeConfig.for_device("cuda:0")
     print("| Step | Plain | With a CUDA graph |\n|---|---|---|")
     for name in (*FAMILIES, "densenet121"):
-        make = generator_trainer if name in FAMILIES else classifier_trainer
-        print("| {} | {:,} | {:,} |".format(name, *counts(make(name, compute))), flush=True)
+        make_trainer = generator_trainer if name in FAMILIES else classifier_trainer
+        eager, with_graph = count_operators(make_trainer(name, compute))
+        print(f"| {name} | {eager:,} | {with_graph:,} |", flush=True)
 
 
 if __name__ == "__main__":

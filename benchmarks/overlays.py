@@ -8,76 +8,88 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
+import torch
 
+from classify.backbones import Encoder
 from wsi_ipf import Viewer, predict
-from wsi_ipf.pathology.classifiers import features
 from wsi_ipf.pathology.overlay import exports
 
-SCREEN = (5, 3)  # tiles across and down
-PLACES = 5
-spent: Counter[str] = Counter()
+SCREEN_COLUMNS = 5  # tiles
+SCREEN_ROWS = 3
+ZOOMED_PATCHES = 5
+seconds_spent: Counter[str] = Counter()  # by the function's name
 
 
-def time_calls(module: object, name: str) -> None:
-    function = getattr(module, name)
+def time_calls(owner: object, name: str) -> None:
+    """Replace a module's or class's function with one that adds its time to `seconds_spent`."""
+    function = getattr(owner, name)
 
     @functools.wraps(function)
-    def timed(*arguments: object) -> object:
+    def timed(*arguments: object, **keywords: object) -> object:
         started = time.perf_counter()
-        result = function(*arguments)
-        spent[name] += time.perf_counter() - started
+        result = function(*arguments, **keywords)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        seconds_spent[name] += time.perf_counter() - started
         return result
 
-    setattr(module, name, timed)
+    setattr(owner, name, timed)
 
 
-def tile_seconds(url: str) -> list[float]:
-    """Zooms in on some patches, fetching a screenful at each level, one tile at a time and none twice."""
+def tiles_on_zooming(slide: dict[str, Any], x: int, y: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the (reduction, column, row) of a screenful of tiles around a point, at each level from the coarsest."""
+    for reduction in range(slide["reductions"], -1, -1):
+        span = 256 << reduction
+        for across, down in np.ndindex(SCREEN_COLUMNS, SCREEN_ROWS):
+            column = x // span + across - SCREEN_COLUMNS // 2
+            row = y // span + down - SCREEN_ROWS // 2
+            if 0 <= column * span < slide["width"] and 0 <= row * span < slide["height"]:
+                yield reduction, column, row
+
+
+def time_tiles(url: str) -> list[float]:
+    """Zoom in on some patches, fetching one tile at a time and none twice, and return each tile's seconds."""
     fetch = build_opener(ProxyHandler({})).open
-    slide, seconds = json.load(fetch(f"{url}slides/0")), {}
-    for x, y, _, _ in slide["patches"][:: len(slide["patches"]) // PLACES + 1]:
-        for reduction in range(slide["reductions"], -1, -1):
-            span = 256 << reduction
-            for across, down in np.ndindex(SCREEN):
-                tile = reduction, x // span + across - SCREEN[0] // 2, y // span + down - SCREEN[1] // 2
-                if (
-                    tile not in seconds
-                    and 0 <= tile[1] * span < slide["width"]
-                    and 0 <= tile[2] * span < slide["height"]
-                ):
-                    started = time.perf_counter()
-                    fetch("{}slides/0/{}/{}/{}.jpg".format(url, *tile)).read()
-                    seconds[tile] = time.perf_counter() - started
+    slide = json.load(fetch(f"{url}slides/0"))
+    seconds = {}
+    for x, y, _, _ in slide["patches"][:: len(slide["patches"]) // ZOOMED_PATCHES + 1]:
+        for tile in tiles_on_zooming(slide, x, y):
+            if tile not in seconds:
+                started = time.perf_counter()
+                fetch("{}slides/0/{}/{}/{}.jpg".format(url, *tile)).read()
+                seconds[tile] = time.perf_counter() - started
     return list(seconds.values())
 
 
 def main() -> None:
+    """Predict the slide, serve its overlay, and print the times."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("slide", type=Path)
     options = parser.parse_args()
-    time_calls(features, "outputs")
+
+    time_calls(Encoder, "forward")
     time_calls(exports, "write_slide_overlays")
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         patches = len(predict(options.model, options.slide, folder).patches)
-        whole, gigabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"predict: {patches} patches, {whole:.1f} s, {spent['outputs'] / whole:.0%} in the network")
+        seconds = time.perf_counter() - started
+        gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(f"predict: {patches} patches, {seconds:.1f} s, {seconds_spent['forward'] / seconds:.0%} in the network")
         print(f"peak memory: {gigabytes:.1f} GB")
-        print(f"the three exports: {spent['write_slide_overlays']:.2f} s")
+        print(f"the three exports: {seconds_spent['write_slide_overlays']:.2f} s")
         with Viewer(folder) as viewer:
             threading.Thread(target=viewer.serve_forever, daemon=True).start()
-            found = 1000 * np.array(tile_seconds(viewer.url))
+            milliseconds = 1000 * np.array(time_tiles(viewer.url))
             viewer.shutdown()
-    print(
-        "{} tiles: median {:.0f} ms, 95th percentile {:.0f} ms, slowest {:.0f} ms".format(
-            len(found), *np.percentile(found, [50, 95, 100])
-        )
-    )
+    median, slow, slowest = np.percentile(milliseconds, [50, 95, 100])
+    print(f"{len(milliseconds)} tiles: median {median:.0f} ms, 95th percentile {slow:.0f} ms, slowest {slowest:.0f} ms")
 
 
 if __name__ == "__main__":

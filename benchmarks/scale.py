@@ -19,43 +19,49 @@ from wsi_ipf.pathology.store.parts import write_part_metadata, write_pixels
 from wsi_ipf.workflow.artifacts import write_manifest
 from wsi_ipf.workflow.folders import build_folder, is_finished
 
-SIZE, PATCHES_A_CASE = 256, 1000
-TINY = {"embed_dim": 16, "depth": 1, "num_heads": 1}
+PATCH_PX = 256
+PATCHES_PER_CASE = 1000
+SETTINGS = {
+    "backbone": "vit_tiny_patch16_224",
+    "backbone_arguments": {"embed_dim": 16, "depth": 1, "num_heads": 1},
+    "pretrained": False,
+    "stain_jitter": 0,
+    "finetune": {"epochs": 1},
+}
 
 
-def fill(path: Path, cases: int) -> None:
-    noise, entries = np.random.default_rng(0).integers(256, size=2**24, dtype=np.uint8), []
+def write_noise_store(path: Path, cases: int) -> None:
+    """Write a store of noise patches directly, without tiling."""
+    noise = np.random.default_rng(0).integers(256, size=2**24, dtype=np.uint8)
+    entries = []
     with build_folder(path, "noise") as folder:
         for case in range(cases):
-            starts = range(case * PATCHES_A_CASE, (case + 1) * PATCHES_A_CASE)
-            images = (noise[start : start + SIZE * SIZE * 3].reshape(SIZE, SIZE, 3) for start in starts)
-            entries.append(
-                Entry(str(case), str(case), ("IPF", "NSIP")[case % 2], "patch", digest(case), 0, PATCHES_A_CASE)
-            )
-            part = folder / "parts" / entries[-1].part
-            write_part_metadata(
-                part, write_pixels(part, (Patch(x, pixel_digest(x)) for x in images), PATCHES_A_CASE, SIZE)
-            )
-        write_manifest(
-            folder,
-            "store",
-            "noise",
-            TileSettings().model_dump(),
-            *Store(folder, SIZE, entries, {}).finish_as_task_result(),
-        )
+            entry = Entry(str(case), str(case), ("IPF", "NSIP")[case % 2], "patch", digest(case), 0, PATCHES_PER_CASE)
+            entries.append(entry)
+            starts = range(case * PATCHES_PER_CASE, (case + 1) * PATCHES_PER_CASE)
+            images = (noise[start : start + PATCH_PX**2 * 3].reshape(PATCH_PX, PATCH_PX, 3) for start in starts)
+            patches = (Patch(image, pixel_digest(image)) for image in images)
+            part = folder / "parts" / entry.part
+            write_part_metadata(part, write_pixels(part, patches, PATCHES_PER_CASE, PATCH_PX))
+        result = Store(folder, PATCH_PX, entries, {}).finish_as_task_result()
+        write_manifest(folder, "store", "noise", TileSettings().model_dump(), *result)
 
 
 def main() -> None:
+    """Write the store unless it exists, train on it, and print the time and the peak memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("patches", type=int)
     options = parser.parse_args()
-    if not is_finished(store := options.folder / "store", "noise"):
-        fill(store, options.patches // PATCHES_A_CASE)
-    train, started = wsi_ipf.train, time.perf_counter()
-    settings = {"backbone_arguments": TINY, "pretrained": False, "stain_jitter": 0, "finetune": {"epochs": 1}}
-    train(store, options.folder / "model", backbone="vit_tiny_patch16_224", **settings)
-    seconds, gigabytes = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+    store = options.folder / "store"
+    if not is_finished(store, "noise"):
+        write_noise_store(store, options.patches // PATCHES_PER_CASE)
+    train = wsi_ipf.train  # imports its module, which must not be timed
+    started = time.perf_counter()
+    train(store, options.folder / "model", **SETTINGS)
+    seconds = time.perf_counter() - started
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{options.patches:,} patches: {seconds:.0f} s, {gigabytes:.1f} GB")
 
 

@@ -18,38 +18,49 @@ from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour
 from wsi_ipf.pathology.store import View
 from wsi_ipf.workflow.devices import ComputeConfig, default_device
 
-COMPUTE, STORED_PX, INPUT_PX, IMAGES = ComputeConfig.for_device(default_device()), 256, 224, 256
-REPEATS = 8 if COMPUTE.device.type == "cpu" else 64
+STORED_PX = 256
+INPUT_PX = 224
+IMAGES = 256
+CLOCKS = (time.thread_time, time.process_time, time.perf_counter)
 
 
-class Nothing(nn.Module):
+class IdleEncoder(nn.Module):
+    """An encoder that takes no time."""
+
     tiles = 1
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return each image's first pixel."""
         return images[:, :, 0, 0].float()
 
 
-def milliseconds(score: Callable[..., object], view: View) -> tuple[float, float, float]:
-    """For each patch: on the critical path, on all threads, and by the clock."""
-    clocks = (time.thread_time, time.process_time, time.perf_counter)
-    started = np.array([clock() for clock in clocks])
-    score(Nothing(), INPUT_PX, view, COMPUTE, lambda done, total: None)
-    return tuple(1000 * (np.array([clock() for clock in clocks]) - started) / len(view))
+def milliseconds_per_patch(score: Callable[..., object], view: View, compute: ComputeConfig) -> np.ndarray:
+    """Return three times: on the critical path, on all threads, and by the clock."""
+    started = np.array([clock() for clock in CLOCKS])
+    score(IdleEncoder(), INPUT_PX, view, compute)
+    ended = np.array([clock() for clock in CLOCKS])
+    return 1000 * (ended - started) / len(view)
 
 
 def main() -> None:
+    """Score a store of noise with and without its colour, and print the best of three runs."""
+    compute = ComputeConfig.for_device(default_device())
+    repeats = 8 if compute.device.type == "cpu" else 64
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as temporary:
-        folder, random = Path(temporary), np.random.default_rng(0)
+        folder = Path(temporary)
         (folder / "images").mkdir()
-        for number in range(IMAGES):
-            pixels = random.integers(256, size=(STORED_PX, STORED_PX, 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(folder / f"images/{number}.png")
-        view = View.concat([wsi_ipf.tile(folder / "images", folder / "store").store.view()] * REPEATS)
-        print(f"{COMPUTE.device}, {available_cores()} cores, {len(view)} patches; ms a patch")
+        for index in range(IMAGES):
+            pixels = rng.integers(256, size=(STORED_PX, STORED_PX, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / f"images/{index}.png")
+        store = wsi_ipf.tile(folder / "images", folder / "store").store
+        view = View.concat([store.view()] * repeats)
+
+        print(f"{compute.device}, {available_cores()} cores, {len(view)} patches; ms a patch")
         print(f"{'':20} {'critical path':>13} {'all threads':>13} {'clock':>13}")
         for name, score in (("features", encode), ("features and colour", encode_with_colour)):
-            best = np.min([milliseconds(score, view) for _ in range(3)], 0)
-            print(f"{name:20}", *(f"{figure:13.3f}" for figure in best))
+            best = np.min([milliseconds_per_patch(score, view, compute) for _ in range(3)], 0)
+            print(f"{name:20}", *(f"{milliseconds:13.3f}" for milliseconds in best))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""Hooks and fixtures for the whole suite."""
+
 import json
 import locale
 import os
@@ -20,12 +22,14 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    """Skip the tests marked `gpu` where there is none."""
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")
 def shared_data():
+    """The folder of real test data. The test is skipped without it."""
     folder = os.environ.get("WSI_IPF_TEST_DATA")
     if not folder:
         pytest.skip("WSI_IPF_TEST_DATA is not set")
@@ -34,7 +38,7 @@ def shared_data():
 
 @pytest.fixture
 def run(capsys):
-    """Calls the command line, and returns its exit status and all that it printed."""
+    """A function that calls the command line, and returns its exit status and all that it printed."""
 
     def call(*arguments):
         with pytest.raises(SystemExit) as stopped:
@@ -47,13 +51,13 @@ def run(capsys):
 
 @pytest.fixture(scope="session")
 def tiny_config(tmp_path_factory):
-    lines = [f"{key} = {json.dumps(value)}" for key, value in TINY_SETTINGS.items() if not isinstance(value, dict)]
-    lines += [
-        f"{table}.{key} = {value}"
-        for table, keys in TINY_SETTINGS.items()
-        if isinstance(keys, dict)
-        for key, value in keys.items()
-    ]
+    """The path of a TOML file that holds `TINY_SETTINGS`."""
+    lines = []
+    for name, setting in TINY_SETTINGS.items():
+        if isinstance(setting, dict):
+            lines += [f"{name}.{key} = {json.dumps(value)}" for key, value in setting.items()]
+        else:
+            lines.append(f"{name} = {json.dumps(setting)}")
     path = tmp_path_factory.mktemp("settings") / "tiny.toml"
     path.write_text("\n".join(lines))
     return path
@@ -61,15 +65,19 @@ def tiny_config(tmp_path_factory):
 
 @pytest.fixture
 def small_audit_encoder(monkeypatch):
-    """A tiny network of random weights stands in for DINOv2."""
-    monkeypatch.setattr(
-        metrics, "find_backbone", lambda name, size: backbones.find_backbone("test_resnet", size, False)
-    )
+    """Replace the audit's DINOv2 by a tiny network with random weights."""
+
+    def find_tiny_backbone(name, size):
+        return backbones.find_backbone("test_resnet", size, pretrained=False)
+
+    monkeypatch.setattr(metrics, "find_backbone", find_tiny_backbone)
     monkeypatch.setattr(metrics, "audit_input_px", lambda side: 32)
 
 
 @pytest.fixture
 def downloadable():
+    """A function that finds a pretrained backbone, and skips the test if its weights cannot be downloaded."""
+
     def find(name, size=56):
         try:
             return backbones.find_backbone(name, size)
@@ -81,13 +89,15 @@ def downloadable():
 
 @pytest.fixture
 def released(tmp_path):
-    """Written by the first release. Never write it again."""
+    """A copy of the folders that the first release wrote. Never write their archive again."""
     shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path / "released")
     return tmp_path / "released"
 
 
 @pytest.fixture
 def offline(monkeypatch):
+    """Make the model hub unreachable, and its cache empty."""
+
     def unreachable(*arguments):
         raise ConnectionError
 
@@ -98,7 +108,7 @@ def offline(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def same_locale():
-    """ITK's DICOM writer leaves the process in the C locale, where later tests could not read UTF-8."""
+    """Restore the locale after each test. ITK's DICOM writer leaves the C locale, in which UTF-8 cannot be read."""
     before = locale.setlocale(locale.LC_CTYPE)
     yield
     locale.setlocale(locale.LC_CTYPE, before)

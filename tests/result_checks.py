@@ -8,33 +8,44 @@ from sample_data import read_rows
 
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 
-KEY = ("name", "minus", "level", "group", "measure")
+KEY_COLUMNS = ("name", "minus", "level", "group", "measure")  # together they identify a row of results.csv
 
 
-def intervals_in(found):
-    """Wherever metrics.json has them, but for the points of the calibration plot."""
-    if isinstance(found, dict):
-        if {"value", "low", "high"} <= found.keys():
-            yield found["value"], found["low"], found["high"]
-        if "called_positive" in found:
-            yield found["called_positive"] / found["cases"], *found["interval"]
-        yield from ((found[name], *ends) for name, ends in found.get("intervals", {}).items())
-    for part in found.values() if isinstance(found, dict) else found if isinstance(found, list) else ():
-        yield from intervals_in(part)
+def intervals_in(node):
+    """Yield every (value, low, high) in a part of metrics.json, but for the points of the calibration plot."""
+    if isinstance(node, list):
+        for child in node:
+            yield from intervals_in(child)
+    elif isinstance(node, dict):
+        if {"value", "low", "high"} <= node.keys():
+            yield node["value"], node["low"], node["high"]
+        if "called_positive" in node:
+            yield node["called_positive"] / node["cases"], *node["interval"]
+        for name, bounds in node.get("intervals", {}).items():
+            yield node[name], *bounds
+        for child in node.values():
+            yield from intervals_in(child)
 
 
 def read_svg_text(svg):
+    """Return all the text in an SVG file."""
     return " ".join(node.text or "" for node in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text"))
 
 
 def assert_ready_for_a_paper(folder, *plots):
-    """Returns the rows of results.csv."""
-    metrics, rows = json.loads((folder / "metrics.json").read_text()), read_rows(folder / "results.csv")
-    listed = [tuple(float(row[name]) for name in ("value", "low", "high")) for row in rows if row["low"]]
-    assert Counter(listed) == Counter(intervals_in(metrics)) != {}
-    assert len({tuple(map(row.get, KEY)) for row in rows}) == len(rows)
-    assert sorted(path.stem for path in folder.glob("figures/*.svg")) == sorted(plots)
-    for title in (RESULT_CAVEATS[mark].title for mark in metrics.get("marks", ()) if mark != "leaking"):
+    """Check that results.csv matches metrics.json, and that it and the plots carry every caveat. Return its rows."""
+    metrics = json.loads((folder / "metrics.json").read_text())
+    rows = read_rows(folder / "results.csv")
+    intervals = [tuple(float(row[name]) for name in ("value", "low", "high")) for row in rows if row["low"]]
+    assert intervals
+    assert Counter(intervals) == Counter(intervals_in(metrics))
+    keys = {tuple(row.get(column) for column in KEY_COLUMNS) for row in rows}
+    assert len(keys) == len(rows)
+
+    svgs = list(folder.glob("figures/*.svg"))
+    assert sorted(path.stem for path in svgs) == sorted(plots)
+    titles = [RESULT_CAVEATS[key].title for key in metrics.get("marks", ()) if key != "leaking"]
+    for title in titles:
         assert all(title in row["caveat"] for row in rows)
-        assert all(title in read_svg_text(path) for path in folder.glob("figures/*.svg"))
+        assert all(title in read_svg_text(path) for path in svgs)
     return rows

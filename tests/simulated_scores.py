@@ -25,25 +25,27 @@ SCORE_SHAPES = {
 
 @dataclass(frozen=True)
 class Design:
-    """Two arms see Gaussian features. The classes lie `distances` apart, and the arms' noise has this correlation."""
+    """A simulated study, in which two arms see Gaussian features of the same cases."""
 
-    distances: tuple[float, float]
-    correlation: float = 0.9  # which makes that of the scores about 0.8
+    distances: tuple[float, float]  # between the classes' means, for each arm
+    correlation: float = 0.9  # of the arms' noise; that of their scores is then about 0.8
     features: int = 6
-    cases: tuple[int, int] = (12, 12)
+    cases: tuple[int, int] = (12, 12)  # positive and negative
     fold_count: int = 5
-    shapes: tuple[str, str] = ("plain", "plain")
+    shapes: tuple[str, str] = ("plain", "plain")  # each arm's key in SCORE_SHAPES
     same_folds: bool = True
 
     @property
     def truth(self):
+        """The targets: whether each case is positive."""
         return np.arange(sum(self.cases)) < self.cases[0]
 
     def folds(self, arm=0):
+        """Return the name of each case's fold in one arm."""
         folds = (np.arange(sum(self.cases)) % self.fold_count).astype(str)
         if arm and not self.same_folds:
-            for side in (self.truth, ~self.truth):
-                folds[side] = np.random.default_rng(side.argmax()).permutation(folds[side])
+            for in_class in (self.truth, ~self.truth):
+                folds[in_class] = np.random.default_rng(in_class.argmax()).permutation(folds[in_class])
         return folds
 
 
@@ -79,74 +81,94 @@ COVERAGE_DESIGNS = {
 
 @cache
 def simulate_scores(design, cohorts, seed=0):
-    """The probabilities (arms x cohorts x cases), and the mean true AUC of the folds' models (arms x cohorts)."""
-    random, truth = np.random.default_rng(seed), design.truth
-    first, fresh = random.normal(size=(2, cohorts, len(truth), design.features))
-    noise = first, design.correlation * first + np.sqrt(1 - design.correlation**2) * fresh
-    probabilities, true_aucs = np.zeros((2, cohorts, len(truth))), np.zeros((2, cohorts))
-    for arm, distance in enumerate(design.distances):
-        shift = distance / np.sqrt(design.features)
-        features = noise[arm] + shift * truth[:, None]
-        for test in (design.folds(arm) == fold for fold in np.unique(design.folds())):
-            mean, deviation = features[:, ~test].mean(1, keepdims=True), features[:, ~test].std(1, keepdims=True)
-            standard = np.dstack([(features - mean) / deviation, np.ones(features.shape[:2])])
-            weights = _logistic(standard[:, ~test], truth[~test])
-            probabilities[arm][:, test] = SCORE_SHAPES[design.shapes[arm]]((standard[:, test] @ weights)[..., 0])
-            direction = weights[:, :-1, 0] / deviation[:, 0]
+    """Return probabilities (arms x cohorts x cases), and the mean true AUC of the folds' models (arms x cohorts)."""
+    rng = np.random.default_rng(seed)
+    targets = design.truth
+    first_noise, independent_noise = rng.normal(size=(2, cohorts, len(targets), design.features))
+    second_noise = design.correlation * first_noise + np.sqrt(1 - design.correlation**2) * independent_noise
+    probabilities = np.zeros((2, cohorts, len(targets)))
+    true_aucs = np.zeros((2, cohorts))
+    for arm, noise in enumerate((first_noise, second_noise)):
+        shift = design.distances[arm] / np.sqrt(design.features)
+        features = noise + shift * targets[:, None]
+        to_probability = SCORE_SHAPES[design.shapes[arm]]
+        for fold in np.unique(design.folds()):
+            test = design.folds(arm) == fold
+            mean = features[:, ~test].mean(1, keepdims=True)
+            std = features[:, ~test].std(1, keepdims=True)
+            standardised = np.dstack([(features - mean) / std, np.ones(features.shape[:2])])
+            weights = _fit_logistic(standardised[:, ~test], targets[~test])
+            probabilities[arm][:, test] = to_probability((standardised[:, test] @ weights)[..., 0])
+            direction = weights[:, :-1, 0] / std[:, 0]
             separation = shift * direction.sum(1) / np.linalg.norm(direction, axis=1)
             true_aucs[arm] += ndtr(separation / np.sqrt(2)) / design.fold_count
     return probabilities, true_aucs
 
 
-def _logistic(features, truth):
-    """A few of Newton's steps for every cohort at once. The last feature is the intercept's."""
+def _fit_logistic(features, targets):
+    """Fit ridge logistic regressions to all cohorts by Newton's method. The last feature is the intercept."""
     width = features.shape[2] - 1
-    ridge, weights = np.append(np.full(width, max(1, width / 10)), 0), np.zeros((len(features), width + 1, 1))
-    balance, across = 0.5 / np.where(truth, truth.mean(), 1 - truth.mean())[:, None], features.swapaxes(1, 2)
+    ridge = np.append(np.full(width, max(1, width / 10)), 0)
+    class_weights = 0.5 / np.where(targets, targets.mean(), 1 - targets.mean())[:, None]
+    transposed = features.swapaxes(1, 2)
+    weights = np.zeros((len(features), width + 1, 1))
     for _ in range(3):
         fitted = expit(features @ weights)
-        slope = across @ (balance * (fitted - truth[:, None])) + ridge[:, None] * weights
-        weights -= np.linalg.solve(across @ (balance * fitted * (1 - fitted) * features) + np.diag(ridge), slope)
+        gradient = transposed @ (class_weights * (fitted - targets[:, None])) + ridge[:, None] * weights
+        hessian = transposed @ (class_weights * fitted * (1 - fitted) * features) + np.diag(ridge)
+        weights -= np.linalg.solve(hessian, gradient)
     return weights
 
 
 def simulate_pairs(design, cohorts, seed=0):
-    truth, folds = design.truth[:, None], (design.folds(0), design.folds(1))
-    return [
-        PairedComparison(*(ModelScores(truth, folds[arm], scores[arm][None, :, None]) for arm in (0, 1)))
-        for scores in simulate_scores(design, cohorts, seed)[0].swapaxes(0, 1)
-    ]
+    """Return the comparison of the two arms in each simulated cohort."""
+    targets = design.truth[:, None]
+    folds = [design.folds(arm) for arm in (0, 1)]
+    probabilities, _ = simulate_scores(design, cohorts, seed)
+    pairs = []
+    for scores in probabilities.swapaxes(0, 1):
+        first, second = (ModelScores(targets, folds[arm], scores[arm][None, :, None]) for arm in (0, 1))
+        pairs.append(PairedComparison(first, second))
+    return pairs
 
 
 def comparison_rates(design, cohorts, seed=0):
-    """The share of each reading, and of AUC differences whose interval holds the true one."""
-    found, true_aucs = (
-        [pair.auc_difference() for pair in simulate_pairs(design, cohorts, seed)],
-        simulate_scores(design, cohorts, seed)[1],
-    )
-    readings = np.array([comparison_verdict(difference) for difference in found])
-    covered = [low <= true <= high for (_, low, high), true in zip(found, true_aucs[0] - true_aucs[1], strict=True)]
-    return {name: np.mean(readings == name) for name in ("higher", "lower")} | {"covered": np.mean(covered)}
+    """Return the share of cohorts with each verdict, and of those whose interval covers the true AUC difference."""
+    differences = [pair.auc_difference() for pair in simulate_pairs(design, cohorts, seed)]
+    _, true_aucs = simulate_scores(design, cohorts, seed)
+    true_differences = true_aucs[0] - true_aucs[1]
+    verdicts = np.array([comparison_verdict(difference) for difference in differences])
+    covered = [low <= true <= high for (_, low, high), true in zip(differences, true_differences, strict=True)]
+    return {
+        "higher": np.mean(verdicts == "higher"),
+        "lower": np.mean(verdicts == "lower"),
+        "covered": np.mean(covered),
+    }
 
 
 def interval_coverage(design, cohorts, seed=0):
-    """How often each of the first arm's intervals holds the figure that such a cohort gives on average."""
-    (probabilities, _), (true_aucs, _) = simulate_scores(design, cohorts, seed)
-    found = [
-        BinaryMetrics(CaseTally(design.truth, design.folds(), np.arange(len(scores)), scores[None])).estimates
-        for scores in probabilities
-    ]
-    true = {name: np.mean([estimates[name].value for estimates in found]) for name in found[0]}
-    true |= dict.fromkeys(("auc", "auc_pooled"), true_aucs.mean())
-    return {name: np.mean([each[name].low <= true[name] <= each[name].high for each in found]) for name in true}
+    """Return how often each of the first arm's intervals covers the value that such a cohort gives on average."""
+    probabilities, true_aucs = simulate_scores(design, cohorts, seed)
+    estimates_by_cohort = []
+    for scores in probabilities[0]:
+        tally = CaseTally(design.truth, design.folds(), np.arange(len(scores)), scores[None])
+        estimates_by_cohort.append(BinaryMetrics(tally).estimates)
+    true_values = {
+        name: np.mean([estimates[name].value for estimates in estimates_by_cohort]) for name in estimates_by_cohort[0]
+    }
+    true_values |= dict.fromkeys(("auc", "auc_pooled"), true_aucs[0].mean())
+    return {
+        name: np.mean([estimates[name].low <= true <= estimates[name].high for estimates in estimates_by_cohort])
+        for name, true in true_values.items()
+    }
+
+
+def _print_shares(title, shares):
+    print(f"{title:28}", *(f"{name} {share:6.1%} " for name, share in shares.items()))
 
 
 if __name__ == "__main__":
     for title, design in {"the paper's gain": PAPERS_GAIN, **NULL_DESIGNS}.items():
-        print(
-            f"{title:28}", *(f"{name} {share:6.1%} " for name, share in comparison_rates(design, 5000, seed=1).items())
-        )
+        _print_shares(title, comparison_rates(design, 5000, seed=1))
     for title, design in COVERAGE_DESIGNS.items():
-        print(
-            f"{title:28}", *(f"{name} {share:6.1%} " for name, share in interval_coverage(design, 1500, seed=1).items())
-        )
+        _print_shares(title, interval_coverage(design, 1500, seed=1))

@@ -21,42 +21,47 @@ KNOWN_TORCH = "2.14."
 IS_SUPPORTED = sys.platform == "linux" and torch.__version__.startswith(KNOWN_TORCH) and bool(torch.version.cuda)
 NO_GRAPHS = "the stand-in records no graphs"
 
-aten, CPU, RealGenerator = torch.ops.aten, torch.device("cpu"), torch.Generator
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+RealGenerator = torch.Generator
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
+SYNCHRONISING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 COPYING = {aten._to_copy, aten.copy_}
 
 
 @dataclass
-class Box:
+class Machine:
     """The machine that is simulated, and what has been done on it."""
 
     capability: tuple[int, int] = (9, 0)
     cards: int = 2
-    current: int = 0
-    may_wait: bool = True
+    current: int = 0  # the current card
+    may_wait: bool = True  # whether operators may synchronise with the device
     touched: set[int] = field(default_factory=set)  # the cards on which a real driver would have made a context
     convolutions: set[tuple[torch.dtype, bool]] = field(default_factory=set)  # precision, and whether channels last
     operators: Counter = field(default_factory=Counter)
 
     def reset(self, **values):
-        vars(self).update(vars(Box(**values)))
+        """Return to the defaults, but for these values."""
+        vars(self).update(vars(Machine(**values)))
 
 
-BOX = Box()
+MACHINE = Machine()
 _generators = {}  # by C++ address: its device, and the generator, which is thus kept alive
 
 
 class OnGpu(torch.Tensor):
+    """A tensor that reports a CUDA device, and keeps its values in the CPU tensor `inner`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, inner, device):
-        made = cls._make_wrapper_subclass(
+        tensor = cls._make_wrapper_subclass(
             cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=device
         )
-        made.inner = inner
-        return made
+        tensor.inner = inner
+        return tensor
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, arguments=(), options=None):
@@ -74,83 +79,97 @@ class OnGpu(torch.Tensor):
         return f"OnGpu({self.inner}, {self.device})"
 
 
-class _EveryOperator(TorchDispatchMode):
-    """Also those that make a tensor from nothing."""
+class _DispatchEveryOperator(TorchDispatchMode):
+    """A mode that sends every operator through the stand-in, including those that make a tensor from nothing."""
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         return _dispatch(operator, arguments, options or {})
 
 
 class Generator(RealGenerator):
+    """A CPU random generator that is registered as belonging to the device that it was asked for."""
+
     def __new__(cls, device="cpu"):
-        made = RealGenerator()
-        _generators[made._cdata] = _numbered(device), made
-        return made
+        generator = RealGenerator()
+        _generators[generator._cdata] = _indexed_device(device), generator
+        return generator
 
 
-def _numbered(device):
+def _indexed_device(device):
+    """Return a `torch.device`, with the current card's index if it is a CUDA device without one."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
-    return torch.device("cuda", BOX.current) if device.type == "cuda" and device.index is None else device
+    return torch.device("cuda", MACHINE.current) if device.type == "cuda" and device.index is None else device
 
 
 def _dispatch(operator, arguments, options):
+    """Check an operator as CUDA would, run it on the CPU, and put its result on the right device."""
     tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
     on_gpu = [x for x in tensors if isinstance(x, OnGpu)]
-    if operator.overloadpacket is aten.copy_:
-        target = arguments[0].device
-    else:
-        target = _numbered(options["device"]) if options.get("device") else on_gpu[0].device if on_gpu else CPU
+    target = _target_device(operator, arguments, options, on_gpu)
+    if operator.overloadpacket is not aten.copy_:
         _require_one_device(operator, arguments, tensors, on_gpu)
-    for x in (*arguments, *options.values()):
-        if isinstance(x, RealGenerator) and _generators.get(x._cdata, (CPU,))[0].type != target.type:
+    generators = [x for x in (*arguments, *options.values()) if isinstance(x, RealGenerator)]
+    for generator in generators:
+        generator_device, _ = _generators.get(generator._cdata, (CPU, None))
+        if generator_device.type != target.type:
             raise RuntimeError(f"Expected a '{target.type}' device type for generator: {operator}")
     if not on_gpu and target.type != "cuda":
         return operator(*arguments, **options)
 
-    if not BOX.may_wait and _waits(operator, arguments, options, tensors, target):
+    if not MACHINE.may_wait and _synchronises(operator, arguments, options, tensors, target):
         raise RuntimeError(f"called a synchronizing CUDA operation: {operator}")
     if operator.overloadpacket is aten._fused_adam_:
-        _require_alike(*arguments[:4])
-    _note(operator, arguments, target)
+        _require_same_layouts(*arguments[:4])
+    _record(operator, arguments, target)
     plain, plain_options = tree_map(lambda x: x.inner if isinstance(x, OnGpu) else x, (arguments, options))
     if plain_options.get("device"):
         plain_options["device"] = CPU
-    by_default = not any(isinstance(x, RealGenerator) for x in (*arguments, *options.values()))
-    with _drawing_on(target) if by_default and torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
-        result = _computed(operator, plain, plain_options)
+    uses_default_generator = not generators and torch.Tag.nondeterministic_seeded in operator.tags
+    with _using_generator_of(target) if uses_default_generator else nullcontext():
+        result = _compute_on_cpu(operator, plain, plain_options)
     if target.type != "cuda":
         return result
 
     written = {id(x.inner): x for x in on_gpu} if operator._schema.is_mutable else {}
 
-    def wrapped(x):
+    def wrap(x):
         if not isinstance(x, torch.Tensor):
             return x
         return written[id(x)] if id(x) in written else OnGpu(x, target)
 
-    result = tree_map(wrapped, result)
+    result = tree_map(wrap, result)
     if torch.Tag.inplace_view in operator.tags:
         return return_and_correct_aliasing(operator, arguments, options, result)
     return result
 
 
+def _target_device(operator, arguments, options, on_gpu):
+    """Return the device of an operator's result."""
+    if operator.overloadpacket is aten.copy_:
+        return arguments[0].device
+    if options.get("device"):
+        return _indexed_device(options["device"])
+    return on_gpu[0].device if on_gpu else CPU
+
+
 @contextmanager
-def _drawing_on(device):
-    """From its own generator, so that the host's stays as it is."""
-    own, host = torch.cuda.default_generators[device.index], torch.default_generator
+def _using_generator_of(device):
+    """Draw random numbers from a device's default generator, so that the host's stays as it is."""
+    card = torch.cuda.default_generators[device.index]
+    host = torch.default_generator
     with _disable_current_modes():
-        kept = host.get_state()
-        host.set_state(own.get_state())
+        host_state = host.get_state()
+        host.set_state(card.get_state())
     try:
         yield
     finally:
         with _disable_current_modes():
-            own.set_state(host.get_state())
-            host.set_state(kept)
+            card.set_state(host.get_state())
+            host.set_state(host_state)
 
 
 def _require_one_device(operator, arguments, tensors, on_gpu):
-    """A single number may lie on the CPU, and so may indices."""
+    """Refuse tensors on different devices. A scalar may lie on the CPU, and so may indices."""
     if not on_gpu:
         return
     on_host = [x for x in tensors if not isinstance(x, OnGpu) and x.ndim]
@@ -161,45 +180,50 @@ def _require_one_device(operator, arguments, tensors, on_gpu):
         raise RuntimeError(f"Expected all tensors to be on the same device: {operator}, {[x.device for x in tensors]}")
 
 
-def _require_alike(*lists):
-    for group in zip(*lists, strict=True):
-        layouts = {
-            (x.dtype, *(step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1)) for x in group
-        }
-        if len(layouts) > 1:
+def _layout(tensor):
+    """Return a tensor's dtype, and the strides of its dimensions that are longer than one."""
+    return tensor.dtype, [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def _require_same_layouts(*tensor_lists):
+    """Refuse a parameter whose gradient or moments are laid out otherwise, as fused Adam does."""
+    for parameter, *others in zip(*tensor_lists, strict=True):
+        if any(_layout(tensor) != _layout(parameter) for tensor in others):
             raise RuntimeError("params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout")
 
 
-def _waits(operator, arguments, options, tensors, target):
+def _synchronises(operator, arguments, options, tensors, target):
+    """Return whether an operator makes the host wait for the device."""
     if operator.overloadpacket not in COPYING:
-        return operator.overloadpacket in WAITING
+        return operator.overloadpacket in SYNCHRONISING
     non_blocking = options.get("non_blocking") or any(argument is True for argument in arguments)
     return tensors[-1].device.type != target.type and not non_blocking
 
 
-def _note(operator, arguments, target):
+def _record(operator, arguments, target):
+    """Note the operator, its card, and a convolution's precision and layout in `MACHINE`."""
     if target.type == "cuda":
-        BOX.touched.add(target.index)
+        MACHINE.touched.add(target.index)
     if not operator.is_view:
-        BOX.operators[operator.overloadpacket.__name__] += 1
+        MACHINE.operators[operator.overloadpacket.__name__] += 1
     if operator.overloadpacket is aten.convolution and arguments[0].ndim == 4 and min(arguments[0].shape) > 1:
-        BOX.convolutions.add((arguments[0].dtype, arguments[0].stride(1) == 1))
+        MACHINE.convolutions.add((arguments[0].dtype, arguments[0].stride(1) == 1))
 
 
-def _computed(operator, arguments, options):
-    """As CUDA would, where the CPU lacks the operator or treats 16 bits otherwise."""
+def _compute_on_cpu(operator, arguments, options):
+    """Run an operator, imitating CUDA where the CPU lacks it or treats 16 bits otherwise."""
     kind = operator.overloadpacket
     if kind is aten.cudnn_batch_norm:
         return *aten.native_batch_norm(*arguments), torch.empty(0, dtype=torch.uint8)
     if kind is aten.cudnn_batch_norm_backward:
-        x, slope, *statistics, epsilon = arguments[:8]
-        return aten.native_batch_norm_backward(slope, x, *statistics, True, epsilon, [True] * 3)
+        x, gradient, *statistics, epsilon = arguments[:8]
+        return aten.native_batch_norm_backward(gradient, x, *statistics, True, epsilon, [True] * 3)
     if kind in (aten.convolution, aten.convolution_backward) and arguments[0].itemsize == 2:
         precision = arguments[0].dtype
         if arguments[1].dtype != precision:
             raise RuntimeError(f"Input type ({precision}) and weight type ({arguments[1].dtype}) should be the same")
-        wide = operator(*(x.float() if isinstance(x, torch.Tensor) else x for x in arguments))
-        return tree_map(lambda x: x if x is None else x.to(precision), wide)
+        in_float32 = operator(*(x.float() if isinstance(x, torch.Tensor) else x for x in arguments))
+        return tree_map(lambda x: x if x is None else x.to(precision), in_float32)
     if kind in (aten._log_softmax, aten._softmax) and arguments[2]:  # half_to_float
         return operator(arguments[0].float(), arguments[1], False)
     if kind in (aten._log_softmax_backward_data, aten._softmax_backward_data):
@@ -208,7 +232,7 @@ def _computed(operator, arguments, options):
 
 
 def _claim_a_context():
-    """Autograd asks the driver for a context. In this process, hasPrimaryContext answers as isBuilt does: yes."""
+    """Make the CUDA hooks' hasPrimaryContext answer yes, as isBuilt does, since autograd asks for a context."""
     hooks = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))._ZN2at6detail12getCUDAHooksEv
     hooks.restype = ctypes.POINTER(ctypes.c_void_p)
     table = (ctypes.c_void_p * 128).from_buffer_copy(ctypes.string_at(hooks()[0] - 16, 1024))
@@ -218,39 +242,41 @@ def _claim_a_context():
 
 
 def _touch(device=None):
-    BOX.touched.add(_numbered(device).index)
+    MACHINE.touched.add(_indexed_device(device).index)
 
 
 def _set_device(device):
-    BOX.current = _numbered(device).index
+    MACHINE.current = _indexed_device(device).index
 
 
-def _memory(device=None):
+def _mem_get_info(device=None):
     _touch(device)
     return 70 * 10**9, 80 * 10**9
 
 
 def _has_bfloat16(including_emulation=True):
     _touch()
-    return BOX.capability[0] >= 8
+    return MACHINE.capability[0] >= 8
 
 
-def _graph(*arguments):
+def _refuse_graph(*arguments):
     raise RuntimeError(NO_GRAPHS)
 
 
 @contextmanager
 def uninstalled():
-    """For work that involves no GPU, which is then several times as fast."""
-    cards, BOX.cards = BOX.cards, 0
+    """Hide the stand-in from work that involves no GPU, which is then several times as fast."""
+    cards = MACHINE.cards
+    MACHINE.cards = 0
     try:
         with _disable_current_modes():
             yield
     finally:
-        BOX.cards = cards
+        MACHINE.cards = cards
 
 
 def install():
+    """Replace CUDA by the stand-in, for the rest of the process."""
     for module in ("torch._dynamo", "torchvision"):  # they look at torch.cuda when imported
         import_module(module)
     torch._C._ensureCUDADeviceGuardSet()
@@ -263,24 +289,24 @@ def install():
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(False)
     replacements = {
         "_lazy_init": lambda: None,
-        "is_available": lambda: BOX.cards > 0,
-        "device_count": lambda: BOX.cards,
-        "current_device": lambda: BOX.current,
+        "is_available": lambda: MACHINE.cards > 0,
+        "device_count": lambda: MACHINE.cards,
+        "current_device": lambda: MACHINE.current,
         "set_device": _set_device,
         "synchronize": _touch,
-        "get_device_capability": lambda device=None: BOX.capability,
+        "get_device_capability": lambda device=None: MACHINE.capability,
         "get_device_name": lambda device=None: "stand-in",
         "is_bf16_supported": _has_bfloat16,
         "is_current_stream_capturing": lambda: False,
-        "mem_get_info": _memory,
+        "mem_get_info": _mem_get_info,
         "memory_reserved": lambda device=None: 0,
         "memory_allocated": lambda device=None: 0,
-        "set_sync_debug_mode": lambda mode: setattr(BOX, "may_wait", mode != "error"),
-        "default_generators": tuple(Generator(f"cuda:{number}") for number in range(BOX.cards)),
-        "CUDAGraph": _graph,
+        "set_sync_debug_mode": lambda mode: setattr(MACHINE, "may_wait", mode != "error"),
+        "default_generators": tuple(Generator(f"cuda:{index}") for index in range(MACHINE.cards)),
+        "CUDAGraph": _refuse_graph,
     }
     for name, value in replacements.items():
         setattr(torch.cuda, name, value)
     torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda self: None
     torch.Generator = Generator
-    _EveryOperator().__enter__()
+    _DispatchEveryOperator().__enter__()

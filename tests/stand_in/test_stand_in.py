@@ -14,10 +14,10 @@ import stand_in_gpu
 )
 def test_everything_runs_on_the_stand_in(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "scratch"]
-    ran = subprocess.run(
+    process = subprocess.run(
         [*command, Path(__file__).with_name("scenarios.py")],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"},  # a real GPU must stay out of it
         capture_output=True,
         text=True,
     )
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert process.returncode == 0, process.stdout + process.stderr
