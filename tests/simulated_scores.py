@@ -36,7 +36,7 @@ class Design:
     same_folds: bool = True
 
     @property
-    def truth(self):
+    def targets(self):
         """The targets: whether each case is positive."""
         return np.arange(sum(self.cases)) < self.cases[0]
 
@@ -44,7 +44,7 @@ class Design:
         """Return the name of each case's fold in one arm."""
         folds = (np.arange(sum(self.cases)) % self.fold_count).astype(str)
         if arm and not self.same_folds:
-            for in_class in (self.truth, ~self.truth):
+            for in_class in (self.targets, ~self.targets):
                 folds[in_class] = np.random.default_rng(in_class.argmax()).permutation(folds[in_class])
         return folds
 
@@ -83,7 +83,7 @@ COVERAGE_DESIGNS = {
 def simulate_scores(design, cohorts, seed=0):
     """Return probabilities (arms x cohorts x cases), and the mean true AUC of the folds' models (arms x cohorts)."""
     rng = np.random.default_rng(seed)
-    targets = design.truth
+    targets = design.targets
     first_noise, independent_noise = rng.normal(size=(2, cohorts, len(targets), design.features))
     second_noise = design.correlation * first_noise + np.sqrt(1 - design.correlation**2) * independent_noise
     probabilities = np.zeros((2, cohorts, len(targets)))
@@ -122,7 +122,7 @@ def _fit_logistic(features, targets):
 
 def simulate_pairs(design, cohorts, seed=0):
     """Return the comparison of the two arms in each simulated cohort."""
-    targets = design.truth[:, None]
+    targets = design.targets[:, None]
     folds = [design.folds(arm) for arm in (0, 1)]
     probabilities, _ = simulate_scores(design, cohorts, seed)
     pairs = []
@@ -151,7 +151,7 @@ def interval_coverage(design, cohorts, seed=0):
     probabilities, true_aucs = simulate_scores(design, cohorts, seed)
     estimates_by_cohort = []
     for scores in probabilities[0]:
-        tally = CaseTally(design.truth, design.folds(), np.arange(len(scores)), scores[None])
+        tally = CaseTally(design.targets, design.folds(), np.arange(len(scores)), scores[None])
         estimates_by_cohort.append(BinaryMetrics(tally).estimates)
     true_values = {
         name: np.mean([estimates[name].value for estimates in estimates_by_cohort]) for name in estimates_by_cohort[0]

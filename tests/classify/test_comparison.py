@@ -17,7 +17,7 @@ from simulated_scores import (
 
 from classify.comparison import ModelScores, PairedComparison, _williams_error, comparison_verdict
 
-TARGETS = EQUAL_ARMS.truth
+TARGETS = EQUAL_ARMS.targets
 FOLDS = EQUAL_ARMS.folds()
 
 

@@ -8,7 +8,7 @@ from simulated_scores import COVERAGE_DESIGNS, EQUAL_ARMS, interval_coverage
 from classify.comparison import ModelScores, PairedComparison
 from classify.metrics import BinaryMetrics, CaseTally, MulticlassMetrics
 
-TARGETS = EQUAL_ARMS.truth
+TARGETS = EQUAL_ARMS.targets
 FOLDS = EQUAL_ARMS.folds()
 
 

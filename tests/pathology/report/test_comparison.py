@@ -13,7 +13,7 @@ import wsi_ipf
 from classify.comparison import comparison_verdict
 
 HEADER = ("case", "label", "probability", "fold")
-TARGETS = PAPERS_GAIN.truth
+TARGETS = PAPERS_GAIN.targets
 
 
 def rows_of(scores):
