@@ -62,7 +62,7 @@ class SharePooling(MeanPooling):
         return counts / counts.sum(1, keepdim=True)
 
 
-class PatchPooling(nn.Module):
+class PatchDiscriminant(nn.Module):
     """A linear discriminant of patches, where a case gets the mean of its patches' probabilities, as in the paper."""
 
     def __init__(self, width: int, classes: int = 2) -> None:

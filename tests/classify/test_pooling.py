@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchPooling
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchDiscriminant
 
 
 def gaussian_bags(classes, seed=0, patches=30, width=6):
@@ -31,6 +31,6 @@ def test_the_mean_tells_three_classes_apart():
 
 def test_a_case_gets_the_mean_of_its_patches_probabilities():
     bags, labels = gaussian_bags(3)
-    model = PatchPooling(6, 3)
+    model = PatchDiscriminant(6, 3)
     model.fit(bags, labels.numpy())
     torch.testing.assert_close(model(bags[0][None]).softmax(1)[0], model(bags[0][:, None]).softmax(1).mean(0))

@@ -35,6 +35,9 @@ class Reporter:
         """
         yield lambda done, total: None
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
 
 SILENT = Reporter()
 

@@ -118,6 +118,7 @@ def site_folds(
         for case, sites in sites_by_case.items()
         if len(sites) > 1 or sites & MISSING_VALUES
     ]
+    # A case has one site, or else a problem above.
     site_by_case = {case: max(sites) for case, sites in sorted(sites_by_case.items())}
     fold_counts: list[Counter[str]] = [Counter() for _ in range(count)]
     fold_by_site = {}

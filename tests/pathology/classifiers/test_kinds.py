@@ -29,8 +29,9 @@ def nearest_centroid(monkeypatch):
         def forward(self, bags):
             return -torch.cdist(bags.mean(1), self.centroids)
 
-    arm = Arm("centroid", "the class whose mean features are nearest", lambda fold: fold.pooled("centroid"))
+    arm = Arm("centroid", "the class whose mean features are nearest", lambda fold: fold.frozen_head("centroid"))
     monkeypatch.setitem(ARMS, "centroid", arm)
+    return NearestCentroid
 
 
 def test_a_new_kind_is_studied_exported_and_used(nearest_centroid, tmp_path):
@@ -48,6 +49,15 @@ def test_a_new_kind_is_studied_exported_and_used(nearest_centroid, tmp_path):
     images = torch.from_numpy(wsi_ipf.Store.open(tmp_path / "scored/store").view(["n0"]).load()).permute(0, 3, 1, 2)
     probability = model.case_probabilities(model.features(images))["IPF"]
     assert probability == pytest.approx(predicted["probability"][0], abs=0.02)
+
+
+def test_a_new_revision_of_a_kind_is_fitted_again(nearest_centroid, tmp_path):
+    settings = TINY_SETTINGS | {"arms": ["centroid"], "folds": 2, "tiling": {"size": 32}}
+    table = write_patch_cohort(tmp_path, 4)
+    wsi_ipf.run_study(table, tmp_path / "out", **settings)
+    nearest_centroid.revision = 1
+    pending = wsi_ipf.plan_study(table, tmp_path / "out", **settings).tasks
+    assert sorted(task.kind for task in pending) == ["model"] * 3 + ["scores"] * 2
 
 
 def test_an_unknown_kind_is_refused_with_the_known_ones():

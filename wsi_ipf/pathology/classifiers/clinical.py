@@ -212,7 +212,9 @@ FIT_CLINICAL = Step(MODEL_KIND, _fit_clinical, version=1, needs_device=False)
 
 def combined_task(pooled: Task, covariates: Task) -> Task:
     """Return the task that fits what `pooled` would, and a regression on the covariates beside it."""
-    return replace(pooled, step=FIT_COMBINED, inputs={**pooled.inputs, "covariates": covariates})
+    revision = pooled.step.version - POOL.version  # of its kind of model
+    step = replace(FIT_COMBINED, version=FIT_COMBINED.version + revision)
+    return replace(pooled, step=step, inputs={**pooled.inputs, "covariates": covariates})
 
 
 def _fit_combined(context: TaskContext, job: ModelJob) -> TaskResult:

@@ -68,8 +68,8 @@ def encode_with_colour(
     The arguments are those of `encode`. Without an encoder, what `encode` gives serves as both.
     """
     if not encoder:
-        colours = encode(None, side, view, compute, progress)
-        return colours, colours
+        encoded = encode(None, side, view, compute, progress)
+        return encoded, encoded
     if encoder.tiles > 1:  # colour is measured on the stored patches, whatever the encoder sees
         return encode(encoder, side, view, compute, progress), encode(None, side, view, compute)
     extract_features = feature_function(encoder, compute)

@@ -3,7 +3,7 @@
 Everything that depends on the kind is an attribute or a method of its class. To add a kind:
 
 1. Subclass `ModelKind` in this file, with a `name`, a `description`, `__init__`, `fit` and `forward`.
-2. Add an arm to `study/arms.py` that builds it with `lambda fold: fold.pooled(NAME)`.
+2. Add an arm to `study/arms.py` that builds it with `lambda fold: fold.frozen_head(NAME)`.
 
 `pooled.py` then fits and saves it, and `predictor.py` loads it to score. What `fit` learns must be in parameters or
 buffers, as only the state dict is saved. `tests/pathology/classifiers/test_kinds.py` has a whole example.
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from classify.backbones import Encoder, PatchClassifier
-from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchPooling, SharePooling
+from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchDiscriminant, SharePooling
 from classify.settings import FitSettings
 from classify.training import BalancedSampler, SupervisedTrainer, predict_probabilities
 from wsi_ipf.core.arrays import Floats
@@ -31,7 +31,8 @@ from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCOD
 from wsi_ipf.workflow.tasks import CHECKPOINT, TaskContext
 from wsi_ipf.workflow.training import load_state, run_training
 
-ATTENTION_BAG_PATCHES = 128  # drawn from a case at each step of fitting attention
+TRAINING_BAG_PATCHES = 128  # drawn from a case at each step of training
+AVERAGES = "It averages over them"
 
 KINDS: dict[str | None, type["ModelKind"]] = {}  # by name; a subclass of ModelKind enters itself
 
@@ -42,12 +43,14 @@ class ModelKind(nn.Module):
     A subclass sets `name` and `description`, and defines three methods:
 
     - `__init__(width, classes)`, for features of that width and that number of classes;
-    - `fit(bags, targets)`, or else `run_fit` if it is trained in steps;
+    - `fit(bags, targets)`, unless it subclasses `SteppedModelKind`, which trains by gradient descent;
     - `forward(bags)`, from N x patches x width to N x classes logits.
 
     Attributes:
-        name: What an arm passes to `Fold.pooled`, and what the model's manifest records as `pooling`.
+        name: What an arm passes to `Fold.frozen_head`, and what the model's manifest records as `pooling`.
         description: How the model card names the head, as in "left untouched under <description>".
+        revision: Raise it after you change the class. It is part of the tasks' keys, so a rerun then fits again.
+        patch_rule: How the report of `predict` says that a case's score comes from its patches.
         frozen_encoder: Whether the encoder is left as it is, so that one set of features serves every fold.
         sees_tissue: Whether the patches' content, and not only their number, decides the call.
         weighs_patches: Whether some patches count for more than others. `patch_weights` then says by how much.
@@ -57,6 +60,8 @@ class ModelKind(nn.Module):
 
     name: ClassVar[str | None]
     description: ClassVar[str]
+    revision: ClassVar[int] = 0
+    patch_rule: ClassVar[str] = "It judges them together"
     frozen_encoder: ClassVar[bool] = True
     sees_tissue: ClassVar[bool] = True
     weighs_patches: ClassVar[bool] = False
@@ -74,7 +79,7 @@ class ModelKind(nn.Module):
         return None
 
     def fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp]) -> None:
-        """Fit the head to the training cases.
+        """Fit the head to the training cases. The classes must weigh alike, as the model card says that they do.
 
         Args:
             bags: The features of each case, patches x width.
@@ -90,7 +95,7 @@ class ModelKind(nn.Module):
     def load(cls, model: SavedModel) -> tuple[Encoder | None, Self]:
         """Return a saved model's encoder, or None if it keeps none, and its head."""
         head = cls(model.training.width, len(model.job.classes.names))
-        head.load_state_dict(load_state(model.path / WEIGHTS))
+        _load_weights(head, model.path / WEIGHTS)
         if not (model.job.backbone and ENCODER in cls.files(model)):
             return None, head
         encoder = Encoder(model.job.backbone.encoder)
@@ -120,18 +125,46 @@ class ModelKind(nn.Module):
         return np.full(len(bag), 1 / len(bag))
 
 
+class SteppedModelKind(ModelKind):
+    """The base of the kinds that are trained by gradient descent, with the recipe's `mil` settings."""
+
+    @classmethod
+    def fit_settings(cls, recipe: Recipe) -> FitSettings:
+        """Return the recipe's `mil` settings."""
+        return recipe.mil
+
+    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+        """Minimise the cross-entropy on class-balanced batches of cases, each a random subset of its patches."""
+        fit = job.fit
+        assert fit
+        sampler = BalancedSampler(targets, np.arange(len(bags)), context.seed)
+
+        def draw_batch(step: int) -> tuple[Tensor, Tensor]:
+            cases = sampler.draw(step, fit.batch)
+            rng = np.random.default_rng([context.seed, step, 1])
+            subsets = [bags[case][rng.integers(len(bags[case]), size=TRAINING_BAG_PATCHES)] for case in cases]
+            return torch.stack(subsets), torch.from_numpy(targets[cases]).long()
+
+        self.to(context.device)
+        steps = fit.steps(len(bags))
+        trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, steps, context.seed)
+        run_training(trainer, context.folder / CHECKPOINT, context.progress)
+
+
 class MeanModel(MeanPooling, ModelKind):
     """Logistic regression on the mean of a case's features."""
 
     name = "mean"
     description = "mean pooling"
+    patch_rule = AVERAGES
 
 
-class DiscriminantModel(PatchPooling, ModelKind):
+class DiscriminantModel(PatchDiscriminant, ModelKind):
     """A linear discriminant of each patch, averaged over the case. It is the default model."""
 
     name = "discriminant"
     description = "a linear discriminant"
+    patch_rule = AVERAGES
 
 
 class CountModel(CountPooling, ModelKind):
@@ -139,6 +172,7 @@ class CountModel(CountPooling, ModelKind):
 
     name = "count"
     description = "count pooling"
+    patch_rule = AVERAGES
     sees_tissue = False
 
 
@@ -147,40 +181,24 @@ class FindingSharesModel(SharePooling, ModelKind):
 
     name = "shares"
     description = "a map of findings and a regression on their shares,"
+    patch_rule = AVERAGES
     maps_findings = True
     encoder_files = (SQUARE_CLASSIFIER, SQUARE_ENCODER)
 
 
-class AttentionModel(AttentionPooling, ModelKind):
-    """Attention-based multiple-instance learning, trained on random subsets of each case's patches."""
+class AttentionModel(AttentionPooling, SteppedModelKind):
+    """Attention-based multiple-instance learning."""
 
     name = "attention"
     description = "attention pooling"
+    patch_rule = "It chooses how much weight each one gets"
     weighs_patches = True
 
-    @classmethod
-    def fit_settings(cls, recipe: Recipe) -> FitSettings:
-        """Return the recipe's `mil` settings."""
-        return recipe.mil
-
     def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
-        """Standardise the features, and train on class-balanced batches of bags."""
-        fit = job.fit
-        assert fit
+        """Standardise the features, and then train."""
         std, self.mean = torch.std_mean(torch.cat(list(bags)), 0)
         self.deviation = std + 0.1 * std.mean() + 1e-6  # a feature that is nearly constant must not be blown up
-        sampler = BalancedSampler(targets, np.arange(len(bags)), context.seed)
-
-        def draw_batch(step: int) -> tuple[Tensor, Tensor]:
-            cases = sampler.draw(step, fit.batch)
-            rng = np.random.default_rng([context.seed, step, 1])
-            subsets = [bags[case][rng.integers(len(bags[case]), size=ATTENTION_BAG_PATCHES)] for case in cases]
-            return torch.stack(subsets), torch.from_numpy(targets[cases]).long()
-
-        self.to(context.device)
-        steps = fit.steps(len(bags))
-        trainer = SupervisedTrainer(self, draw_batch, functional.cross_entropy, fit, steps, context.seed)
-        run_training(trainer, context.folder / CHECKPOINT, context.progress)
+        super().run_fit(bags, targets, job, context)
 
     @torch.no_grad()
     def patch_weights(self, bag: Tensor) -> Floats:
@@ -194,6 +212,7 @@ class FineTunedModel(ModelKind):
 
     name = None
     description = "a fine-tuned network"
+    patch_rule = AVERAGES
     frozen_encoder = False
     encoder_files = ()  # the encoder's weights are in one file with the head's
 

@@ -5,6 +5,7 @@ Each task is given as the function that makes it, the function that runs it, its
 
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,14 +37,16 @@ def pool_task(name: str, features: Task, spec: TrainingSpec, kind: str, recipe: 
     """Return the task that fits a head of the named `ModelKind` to the bags of a task of features."""
     assert isinstance(features.settings, FeatureJob)
     store = features.inputs["store"]
+    model_kind = get_model_kind(kind)
     job = ModelJob(
         **spec.job_fields(store),
         backbone=features.settings.backbone,
         marks=recipe.caveat_keys,
         pooling=kind,
-        fit=get_model_kind(kind).fit_settings(recipe),
+        fit=model_kind.fit_settings(recipe),
     )
-    return Task(name, POOL, job, {"features": features, "store": store}, recipe.seed, features.files)
+    step = replace(POOL, version=POOL.version + model_kind.revision)
+    return Task(name, step, job, {"features": features, "store": store}, recipe.seed, features.files)
 
 
 def _fit_head(context: TaskContext, job: ModelJob) -> TaskResult:

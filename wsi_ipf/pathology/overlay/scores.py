@@ -152,7 +152,7 @@ def case_caveat(case: Mapping[str, Any]) -> str:
     """Return the reasons why a row of cases.csv is not to be taken at its word, or "" if there are none."""
     reasons = []
     if case.get(WHY_LEFT_OUT):
-        reasons.append(f"Only {case[SLIDES_SCORED]}.")
+        reasons.append(f"Only {case[SLIDES_SCORED]}.")  # such as "Only 1 of 2 slides scored."
     seen = case.get("seen_in_training", "no")
     if seen != "no":
         reasons.append(f"This case's {'images' if seen == 'content' else 'id'} shaped the model.")

@@ -38,7 +38,14 @@ class Arm:
         leaks: Whether its generators see the held-out cases.
 
     Example:
-        >>> Arm("centroid", "the class whose mean features are nearest", lambda fold: fold.pooled("centroid"))
+        >>> Arm(
+        ...     "centroid",
+        ...     "the class whose mean features are nearest",
+        ...     lambda fold: fold.frozen_head("centroid"),
+        ...     needs_pixels=False,
+        ...     seeded=False,
+        ...     scores_patches=False,
+        ... )
     """
 
     name: str
@@ -122,7 +129,7 @@ POOLED_GAN = Arm(
 FROZEN = Arm(
     "frozen",
     "a linear classifier of the untouched backbone's features",
-    lambda fold: fold.pooled("discriminant" if fold.shared.recipe.discriminant else "mean"),
+    lambda fold: fold.frozen_head("discriminant" if fold.shared.recipe.discriminant else "mean"),
     lay_description="a simple classifier of what a ready-made image network sees in each patch",
     precedence=40,
     primary_of=("standard",),
@@ -134,7 +141,7 @@ FROZEN = Arm(
 MIL = Arm(
     "mil",
     "gated attention over the untouched backbone's features",
-    lambda fold: fold.pooled("attention"),
+    lambda fold: fold.frozen_head("attention"),
     lay_description="a classifier that learns which patches of a case matter most",
     precedence=45,
     needs_pixels=False,
@@ -144,7 +151,7 @@ MIL = Arm(
 COLOUR = Arm(
     "colour",
     "logistic regression on the mean and deviation of red, green and blue",
-    lambda fold: fold.pooled("mean"),
+    lambda fold: fold.frozen_head("mean"),
     lay_description="a control that sees only the colour of the stain",
     precedence=80,
     presets=("standard",),
@@ -155,7 +162,7 @@ COLOUR = Arm(
 COUNT = Arm(
     "count",
     "logistic regression on the number of patches",
-    lambda fold: fold.pooled("count"),
+    lambda fold: fold.frozen_head("count"),
     lay_description="a control that sees only the amount of tissue",
     precedence=85,
     needs_pixels=False,

@@ -84,7 +84,7 @@ class Fold:
         """
         return self.shared.synthetic(ALL_CASES, list(self.shared.class_of))
 
-    def pooled(self, kind: str) -> Task:
+    def frozen_head(self, kind: str) -> Task:
         """Return the task that fits a head of the named `ModelKind` to the backbone's frozen features."""
         return pool_task(self.name, self.shared.features(self.backbone), self.spec, kind, self.shared.recipe)
 

@@ -292,7 +292,8 @@ def _write_pages(
     store = Store.from_artifact(plan.shared.store)
     coverage = CaseCoverage(store)
     # The paper sets the primary arm beside the plainest that it is meant to improve on.
-    runs = [*map(plan.run_of, plan.primary.arm.compared_with[-1:]), plan.primary]
+    baselines = plan.primary.arm.compared_with
+    runs = [plan.run_of(baselines[-1]), plan.primary] if baselines else [plan.primary]
     shown_runs = {plan.name_of(run): run for run in runs if run in scores.patches}
     patches = {name: _first_repeat(scores.patches[run]) for name, run in shown_runs.items()}
     scored_slides = {}

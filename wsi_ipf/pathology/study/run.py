@@ -13,7 +13,10 @@
 7. `publish.py` joins the folds' scores into tables and measures them, and `conclusions.py` words the findings.
 8. `experiment/publisher.py` writes the tables as `cases.csv`, `slides.csv` and `patches.csv`, beside the report.
 
-To add an arm, see `arms.py`. To add a kind of model, see `classifiers/kinds.py`.
+By default the primary arm is `frozen`, whose kind of model is `DiscriminantModel`: a linear classifier of each patch's
+frozen features, averaged over the case. To add an arm, see `arms.py`. To add a kind of model, see
+`classifiers/kinds.py`.
+
 Modules that need torch are imported inside the functions, so that tiling and a table's errors do not wait for it.
 """
 
@@ -85,7 +88,7 @@ class _Resources(NamedTuple):
 
 
 def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
-    """Cross-validate each arm by case, and write the tables, the report and a final model.
+    """Cross-validate each arm, or way of fitting a model, by case, and write the tables, the report and a final model.
 
     A rerun skips the work that is finished.
 
