@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from typer.main import get_command
 
 import wsi_ipf
@@ -93,6 +94,7 @@ def test_command_lines_name_commands_and_options_that_exist():
     assert not unknown
 
 
+@pytest.mark.slow
 def test_the_files_and_functions_that_it_names_exist():
     text = "\n".join(TEXTS.values())
     files = set(re.findall(r"(?<![\w/])(?:benchmarks|tests|wsi_ipf|gan|classify)/[\w/-]+\.(?:py|toml|zip)", text))

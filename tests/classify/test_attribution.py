@@ -32,6 +32,7 @@ def planted(side, row, column):
     return plain, spotted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENCODERS)
 @pytest.mark.parametrize("spot", [(0, 2), (2, 1)])
 def test_the_map_peaks_on_a_spot_that_decides_the_score(name, spot):

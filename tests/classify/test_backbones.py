@@ -16,6 +16,7 @@ def test_batch_norms_keep_their_statistics_only_under_a_fitted_head(linear):
     assert network.encoder.stain.training
 
 
+@pytest.mark.slow
 def test_eight_views_make_the_features_the_same_in_every_orientation():
     torch.manual_seed(0)
     images = torch.randint(256, (2, 3, 32, 32))

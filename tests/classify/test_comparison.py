@@ -31,6 +31,7 @@ def at_most(rate, cohorts):
     return rate + 2.33 * np.sqrt(rate * (1 - rate) / cohorts)
 
 
+@pytest.mark.slow
 def test_the_papers_gain_is_found_in_a_quarter_of_cohorts():
     assert simulate_scores(PAPERS_GAIN, 4000)[1].mean(1) == pytest.approx([0.84, 0.73], abs=0.005)
     rates = comparison_rates(PAPERS_GAIN, 4000)
@@ -39,6 +40,7 @@ def test_the_papers_gain_is_found_in_a_quarter_of_cohorts():
     assert rates["covered"] >= 0.93
 
 
+@pytest.mark.slow
 def test_equal_arms_are_seldom_called_different():
     """No design may stand out, and all of them together leave little to luck."""
     rates_by_design = {name: comparison_rates(design, 500) for name, design in NULL_DESIGNS.items()}
@@ -48,12 +50,14 @@ def test_equal_arms_are_seldom_called_different():
     assert min(rates["covered"] for rates in rates_by_design.values()) >= 0.93, rates_by_design
 
 
+@pytest.mark.slow
 def test_equal_fixed_models_are_seldom_called_different():
     noise = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], (1500, 24)).swapaxes(1, 2)
     verdicts = [comparison_verdict(auc_difference_of(*expit(pair + 1.2 * TARGETS), np.full(24, ""))) for pair in noise]
     assert 0.02 <= 1 - verdicts.count("cannot tell") / len(verdicts) <= 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal", [0, 1.2])
 def test_equal_arms_of_several_classes_are_seldom_called_different(signal):
     rng = np.random.default_rng(0)
@@ -100,6 +104,7 @@ def test_the_difference_covers_where_sure_models_seldom_err(wrong, folds):
     assert np.mean(covered) >= 0.93
 
 
+@pytest.mark.slow
 def test_the_verdict_is_the_same_either_way_round_and_has_the_aucs_sign():
     for pair in simulate_pairs(PAPERS_GAIN, 100):
         value, low, high = pair.auc_difference()
@@ -116,6 +121,7 @@ def test_a_folds_own_scale_is_no_evidence():
     assert shifted == pytest.approx(plain)
 
 
+@pytest.mark.slow
 def test_repeats_are_averaged_and_not_taken_for_an_ensemble():
     """The mean of ten noisy repeats would separate the classes far better than any one of them does."""
     rng = np.random.default_rng(0)
@@ -129,6 +135,7 @@ def test_williams_test_agrees_with_steigers_example():
     assert (0.4 - 0.5) / _williams_error(0.4, 0.5, 0.1, 103) == pytest.approx(-0.89, abs=0.005)
 
 
+@pytest.mark.slow
 def test_as_many_cases_as_are_asked_for_find_the_gain_four_times_in_five():
     asked = [pair.cases_needed() for pair in simulate_pairs(EQUAL_ARMS, 200)]
     half = round(np.median([needed.cases for needed in asked if needed.gain == 0.1]) / 2)

@@ -1,8 +1,11 @@
 """The interval of false positives per scan."""
 
 import numpy as np
+import pytest
 
 from classify.detection import rate_per_scan
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_rate_of_false_findings_is_covered_when_they_come_in_clumps():

@@ -82,6 +82,7 @@ def test_the_regression_is_scikit_learns(width):
         np.testing.assert_allclose(features @ weights + intercept, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_random_labels_are_seldom_called_better_than_chance():
     rng = np.random.default_rng(0)
     tests = [permutation_test(rng.normal(size=(24, 6)), TARGETS, FIVE_FOLDS, seed, 99) for seed in range(500)]
@@ -100,6 +101,7 @@ def test_the_permutation_test_cross_validates_scikit_learns_ridge_regression(wid
     assert permutation_test(features, TARGETS, FIVE_FOLDS, 0).auc == pytest.approx(roc_auc(TARGETS, scores, FIVE_FOLDS))
 
 
+@pytest.mark.slow
 def test_the_permutation_test_keeps_its_error_rate_with_several_unequal_classes():
     rng = np.random.default_rng(0)
     classes = np.repeat([0, 1, 2], [5, 7, 12])

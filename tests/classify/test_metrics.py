@@ -25,6 +25,7 @@ ONE_FOLD = np.full(24, "1")
 FIVE_FOLDS = (CASES % 5).astype(str)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 10)), max_size=40))
 def test_metrics_agree_with_scikit_learn(pairs):

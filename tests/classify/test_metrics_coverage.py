@@ -17,12 +17,14 @@ def auc_difference_of(first, second, folds=FOLDS):
     return PairedComparison(*scorings).auc_difference()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", ["random labels", "a weak signal", "8 + 16 cases, 2 folds"])
 def test_every_interval_covers_under_cross_validation(design):
     coverage = interval_coverage(COVERAGE_DESIGNS[design], 400)
     assert min(coverage.values()) >= 0.93, coverage
 
 
+@pytest.mark.slow
 def test_intervals_by_patch_cover_when_a_few_cases_are_wholly_wrong():
     rng = np.random.default_rng(0)
     owners = np.arange(24).repeat(10)
@@ -36,6 +38,7 @@ def test_intervals_by_patch_cover_when_a_few_cases_are_wholly_wrong():
     assert np.mean(covered, 0).min() >= 0.93, np.mean(covered, 0)
 
 
+@pytest.mark.slow
 def test_intervals_of_points_cover_when_cases_differ_and_folds_share_their_luck():
     rng = np.random.default_rng(0)
     cases = np.arange(8).repeat(40)

@@ -34,6 +34,7 @@ def volume_trainer(steps):
     return SupervisedTrainer(network, volumes, functional.cross_entropy, fit, steps, seed=0, augment=jitter)
 
 
+@pytest.mark.slow
 def test_the_loop_fits_three_classes_of_soft_labelled_volumes():
     trainer = volume_trainer(300)
     for _ in range(300):

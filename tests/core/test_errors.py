@@ -69,7 +69,7 @@ def test_errors_keep_their_parts_when_pickled():
     problem = Problem(Path("a.svs"), "has no pixel size.", ("Give ", TileOption("mpp"), "."))
     copy = pickle.loads(pickle.dumps(SlideError(problem, subject="The input")))
     assert type(copy) is SlideError
-    assert as_problem(copy) == problem
+    assert copy.args == (problem,)
     assert str(copy) == "The input has a problem:\n  - a.svs: has no pixel size. Give --mpp."
 
 
@@ -80,6 +80,7 @@ def test_missing_inputs_are_one_line(tmp_path, run):
     assert "does not exist [7 like this: " in output
 
 
+@pytest.mark.slow
 def test_slides_without_tissue_are_one_line_and_plain_text_in_python(tmp_path, run):
     (slides := tmp_path / "slides").mkdir()
     for number in range(6):
@@ -103,6 +104,7 @@ def test_ct_rows_and_scans_are_grouped_by_cause(tmp_path, run):
     assert output.count("[6 like this: ") == 2
 
 
+@pytest.mark.slow
 def test_failed_slides_are_one_line_and_all_in_the_log(tmp_path, run):
     write_slide_cohort(tmp_path / "slides", 1).unlink()
     for number in range(30):

@@ -17,6 +17,7 @@ def test_a_file_keeps_its_name_while_it_fits_and_then_stays_apart():
     assert all(len(name.encode()) <= 255 and name.endswith(".ome.tif") for name in names)
 
 
+@pytest.mark.slow
 def test_slides_with_the_longest_names_are_scored_and_exported(released, tmp_path):
     name = "肺" * 83 + "ab"
     rows = [(f"症例{n}", "IPF", write_small_slide(tmp_path / str(n) / f"{name}.svs", n)) for n in range(2)]

@@ -20,6 +20,8 @@ from wsi_ipf.ct.table import MethodColumns, ScanRow, read_scan_table
 from wsi_ipf.pathology.cohort.table import read_cohort
 from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_roi
 
+pytestmark = pytest.mark.slow
+
 FUZZ = settings(
     max_examples=120, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -13,6 +13,7 @@ from wsi_ipf.ct.morphology import RIGHT_LUNG
 from wsi_ipf.ct.scans.scan import Scan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("crop", "truncated"),
     [(np.s_[:], "no"), (np.s_[:55], "yes"), (np.s_[25:], "yes"), (np.s_[40:42], "yes"), (np.s_[:, :, 9:], "yes")],
@@ -24,6 +25,7 @@ def test_lungs_that_are_cut_off_are_truncated(shared_data, crop, truncated):
     assert compute_quality_flags(scan, find_lungs(scan)) == {"truncated": truncated, "mask_in_doubt": "no"}
 
 
+@pytest.mark.slow
 def test_a_round_field_of_view_that_cuts_the_lungs_truncates_them(shared_data):
     whole, _ = real_chest(shared_data)
     _, y, x = grid_mm(whole)
@@ -32,6 +34,7 @@ def test_a_round_field_of_view_that_cuts_the_lungs_truncates_them(shared_data):
     assert compute_quality_flags(scan, find_lungs(scan))["truncated"] == "yes"
 
 
+@pytest.mark.slow
 def test_empty_slices_do_not_hide_a_cut():
     scan, _ = coarse_phantom()
     padded = replace(scan, hu=np.pad(scan.hu, [(3, 3), (0, 0), (0, 0)], constant_values=-1024))
@@ -82,6 +85,7 @@ def head_phantom(kind, filling):
     return Scan(hu.clip(-1024).astype(np.int16), np.array([5.0, 2, 2]), np.zeros(3), np.eye(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filling", ["air", "foam", "cork"])
 @pytest.mark.parametrize("kind", ["skull", "plastic head", "shell", "inserts", "plastic in a rest", "head rest"])
 def test_a_head_phantom_is_refused(kind, filling):
@@ -89,6 +93,7 @@ def test_a_head_phantom_is_refused(kind, filling):
         find_lungs(head_phantom(kind, filling))
 
 
+@pytest.mark.slow
 def test_a_chest_that_shows_no_vessels_is_still_a_chest():
     scan, true_lungs = coarse_phantom()
     without_vessels = replace(scan, hu=np.where(true_lungs > 0, np.int16(-880), scan.hu))
@@ -96,6 +101,7 @@ def test_a_chest_that_shows_no_vessels_is_still_a_chest():
     assert np.mean(lungs[true_lungs > 0] > 0) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.5, 1])
 @pytest.mark.parametrize("columns", [np.s_[:], np.s_[:37]], ids=["both lungs", "one lung in view"])
 def test_a_childs_chest_and_a_view_of_one_lung_are_no_head(shared_data, scale, columns):

@@ -47,6 +47,7 @@ def test_zones_of_a_box_by_hand():
     assert {name: densities[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_basal_subpleural_fibrosis_shows_in_its_zones_and_its_map(uip_file, tmp_path, run):
     status, printed = run("ct", "density", uip_file, tmp_path / "gone.nii", "-o", tmp_path / "d.csv")
     assert status == 1, printed
@@ -67,6 +68,7 @@ def test_basal_subpleural_fibrosis_shows_in_its_zones_and_its_map(uip_file, tmp_
     assert Image.open(tmp_path / "d-scans/uip/lungs.png").width > 1000
 
 
+@pytest.mark.slow
 def test_density_within_a_users_mask_agrees_with_scipy(tmp_path, run):
     phantom, scan = fibrotic_phantom()
     write_dicom_series(tmp_path / "1.2.840.113.5.6.7", scan)
@@ -96,6 +98,7 @@ def test_density_within_a_users_mask_agrees_with_scipy(tmp_path, run):
     assert "would be overwritten" in printed
 
 
+@pytest.mark.slow
 def test_a_rerun_keeps_a_corrected_mask(uip_file, tmp_path, run):
     folder = tmp_path / "d-scans/uip"
     folder.mkdir(parents=True)
@@ -107,6 +110,7 @@ def test_a_rerun_keeps_a_corrected_mask(uip_file, tmp_path, run):
     assert [path.read_bytes() for path in folder.glob("*earlier*")] == [b"corrected"]
 
 
+@pytest.mark.slow
 def test_the_results_unpack_into_a_table_and_messages(uip_file, tmp_path):
     table, failures = ct.density([uip_file, tmp_path / "gone.nii"], tmp_path / "d.csv")
     assert list(table["scan"]) == ["uip"]

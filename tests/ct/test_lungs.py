@@ -17,6 +17,7 @@ def dice(first, second):
     return 2 * np.count_nonzero(first & second) / (np.count_nonzero(first) + np.count_nonzero(second))
 
 
+@pytest.mark.slow
 def test_lungs_keep_dense_fibrosis_and_leave_out_the_trachea():
     phantom, scan = fibrotic_phantom()
     lungs = find_lungs(scan)
@@ -30,6 +31,7 @@ def test_lungs_keep_dense_fibrosis_and_leave_out_the_trachea():
     assert np.median(errors_mm[lateral_lung]) < 1.5
 
 
+@pytest.mark.slow
 def test_an_airway_that_opens_into_a_lung_is_still_left_out():
     phantom = Phantom(2)
     bronchi = (np.hypot(phantom.z + 6, phantom.y - 12) < 4) & (np.abs(phantom.x) < 34)
@@ -39,6 +41,7 @@ def test_an_airway_that_opens_into_a_lung_is_still_left_out():
     assert dice(lungs > 0, phantom.lungs > 0) > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("diameter", [6, 14, 28])
 def test_a_nodule_on_the_pleura_stays_inside(diameter):
     phantom = Phantom(3)
@@ -48,6 +51,7 @@ def test_a_nodule_on_the_pleura_stays_inside(diameter):
     assert np.mean(lungs[nodule] > 0) > 0.7
 
 
+@pytest.mark.slow
 def test_gas_that_is_larger_than_a_lung_is_not_taken_for_it():
     scan, true_lungs = coarse_phantom()
     left = true_lungs == LEFT_LUNG

@@ -6,6 +6,8 @@ from sample_scans import coarse_phantom
 
 from wsi_ipf import ct
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def scan_file(tmp_path_factory):

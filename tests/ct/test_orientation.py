@@ -71,6 +71,7 @@ def chest(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axes", "cause"),
     [
@@ -95,6 +96,7 @@ def test_exchanged_axes_are_named(chest, order):
         find_lungs(transpose(chest, order))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "disease",
     ["no right lung", "no left lung", "effusions", "airless apices", "airless middle lobe", "fibrosis", "emphysema"],
@@ -107,6 +109,7 @@ def test_disease_neither_fakes_nor_hides_a_wrong_header(chest, disease):
             find_lungs(flip(scan, axis))
 
 
+@pytest.mark.slow
 def test_slabs_and_few_levels_of_a_real_chest_are_believed(real):
     rng = np.random.default_rng(0)
     for _ in range(20):
@@ -116,6 +119,7 @@ def test_slabs_and_few_levels_of_a_real_chest_are_believed(real):
         assert find_lungs(scan).max() == LEFT_LUNG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [HEAD_TO_FEET, FRONT_TO_BACK])
 def test_a_reversed_phantom_of_the_demo_is_refused(axis):
     scan = subsample(Phantom(2).to_scan("smooth"), np.s_[:, ::2, ::2])
@@ -123,11 +127,13 @@ def test_a_reversed_phantom_of_the_demo_is_refused(axis):
         find_lungs(flip(scan, axis))
 
 
+@pytest.mark.slow
 def test_a_prone_scan_with_a_true_header_gives_the_same_lungs(drawn, tmp_path):
     prone = ct.read_scan(write_dicom_series(tmp_path, drawn, signs=(-1, -1)))
     np.testing.assert_array_equal(find_lungs(prone), find_lungs(drawn))
 
 
+@pytest.mark.slow
 def test_situs_inversus_is_measured_from_dicom_or_with_a_mask_and_is_flagged(drawn, tmp_path):
     assert measure_lung_volumes(drawn, find_lungs(drawn))["mask_in_doubt"] == "no"
     mirrored = flip(drawn, SIDE_TO_SIDE)
@@ -139,6 +145,7 @@ def test_situs_inversus_is_measured_from_dicom_or_with_a_mask_and_is_flagged(dra
     assert with_mask["mask_in_doubt"] == "yes"
 
 
+@pytest.mark.slow
 def test_a_users_mask_neither_fakes_nor_hides_a_wrong_header(drawn, tmp_path):
     lobe = find_lungs(drawn) == LEFT_LUNG
     lobe[12:] = False
@@ -149,6 +156,7 @@ def test_a_users_mask_neither_fakes_nor_hides_a_wrong_header(drawn, tmp_path):
         find_lungs(flip(drawn, HEAD_TO_FEET), tmp_path / "reversed.nii")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "output"), [("lungs", "a.nii"), ("density", "a.csv"), ("nodules candidates", "a.csv")]
 )
@@ -160,6 +168,7 @@ def test_commands_write_nothing_for_an_upside_down_scan(drawn, tmp_path, run, co
     assert [path.name for path in tmp_path.iterdir()] == ["scan.nii"]
 
 
+@pytest.mark.slow
 def test_density_measures_the_other_scans_of_a_table(drawn, tmp_path):
     drawn.write(drawn.hu, tmp_path / "right.nii")
     drawn.write(flip(drawn, FRONT_TO_BACK).hu, tmp_path / "wrong.nii")

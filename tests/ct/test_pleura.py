@@ -11,6 +11,8 @@ from wsi_ipf.ct.chest import compute_quality_flags
 from wsi_ipf.ct.lungs import find_lungs
 from wsi_ipf.ct.morphology import LEFT_LUNG, RIGHT_LUNG, occupied_slices
 
+pytestmark = pytest.mark.slow
+
 
 def add_pleural_lesion(scan, lung, height, direction, radius_mm):
     """Return the scan with a ball of soft tissue in one lung, and the ball's mask.

@@ -20,6 +20,7 @@ WIDTHS = {"vgg16": 4096, "vgg19": 4096, "inception_v3": 2048, "resnet50": 2048}
 WIDTHS |= {"densenet121": 1024, "densenet169": 1664, "densenet201": 1920}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAPER_BACKBONES)
 def test_the_papers_backbones_learn_under_its_head(name):
     network = PatchClassifier(Encoder(find_backbone(name, 75, pretrained=False).settings.encoder))
@@ -30,6 +31,7 @@ def test_the_papers_backbones_learn_under_its_head(name):
     assert 0 < gradient.abs().sum() < torch.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18", "hf-hub:timm/resnet18.a1_in1k"])
 def test_imagenet_weights_are_really_loaded(name, downloadable):
     backbone = downloadable(name)
@@ -79,6 +81,7 @@ def test_an_unusable_backbone_is_refused(name, cause):
         find_backbone(name, 64)
 
 
+@pytest.mark.slow
 def test_a_file_that_timm_would_load_leniently_is_still_checked(tmp_path):
     save_file({"junk": torch.zeros(1)}, tmp_path / "inception_v3.tv_in1k.safetensors")
     with pytest.raises(wsi_ipf.InputError, match="does not hold the weights"):

@@ -25,6 +25,7 @@ def test_letters_are_drawn_and_not_boxes_which_would_be_alike(pair):
     assert not np.array_equal(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["W" * 240, "肺" * 80, "long name " * 24, "ไทย 🫁\x07\t$x\udc80"])
 def test_a_title_keeps_its_probability_inside_the_picture(name, tmp_path):
     figure = titled(f"{name}: case {name}, probability 0.93", "")
@@ -35,6 +36,7 @@ def test_a_title_keeps_its_probability_inside_the_picture(name, tmp_path):
     assert read_svg_text(tmp_path / "figures/plot.svg").endswith("probability 0.93")
 
 
+@pytest.mark.slow
 def test_an_svg_brings_its_japanese_letters(tmp_path):
     write_plot(tmp_path, "plot", titled("長崎 1"))
     (font,) = re.findall(r"font/otf;base64,([^)]+)", (tmp_path / "figures/plot.svg").read_text("utf-8"))

@@ -6,6 +6,8 @@ from sample_data import write_table
 
 import wsi_ipf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sides(tmp_path):

@@ -12,6 +12,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 def test_augmentation_applies_with_its_probability_and_lets_gradients_through():
     images = torch.rand(2000, 3, 32, 32, requires_grad=True)
     transformed = diff_augment(images, 0.25, torch.Generator().manual_seed(0))

@@ -34,6 +34,7 @@ def test_real_and_generated_images_are_judged_together_as_they_are_apart():
     torch.testing.assert_close(critic(images, stage, groups=2), apart)
 
 
+@pytest.mark.slow
 def test_the_pggan_learns_a_simple_distribution():
     settings = family_settings(
         "pggan", resolution=8, max_channels=16, images=24_000, batch=32, max_batch=32, learning_rate=4e-3, critic_pace=2

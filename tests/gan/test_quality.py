@@ -44,6 +44,7 @@ def test_chance_makes_no_pattern_in_a_set_of_any_size(count):
     assert search(tissue(count, 0), tissue(60, 1)).strength == 0
 
 
+@pytest.mark.slow
 def test_a_blob_that_lies_anywhere_is_no_pattern():
     positions = np.random.default_rng(0).integers(64, size=(200, 2))
     moving = [with_blob(image[None], *position) for image, position in zip(tissue(200, 0), positions, strict=True)]
@@ -56,6 +57,7 @@ def test_a_pattern_that_real_patches_share_is_not_the_generators():
     assert search(synthetic, real).strength < MAX_FIXED_PATTERN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("organ", ["colon", "lung"])
 def test_the_audit_names_a_blob_in_real_patches_and_none_without_it(organ, shared_data, small_audit_encoder, tmp_path):
     rows = read_rows(shared_data / organ / "cohort.csv")

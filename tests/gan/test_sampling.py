@@ -1,10 +1,13 @@
 """Sampling from a trained generator."""
 
+import pytest
 import torch
 from sample_gans import FITS_EVERY_FAMILY, every_model, train_to_end, trainer_on_noise
 
 from gan.sampling import sample_images
 from gan.training import TrainerSetup
+
+pytestmark = pytest.mark.slow
 
 
 @every_model

@@ -1,5 +1,6 @@
 """The StyleGAN2 family."""
 
+import pytest
 import torch
 from sample_gans import family_settings, sample_average, train_to_end, two_tone_patches
 from torch.nn import functional
@@ -20,6 +21,7 @@ def test_scaling_activations_equals_demodulating_each_images_weights():
     torch.testing.assert_close(layer(x, style, torch.zeros(1, 1, 8, 8)), expected)
 
 
+@pytest.mark.slow
 def test_one_stylegan_learns_two_classes():
     settings = family_settings(
         "stylegan",

@@ -20,6 +20,7 @@ def test_the_schedule_is_in_images_shown():
     )
 
 
+@pytest.mark.slow
 @every_model
 def test_training_resumes_mid_fade_to_the_same_weights(model, tmp_path):
     unbroken, resumed = (trainer_on_noise(model, TrainerSetup(seed=3), **FITS_EVERY_FAMILY) for _ in range(2))

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import stand_in_gpu
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(
     not stand_in_gpu.IS_SUPPORTED, reason=f"needs Linux, and torch {stand_in_gpu.KNOWN_TORCH}x for CUDA"

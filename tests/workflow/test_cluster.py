@@ -21,6 +21,8 @@ from wsi_ipf.core.progress import Reporter
 from wsi_ipf.workflow.cluster import connect_client, future_result, submit_call, worker_device
 from wsi_ipf.workflow.machines import Machines
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = TINY_SETTINGS | {"folds": 2}
 
 

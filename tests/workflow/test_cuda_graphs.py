@@ -74,6 +74,7 @@ class OperatorRecorder(TorchDispatchMode):
         return type(value) if isinstance(value, torch.Generator) else value
 
 
+@pytest.mark.slow
 @every_trainer
 def test_steps_of_one_form_issue_the_same_operators_and_read_no_number_back(kind):
     trainer = make_trainer(kind, "cpu", images=128 if kind == "pggan" else 72)
@@ -103,6 +104,7 @@ def no_room_to_record(monkeypatch):
     monkeypatch.setattr(GraphRunner, "_capture", record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dcgan", "classifier"])
 def test_a_step_that_cannot_be_recorded_is_taken_plainly_as_are_the_rest(kind, no_room_to_record, monkeypatch):
     plain = make_trainer(kind, "cpu")
@@ -122,6 +124,7 @@ def test_a_step_that_draws_on_the_host_is_not_recorded(no_room_to_record):
         runner(None, lambda: torch.randint(5, (2,)).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["projected", "classifier"])
 def test_a_second_fold_compiles_nothing_and_takes_the_plain_steps(kind):
     counter = CompileCounter()

@@ -46,6 +46,7 @@ def fake_gpus(monkeypatch, free_gb, host_gb=1000, cores=64):
     return probed
 
 
+@pytest.mark.slow
 def test_a_gpu_that_does_not_work_stops_every_command_before_it_writes(tmp_path, tiny_config, run, request):
     table = write_slide_cohort(tmp_path / "in", 4)
     store = tmp_path / "store"
@@ -111,6 +112,7 @@ def test_memory_that_torch_has_cached_is_free(monkeypatch):
     assert devices.free_gpu_bytes(torch.device("cuda:0")) == 61
 
 
+@pytest.mark.slow
 def test_workers_see_only_their_gpu_and_fewer_share_it_once_memory_runs_out(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     reporter = Reporter()

@@ -8,6 +8,8 @@ from filelock import FileLock
 import wsi_ipf
 from wsi_ipf.workflow.folders import build_folder
 
+pytestmark = pytest.mark.slow
+
 
 def test_no_file_is_open_in_a_folder_when_it_is_renamed(tmp_path, monkeypatch):
     locks = []

@@ -55,6 +55,7 @@ def test_a_changed_patch_is_known_and_no_other(change):
     assert [seen.match(copy) for copy in copies] == ["content"] * 3 + [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", SLIDE_CHANGES)
 def test_a_changed_slide_is_known_and_no_other_of_its_shape(change):
     seen = lineage_of(slide_fingerprint, section(0), section(1))
@@ -62,6 +63,7 @@ def test_a_changed_slide_is_known_and_no_other_of_its_shape(change):
     assert [seen.match(copy) for copy in copies] == ["content", None]
 
 
+@pytest.mark.slow
 def test_slides_of_one_repeated_texture_are_told_apart_by_their_outlines():
     def slide(radii):
         inside = cv2.ellipse(np.zeros((600, 600), np.uint8), (300, 300), radii, 0, 0, 360, 1, -1)
@@ -107,6 +109,7 @@ def test_blank_patches_and_bare_edges_are_not_copies():
     assert slide_fingerprint(np.full((1, 1, 3), 255, np.uint8)) is None
 
 
+@pytest.mark.slow
 def test_real_cases_are_separate_and_their_copies_are_known(shared_data):
     cases = []
     sample = []

@@ -11,6 +11,8 @@ from sample_data import write_patch_cohort
 from classify.training import SupervisedTrainer
 from wsi_ipf.workflow.folders import hold_lock
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):

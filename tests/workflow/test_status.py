@@ -57,6 +57,7 @@ def test_status_refuses_other_folders(tmp_path, run):
         assert str(folder) in printed, printed
 
 
+@pytest.mark.slow
 def test_status_and_help_load_no_torch(tmp_path):
     run_single_task(toy_task("generator"), tmp_path / "out", "cpu", SILENT)
     code = "import sys; sys.modules['torch'] = None; from wsi_ipf.cli import main; main()"

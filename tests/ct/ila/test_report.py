@@ -5,6 +5,8 @@ import pytest
 
 from wsi_ipf.ct.ila.report import weighted_kappa
 
+pytestmark = pytest.mark.slow
+
 
 def test_weighted_kappa_by_hand():
     # They are 1/6 of a grade apart on average, and would be 17/18 by chance.

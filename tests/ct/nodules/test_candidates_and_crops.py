@@ -38,6 +38,7 @@ def phantom():
     return chest, chest.to_scan("sharp")
 
 
+@pytest.mark.slow
 def test_the_learned_search_puts_a_faint_and_a_solid_nodule_first(phantom):
     chest, scan = phantom
     best = find_candidates(scan, chest.lungs)[["x", "y", "z"]].to_numpy()[:5]
@@ -56,6 +57,7 @@ def test_hits_on_neighbouring_slices_merge():
     assert non_max_suppression(positions, diameters=np.array([4, 4, 20, 4])) == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "position"), [("0001", (56.208, 86.343, -115.868)), ("0002-slab", (60, 71.5, -102))])
 def test_real_nodules_are_among_the_best_candidates(shared_data, name, position):
     scan = ct.read_scan(shared_data / f"ct/lidc/LIDC-IDRI-{name}")
@@ -82,6 +84,7 @@ def test_what_is_no_crop_of_a_nodule_is_refused_by_name(tmp_path):
         read_nodule_crop(row)
 
 
+@pytest.mark.slow
 def test_a_study_of_crops_learns_ground_glass_by_case_and_its_model_reads_scans(phantom, tmp_path):
     rows = [(f"p{n // 2}", *write_crop(tmp_path, n, (0, -600)[n % 2], n), (5, 1)[n % 2]) for n in range(24)]
     table = write_table(tmp_path / "crops.csv", rows, HEADER)

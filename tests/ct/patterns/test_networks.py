@@ -36,6 +36,7 @@ def test_the_sponge_model_conserves_mass():
     assert hu.tolist() == [150 * 4000 / 5000 - 1000, 40]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["googlenet", "vgg16", "vgg16-early", "vgg16-late"])
 def test_baselines_answer_and_fused_ones_keep_their_trunk_fixed(name):
     network = pattern_networks.BaselineNetwork(name, 8)

@@ -119,6 +119,7 @@ def test_rounded_positions_give_the_true_interval(scan, tmp_path, interval, digi
     assert ct.read_scan(folder).spacing[0] == pytest.approx(interval, abs=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("interval", "digits", "thickness"), [*ROUNDINGS, (1, 0, 1), (1, 0, 1.25), (0.3, 1, 0.3)])
 @pytest.mark.parametrize("missing", [1, 12, 23])
 def test_rounding_hides_no_missing_slice(scan, tmp_path, interval, digits, thickness, missing):
@@ -127,6 +128,7 @@ def test_rounding_hides_no_missing_slice(scan, tmp_path, interval, digits, thick
         ct.read_scan(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signs", [(1, 1), (-1, 1)])
 def test_uneven_levels_keep_their_own_positions(tmp_path, signs):
     heights = [-240, -150, -115]

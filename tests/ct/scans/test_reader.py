@@ -98,6 +98,7 @@ def test_info_decodes_few_slices_and_describes_the_whole_scan(tmp_path, monkeypa
     assert info["origin_lps_mm"] == pytest.approx(scan.origin)
 
 
+@pytest.mark.slow
 def test_info_of_a_real_series_names_no_identifier(shared_data, run):
     status, printed = run("ct", "info", shared_data / "ct/lidc/LIDC-IDRI-0002-slab", "--json")
     assert status == 0, printed

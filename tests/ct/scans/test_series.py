@@ -11,6 +11,7 @@ CORONAL = [1, 0, 0, 0, 0, -1]
 REFORMATTED = ["DERIVED", "SECONDARY", "REFORMATTED"]
 
 
+@pytest.mark.slow
 def test_a_localizer_in_the_series_is_set_aside_and_compressed_slices_are_read(anisotropic_scan, tmp_path):
     folder = write_dicom_series(tmp_path / "series", anisotropic_scan, compress_with_rle)
     scout = pydicom.dcmread(next(folder.iterdir()))
@@ -20,6 +21,7 @@ def test_a_localizer_in_the_series_is_set_aside_and_compressed_slices_are_read(a
     assert_same_scan(ct.read_scan(folder), anisotropic_scan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tags",
     [
@@ -40,6 +42,7 @@ def test_pictures_among_the_slices_are_set_aside(scan, tmp_path, tags):
     assert_same_scan(ct.read_scan(tmp_path), scan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outlier", [0, 9, 23])
 def test_a_true_slice_is_never_set_aside(scan, tmp_path, outlier):
     retouch = set_tag("ImageType", lambda index: ["DERIVED" if index == outlier else "ORIGINAL", "PRIMARY", "AXIAL"])

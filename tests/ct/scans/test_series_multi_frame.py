@@ -182,6 +182,7 @@ def test_an_enhanced_file_cut_short_is_refused(scan, tmp_path, syntax, share_kep
         ct.read_scan(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SERIES_UID, f"{SERIES_UID}.dcm", "2.25.123456789012345678901234567890"])
 def test_no_identifier_of_an_enhanced_file_is_written(scan, tmp_path, run, name):
     path = save(enhanced_ct(scan), tmp_path / name)

@@ -36,6 +36,7 @@ def write_nifti(path, scan, qform=None, sform=None, codes=(1, 1)):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd", ".mhd"])
 @pytest.mark.parametrize("order", ["LPS", "RAS", "RPI", "PSL"])
 def test_volumes_read_alike_and_masks_keep_their_voxel_order(anisotropic_scan, tmp_path, suffix, order):
@@ -93,6 +94,7 @@ def test_a_tilted_nifti_is_refused_as_tilted(scan, tmp_path, degrees, codes):
         ct.read_scan(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "axes"), [(5e-4, (1, 2)), (-3e-3, (0, 2)), (2e-4, (0, 1))])
 def test_a_slightly_skewed_nifti_is_read_and_so_is_its_mask(scan, tmp_path, factor, axes):
     path = write_nifti(tmp_path / "a.nii", scan, sform=shear(ras_affine(scan), factor, axes))

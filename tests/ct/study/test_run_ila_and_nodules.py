@@ -18,6 +18,8 @@ from wsi_ipf.ct.nodules.method import NodulesMethod
 from wsi_ipf.ct.phantoms import Phantom
 from wsi_ipf.ct.table import ScanRow
 
+pytestmark = pytest.mark.slow
+
 ILA = {"preset": "quick", "folds": 2, "input_px": 64, "trees": 10, "cnn_steps": 20, "fit": {"min_steps": 40}}
 NODULES = {"preset": "quick", "folds": 2, "candidates": 30}
 

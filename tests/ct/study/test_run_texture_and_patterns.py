@@ -66,6 +66,7 @@ def patterns(tables, tmp_path_factory):
     return ct.run_study("patterns", table, tmp_path_factory.mktemp("p"), **PATTERNS_2D)
 
 
+@pytest.mark.slow
 def test_window_features_agree_with_scikit_image(scan_and_lungs):
     scan, _ = scan_and_lungs
     plane = scan.hu[10]
@@ -91,6 +92,7 @@ def test_window_features_agree_with_scikit_image(scan_and_lungs):
         assert actual["area deviation"] == pytest.approx(areas.std() if len(areas) else 0, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_point_format_gives_the_same_point(scan_and_lungs, tmp_path):
     scan, lungs = scan_and_lungs
     xml = "<GeometryTopologyData><CoordinateSystem>{}</CoordinateSystem><Point><ChestType>6</ChestType><Coordinate>"
@@ -128,6 +130,7 @@ def test_every_point_format_gives_the_same_point(scan_and_lungs, tmp_path):
         read_point_positions(tmp_path / "far.csv", "A", scan, lungs, PatternsMethod.vocabulary, ())
 
 
+@pytest.mark.slow
 def test_texture_learns_unseen_phantoms_in_every_design(texture):
     results = texture.metrics["results"]
     assert {name.partition(":")[0] for name in results} == {"integrated", "intra-scanner", "inter-scanner"}
@@ -141,6 +144,7 @@ def test_texture_learns_unseen_phantoms_in_every_design(texture):
         assert Artifact.open(scores).lineage.cases.isdisjoint(map(case_digest, held_out))
 
 
+@pytest.mark.slow
 def test_texture_stays_at_chance_on_shuffled_labels_even_with_feature_selection(tables, tmp_path):
     def shuffle(index, row):
         points = read_rows(tables["texture"].with_name(row["points"]))
@@ -161,6 +165,7 @@ def test_texture_stays_at_chance_on_shuffled_labels_even_with_feature_selection(
     assert results.metrics["results"]["cross-validated"]["stacking"]["sn"]["value"] == pytest.approx(0.5, abs=0.07)
 
 
+@pytest.mark.slow
 def test_a_training_scan_is_refused_in_another_format_under_a_new_id(texture, scan_and_lungs, tmp_path):
     scan, _ = scan_and_lungs
     write_dicom_series(tmp_path / "again", replace(scan, hu=scan.hu[5:]))
@@ -170,6 +175,7 @@ def test_a_training_scan_is_refused_in_another_format_under_a_new_id(texture, sc
         ct.evaluate(texture.path / "model", table, tmp_path / "out", different_patients=True)
 
 
+@pytest.mark.slow
 def test_a_moved_study_trains_nothing_again(texture, texture_table, tmp_path, run):
     moved = shutil.copytree(texture.path, tmp_path / "moved")
     before = sorted(path.name for path in moved.rglob("*"))
@@ -178,6 +184,7 @@ def test_a_moved_study_trains_nothing_again(texture, texture_table, tmp_path, ru
     assert "not of `ct ila`" in run("ct", "ila", "predict", moved / "model", "x.nii", "-o", tmp_path / "out")[1]
 
 
+@pytest.mark.slow
 def test_a_sorted_table_and_a_renamed_scan_fit_nothing_again(texture, texture_table, tmp_path):
     moved = shutil.copytree(texture.path, tmp_path / "moved")
     rows = read_rows(texture_table)[::-1]
@@ -189,6 +196,7 @@ def test_a_sorted_table_and_a_renamed_scan_fit_nothing_again(texture, texture_ta
     assert sorted(moved.glob("work/*/*/estimators.safetensors")) == fitted
 
 
+@pytest.mark.slow
 def test_a_failure_that_passes_is_not_kept(texture, texture_table, tmp_path, monkeypatch):
     def exhausted(row):
         raise ScanError("could not be read, for lack of memory.")
@@ -202,6 +210,7 @@ def test_a_failure_that_passes_is_not_kept(texture, texture_table, tmp_path, mon
     assert ct.run_study("texture", texture_table, moved, **TEXTURE).metrics == texture.metrics
 
 
+@pytest.mark.slow
 def test_a_users_files_are_never_taken_for_results_and_other_results_are_kept(texture, scan_and_lungs, tmp_path):
     model = texture.path / "model"
     scan, _ = scan_and_lungs
@@ -232,6 +241,7 @@ def test_a_tables_problems_are_all_named_before_any_work(tmp_path, run):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_patterns_learns_unseen_phantoms_within_and_across_kernels(patterns):
     results = patterns.metrics["results"]
     assert results["integrated"]["ensemble-tpe"]["sn"]["value"] > 0.5
@@ -242,6 +252,7 @@ def test_patterns_learns_unseen_phantoms_within_and_across_kernels(patterns):
     assert patterns.metrics["ila_score"]["auc_pooled"]["low"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["texture", "patterns"])
 def test_predictions_on_gapped_dicom_overlay_it_carry_the_caveat_and_no_identifier(
     method, texture, patterns, scan_and_lungs, tmp_path
@@ -271,6 +282,7 @@ def test_predictions_on_gapped_dicom_overlay_it_carry_the_caveat_and_no_identifi
         assert PATIENT_NAME.encode() not in written
 
 
+@pytest.mark.slow
 def test_3d_networks_refuse_gapped_scans(scan_and_lungs):
     scan, lungs = scan_and_lungs
     gapped = replace(scan, spacing=np.array([10, 0.8, 0.8]))

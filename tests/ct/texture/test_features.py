@@ -1,9 +1,12 @@
 """Texture features, against the IBSI's reference values."""
 
 import numpy as np
+import pytest
 import SimpleITK as sitk
 
 from wsi_ipf.ct.texture import features
+
+pytestmark = pytest.mark.slow
 
 
 def test_features_match_the_ibsi_reference_values(shared_data):

@@ -9,6 +9,8 @@ from torch.nn import functional
 from gan.families import CRITIC_CNN, CRITIC_VIT
 from gan.projected.critic import CnnFeatures, VitFeatures
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -64,6 +64,7 @@ def test_a_periodic_image_is_the_textbook_one_in_whatever_tiles(cells, monkeypat
         torch.testing.assert_close(network.generate_large(latents, classes, cells, torch.clone), expected)
 
 
+@pytest.mark.slow
 def test_standards_network_takes_the_weights_that_were_trained_on_an_h100(shared_data):
     network = ProjectedGenerator(Recipe.load("standard", None).generator, 2).eval().requires_grad_(False)
     network.load_state_dict(load_file(shared_data / "lung-generator.safetensors"))

@@ -15,6 +15,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 def test_one_network_learns_each_classes_colour():
     colours = torch.tensor([[200, 60, 60], [60, 60, 200]])
     classes = torch.arange(40) % 2

@@ -9,6 +9,8 @@ import wsi_ipf
 from classify.training import SupervisedTrainer
 from wsi_ipf.workflow import training
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_stopped_fit_goes_on_to_the_same_weights(lab, tmp_path, monkeypatch):
     wsi_ipf.train(lab.root / "s-store", tmp_path / "unbroken", **TINY_SETTINGS)

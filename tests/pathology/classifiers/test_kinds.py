@@ -34,6 +34,7 @@ def nearest_centroid(monkeypatch):
     return NearestCentroid
 
 
+@pytest.mark.slow
 def test_a_new_kind_is_studied_exported_and_used(nearest_centroid, tmp_path):
     settings = TINY_SETTINGS | {"arms": ["centroid"], "folds": 2, "tiling": {"size": 32}}
     results = wsi_ipf.run_study(write_patch_cohort(tmp_path, 6), tmp_path / "out", **settings)
@@ -51,6 +52,7 @@ def test_a_new_kind_is_studied_exported_and_used(nearest_centroid, tmp_path):
     assert probability == pytest.approx(predicted["probability"][0], abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_new_revision_of_a_kind_is_fitted_again(nearest_centroid, tmp_path):
     settings = TINY_SETTINGS | {"arms": ["centroid"], "folds": 2, "tiling": {"size": 32}}
     table = write_patch_cohort(tmp_path, 4)

@@ -60,6 +60,7 @@ def test_metadata_gives_the_true_names_and_is_followed(tmp_path, run):
         tile_and_read_labels(root)
 
 
+@pytest.mark.slow
 def test_pictures_of_no_known_patient_are_never_scored_as_patients(lab, tmp_path):
     root = write_pictures(tmp_path / "set", "IPF", "NSIP")
     store = wsi_ipf.tile(root, tmp_path / "store", size=32).store
@@ -72,6 +73,7 @@ def test_pictures_of_no_known_patient_are_never_scored_as_patients(lab, tmp_path
     assert len(wsi_ipf.predict(lab.model, root, tmp_path / "scored", patch_um=492.8).cases) == 6
 
 
+@pytest.mark.slow
 def test_an_exported_folder_is_read_with_or_without_its_records(lab, tmp_path):
     root = tmp_path / "set"
     wsi_ipf.export(lab.root / "g-store", root, format="imagefolder")
@@ -112,6 +114,7 @@ def test_small_tiffs_without_a_scale_are_labelled_patches(write, tmp_path):
     np.testing.assert_array_equal(view.load(), list(pixels.values()))
 
 
+@pytest.mark.slow
 def test_tiff_patches_can_be_listed_in_a_table_or_named_beside_pngs(tmp_path):
     paths = [*write_tiff_patches(tmp_path / "set"), tmp_path / "set/IPF/other.png"]
     Image.fromarray(stain_texture(32, 32, 99)).save(paths[-1])

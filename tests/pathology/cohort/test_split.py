@@ -12,6 +12,7 @@ import wsi_ipf
 from wsi_ipf.pathology.cohort.table import read_cohort
 
 
+@pytest.mark.slow
 def test_split_holds_out_whole_cases_of_each_label(tmp_path, run):
     status, printed = run("cohort", "split", write_slide_cohort(tmp_path / "slides", 10), "-o", tmp_path / "split")
     assert status == 0, printed
@@ -37,6 +38,7 @@ def test_a_byte_copy_under_two_ids_cannot_be_waived(cohort, original, copy, tmp_
     assert not (tmp_path / "split").exists(), text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cohort", [write_slide_cohort, write_patch_cohort])
 def test_a_near_copy_under_two_ids_is_refused_unless_waived(cohort, tmp_path, run):
     table = cohort(tmp_path, prefix="s")
@@ -52,6 +54,7 @@ def test_a_near_copy_under_two_ids_is_refused_unless_waived(cohort, tmp_path, ru
     assert status == 0, text
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
     table = write_slide_cohort(tmp_path)
     (tmp_path / "s1.svs").write_bytes(b"cut short")
@@ -61,6 +64,7 @@ def test_an_unreadable_image_is_named_and_kept(tmp_path, run):
     assert sum(len(read_cohort(path)[0]) for path in (tmp_path / "split").glob("*.csv")) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["copy.png", "copy.jpg"])
 def test_a_picture_of_a_slide_needs_no_pixel_size_to_be_known(name, tmp_path, run):
     rows = [list(row.values()) for row in read_rows(write_slide_cohort(tmp_path))]
@@ -72,6 +76,7 @@ def test_a_picture_of_a_slide_needs_no_pixel_size_to_be_known(name, tmp_path, ru
     assert text.count("Cases") == 1, text
 
 
+@pytest.mark.slow
 def test_a_patch_is_known_with_and_without_a_pixel_size(tmp_path, run):
     rows = [[*row.values(), ""] for row in read_rows(write_patch_cohort(tmp_path))]
     Image.open(tmp_path / "p0-1.png").rotate(90).save(tmp_path / "copy.png")
@@ -83,6 +88,7 @@ def test_a_patch_is_known_with_and_without_a_pixel_size(tmp_path, run):
     assert text.count("Cases") == 1, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [np.uint8, bool])
 def test_a_sound_image_that_is_not_in_colour_is_not_called_corrupt(kind, tmp_path, run):
     table = write_slide_cohort(tmp_path)

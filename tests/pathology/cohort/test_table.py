@@ -82,6 +82,7 @@ def test_an_unreadable_table_names_the_cause(content, cause, tmp_path):
         read_cohort(tmp_path / "cohort.csv")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None)
 @given(st.text("'=+-@1.a,\"", min_size=1, max_size=6))
 def test_written_text_reads_back_and_is_no_formula(tmp_path_factory, text):
@@ -91,6 +92,7 @@ def test_written_text_reads_back_and_is_no_formula(tmp_path_factory, text):
     assert not read_rows(path)[0]["case"].startswith(("=", "@", "+a", "-a"))
 
 
+@pytest.mark.slow
 def test_every_problem_is_reported_at_once_before_any_work(tmp_path, run):
     for seed, name in enumerate("abcd"):
         write_small_slide(tmp_path / f"{name}.svs", seed)

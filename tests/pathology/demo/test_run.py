@@ -6,6 +6,8 @@ from sample_data import TINY_SETTINGS
 
 from wsi_ipf.pathology.demo import run as demo
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_goes_on_without_weights_and_lights_up_the_fibrosis(offline, tmp_path, monkeypatch, run):
     monkeypatch.setattr(demo, "CASES_PER_LABEL", 2)

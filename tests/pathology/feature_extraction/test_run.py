@@ -29,6 +29,7 @@ def extract(run, tiny_config, tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_each_row_is_the_network_on_the_slide_at_its_coordinates(extract, tmp_path):
     torch.manual_seed(3)
     encoder = Encoder(EncoderSettings("test_resnet.r160_in1k", 16)).eval()
@@ -66,6 +67,7 @@ def test_stamps_layout_is_in_microns(extract, tmp_path):
         assert [file.attrs[name] for name in names] == ["um", 492.8, 16, "test_resnet", "tile"]
 
 
+@pytest.mark.slow
 def test_a_store_gives_what_its_slides_do(tiny_config, tmp_path):
     table = write_slide_cohort(tmp_path, 2)
     features_by_source = []
@@ -75,6 +77,7 @@ def test_a_store_gives_what_its_slides_do(tiny_config, tmp_path):
     np.testing.assert_array_equal(*features_by_source)
 
 
+@pytest.mark.slow
 def test_a_rerun_keeps_its_files_and_replaces_none(extract, tmp_path):
     slide = write_small_slide(tmp_path / "a.svs")
     extract(slide)
@@ -86,6 +89,7 @@ def test_a_rerun_keeps_its_files_and_replaces_none(extract, tmp_path):
     assert sorted(path.name for path in (tmp_path / "out").glob("*.h5")) == ["a.h5", "b.h5"]
 
 
+@pytest.mark.slow
 def test_a_file_is_not_taken_for_that_of_another_czi_colour(tiny_config, tmp_path):
     slide = write_czi(tmp_path / "a.czi", {0: (0, 0, stain_texture(256, 256))}, 7.7)
     wsi_ipf.extract_features(slide, tmp_path / "out", config=tiny_config)
@@ -93,6 +97,7 @@ def test_a_file_is_not_taken_for_that_of_another_czi_colour(tiny_config, tmp_pat
         wsi_ipf.extract_features(slide, tmp_path / "out", config=tiny_config, czi_colour="stored")
 
 
+@pytest.mark.slow
 def test_a_bad_slide_is_named_and_the_others_are_written(extract, tmp_path):
     write_small_slide(tmp_path / "slides/one/HE.svs", 0)
     write_small_slide(tmp_path / "slides/two/HE.svs", 1)
@@ -104,6 +109,7 @@ def test_a_bad_slide_is_named_and_the_others_are_written(extract, tmp_path):
     assert not (tmp_path / "out/.patches").exists()
 
 
+@pytest.mark.slow
 def test_ready_made_patches_give_a_file_a_case_and_no_invented_scale(extract, tmp_path):
     table = write_patch_cohort(tmp_path / "patches", 2)
     assert "no pixel size" in extract(table, "--format", "stamp", status=1)

@@ -11,6 +11,8 @@ from sample_findings import FINDINGS_SETTINGS, true_shares
 import wsi_ipf
 from wsi_ipf.pathology.findings.clusters import NamedClusters
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def discovered(studied, tmp_path_factory):

@@ -18,6 +18,8 @@ import wsi_ipf
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 CASES = 12
 ARM = FINDINGS_SETTINGS | {"arms": ["findings"], "input_px": 16}
 ORDER = [0, 11, 1, 10, 2, 9, 3, 8, 4, 7, 5, 6]  # so that the outlined cases have both labels

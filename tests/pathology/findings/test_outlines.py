@@ -1,6 +1,7 @@
 """Reading outlines, and rasterising them onto squares."""
 
 import numpy as np
+import pytest
 import shapely
 from sample_data import write_table
 from sample_findings import (
@@ -26,6 +27,7 @@ def test_the_smaller_outline_wins_and_ignored_areas_are_left_out():
     assert list(rasterise_outlines(squares, [Outline("focus", shapely.box(90, 0, 99, 9))], ["focus"])) == [LEFT_OUT] * 4
 
 
+@pytest.mark.slow
 def test_all_problems_of_the_outlines_are_named_before_any_work(studied, tmp_path, run):
     (tmp_path / "broken.geojson").write_text("{")
     write_outlines(tmp_path / "stray.geojson", [("focus", shapely.box(900, 900, 950, 950))])

@@ -23,6 +23,8 @@ from wsi_ipf.core.digests import case_digest
 from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_annotations
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 TISSUE_MM2 = TISSUE_BOX[2] * TISSUE_BOX[3] * (MPP / 1000) ** 2
 
 

@@ -10,6 +10,8 @@ from sample_findings import FINDINGS_SETTINGS, MPP
 import wsi_ipf
 from wsi_ipf.pathology.demo.slides import write_svs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def glass(tmp_path):

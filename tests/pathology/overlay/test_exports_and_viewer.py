@@ -83,6 +83,7 @@ def assert_marked(mask, downsample):
         assert edges == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
 
 
+@pytest.mark.slow
 def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatch):
     # zarr 3.5 asks for parts of chunks, which the tifffile under tiffslide cannot give.
     monkeypatch.setattr("zarr.core.codec_pipeline.BatchedCodecPipeline.supports_partial_decode", False)
@@ -96,6 +97,7 @@ def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatc
     assert np.count_nonzero(alpha) * (microns / MPP) ** 2 == pytest.approx(len(predicted[1].patches) * CELL**2)
 
 
+@pytest.mark.slow
 def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypatch):
     created = []
     new_figure = figures.new_figure
@@ -115,6 +117,7 @@ def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypat
     assert [columns.min(), columns.max() + 1, rows.min(), rows.max() + 1] == pytest.approx(expected, abs=width / 400)
 
 
+@pytest.mark.slow
 def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, tmp_path):
     slide, results = predicted
     files = {f"a.scene-{n}.geojson": (n, *box[:2]) for n, box in SCENES.items()}
@@ -133,6 +136,7 @@ def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, 
     assert read_back == set(exported)
 
 
+@pytest.mark.slow
 def test_overlap_smooths_the_map_and_changes_no_score(model, tmp_path):
     plain, smooth = (wsi_ipf.predict(model, svs(tmp_path), tmp_path / str(x), overlap=x) for x in (0, 0.5))
     for name in ("cases.csv", "patches.csv", "overlays/a.geojson"):
@@ -155,6 +159,7 @@ def get(viewer, route, secret=None, **headers):
     return response.status, response.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reduction", "column", "row"), [(0, 5, 3), (1, 2, 1), (2, 0, 0)])
 def test_the_viewers_tiles_are_the_slides_pixels(predicted, reduction, column, row):
     with serve_viewer(predicted[1].path) as viewer:
@@ -165,6 +170,7 @@ def test_the_viewers_tiles_are_the_slides_pixels(predicted, reduction, column, r
     assert psnr(tile[:160, :160], area_average(PIXELS[y : y + side, x : x + side], 160, 160)) > 27
 
 
+@pytest.mark.slow
 def test_the_viewer_serves_only_its_slides_and_only_to_its_owner(predicted):
     with serve_viewer(predicted[1].path) as viewer:
         assert viewer.server_address[0] == "127.0.0.1"
@@ -186,6 +192,7 @@ def test_the_viewer_prints_a_summary_without_its_secret(tmp_path):
         assert repr(viewer) == f"Viewer({str(tmp_path)!r}, 1,200 slides, port {viewer.server_port})"
 
 
+@pytest.mark.slow
 def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_path):
     wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")
     (tmp_path / "archive/2026").mkdir(parents=True)
@@ -201,6 +208,7 @@ def test_a_moved_slide_is_asked_for_and_another_is_not_taken_for_it(model, tmp_p
         assert b"not the slide that was scored" in get(viewer, "slides/0")[1]
 
 
+@pytest.mark.slow
 def test_a_renamed_dicom_folder_is_found_but_not_without_its_finest_level(model, tmp_path):
     (tmp_path / "series").mkdir()
     for step in (1, 2):
@@ -213,6 +221,7 @@ def test_a_renamed_dicom_folder_is_found_but_not_without_its_finest_level(model,
         assert b"Only a coarse overview" in get(viewer, "slides/0")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_browser(model, tmp_path):
     write_svs(tmp_path / "b.svs", stain_texture(700, 500, colour=PURPLE, grain=6), MPP)
@@ -256,6 +265,7 @@ def test_the_page_in_a_browser(model, tmp_path):
     assert [url for url in requested if not url.startswith((viewer.url, "data:"))] == []
 
 
+@pytest.mark.slow
 def test_a_released_map_of_an_ome_file_lies_on_its_largest_image(model, tmp_path):
     """The first release read that image alone, and knew it by the file."""
     results = wsi_ipf.predict(model, svs(tmp_path), tmp_path / "out")

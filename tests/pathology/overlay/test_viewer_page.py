@@ -81,6 +81,7 @@ def state(page):
     return page.inner_text("header"), controls, page.is_visible("#plain"), [round(value) for value in place]
 
 
+@pytest.mark.slow
 def test_reload_back_and_a_copied_address_keep_the_case_the_place_and_the_controls(page, browser, url):
     page.goto(url)
     choose(page, "s9")
@@ -106,6 +107,7 @@ def test_reload_back_and_a_copied_address_keep_the_case_the_place_and_the_contro
         assert colleague.evaluate("() => colours.options.opacity") == 0.9
 
 
+@pytest.mark.slow
 def test_a_long_drag_stops_changing_the_address_until_it_ends(page, url):
     page.goto(f"{url}#case=P2&x=450&y=350&zoom=0")
     settle(page)
@@ -114,6 +116,7 @@ def test_a_long_drag_stops_changing_the_address_until_it_ends(page, url):
     page.wait_for_url(re.compile("x=55"))
 
 
+@pytest.mark.slow
 def test_an_address_of_another_study_shows_no_patient(page, url):
     for fragment in ("case=P77", "case=P1&slide=s2"):
         page.goto(f"{url}#{fragment}")
@@ -125,6 +128,7 @@ def test_an_address_of_another_study_shows_no_patient(page, url):
     expect(page.locator("#title")).to_contain_text("Case P2, slide s2")
 
 
+@pytest.mark.slow
 def test_failed_slides_and_cases_are_shown_and_wrong_calls_marked(page, url, study):
     page.goto(url)
     listed = page.locator("#cases button")
@@ -147,6 +151,7 @@ def test_failed_slides_and_cases_are_shown_and_wrong_calls_marked(page, url, stu
     assert wsi_ipf.compare(study.path, study.path)["first"]["count"] == len(study.cases) == 10
 
 
+@pytest.mark.slow
 def test_a_lost_connection_leaves_the_warning_and_mends_itself(page, url):
     page.goto(f"{url}#case=P0&x=450&y=350&zoom=-2")
     settle(page)
@@ -169,6 +174,7 @@ def test_a_lost_connection_leaves_the_warning_and_mends_itself(page, url):
     assert page.locator("#mapped img").count() > 0
 
 
+@pytest.mark.slow
 def test_the_map_has_the_legends_colours_and_the_readouts_follow_the_keyboard(page, url, study):
     page.goto(f"{url}#case=P1&x=64&y=64&zoom=0")
     settle(page)
@@ -188,6 +194,7 @@ def test_the_map_has_the_legends_colours_and_the_readouts_follow_the_keyboard(pa
     assert red > green + 60  # the stain is back
 
 
+@pytest.mark.slow
 def test_a_moved_study_finds_its_renamed_slides_and_remembers_where(page, study, tmp_path):
     lab = study.path.parent
     moved = shutil.copytree(study.path, tmp_path / "it's moved" / "out")
@@ -219,6 +226,7 @@ def test_a_moved_study_finds_its_renamed_slides_and_remembers_where(page, study,
             assert page.inner_text("#message") == ""
 
 
+@pytest.mark.slow
 def test_the_report_names_the_wrong_call_and_leads_to_the_quality_page_and_the_viewer(page, url, study):
     page.goto((study.path / "report.html").as_uri())
     expect(page.locator("#wrongly-called")).to_have_text(
@@ -239,6 +247,7 @@ def test_the_report_names_the_wrong_call_and_leads_to_the_quality_page_and_the_v
     expect(page.locator("#title")).to_contain_text(f"Case {MISCALLED_CASE}, slide s9")
 
 
+@pytest.mark.slow
 def test_results_of_the_first_release_show_their_calls(page, study, tmp_path):
     moved = shutil.copytree(study.path, tmp_path / "out")
     index = json.loads((moved / "overlays/viewer.json").read_text())

@@ -6,6 +6,8 @@ from sample_slides import write_czi
 
 import wsi_ipf
 
+pytestmark = pytest.mark.slow
+
 
 def test_input_at_another_scale_or_none_is_refused(lab, tmp_path):
     wsi_ipf.tile(lab.new, tmp_path / "store", patch_um=300, size=32)

@@ -40,6 +40,7 @@ def register(tmp_path, monkeypatch):
     return written_and_imported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["real", "frozen", "mil", "colour"])
 def test_a_loaded_model_scores_as_predict_does(tmp_path, lab, arm):
     model = lab.model
@@ -57,10 +58,12 @@ def test_a_loaded_model_scores_as_predict_does(tmp_path, lab, arm):
         loaded(torch.rand(1, 3, loaded.input_px, loaded.input_px))
 
 
+@pytest.mark.slow
 def test_a_loaded_model_prints_as_one_line(lab):
     assert repr(wsi_ipf.load_model(lab.model)) == "LoadedModel(test_resnet; classes NSIP, IPF; takes 16 px)"
 
 
+@pytest.mark.slow
 def test_an_own_network_takes_its_weights_and_predicts_in_a_new_process(tmp_path, register):
     file = register()
     table = write_patch_cohort(tmp_path, 6, 2)
@@ -89,6 +92,7 @@ for networks in ("", {str(file)!r}):
     assert float(read_rows(tmp_path / "scored/cases.csv")[0]["probability"]) > 0.5
 
 
+@pytest.mark.slow
 def test_a_change_to_an_own_network_is_noticed(tmp_path, register):
     table = write_patch_cohort(tmp_path, 6, 2)
     settings = SETTINGS | {"backbones": ["lab_net"]}

@@ -20,6 +20,8 @@ from wsi_ipf.pathology.classifiers import predictor
 from wsi_ipf.pathology.prediction import report
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 SIDE = 128
 SPOT = 32
 # The new case's patches, by the row and column of their spot among 4 x 4.

@@ -13,6 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
 
+pytestmark = pytest.mark.slow
+
 
 def test_unseen_cases_are_scored_as_the_mean_of_their_patches(lab, tmp_path, run):
     status, printed = run("evaluate", lab.model, lab.new, "-o", tmp_path)

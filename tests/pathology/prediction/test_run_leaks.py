@@ -8,6 +8,8 @@ from sample_data import TINY_SETTINGS, read_rows, stain_texture, write_table
 
 import wsi_ipf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seen", ["s", "g"], ids=["directly", "through the generator"])
 @pytest.mark.parametrize("disguise", ["none", "renamed copy", "exported", "exported and re-encoded", "without sidecar"])

@@ -36,6 +36,7 @@ def rescan(path, seed):
     return write_czi(path, {0: (0, 0, (255 * (pixels / 255) ** 1.3).astype(np.uint8))}, 7.7 / 1.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [[0, 0], [1, 0]], ids=["directly", "through the generator"])
 def test_a_rescan_is_refused_and_marked(seed, lab, tmp_path, run):
     rows = [("stranger", "IPF", rescan(tmp_path / "again.czi", seed)), ("new1", "NSIP", lab.root / "new/new1.svs")]
@@ -49,12 +50,14 @@ def test_a_rescan_is_refused_and_marked(seed, lab, tmp_path, run):
     assert dict(zip(cases["case"], cases["seen_in_training"], strict=True)) == {"stranger": "content", "new1": "no"}
 
 
+@pytest.mark.slow
 def test_a_near_match_can_be_waived(lab, tmp_path, run):
     table = write_table(tmp_path / "cohort.csv", [("stranger", "IPF", rescan(tmp_path / "again.czi", [0, 0]))])
     status, text = run("evaluate", lab.model, table, "-o", tmp_path / "out", "--different-patients")
     assert status == 0, text
 
 
+@pytest.mark.slow
 def test_a_study_refuses_a_rescan_before_any_training(tmp_path):
     rows = [list(row.values()) for row in read_rows(write_slide_cohort(tmp_path, 10))]
     table = write_table(tmp_path / "both.csv", [*rows, ("again", "IPF", rescan(tmp_path / "again.czi", [0, 4]))])
@@ -63,6 +66,7 @@ def test_a_study_refuses_a_rescan_before_any_training(tmp_path):
     assert not list(tmp_path.glob("study/**/*.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpp", [None, 15.4], ids=["ready-made", "with a pixel size"])
 def test_one_flipped_and_recompressed_patch_is_enough(mpp, tmp_path):
     seen = wsi_ipf.tile(write_patch_cohort(tmp_path / "seen"), tmp_path / "seen-store", size=16).store.view().lineage
@@ -92,6 +96,7 @@ def test_parts_without_fingerprints_get_them_from_their_pixels(cohort, tmp_path)
     assert [recorded.shares_near_copy(lineage) for lineage in (first, second)] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_id_is_known_in_another_spelling(lab, tmp_path):
     def view(case, slide):
         table = write_table(tmp_path / f"{slide}.csv", [(case, "IPF", lab.root / f"new/{slide}.svs")])
@@ -115,6 +120,7 @@ def flipped_patches(folder, case, view):
         yield case, view.entries[0].label, f"{case}-{index}.jpg"
 
 
+@pytest.mark.slow
 def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
     seen = tiled(tmp_path, "seen", [("a", "IPF", write_small_slide(tmp_path / "a.svs", [0, 0], PURPLE))], size=32)
     new = tiled(tmp_path, "new", [("b", "NSIP", lab.root / "new/new1.svs")], size=32)
@@ -127,6 +133,7 @@ def test_a_model_of_slides_refuses_their_flipped_patches(lab, tmp_path, run):
     assert "innocent" not in text, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from the pixels"])
 def test_one_edited_patch_and_its_slide_know_each_other(recorded, tmp_path):
     slides = wsi_ipf.tile(write_slide_cohort(tmp_path / "slides"), tmp_path / "store", size=64).store
@@ -154,6 +161,7 @@ def scattered(path, seeds, gap):
     return write_czi(path, {n: (n * gap * 250, n % 2 * gap * 80, scene) for n, scene in enumerate(scenes)}, 4.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["nearer", "one alone", "a picture each"])
 def test_fragments_far_apart_are_known_in_any_layout(layout, tmp_path):
     scenes = [np.rot90(tissue_on_glass(280, 260, (23, 31, 220, 200), seed, grain=3)) for seed in (1, 2)]

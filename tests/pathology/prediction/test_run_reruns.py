@@ -13,6 +13,8 @@ from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.prediction import report as page
 from wsi_ipf.pathology.prediction import run as prediction
 
+pytestmark = pytest.mark.slow
+
 
 def shown(folder):
     """Every file but the log and the store's parts, which are kept for the next try."""

@@ -30,6 +30,7 @@ def tables(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_tables_get_the_simulations_readings(tmp_path):
     comparisons = []
     for pair in simulate_scores(PAPERS_GAIN, 12)[0].swapaxes(0, 1):
@@ -43,6 +44,7 @@ def test_tables_get_the_simulations_readings(tmp_path):
         assert ("cases would show a gain" in comparison["finding"][0]) == (comparison["reading"] == "cannot tell")
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_report_and_swapping_the_sides_swaps_the_reading(tables, tmp_path, run):
     status, output = run("compare", *tables, "-o", tmp_path / "out")
     assert status == 0, output
@@ -109,6 +111,7 @@ def test_a_faulty_table_is_refused_with_its_row(column, cell, message, tables, t
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_tiny_tied_and_lopsided_cohorts_get_a_reading_that_fits_its_interval(tmp_path):
     rng = np.random.default_rng(0)
@@ -129,6 +132,7 @@ def test_an_absent_positive_label_is_refused(tables):
         wsi_ipf.compare(*tables, positive="UIP")
 
 
+@pytest.mark.slow
 def test_studies_are_compared_as_their_own_reports_compare_arms(tmp_path):
     settings = TINY_SETTINGS | {"arms": ["colour", "count"], "folds": 2, "positive": "NSIP"}
     study = wsi_ipf.run_study(write_patch_cohort(tmp_path, 12), tmp_path / "study", **settings)

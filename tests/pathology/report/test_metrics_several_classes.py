@@ -58,11 +58,13 @@ def study(tmp_path_factory):
     return wsi_ipf.run_study(slides(root, 6, "s"), root / "out", **BRIEF, arms=arms, covariates=["age"])
 
 
+@pytest.mark.slow
 def test_results_csv_has_each_class_against_the_rest(study):
     rows = assert_ready_for_a_paper(study.path, "roc", "calibration", "maps")
     assert {row["group"] for row in rows} == {"", *NAMES}
 
 
+@pytest.mark.slow
 def test_every_arm_gives_each_class_a_probability_and_calls_the_likeliest(study):
     rows = read_rows(study.path / "cases.csv")
     probabilities = np.array([[row[column] for column in COLUMNS] for row in rows], float)
@@ -78,6 +80,7 @@ def test_every_arm_gives_each_class_a_probability_and_calls_the_likeliest(study)
     assert "<b>" not in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["case", "patch"])
 def test_the_measures_agree_with_scikit_learn(level, study):
     table = (study.cases if level == "case" else study.patches).query("arm == 'gan'")
@@ -92,6 +95,7 @@ def test_the_measures_agree_with_scikit_learn(level, study):
     assert measured["auc_pooled"] == pytest.approx(np.mean(aucs))
 
 
+@pytest.mark.slow
 def test_compare_takes_all_the_classes_or_one_against_the_rest(study):
     runs = {run["arm"]: run["case"] for run in study.metrics["results"]}
     assert wsi_ipf.compare(study.path, study.path, arms=("mil", "count"))["first"]["auc"] == runs["mil"]["auc"]
@@ -99,6 +103,7 @@ def test_compare_takes_all_the_classes_or_one_against_the_rest(study):
     assert measured["first"]["auc"] == runs["clinical"]["classes"][NAMES[2]]["auc"]
 
 
+@pytest.mark.slow
 def test_each_class_has_a_map(study):
     names = {path.name for path in (study.path / "overlays").glob("s1.*")}
     assert names == {"s1.png", "s1.geojson", "s1.1-NSIP.ome.tif", "s1.2-IPF.ome.tif", "s1.3-_b_COP_OP.ome.tif"}
@@ -108,6 +113,7 @@ def test_each_class_has_a_map(study):
         assert f"probability_{feature['properties']['classification']['name']}" == max(measured, key=measured.get)
 
 
+@pytest.mark.slow
 def test_a_trained_model_predicts_and_is_evaluated_where_a_class_is_absent(tmp_path, run, tiny_config):
     wsi_ipf.tile(slides(tmp_path, 3, "t"), tmp_path / "store", size=32)
     model = tmp_path / "model"
@@ -128,6 +134,7 @@ def test_a_trained_model_predicts_and_is_evaluated_where_a_class_is_absent(tmp_p
         wsi_ipf.evaluate(model, write_table(tmp_path / "hp.csv", [("n0", "HP", "n0.svs")]), tmp_path / "refused")
 
 
+@pytest.mark.slow
 def test_random_labels_stay_at_chance(tmp_path):
     labels = np.random.default_rng(1).permutation(NAMES * 30)
     settings = BRIEF | {"arms": ["real", "colour", "frozen"], "folds": 3}
@@ -156,6 +163,7 @@ def test_unclear_classes_are_refused(settings, message, tmp_path):
         wsi_ipf.run_study(patches(tmp_path, ["IPF", "NSIP", "COP"] * 2), tmp_path / "out", **BRIEF | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_viewer_shows_the_chosen_class(study):
     slide_patches = study.patches.query("slide == 's0' and arm == @study.metrics['primary']['arm']")

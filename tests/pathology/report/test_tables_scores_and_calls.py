@@ -48,6 +48,7 @@ def cohort(tmp_path_factory):
     return write_table(root / "cohort.csv", rows, HEADER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ARMS)
 def test_a_slide_gets_the_score_that_it_would_get_as_a_case(arm, cohort, tmp_path):
     studied = wsi_ipf.run_study(cohort, tmp_path / "study", **SETTINGS | ARMS[arm])
@@ -68,6 +69,7 @@ def test_a_slide_gets_the_score_that_it_would_get_as_a_case(arm, cohort, tmp_pat
     assert [slide["of_slide"][0] for slide in index["slides"]] == list(slides["probability"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("score", "printed", "call"), [(0.49999999999999994, "0.500", "IPF"), (0.4998, "0.499", "NSIP")]
 )

@@ -8,6 +8,8 @@ from sample_data import PINK, PURPLE, TINY_SETTINGS, read_rows, write_slide_coho
 
 import wsi_ipf
 
+pytestmark = pytest.mark.slow
+
 PATIENTS = {"mixed": ("IPF", [PURPLE, PINK, PINK]), "alike": ("NSIP", [PINK, PINK]), "single": ("COP", [PURPLE])}
 
 

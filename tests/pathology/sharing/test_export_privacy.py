@@ -16,6 +16,8 @@ from wsi_ipf.pathology.classifiers.predictor import Predictor
 from wsi_ipf.pathology.sharing.layouts import LAYOUTS
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 PREFIX = "H24-0471"
 GUESSES = {case_digest(case).encode(): case for case in (f"H24-{number:05d}" for number in range(20_000))}
 DIGEST = re.compile(rb"[0-9a-f]{32}")

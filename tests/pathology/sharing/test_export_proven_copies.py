@@ -63,6 +63,7 @@ def assert_refused(source, tmp_path, **options):
     assert not list(tmp_path.glob("sent*"))
 
 
+@pytest.mark.slow
 def test_a_set_of_copies_is_refused_in_every_form(copies, generator, original, run, tmp_path):
     before_the_audit = wsi_ipf.export(copies, tmp_path / "early")
     audit(copies, original)
@@ -77,12 +78,14 @@ def test_a_set_of_copies_is_refused_in_every_form(copies, generator, original, r
     assert_refused(tiled_again, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_generator_is_refused_after_its_sample_was_deleted(copies, generator, original, tmp_path):
     audit(copies, original)
     shutil.rmtree(copies)
     assert_refused(move(generator, tmp_path / "archive/moved"), tmp_path)
 
 
+@pytest.mark.slow
 def test_another_sample_of_a_generator_that_copies_needs_its_own_audit(generator, memorise, original, tmp_path):
     clean = wsi_ipf.sample(generator, tmp_path / "clean", 8, seed=1).path
     memorise()
@@ -92,6 +95,7 @@ def test_another_sample_of_a_generator_that_copies_needs_its_own_audit(generator
     assert wsi_ipf.export(clean, tmp_path / "sent").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moved", ["generator", "sample", "both together"])
 def test_a_generator_is_refused_though_folders_were_moved_before_the_audit(
     moved, copies, generator, original, tmp_path
@@ -108,6 +112,7 @@ def test_a_generator_is_refused_though_folders_were_moved_before_the_audit(
     assert_refused(generator, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_set_that_was_only_compared_is_refused_too(generator, memorise, original, tmp_path):
     clean = wsi_ipf.sample(generator, tmp_path / "clean", 8, seed=1).path
     memorise()
@@ -116,6 +121,7 @@ def test_a_set_that_was_only_compared_is_refused_too(generator, memorise, origin
     assert_refused(copies, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_studys_generators_are_refused(original, memorise, tmp_path):
     memorise()
     brief = {"folds": 2, "arms": ["gan"], "audit": True, "tiling": {"size": 32}, "finetune": {"min_steps": 1}}
@@ -124,6 +130,7 @@ def test_a_studys_generators_are_refused(original, memorise, tmp_path):
     assert_refused(shutil.copytree(generator, tmp_path / "elsewhere/generator"), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_path):
     generators = [
         wsi_ipf.train_generator(original / "store", tmp_path / label, label=label, **SETTINGS).path
@@ -135,6 +142,7 @@ def test_the_generator_of_another_label_is_not_blamed(original, memorise, tmp_pa
     assert "not audited" in (wsi_ipf.export(generators[1], tmp_path / "sent") / "datasheet.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ["failed an audit", "passed an audit"])
 def test_a_generators_export_carries_its_audits_and_no_path(message, generator, original, monkeypatch, tmp_path):
     if message == "passed an audit":
@@ -150,6 +158,7 @@ def test_a_generators_export_carries_its_audits_and_no_path(message, generator, 
     assert [path.name for path in files if tmp_path.name.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_generator_of_format_1_gets_the_audit_of_the_sample_beside_it(released, tmp_path):
     wsi_ipf.audit_synthetic(released / "synthetic", released / "store", tmp_path / "audit")
     sent = wsi_ipf.export(released / "generator", tmp_path / "sent")

@@ -7,6 +7,8 @@ from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_tabl
 import wsi_ipf
 from wsi_ipf.experiment.caveats import NO_FINGERPRINTS, NO_IDS, RECEIVED_SET, RESULT_CAVEATS, UNCHECKED_LEAK_CAVEATS
 
+pytestmark = pytest.mark.slow
+
 BRIEF = TINY_SETTINGS | {"finetune": TINY_SETTINGS["finetune"] | {"min_steps": 2}}
 
 

@@ -8,6 +8,8 @@ from wsi_ipf import ct
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.ct.demo import write_phantom_cohorts
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {"epochs": 1, "min_steps": 2}
 SETTINGS = {
     "patterns": {"networks": ["bcnn-2d"], "trials": 2, "fit": BRIEF, "examples_a_class": 16, "baselines": []},

@@ -39,6 +39,7 @@ def secrets_in(folder):
     return [secret for secret in SECRETS if secret.encode() in content]
 
 
+@pytest.mark.slow
 def test_rare_values_stay_behind_and_only_the_sender_is_told(study, tmp_path, run):
     assert secrets_in(study / "model") == SECRETS
     status, printed = run("export", study / "model", "-o", tmp_path / "sent")
@@ -56,6 +57,7 @@ def test_rare_values_stay_behind_and_only_the_sender_is_told(study, tmp_path, ru
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_recorded_no_counts_is_exported_alike_from_its_study_and_refused_elsewhere(study, tmp_path):
     expected = load_clinical_model(SavedModel.open(wsi_ipf.export(study / "model", tmp_path / "expected")))
     model = shutil.copytree(study, tmp_path / "older") / "model"

@@ -28,6 +28,7 @@ def labels_by_pixels(view):
     return dict(zip((patch.tobytes() for patch in view.load()), view.per_patch(lambda e: e.label), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", layouts.LAYOUTS)
 @pytest.mark.parametrize("name", ["s-store", "synthetic"])
 def test_tile_reads_back_patches_labels_scale_and_lineage(format, name, lab, tmp_path):
@@ -69,6 +70,7 @@ def test_webdataset_reads_the_shards(odd, tmp_path, monkeypatch):
     assert len({index for _, index, _ in samples[:5]}) > 3
 
 
+@pytest.mark.slow
 def test_the_datasheet_gives_scale_counts_settings_and_audit(lab, small_audit_encoder, run, tmp_path):
     synthetic = shutil.copytree(lab.root / "synthetic", tmp_path / "synthetic")
     for message in ("not audited", "failed an audit"):
@@ -81,6 +83,7 @@ def test_the_datasheet_gives_scale_counts_settings_and_audit(lab, small_audit_en
         wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
 
 
+@pytest.mark.slow
 def test_a_mixed_store_counts_as_real(lab, run, tmp_path):
     tables = [wsi_ipf.export(lab.root / name, tmp_path / name) for name in ("synthetic", "s-store")]
     mixed = wsi_ipf.tile(tables, tmp_path / "mixed", size=8).store

@@ -1,10 +1,13 @@
 """The canvas's cache of decoded tiles."""
 
 import numpy as np
+import pytest
 from sample_data import stain_texture
 from sample_slides import tile_into_patches, write_aperio_pyramid
 
 from wsi_ipf.pathology.slides import canvas
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_small_cache_changes_nothing(tmp_path, monkeypatch):

@@ -78,6 +78,7 @@ def test_a_raw_block_that_is_flagged_as_compressed_is_read(compression, tmp_path
     np.testing.assert_array_equal(read_whole_slide(path), DISPLAYED)
 
 
+@pytest.mark.slow
 def test_a_released_model_gets_stored_pixels_and_a_new_one_displayed_ones(released, tmp_path):
     rows = []
     for case in range(4):

@@ -83,6 +83,7 @@ def write_archive(folder, names):
 UIDS = [[f"1.2.826.0.1.3680043.{slide}{level}" for level in (1, 2)] for slide in (1, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [[["IMGA", "IMGB"]] * 2, [["a.dicom", "b.dicom"]] * 2, UIDS], ids=str)
 def test_files_without_the_suffix_are_slides_in_a_folder_and_a_table(names, tmp_path):
     archive = write_archive(tmp_path / "archive", names)
@@ -106,6 +107,7 @@ def test_slides_whose_uids_differ_only_at_the_end_are_different_cases(tmp_path):
     assert [row.case for row in rows] == [name for name, _ in UIDS]
 
 
+@pytest.mark.slow
 def test_a_truncated_file_without_a_suffix_is_named(tmp_path):
     archive = write_archive(tmp_path / "archive", [["IMGA", "IMGB"]] * 2)
     (archive / "IMGC").write_bytes((archive / "1/IMGA").read_bytes()[:400])

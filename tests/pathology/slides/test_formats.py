@@ -119,6 +119,7 @@ WRITERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
 def test_patches_match_an_area_average_of_what_was_written(write, tmp_path):
     path = write(tmp_path)
@@ -131,6 +132,7 @@ def test_patches_match_an_area_average_of_what_was_written(write, tmp_path):
         assert psnr(patch, expected) > (25 if on_seam else 31), (x, y)
 
 
+@pytest.mark.slow
 def test_a_picture_with_a_pixel_size_is_a_slide(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     patches = tile_into_patches(tmp_path / "a.png", tmp_path, mpp=MPP, size=280)
@@ -142,6 +144,7 @@ def test_the_test_czi_is_one_that_libczi_reads(tmp_path):
         assert psnr(file.read()[..., ::-1], PIXELS) > 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cell_px"),
     [
@@ -188,6 +191,7 @@ def test_info_describes_a_slide(tmp_path, run):
     assert [level["downsample"] for level in info["levels"]] == [1, 4]
 
 
+@pytest.mark.slow
 def test_info_tile_and_help_never_import_torch(tmp_path):
     path = svs(tmp_path)
     for arguments in (["--help"], ["info", path], ["tile", path, "-o", tmp_path / "store"]):

@@ -104,6 +104,7 @@ REDUCERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_sound_slides_open_however_their_levels_were_made(reducer, tmp_path):
     for name, pixels in draw_sound_slides().items():
@@ -111,6 +112,7 @@ def test_sound_slides_open_however_their_levels_were_made(reducer, tmp_path):
         assert write_and_count_levels(tmp_path / f"{name}.tif", levels, compression="jpeg") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reducer", ["average", "nearest"])
 def test_real_sections_open(reducer, shared_data, tmp_path):
     for path in [shared_data / "slides/lung-overview.jpg", *sorted(shared_data.glob("pen/*.jpg"))]:

@@ -50,6 +50,7 @@ def test_each_scene_is_cut_from_its_own_corner(write):
     np.testing.assert_equal(tile_slide(path), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("position", [0, 1, 2])
 @pytest.mark.parametrize(
     "photo",
@@ -92,6 +93,7 @@ SCAN_NAMES = [
 ]
 
 
+@pytest.mark.slow
 def test_a_label_is_known_by_a_word_anywhere_in_its_name(tmp_path):
     for name in LABEL_NAMES:
         for file in ("a.ome.tif", "label.ome.tif", "lung_macro.ome.tif"):
@@ -190,6 +192,7 @@ def test_scenes_of_different_pixel_sizes_are_cut_one_by_one(write):
         tile_slide(path, scene=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_fluorescent_scene_is_refused_and_the_other_can_be_chosen(declared, write):
     glowing = np.zeros_like(SECOND)
@@ -209,6 +212,7 @@ def test_qupath_regions_count_from_their_scenes_corner(write, tmp_path):
     np.testing.assert_array_equal(patch, SECOND[:128, 128:256])
 
 
+@pytest.mark.slow
 def test_each_scene_gets_geojson_from_its_own_corner(released, tmp_path):
     path = write_ome_tiff(tmp_path / "a.ome.tif", [("one", FIRST, MPP), ("two", SECOND, MPP)])
     wsi_ipf.predict(released / "model", path, tmp_path / "out", patch_um=492.8)

@@ -35,6 +35,7 @@ def encode_jpeg_2000(level):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", [*CODECS, "jpeg", "jpeg2000"])
 @pytest.mark.parametrize("chunks", [{"tile": (64, 176)}, {"rowsperstrip": 48}], ids=["tiles", "strips"])
 def test_each_compression(codec, chunks, tmp_path):
@@ -99,6 +100,7 @@ def test_jpeg_2000_as_libvips_writes_it(tmp_path):
     assert_reads_as(path, PIXELS)
 
 
+@pytest.mark.slow
 def test_a_real_libvips_file(shared_data):
     colour = read_whole_slide(shared_data / "slides/libvips-jpeg2000.tif", 4)[:246, :370].mean((0, 1))
     assert colour == pytest.approx([180, 139, 168], abs=2)

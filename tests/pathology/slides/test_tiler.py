@@ -26,6 +26,7 @@ def test_a_cells_share_inside_many_outlines_is_that_of_their_union(seed):
     np.testing.assert_allclose(grid.roi_fractions(region), shapely.area(cells & region) / 50**2, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_fluorescence_is_refused_but_black_surroundings_are_not(tmp_path):
     glowing = np.zeros((843, 1403, 3), np.uint8)
     glowing[200:700, 300:1000, 1] = 200

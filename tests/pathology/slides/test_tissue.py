@@ -142,6 +142,7 @@ def test_pale_walls_are_kept_beside_dense_tissue():
     assert find_tissue(add_noise(image, 1), MPP).tissue[:, :64:4].mean() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("colour", [PINK, (170, 170, 205)], ids=["eosin", "haematoxylin"])
 @pytest.mark.parametrize("strength", [0.4, 0.2])
 @pytest.mark.parametrize("glass", [GLASS, (255, 255, 255), (238, 230, 212)])
@@ -211,6 +212,7 @@ def test_pen_that_crosses_a_septum_is_ink_and_the_septum_is_not(pen, colour):
     assert not ink[:170].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width_um", [350, 580, 900, 2500])
 @pytest.mark.parametrize("pen", [(0, 0, 0), (25, 25, 30), (60, 45, 62)])
 def test_a_black_dot_is_ink(width_um, pen):
@@ -221,6 +223,7 @@ def test_a_black_dot_is_ink(width_um, pen):
         assert not ink[distance_from_centre_um() > width_um / 2 + 300].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width_um", [580, 1000, 2500])
 @pytest.mark.parametrize("seed", range(3))
 def test_anthracosis_is_tissue(width_um, seed):
@@ -235,6 +238,7 @@ def test_a_coverslip_edge_over_tissue_is_ink():
     assert find_tissue(image, MPP).ink[115, 256]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pen", PENS)
 @pytest.mark.parametrize("width_um", [300, 1500])
 @pytest.mark.parametrize("tissue", [PINK, PURPLE])
@@ -354,6 +358,7 @@ def test_recoloured_lung_is_not_ink(shared_data, stain):
     assert kept_cells(masks, 20).mean() > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpp", [2.5, 25])
 def test_a_real_blot_is_ink_however_wide(shared_data, mpp):
     masks = find_tissue(read_rgb(shared_data / "pen" / "biopsy-with-ink.jpg"), mpp)
@@ -367,6 +372,7 @@ def test_real_alveolar_walls_are_kept(shared_data):
     assert not masks.ink.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["00010", "00021", "00034"])
 @pytest.mark.parametrize("strength", [0.5, 0.25])
 def test_real_lung_keeps_its_cells_when_it_fades(shared_data, name, strength):

@@ -29,12 +29,14 @@ def write_zarr(path, levels, version=2, labels=("Red", "Green", "Blue"), **optio
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [12, 16])
 def test_deep_samples_are_scaled_by_the_bits_in_use(bits, tmp_path):
     samples = np.rint(PIXELS / 255 * (2**bits - 1)).astype("u2")
     np.testing.assert_array_equal(read_whole_slide(write_zarr(tmp_path / "a.zarr", [samples])), PIXELS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(16)], ids=["8 bits", "12 bits"])
 @pytest.mark.parametrize("layout", [{}, {"version": 3, "shards": (3, 128, 128), "chunks": (3, 64, 64)}], ids=str)
 def test_unwritten_chunks_are_white_at_every_level_and_ink_stays_black(layout, scale, tmp_path):
@@ -56,6 +58,7 @@ def test_a_damaged_chunk_is_named_as_damage(codec, tmp_path):
         wsi_ipf.tile(path, tmp_path / "store")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [("R", "G", "B", "A"), ("0", "1", "2", "3"), ()], ids=str)
 @pytest.mark.parametrize("version", [2, 3])
 def test_rgba_is_laid_on_white(labels, version, tmp_path):

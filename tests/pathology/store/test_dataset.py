@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import wsi_ipf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_read_what_the_view_loads(tmp_path, start):
     store = wsi_ipf.tile(write_slide_cohort(tmp_path, 3), tmp_path / "store", size=32).store

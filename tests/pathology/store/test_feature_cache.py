@@ -1,6 +1,7 @@
 """Encoded features are on disk once, and leave the store with their patches."""
 
 import numpy as np
+import pytest
 from sample_data import TINY_SETTINGS, write_patch_cohort
 
 import wsi_ipf
@@ -28,6 +29,7 @@ def test_features_stay_when_a_label_changes(tmp_path):
     assert cache.intact_cases() == {"p0", "p1", "p2", "p3"}
 
 
+@pytest.mark.slow
 def test_a_study_keeps_each_case_s_features_once(tmp_path):
     settings = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2, "tiling": {"size": 32}}
     wsi_ipf.run_study(write_patch_cohort(tmp_path, 4), tmp_path / "out", **settings)

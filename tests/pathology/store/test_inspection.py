@@ -29,6 +29,7 @@ def cell_sizes(store):
     return {row.case: row.size for row in store.view().rows()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["tile", "study"])
 def test_mpp_fills_only_what_is_missing(command, tmp_path, run):
     write_small_slide(tmp_path / "recorded.svs")
@@ -47,6 +48,7 @@ def test_mpp_fills_only_what_is_missing(command, tmp_path, run):
     assert cell_sizes(store) == {"1": 64, "2": 32, "3": 128, "4": 128}
 
 
+@pytest.mark.slow
 def test_mpp_turns_no_ready_made_patch_into_a_slide(tmp_path):
     store = wsi_ipf.tile(write_slide_cohort(tmp_path / "slides", 2), tmp_path / "store", size=64).store
     wsi_ipf.export(store.path, tmp_path / "export")

@@ -37,6 +37,7 @@ def test_a_device_resizes_as_training_does(size, side, device):
     assert abs(error).mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_patch_comes_once_and_in_order(view, device):
     repeated = View.concat([view] * 47)
@@ -45,6 +46,7 @@ def test_every_patch_comes_once_and_in_order(view, device):
     assert np.array_equal(torch.cat(batches).permute(0, 2, 3, 1).cpu(), np.tile(view.load(), (47, 1, 1, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_features_and_colour_are_those_of_a_plain_loop(view, device):
     torch.manual_seed(0)

@@ -41,6 +41,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history", ["same place", "moved", "copied", "released"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_store_holds_what_its_table_lists(edit, history, folder, tmp_path):
@@ -64,6 +65,7 @@ def test_a_released_store_follows_its_table(released, run):
     assert len(wsi_ipf.Store.open(released / "store")) == 12, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_released", [False, True])
 def test_loose_slides_and_a_second_table_are_added_and_kept(is_released, folder, tmp_path):
     store = tmp_path / "store"
@@ -97,6 +99,7 @@ def test_a_slide_that_fails_this_time_keeps_its_patches_and_takes_its_new_label(
     ]
 
 
+@pytest.mark.slow
 def test_sameness_holds_across_tables(folder, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="001 and 1 differ only"):
         tile_table(folder / "second.csv", [("001", "IPF", "d.svs")], tmp_path / "store")

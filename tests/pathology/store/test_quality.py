@@ -51,6 +51,7 @@ def test_an_air_space_between_kept_cells_does_not_look_kept(tmp_path, released_p
     assert kept.min() > 230
 
 
+@pytest.mark.slow
 def test_the_outlines_of_tiny_cells_do_not_hide_the_tissue(tmp_path):
     write_svs(tmp_path / "a.svs", tissue_on_glass(1600, 120, (200, 20, 1200, 80), grain=3), 7.7)
     (picture,) = read_page_pictures(wsi_ipf.tile(tmp_path / "a.svs", tmp_path / "store", size=16, patch_px=6).store)
@@ -78,6 +79,7 @@ def test_many_slides_get_smaller_pictures(tmp_path, monkeypatch):
     assert (store.path / "quality.html").stat().st_size < 60_000 * 4 / 3 + 10_000
 
 
+@pytest.mark.slow
 def test_failed_slides_are_listed_until_they_are_mended_or_removed(tmp_path):
     write_small_slide(tmp_path / "good.svs")
     write_svs(tmp_path / "glass.svs", np.full((330, 400, 3), GLASS, np.uint8), 7.7)

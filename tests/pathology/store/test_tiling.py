@@ -50,6 +50,7 @@ def test_shares_match_a_count_of_pixels(width, height, size, stride):
     )
 
 
+@pytest.mark.slow
 def test_tile_writes_the_documented_store(tmp_path, run):
     status, printed = run("tile", write_small_slide(tmp_path / "a.svs"), "-o", tmp_path / "store")
     assert status == 0, printed
@@ -88,6 +89,7 @@ def test_overlap_halves_the_stride(tmp_path):
     assert read_cells(tmp_path / "store") == {(x, y) for x in range(64, 257, 32) for y in range(64, 193, 32)}
 
 
+@pytest.mark.slow
 def test_ink_and_blur_are_dropped_with_their_reasons(tmp_path):
     pixels = stain_texture(2560, 1024, grain=2)
     pixels[:, 1830:2000] = (20, 140, 70)
@@ -180,6 +182,7 @@ def test_a_picture_beside_slides_may_be_a_label_and_is_left_out(tmp_path):
     assert [entry.name for entry in wsi_ipf.tile(tmp_path, tmp_path / "store", size=16).store.entries] == ["a"]
 
 
+@pytest.mark.slow
 def test_foreign_files_and_other_runs_are_respected(tmp_path, tmp_path_factory):
     slide = write_small_slide(tmp_path_factory.mktemp("slides") / "a.svs")
     (tmp_path / "patches.csv").write_text("mine")

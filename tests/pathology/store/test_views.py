@@ -9,6 +9,7 @@ import wsi_ipf
 from wsi_ipf.pathology.store import Entry, Store, View
 
 
+@pytest.mark.slow
 def test_every_command_says_why_a_store_has_no_patches(lab, tmp_path, run):
     empty = tmp_path / "empty"
     real = lab.root / "g-store"

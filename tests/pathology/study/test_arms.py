@@ -56,6 +56,7 @@ def plan_preset(study, preset):
     return StudyPlan(recipe, shared, folds, audit_encoder=None, different_patients=False)
 
 
+@pytest.mark.slow
 def test_every_arm_scores_each_case_once_a_repeat(study):
     repeats = study.cases.groupby("arm")["repeat"].max().to_dict()
     assert repeats == dict.fromkeys(PLAIN_ARMS, 2) | {"colour": 1, "count": 1, "frozen": 1}
@@ -69,6 +70,7 @@ def test_every_arm_scores_each_case_once_a_repeat(study):
     assert len(artifacts(study, "*/test_resnet-features")) == 1
 
 
+@pytest.mark.slow
 def test_real_long_takes_as_many_steps_as_gan(study):
     steps = [
         (model.details["pretraining"]["steps"], model.details["steps"])
@@ -78,6 +80,7 @@ def test_real_long_takes_as_many_steps_as_gan(study):
     assert steps == [(2, 20)] * 2
 
 
+@pytest.mark.slow
 def test_only_pooled_gan_is_shaped_by_held_out_cases_and_it_is_marked(study):
     models = {path.parent: Artifact.open(path.parent) for path in study.path.glob("work/fold-*/*/model.safetensors")}
     assert all(len(model.lineage.cases) == (12 if "pooled-gan" in path.name else 6) for path, model in models.items())
@@ -85,6 +88,7 @@ def test_only_pooled_gan_is_shaped_by_held_out_cases_and_it_is_marked(study):
     assert "<td>pooled-gan (leaking)" in (study.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_results_csv_marks_the_leaking_arm_and_its_differences_and_nothing_else(study):
     rows = assert_ready_for_a_paper(study.path, "roc", "calibration")
     assert all(("Leaking" in row["caveat"]) == ("pooled-gan" in row["name"] + row["minus"]) for row in rows)
@@ -92,6 +96,7 @@ def test_results_csv_marks_the_leaking_arm_and_its_differences_and_nothing_else(
     assert p == study.metrics["permutation_test"]["p"]
 
 
+@pytest.mark.slow
 def test_the_colour_arm_is_scikit_learns_regression_on_the_training_cases(study):
     case_views = wsi_ipf.Store.open(study.path / "store").view().by_case()
     rows = study.cases.query("arm == 'colour'")
@@ -103,6 +108,7 @@ def test_the_colour_arm_is_scikit_learns_regression_on_the_training_cases(study)
     np.testing.assert_allclose(rows["probability"][test], expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_report_says_what_else_explains_the_result(study):
     report = (study.path / "report.html").read_text()
     for said in (
@@ -118,6 +124,7 @@ def test_the_report_says_what_else_explains_the_result(study):
     assert "Colour alone does as well" in (study.path / "model/model_card.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("difference", "passed", "said"),
     [
@@ -137,6 +144,7 @@ def test_the_finding_follows_the_interval_and_the_audit(difference, passed, said
     assert said in finding[1]
 
 
+@pytest.mark.slow
 def test_the_primary_arms_figure_and_the_permutation_tests_p_have_a_sentence_each(study):
     performance, _, chance = study.metrics["finding"]
     assert "95% interval" in performance, performance
@@ -145,6 +153,7 @@ def test_the_primary_arms_figure_and_the_permutation_tests_p_have_a_sentence_eac
     assert "p =" in chance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "generators"), [("stylegan", 1), ("dcgan", 2)])
 def test_a_study_audits_any_model_and_concludes_nothing_from_a_failed_one(
     model, generators, small_audit_encoder, tmp_path
@@ -158,6 +167,7 @@ def test_a_study_audits_any_model_and_concludes_nothing_from_a_failed_one(
     assert "Audit of each fold" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["frozen", "mil", "count"])
 def test_a_pooling_arm_can_be_the_final_model(arm, tmp_path):
     wsi_ipf.run_study(
@@ -169,6 +179,7 @@ def test_a_pooling_arm_can_be_the_final_model(arm, tmp_path):
     assert "cannot tell the model from chance" in results.metrics["finding"][1]
 
 
+@pytest.mark.slow
 def test_site_folds_keep_each_site_together(tmp_path):
     rows = [(*row.values(), "aabbccDd"[int(row["case"][1:])]) for row in read_rows(write_patch_cohort(tmp_path, 8))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "site"))
@@ -186,6 +197,7 @@ def test_sites_of_one_class_are_spread_over_the_folds():
     assert problems == []
 
 
+@pytest.mark.slow
 def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
     rows = [(*row.values(), "xxyzyz"[int(row["case"][1:])]) for row in read_rows(write_patch_cohort(tmp_path))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "fold"))
@@ -196,6 +208,7 @@ def test_cases_outside_the_auc_and_a_changed_primary_are_reported(tmp_path):
     assert set(second.caveat_keys) - set(first.caveat_keys) == {"primary-changed"}
 
 
+@pytest.mark.slow
 def test_the_paper_preset_plans_its_whole_grid(study):
     plan = plan_preset(study, "paper")
     kinds = [task.step.kind for task in topological_order(scoring.task for scoring in plan.scorings)]
@@ -203,6 +216,7 @@ def test_the_paper_preset_plans_its_whole_grid(study):
     assert kinds.count("scores") == 210
 
 
+@pytest.mark.slow
 def test_the_paper_presets_report_has_its_tables_and_figures(tmp_path):
     small = BRIEF | {"preset": "paper", "backbones": ["test_resnet", "test_byobnet"], "repeats": 2, "audit": False}
     small["finetune"] = {"epochs": 1}
@@ -212,6 +226,7 @@ def test_the_paper_presets_report_has_its_tables_and_figures(tmp_path):
         assert part in report
 
 
+@pytest.mark.slow
 def test_a_comparison_warns_of_the_audit_only_for_arms_with_synthetic_patches(study):
     def warned(*arms):
         return [text for text in wsi_ipf.compare(study.path, study.path, arms=arms)["warnings"] if "audit" in text]

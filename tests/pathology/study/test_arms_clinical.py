@@ -44,6 +44,7 @@ def study(tmp_path_factory):
     return SimpleNamespace(root=root, results=results, model=root / "out/model")
 
 
+@pytest.mark.slow
 def test_the_clinical_arm_is_a_regression_that_knows_its_training_cases_alone(study):
     cases = study.results.cases.query("arm == 'clinical'").set_index("case")
     values = pd.DataFrame({"age": AGES, "fvc": FVC, "sex": [sex[0].lower() for sex in SEXES]})
@@ -64,6 +65,7 @@ def test_the_clinical_arm_is_a_regression_that_knows_its_training_cases_alone(st
         )
 
 
+@pytest.mark.slow
 def test_the_report_describes_the_cohort_and_compares_the_arms(study):
     metrics = study.results.metrics
     report = (study.root / "out/report.html").read_text()
@@ -79,6 +81,7 @@ def test_the_report_describes_the_cohort_and_compares_the_arms(study):
     assert {run["arm"]: run["case"]["auc"] for run in metrics["results"]}["clinical+slide"] == 1
 
 
+@pytest.mark.slow
 def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_path, run):
     assert "60.5" not in (study.model / "manifest.json").read_text()
     wsi_ipf.export(study.model, tmp_path / "sent")
@@ -107,6 +110,7 @@ def test_the_model_and_its_export_predict_from_slides_and_covariates(study, tmp_
     assert list(evaluated.cases["probability"]) == list(old["probability"])
 
 
+@pytest.mark.slow
 def test_a_store_finds_its_tables_columns_and_a_changed_value_is_noticed(tmp_path):
     table = with_columns(write_patch_cohort(tmp_path, 8, 1))
     store = wsi_ipf.tile(table, tmp_path / "store", size=32).store.path
@@ -135,6 +139,7 @@ def test_covariates_are_checked_before_anything_is_written(tmp_path, arguments, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_slides_and_a_covariate_together_tell_four_diagnoses_apart(tmp_path):
     """Colour parts the diagnoses into two pairs, and age parts each pair."""
     names = ["IPF", "NSIP", "COP", "HP"]

@@ -10,6 +10,7 @@ from gan.families import FAMILIES
 from wsi_ipf.pathology.study.arms import ARMS
 
 
+@pytest.mark.slow
 def test_a_study_runs_with_a_toy_family_and_a_toy_arm(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(FAMILIES, "toy", toy_family.TOY)
     monkeypatch.setitem(ARMS, "toy", toy_arm.TOY)

@@ -43,6 +43,7 @@ def test_high_resolution_reads_hold_detail_that_the_store_lacks(tmp_path):
         list(read_high_resolution(view, 448))
 
 
+@pytest.mark.slow
 def test_a_study_and_its_model_encode_tiles_at_the_models_scale(tmp_path):
     rows = [(f"c{n}", ("IPF", "NSIP")[n % 2], f"{n}.svs") for n in range(4)]
     for n in range(5):
@@ -61,11 +62,13 @@ def test_a_study_and_its_model_encode_tiles_at_the_models_scale(tmp_path):
         wsi_ipf.predict(model, tmp_path / "scored/store", tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_a_coarse_slide_is_not_enlarged(tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="only 64 px across a patch, and the model takes 896"):
         wsi_ipf.run_study(write_slide_cohort(tmp_path, 4), tmp_path / "study", **SETTINGS)
 
 
+@pytest.mark.slow
 def test_random_labels_stay_at_chance(tmp_path):
     table = write_patch_cohort(tmp_path, 80, 1)
     labels = np.random.default_rng(0).permutation(["IPF", "NSIP"] * 40)

@@ -1,8 +1,11 @@
 """The table of `doctor --benchmark`. Its speeds are not judged here."""
 
+import pytest
+
 from wsi_ipf.pathology.study import benchmark
 
 
+@pytest.mark.slow
 def test_doctor_prints_a_table_with_a_ratio_for_each_kind_of_work(run, monkeypatch):
     small = {"resolution": 32, "max_channels": 8, "batch": 2}
     monkeypatch.setattr(benchmark, "MIN_TIMING_SECONDS", 0)

@@ -84,6 +84,7 @@ def study(tmp_path_factory):
     return SimpleNamespace(root=root, store=store, results=results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run.log", "report.html", "metrics.json"])
 def test_the_cases_that_were_not_joined_are_named(study, name):
     text = (study.results.path / name).read_text()
@@ -92,6 +93,7 @@ def test_the_cases_that_were_not_joined_are_named(study, name):
     assert "lung mask is in doubt: 1 case (p0)" in text
 
 
+@pytest.mark.slow
 def test_the_tables_name_them_too_and_the_model_does_not(study):
     out = study.results.path
     reasons = {row["case"]: row["left_out"] for row in read_rows(out / "cases.csv") if row["left_out"]}
@@ -105,15 +107,18 @@ def test_the_tables_name_them_too_and_the_model_does_not(study):
         assert "(p" not in (out / "model" / name).read_text().replace("(p =", "").replace("(prefers", "")
 
 
+@pytest.mark.slow
 def test_a_columns_caveat_keys_reach_the_results_and_the_model(study):
     assert "phantom" in study.results.caveat_keys
     assert "phantom" in json.loads((study.results.path / "model/manifest.json").read_text())["settings"]["marks"]
 
 
+@pytest.mark.slow
 def test_caveat_keys_are_found_beside_a_table_of_results(study):
     assert set(join_column(study.results.path / "cases.csv", "patches").caveat_keys) == set(study.results.caveat_keys)
 
 
+@pytest.mark.slow
 def test_evaluate_refuses_a_covariate_that_its_cases_shaped(study, tmp_path):
     rows = [("n0", 1, "content"), ("n1", 2, "no")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "seen_in_training"))
@@ -122,6 +127,7 @@ def test_evaluate_refuses_a_covariate_that_its_cases_shaped(study, tmp_path):
         wsi_ipf.evaluate(study.results.path / "model", new, tmp_path / "out", covariates_from=scans)
 
 
+@pytest.mark.slow
 def test_no_conclusion_is_drawn_against_a_clinic_whose_cells_are_mostly_empty(tmp_path):
     rows = [
         (*row.values(), 60 + n % 3 if n < 6 else "")
@@ -134,6 +140,7 @@ def test_no_conclusion_is_drawn_against_a_clinic_whose_cells_are_mostly_empty(tm
     assert "many cases have no clinical data" in metrics["finding"][1]
 
 
+@pytest.mark.slow
 def test_labels_whose_ids_fail_to_meet_are_refused_and_a_subset_is_not(study, tmp_path):
     rows = [(case if n < 6 else f"lung-{n}", label) for n, (case, label) in enumerate(LABELS.items())]
     with pytest.raises(wsi_ipf.InputError, match=r"lists 4 cases \(lung-6, .*correct its ids"):
@@ -192,6 +199,7 @@ def test_a_score_that_was_pasted_under_another_name_is_refused(tmp_path):
         join_column(write_values(tmp_path / "t.csv", "ai_score", seen_in_training="content", path="a.svs"), "ai_score")
 
 
+@pytest.mark.slow
 def test_caveats_of_new_cases_reach_predict_and_evaluate(study, tmp_path):
     rows = [("n0", 1, "yes", "Drawn slides"), ("n1", 2, "no", "Drawn slides")]
     scans = write_table(tmp_path / "ct.csv", rows, ("case", "ila_score", "mask_in_doubt", "note"))

@@ -56,6 +56,7 @@ def wide_lab_net(**arguments):
     return nn.Sequential(nn.Conv2d(3, 128, 8, stride=8), nn.ReLU(), nn.Flatten())
 
 
+@pytest.mark.slow
 def test_random_labels_stay_at_chance_with_covariates_a_store_and_an_own_network(tmp_path):
     """Both the patches and the covariates are rich enough to learn every training case by heart."""
     rng = np.random.default_rng(0)

@@ -35,6 +35,7 @@ def final_models(results):
     return sorted(path.parent.name[:-13] for path in results.path.glob("work/all-cases/*/model.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arms", "shipped", "said"),
     [
@@ -62,6 +63,7 @@ def test_a_model_pretrained_on_a_failed_set_is_not_shipped(arms, shipped, said, 
     assert unaudited.metrics["model"]["arm"] == shipped
 
 
+@pytest.mark.slow
 def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_path):
     results = wsi_ipf.run_study(labs / "ours/cohort.csv", tmp_path, **BRIEF, audit=True)
     assert final_models(results) == ["test_resnet-gan", "test_resnet-gan-pretrain"]
@@ -69,6 +71,7 @@ def test_a_model_pretrained_on_a_passed_set_is_shipped(labs, passing_audit, tmp_
     assert "whether synthetic patches helped" in results.metrics["finding"][1]
 
 
+@pytest.mark.slow
 def test_a_received_set_is_cross_validated_against_as_many_real_steps(labs, passing_audit, tmp_path):
     received = shutil.copytree(labs / "received", tmp_path / "received")
     settings = BRIEF | {"arms": ["gan", "real-long"], "audit": True, "synthetic": received}
@@ -93,6 +96,7 @@ def test_a_received_set_of_the_cohorts_own_patients_is_refused_before_training(l
     assert not list(tmp_path.glob("work/*/*"))
 
 
+@pytest.mark.slow
 def test_a_failed_verdict_follows_the_set_into_train_and_study(labs, small_audit_encoder, tmp_path):
     received = shutil.copytree(labs / "received", tmp_path / "received")
     wsi_ipf.train(labs / "their-store", tmp_path / "model", pretrain_on=received, **TINY_SETTINGS)

@@ -4,10 +4,13 @@ import html
 import re
 from urllib.parse import unquote
 
+import pytest
 from sample_data import TINY_SETTINGS, read_rows, write_slide_cohort, write_table
 
 import wsi_ipf
 from wsi_ipf.pathology.report import page as overlays
+
+pytestmark = pytest.mark.slow
 
 
 def test_past_its_budget_a_report_shows_the_worst_case_and_links_to_the_rest(tmp_path, monkeypatch):

@@ -32,12 +32,14 @@ def study(brief):
     return wsi_ipf.run_study(table, table.parent / "out", **settings)
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_where_the_frozen_arm_ends(study):
     by_arm = study.cases.pivot(index="case", columns="arm", values="probability")
     np.testing.assert_allclose(by_arm["real"], by_arm["frozen"], atol=1e-3)
     assert (by_arm["frozen"] > 0.5).tolist() == [True, False] * 4
 
 
+@pytest.mark.slow
 def test_the_frozen_arm_is_shipped_and_gives_a_case_the_mean_of_its_patches(study, tmp_path):
     assert study.metrics["primary"]["arm"] == study.metrics["model"]["arm"] == "frozen"
     assert "a linear discriminant" in (study.path / "model/model_card.html").read_text()
@@ -52,6 +54,7 @@ def test_the_frozen_arm_is_shipped_and_gives_a_case_the_mean_of_its_patches(stud
     assert (means > 0.5).tolist() == [True, False] * 3
 
 
+@pytest.mark.slow
 def test_an_encoder_serves_the_frozen_arm_alone_and_another_primary_arm_is_shipped(brief, tmp_path):
     table, settings = brief
     encoder = with_weights(tmp_path, "large")

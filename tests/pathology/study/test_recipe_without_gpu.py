@@ -68,6 +68,7 @@ def test_the_printed_settings_name_no_more_than_their_options_did(tmp_path, sett
     assert left_out(tmp_path, config=tmp_path / "study.toml") == left_out(tmp_path, **settings)
 
 
+@pytest.mark.slow
 def test_the_arms_are_left_out_in_so_many_words_and_can_be_added_later(tmp_path):
     table = write_patch_cohort(tmp_path, 4)
     out = tmp_path / "out"

@@ -20,6 +20,8 @@ from wsi_ipf.pathology.study.fold import SharedTasks
 from wsi_ipf.workflow import runner
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):

@@ -50,6 +50,7 @@ def overlay_boxes(path):
     return {(*ring[0], *ring[2]) for ring in rings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "with_slides"), [("trident", False), ("clam", False), ("stamp", True)])
 def test_each_layout_gives_statistics_and_overlays_in_place(layout, with_slides, tmp_path):
     if with_slides:
@@ -59,6 +60,7 @@ def test_each_layout_gives_statistics_and_overlays_in_place(layout, with_slides,
     assert overlay_boxes(tmp_path / "study/overlays/s1.geojson") == {(x, y, x + 64, y + 64) for x, y in CORNERS}
 
 
+@pytest.mark.slow
 def test_pages_name_no_folder_of_failed_files_and_the_viewer_asks_for_no_slide_that_it_cannot_know(tmp_path):
     write_feature_cohort(tmp_path)
     (tmp_path / "features/s4.h5").unlink()
@@ -72,12 +74,14 @@ def test_pages_name_no_folder_of_failed_files_and_the_viewer_asks_for_no_slide_t
         assert b"scored without the slide" in viewer.answer("localhost", f"/{viewer.secret}/slides/0")[2]
 
 
+@pytest.mark.slow
 def test_microns_are_not_placed_without_a_pixel_size(tmp_path):
     write_feature_cohort(tmp_path, 4, "stamp")
     assert run_feature_study(tmp_path).patches["x"].isna().all()
     assert not (tmp_path / "study/overlays").exists()
 
 
+@pytest.mark.slow
 def test_random_labels_stay_at_chance(tmp_path):
     write_feature_cohort(tmp_path, 80, "stamp", effect=0)
     for case in range(80):  # each case is easy to recognise, and says nothing of its label
@@ -106,6 +110,7 @@ def test_a_slide_under_two_cases_is_refused(copy, tmp_path):
         run_feature_study(tmp_path)
 
 
+@pytest.mark.slow
 def test_blank_patches_in_two_slides_are_no_leak(tmp_path):
     write_feature_cohort(tmp_path, 4, "stamp")
     for case, blanks in enumerate((1, 1, 3, 3)):
@@ -141,6 +146,7 @@ def test_a_bad_file_is_named(damage, cause, tmp_path):
         run_feature_study(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_runs_the_arms_that_need_no_pixels_and_its_model_takes_such_files(run, tmp_path):
     table = write_feature_cohort(tmp_path, 4, "stamp")
     model = tmp_path / "study/model"
@@ -177,6 +183,7 @@ def test_the_command_runs_the_arms_that_need_no_pixels_and_its_model_takes_such_
             wsi_ipf.predict(model, given, tmp_path / "refused")
 
 
+@pytest.mark.slow
 def test_own_files_carry_their_slides_to_the_guard(tiny_config, tmp_path):
     table = write_slide_cohort(tmp_path, 4)
     wsi_ipf.extract_features(table, tmp_path / "features", config=tiny_config)
@@ -192,6 +199,7 @@ def test_own_files_carry_their_slides_to_the_guard(tiny_config, tmp_path):
         run_feature_study(tmp_path)
 
 
+@pytest.mark.slow
 def test_own_files_of_ready_made_patches_serve_their_table(tiny_config, tmp_path):
     table = write_patch_cohort(tmp_path, 4)
     wsi_ipf.extract_features(table, tmp_path / "features", config=tiny_config)
@@ -207,6 +215,7 @@ def test_own_files_of_ready_made_patches_serve_their_table(tiny_config, tmp_path
         run_feature_study(tmp_path)
 
 
+@pytest.mark.slow
 def test_files_of_ready_made_patches_follow_their_table(tiny_config, tmp_path):
     rows = [(*row.values(), 50 + int(row["case"][1:]) ** 2) for row in read_rows(write_patch_cohort(tmp_path, 5, 2))]
     table = write_table(tmp_path / "cohort.csv", rows, ("case", "label", "path", "age"))
@@ -226,6 +235,7 @@ def test_files_that_state_no_scale_are_checked_by_their_slides_pixel_sizes(tmp_p
         run_feature_study(tmp_path)
 
 
+@pytest.mark.slow
 def test_regions_choose_among_another_programs_patches(tmp_path):
     table = write_slide_cohort(tmp_path, 4)
     write_feature_cohort(tmp_path, 4)

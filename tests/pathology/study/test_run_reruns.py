@@ -14,6 +14,8 @@ from wsi_ipf.core.digests import full_file_digest
 from wsi_ipf.core.progress import Reporter
 from wsi_ipf.workflow.artifacts import Artifact
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = TINY_SETTINGS | {
     "folds": 2,
     "tiling": {"size": 32},

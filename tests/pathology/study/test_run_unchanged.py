@@ -14,6 +14,8 @@ from timm import create_model
 import wsi_ipf
 from wsi_ipf.pathology.store.writer import PartWriter
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"preset": "quick", "arms": ["frozen"], "folds": 2, "input_px": 32, "tiling": {"size": 32}}
 
 

@@ -33,6 +33,7 @@ def encoded(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_a_second_question_needs_no_slide_and_encodes_nothing(tmp_path, encoded):
     rows = [
         (*row.values(), "ab"[n // 4]) for n, row in enumerate(read_rows(write_slide_cohort(tmp_path / "slides", 8)))
@@ -50,6 +51,7 @@ def test_a_second_question_needs_no_slide_and_encodes_nothing(tmp_path, encoded)
     assert "at least 30% tissue" in (tmp_path / "second/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_other_labels_give_what_their_own_table_would(tmp_path, encoded, capsys):
     rows = read_rows(write_patch_cohort(tmp_path, 10))
     store = wsi_ipf.tile(tmp_path / "cohort.csv", tmp_path / "store", size=32).store
@@ -67,6 +69,7 @@ def test_other_labels_give_what_their_own_table_would(tmp_path, encoded, capsys)
     assert list(second.cases["probability"]) == pytest.approx(list(afresh.cases["probability"]), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_renamed_file_of_weights_encodes_nothing(tmp_path, encoded):
     store = wsi_ipf.tile(write_patch_cohort(tmp_path, 4, 1), tmp_path / "store", size=32).store
     for name in ("old", "new"):
@@ -77,6 +80,7 @@ def test_a_renamed_file_of_weights_encodes_nothing(tmp_path, encoded):
     assert sum(encoded) == 4
 
 
+@pytest.mark.slow
 def test_only_new_cases_and_damaged_features_are_encoded(tmp_path, encoded):
     wsi_ipf.run_study(write_patch_cohort(tmp_path, 6), tmp_path / "out", tiling={"size": 32}, **FROZEN)
     damaged = next((tmp_path / "out/store/encoded").iterdir())
@@ -128,6 +132,7 @@ def request_for(study, **arguments):
     return StudyRequest.from_arguments(study, study.parent / "second", arguments)
 
 
+@pytest.mark.slow
 def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_path):
     again = wsi_ipf.run_study(first.path, tmp_path / "again")
     pd.testing.assert_frame_equal(again.cases, first.cases)
@@ -136,6 +141,7 @@ def test_a_second_question_with_nothing_new_gives_the_same_scores(first, tmp_pat
     assert "not given are those of" in (third.path / "run.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -154,6 +160,7 @@ def test_what_is_given_replaces_what_is_kept(first, arguments, expected):
     assert request_for(first.path, **arguments).recipe.model_dump(include=set(expected)) == expected
 
 
+@pytest.mark.slow
 def test_a_settings_file_replaces_what_is_kept_key_by_key(first, tmp_path):
     (tmp_path / "other.toml").write_text("seed = 1\nfinetune.epochs = 7")
     recipe = request_for(first.path, config=tmp_path / "other.toml").recipe
@@ -178,6 +185,7 @@ def as_released(study, folder, **settings):
     return folder
 
 
+@pytest.mark.slow
 def test_the_presets_own_arms_are_not_named_by_being_kept(first, tmp_path):
     arms = StudyRecipe.load("standard", None, covariates=["age"]).arms
     study = as_released(first.path, tmp_path / "study", preset="standard", arms=arms)
@@ -186,6 +194,7 @@ def test_the_presets_own_arms_are_not_named_by_being_kept(first, tmp_path):
     assert request_for(study).needing_gpu == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "remedy"), [({}, "--covariates ''"), ({"covariates": []}, "with --backbones")])
 def test_what_a_released_study_did_not_record_is_asked_for(first, tmp_path, arguments, remedy):
     study = as_released(first.path, tmp_path / "study")
@@ -193,6 +202,7 @@ def test_what_a_released_study_did_not_record_is_asked_for(first, tmp_path, argu
         wsi_ipf.run_study(study, tmp_path / "second", **arguments)
 
 
+@pytest.mark.slow
 def test_a_received_set_is_kept_until_generators_are_asked_for(first, tmp_path):
     study = as_released(
         first.path, tmp_path / "study", arms=["gan"], arguments={"backbones": ["x"], "synthetic": "set"}

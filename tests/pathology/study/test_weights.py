@@ -1,6 +1,7 @@
 """Fetching weights for a machine without internet."""
 
 import huggingface_hub
+import pytest
 from sample_data import write_patch_cohort
 
 from wsi_ipf.experiment import hub
@@ -8,6 +9,7 @@ from wsi_ipf.pathology.findings.request import FindingsRequest
 from wsi_ipf.pathology.study.weights import FetchedWeights
 
 
+@pytest.mark.slow
 def test_a_study_runs_from_fetched_weights_with_the_hub_switched_off(tmp_path, downloadable, run, monkeypatch):
     downloadable("resnet18")
     downloadable("dinov2-s")

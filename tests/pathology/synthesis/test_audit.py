@@ -57,6 +57,7 @@ def recoloured(image):
     return Image.merge("HSV", (hue, saturation, value)).convert("RGB")
 
 
+@pytest.mark.slow
 def test_planted_copies_are_caught_and_unseen_patches_are_not(shared_data, small_audit_encoder, tmp_path, run):
     rows = [
         (row["case"], row["label"], shared_data / "colon" / row["path"])
@@ -84,6 +85,7 @@ def test_planted_copies_are_caught_and_unseen_patches_are_not(shared_data, small
         assert label_metrics["passed"] is False
 
 
+@pytest.mark.slow
 def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encoder, tmp_path):
     wsi_ipf.train_generator(store.path, tmp_path / "g", **TINY_SETTINGS)
     wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 8)
@@ -94,6 +96,7 @@ def test_an_audit_refuses_stores_that_would_mislead_it(store, small_audit_encode
     assert not label_metrics["IPF"]["passed"]
 
 
+@pytest.mark.slow
 def test_dinov2_passes_unseen_patches_and_fails_blurred_and_repeated_ones(shared_data, downloadable, tmp_path):
     downloadable(metrics.AUDIT_ENCODER)
     rows = [row for row in read_rows(shared_data / "colon/cohort.csv") if row["label"] == "benign"]

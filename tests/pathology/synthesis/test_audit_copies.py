@@ -60,6 +60,7 @@ def colon(request, shared_data, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_moved_copies_are_caught(change, colon, tmp_path):
     rng = np.random.default_rng(0)
@@ -67,11 +68,13 @@ def test_moved_copies_are_caught(change, colon, tmp_path):
     assert colon.copy_finder.find("benign", store_of(planted, tmp_path / "set")).copied.double().mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_unseen_patches_are_no_copies_even_when_cropped(colon, tmp_path):
     patches = colon.unseen + [cropped(image, 0.6, np.random.default_rng(0)) for image in colon.unseen[:30]]
     assert not colon.copy_finder.find("benign", store_of(patches, tmp_path / "set")).copied.any()
 
 
+@pytest.mark.slow
 def test_the_closest_pairs_show_the_whole_training_patch_and_where_it_matches(colon, tmp_path):
     whole = [image.transpose(index) for index, image in enumerate(colon.seen[:7])]
     for name, planted in (("whole", whole), ("shifted", [shifted(image, 0.125) for image in whole])):

@@ -31,6 +31,7 @@ def generator(store):
     return train_briefly(store, store.path.with_name("generator"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [None, 32, 75])
 def test_python_draws_what_the_command_writes(size, store, generator, tmp_path, run):
     options = ["--size", size] if size else []
@@ -45,6 +46,7 @@ def test_python_draws_what_the_command_writes(size, store, generator, tmp_path, 
     assert view.patch_um / view.size == pytest.approx(store.view().patch_um / store.size)
 
 
+@pytest.mark.slow
 def test_a_store_of_large_images_opens_and_exports_but_is_no_set_of_patches(store, generator, tmp_path):
     large = wsi_ipf.sample(generator, tmp_path / "large", 1, size=1100)
     assert wsi_ipf.Store.open(large.path).view().load().shape == (2, 1100, 1100, 3)
@@ -57,6 +59,7 @@ def test_a_store_of_large_images_opens_and_exports_but_is_no_set_of_patches(stor
         wsi_ipf.tile(large.path, tmp_path / "merged", size=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["projected", "stylegan"])
 def test_a_morph_starts_at_a_sample_and_moves_steadily_to_the_other_label(model, store, tmp_path):
     loaded = wsi_ipf.load_generator(train_briefly(store, tmp_path / "generator", model))
@@ -69,6 +72,7 @@ def test_a_morph_starts_at_a_sample_and_moves_steadily_to_the_other_label(model,
     assert (unmoved - frames[0]).abs().max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -85,15 +89,18 @@ def test_what_cannot_be_drawn_is_refused(call, cause, generator):
         call(wsi_ipf.load_generator(generator))
 
 
+@pytest.mark.slow
 def test_a_generator_prints_as_a_summary(generator):
     assert repr(wsi_ipf.load_generator(generator)) == "LoadedGenerator(projected, 32 px, labels IPF, NSIP)"
 
 
+@pytest.mark.slow
 def test_a_set_that_the_disk_cannot_hold_is_refused_before_it_is_drawn(generator, tmp_path):
     with pytest.raises(wsi_ipf.InputError, match="GB free"):
         wsi_ipf.sample(generator, tmp_path / "set", 10**6, size=4096)
 
 
+@pytest.mark.slow
 def test_other_generators_say_what_they_cannot_do(store, tmp_path):
     loaded = wsi_ipf.load_generator(wsi_ipf.train_generator(store.path, tmp_path / "pggan", **TINY_SETTINGS).path)
     assert loaded.sample("NSIP", 2).shape == (2, 3, 8, 8)

@@ -23,6 +23,7 @@ def store(tmp_path_factory):
     return wsi_ipf.tile(write_slide_cohort(root, 4), root / "store").store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", FAMILIES)
 def test_each_model_trains_and_samples_at_256_px(model, store, tmp_path, run):
     (tmp_path / "c.toml").write_text(FEW_STEPS)
@@ -64,6 +65,7 @@ def test_divergence_keeps_the_last_good_checkpoint(store, tmp_path, monkeypatch)
     assert not (tmp_path / "g").exists()
 
 
+@pytest.mark.slow
 def test_a_generator_is_the_same_whatever_the_other_cases_hold(tmp_path):
     """Codes, their statistics and the mixture come from the training cases alone."""
     states = []
@@ -88,6 +90,7 @@ def test_missing_weights_stop_training_before_it_starts(store, offline, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloadable, tmp_path, request):
     file = downloadable(FAMILIES["projected"].weights, 64).weights
     trained = wsi_ipf.train_generator(store.path, tmp_path / "g", **SHORT_RUN)
@@ -106,6 +109,7 @@ def test_weights_are_in_the_key_and_sampling_does_not_need_them(store, downloada
     assert len(wsi_ipf.sample(tmp_path / "g", tmp_path / "synthetic", 2)) == 4
 
 
+@pytest.mark.slow
 def test_patches_too_small_for_the_model_are_refused(tmp_path):
     store = wsi_ipf.tile(write_patch_cohort(tmp_path, 2), tmp_path / "store", size=16).store
     with pytest.raises(wsi_ipf.InputError, match=r"too small.*from 32 to 256"):

@@ -8,6 +8,8 @@ from toy_family import TOY
 import wsi_ipf
 from gan.families import FAMILIES, register_family
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def toy():

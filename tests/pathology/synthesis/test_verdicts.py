@@ -37,6 +37,7 @@ def easy(monkeypatch):
     return accept_noise
 
 
+@pytest.mark.slow
 def test_a_failure_exits_1_and_outlasts_an_easier_audit(lab, synthetic, easy, run, tmp_path):
     manifest = (synthetic / "manifest.json").read_bytes()
     assert wsi_ipf.verdict_of(synthetic).standing == "not audited"
@@ -55,6 +56,7 @@ def test_a_failure_exits_1_and_outlasts_an_easier_audit(lab, synthetic, easy, ru
     assert (synthetic / "manifest.json").read_bytes() == manifest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("standing", ["failed", "passed"])
 def test_the_verdict_comes_back_with_an_export(standing, lab, synthetic, easy, tmp_path):
     if standing == "passed":
@@ -68,6 +70,7 @@ def test_the_verdict_comes_back_with_an_export(standing, lab, synthetic, easy, t
     assert wsi_ipf.verdict_of(merged).standing == standing
 
 
+@pytest.mark.slow
 def test_a_pass_does_not_cover_patches_that_are_added_later(lab, synthetic, easy, tmp_path):
     easy()
     wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
@@ -76,6 +79,7 @@ def test_a_pass_does_not_cover_patches_that_are_added_later(lab, synthetic, easy
     assert wsi_ipf.verdict_of(wsi_ipf.tile(tables, tmp_path / "both", size=32).store).standing == "not audited"
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_written_is_still_audited(lab, synthetic, run, tmp_path, monkeypatch):
     def read_only(*arguments):
         raise OSError(errno.EROFS, "Read-only file system")
@@ -87,6 +91,7 @@ def test_a_store_that_cannot_be_written_is_still_audited(lab, synthetic, run, tm
     assert "not recorded with the set" in (tmp_path / "audit/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_received_set_is_judged_on_likeness_and_never_passes_in_full(lab, synthetic, easy, run, tmp_path):
     easy()
     received = wsi_ipf.tile(wsi_ipf.export(synthetic, tmp_path / "export"), tmp_path / "received", size=32).store
@@ -103,6 +108,7 @@ def test_a_received_set_is_judged_on_likeness_and_never_passes_in_full(lab, synt
     assert json.loads(written[0])["IPF"]["passed"] is None
 
 
+@pytest.mark.slow
 def test_a_set_without_lineage_can_be_declared_received(lab, easy, tmp_path):
     easy()
     foreign = wsi_ipf.tile(write_patch_cohort(tmp_path / "patches"), tmp_path / "foreign", size=32).store.path
@@ -114,6 +120,7 @@ def test_a_set_without_lineage_can_be_declared_received(lab, easy, tmp_path):
         assert "could not be checked" in label_metrics["caveat"]
 
 
+@pytest.mark.slow
 def test_part_of_the_training_store_is_refused(lab, synthetic, tmp_path):
     rows = [
         ("g", read_rows(lab.root / "g/cohort.csv")[0]),
@@ -129,6 +136,7 @@ def test_part_of_the_training_store_is_refused(lab, synthetic, tmp_path):
             wsi_ipf.audit_synthetic(path, part, tmp_path / "audit", received=True)
 
 
+@pytest.mark.slow
 def test_a_study_audits_a_received_set_with_its_own_labels_and_size(lab, synthetic, tmp_path):
     table = wsi_ipf.export(synthetic, tmp_path / "export")
     rows = [(row["case"], f"their {row['label']}", table.parent / row["path"]) for row in read_rows(table)]
@@ -147,6 +155,7 @@ def test_a_study_audits_a_received_set_with_its_own_labels_and_size(lab, synthet
     assert audit.against.endswith("of 4 cases, at 32 px")
 
 
+@pytest.mark.slow
 def test_an_audit_from_before_fixed_patterns_is_written_back_as_it_was(lab, synthetic, tmp_path):
     """An export's key is made from it, so otherwise a released export would not be found finished."""
     recorded = wsi_ipf.audit_synthetic(synthetic, lab.root / "g-store", tmp_path / "audit")
