@@ -33,7 +33,7 @@ class Reporter:
         Yields:
             A function to call with the amount done and the total.
         """
-        yield lambda done, total: None
+        yield ignore_progress
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -167,3 +167,7 @@ def pluralise(count: float, noun: str) -> str:
     if count != 1:
         noun += "es" if noun.endswith(("tch", "ss")) else "s"
     return f"{count:,.12g} {noun}"
+
+
+def ignore_progress(done: float, total: float) -> None:
+    """Report nothing, for work that is too brief to need a progress bar."""

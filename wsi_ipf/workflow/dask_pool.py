@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from distributed import Client, Future, as_completed
 
-from wsi_ipf.core.progress import format_done, pluralise
+from wsi_ipf.core.progress import format_done, ignore_progress, pluralise
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.cluster import WorkerLostError, connect_client, future_result, submit_call, worker_device
@@ -113,6 +113,6 @@ def _execute_on_worker(task: Task, work_folder: Path, path: Path, similar_tasks:
     started = time.monotonic()
     inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
     device = worker_device() if task.step.needs_device else "cpu"
-    execute_task(task, path, inputs, device, lambda done, total: None, similar_tasks)
+    execute_task(task, path, inputs, device, ignore_progress, similar_tasks)
     torch.cuda.empty_cache()  # for the other workers on this card
     return time.monotonic() - started

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models import GoogLeNet, vgg
 
+from classify.training import autocast_context
 from wsi_ipf.core.arrays import Floats, Hounsfield, Ints
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.workflow.devices import ComputeConfig
@@ -245,7 +246,7 @@ def predict_dense(
         By network, N x classes probabilities on the CPU.
     """
     probabilities = {}
-    precision = torch.autocast(compute.device.type, compute.autocast, enabled=compute.autocast is not None)
+    precision = autocast_context(compute.device, compute.autocast)
     # Nearly every plane has a shape of its own, for which cuDNN would time all its kernels again.
     with precision, torch.backends.cudnn.flags(enabled=True, benchmark=False):
         for name, network in networks.items():

@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from classify.backbones import Encoder
+from classify.training import autocast_context
 from classify.transforms import colour_moments
 from wsi_ipf.core.digests import case_digest, digest
 from wsi_ipf.core.files import link_or_copy
-from wsi_ipf.core.progress import ProgressCallback
+from wsi_ipf.core.progress import ProgressCallback, ignore_progress
 from wsi_ipf.experiment.backbones import Backbone
 from wsi_ipf.pathology.classifiers.model import COLOUR_WIDTH, ENCODER, FeatureJob
 from wsi_ipf.pathology.cost import CostModel
@@ -30,10 +31,6 @@ BAGS = "bags.safetensors"  # every case's bag in one file: counts of findings, a
 BATCHES_PER_FETCH = 16
 
 BatchFunction = Callable[[Tensor], Tensor]  # a row for each image of a batch, on its device
-
-
-def ignore_progress(done: float, total: float) -> None:
-    """Report nothing, for work that is too brief to need a progress bar."""
 
 
 def encode(
@@ -90,7 +87,7 @@ def feature_function(encoder: Encoder, compute: ComputeConfig) -> BatchFunction:
         batch_size = inference_batch_size(images.shape[-1], compute)
         if images.is_cuda and count < batch_size:  # cuDNN takes seconds to choose kernels for each new shape
             images = images[torch.arange(batch_size, device=images.device) % count]
-        with torch.autocast(compute.device.type, compute.autocast, enabled=compute.autocast is not None):
+        with autocast_context(compute.device, compute.autocast):
             return network(images.contiguous(memory_format=torch.channels_last))[:count].contiguous()
 
     return extract_features

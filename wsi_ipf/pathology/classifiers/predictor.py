@@ -15,8 +15,8 @@ from classify.backbones import Encoder
 from classify.out_of_distribution import OutOfDistributionReference
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.progress import ProgressCallback
-from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour, ignore_progress, split_by_case
+from wsi_ipf.core.progress import ProgressCallback, ignore_progress
+from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour, split_by_case
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.slides.settings import TileSettings

@@ -39,12 +39,12 @@ class PatchContributions(NamedTuple):
     opposing: int
 
 
-def patch_weights(scores: Scores, case: str, patches: int) -> Floats:
+def patch_weights(scores: Scores, case: str) -> Floats:
     """Return each patch's share in its case's score."""
     if case in scores.squares:
         tissue = (scores.squares[case] != NOT_SCORED).sum(1)
         return tissue / max(1, tissue.sum())
-    return scores.patch_weights.get(case, np.full(patches, 1 / patches))
+    return scores.patch_weights[case]
 
 
 def patch_contributions(probabilities: Floats, weights: Floats, call: int) -> PatchContributions:

@@ -15,7 +15,7 @@ from wsi_ipf.pathology.classifiers.features import encode, read_bags
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.predictor import load_ood_reference, reference_indices
-from wsi_ipf.pathology.store import Entry, Store, View
+from wsi_ipf.pathology.store import Entry, View
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.pathology.store.index import STORE_KIND
 from wsi_ipf.workflow.artifact_cache import find_damaged_file
@@ -117,10 +117,7 @@ def _read_training_patches(model: SavedModel, path: Path) -> TrainingPatches:
     """Find the model's training patches in a store, or in the store of a study."""
     artifact = Artifact.open(path / STORE_KIND if artifact_kind(path) == "study" else path, STORE_KIND)
     view = open_view(artifact, model.job.cases)
-    if (
-        len(view) != model.training.patches
-        or not _real_digests(Store.from_artifact(artifact), view) <= model.artifact.lineage.patches
-    ):
+    if len(view) != model.training.patches or not view.real_patch_digests <= model.artifact.lineage.patches:
         raise InputError(
             f"{path}: does not hold the {model.training.patches:,} patches that trained {model.path}. "
             "Give --training-store the store that did, or leave it out."
@@ -145,16 +142,6 @@ def _read_training_patches(model: SavedModel, path: Path) -> TrainingPatches:
     patches = TrainingPatches(model, view, examples, scale, case_indices, colour, changed=not is_same_store)
     patches.require_as_trained(np.linspace(0, len(view) - 1, CHECKED_PATCHES, dtype=int).tolist())
     return patches
-
-
-def _real_digests(store: Store, view: View) -> set[str]:
-    """Return the patches' digests as a lineage lists them, without the fingerprints that take long to make."""
-    digests: set[str] = set()
-    for entry in view.entries:
-        if not entry.synthetic:
-            patches = zip(store.column(entry, "digest"), store.column(entry, "blank"), strict=True)
-            digests.update(digest for digest, blank in patches if not blank)
-    return digests
 
 
 def _find_study_features(store: Artifact, model: SavedModel) -> Artifact | None:

@@ -238,7 +238,7 @@ class Explainer:
             return None, []
         view = self._case_views[case]
         probabilities = self._scores.patches[self._case_of_patch == case]
-        weights = patch_weights(self._scores, case, len(view))
+        weights = patch_weights(self._scores, case)
         contributions = patch_contributions(probabilities, weights, call)
         patches = []
         for contribution in contributions.strongest:

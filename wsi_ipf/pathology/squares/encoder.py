@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from classify.backbones import Encoder, to_feature_maps
 from classify.settings import EncoderSettings
+from classify.training import autocast_context
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE
 from wsi_ipf.pathology.store import View
@@ -43,9 +44,8 @@ class SquareEncoder:
         """Yield batches of features with a row for each square, patch by patch and then row by row."""
         compute = ComputeConfig.for_device(device, self.size)
         compute.to_device(self.encoder).eval()
-        use_autocast = compute.autocast is not None
         for images in iter_tiled_batches(view, self.size, self.encoder.tiles, compute):
-            with torch.no_grad(), torch.autocast(compute.device.type, dtype=compute.autocast, enabled=use_autocast):
+            with torch.no_grad(), autocast_context(compute.device, compute.autocast):
                 feature_maps = self._pooled_feature_maps(images.contiguous(memory_format=torch.channels_last))
             rows = feature_maps.permute(0, 2, 3, 1).flatten(0, 2)
             yield rows.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().cpu().numpy()

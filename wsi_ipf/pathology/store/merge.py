@@ -1,18 +1,25 @@
-"""The merge of new images into a store's entries: which stay, and under what names."""
+"""The merge of new images into a store's entries: which stay, under what names, and in what order and key."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import RootModel, ValidationError
+
+from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption
+from wsi_ipf.core.files import write_json
 from wsi_ipf.core.names import canonical_name, fold_case, join_names, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.pathology.cohort.sources import ImageFailure, Inspection
 from wsi_ipf.pathology.cohort.table import NO_CASE, ImageKey
 from wsi_ipf.pathology.store.index import Entry
+from wsi_ipf.pathology.store.views import Store
+from wsi_ipf.workflow.artifacts import Record
 
 MAX_NAMED = 10
 
@@ -278,3 +285,46 @@ def shared_image_problems(entries: Sequence[Entry]) -> list[Problem]:
                 cause = f"{first.path} and {entry.path} are the same image, under cases {first.case} and {entry.case}"
                 problems.append(Problem(entry.path, cause, "keep one", kind="image under two cases", inline=True))
     return list(dict.fromkeys(problems))
+
+
+class KeyedOrder(Record):
+    """A store's key, and the order of entries that it stands for."""
+
+    key: str
+    contents: list[str]  # the entries' content digests, in order
+
+
+class KeyedOrders(RootModel[dict[str, KeyedOrder]]):
+    """The content of a key file: each keyed order, by a digest of its sorted contents."""
+
+
+def assign_store_key(store: Store, before: Store, key_file: Path | None) -> None:
+    """Give `store` its key, and the order of entries that the key stands for.
+
+    The same content keeps its key under other names and in another order, so that no work is done again. Version 0.1
+    keyed a store by its table's order and file names, which cannot be worked out again. `key_file` keeps such a key,
+    for when the store comes back to that content.
+    """
+    known = _collect_known_keys(before, key_file)
+    contents = [store.content_digest(entry) for entry in store.entries]
+    order = known.get(digest(sorted(contents)), KeyedOrder(key=digest(contents), contents=contents))
+    positions = {content: index for index, content in enumerate(order.contents)}
+    ranked = sorted(zip(contents, store.entries, strict=True), key=lambda pair: positions[pair[0]])
+    store.key = order.key
+    store.entries = [entry for _, entry in ranked]
+
+
+def _collect_known_keys(before: Store, key_file: Path | None) -> dict[str, KeyedOrder]:
+    """Return the key file's orders and that of `before`, which is added to the file if it cannot be worked out."""
+    known: dict[str, KeyedOrder] = {}
+    if key_file:
+        with suppress(OSError, ValidationError):
+            known = KeyedOrders.model_validate_json(key_file.read_bytes()).root
+    with suppress(InputError):  # an old part may have been deleted
+        contents = [before.content_digest(entry) for entry in before.entries]
+        name = digest(sorted(contents))
+        if contents and name not in known:
+            known[name] = KeyedOrder(key=before.key, contents=contents)
+            if key_file and before.key != digest(contents):
+                write_json(key_file, KeyedOrders(known).model_dump(), indent=None)
+    return known

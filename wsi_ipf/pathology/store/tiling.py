@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import RootModel, ValidationError
-
-from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError, Problem, TileOption, group_messages, raise_if_problems
 from wsi_ipf.core.files import link_or_copy, write_json
 from wsi_ipf.core.progress import SILENT, Reporter, log_to_folder, pluralise
@@ -21,7 +18,7 @@ from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store.feature_cache import delete_unused_features, link_cached_features
 from wsi_ipf.pathology.store.index import PARTS_FOLDER, PATCH_TABLE, STORE_KIND, Entry
 from wsi_ipf.pathology.store.inspection import image_problems, inspect_images
-from wsi_ipf.pathology.store.merge import EntryMerger, shared_image_problems
+from wsi_ipf.pathology.store.merge import EntryMerger, assign_store_key, shared_image_problems
 from wsi_ipf.pathology.store.quality import write_quality_page
 from wsi_ipf.pathology.store.sidecar import read_patch_selections, save_inherited_audits
 from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings, mixed_scale_problems
@@ -33,7 +30,7 @@ from wsi_ipf.pathology.store.writer import (
     write_parts,
     write_parts_on_cluster,
 )
-from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, Record, build_manifest
+from wsi_ipf.workflow.artifacts import MANIFEST, Artifact, build_manifest
 from wsi_ipf.workflow.folders import claim_folder
 from wsi_ipf.workflow.machines import DaskScheduler
 
@@ -376,46 +373,3 @@ def commit_store(draft: StoreDraft) -> Tiled:
     delete_unused_parts(store)
     delete_unused_features(store)
     return replace(draft.tiled, store=Store.open(store.path))
-
-
-class KeyedOrder(Record):
-    """A store's key, and the order of entries that it stands for."""
-
-    key: str
-    contents: list[str]  # the entries' content digests, in order
-
-
-class KeyedOrders(RootModel[dict[str, KeyedOrder]]):
-    """The content of a key file: each keyed order, by a digest of its sorted contents."""
-
-
-def assign_store_key(store: Store, before: Store, key_file: Path | None) -> None:
-    """Give `store` its key, and the order of entries that the key stands for.
-
-    The same content keeps its key under other names and in another order, so that no work is done again. Version 0.1
-    keyed a store by its table's order and file names, which cannot be worked out again. `key_file` keeps such a key,
-    for when the store comes back to that content.
-    """
-    known = _collect_known_keys(before, key_file)
-    contents = [store.content_digest(entry) for entry in store.entries]
-    order = known.get(digest(sorted(contents)), KeyedOrder(key=digest(contents), contents=contents))
-    positions = {content: index for index, content in enumerate(order.contents)}
-    ranked = sorted(zip(contents, store.entries, strict=True), key=lambda pair: positions[pair[0]])
-    store.key = order.key
-    store.entries = [entry for _, entry in ranked]
-
-
-def _collect_known_keys(before: Store, key_file: Path | None) -> dict[str, KeyedOrder]:
-    """Return the key file's orders and that of `before`, which is added to the file if it cannot be worked out."""
-    known: dict[str, KeyedOrder] = {}
-    if key_file:
-        with suppress(OSError, ValidationError):
-            known = KeyedOrders.model_validate_json(key_file.read_bytes()).root
-    with suppress(InputError):  # an old part may have been deleted
-        contents = [before.content_digest(entry) for entry in before.entries]
-        name = digest(sorted(contents))
-        if contents and name not in known:
-            known[name] = KeyedOrder(key=before.key, contents=contents)
-            if key_file and before.key != digest(contents):
-                write_json(key_file, KeyedOrders(known).model_dump(), indent=None)
-    return known

@@ -346,6 +346,16 @@ class View:
         return digest(columns, [(entry.sources, entry.patch_um) for entry in self.entries])
 
     @property
+    def real_patch_digests(self) -> frozenset[str]:
+        """The digests of its real patches, except blank ones, which could come from any slide."""
+        digests: set[str] = set()
+        for entry in self.entries:
+            if not entry.synthetic:
+                records = zip(self._store.column(entry, "digest"), self._store.column(entry, "blank"), strict=True)
+                digests.update(patch_digest for patch_digest, is_blank in records if not is_blank)
+        return frozenset(digests)
+
+    @property
     def lineage(self) -> Lineage:
         """The cases and images that a model would learn from in this view, with those behind its synthetic patches."""
         store = self._store
@@ -356,7 +366,7 @@ class View:
             sources=frozenset(source for entry in self.entries for source in entry.sources),
             fingerprints=frozenset(fingerprint for entry in real for fingerprint in _source_fingerprints(store, entry)),
             cuttings=frozenset(fingerprint for entry in real for fingerprint in _patch_fingerprints(store, entry)),
-            patches=frozenset(patch for entry in real for patch in _non_blank_digests(store, entry)),
+            patches=self.real_patch_digests,
         )
         lineage = Lineage.union([direct, self.inherited])
         return replace(lineage, cuttings=lineage.cuttings - lineage.fingerprints)  # an exported patch would be in both
@@ -491,12 +501,6 @@ def _summarise(path: Path, size: int, entries: Sequence[Entry]) -> str:
     patches = pluralise(sum(entry.count for entry in entries), "patch")
     form = "as features" if any(entry.features for entry in entries) else f"of {size} px"
     return f"{shown_path!r}, {cases}, {patches} {form}"
-
-
-def _non_blank_digests(store: Store, entry: Entry) -> list[str]:
-    """Return the digests of the entry's patches, except blank ones, which could come from any slide."""
-    records = zip(store.column(entry, "digest"), store.column(entry, "blank"), strict=True)
-    return [patch_digest for patch_digest, is_blank in records if not is_blank]
 
 
 def _source_fingerprints(store: Store, entry: Entry) -> list[str]:

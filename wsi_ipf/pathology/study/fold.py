@@ -138,6 +138,7 @@ class SharedTasks:
     encoder: Backbone | None = None  # takes the place of the backbones in the arms that leave theirs frozen
     outlines: CohortOutlines | None = None
     covariate_caveat_keys: Sequence[str] = ()
+    critic_networks: Mapping[str, Backbone] | None = None  # that generators train with; None until they are found
     findings_trainers: dict[str, FindingsTrainer] = field(default_factory=dict)  # by backbone
     synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
     feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
@@ -154,11 +155,6 @@ class SharedTasks:
     def synthetic_patches(self) -> int:
         """The number of patches in one synthetic set."""
         return len(self.received.view) if self.received else len(self.classes.names) * self.recipe.synthetic_per_class
-
-    @cached_property
-    def critic_networks(self) -> dict[str, Backbone]:
-        """The pretrained networks that generators train with. Checking their weights takes seconds."""
-        return find_critic_networks(self.recipe)
 
     @cached_property
     def covariate_set(self) -> Task:
@@ -207,6 +203,8 @@ class SharedTasks:
     def synthetic(self, split: str, cases: Sequence[str]) -> Task:
         """Return the task that samples a split's synthetic set, from generators trained on `cases`."""
         if split not in self.synthetic_sets:
+            if self.critic_networks is None:  # checking their weights takes seconds
+                self.critic_networks = find_critic_networks(self.recipe)
             recipe = self.recipe
             generators = generator_tasks(
                 split, self.store, self.by_class(cases), self.classes.roles, recipe, self.critic_networks

@@ -85,6 +85,7 @@ class _Resources(NamedTuple):
     encoder: "Backbone | None"
     audit_encoder: "Backbone | None"
     received: ReceivedSet | None
+    critic_networks: "dict[str, Backbone] | None"
 
 
 def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SILENT, **arguments: Any) -> Results:
@@ -212,9 +213,10 @@ def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources
     remedy = "Give --synthetic another set, or --gan-model to train generators."
     with explain_inherited_setting(request.first_study, remedy):
         received = _open_received_set(request, checked.classes)
+    critic_networks = None
     if uses_synthetic and not received:
-        find_critic_networks(recipe)
-    return _Resources(recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received)
+        critic_networks = find_critic_networks(recipe)
+    return _Resources(recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received, critic_networks)
 
 
 def _find_backbones(
@@ -301,6 +303,7 @@ def _plan_tasks(
         encoder=resources.encoder,
         outlines=checked.outlines,
         covariate_caveat_keys=checked.caveat_keys,
+        critic_networks=resources.critic_networks,
     )
     plan = StudyPlan(recipe, shared, folds.by_case, resources.audit_encoder, request.different_patients)
     if request.first_study:
