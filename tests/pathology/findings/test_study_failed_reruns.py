@@ -48,8 +48,11 @@ def test_a_discovery_replaces_its_store_only_with_its_page(studied, glass, tmp_p
     out = tmp_path / "out"
     wsi_ipf.discover_findings(studied.slides / "c4.svs", out, clusters=2, **FINDINGS_SETTINGS)
     before = {name: (out / name).read_text() for name in ("clusters.csv", "clusters.html", "store/quality.html")}
-    with pytest.raises(wsi_ipf.InputError, match="gave no patches"):
-        wsi_ipf.discover_findings([studied.slides / "c5.svs", glass], out, clusters=2, **FINDINGS_SETTINGS)
+    for inputs in ([studied.slides / "c5.svs", glass], [glass]):
+        with pytest.raises(wsi_ipf.InputError, match="gave no patches") as refused:
+            wsi_ipf.discover_findings(inputs, out, clusters=2, **FINDINGS_SETTINGS)
+        assert "--skip-failed" in str(refused.value)
+        assert "quality.html" not in str(refused.value)
     assert {name: (out / name).read_text() for name in before} == before
 
     second = wsi_ipf.discover_findings(studied.slides / "c5.svs", out, clusters=2, **FINDINGS_SETTINGS)

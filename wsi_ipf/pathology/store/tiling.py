@@ -206,7 +206,7 @@ def prepare_store(
         if commit == "now" and draft.replaces_content:
             publisher.withdraw()
         if commit == "with results" and publisher.has_results:
-            draft = _commit_with_results(publisher, request, draft)
+            draft = _commit_with_results(publisher, request, draft, refusal)
         elif commit != "never" or draft.is_first:
             draft = replace(draft, tiled=commit_store(draft))
     if refusal and draft.tiled.problems:
@@ -214,13 +214,18 @@ def prepare_store(
     return draft
 
 
-def _commit_with_results(publisher: Publisher, request: TilingRequest, draft: StoreDraft) -> StoreDraft:
+def _commit_with_results(
+    publisher: Publisher, request: TilingRequest, draft: StoreDraft, refusal: str | None
+) -> StoreDraft:
     """Return the draft with a store that can be read already, and commit it once the results are published."""
     store = Store.from_manifest(draft.artifact)
     store.artifact = draft.artifact
-    if not len(store):  # the usual message points to a quality page, which is not written
-        causes = map(store.no_patch_problem, store.entries)
-        raise InputError("There is nothing to score.", *draft.tiled.read_problems, *causes)
+    # The draft's own messages point to a quality page, which a run that is refused does not write.
+    empty_problems = [store.no_patch_problem(entry) for entry in store.entries if not entry.count]
+    if refusal and draft.tiled.problems:
+        raise InputError(*draft.tiled.read_problems, *empty_problems, refusal)
+    if not len(store):
+        raise InputError("There is nothing to score.", *draft.tiled.read_problems, *empty_problems)
 
     def commit() -> None:
         with claim_store(store.path, request):
