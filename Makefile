@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS := build/floors
 INSTALLED := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-fast lint check-wheel
+.PHONY: install demo test test-fast test-floors lint check-wheel
 
 install: $(INSTALLED)
 
@@ -21,6 +22,14 @@ test: $(INSTALLED)
 
 test-fast: $(INSTALLED)
 	$(PYTEST) -m "not slow"
+
+# The tests on the lowest version of each dependency that pyproject.toml allows. It installs a second torch.
+test-floors: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --clear --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --python $(FLOORS) --resolution lowest-direct --editable '.[ct,slurm,tensorboard]'
+	$(BIN)/uv pip install --python $(FLOORS) hypothesis ipykernel nbclient playwright pytest pytest-xdist webdataset
+	$(subst $(BIN),$(FLOORS)/bin,$(PYTEST)) --ignore tests/stand_in
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,20 +4,17 @@ Both methods give exact values, so either can be checked.
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from classify.backbones import Encoder, to_feature_maps
+from classify.backbones import Encoder
 from classify.training import autocast_context
-from classify.transforms import undo_orientation
 
 MIN_CAM_SIDE = 3  # cells along a side; with fewer, occlusion says more
 OCCLUSION_SIDE = 4  # squares along a side
-POOLING_TOLERANCE = 0.02  # of the features' norm, which allows for rounding in 16 bits
 
 # From rows of features on the CPU to each row's log odds of one class against another.
 LogOddsFunction = Callable[[Tensor], Tensor]
@@ -50,26 +47,31 @@ class Attributor:
     @property
     def uses_cam(self) -> bool:
         """Whether the maps are class activation maps, and not made by occlusion."""
-        return self._encoder.tiles * self._cells_across >= MIN_CAM_SIDE
+        return self._encoder.map_side >= MIN_CAM_SIDE
 
-    def __call__(self, image: Tensor, log_odds: LogOddsFunction) -> Attribution:
-        """Attribute the log odds of one image, which is shaped like the example, to its parts."""
+    def __call__(self, image: Tensor, log_odds: LogOddsFunction, coverage: Tensor | None = None) -> Attribution:
+        """Attribute the log odds of one image, which is shaped like the example, to its parts.
+
+        `coverage` is the share of tissue in each cell of the feature map, for a model in which glass does not vote.
+        """
         if self.uses_cam:
-            return self._attribute_by_cam(image, log_odds)
+            return self._attribute_by_cam(image, log_odds, coverage)
         return self._attribute_by_occlusion(image, log_odds)
 
-    def _attribute_by_cam(self, image: Tensor, log_odds: LogOddsFunction) -> Attribution:
+    def _attribute_by_cam(self, image: Tensor, log_odds: LogOddsFunction, coverage: Tensor | None) -> Attribution:
         """Give each cell the score of an image that is all like it, so that their mean is the image's own score.
 
         A head with hidden units is linearised around the image's features.
         """
-        cells = self._cell_features(image).cpu()
-        features = cells.mean((0, 1))
+        with torch.no_grad(), self._mixed_precision():
+            cells = self._encoder.feature_maps(image)[0].permute(1, 2, 0).cpu()
+        weights = torch.ones(cells.shape[:2]) if coverage is None else coverage
+        features = (cells * weights[..., None]).sum((0, 1)) / weights.sum()
         with torch.enable_grad():
             inputs = features[None].clone().requires_grad_()
             score = log_odds(inputs)[0]
             (gradient,) = torch.autograd.grad(score, inputs)
-        return Attribution(features, evidence=score.detach() + (cells - features) @ gradient[0])
+        return Attribution(features, evidence=weights * (score.detach() + (cells - features) @ gradient[0]))
 
     @torch.no_grad()
     def _attribute_by_occlusion(self, image: Tensor, log_odds: LogOddsFunction) -> Attribution:
@@ -83,43 +85,6 @@ class Attributor:
             features = self._encoder(copies.contiguous(memory_format=torch.channels_last)).cpu()
         scores = log_odds(features)
         return Attribution(features[0], evidence=(scores[0] - scores[1:]).view(OCCLUSION_SIDE, OCCLUSION_SIDE))
-
-    @torch.no_grad()
-    def _cell_features(self, image: Tensor) -> Tensor:
-        """Return rows x columns x width: the last feature map of every tile, averaged over the views."""
-        encoder = self._encoder
-        views = []
-        with self._mixed_precision():
-            for orientation, batch in enumerate(encoder.backbone_batches(image)):
-                if self._cells_across > 1:
-                    cells = self._last_feature_map(batch)
-                    assert cells is not None
-                else:
-                    cells = encoder.backbone_features(batch)[..., None, None]
-                views.append(undo_orientation(cells, orientation))
-        by_tile = torch.stack(views).mean(0).unflatten(0, (encoder.tiles, encoder.tiles))
-        return by_tile.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
-
-    @cached_property
-    def _cells_across(self) -> int:
-        """The side of the backbone's last feature map, if the features prove to be that map's mean, and otherwise 1."""
-        with torch.no_grad(), self._mixed_precision():
-            first_input = next(self._encoder.backbone_batches(self._example))[:1]
-            cells = self._last_feature_map(first_input)
-            features = self._encoder.backbone_features(first_input)
-        if cells is None or cells.shape[1] != features.shape[1] or cells.shape[2] != cells.shape[3]:
-            return 1
-        is_average_pooled = (cells.mean((2, 3)) - features).norm() <= POOLING_TOLERANCE * features.norm()
-        return cells.shape[2] if is_average_pooled else 1
-
-    def _last_feature_map(self, batch: Tensor) -> Tensor | None:
-        """Return the backbone's output before pooling, N x C x H x W, or None if it offers none."""
-        backbone = self._encoder.backbone
-        forward_features = getattr(backbone, "forward_features", backbone)  # a user's network need not have it
-        output = forward_features(batch)
-        if isinstance(output, Tensor) and output.ndim in (3, 4):
-            return to_feature_maps(output.float(), self._encoder.width)
-        return None
 
     def _mixed_precision(self) -> torch.autocast:
         return autocast_context(self._example.device, self._autocast)

@@ -9,23 +9,25 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import timm
 import torch
-from timm.models import PretrainedCfg
+from timm.models import PretrainedCfg, VisionTransformer
 from torch import Tensor, nn
 
+import classify.transformers_vit  # noqa: F401 (registers its network with timm)
 from classify.settings import EncoderSettings
-from classify.transforms import StainTransform, iter_orientations
+from classify.transforms import StainTransform, iter_orientations, undo_orientation
 
 HIDDEN_UNITS = 1024  # in the paper's head
 MAX_STRIDE = 64  # the largest total stride of a backbone that is allowed for
+POOLING_TOLERANCE = 0.02  # of the features' norm, which allows for rounding in 16 bits
 
 NETWORKS_VARIABLE = "WSI_IPF_NETWORKS"
-LIBRARIES = ("timm", "torch", "torchvision")
+LIBRARIES = ("timm", "torch", "torchvision", "classify")
 
 
 class Encoder(nn.Module):
@@ -37,6 +39,9 @@ class Encoder(nn.Module):
 
     Attributes:
         width: The number of features.
+
+    Raises:
+        ValueError: If the settings ask for several blocks of a network that does not have them.
     """
 
     mean: Tensor
@@ -52,10 +57,13 @@ class Encoder(nn.Module):
         self.pooling = settings.pooling
         self.tiles = settings.tiles
         self.views = settings.views
+        self.size = settings.size
+        self.ignore_glass = settings.ignore_glass
         self.fixed_size = config.fixed_input_size
         if self.fixed_size:
             arguments["img_size"] = settings.size
         self.backbone = _create_backbone(settings.architecture, weights, arguments)
+        self.block_indices = _select_blocks(self.backbone, settings.blocks) if settings.blocks > 1 else []
         self.register_buffer("mean", 255 * torch.tensor(settings.mean or config.mean).view(1, 3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(settings.deviation or config.std).view(1, 3, 1, 1))
         with torch.no_grad():  # measured, as VGG's num_features is not what it returns
@@ -66,9 +74,79 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Return N x `width` features of RGB images of 0 to 255, N x 3 x side x side."""
         features = [self.backbone_features(batch) for batch in self.backbone_batches(images)]
+        return self._average(features, len(images))
+
+    def feature_maps(self, images: Tensor) -> Tensor:
+        """Return the features of each cell of the images, N x `width` x `map_side` x `map_side`.
+
+        Their mean over the cells is what `forward` returns. A cell is a transformer's token, or a position in a
+        convolutional network's last map. If the backbone does not average those, a cell is a whole tile.
+        """
+        _, maps = self.features_and_maps(images)
+        return maps
+
+    def features_and_maps(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what `forward` and `feature_maps` would, from one pass of the backbone."""
+        features = []
+        views = []
+        for orientation, batch in enumerate(self.backbone_batches(images)):
+            if self._cells_per_tile > 1:
+                output = self._unpooled_output(batch)
+                cells = to_feature_maps(output.float(), self.width)
+                pooled = self._pool_unpooled(output, cells)
+            else:
+                pooled = self.backbone_features(batch)
+                cells = pooled[..., None, None]
+            features.append(pooled)
+            views.append(undo_orientation(cells, orientation))
+        maps = join_tiles(sum(views[1:], views[0]) / len(views), self.tiles)
+        return self._average(features, len(images)), maps
+
+    def _average(self, features: list[Tensor], count: int) -> Tensor:
+        """Average the features of the batches from `backbone_batches` over the views or tiles of `count` images."""
         if self.tiles == 1:
             return torch.stack(features).mean(0)
-        return features[0].unflatten(0, (len(images), -1)).mean(1)
+        return features[0].unflatten(0, (count, -1)).mean(1)
+
+    @property
+    def map_side(self) -> int:
+        """The number of cells along a side of `feature_maps`. It is 1 if an image's features cannot be split."""
+        return self.tiles * self._cells_per_tile
+
+    @cached_property
+    @torch.no_grad()
+    def _cells_per_tile(self) -> int:
+        """The side of the backbone's last feature map, if the features prove to be that map's mean, and otherwise 1."""
+        noise = torch.randn(1, 3, self.size, self.size, generator=torch.Generator().manual_seed(0)).to(self.mean.device)
+        output = self._unpooled_output(noise)
+        if not (isinstance(output, Tensor) and output.ndim in (3, 4)):
+            return 1
+        cells = to_feature_maps(output.float(), self.width)
+        features = self.backbone_features(noise)
+        if cells.shape[1] != features.shape[1] or cells.shape[2] != cells.shape[3]:
+            return 1
+        is_average_pooled = (cells.mean((2, 3)) - features).norm() <= POOLING_TOLERANCE * features.norm()
+        return cells.shape[2] if is_average_pooled else 1
+
+    def _unpooled_output(self, normalised: Tensor) -> Any:
+        """Return the backbone's output before pooling. A user's network may offer none, and return anything."""
+        if self.block_indices:
+            return torch.cat(self._block_tokens(normalised), 2)
+        return getattr(self.backbone, "forward_features", self.backbone)(normalised)
+
+    def _pool_unpooled(self, output: Tensor, cells: Tensor) -> Tensor:
+        """Return the features from an unpooled output, by the backbone's own head so that they round as usual."""
+        if not self.block_indices and hasattr(self.backbone, "forward_head"):
+            pooled = self.backbone.forward_head(output)
+            if pooled.ndim == 2:
+                return pooled.float()
+        return cells.mean((2, 3))
+
+    def _block_tokens(self, normalised: Tensor) -> list[Tensor]:
+        """Return each selected block's patch tokens after the final norm, N x tokens x C."""
+        return self.backbone.forward_intermediates(
+            normalised, self.block_indices, norm=True, output_fmt="NLC", intermediates_only=True
+        )
 
     def backbone_batches(self, images: Tensor) -> Iterator[Tensor]:
         """Yield the backbone's normalised inputs: a batch for each view, or one of every image's tiles, row by row."""
@@ -82,6 +160,8 @@ class Encoder(nn.Module):
 
     def backbone_features(self, normalised: Tensor) -> Tensor:
         """Return the pooled float32 features of one batch from `backbone_batches`."""
+        if self.block_indices:
+            return torch.cat([tokens.float().mean(1) for tokens in self._block_tokens(normalised)], 1)
         outputs = self.backbone(normalised).float()
         if self.pooling == "class+mean":  # register tokens count as neither
             return torch.cat([outputs[:, 0], outputs[:, self.backbone.num_prefix_tokens :].mean(1)], 1)
@@ -169,6 +249,21 @@ def to_feature_maps(output: Tensor, channels: int) -> Tensor:
     elif output.shape[1] == channels and output.shape[2] == output.shape[3]:
         return output
     return output.permute(0, 3, 1, 2)
+
+
+def join_tiles(maps: Tensor, tiles: int) -> Tensor:
+    """Join the maps of each image's `tiles` x `tiles` tiles, which come row by row, into one map of the image."""
+    by_tile = maps.unflatten(0, (-1, tiles, tiles))
+    return by_tile.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
+
+
+def _select_blocks(backbone: nn.Module, count: int) -> list[int]:
+    """Return the indices of evenly spaced blocks in a transformer's second half, such as 5, 8 and 11 of twelve."""
+    if not isinstance(backbone, VisionTransformer) or len(backbone.blocks) // 2 < count - 1:
+        raise ValueError(f"only a vision transformer of {2 * (count - 1)} blocks or more can join {count} of them")
+    depth = len(backbone.blocks)
+    spacing = depth // 2 // (count - 1)
+    return [depth - 1 - spacing * step for step in reversed(range(count))]
 
 
 def _create_backbone(architecture: str, weights: Path | None, arguments: dict[str, Any]) -> Any:

@@ -1,10 +1,12 @@
-"""A paired test of whether one model separates the classes better than another, from their scores of the same cases.
+"""The paired difference between two models' AUCs, with its interval, from their scores of the same cases.
 
-Ranks within folds waste most of what two dozen cases say, so the test works on the scores themselves. Its critical
-values come from simulations with refitted models, which `python tests/simulated_scores.py` repeats.
+Ranks within folds waste most of what two dozen cases say, so in a small cohort the interval rests on the scores
+themselves. As the cohort grows it becomes DeLong's, which assumes nothing of their shape. The critical values come from
+simulations with refitted models, which `python tests/simulated_scores.py` repeats.
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import scipy  # which loads a submodule on first use; `predict` needs none
 from numpy.typing import NDArray
 
 from classify.intervals import BoolArray, Estimate, FloatArray
+from classify.metrics import finite_logits, pair_weights, pair_wins
 
 HIGHER = "higher"
 LOWER = "lower"
@@ -20,9 +23,11 @@ CANNOT_TELL = "cannot tell"
 BIMODAL_BELOW = 1.7  # kurtosis less squared skew: 3 for a bell curve, and 1 for scores that take two values
 BIMODAL_DISAGREEMENT = 0.45  # with this floor, cases that all agree leave room for three unseen ones that do not
 CASES_LOST_TO_RANKS = 9  # roughly
-JUST_PAST_ZERO = 0.01  # where the interval of a significant difference stops
+# Away from zero, the error in the two models' common level adds to that in their difference.
+OUTWARD_WIDENING = 1.8
+SMALL_COHORT = 24  # beyond so many cases, DeLong's limits take over from those of the scores
 AUC_GAINS = (0.1, 0.05, 0.03, 0.02, 0.01)  # that a larger cohort might be asked to show
-POWER_MARGIN = 1.4  # for 80% power, the statistic must average this multiple of its critical value
+POWER_MARGIN = 1.6  # for 80% power, Williams's statistic must average this multiple of its critical value
 
 
 class RequiredSampleSize(NamedTuple):
@@ -38,14 +43,18 @@ class ModelScores:
     Two classes take one column. With more, each column is one class against the rest, and statistics are means over
     the columns. Some fold must hold both sides of every column.
 
+    Both sides of a column weigh alike. A correlation with the label then tells the AUC of Gaussian scores, however
+    unequal the classes and their spreads are.
+
     Args:
         targets: Cases x columns.
-        folds: Each case's fold.
+        folds: Each case's fold, or repeats x cases if each repeat has a split of its own.
         probabilities: Repeats x cases x columns.
 
     Attributes:
         effective_size: The cases in folds of more than one class, less one for each such fold after the first.
-        labels: The targets, standardised so that products sum to correlations within folds; cases x columns.
+        case_weights: The weights that balance each column's two sides, cases x columns. Their mean is 1.
+        labels: The targets, standardised so that products sum to weighted correlations within folds; cases x columns.
         logits: The logits, standardised likewise.
         ranks: The normal scores of the ranks, standardised likewise.
         is_bimodal: Whether the scores bunch at two values.
@@ -56,14 +65,18 @@ class ModelScores:
     def __init__(self, targets: BoolArray, folds: NDArray[np.str_], probabilities: FloatArray) -> None:
         self.targets = targets
         self.probabilities = probabilities
-        self.fold_count = len(set(folds))
-        self._fold_indices = np.unique(folds, return_inverse=True)[1]
-        self._fold_membership = np.eye(self.fold_count)[self._fold_indices].T
-        is_mixed_fold = (self._fold_means(targets) % 1).sum(1) > 0  # a fold of one class says nothing
-        self._in_mixed_fold = is_mixed_fold[self._fold_indices]
-        self.effective_size = int(self._in_mixed_fold.sum() - is_mixed_fold.sum()) + 1
+        self._folds = folds
+        # Over many splits, every case meets all the folds' models, so their scales need no centring.
+        groups = folds if folds.ndim == 1 else np.zeros(len(targets))
+        self.cross_validated = len(np.unique(folds)) > 1
+        self._fold_indices = np.unique(groups, return_inverse=True)[1]
+        self._fold_membership = np.eye(self._fold_indices.max() + 1)[self._fold_indices].T
+        self._in_mixed_fold = mixed_fold_mask(targets, self._fold_indices)
+        mixed_folds = np.unique(self._fold_indices[self._in_mixed_fold])
+        self.effective_size = int(self._in_mixed_fold.sum()) - len(mixed_folds) + 1
+        self.case_weights = 0.5 / np.where(targets, targets.mean(0), 1 - targets.mean(0))
 
-        logits = _finite_logits(probabilities)
+        logits = finite_logits(probabilities)
         normal_scores = scipy.special.ndtri(scipy.stats.rankdata(probabilities, axis=1) / (len(targets) + 1))
         self.labels = self._standardise(targets[None].astype(float))
         self.logits = self._standardise(logits)
@@ -78,22 +91,20 @@ class ModelScores:
         """Return the correlation of standardised scores with the labels, in each column."""
         return (self.labels * scores).sum(0)
 
-    def _fold_means(self, values: FloatArray | BoolArray) -> FloatArray:
-        return self._fold_membership @ values / self._fold_membership.sum(1, keepdims=True)
-
     def _standardise(self, values: FloatArray) -> FloatArray:
         """Centre within folds, scale to unit length and average over repeats, so that products sum to correlations."""
-        centred = (values - self._fold_means(values)[:, self._fold_indices]) * self._in_mixed_fold[:, None]
-        norms = np.linalg.norm(centred, axis=1, keepdims=True)
-        return (centred / np.where(norms > 1e-9, norms, np.inf)).mean(0)
+        fold_means = self._fold_membership @ (values * self.case_weights) / (self._fold_membership @ self.case_weights)
+        centred = (values - fold_means[:, self._fold_indices]) * self._in_mixed_fold[:, None]
+        weighted = centred * np.sqrt(self.case_weights)
+        norms = np.linalg.norm(weighted, axis=1, keepdims=True)
+        return (weighted / np.where(norms > 1e-9, norms, np.inf)).mean(0)
 
     def _auc_and_influences(self, column: int) -> tuple[float, FloatArray]:
-        scores = self.probabilities[..., column]
         positive = self.targets[:, column]
-        wins = (1 + np.sign(scores[:, positive, None] - scores[:, None, ~positive]).mean(0)) / 2
-        same_fold = self._fold_indices[positive, None] == self._fold_indices[~positive]
-        auc = float(wins[same_fold].mean())
-        pair_influences = (wins - auc) * same_fold / same_fold.sum()
+        wins = pair_wins(positive, self._folds, self.probabilities[..., column])
+        is_paired = pair_weights(positive, self._folds).any(0)
+        auc = float(wins[is_paired].mean())
+        pair_influences = (wins - auc) * is_paired / is_paired.sum()
         influences = np.zeros(len(positive))
         influences[positive] = pair_influences.sum(1)
         influences[~positive] = pair_influences.sum(0)
@@ -110,47 +121,22 @@ class PairedComparison:
     def __init__(self, first: ModelScores, second: ModelScores) -> None:
         self.first = first
         self.second = second
-        self.cross_validated = max(first.fold_count, second.fold_count) > 1
+        self.cross_validated = first.cross_validated or second.cross_validated
         self.cases = len(first.targets)
-        self.effective_size = min(first.effective_size, second.effective_size)
         self.agreement = float(_agreement(first.logits, second.logits).mean())
+        self.effective_size = min(first.effective_size, second.effective_size)
+        self._value = round(first.auc - second.auc, 12)
+        positives = first.targets.sum(0)
+        self._smaller_side = np.minimum(positives, self.cases - positives)
 
     def auc_difference(self) -> Estimate:
-        """Return the first AUC minus the second. Where the test tells them apart, the interval stops short of zero."""
-        value = round(self.first.auc - self.second.auc, 12)
-        half_width = self._delong_half_width()
-        low = max(-1.0, value - half_width)
-        high = min(1.0, value + half_width)
-        strength = self.strength()
-        gap = min(JUST_PAST_ZERO, abs(value) / 2)
-        if strength > 1 and value > 0:
-            low = max(low, gap)
-        if strength < -1 and value < 0:
-            high = min(high, -gap)
-        return Estimate(value, low, high)
-
-    def strength(self) -> float:
-        """Return the test's statistic over its critical value: beyond 1 the first is higher, and beyond -1 lower.
-
-        It is the weakest of three. Williams's test on the logits does the work. The same test on ranks must nearly
-        agree, or the shape of the scores could pass for skill. Where scores bunch at two values, both are too bold,
-        and a test like McNemar's must agree too.
-        """
-        first = self.first
-        second = self.second
-        if self.effective_size <= 3 or max(first.auc, second.auc) <= 0.5:  # of two useless models, neither is better
-            return 0.0
-        critical = self._critical_value(self.cases, self.effective_size)
-        critical_for_ranks = critical * max(0.6, 1 - CASES_LOST_TO_RANKS / self.cases)
-        ratios = [
-            self._williams_statistic(first.logits, second.logits) / critical,
-            self._williams_statistic(first.ranks, second.ranks) / critical_for_ranks,
-        ]
-        if first.is_bimodal or second.is_bimodal:
-            critical_for_mcnemar = 0.78 * critical if self.cross_validated else critical
-            ratios.append(self._mcnemar_statistic() / critical_for_mcnemar)
-        have_one_sign = min(ratios) > 0 or max(ratios) < 0
-        return min(ratios, key=abs) if have_one_sign else 0.0
+        """Return the first AUC minus the second, with its 95% interval. They differ if it excludes zero."""
+        limits = self._value + np.array([-1, 1]) * self._delong_half_width()
+        if self._scores_tell_more_than_ranks():
+            weight = min(1, SMALL_COHORT / self.cases)
+            limits = weight * self._limits_from_scores() + (1 - weight) * limits
+        low, high = limits.clip(-1, 1).tolist()
+        return Estimate(self._value, low, high)
 
     def cases_needed(self) -> RequiredSampleSize:
         """Return the sample size for the largest of `AUC_GAINS` that this cohort is much too small to show.
@@ -158,7 +144,7 @@ class PairedComparison:
         It assumes models that agree as these two do, and is rounded to two significant digits.
         """
         min_cases = 1.5 * self.cases
-        needed_statistic = POWER_MARGIN * self._critical_value(cases=100, effective_size=100)
+        needed_statistic = POWER_MARGIN * self._critical_value(cases=100, size=100)
         for gain in AUC_GAINS:
             cases = 100 * (needed_statistic / self._expected_statistic_of_100(gain)) ** 2
             if cases > min_cases:
@@ -166,29 +152,73 @@ class PairedComparison:
         rounded = float(f"{max(cases, min_cases):.2g}")
         return RequiredSampleSize(int(rounded), gain)
 
-    def _critical_value(self, cases: int, effective_size: int) -> float:
+    def _scores_tell_more_than_ranks(self) -> bool:
+        """Return whether there are cases enough to use the scores, a model with some skill, and two rankings."""
+        has_cases = self._balanced_size > 4
+        return has_cases and max(self.first.auc, self.second.auc) > 0.5 and not self._have_same_ranks()
+
+    def _limits_from_scores(self) -> FloatArray:
+        """Return limits that span the observed difference and the intervals of up to three tests.
+
+        Williams's test on the logits does the work. The same test on ranks keeps the shape of the scores from passing
+        for skill. Where scores bunch at two values, both are too bold, and a test like McNemar's joins them.
+        """
+        first = self.first
+        second = self.second
+        critical = self._critical_value(self.cases, self._balanced_size)
+        critical_for_ranks = critical * max(0.6, 1 - CASES_LOST_TO_RANKS / self.cases)
+        limits = [
+            *self._williams_limits(first.logits, second.logits, critical),
+            *self._williams_limits(first.ranks, second.ranks, critical_for_ranks),
+        ]
+        if first.is_bimodal or second.is_bimodal:
+            limits += self._mcnemar_limits(0.78 * critical if self.cross_validated else critical)
+        return _span_observed(min(limits), max(limits), self._value)
+
+    def _critical_value(self, cases: int, size: float) -> float:
         """Return the two-sided 5% limit. Cross-validation about doubles the statistic's variance."""
-        student = float(scipy.special.stdtrit(effective_size - 3, 0.975))
+        student = float(scipy.special.stdtrit(size - 3, 0.975))
         if not self.cross_validated:
             return 1.05 * student
         return max(1.25 * student, 3.2 - 0.3 * self.agreement - 5.8 / max(cases, 24))
 
-    def _williams_statistic(self, first: FloatArray, second: FloatArray) -> float:
-        """Return Williams's t for the difference between two standardised scores' correlations with the labels."""
+    @cached_property
+    def _balanced_size(self) -> float:
+        """Return the size of a balanced cohort that would tell as much, given each side's spread, after Welch."""
+        differences = self.first.logits - self.second.logits
+        labels = self.first.labels
+        squared_residuals = (differences - labels * self.first.correlation(differences)) ** 2 + 1e-18
+        inflation = (squared_residuals * self.first.case_weights).sum() / squared_residuals.sum()
+        # A small class can look tight by luck, so it never counts for more than with equal spreads.
+        return float(self.effective_size / max(inflation, (self.first.case_weights**2).mean()))
+
+    def _williams_limits(self, first: FloatArray, second: FloatArray, critical: float) -> list[float]:
+        """Return Williams's limits for the difference of two correlations with the labels, as a difference of AUCs."""
         first_correlation = self.first.correlation(first)
         second_correlation = self.second.correlation(second)
-        errors = _williams_error(first_correlation, second_correlation, _agreement(first, second), self.effective_size)
-        difference = (first_correlation - second_correlation).mean()
-        return float(difference / errors.mean() / math.sqrt(self._column_mean_variance()))
+        size = self._balanced_size
+        errors = _williams_error(first_correlation, second_correlation, _agreement(first, second), size)
+        half_width = critical * errors.mean() * math.sqrt(self._column_mean_variance())
+        differences = (first_correlation - second_correlation).mean() + np.array([-half_width, half_width])
+        level = (first_correlation + second_correlation).mean() / 2
+        low, high = _gaussian_auc(level + differences / 2) - _gaussian_auc(level - differences / 2)
+        return [min(low, OUTWARD_WIDENING * low), max(high, OUTWARD_WIDENING * high)]
 
-    def _mcnemar_statistic(self) -> float:
-        """Return a statistic that equals McNemar's where the scores are simply right or wrong."""
+    def _mcnemar_limits(self, critical: float) -> list[float]:
+        """Return limits that exclude zero when McNemar's test does, where the scores are simply right or wrong."""
         first = self.first
         second = self.second
-        difference = (first.correlation(first.logits) - second.correlation(second.logits)).mean()
-        discordance = np.linalg.norm(first.logits - second.logits, axis=0).mean()
-        error = discordance * math.sqrt(self._column_mean_variance() / (self.effective_size - 1))
-        return float(difference / max(error, 1e-9))
+        # For such scores, a correlation is twice the AUC less one.
+        difference = float((first.correlation(first.logits) - second.correlation(second.logits)).mean() / 2)
+        discordance = float(np.linalg.norm(first.logits - second.logits, axis=0).mean() / 2) ** 2
+        scale = critical**2 * self._column_mean_variance() / (self._balanced_size - 1)
+
+        def upper_limit(observed: float) -> float:
+            # A true difference needs at least that share of discordant cases, however few were seen.
+            unseen = scale / 2 + math.sqrt(scale * observed + scale**2 / 4) if observed > -scale / 4 else 0
+            return observed + max(math.sqrt(scale * discordance), unseen)
+
+        return [-upper_limit(-difference), upper_limit(difference)]
 
     def _column_mean_variance(self) -> float:
         """Return the variance of a mean over the columns, as a fraction of one column's."""
@@ -204,12 +234,12 @@ class PairedComparison:
         if self.first.is_bimodal and self.second.is_bimodal and not self._have_same_ranks():
             # Such scores agree closely until one of them is wholly wrong.
             disagreement = max(disagreement, BIMODAL_DISAGREEMENT)
-        positives = self.first.targets.sum(0)
-        variance_floor = disagreement / np.minimum(positives, self.cases - positives) ** 2
+        variance_floor = disagreement / self._smaller_side**2
         variance = ((self.first.influences - self.second.influences) ** 2).sum(0)
         error = np.sqrt(variance + variance_floor).mean()
         widening = 1.45 if self.cross_validated else 1.1
-        return float(widening * scipy.special.stdtrit(self.effective_size - 1, 0.975) * error)
+        freedom = max(1, min(self.effective_size, 2 * self._smaller_side.min()) - 1)
+        return float(widening * scipy.special.stdtrit(freedom, 0.975) * error)
 
     def _have_same_ranks(self) -> bool:
         """Return whether both rank the cases alike, as one model does with itself however its scores are scaled."""
@@ -221,12 +251,23 @@ class PairedComparison:
         second = float(self.second.correlation(self.second.logits).mean())
         within_classes = (self.agreement - first * second) / math.sqrt(max(1e-9, (1 - first**2) * (1 - second**2)))
         aucs = np.clip((self.first.auc + self.second.auc) / 2, 0.65, 0.9) + np.array([gain, -gain]) / 2
-        shifts = math.sqrt(2) * scipy.special.ndtri(aucs) * self.first.targets.std(0).mean()
+        shifts = scipy.special.ndtri(aucs) / math.sqrt(2)
         stds = np.hypot(1, shifts)
         agreement = (shifts.prod() + np.clip(within_classes, 0, 0.95)) / stds.prod()
         higher, lower = shifts / stds
-        error = _williams_error(higher, lower, agreement, size=100)
+        error = _williams_error(higher, lower, agreement, size=100) * math.sqrt((self.first.case_weights**2).mean())
         return float((higher - lower) / error / math.sqrt(self._column_mean_variance()))
+
+
+def mixed_fold_mask(targets: BoolArray, folds: NDArray[np.generic]) -> BoolArray:
+    """Return whether each case's fold holds several classes, without which it adds nothing to an AUC.
+
+    Args:
+        targets: Cases x columns.
+        folds: Each case's fold.
+    """
+    mixed_folds = [fold for fold in np.unique(folds) if (targets[folds == fold] != targets[folds == fold][0]).any()]
+    return np.isin(folds, mixed_folds)
 
 
 def comparison_verdict(difference: Estimate | None) -> str:
@@ -236,11 +277,25 @@ def comparison_verdict(difference: Estimate | None) -> str:
     return HIGHER if difference.value > 0 else LOWER
 
 
-def _finite_logits(probabilities: FloatArray) -> FloatArray:
-    """Return logits in which probabilities of 0 and 1 lie as far out as the furthest of the others."""
-    logits = scipy.special.logit(probabilities)
-    furthest = np.abs(logits[np.isfinite(logits)]).max(initial=1)
-    return logits.clip(-furthest, furthest)
+def _span_observed(low: float, high: float, observed: float) -> FloatArray:
+    """Return limits from the scores, widened so that they hold the observed difference with room on both sides.
+
+    If that is smaller than the scores suggest, the limit next to zero shrinks in proportion, and so keeps its sign.
+    """
+    if observed < 0:
+        return -_span_observed(-high, -low, -observed)[::-1]
+    half_width = (high - low) / 2
+    if observed == 0:
+        low = min(low, -half_width)
+    elif low > 0:
+        low *= min(1, observed / (low + half_width))
+    return np.array([low, max(high, observed + half_width)])
+
+
+def _gaussian_auc(correlation: FloatArray) -> FloatArray:
+    """Return the AUC of Gaussian scores that correlate so with the label, where both classes weigh alike."""
+    correlation = correlation.clip(-0.999999, 0.999999)
+    return scipy.special.ndtr(math.sqrt(2) * correlation / np.sqrt(1 - correlation**2))
 
 
 def _is_bimodal(logits: FloatArray) -> bool:
@@ -255,7 +310,7 @@ def _agreement(first: FloatArray, second: FloatArray) -> FloatArray:
     return np.minimum(0.999, 1 - ((first - second) ** 2).sum(0) / 2)
 
 
-def _williams_error(first: FloatArray, second: FloatArray, agreement: FloatArray, size: int) -> FloatArray:
+def _williams_error(first: FloatArray, second: FloatArray, agreement: FloatArray, size: float) -> FloatArray:
     """Return the standard error of the difference of two correlations with one variable (Williams 1959)."""
     determinant = np.maximum(0, 1 - first**2 - second**2 - agreement**2 + 2 * first * second * agreement)
     numerator = 2 * (size - 1) / (size - 3) * determinant + ((first + second) / 2) ** 2 * (1 - agreement) ** 3

@@ -5,7 +5,7 @@ trained each other's models, which widens an interval.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ BoolArray = NDArray[np.bool_]
 Z_95 = 1.959963984540054
 # Cross-validated cases also train each other's models. Unwidened, a 95% interval of their AUC covers 85 to 89%.
 CROSS_VALIDATION_WIDENING = 1.4
+# The mean of many splits has lost the luck of any one, but a cohort can still make a model look worse than it is.
+REPEATED_WIDENING_BELOW = 1.2
+REPEATED_WIDENING_ABOVE = 1.3
 BOOTSTRAP_DRAWS = 2000
 
 
@@ -34,7 +37,7 @@ def interval_widening(cross_validated: bool) -> float:
     return CROSS_VALIDATION_WIDENING if cross_validated else 1.0
 
 
-def wilson_interval(successes: float, total: int, cross_validated: bool = False) -> tuple[float, float]:
+def wilson_interval(successes: float, total: float, cross_validated: bool = False) -> tuple[float, float]:
     """Return Wilson's score interval for the proportion `successes / total`."""
     z = Z_95 * interval_widening(cross_validated)
     centre = (successes + z**2 / 2) / (total + z**2)
@@ -50,17 +53,40 @@ def newcombe_interval(
     A fold's variance is Hanley and McNeil's, with both class sizes at their mean.
     """
     pairs = sum(m * n for m, n in folds)
-    z = Z_95 * interval_widening(cross_validated)
 
-    def excess(true_auc: float) -> float:
-        """Return by how much the observed AUC lies more than z standard errors from a true one."""
-        correlation_term = (1 - true_auc) / (2 - true_auc) + true_auc / (1 + true_auc)
-        variance_factor = sum(m * n * (1 + ((m + n) / 2 - 1) * correlation_term) for m, n in folds)
-        return abs(auc - true_auc) - z * math.sqrt(true_auc * (1 - true_auc) * variance_factor) / pairs
+    def variance(true_auc: float) -> float:
+        return sum((m * n) ** 2 * _auc_variance(true_auc, m, n) for m, n in folds if m * n) / pairs**2
+
+    z = Z_95 * interval_widening(cross_validated)
+    return _auc_score_interval(auc, variance, z, z)
+
+
+def repeated_newcombe_interval(auc: float, positives: int, negatives: int, pairs: int) -> tuple[float, float]:
+    """Return Newcombe's score interval for an AUC over many splits, which brought so many of the pairs together."""
+    pairs_missed = 1 / pairs - 1 / (positives * negatives)
+
+    def variance(true_auc: float) -> float:
+        return _auc_variance(true_auc, positives, negatives) + true_auc * (1 - true_auc) * pairs_missed
+
+    return _auc_score_interval(auc, variance, Z_95 * REPEATED_WIDENING_BELOW, Z_95 * REPEATED_WIDENING_ABOVE)
+
+
+def _auc_variance(auc: float, positives: int, negatives: int) -> float:
+    correlation_term = (1 - auc) / (2 - auc) + auc / (1 + auc)
+    return auc * (1 - auc) * (1 + ((positives + negatives) / 2 - 1) * correlation_term) / (positives * negatives)
+
+
+def _auc_score_interval(
+    auc: float, variance: Callable[[float], float], z_below: float, z_above: float
+) -> tuple[float, float]:
+    """Return the true AUCs below and above the observed one, from which it lies so many standard errors away."""
+
+    def excess(true_auc: float, z: float) -> float:
+        return abs(auc - true_auc) - z * math.sqrt(variance(true_auc))
 
     epsilon = 1e-9  # at 0 and 1 the variance vanishes, which would be a false root
-    low = scipy.optimize.brentq(excess, 0, min(auc, 1 - epsilon)) if auc > 0 else 0.0
-    high = scipy.optimize.brentq(excess, max(auc, epsilon), 1) if auc < 1 else 1.0
+    low = scipy.optimize.brentq(excess, 0, min(auc, 1 - epsilon), (z_below,)) if auc > 0 else 0.0
+    high = scipy.optimize.brentq(excess, max(auc, epsilon), 1, (z_above,)) if auc < 1 else 1.0
     return float(low), float(high)
 
 

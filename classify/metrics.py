@@ -6,6 +6,7 @@ each case is drawn, so that whole cases can be resampled.
 
 import warnings
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from classify.intervals import (
     effective_sample_size,
     newcombe_interval,
     paired_difference_interval,
+    repeated_newcombe_interval,
     wilson_interval,
 )
 
 THRESHOLD = 0.5
-CALIBRATION_BINS = 5
 PER_CLASS_METRICS = ("sn", "sp", "gm", "ba")  # sensitivity, specificity, their geometric mean, balanced accuracy
 UNSEEN_DIFFERENCE = 0.25  # between two classifiers, in the fraction of one case's examples that they get right
 
@@ -89,6 +90,13 @@ def predicted_classes(scores: FloatArray) -> NDArray[np.int64]:
     return np.asarray(classes, np.int64)
 
 
+def finite_logits(probabilities: FloatArray) -> FloatArray:
+    """Return logits in which probabilities of 0 and 1 lie as far out as the furthest of the others."""
+    logits = scipy.special.logit(probabilities)
+    furthest = np.abs(logits[np.isfinite(logits)]).max(initial=1)
+    return logits.clip(-furthest, furthest)
+
+
 def roc_auc(targets: ArrayLike, scores: ArrayLike, folds: ArrayLike | None = None) -> float | None:
     """Return the fraction of positive-negative pairs ranked correctly, a tie counting half, or None with no pairs.
 
@@ -120,6 +128,77 @@ def roc_curve(targets: ArrayLike, scores: ArrayLike) -> tuple[FloatArray, FloatA
     return positive_rate(values[~positive]), positive_rate(values[positive])
 
 
+def pair_weights(targets: BoolArray, folds: NDArray[np.str_]) -> FloatArray:
+    """Return the weight of each pair in each split, splits x positive cases x negative cases.
+
+    Only cases of one fold are paired, as different models' scores are not comparable. Every pair that some split brings
+    together counts once in all, so the luck of which cases meet most often does not move an AUC.
+
+    Args:
+        targets: Whether each case is positive.
+        folds: Each case's fold, or splits x cases.
+    """
+    splits = np.atleast_2d(folds)
+    same_fold = splits[:, targets, None] == splits[:, None, ~targets]
+    return same_fold / np.maximum(same_fold.sum(0), 1)
+
+
+def pair_wins(targets: BoolArray, folds: NDArray[np.str_], scores: FloatArray) -> FloatArray:
+    """Return how often each positive case outscores each negative one where they share a fold, a tie counting half.
+
+    Args:
+        targets: Whether each case is positive.
+        folds: Each case's fold, or repeats x cases if each repeat has a split of its own.
+        scores: Repeats x cases.
+    """
+    wins = (1 + np.sign(scores[:, targets, None] - scores[:, None, ~targets])) / 2
+    if folds.ndim == 1:
+        wins = wins.mean(0, keepdims=True)
+    return (wins * pair_weights(targets, folds)).sum(0)
+
+
+def paired_roc_curve(targets: BoolArray, folds: NDArray[np.str_], scores: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return the ROC curve whose area is the AUC within folds. With one fold, it is the usual curve.
+
+    Each positive item is found at the false positive rate that it would cost in its own fold: its placement value.
+
+    Args:
+        targets: Whether each item is positive. Some fold must hold both classes.
+        folds: Each item's fold, or repeats x items if each repeat has a split of its own.
+        scores: Repeats x items.
+    """
+    above, above_or_tied, pairs = _count_placements(targets, folds, scores)
+    starts = above[pairs > 0] / pairs[pairs > 0]
+    ends = above_or_tied[pairs > 0] / pairs[pairs > 0]
+    shares = pairs[pairs > 0] / pairs.sum()
+    rates, indices = np.unique(np.concatenate([starts, ends, [0, 1]]).round(9), return_inverse=True)
+    first, last = indices[:-2].reshape(2, -1)
+
+    # An item is a step of the curve, or a ramp across the negatives that it ties with.
+    is_step = first == last
+    steps = np.bincount(first, shares * is_step, len(rates))
+    slopes = shares * ~is_step / np.where(is_step, 1, rates[last] - rates[first])
+    slope_after = np.cumsum(np.bincount(first, slopes, len(rates)) - np.bincount(last, slopes, len(rates)))
+    ramps = np.append(0, slope_after[:-1] * np.diff(rates))
+    heights = np.cumsum(np.column_stack([ramps, steps]))
+    return rates.repeat(2), heights.clip(0, 1)
+
+
+def _count_placements(targets: BoolArray, folds: NDArray[np.str_], scores: FloatArray) -> FloatArray:
+    """Return, for each positive item, the paired negatives that lie above it, above or level with it, and anywhere."""
+    if folds.ndim > 1:
+        margins = scores[:, None, ~targets] - scores[:, targets, None]
+        weights = pair_weights(targets, folds)
+        return np.array([weights * (margins > 0), weights * (margins >= 0), weights]).sum((1, 3))
+    counts = []
+    for fold, repeat in product(np.unique(folds), scores):
+        negatives = np.sort(repeat[(folds == fold) & ~targets])
+        positives = repeat[(folds == fold) & targets]
+        below = [np.searchsorted(negatives, positives, side) for side in ("right", "left")]
+        counts.append(len(negatives) - np.array([*below, np.zeros(len(positives))]))
+    return np.hstack(counts)
+
+
 def youden_threshold(targets: ArrayLike, scores: ArrayLike) -> float:
     """Return the threshold, midway between two scores, that maximises Youden's J. Ties go to the most sensitive."""
     false_positive_rate, true_positive_rate = roc_curve(targets, scores)
@@ -136,7 +215,7 @@ class CaseTally:
 
     Args:
         targets: Whether each case is positive.
-        folds: Each case's fold.
+        folds: Each case's fold, or repeats x cases if each repeat has a split of its own and each case is one item.
         owners: Each item's case index.
         scores: The probabilities, repeats x items.
         called: Which scores count as positive, where the threshold does not decide that.
@@ -162,13 +241,17 @@ class CaseTally:
         self.squared_error = sum_by_case((scores - targets[owners]) ** 2)
 
         # The rest is positive cases x negative cases. `wins` counts the pairs of items that are ranked correctly.
-        self.same_fold = folds[targets, None] == folds[~targets]
+        self.same_fold = pair_weights(targets, folds).any(0)
         self.pairs = np.outer(self.items[targets], self.items[~targets])
         self.wins = np.zeros(self.pairs.shape)
         for column, negative_case in enumerate(np.flatnonzero(~targets)):
             negative_scores = np.sort(scores[:, owners == negative_case], 1)
             wins = [_count_below(negatives, repeat) for negatives, repeat in zip(negative_scores, scores, strict=True)]
             self.wins[:, column] = sum_by_case(np.array(wins))[targets]
+        if folds.ndim == 1:
+            self.wins_within_folds = self.wins * self.same_fold
+        else:
+            self.wins_within_folds = pair_wins(targets, folds, scores[:, np.argsort(owners)])
 
     def point_estimates(self) -> dict[str, float]:
         """Return the metrics with every case drawn once."""
@@ -190,7 +273,7 @@ class CaseTally:
                 "sensitivity": mean_per_item(self.correct, among=positive),
                 "specificity": mean_per_item(self.correct, among=~positive),
                 "accuracy": mean_per_item(self.correct),
-                "auc": sum_over_pairs(self.wins * self.same_fold) / sum_over_pairs(self.pairs * self.same_fold),
+                "auc": sum_over_pairs(self.wins_within_folds) / sum_over_pairs(self.pairs * self.same_fold),
                 "auc_pooled": sum_over_pairs(self.wins) / sum_over_pairs(self.pairs),
                 "brier": mean_per_item(self.squared_error),
             }
@@ -206,13 +289,17 @@ class BinaryMetrics:
 
     Where each case is one item, they are score intervals. Otherwise, and for the Brier score, they are bootstrapped.
 
+    Args:
+        tally: The cases' tally.
+        cross_validated: Whether to widen the intervals even if these cases all lie in one fold.
+
     Attributes:
         estimates: Each metric by name, or None where it is undefined.
     """
 
-    def __init__(self, tally: CaseTally) -> None:
+    def __init__(self, tally: CaseTally, cross_validated: bool = False) -> None:
         self.tally = tally
-        self.cross_validated = len(set(tally.folds)) > 1
+        self.cross_validated = cross_validated or len(np.unique(tally.folds)) > 1
         self._resampled = tally.metrics(bootstrap_weights(tally.targets))
         self.estimates = {
             name: None if np.isnan(value) else self._estimate(name, value)
@@ -239,30 +326,13 @@ class BinaryMetrics:
             total = counted.sum()
             return Estimate(value, *wilson_interval(value * total, int(total), self.cross_validated))
         folds = self.tally.folds
+        if name == "auc" and folds.ndim > 1:
+            same_fold = self.tally.same_fold
+            positives, negatives = same_fold.shape
+            return Estimate(value, *repeated_newcombe_interval(value, positives, negatives, int(same_fold.sum())))
         groups = [folds == fold for fold in np.unique(folds)] if name == "auc" else [all_cases]
         class_sizes = [(int(positive[group].sum()), int((~positive[group]).sum())) for group in groups]
         return Estimate(value, *newcombe_interval(value, class_sizes, self.cross_validated))
-
-
-def calibration_bins(targets: BoolArray, scores: FloatArray, cross_validated: bool = False) -> list[dict[str, Any]]:
-    """Return the points of a calibration curve, one for each fifth of the probability scale that holds cases.
-
-    Each has the number of cases, their mean score, and the fraction that is positive with its interval.
-    """
-    bins = np.minimum((scores * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    points = []
-    for index in np.unique(bins):
-        in_bin = bins == index
-        cases = int(in_bin.sum())
-        points.append(
-            {
-                "cases": cases,
-                "predicted": float(scores[in_bin].mean()),
-                "observed": float(targets[in_bin].mean()),
-                "interval": wilson_interval(int(targets[in_bin].sum()), cases, cross_validated),
-            }
-        )
-    return points
 
 
 def association_p_value(groups: NDArray[np.str_], targets: NDArray[np.generic], permutations: int = 9999) -> float:

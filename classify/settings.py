@@ -26,6 +26,10 @@ class EncoderSettings:
         tile_um: The width of tissue that the backbone expects in `size` pixels, if it expects one.
         tiles: The number of tiles along each side of a patch, whose features are the mean of its tiles'.
         views: The number of flips and rotations over which a patch's features are averaged, except in training.
+        blocks: If above 1, a vision transformer's features are the concatenated mean tokens of so many of its blocks,
+            evenly spaced over its second half and ending at the last. That replaces `pooling`.
+        ignore_glass: Whether a patch of a slide gets the mean of its feature maps over the section alone, and counts
+            in its case by its share of the section. The caller does both, as only it knows the slide.
     """
 
     architecture: str
@@ -38,6 +42,8 @@ class EncoderSettings:
     tile_um: float | None = None
     tiles: int = 1
     views: int = 1
+    blocks: int = 1
+    ignore_glass: bool = False
 
     @property
     def side(self) -> int:

@@ -14,11 +14,28 @@ from wsi_ipf.cli import main
 from wsi_ipf.experiment import backbones, hub
 from wsi_ipf.pathology.synthesis.audit import metrics
 
+# Asked now, as CUDA reads CUDA_VISIBLE_DEVICES only once, and must not do so while a test hides the GPUs.
+HAS_GPU = torch.cuda.is_available()
+
 
 def pytest_collection_modifyitems(items):
     """Start with the slow files, so that no worker is left with a long one when the others have finished."""
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (item.path.parent.name != "stand_in", item.path not in slow_files))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hide the GPUs from a test that is not marked `gpu`, from its fixtures of any scope, and from their processes.
+
+    Such tests expect what a CPU gives: the same bytes in every run, and the arms of a study without a GPU.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_GPU and not item.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        return (yield)
 
 
 def pytest_runtest_setup(item):
@@ -112,3 +129,11 @@ def same_locale():
     before = locale.setlocale(locale.LC_CTYPE)
     yield
     locale.setlocale(locale.LC_CTYPE, before)
+
+
+@pytest.fixture(scope="session")
+def token_study(tmp_path_factory):
+    """The results of `sample_maps.study_tokens`, which a test must copy before it changes them."""
+    from sample_maps import study_tokens
+
+    return study_tokens(tmp_path_factory.mktemp("token-study"))

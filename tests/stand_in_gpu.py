@@ -17,8 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
-KNOWN_TORCH = "2.14."
-IS_SUPPORTED = sys.platform == "linux" and torch.__version__.startswith(KNOWN_TORCH) and bool(torch.version.cuda)
+KNOWN_TORCH = "2.14"  # it is tried on any other too, so that a new torch fails its test and does not drop it
+IS_SUPPORTED = sys.platform == "linux" and bool(torch.version.cuda)
 NO_GRAPHS = "the stand-in records no graphs"
 
 aten = torch.ops.aten
@@ -26,6 +26,7 @@ CPU = torch.device("cpu")
 RealGenerator = torch.Generator
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 SYNCHRONISING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
+MATRIX_PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
 COPYING = {aten._to_copy, aten.copy_}
 
 
@@ -224,6 +225,9 @@ def _compute_on_cpu(operator, arguments, options):
             raise RuntimeError(f"Input type ({precision}) and weight type ({arguments[1].dtype}) should be the same")
         in_float32 = operator(*(x.float() if isinstance(x, torch.Tensor) else x for x in arguments))
         return tree_map(lambda x: x if x is None else x.to(precision), in_float32)
+    if kind in MATRIX_PRODUCTS and not options and {x.dtype for x in arguments} in ({torch.float16}, {torch.bfloat16}):
+        # CUDA sums in float32 too, and a CPU without these types takes far longer in them.
+        return operator(*(x.float() for x in arguments)).to(arguments[0].dtype)
     if kind in (aten._log_softmax, aten._softmax) and arguments[2]:  # half_to_float
         return operator(arguments[0].float(), arguments[1], False)
     if kind in (aten._log_softmax_backward_data, aten._softmax_backward_data):

@@ -11,7 +11,7 @@ from gan.layers import circular_pad, conv2d_resample
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = sorted(path.stem for path in BENCHMARKS.glob("*.py"))
-HELPERS = {"mixing", "planting"}
+HELPERS = {"mixing", "planting", "received_sets"}
 
 
 @pytest.fixture(autouse=True)

@@ -237,14 +237,14 @@ def test_a_model_of_0_2_finds_neighbours_in_its_training_store(release_0_2, tmp_
 
 def test_a_second_question_on_a_study_of_0_2_encodes_no_patch_again(release_0_2, tmp_path, monkeypatch):
     batch_sizes = []
-    forward = Encoder.forward
+    backbone_batches = Encoder.backbone_batches
 
     def counting_forward(encoder, images):
         if images.any():  # blank images only measure the network
             batch_sizes.append(len(images))
-        return forward(encoder, images)
+        return backbone_batches(encoder, images)
 
-    monkeypatch.setattr(Encoder, "forward", counting_forward)
+    monkeypatch.setattr(Encoder, "backbone_batches", counting_forward)
     second = wsi_ipf.run_study(release_0_2 / "study", tmp_path / "second", positive="NSIP", arms=["frozen"])
     assert batch_sizes == []
 

@@ -5,6 +5,7 @@ import os
 import torch
 
 from wsi_ipf.core.settings import Settings
+from wsi_ipf.workflow import cuda_graphs
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Step, Task, TaskResult
 
@@ -19,6 +20,14 @@ def _run_out_of_memory_once(context, settings):
 
 
 OUT_OF_MEMORY_STEP = Step("toy", _run_out_of_memory_once, version=1, needs_device=False)
+
+
+def _log_a_message(context, settings):
+    cuda_graphs.LOG.info("Plain training steps: %s.", "no room")
+    return TaskResult(Lineage(), {})
+
+
+LOGGING_STEP = Step("toy", _log_a_message, version=1, needs_device=False)
 
 
 def toy_task(name, work=lambda context: None, settings=None, **inputs):

@@ -11,6 +11,7 @@ from .pathology.demo.slides import draw_cohort as draw_cohort
 from .pathology.feature_extraction.run import extract_features as extract_features
 from .pathology.findings.discover import discover_findings as discover_findings
 from .pathology.findings.study import study_findings as study_findings
+from .pathology.overlay.journal_figure import draw_figure as draw_figure
 from .pathology.overlay.viewer import Viewer as Viewer
 from .pathology.prediction.findings import predict_findings as predict_findings
 from .pathology.prediction.module import load_model as load_model
@@ -18,6 +19,7 @@ from .pathology.prediction.run import evaluate as evaluate
 from .pathology.prediction.run import predict as predict
 from .pathology.report.comparison import compare as compare
 from .pathology.sharing.export import export as export
+from .pathology.sharing.synthetic_set import share_synthetic as share_synthetic
 from .pathology.slides.formats import slide_info as slide_info
 from .pathology.store import Store as Store
 from .pathology.store.tiling import tile as tile

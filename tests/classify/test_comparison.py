@@ -7,10 +7,12 @@ import pytest
 from scipy.special import expit, softmax
 from simulated_scores import (
     EQUAL_ARMS,
+    FIXED_DESIGNS,
     NULL_DESIGNS,
     PAPERS_GAIN,
     SCORE_SHAPES,
     comparison_rates,
+    fixed_model_rates,
     simulate_pairs,
     simulate_scores,
 )
@@ -55,6 +57,27 @@ def test_equal_fixed_models_are_seldom_called_different():
     noise = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], (1500, 24)).swapaxes(1, 2)
     verdicts = [comparison_verdict(auc_difference_of(*expit(pair + 1.2 * TARGETS), np.full(24, ""))) for pair in noise]
     assert 0.02 <= 1 - verdicts.count("cannot tell") / len(verdicts) <= 0.06
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["6 + 18", "25 + 75", "75 + 25", "100 + 300", "100 + 900, one skewed"])
+def test_equal_aucs_are_seldom_called_different_however_unequal_the_classes_and_spreads(name):
+    assert fixed_model_rates(FIXED_DESIGNS[name], 100) <= at_most(0.06, 100)
+
+
+@pytest.mark.slow
+def test_over_many_splits_equal_arms_are_seldom_called_different_and_a_gain_is_found_no_less():
+    equal = comparison_rates(replace(EQUAL_ARMS, splits=10), 200)
+    assert equal["higher"] + equal["lower"] <= at_most(0.06, 200)
+    assert comparison_rates(replace(PAPERS_GAIN, splits=10), 200)["higher"] >= 0.25
+
+
+@pytest.mark.slow
+def test_the_limit_of_a_gain_is_no_cut_off():
+    lows = [pair.auc_difference().low for pair in simulate_pairs(PAPERS_GAIN, 200)]
+    gains = [round(low, 6) for low in lows if low > 0]
+    assert len(gains) > 30
+    assert len(set(gains)) > 0.9 * len(gains)
 
 
 @pytest.mark.slow

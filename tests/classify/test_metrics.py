@@ -8,13 +8,13 @@ from scipy.stats import chi2_contingency, fisher_exact
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from classify.linear import permutation_test
+from classify.calibration import calibration_bins
 from classify.metrics import (
     BinaryMetrics,
     CaseTally,
     ConfusionMatrix,
     association_p_value,
-    calibration_bins,
+    paired_roc_curve,
     roc_auc,
     roc_curve,
 )
@@ -83,7 +83,6 @@ def test_neither_repeats_nor_patches_make_more_patients():
 def test_folds_of_one_class_leave_the_auc_and_its_test_undefined():
     alone = CASES.astype(str)
     assert BinaryMetrics(CaseTally(TARGETS, alone, CASES, np.linspace(1, 0, 24)[None])).estimates["auc"] is None
-    assert permutation_test(np.eye(24), TARGETS, alone, 0, 9) is None
 
 
 def test_calibration_agrees_with_scikit_learn():
@@ -101,3 +100,33 @@ def test_the_site_test_of_several_classes_agrees_with_chi_squared():
     counts = np.array([[30, 20, 25], [20, 31, 24]])
     sites, classes = (np.repeat(index.ravel(), counts.ravel()) for index in np.indices(counts.shape))
     assert association_p_value(sites.astype(str), classes) == pytest.approx(chi2_contingency(counts).pvalue, abs=0.015)
+
+
+def random_splits(rng, splits):
+    return np.array([np.append(rng.permutation(FIVE_FOLDS[:12]), FIVE_FOLDS[12:]) for _ in range(splits)])
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 6])
+@pytest.mark.parametrize("splits", [1, 4])
+def test_the_area_under_the_curve_is_the_auc(splits, decimals):
+    rng = np.random.default_rng(decimals)
+    folds = random_splits(rng, splits).squeeze()
+    scores = rng.beta(1 + TARGETS, 1, (4, 24)).round(decimals)
+    false_positive_rate, true_positive_rate = paired_roc_curve(TARGETS, folds, scores)
+    area = np.sum(np.diff(false_positive_rate) * (true_positive_rate[1:] + true_positive_rate[:-1]) / 2)
+    assert area == pytest.approx(CaseTally(TARGETS, folds, CASES, scores).point_estimates()["auc"])
+    assert np.diff(true_positive_rate).min() >= -1e-12
+    assert true_positive_rate[[0, -1]] == pytest.approx([0, 1])
+
+
+def test_over_many_splits_each_pair_that_shares_a_fold_counts_once():
+    rng = np.random.default_rng(0)
+    folds = random_splits(rng, 4)
+    scores = rng.random((4, 24))
+    wins = []
+    for positive in CASES[:12]:
+        for negative in CASES[12:]:
+            together = folds[:, positive] == folds[:, negative]
+            if together.any():
+                wins.append(np.mean(scores[together, positive] > scores[together, negative]))
+    assert CaseTally(TARGETS, folds, CASES, scores).point_estimates()["auc"] == pytest.approx(np.mean(wins))

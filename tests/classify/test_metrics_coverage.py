@@ -1,11 +1,22 @@
 """The coverage of the metrics' intervals, in simulated cohorts."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import expit, ndtr
-from simulated_scores import COVERAGE_DESIGNS, EQUAL_ARMS, interval_coverage
+from simulated_scores import (
+    COVERAGE_DESIGNS,
+    EQUAL_ARMS,
+    PAPERS_GAIN,
+    REPEATED_DESIGNS,
+    interval_coverage,
+    repeated_aucs,
+    repeated_coverage,
+)
 
 from classify.comparison import ModelScores, PairedComparison
+from classify.cross_validation import count_splits
 from classify.metrics import BinaryMetrics, CaseTally, MulticlassMetrics
 
 TARGETS = EQUAL_ARMS.targets
@@ -22,6 +33,23 @@ def auc_difference_of(first, second, folds=FOLDS):
 def test_every_interval_covers_under_cross_validation(design):
     coverage = interval_coverage(COVERAGE_DESIGNS[design], 400)
     assert min(coverage.values()) >= 0.93, coverage
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["random labels", "a weak signal", "random labels, 8 + 16 cases", "6 + 18 cases"])
+def test_the_interval_over_many_splits_covers(design):
+    assert repeated_coverage(REPEATED_DESIGNS[design], 400) >= 0.93
+
+
+@pytest.mark.slow
+def test_many_splits_give_a_steady_auc_and_an_interval_that_tells_something():
+    """The true AUC is 0.84, as for a dozen lung carcinomas of each kind."""
+    design = replace(PAPERS_GAIN, splits=count_splits(24))
+    (aucs, lows, highs), _ = repeated_aucs(design, 200)
+    assert np.mean(highs - lows) <= 0.40
+    assert np.mean(lows > 0.5) >= 0.65
+    (other_aucs, _, _), _ = repeated_aucs(replace(design, first_split=100), 200)
+    assert np.std(aucs - other_aucs) / np.sqrt(2) <= 0.015
 
 
 @pytest.mark.slow

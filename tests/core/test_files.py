@@ -24,7 +24,7 @@ def test_slides_with_the_longest_names_are_scored_and_exported(released, tmp_pat
     out = tmp_path / "out"
     wsi_ipf.evaluate(released / "model", write_table(tmp_path / "cohort.csv", rows), out, patch_um=493)
     assert [row["slide"] for row in read_rows(out / "slides.csv")] == [name, f"{name}-2"]
-    assert [len(list(out.glob(f"overlays/*{end}"))) for end in (".png", ".ome.tif", ".geojson")] == [2, 2, 2]
+    assert [len(list(out.glob(f"overlays/*{end}"))) for end in (".png", ".ome.tif", ".geojson")] == [2, 4, 2]
     assert_ready_for_a_paper(out, "calibration")
     wsi_ipf.export(out / "store", tmp_path / "patches")
     assert len(list(tmp_path.glob("patches/肺*"))) == 2

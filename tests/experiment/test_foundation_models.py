@@ -1,5 +1,6 @@
 """Each foundation model by name, on a shrunken copy with random weights that is built as its publisher builds it."""
 
+import json
 from argparse import Namespace
 
 import pytest
@@ -26,6 +27,10 @@ PUBLISHED = {  # architecture, arguments, scaling of pixels, and the width of th
     "UNI": ("vit_large_patch16_224", {"init_values": 1e-5}, IMAGENET, 1024),
     "UNI2-h": ("vit_giant_patch14_224", UNI2, IMAGENET, 1536),
     "Virchow2": ("vit_huge_patch14_224", VIRCHOW, IMAGENET, 2560),
+    "Virchow2-cls": ("vit_huge_patch14_224", VIRCHOW, IMAGENET, 1280),
+    "Virchow": ("vit_huge_patch14_224", VIRCHOW | {"reg_tokens": 0}, IMAGENET, 2560),
+    "Virchow-cls": ("vit_huge_patch14_224", VIRCHOW | {"reg_tokens": 0}, IMAGENET, 1280),
+    "H-optimus-1": ("vit_giant_patch14_reg4_dinov2", {"img_size": 224}, OPTIMUS, 1536),
     "H-optimus-0": ("vit_giant_patch14_reg4_dinov2", {"img_size": 224}, OPTIMUS, 1536),
     "Prov-GigaPath": ("vit_giant_patch14_dinov2", GIGAPATH, IMAGENET, 1536),
     "kaiko-vits16": ("vit_small_patch16_224", {}, HALF, 384),
@@ -58,10 +63,28 @@ def test_a_model_by_name_gives_what_its_publishers_code_does(name, tmp_path, mon
     images = torch.randint(256, (2, 3, 224, 224), dtype=torch.uint8)
     mean, std = torch.tensor(PUBLISHED[name][2])[..., None, None]
     expected = network((images / 255 - mean) / std)
-    if name == "Virchow2":
-        expected = torch.cat([expected[:, 0], expected[:, 5:].mean(1)], 1)
+    if name.endswith("-cls"):
+        expected = expected[:, 0]
+    elif name.startswith("Virchow"):
+        expected = torch.cat([expected[:, 0], expected[:, -256:].mean(1)], 1)
     encoder = Encoder(backbone.settings.encoder, backbone.weights).eval()
     torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_h0_mini_is_built_from_its_config_with_swiglu(tmp_path):
+    model_args = {**SHRUNKEN, "img_size": 224, "mlp_ratio": 5.33334, "global_pool": ""}
+    config = {"architecture": "vit_base_patch14_reg4_dinov2", "model_args": model_args}
+    network = timm.create_model(config["architecture"], **model_args, **SWIGLU).eval()
+    torch.save(network.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(wsi_ipf.InputError, match=r"no config\.json beside it"):
+        find_backbone(f"h0-mini={tmp_path}", 224)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    backbone = find_backbone(f"h0-mini={tmp_path}", 224)
+    images = torch.rand(2, 3, 224, 224)
+    mean, std = torch.tensor(OPTIMUS)[..., None, None]
+    features = Encoder(backbone.settings.encoder, backbone.weights).eval()(255 * images)
+    torch.testing.assert_close(features, network((images - mean) / std)[:, 0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.skipif(
-    not stand_in_gpu.IS_SUPPORTED, reason=f"needs Linux, and torch {stand_in_gpu.KNOWN_TORCH}x for CUDA"
+    not stand_in_gpu.IS_SUPPORTED and not os.environ.get("CI"), reason="needs Linux, and a build of torch for CUDA"
 )
 def test_everything_runs_on_the_stand_in(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "scratch"]
@@ -22,4 +22,5 @@ def test_everything_runs_on_the_stand_in(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert process.returncode == 0, process.stdout + process.stderr
+    hint = f"The stand-in patches private parts of torch {stand_in_gpu.KNOWN_TORCH}, which another may have changed."
+    assert process.returncode == 0, process.stdout + process.stderr + hint

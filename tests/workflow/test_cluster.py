@@ -80,8 +80,20 @@ def test_a_cluster_gives_the_serial_scores_and_a_killed_worker_loses_only_its_ta
     assert all(path.stat().st_mtime_ns == when for path, when in finished.items())
     assert not list(tmp_path.glob("work/*/*.partial-*"))
     assert len([line for line in lines if ": done in" in line]) == len(list(tmp_path.glob("work/*/*")))
-    if not torch.cuda.is_available():
-        pd.testing.assert_frame_equal(results.patches, serial[1].patches, check_exact=True)
+    pd.testing.assert_frame_equal(results.patches, serial[1].patches, check_exact=True)
+
+
+@pytest.mark.gpu
+def test_two_tasks_of_a_study_share_a_gpu(tmp_path):
+    lines = []
+    reporter = Reporter()
+    reporter.say = lines.append
+    table = write_slide_cohort(tmp_path / "slides", 6)
+    results = wsi_ipf.run_study(table, tmp_path / "out", devices=[0], tasks_per_gpu=2, reporter=reporter, **SETTINGS)
+    assert any("cuda:0, with 2 tasks at once on a GPU" in line for line in lines)
+    assert not any("no room" in line for line in lines)
+    assert results.patches["case"].nunique() == 6
+    assert results.patches["probability"].between(0, 1).all()
 
 
 def test_tile_and_predict_spread_their_slides(cluster, serial, tmp_path, monkeypatch):

@@ -182,12 +182,12 @@ def no_compiler():
         pytest.param(lambda: (1.0, 1), 5, "1", True, 2, id="faster"),
         pytest.param(lambda: (1.0, 1), 1, "1", False, 0, id="too short to repay"),
         pytest.param(lambda: (1.0, 1), 5, "0", False, 0, id="switched off"),
-        pytest.param(lambda: (1.0, 2.5), 5, "1", False, 1, id="slower"),
+        pytest.param(lambda: (1.0, 4), 5, "1", True, 2, id="timed once other tasks have begun"),
         pytest.param(lambda: (1.2, 1), 5, "1", False, 1, id="other losses"),
         pytest.param(no_compiler, 5, "1", False, 1, id="no compiler"),
     ],
 )
-def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, variable, used, attempts, monkeypatch):
+def test_compiled_steps_are_used_only_where_they_repay_and_agree(compiled, runs, variable, used, attempts, monkeypatch):
     clock = [0]
     compile_calls = []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
@@ -201,6 +201,16 @@ def test_compiled_steps_are_used_only_where_they_repay_and_win(compiled, runs, v
         assert (trainer.forward is compiled) == used
         assert trainer.steps_done in (0, cuda_graphs.COMPARED_STEPS + cuda_graphs.TIMED_STEPS)
     assert len(compile_calls) == attempts
+
+
+@pytest.mark.parametrize(("loss", "used"), [(1.0, True), (1.2, False), (float("nan"), False)])
+def test_graphs_are_judged_by_their_losses_and_not_by_the_load_of_other_tasks(loss, used, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    trainer = TimedTrainer(clock)
+    eager_results = iter([(1.0, 2)] * (cuda_graphs.COMPARED_STEPS + cuda_graphs.TIMED_STEPS))
+    trainer.forward = lambda: next(eager_results, (loss, 8))  # three other tasks begin after the eager trial
+    assert isinstance(select_fastest_step(trainer), GraphedStep) == used
 
 
 @pytest.mark.gpu

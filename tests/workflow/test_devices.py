@@ -125,3 +125,14 @@ def test_workers_see_only_their_gpu_and_fewer_share_it_once_memory_runs_out(tmp_
     assert (artifact_cache.path(task) / "half").read_text() == "7"
     assert artifact_cache.result(task).details["process"] == os.getpid()  # one task at a time needs no worker
     assert any("1 task at a time" in line for line in lines), lines
+
+
+@pytest.mark.parametrize("capabilities", [{"avx512_bf16": True}, {"avx512_bf16": False}, {}, None])
+def test_a_cpu_gets_bfloat16_only_if_torch_says_that_it_has_it(capabilities, monkeypatch):
+    if capabilities is None:
+        monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    else:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    expected = torch.bfloat16 if capabilities == {"avx512_bf16": True} else None
+    assert devices.ComputeConfig.for_device("cpu", 224).autocast is expected

@@ -8,6 +8,8 @@ from sample_data import GLASS, PINK, area_average, read_rows, stain_texture, tis
 
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.workflow.lineage import Lineage
+from wsi_ipf.workflow.near_duplicates import search, sketches
+from wsi_ipf.workflow.near_duplicates.descriptors import SortOrder
 from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
 
 
@@ -122,3 +124,51 @@ def test_real_cases_are_separate_and_their_copies_are_known(shared_data):
     require_distinct_patients(cases)
     seen = Lineage.union(lineage for _, lineage in cases)
     assert {seen.match(lineage_of(patch_fingerprint, copy)) for copy in sample} == {"content"}
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 1003])
+def test_a_querys_position_is_found_without_keeping_every_key(count):
+    rng = np.random.default_rng(count)
+    pool = rng.integers(2**64, size=300, dtype=np.uint64)
+    descriptors = rng.choice(pool[:200], count)
+    key_bits = np.random.default_rng(5).permutation(64)[:32]
+
+    def keys(values):
+        return np.unpackbits(values.view(np.uint8).reshape(-1, 8), axis=1)[:, key_bits] @ 2 ** np.arange(32)[::-1]
+
+    order = SortOrder(descriptors, 5)
+    np.testing.assert_array_equal(order.indices, np.argsort(keys(descriptors), kind="stable"))
+    np.testing.assert_array_equal(order.positions_of(pool), np.searchsorted(np.sort(keys(descriptors)), keys(pool)))
+
+
+@pytest.mark.slow
+def test_a_search_in_blocks_finds_the_same_candidates(monkeypatch):
+    rng = np.random.default_rng(0)
+    pictures = [cv2.resize(rng.integers(256, size=(24, 24, 3), dtype=np.uint8), (72, 72)) for _ in range(280)]
+    fingerprints = list(map(patch_fingerprint, pictures + [np.fliplr(picture).copy() for picture in pictures[:20]]))
+    index = search.FingerprintIndex(fingerprints)
+    queries = search.FingerprintIndex(fingerprints)
+
+    def candidates():
+        found = [*index.find_candidates(index, np.arange(300)), *index.find_candidates(queries)]
+        return [(pair.query, pair.indexed) for pair in found]
+
+    at_once = candidates()
+    monkeypatch.setattr(search, "QUERIES_PER_BLOCK", search.BATCH_SIZE)
+    assert candidates() == at_once
+    assert set(zip(fingerprints[:20], fingerprints[280:], strict=True)) <= set(at_once)
+
+
+def test_the_index_of_sketches_finds_what_comparing_every_pair_does():
+    rng = np.random.default_rng(0)
+    slides = rng.normal(size=(4, 1, 60, 32))
+    noise = np.linspace(0, 0.3, 12)[:, None, None] * rng.normal(size=(4, 12, 60, 32))  # on both sides of the limits
+    files = (slides + noise).reshape(-1, 60, 32).astype(np.float32)
+    known = [sketch for features in files for sketch in sketches.sketch_features(features)]
+    expected = set()
+    for is_extreme, match in ((True, sketches._match_extreme_rows), (False, sketches._match_spaced_rows)):
+        alike = [sketch for sketch in known if sketch.startswith(sketches.EXTREMES_PREFIX) == is_extreme]
+        rows = np.stack(list(map(sketches._decode, alike)))
+        expected |= {(sketch, alike[index]) for sketch in alike for index in match(sketches._decode(sketch), rows)}
+    assert set(sketches.match_sketches(known, known)) == expected
+    assert len(known) < len(expected) < 12 * len(known)

@@ -51,6 +51,7 @@ app.command()(models.evaluate)
 app.command()(models.predict)
 app.command()(results.compare)
 app.command()(results.view)
+app.command()(results.figure)
 app.command()(machine.doctor)
 
 # Groups of commands, such as `wsi-ipf gan train`.

@@ -1,5 +1,6 @@
 """The `findings` commands: `study`, `discover` and `predict`."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typer import Argument, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.messages import MAX_PRINTED_CASES, caveat_lines, finish_command, print_results
+from wsi_ipf.cli.messages import MAX_PRINTED_CASES, caveat_lines, finish_command, print_results, report_line
 from wsi_ipf.cli.options import split_commas
 from wsi_ipf.core.progress import Terminal, pluralise
 from wsi_ipf.experiment.results import SLIDES_CSV
@@ -18,7 +19,13 @@ app = Typer(help="Map findings, such as fibrosis and fibroblastic foci, and meas
 
 @app.command()
 def study(
-    cohort: Annotated[Path, Argument(metavar="COHORT", help="A table with the columns case, path and findings.")],
+    cohort: Annotated[
+        list[Path],
+        Argument(
+            metavar="COHORT",
+            help="A table with the columns case, path and findings. With --clusters, any input of `discover`.",
+        ),
+    ],
     output: options.Output,
     clusters: Annotated[
         Path | None, Option(metavar="DIR|TABLE", help="Learn from the named clusters of `findings discover`.")
@@ -90,11 +97,17 @@ def discover(
         scheduler=scheduler,
         reporter=Terminal(),
     )
+    study_command = ["wsi-ipf", "findings", "study", *inputs, "--clusters", output]
+    for option, value in {"--preset": preset, "--config": config, "--backbone": backbone, "--mpp": mpp}.items():
+        if value:
+            study_command += [option, str(value)]
+    if skip_failed:
+        study_command.append("--skip-failed")
     lines = [
         *caveat_lines(results),
-        f"Look at the {len(results.tables['clusters'])} clusters in {output / 'clusters.html'}, "
-        f"and name them in {output / 'clusters.csv'}",
-        f"Then run: wsi-ipf findings study COHORT --clusters {shlex.quote(str(output))} -o DIR",
+        f"Name the {len(results.tables['clusters'])} clusters on their page: wsi-ipf view {shlex.quote(str(output))}",
+        f"Or look at {output / 'clusters.html'}, and fill in {output / 'clusters.csv'}",
+        f"Then run: {shlex.join(map(str, study_command))} -o DIR",
     ]
     finish_command(output, lines, results.problems, heading="Left out")
 
@@ -130,8 +143,13 @@ def predict(
 
     lines = []
     for row in results.cases.head(MAX_PRINTED_CASES).to_dict("records"):
-        shares = [f"{name.removesuffix('_share')} {row[name]:.1%}" for name in row if name.endswith("_share")]
+        shares = [_format_share(column, row[column]) for column in row if column.endswith("_share")]
         lines.append(f"{row['case']}: {', '.join(shares)}. {case_caveat(row)}".strip())
     lines += caveat_lines(results)
     lines.append(f"The shares and areas of {pluralise(len(results.slides), 'slide')} are in {output / SLIDES_CSV}")
-    finish_command(output, lines, results.problems)
+    finish_command(output, [*lines, report_line(output)], results.problems)
+
+
+def _format_share(column: str, share: float) -> str:
+    amount = "not measurable" if math.isnan(share) else f"{share:.1%}"
+    return f"{column.removesuffix('_share')} {amount}"

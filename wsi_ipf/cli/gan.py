@@ -1,4 +1,4 @@
-"""The `gan` commands: `train`, `sample` and `audit`."""
+"""The `gan` commands: `train`, `sample` and `audit`, and `share`, which runs all three."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option, Typer
 
 import wsi_ipf
 from wsi_ipf.cli import options
-from wsi_ipf.cli.messages import report_line
+from wsi_ipf.cli.messages import finish_command, report_line
 from wsi_ipf.core.progress import Terminal, pluralise
 
 app = Typer(help="Train generators, draw synthetic patches and audit them.", no_args_is_help=True)
@@ -74,4 +74,37 @@ def audit(
     )
     print(report_line(output))
     if any(metrics["failures"] for metrics in metrics_by_label.values()):
+        raise Exit(1)
+
+
+@app.command()
+def share(
+    cohort: Annotated[Path, Argument(metavar="COHORT", help="A cohort table, a store, or a study's folder.")],
+    output: options.Output,
+    count: Annotated[int, Option("--count", "-n", help="Patches for each label.")] = 1000,
+    exclude: options.Exclude = None,
+    preset: options.Preset = None,
+    config: options.Config = None,
+    seed: options.Seed = None,
+    mpp: options.Mpp = None,
+) -> None:
+    """Make an audited synthetic set for another lab, with its datasheet. Exits 1 if it fails its audit."""
+    shared = wsi_ipf.share_synthetic(
+        cohort,
+        output,
+        count=count,
+        exclude=options.split_commas(exclude),
+        mpp=mpp,
+        preset=preset,
+        config=config,
+        seed=seed,
+        reporter=Terminal(),
+    )
+    if shared.export:
+        outcome = f"Send {shared.export}, and nothing else from {output}: the rest holds your patients' data."
+    else:
+        outcome = "Nothing was exported."
+    lines = [shared.verdict.sentence, report_line(output / "audit"), outcome]
+    finish_command(output, lines, shared.problems, heading="Left out")
+    if not shared.export:
         raise Exit(1)

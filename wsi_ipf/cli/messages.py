@@ -94,9 +94,8 @@ def print_slide_results(results: Results) -> None:
     lines = []
     for run in results.metrics["results"]:
         case = run["case"]
-        pooled = f" (pooled {format_metric(case['auc_pooled'])})" if "arm" in run else ""
         rates = ", ".join(f"{key} {format_metric(case[key])}" for key in ("sensitivity", "specificity", "accuracy"))
-        lines.append(f"{run['name']}: case AUC {format_metric(case['auc'])}{pooled}, {rates}")
+        lines.append(f"{run['name']}: case AUC {format_metric(case['auc'])}, {rates}")
     print_results(results, lines)
 
 

@@ -29,6 +29,9 @@ Json = Annotated[bool, Option("--json")]
 # Settings
 Preset = Annotated[str | None, Option(help="quick, standard (the default) or paper.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings. It overrides the preset; options override it.")]
+Prevalence = Annotated[
+    float | None, Option(metavar="SHARE", help="The positive label's share in your clinic, for predictive values.")
+]
 Seed = Annotated[int | None, Option(help="Default 0.")]
 Backbone = Annotated[str | None, Option(help=BACKBONE_HELP)]
 FrozenBackbone = Annotated[str | None, Option(help=f"{BACKBONE_HELP} It stays frozen.")]

@@ -70,6 +70,7 @@ class FeatureFormatChoice(StrEnum):
 
     TRIDENT = "trident"
     STAMP = "stamp"
+    CLAM = "clam"
 
 
 @options.with_tiling_options
@@ -80,7 +81,7 @@ def features(
         str | None, Option(help="A foundation model such as uni, a timm name, an hf-hub: name or a file of weights.")
     ] = None,
     layout: Annotated[
-        FeatureFormatChoice, Option("--format", help="CLAM reads TRIDENT's files.")
+        FeatureFormatChoice, Option("--format", help="The program whose layout the files follow.")
     ] = FeatureFormatChoice.TRIDENT,
     preset: options.Preset = None,
     config: options.Config = None,

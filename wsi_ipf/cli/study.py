@@ -57,8 +57,12 @@ def study(
     gan_model: options.GanModel = None,
     features: options.Features = None,
     synthetic: Annotated[
-        Path | None, Option(metavar="STORE", help="Pretrain on this set, and train no generators.")
+        list[Path] | None, Option(metavar="STORE", help="Also learn from another lab's synthetic set; repeatable.")
     ] = None,
+    pool: Annotated[
+        list[Path] | None, Option(metavar="MODEL", help="Also learn from another lab's exported model; repeatable.")
+    ] = None,
+    prevalence: options.Prevalence = None,
     seed: options.Seed = None,
     mpp: options.Mpp = None,
     roi_include: options.RoiInclude = None,
@@ -92,6 +96,7 @@ def study(
         "seed": seed,
         "site_folds": site_folds or None,
         "repeats": repeats,
+        "prevalence": prevalence,
         "generator": {"model": gan_model},
         "tiling": {"roi_include": split_commas(roi_include), "roi_exclude": split_commas(roi_exclude)},
     }
@@ -113,6 +118,7 @@ def study(
     }
     training_options: dict[str, Any] = {
         "synthetic": synthetic,
+        "pool": pool,
         "different_patients": different_patients,
         "devices": split_commas(devices),
         "tasks_per_gpu": tasks_per_gpu,

@@ -2,10 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 LOG_FILE = "run.log"
 LOG_EVERY_SECONDS = 60
@@ -23,9 +27,17 @@ class Reporter:
             text: Plain text, without a final line break.
         """
 
+    def detail(self, text: str) -> None:
+        """Show a message that matters less, such as that one task of many is done. A terminal leaves it to the log.
+
+        Args:
+            text: Plain text, without a final line break.
+        """
+        self.say(text)
+
     @contextmanager
     def track(self, name: str) -> Iterator[ProgressCallback]:
-        """Follow the progress of the work that is done in the block.
+        """Follow the progress of the work that is done in the block. A block inside another is a part of its work.
 
         Args:
             name: What to call the work.
@@ -51,16 +63,24 @@ class Terminal(Reporter):
 
     def __init__(self) -> None:
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._is_tracking = False
+        self._bar: Progress | None = None
 
     def say(self, text: str) -> None:
         self.console.print(text)
 
+    def detail(self, text: str) -> None:
+        pass
+
     @contextmanager
     def track(self, name: str) -> Iterator[ProgressCallback]:
-        with _report_duration(name, self.say):
+        with ExitStack() as stack:
+            if not self._is_tracking:  # the parts of a work leave no line behind
+                self._is_tracking = True
+                stack.callback(setattr, self, "_is_tracking", False)
+                stack.enter_context(_report_duration(name, self.say))
             if self.console.is_terminal:
-                with self._show_bar(name) as progress:
-                    yield progress
+                yield stack.enter_context(self._show_bar(name))
             else:
                 yield _periodic_progress_logger(name, self.say)
 
@@ -74,8 +94,14 @@ class Terminal(Reporter):
             TaskProgressColumn(),
             TimeRemainingColumn(),
         )
-        with Progress(*columns, console=self.console, transient=True) as bar:
+        with ExitStack() as stack:
+            bar = self._bar
+            if bar is None:
+                bar = stack.enter_context(Progress(*columns, console=self.console, transient=True))
+                self._bar = bar
+                stack.callback(setattr, self, "_bar", None)
             task = bar.add_task(name, total=None)
+            stack.callback(bar.remove_task, task)
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
@@ -94,6 +120,10 @@ class LoggingReporter(Reporter):
     def say(self, text: str) -> None:
         self.note(text)
         self.reporter.say(text)
+
+    def detail(self, text: str) -> None:
+        self.note(text)
+        self.reporter.detail(text)
 
     def note(self, text: str) -> None:
         """Write a line to the log only. A full disk is left to be reported by the work that it stops."""

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from classify.metrics import roc_auc, roc_curve
+from classify.metrics import pair_weights, paired_roc_curve, roc_auc
 from wsi_ipf.core.arrays import LabelVolume, Mask
 from wsi_ipf.core.files import atomic_write
 from wsi_ipf.ct.morphology import LEFT_LUNG, RIGHT_LUNG, occupied_slices
@@ -170,13 +170,19 @@ def plot_pattern_map(scan: Scan, labels: LabelVolume, names: Sequence[str]) -> F
     return figure
 
 
-def plot_pooled_roc(targets: ArrayLike, scores: Mapping[str, ArrayLike]) -> Figure:
-    """Plot a ROC curve for each model's scores, by its name, against binary targets that are pooled over the folds."""
+def plot_roc(targets: ArrayLike, scores: Mapping[str, ArrayLike], folds: ArrayLike | None) -> Figure:
+    """Plot a ROC curve for each model's scores, by its name. Its area is the AUC within folds, if there is one."""
+    positive = np.asarray(targets, bool)
+    has_pairs = folds is not None and pair_weights(positive, np.asarray(folds, str)).any()
+    fold_names = np.asarray(folds, str) if has_pairs else np.full(len(positive), "")
     figure = new_figure(4.8, 4.6)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
     for colour, (name, values) in zip(LINE_COLOURS, scores.items(), strict=False):
-        axes.plot(*roc_curve(targets, values), color=colour, label=f"{name} ({roc_auc(targets, values):.3f})")
+        curve = paired_roc_curve(positive, fold_names, np.asarray(values, float)[None])
+        axes.plot(*curve, color=colour, label=f"{name} ({roc_auc(targets, values, fold_names):.3f})")
     axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-    axes.legend(loc="lower right", title="Pooled area under the curve", fontsize=9, title_fontsize=9)
+    axes.legend(
+        loc="lower right", title="AUC" if has_pairs or folds is None else "Pooled AUC", fontsize=9, title_fontsize=9
+    )
     return figure

@@ -3,7 +3,9 @@
 import pickle
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +13,20 @@ import timm
 import torch
 from safetensors import SafetensorError, safe_open
 
+from classify import transformers_vit
 from classify.backbones import Encoder, UnknownNetworkError, is_custom_network, network_definition, timm_config
 from classify.settings import EncoderSettings, Normalisation
 from wsi_ipf.core.digests import digest, full_file_digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.experiment.foundation_models import FOUNDATION_MODELS, SAFETENSORS_FILE, find_foundation_model
+from wsi_ipf.experiment.foundation_models import (
+    FOUNDATION_MODELS,
+    FROM_CONFIG,
+    SAFETENSORS_FILE,
+    FoundationModel,
+    find_foundation_model,
+)
 from wsi_ipf.experiment.hub import (
     HUB_PREFIX,
     WEIGHTS_FILES,
@@ -32,13 +41,16 @@ PINNED_TAGS = {"resnet18": "a1_in1k", "resnet50": "a1_in1k"} | dict.fromkeys(
     ("vgg16", "vgg19", "inception_v3", "densenet121", "densenet169", "densenet201"), "tv_in1k"
 )
 DINOV2 = "dinov2-s"  # with the mean of its patch tokens, which describes tissue better than its class token
+DINOV2_MODELS = {DINOV2: "vit_small_patch14_dinov2.lvd142m", "dinov2-b": "vit_base_patch14_dinov2.lvd142m"}
 # It keeps the size that the paper gave it, although its unpadded convolutions then drop the last 5 px.
 PAPER_INCEPTION = ("inception_v3.tv_in1k", 224)
 CONFIG_FILE = "config.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"  # where transformers keeps the pixels' mean and std
 BUFFER_SUFFIXES = ("running_mean", "running_var", "num_batches_tracked", "_index", "mask", "_table", "_idxs")
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 
 Parameters = dict[str, torch.nn.Parameter]
+FindFile = Callable[[str], Path]  # gives the path of a model's file, by its name
 
 
 class BackboneSettings(Settings):
@@ -104,7 +116,7 @@ def find_backbone(
         encoder, untrained, code = _fit_input_size(encoder)
     except UnknownNetworkError as error:
         raise InputError(f"{name}: {error}") from error
-    except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
+    except (RuntimeError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
         ) from error
@@ -146,10 +158,15 @@ def check_custom_network(backbone: BackboneSettings | None, model: Path, warn: C
 def backbone_hub_files(name: str) -> list[tuple[str, str]]:
     """Return the repository and name of each file that a backbone needs from the hub."""
     if foundation := find_foundation_model(name):
-        return [(foundation.repository, weights_file_name(foundation.repository))]
+        configs = [CONFIG_FILE] if foundation.architecture == FROM_CONFIG else []
+        return [(foundation.repository, file) for file in (*configs, weights_file_name(foundation.repository))]
     if name.startswith(HUB_PREFIX):
         repository = name.removeprefix(HUB_PREFIX)
-        return [(repository, CONFIG_FILE), (repository, weights_file_name(repository))]
+        configs = [CONFIG_FILE]
+        with suppress(InputError):  # the caller meets it again when it fetches the file
+            if _is_transformers_config(_read_config(fetch_hub_file(repository, CONFIG_FILE))):
+                configs.append(PREPROCESSOR_FILE)
+        return [(repository, file) for file in (*configs, weights_file_name(repository))]
     if _is_local(name):
         return []
     _, timm_repository = _resolve_timm_name(name, input_px=0)
@@ -159,10 +176,11 @@ def backbone_hub_files(name: str) -> list[tuple[str, str]]:
 def _resolve_source(name: str, input_px: int) -> BackboneSource:
     """Work out which kind of name the user gave, and what it stands for."""
     if foundation := find_foundation_model(name):
-        return BackboneSource(foundation.name, foundation.encoder, repository=foundation.repository)
+        encoder = _foundation_encoder(foundation, partial(fetch_hub_file, foundation.repository))
+        return BackboneSource(foundation.name, encoder, repository=foundation.repository)
     if name.startswith(HUB_PREFIX):
         repository = name.removeprefix(HUB_PREFIX)
-        encoder = _encoder_from_config(fetch_hub_file(repository, CONFIG_FILE), input_px)
+        encoder = _encoder_from_config(partial(fetch_hub_file, repository), input_px)
         return BackboneSource(name, encoder, repository=repository)
     if _is_local(name):
         return _resolve_local_weights(name, input_px)
@@ -227,14 +245,16 @@ def _build_seeded(encoder: EncoderSettings, weights: Path | None) -> Encoder:
 
 def _resolve_timm_name(name: str, input_px: int) -> tuple[EncoderSettings, str | None]:
     """Return the encoder for a timm name, and the hub repository of its weights if it has one."""
-    if name.lower() == DINOV2:
-        encoder, repository = _resolve_timm_name("vit_small_patch14_dinov2.lvd142m", input_px)
+    if name.lower() in DINOV2_MODELS:
+        encoder, repository = _resolve_timm_name(DINOV2_MODELS[name.lower()], input_px)
         return replace(encoder, arguments={"global_pool": "avg", "fc_norm": False}), repository
     try:
         config = timm_config(f"{name}.{PINNED_TAGS[name]}" if name in PINNED_TAGS else name)
     except (RuntimeError, UnknownNetworkError) as error:  # the first is timm's, for an unknown tag
         cause = error if isinstance(error, UnknownNetworkError) else f"timm has no model named {name}."
-        raise InputError(f"{cause} Or try one of {', '.join([DINOV2, *PINNED_TAGS, *FOUNDATION_MODELS])}.") from error
+        raise InputError(
+            f"{cause} Or try one of {', '.join([*DINOV2_MODELS, *PINNED_TAGS, *FOUNDATION_MODELS])}."
+        ) from error
     tagged = f"{config.architecture}.{config.tag}" if config.tag else str(config.architecture)
     return EncoderSettings(tagged, input_px), config.hf_hub_id
 
@@ -251,17 +271,26 @@ def _resolve_local_weights(text: str, input_px: int) -> BackboneSource:
         file = next(filter(Path.is_file, candidates), candidates[0])
     if not file.is_file():
         raise WeightsError(f"{file}: no such file of weights. Check the path.")
+    find_file = partial(_find_file_beside, file)
     if foundation := find_foundation_model(architecture):
-        return BackboneSource(foundation.name, foundation.encoder, file=file)
+        return BackboneSource(foundation.name, _foundation_encoder(foundation, find_file), file=file)
 
     name = file.parent.resolve().name if file.name in WEIGHTS_FILES else file.stem
     if not architecture and (file.parent / CONFIG_FILE).is_file():
-        return BackboneSource(name, _encoder_from_config(file.parent / CONFIG_FILE, input_px), file=file)
+        return BackboneSource(name, _encoder_from_config(find_file, input_px), file=file)
     if not architecture and not timm.is_model(file.stem):
         raise InputError(
             f"{file}: has no {CONFIG_FILE} beside it. Name its model, as in {shlex.quote(f'resnet50.tv_in1k={file}')}."
         )
     return BackboneSource(name, _encoder_for_weights_file(architecture or file.stem, file, input_px), file=file)
+
+
+def _find_file_beside(weights: Path, name: str) -> Path:
+    """Return the file of this name in the folder of a model's weights, which must have it."""
+    file = weights.with_name(name)
+    if not file.is_file():
+        raise InputError(f"{weights}: has no {name} beside it. Copy that from the model's repository too.")
+    return file
 
 
 def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> EncoderSettings:
@@ -275,7 +304,7 @@ def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> E
     if config_path.is_file():
         config = _read_config(config_path)
         if config.get("architecture", untagged) == untagged and "mean" in config.get("pretrained_cfg", config):
-            return _encoder_from_config(config_path, input_px, encoder.architecture)
+            return _encoder_from_config(file.with_name, input_px, encoder.architecture)
     published = find_local_hub_file(repository, SAFETENSORS_FILE) if repository else None
     if tag or is_custom_network(architecture) or (published and full_file_digest(published) == full_file_digest(file)):
         return encoder
@@ -291,24 +320,68 @@ def _encoder_for_weights_file(architecture: str, file: Path, input_px: int) -> E
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
     if not isinstance(config, dict):
-        raise InputError(f"{path}: does not describe a timm model. Only those can be backbones.")
+        raise _unusable_config_error(path, "it is no JSON object")
     return config
 
 
-def _encoder_from_config(path: Path, input_px: int, architecture: str | None = None) -> EncoderSettings:
-    """Return the encoder that a timm config.json describes. `architecture` overrides the file's."""
+def _unusable_config_error(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path}: does not describe a timm model, or a ViT or DINOv2 of transformers ({cause}). "
+        "Only those can be backbones."
+    )
+
+
+def _is_transformers_config(config: Mapping[str, Any]) -> bool:
+    return "model_type" in config and "architecture" not in config
+
+
+def _foundation_encoder(model: FoundationModel, find_file: FindFile) -> EncoderSettings:
+    """Return a foundation model's encoder, reading its config.json if that describes the network."""
+    if model.architecture != FROM_CONFIG:
+        return model.encoder
+    architecture, arguments = _network_from_config(find_file(CONFIG_FILE))
+    return replace(model.encoder, architecture=architecture, arguments=arguments | dict(model.arguments))
+
+
+def _encoder_from_config(find_file: FindFile, input_px: int, architecture: str | None = None) -> EncoderSettings:
+    """Return the encoder that a model's files describe, in the format of timm or of transformers.
+
+    `architecture` overrides that of a timm config.json.
+    """
+    path = find_file(CONFIG_FILE)
+    architecture, arguments = _network_from_config(path, architecture)
+    if architecture == transformers_vit.ARCHITECTURE:
+        path = find_file(PREPROCESSOR_FILE)
+    mean, std = _pixel_statistics(path)
+    return EncoderSettings(architecture, input_px, arguments, mean, std)
+
+
+def _network_from_config(path: Path, architecture: str | None = None) -> tuple[str, dict[str, Any]]:
+    """Return timm's name for the network of a config.json, and the keywords that build it."""
     config = _read_config(path)
     try:
+        if not architecture and _is_transformers_config(config):
+            return transformers_vit.ARCHITECTURE, transformers_vit.network_arguments(config)
         pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
-        pretrained_config = config.get("pretrained_cfg", config)
-        arguments = pooling | config.get("model_args", {})
-        mean = tuple(pretrained_config["mean"])
-        std = tuple(pretrained_config["std"])
-        if {len(mean), len(std)} != {3} or min(std) <= 0 or not all(0 <= x <= 1 for x in mean + std):
-            raise InputError(f"{path}: `mean` and `std` must each be three numbers, for pixels from 0 to 1.")
-        return EncoderSettings(architecture or config["architecture"], input_px, arguments, mean, std)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: does not describe a timm model ({error!r}). Only those can be backbones.") from error
+        return architecture or config["architecture"], pooling | config.get("model_args", {})
+    except (ValueError, KeyError, TypeError) as error:
+        raise _unusable_config_error(path, repr(error)) from error
+
+
+def _pixel_statistics(path: Path) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the mean and std in a timm config.json, or in transformers' preprocessor_config.json."""
+    config = _read_config(path)
+    if config.get("do_normalize") is False:
+        return (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+    keys = ("image_mean", "image_std") if path.name == PREPROCESSOR_FILE else ("mean", "std")
+    try:
+        mean, std = (tuple(config.get("pretrained_cfg", config)[key]) for key in keys)
+        is_valid = {len(mean), len(std)} == {3} and min(std) > 0 and all(0 <= value <= 1 for value in mean + std)
+    except (KeyError, TypeError):
+        is_valid = False
+    if not is_valid:
+        raise InputError(f"{path}: `{keys[0]}` and `{keys[1]}` must each be three numbers, for pixels from 0 to 1.")
+    return mean, std
 
 
 def _is_local(name: str) -> bool:

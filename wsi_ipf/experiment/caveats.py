@@ -1,5 +1,6 @@
 """Caveats that are shown wherever a result is. Files and settings list their keys under `marks`."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -18,8 +19,9 @@ class ResultCaveat(NamedTuple):
 NO_IDS = "no-ids"
 NO_FINGERPRINTS = "no-fingerprints"
 RECEIVED_SET = "received-set"
+POOLED_MODEL = "pooled-model"
 # The caveats that say what the leak guard could not check. Under any of them, no case is called unseen.
-UNCHECKED_LEAK_CAVEATS = (NO_IDS, NO_FINGERPRINTS, RECEIVED_SET)
+UNCHECKED_LEAK_CAVEATS = (NO_IDS, NO_FINGERPRINTS, RECEIVED_SET, POOLED_MODEL)
 
 RESULT_CAVEATS = {
     "trial": ResultCaveat(
@@ -29,6 +31,10 @@ RESULT_CAVEATS = {
     ),
     "drawn": ResultCaveat(
         "Drawn slides", "These slides were drawn by a program. The figures say nothing about patients."
+    ),
+    "drawn-training": ResultCaveat(
+        "Trained on drawn slides",
+        "The model learned from drawings, not from scans, so what it gives for any slide says nothing about a patient.",
     ),
     "small-trial": ResultCaveat(
         "Trial run", "The quick preset fits small models briefly. It shows that the pipeline works; do not report it."
@@ -72,4 +78,14 @@ RESULT_CAVEATS = {
         "The synthetic patches came without the ids or fingerprints of the patients behind them. One of those "
         "patients whose images were scanned or saved again passes as new, and would flatter a model that used the set.",
     ),
+    POOLED_MODEL: ResultCaveat(
+        "Overlap with the pooled model not ruled out",
+        "The other lab's model came without the ids or fingerprints of its patients. One of those patients whose "
+        "images were scanned or saved again passes as new, and would flatter a model that pooled it.",
+    ),
 }
+
+
+def caveats_on_new_input(caveat_keys: Iterable[str]) -> tuple[str, ...]:
+    """Return a model's caveats as they hold for new input, which may be real although its training slides were not."""
+    return tuple("drawn-training" if key == "drawn" else key for key in caveat_keys)

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 
 SECTION_HEADING = re.compile(r'<h2(?: id="([^"]*)")?>(.*?)</h2>')
 CONTENTS_PLACEHOLDER = '<nav class="contents"></nav>'
+MAX_DIGITS = 7
 LISTED_SECTION_COUNTS = range(3, 13)  # fewer need no list, and more would not fit on a line or two
 
 
@@ -49,6 +51,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"metric": format_metric, "probability": format_probability, "pluralise": pluralise}
+    environment.filters |= {"interval": format_interval, "limit": format_limit}
     environment.globals["RESULT_CAVEATS"] = RESULT_CAVEATS
     return environment
 
@@ -56,6 +59,22 @@ def _environment() -> Environment:
 def format_metric(value: float | None) -> str:
     """Return a metric with three decimals, or "n/a" for None."""
     return "n/a" if value is None else f"{value:.3f}"
+
+
+def format_interval(limits: Sequence[float]) -> str:
+    """Return an interval with two decimals, or more if a limit would be rounded onto 0.5, which is chance."""
+    low, high = (f"{limit:.{_digits_to_tell(limit, 0.5, 2)}f}" for limit in limits)
+    return f"{low} to {high}"
+
+
+def format_limit(limit: float, digits: int = 3) -> str:
+    """Return a limit of a difference with its sign, and with more digits if it would be rounded to zero."""
+    return f"{limit:+.{_digits_to_tell(limit, 0, digits)}f}"
+
+
+def _digits_to_tell(value: float, landmark: float, digits: int) -> int:
+    """Return the fewest decimals, from `digits` up, that show on which side of a landmark a value lies."""
+    return next((count for count in range(digits, MAX_DIGITS) if round(value, count) != landmark), digits)
 
 
 def format_probability(probability: float, digits: int = 2) -> str:

@@ -7,6 +7,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from wsi_ipf.experiment.results import FIGURES_DIR
 
 LATIN_FONT = "DejaVu Sans"
 CJK_FONT = "Noto Sans CJK JP"
-CJK_FILE = str(files("noto_cjk_sans_jp_regular") / "NotoSansCJKjp-Regular.otf")
+CJK_FILE = str(files("wsi_ipf.experiment") / "static/cjk.otf")
 FONTS = [LATIN_FONT, CJK_FONT, "sans-serif"]  # the last is for programs that open an SVG
 ONE_POINT_FONT = FontProperties(family=FONTS, size=1)
 FIRST_CJK_CHARACTER = "\u2e80"
@@ -41,7 +42,7 @@ USABLE_WIDTH = 0.94  # the share of a figure's width that a line of text may tak
 
 LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 LINE_STYLES = ("-", "--", "-.", ":")
-LEGEND_TITLE = "Pooled area under the curve"
+LEGEND_TITLE = "AUC"
 
 DPI = 130
 SVG_PICTURE_DPI = 200
@@ -108,12 +109,14 @@ def plot_roc_curves(runs: Mapping[str, Mapping[str, Any]], levels: Sequence[str]
             if not run[level]:
                 continue
             curve = run[level]["roc"]
+            auc = run[level]["auc"]
+            area = f"{auc:.3f}" if auc is not None else f"{run[level]['auc_pooled']:.3f}, pooled"
             axes.plot(
                 curve["false_positive_rate"],
                 curve["true_positive_rate"],
                 color=LINE_COLOURS[index % len(LINE_COLOURS)],
                 linestyle=LINE_STYLES[index % len(LINE_STYLES)],
-                label=f"{shorten_label(name, LEGEND_EMS)} ({run[level]['auc_pooled']:.3f})",
+                label=f"{shorten_label(name, LEGEND_EMS)} ({area})",
             )
         axes.set(title=f"By {level}", xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
         curves = axes.lines[1:]  # named, or a name that begins with _ would be left out
@@ -219,6 +222,7 @@ def _make_printable(text: str) -> str:
     return normalise_unicode(UNPRINTABLE.sub(" ", text))
 
 
+@lru_cache(4096)  # every slide's figure has the same footnote
 def _width_in_ems(text: str) -> float:
     with _ignore_missing_glyphs():
         return text_to_path.get_text_width_height_descent(text, ONE_POINT_FONT, ismath=False)[0]

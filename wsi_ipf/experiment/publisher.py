@@ -1,6 +1,5 @@
 """The publisher, which stages results, moves the earlier ones aside, and renames the new ones into place."""
 
-import csv
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,17 +11,13 @@ from typing import TYPE_CHECKING, Any
 from wsi_ipf.core.digests import digest, full_file_digest
 from wsi_ipf.core.errors import InputError, Message
 from wsi_ipf.core.files import write_json, write_text
-from wsi_ipf.core.progress import Reporter, log_to_folder, pluralise
+from wsi_ipf.core.progress import Reporter, log_to_folder
+from wsi_ipf.experiment.looks import EARLIER_PREFIX, LookRecord, ScoreInputs
 from wsi_ipf.experiment.results import (
-    CASES_CSV,
     FIGURES_DIR,
-    NOT_SCORED,
     REPORT_HTML,
     RESULTS_CSV,
-    SLIDES_DISAGREE,
-    SLIDES_SCORED,
     VIEWER_INDEX,
-    WHY_LEFT_OUT,
     ResultRow,
     Results,
     add_caveat_column,
@@ -33,7 +28,6 @@ from wsi_ipf.experiment.results import (
 from wsi_ipf.workflow.artifacts import (
     MANIFEST,
     Artifact,
-    Record,
     artifact_kind,
     has_damaged_manifest,
     package_versions,
@@ -47,22 +41,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 STAGE_DIR = ".partial-results"
-EARLIER_PREFIX = "earlier"
 CHANGED_PREFIX = "changed"
 STORE_DIR = "store"
 QUALITY_PAGE = "quality.html"
-# Columns of the table of cases whose change makes no new look.
-NON_SCORE_COLUMNS = ("scan", SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT)
 LINK_TO_OTHER_STORE = re.compile(r'<a href="(?=[^"]*" class="unserved">The quality page)')  # as links.html writes it
 PICTURE_IN_STORE = re.compile(r"parts/[0-9a-f]+/\w+\.jpg")
 
 
-class PublicationRecord(Record):
+class PublicationRecord(LookRecord):
     """The details of a results folder's manifest."""
 
     files: Mapping[str, str] = {}  # the digest of each one, by its path
-    look: str = ""  # a digest of the last scores, and of the choices behind them; version 0.1 recorded none
-    earlier_looks: int = 0
     first_primaries: Mapping[str, Sequence[str]] = {}  # by preset: what a slide study first named as primary
 
 
@@ -87,21 +76,9 @@ class Publisher:
         self.is_up_to_date = False  # with this run's work
         self.after_publishing: list[Callable[[], object]] = []  # called once the new results are in place
 
-    def count_look(self, *choices: object) -> int:
-        """Record this look, and return how many times the folder showed other results before it.
-
-        The tables must be staged first. A rerun is a new look if it changes a case's score, or one of the `choices`.
-        """
-        scores = _digest_scores(self.stage)
-        look = digest(scores, choices)
-        if self.record.look:
-            earlier_looks = self.record.earlier_looks + int(self.record.look != look)
-        else:  # the first run, one after version 0.1, or one after the manifest was lost
-            folders = [self.folder, *self.folder.glob(f"{EARLIER_PREFIX}-*")]
-            earlier_scores = {_digest_scores(folder) for folder in folders if (folder / CASES_CSV).is_file()}
-            earlier_looks = len(earlier_scores - {scores})
-        self.record = self.record.model_copy(update={"look": look, "earlier_looks": earlier_looks})
-        return earlier_looks
+    def count_look(self, choices: Sequence[object], settings: object, inputs: ScoreInputs | None) -> None:
+        """Note in `record` whether the staged tables are another look, or are of a changed cohort."""
+        self.record = self.record.after_look(self.folder, self.stage, choices, settings, inputs)
 
     def is_current(self, key: str) -> bool:
         """Return whether the results with this key are published and intact, and note it in `is_up_to_date`."""
@@ -288,6 +265,7 @@ def write_results(
     problems: Sequence[Message],
     note_caveats: bool = False,
     choices: Sequence[object] = (),
+    score_inputs: ScoreInputs | None = None,
     settings: Mapping[str, Any] | None = None,
     sources: object = None,
     lineage: Lineage | None = None,
@@ -298,12 +276,13 @@ def write_results(
         publisher: The publisher of the command's folder.
         tables: Each is written as NAME.csv. One is named `cases`.
         metrics: The content of metrics.json, with `warnings` and the keys of its caveats as `marks`. The count of
-            earlier looks, and the warning about them, are added here.
+            earlier looks, the changes of the cohort, and the warnings about them are added here.
         result_rows: Turns the metrics into the rows of results.csv.
         write_pages: Writes the report and all else into `publisher.stage`.
         problems: One for each input that failed or was left out.
         note_caveats: Whether to give the table of cases a column with the caveats' titles.
         choices: What makes a rerun a new look if it changes, besides the cases' scores.
+        score_inputs: What else decides the scores. Without it, a change of the cohort is a new look too.
         settings: For the folder's manifest.
         sources: All that the pages rest on besides the metrics and settings, as JSON. If it is given, results that are
             there already are not written again.
@@ -311,12 +290,17 @@ def write_results(
     """
     caveat_keys = tuple(metrics["marks"])
     write_tables(publisher.stage, tables)
-    earlier_looks = publisher.count_look(*choices)
+    publisher.count_look(choices, settings, score_inputs)
     if note_caveats:  # only now, as a note makes no new look
         tables = {**tables, "cases": add_caveat_column(tables["cases"], caveat_keys)}
         write_tables(publisher.stage, {"cases": tables["cases"]})
-    warnings = [*metrics["warnings"], *_earlier_looks_warnings(earlier_looks)]
-    metrics = {**metrics, "earlier_looks": earlier_looks, "warnings": warnings}
+    record = publisher.record
+    metrics = {
+        **metrics,
+        "earlier_looks": record.earlier_looks,
+        "cohort_changes": list(record.cohort_changes),
+        "warnings": [*metrics["warnings"], *record.warnings],
+    }
     results = Results(publisher.folder, tables, metrics, problems, caveat_keys)
 
     key = "" if sources is None else digest(sources, metrics, settings, package_versions())
@@ -328,30 +312,6 @@ def write_results(
     return results
 
 
-def _earlier_looks_warnings(earlier_looks: int) -> list[str]:
-    if not earlier_looks:
-        return []
-    return [
-        f"This folder has had {pluralise(earlier_looks, 'earlier look')}, with other settings or input; those results "
-        f"were moved to its {EARLIER_PREFIX}-N folders. The intervals do not allow for choosing among them."
-    ]
-
-
 def _read_text_if_exists(path: Path) -> str:
     """Return a file's text, or nothing if it is not there."""
     return path.read_text("utf-8", errors="replace") if path.is_file() else ""
-
-
-def _digest_scores(folder: Path) -> str:
-    """Return a digest of a folder's table of cases that changes with no row order, file name or rounding."""
-    with (folder / CASES_CSV).open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        scored = [row for row in csv.DictReader(file) if row.get(SLIDES_SCORED) != NOT_SCORED]
-    rows = [[_round_cell(cell) for name, cell in row.items() if name not in NON_SCORE_COLUMNS] for row in scored]
-    return digest(sorted(rows))
-
-
-def _round_cell(cell: object) -> str:
-    try:
-        return f"{float(str(cell)):.6f}"
-    except ValueError:
-        return str(cell)

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 CASES_CSV = "cases.csv"
 SLIDES_CSV = "slides.csv"
 PATCHES_CSV = "patches.csv"
+SPLITS_CSV = "splits.csv"
 RESULTS_CSV = "results.csv"
 METRICS_JSON = "metrics.json"
 REPORT_HTML = "report.html"
@@ -33,6 +35,7 @@ SLIDES_SCORED = "slides_scored"  # this and the next are there only if a slide w
 WHY_LEFT_OUT = "left_out"
 NOTE_COLUMN = "note"  # the titles of the caveats, so that they stay with a copy of the table
 NOT_SCORED = "not scored"  # the value of SLIDES_SCORED for a case that has no score
+ROWS_PER_PIECE = 50_000
 
 SIGNIFICANCE_LEVEL = 0.05
 
@@ -129,8 +132,10 @@ class ResultRow(NamedTuple):
 def write_tables(folder: Path, tables: Mapping[str, "pd.DataFrame"]) -> None:
     """Write each table as NAME.csv, with empty cells for missing values."""
     for name, table in tables.items():
-        rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
-        write_csv(folder / f"{name}.csv", list(table.columns), rows)
+        # Cells as Python objects take several times the table's memory, so they are made piece by piece.
+        pieces = (table.iloc[start : start + ROWS_PER_PIECE] for start in range(0, len(table), ROWS_PER_PIECE))
+        cells = (piece.astype(object).where(piece.notna(), None).itertuples(index=False) for piece in pieces)
+        write_csv(folder / f"{name}.csv", list(table.columns), chain.from_iterable(cells))
 
 
 def add_caveat_column(table: "pd.DataFrame", caveat_keys: Sequence[str]) -> "pd.DataFrame":
@@ -174,6 +179,8 @@ def _run_caveats(metrics: Mapping[str, Any]) -> list[str]:
     caveats = [RESULT_CAVEATS[key].title for key in metrics.get("marks", ()) if key != "leaking"]
     if looks := metrics.get("earlier_looks"):
         caveats.append(pluralise(looks, "earlier look"))
+    if changes := metrics.get("cohort_changes"):
+        caveats.append(f"{pluralise(len(changes), 'change')} of the cohort")
     if left_out := metrics.get("left_out"):
         caveats.append(f"{pluralise(len(left_out), 'image')} left out")
     if unjoined := metrics.get("unjoined"):

@@ -1,9 +1,12 @@
 """The cost model that steps estimate their time from: the sizes of a study, and the speeds of its device."""
 
+import json
+import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from classify.backbones import Encoder, PatchClassifier
@@ -27,6 +30,9 @@ TIMED_BATCH = 32
 TIMED_RUN_STEPS = 10_000  # the length of the run whose first steps are timed
 FORWARD_SHARE_OF_TRAINING_STEP = 1 / 3
 TIMED_MATRIX_SIDE = 1024
+TIMED_VALUES = 2**23
+TIMED_ROWS = 5000
+USUAL_FEATURE_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -38,12 +44,14 @@ class CostModel:
         patches_by_case: The number of patches of each case, by the case's digest.
         synthetic_patches: The number of patches in one synthetic set.
         synthetic_px: The side of a synthetic patch.
+        feature_width: The number of a patch's features. Only feature files state it before they are read.
     """
 
     compute: ComputeConfig
     patches_by_case: Mapping[str, int]
     synthetic_patches: int
     synthetic_px: int
+    feature_width: int = USUAL_FEATURE_WIDTH
     _timings: dict[tuple[object, str], float] = field(default_factory=dict)
 
     def count_patches(self, cases: Collection[str] | None) -> int:
@@ -84,9 +92,35 @@ class CostModel:
         """Return a generator's training time for one image at full resolution, the unit of its other costs."""
         return self.generator_step_seconds(settings, settings.levels - 1, settings.batch) / settings.batch
 
+    def reading_seconds(self) -> float:
+        """Return the time to read one patch's features from a file that the system has cached."""
+        return self.feature_width * self.time_once(_time_copy) / TIMED_VALUES
+
+    def row_seconds(self) -> float:
+        """Return the time to turn one row of numbers into text, the unit of the work on tables and maps."""
+        return self.time_once(_time_rows) / TIMED_ROWS
+
     def flop_seconds(self) -> float:
         """Return the time of one floating-point operation in a large matrix product."""
         return self.time_once(_time_matrix_product) / (2 * TIMED_MATRIX_SIDE**3)
+
+
+def time_call(work: Callable[[], object]) -> float:
+    """Return the seconds of one call on the host, after a call that warms it up."""
+    work()
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _time_copy(compute: ComputeConfig) -> float:
+    values = np.ones(TIMED_VALUES, np.float32)
+    return time_call(values.copy)
+
+
+def _time_rows(compute: ComputeConfig) -> float:
+    rows = np.random.default_rng(0).random((TIMED_ROWS, 10)).tolist()
+    return time_call(lambda: list(map(json.dumps, rows)))
 
 
 def _time_training_step(compute: ComputeConfig, encoder: EncoderSettings, batch: int) -> float:

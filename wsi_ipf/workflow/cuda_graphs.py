@@ -1,4 +1,4 @@
-"""Training steps as CUDA graphs, optionally compiled, where a short trial shows that they are faster.
+"""Training steps as CUDA graphs, optionally compiled, where a short trial shows the same losses.
 
 A step is thousands of small operators, which a GPU runs faster than Python issues them.
 """
@@ -84,10 +84,9 @@ class StepTrial(NamedTuple):
         loss.cpu()  # waits for the device
         return cls(losses, time.perf_counter() - started)
 
-    def improves_on(self, other: "StepTrial") -> bool:
-        """Return whether this trial gave the other's losses in less time."""
-        losses_agree = (self.losses - other.losses).abs().max() <= LOSS_TOLERANCE * other.losses.abs().max()
-        return bool(losses_agree) and self.seconds < other.seconds
+    def agrees_with(self, other: "StepTrial") -> bool:
+        """Return whether this trial gave the other's losses."""
+        return bool((self.losses - other.losses).abs().max() <= LOSS_TOLERANCE * other.losses.abs().max())
 
 
 class GraphedStep:
@@ -105,7 +104,7 @@ class GraphedStep:
             try:
                 return self.trainer.step(self.runner)
             except RuntimeError as error:  # out of memory too
-                LOG.info("Plain training steps: they cannot be recorded as a CUDA graph (%s).", str(error))
+                LOG.info("Training steps cannot be recorded as a CUDA graph: %s", _first_line(error))
             self.runner = None
             gc.collect()  # the error's frames hold the graphs, and so their memory
         return self.trainer.step()
@@ -114,8 +113,9 @@ class GraphedStep:
 def select_fastest_step(trainer: TrainerProtocol, runs: int = 0) -> Callable[[], Tensor]:
     """Return the fastest way to take the trainer's steps: eager, as CUDA graphs, or compiled and as CUDA graphs.
 
-    A faster way is used only if a short trial from the same state gives the same losses in less time. The steps of the
-    trial that wins count as training.
+    A faster way is used only if a short trial from the same state gives the same losses. The trials' times are not
+    compared: where tasks share a GPU, they depend on what the others are doing. The last trial's steps count as
+    training.
 
     Args:
         trainer: The trainer, in the state from which it is to go on.
@@ -135,9 +135,9 @@ def select_fastest_step(trainer: TrainerProtocol, runs: int = 0) -> Callable[[],
     eager_trial = StepTrial.measure(trainer.step)
     graphed_step = restart()
     graphed_trial = StepTrial.measure(graphed_step)
-    if not (graphed_step.runner and graphed_trial.improves_on(eager_trial)):
+    if not (graphed_step.runner and graphed_trial.agrees_with(eager_trial)):
         if graphed_step.runner:
-            LOG.info("Plain training steps: CUDA graphs gave other losses, or no gain.")
+            LOG.info("Training steps are not recorded as a CUDA graph: that gave other losses.")
         trainer.load_state_dict(initial_state)
         return trainer.step
 
@@ -163,16 +163,24 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _try_compiled(step: GraphedStep, uncompiled: StepTrial) -> bool:
-    """Return whether a compiled step can be captured, and improves on the uncompiled one."""
+    """Return whether a compiled step can be captured, and gives the uncompiled one's losses."""
     LOG.info("Compiling the training step, once for all folds. That takes a minute or two.")
     try:
-        wins = StepTrial.measure(step).improves_on(uncompiled) and step.runner is not None
+        trial = StepTrial.measure(step)
     except Exception as error:  # noqa: BLE001 (a missing Triton, C compiler or header each raises its own)
-        LOG.info("Training steps are not compiled: %s", str(error).strip().partition("\n")[0])
+        LOG.info("Training steps are not compiled: %s", _first_line(error))
         return False
-    if not wins:
-        LOG.info("Training steps are not compiled: that gave other losses, or no gain.")
-    return wins
+    if not step.runner:
+        LOG.info("Training steps are not compiled: compiled steps cannot be recorded, and uncompiled ones can.")
+        return False
+    if not trial.agrees_with(uncompiled):
+        LOG.info("Training steps are not compiled: that gave other losses.")
+        return False
+    return True
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _compilation_key(trainer: TrainerProtocol) -> Hashable:

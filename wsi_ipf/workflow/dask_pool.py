@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from distributed import Client, Future, as_completed
@@ -17,7 +18,15 @@ from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.cluster import WorkerLostError, connect_client, future_result, submit_call, worker_device
 from wsi_ipf.workflow.devices import GpuError
 from wsi_ipf.workflow.machines import Machines, require_shared_paths
+from wsi_ipf.workflow.task_log import forward_log
 from wsi_ipf.workflow.tasks import Task, count_similar_tasks, execute_task
+
+
+class TaskReport(NamedTuple):
+    """What a worker tells of a task that it has finished."""
+
+    seconds: float
+    messages: list[str]  # what the task logged
 
 
 class DaskPool:
@@ -77,14 +86,16 @@ class DaskPool:
                     running[future] = task
                     completed.add(future)
                 future = next(completed)
-                seconds = future_result(future)
+                report = future_result(future)
                 task = running.pop(future)
                 future.release()  # or Dask would compute it again if its worker were lost
                 sorter.done(task)
-                self.reporter.say(format_done(f"[{done}/{len(pending)}] {task.name}", seconds))
+                for message in report.messages:
+                    self.reporter.say(f"{task.name}: {message}")
+                self.reporter.detail(format_done(f"[{done}/{len(pending)}] {task.name}", report.seconds))
                 progress(done, len(pending))
 
-    def _submit(self, task: Task, similar_tasks: int) -> "Future[float]":
+    def _submit(self, task: Task, similar_tasks: int) -> "Future[TaskReport]":
         """Submit a copy of the task that has absolute paths, and stubs for its inputs."""
         # Workers read the inputs' manifests themselves; the task's key needs only their keys.
         inputs = {}
@@ -107,12 +118,14 @@ def _is_gpu_contention(error: Exception) -> bool:
     return isinstance(error, WorkerLostError | GpuError) or "out of memory" in message or "alloc" in message
 
 
-def _execute_on_worker(task: Task, work_folder: Path, path: Path, similar_tasks: int) -> float:
-    """Write a task's artifact to `path`, and return the seconds that it took."""
+def _execute_on_worker(task: Task, work_folder: Path, path: Path, similar_tasks: int) -> TaskReport:
+    """Write a task's artifact to `path`, and return the time that it took and what it logged."""
     require_shared_paths(work_folder, *task.files.values())
     started = time.monotonic()
     inputs = {name: Artifact.open(source.path) for name, source in task.inputs.items() if isinstance(source, Artifact)}
     device = worker_device() if task.step.needs_device else "cpu"
-    execute_task(task, path, inputs, device, ignore_progress, similar_tasks)
+    messages: list[str] = []
+    with forward_log(messages.append):
+        execute_task(task, path, inputs, device, ignore_progress, similar_tasks)
     torch.cuda.empty_cache()  # for the other workers on this card
-    return time.monotonic() - started
+    return TaskReport(time.monotonic() - started, messages)

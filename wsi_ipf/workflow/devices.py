@@ -92,6 +92,12 @@ def default_device() -> str:
     return require_working_gpu(0).device if gpu_indices() else "cpu"
 
 
+def _cpu_has_bf16() -> bool:
+    """Return whether torch says that the CPU has bfloat16 instructions. Its older versions cannot say."""
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return bool(capabilities.get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+
+
 @dataclass(frozen=True)
 class ComputeConfig:
     """A device, and the dtype in which to autocast on it. With None, networks compute in float32."""
@@ -115,8 +121,7 @@ class ComputeConfig:
             if major >= 8:
                 return cls(device, torch.bfloat16)
             return cls(device, torch.float16 if major == 7 else None)
-        has_native_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        return cls(device, torch.bfloat16 if has_native_bf16 and side >= MIN_BF16_PX else None)
+        return cls(device, torch.bfloat16 if _cpu_has_bf16() and side >= MIN_BF16_PX else None)
 
     def autocast_for(self, takes_float16: bool) -> torch.dtype | None:
         """Return the autocast dtype for a network, or None if it is float16 and the network cannot take that."""

@@ -1,6 +1,7 @@
 """Which cases shaped something, and whether another case is among them."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -35,7 +36,8 @@ class Lineage:
     def from_json(cls, content: Mapping[str, Iterable[str]]) -> "Lineage":
         """Read a lineage from a manifest. Those of version 0.1 have no fingerprints or sketches."""
         values = {"fingerprints": (), "cuttings": (), "sketches": (), **content}
-        return cls(*(frozenset(values[field]) for field in cls.__dataclass_fields__))
+        # Every fold's lineage repeats most of the others', so each text is held once.
+        return cls(*(frozenset(map(sys.intern, values[field])) for field in cls.__dataclass_fields__))
 
     def to_json(self) -> dict[str, list[str]]:
         """Return the lineage as JSON. Empty fingerprints are left out, so one of version 0.1 keeps its digest."""
@@ -85,18 +87,21 @@ class Lineage:
             (other.ready_made, self.cuttings),
             (other.cuttings, self.ready_made),
         )
-        return any(_has_near_copy(queries, indexed) for queries, indexed in pairs if queries and indexed)
+        return any(
+            _has_near_copy(queries, indexed, self.fingerprints) for queries, indexed in pairs if queries and indexed
+        )
 
 
 @lru_cache(maxsize=1024)  # every model of a fold asks the same
-def _has_near_copy(queries: frozenset[str], indexed: frozenset[str]) -> bool:
-    """Return whether any of the query fingerprints shows the same tissue as one of the indexed ones."""
+def _has_near_copy(queries: frozenset[str], indexed: frozenset[str], lineage_key: frozenset[str]) -> bool:
+    """Return whether any of the query fingerprints shows the same tissue as one of the indexed ones of a lineage."""
     if not queries.isdisjoint(indexed):
         return True
-    candidates = _build_index(indexed).find_candidates(FingerprintIndex(queries))
+    candidates = _index_builder(lineage_key)(indexed).find_candidates(FingerprintIndex(queries))
     return any(candidate.compare().is_copy for candidate in candidates)
 
 
-@lru_cache(maxsize=3)  # those of one lineage
-def _build_index(fingerprints: frozenset[str]) -> FingerprintIndex:
-    return FingerprintIndex(fingerprints)
+@lru_cache(maxsize=1)
+def _index_builder(lineage_key: frozenset[str]) -> Callable[[frozenset[str]], FingerprintIndex]:
+    """Return a function that builds each of a lineage's indexes once. The previous lineage's are freed first."""
+    return lru_cache(maxsize=3)(FingerprintIndex)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wsi_ipf.core.errors import InputError
-from wsi_ipf.core.progress import Reporter, log_to_folder
+from wsi_ipf.core.progress import Reporter, log_to_folder, pluralise
 from wsi_ipf.workflow import compat
 from wsi_ipf.workflow.artifact_cache import ArtifactCache, find_damaged_file, topological_order
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.folders import is_finished, partial_path
 from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.progress_file import TaskList, TaskListEntry
+from wsi_ipf.workflow.task_log import forward_log
 from wsi_ipf.workflow.tasks import Task, count_similar_tasks, execute_task
 
 if TYPE_CHECKING:
@@ -50,18 +51,22 @@ class Runner:
             self._write_task_list(tasks, seconds or {})
             if self.pool:
                 pending = self.pool.run(pending)
-            self._run_serially(pending)
+            if pending:
+                self._run_serially(pending)
         self._write_task_list(tasks, {})
 
     def _run_serially(self, pending: Sequence[Task]) -> None:
         """Run tasks in this process, one after another."""
-        for index, task in enumerate(pending):
-            path = self.artifact_cache.path(task)
-            inputs = {name: self.artifact_cache.result(source) for name, source in task.inputs.items()}
-            device = self.machines.devices[0] if task.step.needs_device else "cpu"
-            similar_tasks = count_similar_tasks(task, pending[index:])
-            with self.reporter.track(f"[{index + 1}/{len(pending)}] {task.name}") as progress:
-                execute_task(task, path, inputs, device, progress, similar_tasks)
+        with self.reporter.track(pluralise(len(pending), "task")) as overall_progress:
+            for index, task in enumerate(pending):
+                overall_progress(index, len(pending))
+                path = self.artifact_cache.path(task)
+                inputs = {name: self.artifact_cache.result(source) for name, source in task.inputs.items()}
+                device = self.machines.devices[0] if task.step.needs_device else "cpu"
+                similar_tasks = count_similar_tasks(task, pending[index:])
+                name = f"[{index + 1}/{len(pending)}] {task.name}"
+                with self.reporter.track(name) as progress, forward_log(self.reporter.say):
+                    execute_task(task, path, inputs, device, progress, similar_tasks)
 
     def _write_task_list(self, tasks: Sequence[Task], seconds: Mapping[str, float]) -> None:
         """List the tasks and their forecasts in the work folder, for `status`."""
@@ -110,5 +115,5 @@ def run_single_task(task: Task, path: Path, device: str, reporter: Reporter) -> 
     inputs = {name: source for name, source in task.inputs.items() if isinstance(source, Artifact)}
     partial = partial_path(path, task.key)
     partial.mkdir(parents=True, exist_ok=True)  # for the log's first line
-    with log_to_folder(reporter, partial, path) as log, log.track(task.name) as progress:
+    with log_to_folder(reporter, partial, path) as log, log.track(task.name) as progress, forward_log(log.say):
         return execute_task(task, path, inputs, device, progress)

@@ -100,5 +100,6 @@ def test_a_study_of_crops_learns_ground_glass_by_case_and_its_model_reads_scans(
     scan.write(scan.hu, tmp_path / "new.nrrd")
     predicted = ct.predict(tmp_path / "study/model", tmp_path / "new.nrrd", tmp_path / "out", method="nodules")
     findings = predicted.tables["findings"]
-    nearest = [np.linalg.norm(findings[["x", "y", "z"]] - nodule[:3], axis=1).argmin() for nodule in chest.nodules]
+    centres = findings[["x", "y", "z"]].to_numpy()
+    nearest = [np.linalg.norm(centres - nodule[:3], axis=1).argmin() for nodule in chest.nodules]
     assert (findings["ground_glass"][nearest] > 0.5).tolist() == [True, False]

@@ -4,17 +4,22 @@ import h5py
 import numpy as np
 import openslide
 import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 from sample_data import stain_texture, tissue_on_glass, write_patch_cohort, write_slide_cohort, write_small_slide
 from sample_slides import write_czi, write_scn
+from torchvision import transforms
 
 import wsi_ipf
 from classify.backbones import Encoder
 from classify.settings import EncoderSettings
 from wsi_ipf.core.errors import Problem
+from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
+from wsi_ipf.experiment.foundation_models import FOUNDATION_MODELS
 from wsi_ipf.pathology.feature_extraction.run import ExtractedFeatures
+from wsi_ipf.pathology.feature_extraction.writer import FeatureFileWriter
 
 CELLS = {(x, y) for x in (64, 128, 192, 256) for y in (64, 128, 192)}  # of `small_slide`
 
@@ -65,6 +70,58 @@ def test_stamps_layout_is_in_microns(extract, tmp_path):
         assert set(map(tuple, np.rint(file["coords"][:] / 7.7))) == CELLS
         names = ("unit", "tile_size_um", "tile_size_px", "extractor", "feat_type")
         assert [file.attrs[name] for name in names] == ["um", 492.8, 16, "test_resnet", "tile"]
+
+
+@pytest.mark.slow
+def test_clams_layout_has_a_bare_tensor_beside_each_file_and_replaces_none(extract, tmp_path):
+    arguments = (write_small_slide(tmp_path / "a.svs"), "--format", "clam")
+    tensor = tmp_path / "out/pt_files/a.pt"
+    for _ in range(2):  # the second time, as after a stop between the two files
+        tensor.unlink(missing_ok=True)
+        extract(*arguments)
+        with h5py.File(tmp_path / "out/h5_files/a.h5") as file:
+            assert set(map(tuple, file["coords"][:])) == CELLS
+            np.testing.assert_array_equal(torch.load(tensor), file["features"][:])
+    (tmp_path / "out/h5_files/a.h5").unlink()
+    assert "a.pt is damaged, or was made from another slide" in extract(*arguments, status=2)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_gigapath_sees_the_centre_of_a_tile_as_in_the_peers(tmp_path):
+    arguments = {"img_size": 224, "patch_size": 16, "mlp_ratio": 5.33334, "embed_dim": 48, "depth": 1, "num_heads": 2}
+    network = timm.create_model("vit_giant_patch14_dinov2", init_values=1.0, **arguments).eval()
+    save_file(network.state_dict(), tmp_path / "weights.safetensors")
+    slide = write_scn(tmp_path / "a.scn", tissue_on_glass(1024, 768, (256, 256, 512, 256), grain=24), 0.5, (0, 0))
+    backbone = f"prov-gigapath={tmp_path / 'weights.safetensors'}"
+    (tmp_path / "own.toml").write_text("backbone_arguments = {embed_dim = 48, depth = 1, num_heads = 2}")
+    wsi_ipf.extract_features(slide, tmp_path / "out", backbone=backbone, config=tmp_path / "own.toml", patch_um=128)
+
+    scaling = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    prepare = transforms.Compose([transforms.CenterCrop(224), transforms.ToTensor(), scaling])
+    reader = openslide.OpenSlide(slide)
+    with h5py.File(tmp_path / "out/a.h5") as file:
+        tiles = [reader.read_region(tuple(corner), 0, (256, 256)).convert("RGB") for corner in file["coords"]]
+        np.testing.assert_allclose(file["features"], network(torch.stack(list(map(prepare, tiles)))), atol=0.02)
+        assert file["features"].attrs["encoder"] == "gigapath"
+        assert file["coords"].attrs["patch_size"] == 256
+
+
+@pytest.mark.parametrize(
+    ("backbone", "layout", "patch_um", "name"),
+    [
+        ("virchow2", "stamp", 112, "virchow2-full"),
+        ("virchow2-cls", "stamp", 112, "virchow2"),
+        ("virchow2", "trident", 112, "virchow2"),
+        ("uni2-h", "stamp", 128, "uni2"),
+        ("prov-gigapath", "stamp", 128, "gigapath"),
+        ("uni", "trident", 492.8, "uni-4x4-mean"),
+    ],
+)
+def test_a_file_has_a_peers_name_only_for_that_peers_features(backbone, layout, patch_um, name):
+    encoder = FOUNDATION_MODELS[backbone].encoder
+    network = Backbone(BackboneSettings(name=backbone, encoder=encoder, weights="digest"), None)
+    assert FeatureFileWriter(network, layout, "cpu", 0)._name_in_file(encoder.for_patches_of(patch_um)) == name
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Discovering clusters, and learning from their names."""
 
+import re
+import shlex
 import shutil
 
 import pandas as pd
@@ -10,6 +12,7 @@ from sample_findings import FINDINGS_SETTINGS, true_shares
 
 import wsi_ipf
 from wsi_ipf.pathology.findings.clusters import NamedClusters
+from wsi_ipf.pathology.findings.discover import find_one_case_clusters
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +47,51 @@ def test_named_clusters_teach_the_shares(studied, folder, tmp_path):
     expected = [true_shares(shapes)["fibrosis"] for shapes in studied.shapes.values()]
     assert list(results.cases["fibrosis_share"]) == pytest.approx(expected, abs=0.05)
     assert "Learned from named clusters" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_the_opening_allows_for_the_tissue_of_dropped_clusters(studied, folder, tmp_path):
+    def true_finding(tile):
+        centre = (tile["x"] + tile["size"] / 2, tile["y"] + tile["size"] / 2)
+        name = [name for name, shape in studied.shapes[tile["case"]] if shapely.contains_xy(shape, *centre)][-1]
+        return "drop" if name == "fibrosis" else name
+
+    name_clusters(folder, true_finding)
+    results = wsi_ipf.study_findings(folder / "store", tmp_path / "out", clusters=folder, **FINDINGS_SETTINGS)
+    truth = pd.DataFrame([true_shares(shapes) for shapes in studied.shapes.values()])
+    error = 100 * max((results.cases[f"{name}_share"] - truth[name]).abs().max() for name in ("lung", "focus"))
+    opening = " ".join(results.metrics["finding"])
+    assert error > 20
+    assert float(re.search(r"off by up to ([\d.]+)", opening)[1]) == pytest.approx(error, abs=3)  # the names err too
+    assert "at most" not in opening
+
+
+def test_the_command_that_discover_prints_takes_the_same_slides(studied, tmp_path, run):
+    slides = [studied.slides / f"c{n}.svs" for n in (0, 5)]
+    (tmp_path / "my settings.toml").write_text('pretrained = false\nbackbones = ["test_resnet"]\ntiling.size = 64')
+    options = ("--clusters", 2, "--config", tmp_path / "my settings.toml")
+    _, printed = run("findings", "discover", *slides, "-o", tmp_path / "clusters", *options)
+    name_clusters(tmp_path / "clusters", lambda tile: f"finding {tile['cluster']}")
+    command = shlex.split(re.search("Then run: wsi-ipf (.*) DIR", printed)[1])
+    status, printed = run(*command, tmp_path / "out")
+    assert status == 0, printed
+    assert list(pd.read_csv(tmp_path / "out/cases.csv")["case"]) == ["c0", "c5"]
+    assert "each count as a patient" in printed
+    status, printed = run("findings", "study", *slides, "-o", tmp_path / "other")
+    assert status == 2
+    assert "--clusters" in printed
+
+
+@pytest.mark.parametrize(
+    ("tiles", "flagged"),
+    [
+        ([[12, 11, 0, 0], [20, 20, 30, 30]], set()),
+        ([[40, 1, 0, 1], [20, 60, 60, 60]], {0}),
+        ([[900, 30], [900, 70]], set()),  # a resection beside a biopsy
+        ([[5], [7]], set()),
+    ],
+)
+def test_only_a_cluster_that_is_peculiar_to_one_case_is_flagged(tiles, flagged):
+    assert find_one_case_clusters(pd.DataFrame(tiles)) == flagged
 
 
 def test_a_rerun_keeps_the_names_and_new_clusters_refuse_them(studied, folder):
@@ -83,3 +131,6 @@ def test_ready_made_patches_get_shares_but_no_areas(tmp_path):
     cases = wsi_ipf.study_findings(table, tmp_path / "out", clusters=tmp_path / "clusters", **FINDINGS_SETTINGS).cases
     assert list(cases["pink_share"]) == pytest.approx([0, 1, 0, 1], abs=0.02)
     assert cases["pink_mm2"].isna().all()
+    predicted = wsi_ipf.predict_findings(tmp_path / "out/model", table, tmp_path / "mapped").cases
+    assert list(predicted["pink_share"]) == pytest.approx([0, 1, 0, 1], abs=0.02)
+    assert set(predicted["far_from_training"]) == {"no"}

@@ -1,6 +1,5 @@
 """The study's arm that diagnoses from the shares of findings."""
 
-import json
 import re
 from types import SimpleNamespace
 
@@ -94,7 +93,9 @@ def test_a_changed_outline_is_learned_by_the_rerun(diagnosed):
     renamed = [("scar" if name == "focus" else name, shape) for name, shape in diagnosed.shapes["c0"]]
     write_outlines(diagnosed.root / "labelled-c0.geojson", renamed)
     results = wsi_ipf.run_study(diagnosed.table, diagnosed.out, **ARM)
-    assert "scar" in json.dumps(results.metrics["drivers"])
+    rows = {row["finding"]: row for row in results.metrics["drivers"]["findings"]}
+    assert rows["scar"]["mean_share"] == {"IPF": None, "NSIP": None}  # the fold that holds out c0 never saw it
+    assert "<td>not measurable</td>" in (diagnosed.out / "report.html").read_text(encoding="utf-8")
 
 
 def test_it_is_refused_without_outlines(diagnosed, tmp_path):

@@ -1,5 +1,6 @@
 """Learning findings from outlines, and mapping them."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 import shapely
 from result_checks import assert_ready_for_a_paper
-from sample_data import write_table
+from sample_data import GLASS, PINK, read_rows, tissue_on_glass, write_table
 from sample_findings import (
     FINDINGS_SETTINGS,
     MPP,
@@ -20,6 +21,7 @@ from sample_findings import (
 
 import wsi_ipf
 from wsi_ipf.core.digests import case_digest
+from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.slides.annotations import AnnotationFrame, read_annotations
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -72,6 +74,56 @@ def test_predict_gives_the_studys_shares_and_marks_training_cases(studied, tmp_p
     np.testing.assert_allclose(cases.loc["c5", known.columns].to_numpy(float), known.loc["c5"], atol=0.002)
 
 
+def test_predict_maps_no_glass_and_warns_of_unfamiliar_tissue(studied, tmp_path):
+    pieces = tissue_on_glass(460, 330, (70, 70, 280, 180), 9, PINK, grain=3)
+    pieces[:, 170:200] = GLASS
+    write_svs(tmp_path / "pieces.svs", pieces, MPP)
+    write_svs(tmp_path / "brown.svs", tissue_on_glass(460, 330, TISSUE_BOX, 9, (150, 100, 60), grain=3), MPP)
+    rows = [("known", studied.slides / "c5.svs"), ("mixed", studied.slides / "c4.svs"), ("mixed", "brown.svs")]
+    table = write_table(tmp_path / "new.csv", [*rows, ("pieces", "pieces.svs")], ("case", "path"))
+    results = wsi_ipf.predict_findings(studied.out / "model", table, tmp_path / "out")
+
+    regions = read_annotations(tmp_path / "out/overlays/pieces.geojson", AnnotationFrame(460, 330))
+    mapped = shapely.union_all([region.shape for region in regions])
+    tissue = shapely.box(70, 70, 350, 250) - shapely.box(170, 0, 200, 330)
+    assert mapped.difference(tissue.buffer(2, join_style="mitre")).area == 0  # half a cell
+    cases = results.cases.set_index("case")
+    assert cases.filter(like="_mm2").loc["pieces"].sum() == pytest.approx(tissue.area * (MPP / 1000) ** 2, rel=0.05)
+
+    assert list(cases["far_from_training"][["known", "mixed"]]) == ["no", "yes"]
+    far_slides = results.slides.set_index("slide")["far_from_training"]
+    assert list(far_slides[["c4", "brown"]]) == ["no", "yes"]
+    report = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "Unfamiliar tissue: mixed" in report
+    assert "agree with the outlines" in report
+
+
+def test_an_export_keeps_no_training_patch_and_says_that_it_cannot_warn(studied, tmp_path):
+    copy = wsi_ipf.export(studied.out / "model", tmp_path / "copy")
+    assert not (copy / "familiar.safetensors").exists()
+    results = wsi_ipf.predict_findings(copy, studied.slides / "c5.svs", tmp_path / "out")
+    assert list(results.cases["far_from_training"]) == ["unknown"]
+    assert "cannot tell whether tissue is unfamiliar" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_a_finding_that_one_case_has_is_not_measurable_there(studied, tmp_path):
+    shapes = dict(studied.shapes)
+    shapes["c0"] = [("cyst" if name == "fibrosis" else name, shape) for name, shape in shapes["c0"]]
+    out = shutil.copytree(studied.out, tmp_path / "out")
+    cohort = write_outlined_table(studied.slides / "cyst.csv", shapes)
+    results = wsi_ipf.study_findings(cohort, out, **FINDINGS_SETTINGS)
+    for table in ("cases.csv", "slides.csv"):
+        rows = {row["case"]: row for row in read_rows(out / table)}
+        assert [rows["c0"][column] for column in ("cyst_share", "cyst_mm2", "not_measurable")] == ["", "", "cyst"]
+        assert rows["c5"]["not_measurable"] == ""  # the final model learned it
+    on_map = json.loads((out / "overlays/viewer.json").read_text())["slides"][0]
+    assert on_map["amounts"][0] == "not measurable"
+    assert "Not measurable here: cyst" in on_map["caveat"]
+    assert results.metrics["by_finding"]["cyst"]["dice"] is None
+    assert "cyst is not measurable in the 1 case" in " ".join(results.metrics["warnings"])
+    assert "<td>not measurable</td>" in (out / "report.html").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("kept", "unoutlined"),
     [
@@ -114,6 +166,8 @@ def test_what_the_outlines_cannot_show_is_said(studied, tmp_path):
     settings = FINDINGS_SETTINGS | {"findings": {"unoutlined": "unknown"}}
     metrics = wsi_ipf.study_findings(table, tmp_path / "out", **settings).metrics
     assert metrics["measured_share"] == pytest.approx(3 / 4 * 70 / 320, abs=0.02)
+    assert metrics["by_finding"]["lung"]["largest_share_error"] < 0.05
+    assert metrics["by_finding"]["lung"]["largest_possible_share_error"] > 0.5 * (1 - 70 / 320)
     warnings = " ".join(metrics["warnings"])
     for text in ("c3: its outlines miss", "speck was not learned", "part alone"):
         assert text in warnings

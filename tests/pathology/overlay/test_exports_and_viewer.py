@@ -8,7 +8,6 @@ import shutil
 from urllib.parse import urlsplit
 
 import numpy as np
-import pandas as pd
 import pytest
 import tiffslide
 from PIL import Image
@@ -31,13 +30,13 @@ import wsi_ipf
 from wsi_ipf.core.digests import sampled_file_digest
 from wsi_ipf.pathology.demo.slides import write_svs
 from wsi_ipf.pathology.overlay import figures
-from wsi_ipf.pathology.overlay.scores import probability_map
 from wsi_ipf.workflow.artifacts import write_manifest
 
 CELL = 128
 MPP = 3.85
 PIXELS = stain_texture(1603, 1100, colour=PINK, grain=6)
 MARKED = {(128, 128), (1408, 896)}  # the second is the last cell of the grid
+GRID_END = (1536, 1024)  # the strips beyond are mapped from patches that overlap the second mark
 for x, y in MARKED:
     PIXELS[y : y + CELL, x : x + CELL] = stain_texture(CELL, CELL, colour=PURPLE, grain=6)
 SCENES = {2: (0, 0, 700, 1100), 5: (860, 200, 743, 900)}
@@ -77,7 +76,7 @@ def yellow(rgb):
 
 def assert_marked(mask, downsample):
     """Each marked cell's edges are within a pixel of the truth, and nothing else is marked."""
-    rows, columns = np.nonzero(mask)
+    rows, columns = np.nonzero(mask[: round(GRID_END[1] / downsample), : round(GRID_END[0] / downsample)])
     for (x, y), in_half in zip(sorted(MARKED), (rows * downsample < 500, rows * downsample >= 500), strict=True):
         edges = [columns[in_half].min(), columns[in_half].max() + 1, rows[in_half].min(), rows[in_half].max() + 1]
         assert edges == pytest.approx(np.array([x, x + CELL, y, y + CELL]) / downsample, abs=1)
@@ -94,7 +93,8 @@ def test_the_ome_tiff_is_a_pyramid_with_the_marks_in_place(predicted, monkeypatc
         for level, size in enumerate(reader.level_dimensions):
             assert_marked(yellow(reader.read_region((0, 0), level, size, as_array=True)), microns / MPP * 2**level)
     alpha = np.asarray(Image.open(path))[..., 3]
-    assert np.count_nonzero(alpha) * (microns / MPP) ** 2 == pytest.approx(len(predicted[1].patches) * CELL**2)
+    scanned = sum(w * h for _, _, w, h in SCENES.values()) if predicted[0].suffix == ".czi" else PIXELS[..., 0].size
+    assert np.count_nonzero(alpha) * (microns / MPP) ** 2 == pytest.approx(scanned, rel=0.01)
 
 
 @pytest.mark.slow
@@ -112,20 +112,22 @@ def test_the_figure_has_the_marks_in_place(predicted, model, tmp_path, monkeypat
     left, bottom, width, height = np.multiply(created[0].axes[1].get_position().bounds, picture.shape[1::-1] * 2)
     top = len(picture) - bottom - height
     panel = picture[round(top) : round(top + height), round(left) : round(left + width)]
+    panel = panel[: round(height * GRID_END[1] / 1100), : round(width * GRID_END[0] / 1600)]
     rows, columns = np.nonzero(panel[..., 0] - panel[..., 2] > 60)
     expected = np.array([128 / 1600, 1536 / 1600, 128 / 1100, 1024 / 1100]) * [width, width, height, height]
     assert [columns.min(), columns.max() + 1, rows.min(), rows.max() + 1] == pytest.approx(expected, abs=width / 400)
 
 
 @pytest.mark.slow
-def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, tmp_path):
+def test_geojson_holds_the_scores_and_reads_back_as_the_positive_patches(predicted, tmp_path):
     slide, results = predicted
     files = {f"a.scene-{n}.geojson": (n, *box[:2]) for n, box in SCENES.items()}
     exported = {}
     read_back = set()
     for name, (scene, left, top) in (files if slide.suffix == ".czi" else {"a.geojson": (None, 0, 0)}).items():
         path = results.path / "overlays" / name
-        for feature in json.loads(path.read_text())["features"]:
+        features = json.loads(path.read_text())["features"]
+        for feature in (feature for feature in features if feature["properties"]["objectType"] == "tile"):
             x, y = feature["geometry"]["coordinates"][0][0]
             exported[x + left, y + top] = feature["properties"]["measurements"]["probability"]
         store = wsi_ipf.tile(slide, tmp_path / name, roi=path, scene=scene, size=32).store
@@ -133,7 +135,7 @@ def test_geojson_holds_the_scores_and_reads_back_as_the_same_patches(predicted, 
     written = read_rows(results.path / "patches.csv")
     assert exported == {(int(row["x"]), int(row["y"])): float(row["probability"]) for row in written}
     assert {place for place, probability in exported.items() if probability >= 0.5} == MARKED
-    assert read_back == set(exported)
+    assert read_back == MARKED
 
 
 @pytest.mark.slow
@@ -143,13 +145,6 @@ def test_overlap_smooths_the_map_and_changes_no_score(model, tmp_path):
         assert (plain.path / name).read_bytes() == (smooth.path / name).read_bytes()
     beside_a_mark = [np.asarray(Image.open(x.path / "overlays/a.ome.tif"))[40, 68, 1] for x in (plain, smooth)]
     assert beside_a_mark[1] > beside_a_mark[0]
-
-
-def test_scores_are_averaged_where_patches_overlap():
-    patches = pd.DataFrame({"x": [40, 60], "y": [20, 20], "size": [40, 40], "probability": [0.2, 0.8]})
-    drawn = probability_map(patches, (4, 6), 20)
-    np.testing.assert_allclose(drawn[1], [np.nan, np.nan, 0.2, 0.5, 0.8, np.nan])
-    assert np.isnan(drawn[[0, 3]]).all()
 
 
 def get(viewer, route, secret=None, **headers):
@@ -249,8 +244,9 @@ def test_the_page_in_a_browser(model, tmp_path):
 
         for button, probability in (("#lowest", patches.min()), ("#highest", patches.max())):
             page.click(button)
-            page.hover("#mapped")
-            expect(page.locator("#pointer")).to_have_text(f"Probability of IPF here: {probability:.3f}")
+            expect(page.locator("#jump")).to_contain_text(f"{probability:.3f}")
+        page.hover("#mapped")  # the lowest patch's centre lies between the scenes, which the map leaves out
+        expect(page.locator("#pointer")).to_have_text(f"Probability of IPF here: {patches.max():.3f}")
         expect(page.locator("#mapped .scale")).to_have_text("200 µm")
         assert page.locator("#mapped .scale").bounding_box()["width"] == pytest.approx(2 * 200 / MPP, abs=1)
         page.fill("#opacity", "1")

@@ -78,7 +78,8 @@ def state(page):
     settle(page)
     controls = page.evaluate("() => [...document.querySelectorAll('input')].map((x) => [x.value, x.checked])")
     place = page.evaluate("() => [mapped.getCenter().lng, mapped.getCenter().lat, mapped.getZoom()]")
-    return page.inner_text("header"), controls, page.is_visible("#plain"), [round(value) for value in place]
+    outlined = page.inner_text("#jump"), page.locator(".outlined").count()
+    return page.inner_text("header"), outlined, controls, page.is_visible("#plain"), [round(value) for value in place]
 
 
 @pytest.mark.slow
@@ -105,6 +106,26 @@ def test_reload_back_and_a_copied_address_keep_the_case_the_place_and_the_contro
         colleague.goto(address)
         assert state(colleague) == seen
         assert colleague.evaluate("() => colours.options.opacity") == 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "height"), [(1366, 650), (900, 650), (390, 750), (750, 390)])
+def test_the_map_has_room_and_keeps_still_on_any_screen(page, url, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    page.goto(url)
+    settle(page)
+    choose(page, "s3")  # as large as the first, so the map does not move
+    settle(page)
+    page.locator("#mapped").scroll_into_view_if_needed()
+    box = page.locator("#mapped").bounding_box()
+    assert box["height"] > height / 2
+    assert box["width"] > width / 2
+    assert page.evaluate("() => document.documentElement.scrollWidth") <= width
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.locator("#pointer")).to_contain_text("Probability")
+    page.locator("#highest").dispatch_event("click")
+    expect(page.locator("#jump")).to_contain_text("Outlined")
+    assert page.locator("#mapped").bounding_box() == box
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from sample_data import TINY_SETTINGS, psnr, read_rows, stain_texture, write_sma
 from scipy.special import logit
 
 import wsi_ipf
-from wsi_ipf.pathology.classifiers import predictor
+from wsi_ipf.pathology.classifiers import references
 from wsi_ipf.pathology.prediction import report
 from wsi_ipf.workflow.artifacts import Artifact
 
@@ -136,7 +136,7 @@ def test_the_neighbours_are_the_nearest_that_trained_it(spots, tmp_path, feature
 
 
 def test_a_sample_is_called_one_and_a_patch_of_it_finds_itself(spots, tmp_path, monkeypatch):
-    monkeypatch.setattr(predictor, "REFERENCE_PATCHES", 8)
+    monkeypatch.setattr(references, "REFERENCE_PATCHES", 8)
     store = spots.model.parent / "store"
     model = wsi_ipf.train(store, tmp_path / "model", **TINY_SETTINGS).path
     view = wsi_ipf.Store.open(store).view()

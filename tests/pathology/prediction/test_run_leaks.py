@@ -73,6 +73,7 @@ def test_a_model_names_no_case_and_no_path(lab):
         "manifest.json",
         "model.safetensors",
         "model_card.html",
+        "statistics.safetensors",
     ]
     text = "".join((lab.model / name).read_text() for name in ("manifest.json", "model_card.html", "run.log"))
     assert '"s0"' not in text

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import wsi_ipf
 from classify.comparison import comparison_verdict
+from wsi_ipf.workflow.artifacts import write_manifest
 
 HEADER = ("case", "label", "probability", "fold")
 TARGETS = PAPERS_GAIN.targets
@@ -151,3 +152,17 @@ def test_studies_are_compared_as_their_own_reports_compare_arms(tmp_path):
     copy.write_bytes((study.path / "cases.csv").read_bytes())
     with pytest.raises(wsi_ipf.InputError, match="holds the arms colour, count; choose with --arms"):
         wsi_ipf.compare(study.path, copy)
+
+
+@pytest.mark.parametrize(("p", "readings"), [(0.01, ["higher", "lower"]), (0.2, ["no conclusion"] * 2)])
+def test_a_studys_main_model_wins_only_if_it_beats_chance(p, readings, tables, tmp_path):
+    study = tmp_path / "study"
+    study.mkdir()
+    write_manifest(study, "study")
+    rows = [[*row.values(), "frozen"] for row in read_rows(tables[0])]
+    write_table(study / "cases.csv", rows, (*HEADER, "arm"))
+    metrics = {"primary": {"arm": "frozen"}, "permutation_test": {"name": "frozen", "p": p}}
+    (study / "metrics.json").write_text(json.dumps(metrics))
+    comparisons = [wsi_ipf.compare(study, tables[1]), wsi_ipf.compare(tables[1], study)]
+    assert [comparison["reading"] for comparison in comparisons] == readings
+    assert ("does not clearly beat chance" in comparisons[0]["finding"][0]) == (p > 0.05)

@@ -106,9 +106,12 @@ def test_compare_takes_all_the_classes_or_one_against_the_rest(study):
 @pytest.mark.slow
 def test_each_class_has_a_map(study):
     names = {path.name for path in (study.path / "overlays").glob("s1.*")}
-    assert names == {"s1.png", "s1.geojson", "s1.1-NSIP.ome.tif", "s1.2-IPF.ome.tif", "s1.3-_b_COP_OP.ome.tif"}
+    class_maps = {"s1.1-NSIP.ome.tif", "s1.2-IPF.ome.tif", "s1.3-_b_COP_OP.ome.tif"}
+    assert names == {"s1.png", "s1.geojson", "s1.probability.ome.tif", *class_maps}
     for feature in json.loads((study.path / "overlays/s1.geojson").read_text())["features"]:
         measured = feature["properties"]["measurements"]
+        if feature["properties"]["objectType"] == "annotation":
+            assert measured.pop("area_mm2") > 0
         assert list(measured) == COLUMNS
         assert f"probability_{feature['properties']['classification']['name']}" == max(measured, key=measured.get)
 

@@ -7,6 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 import webdataset
+import yaml
 from sample_data import read_rows, write_patch_cohort, write_table
 from torchvision.datasets import ImageFolder
 
@@ -67,6 +68,8 @@ def test_webdataset_reads_the_shards(odd, tmp_path, monkeypatch):
     assert {pixels.tobytes(): metadata["label"] for pixels, _, metadata in samples} == labels_by_pixels(odd.view())
     assert [names[index] for _, index, _ in samples] == [metadata["label"] for *_, metadata in samples]
     assert len(shards) == 3
+    card = yaml.safe_load((root / "README.md").read_text().split("---")[1])  # as Hugging Face's `load_dataset` reads it
+    assert sorted(map(str, root.glob(card["configs"][0]["data_files"]))) == shards
     assert len({index for _, index, _ in samples[:5]}) > 3
 
 

@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 
 import wsi_ipf
 from wsi_ipf.pathology.demo.slides import write_svs
-from wsi_ipf.pathology.squares.grid import SquareGrid, tissue_squares
+from wsi_ipf.pathology.squares.grid import ImageSquares, SquareGrid
 
 
 def store_of(folder, pixels, **options):
@@ -23,13 +23,24 @@ def test_air_spaces_count_as_tissue_and_wide_gaps_do_not(tmp_path, overlap):
     pixels[100:130, 100:130] = GLASS  # an alveolus of 230 µm
     pixels[64:256, 200:280] = GLASS  # between two pieces
     store = store_of(tmp_path, pixels, overlap=overlap)
-    assert len(tissue_squares(store, store.entries[0])) * 8**2 == pytest.approx((320 - 80) * 192, rel=0.06)
+    assert len(ImageSquares(store, store.entries[0]).tissue) * 8**2 == pytest.approx((320 - 80) * 192, rel=0.06)
+
+
+def test_narrow_gaps_and_the_glass_beside_dust_are_no_part_of_the_section(tmp_path):
+    pixels = tissue_on_glass(460, 330, (64, 64, 280, 192), grain=3)
+    pixels[64:256, 176:208] = GLASS  # 250 µm between two pieces
+    for y in range(70, 250, 40):
+        pixels[y : y + 3, 375:378] = pixels[100, 100]  # specks
+    store = store_of(tmp_path, pixels)
+    squares = ImageSquares(store, store.entries[0])
+    assert len(squares.in_section(16)) * 4**2 == pytest.approx((280 - 32) * 192, rel=0.01)
+    assert len(ImageSquares(store, store.entries[0], clipped=False).tissue) * 8**2 > 280 * 192
 
 
 def test_squares_outside_the_regions_are_not_scored(tmp_path):
     write_outlines(tmp_path / "roi.geojson", [("biopsy", shapely.box(64, 64, 168, 256))])
     store = store_of(tmp_path, tissue_on_glass(460, 330, TISSUE_BOX, grain=3), roi=tmp_path / "roi.geojson")
-    assert len(tissue_squares(store, store.entries[0])) * 8**2 == 104 * 192
+    assert len(ImageSquares(store, store.entries[0]).tissue) * 8**2 == 104 * 192
 
 
 def test_averaging_is_a_gaussian_filter_away_from_the_edges():

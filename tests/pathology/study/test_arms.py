@@ -13,9 +13,11 @@ from sklearn.preprocessing import StandardScaler
 import wsi_ipf
 from classify.comparison import comparison_verdict
 from classify.intervals import Estimate
+from classify.metrics import roc_auc
 from wsi_ipf.experiment.backbones import find_backbone
 from wsi_ipf.experiment.folds import site_folds
 from wsi_ipf.experiment.labels import Classes
+from wsi_ipf.pathology.report.readings import ChanceVerdicts
 from wsi_ipf.pathology.study.arms import ARMS
 from wsi_ipf.pathology.study.conclusions import compare_arms, study_conclusions
 from wsi_ipf.pathology.study.fold import SharedTasks
@@ -24,7 +26,8 @@ from wsi_ipf.pathology.study.recipe import StudyRecipe
 from wsi_ipf.workflow.artifact_cache import topological_order
 from wsi_ipf.workflow.artifacts import Artifact
 
-PLAIN_ARMS = [name for name in ARMS if "clinical" not in name and name != "findings"]  # those need more than slides
+# The other arms need more than this lab's slides.
+PLAIN_ARMS = [name for name in ARMS if "clinical" not in name and name not in ("findings", "frozen-alone")]
 BRIEF = TINY_SETTINGS | {
     "folds": 2,
     "finetune": TINY_SETTINGS["finetune"] | {"min_steps": 20},
@@ -64,7 +67,9 @@ def test_every_arm_scores_each_case_once_a_repeat(study):
     assert {run["case"]["count"] for run in study.metrics["results"]} == {12}
     aucs = {run["arm"]: run["case"]["auc"] for run in study.metrics["results"]}
     assert aucs["count"] == 0.5
-    assert aucs["colour"] == 1
+    colour = study.cases.query("arm == 'colour'")
+    assert roc_auc(colour["label"] == "IPF", colour["probability"], colour["fold"]) == 1
+    assert aucs["colour"] > 0.99  # over 20 splits, with three cases a class to learn from
     assert aucs["frozen"] == 1
     assert aucs["mil"] == 1
     assert len(artifacts(study, "*/test_resnet-features")) == 1
@@ -145,12 +150,31 @@ def test_the_finding_follows_the_interval_and_the_audit(difference, passed, said
 
 
 @pytest.mark.slow
-def test_the_primary_arms_figure_and_the_permutation_tests_p_have_a_sentence_each(study):
+@pytest.mark.parametrize(
+    ("aucs", "barred"),
+    [
+        ({"frozen": 0.7}, {"frozen"}),
+        ({"gan": 0.7}, set()),
+        ({"gan": 0.7, "real": 0.45}, {"gan"}),
+    ],
+)
+def test_no_comparison_implies_a_skill_that_a_model_has_not_shown(aucs, barred, study):
+    """The first of each pair does better. An interval reaches 0.3 below its AUC, which is 0.9 unless it is given."""
+    plan = plan_preset(study, "standard")
+    cases = {}
+    for run in plan.runs:
+        auc = aucs.get(run.arm.name, 0.9)
+        cases[run] = {"auc": auc, "intervals": {"auc": [auc - 0.3, 1]}}
+    metrics = dict.fromkeys(plan.runs, SimpleNamespace(difference_from=lambda other: {"reading": "higher"}))
+    rows = compare_arms(plan, metrics, True, ChanceVerdicts.from_metrics(cases, plan.primary, None))
+    assert {row["first"]["arm"] for row in rows if row["reading"] == "no conclusion"} == barred
+
+
+@pytest.mark.slow
+def test_a_network_is_judged_by_its_interval_and_not_by_another_models_permutation_test(study):
     performance, _, chance = study.metrics["finding"]
     assert "95% interval" in performance, performance
-    assert "p =" not in performance, performance
-    assert f"(case AUC {study.metrics['permutation_test']['auc']:.2f})" in chance
-    assert "p =" in chance
+    assert chance == "The model does better than chance."
 
 
 @pytest.mark.slow

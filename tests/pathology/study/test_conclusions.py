@@ -1,7 +1,8 @@
-"""The wording of a study's warnings."""
+"""The wording of a study's findings and warnings."""
 
 import pytest
 
+from wsi_ipf.pathology.report.summary import beats_chance, compare_with_chance
 from wsi_ipf.pathology.study.conclusions import study_conclusions
 
 
@@ -24,8 +25,25 @@ def test_a_warning_about_a_control_gives_the_figures_in_the_order_of_their_names
         "results": [frozen, colour],
         "primary": {"arm": "frozen"},
         "model": frozen,
-        "comparisons": [{"first": frozen, "second": colour, "primary": False, "auc": {"low": -0.1}}],
+        "comparisons": [{"first": frozen, "second": colour, "primary": False, "reading": "cannot tell"}],
         **dict.fromkeys(("permutation_test", "site")),
     }
     (warning,) = study_conclusions(metrics)["warnings"]
     assert expected in warning
+
+
+@pytest.mark.parametrize(
+    ("low", "p", "said"),
+    [
+        (0.55, 0.01, "does better than chance"),
+        (0.55, None, "does better than chance"),
+        (0.45, 0.01, "borderline"),
+        (0.55, 0.2, "borderline"),
+        (0.45, 0.2, "cannot tell the model from chance"),
+        (0.45, None, "cannot tell the model from chance"),
+    ],
+)
+def test_the_interval_and_the_permutation_test_give_one_verdict(low, p, said):
+    case = {"auc": 0.8, "intervals": {"auc": [low, 0.95]}}
+    assert said in compare_with_chance(case, p)
+    assert beats_chance(case, p) == ("better" in said)

@@ -38,7 +38,7 @@ def left_out(folder, machines=None, **arguments):
         ({"primary": "real"}, ("gan", "real-long")),
         ({"primary": "gan"}, ()),
         ({"comparison": ["real-long", "frozen"]}, ("real", "gan")),
-        ({"synthetic": "received"}, ()),
+        ({"synthetic": "received"}, NETWORK_ARMS),
         ({"generator": {"model": "projected"}}, ()),
         ({"generator": {"model": None}}, NETWORK_ARMS),
         ({"preset": "quick"}, ()),

@@ -46,7 +46,8 @@ def run_feature_study(folder, **settings):
 
 
 def overlay_boxes(path):
-    rings = [tile["geometry"]["coordinates"][0] for tile in json.loads(path.read_text())["features"]]
+    features = json.loads(path.read_text())["features"]
+    rings = [tile["geometry"]["coordinates"][0] for tile in features if tile["properties"]["objectType"] == "tile"]
     return {(*ring[0], *ring[2]) for ring in rings}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -22,14 +23,14 @@ FROZEN = TINY_SETTINGS | {"arms": ["frozen"], "folds": 2}
 def encoded(monkeypatch):
     """The number of patches in each batch that a network is given. Blank images only measure the network."""
     counts = []
-    forward = Encoder.forward
+    backbone_batches = Encoder.backbone_batches
 
     def counting(encoder, images):
         if images.any():
             counts.append(len(images))
-        return forward(encoder, images)
+        return backbone_batches(encoder, images)
 
-    monkeypatch.setattr(Encoder, "forward", counting)
+    monkeypatch.setattr(Encoder, "backbone_batches", counting)
     return counts
 
 
@@ -207,6 +208,6 @@ def test_a_received_set_is_kept_until_generators_are_asked_for(first, tmp_path):
     study = as_released(
         first.path, tmp_path / "study", arms=["gan"], arguments={"backbones": ["x"], "synthetic": "set"}
     )
-    assert request_for(study, primary="gan").synthetic == "set"
-    assert request_for(study, synthetic="other").synthetic == "other"
-    assert request_for(study, generator={"model": "dcgan"}).synthetic is None
+    assert request_for(study, primary="gan").synthetic == [Path("set")]
+    assert request_for(study, synthetic="other").synthetic == [Path("other")]
+    assert request_for(study, generator={"model": "dcgan"}).synthetic == []

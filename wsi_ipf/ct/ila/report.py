@@ -21,7 +21,7 @@ from wsi_ipf.ct.base.report import (
     format_with_ci,
     label_if_primary,
 )
-from wsi_ipf.ct.plots import plot_pooled_roc, show_axial_slice
+from wsi_ipf.ct.plots import plot_roc, show_axial_slice
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import GRADE_NAMES, parse_grade
 from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
@@ -45,7 +45,7 @@ def summarise_ila(tables: ResultTables, primary: str) -> ReportContent:
     content.add_heading("Results")
     _add_model_table(content, results, primary)
     if auc:
-        roc = plot_pooled_roc(cases["is_ila"], {primary: cases["probability"]})
+        roc = plot_roc(cases["is_ila"], {primary: cases["probability"]}, cases.get("fold"))
         content.add_figure("roc", roc, "ROC curve of the primary model.")
     histograms = _plot_probability_histograms(cases)
     content.add_figure("probabilities", histograms, "Its probabilities, by grade. The dashed line is at 0.5.")

@@ -32,7 +32,7 @@ from wsi_ipf.ct.base.report import (
     format_with_ci,
 )
 from wsi_ipf.ct.nodules.networks import extract_rois
-from wsi_ipf.ct.plots import plot_pooled_roc, show_axial_slice
+from wsi_ipf.ct.plots import plot_roc, show_axial_slice
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.experiment.plots import LINE_COLOURS, new_figure
 
@@ -204,7 +204,7 @@ def add_density_comparison(nodules: pd.DataFrame, content: ReportContent) -> Non
         "specificity in the training cases. The network sees no outline. An AUC counts pairs within a fold. An F-score "
         "falls as ground glass gets rarer: the paper's 0.878 is of a test set with equally many of each kind."
     )
-    content.add_figure("roc", plot_pooled_roc(targets, margins), "ROC curves over held-out nodules.")
+    content.add_figure("roc", plot_roc(targets, margins, folds), "ROC curves over held-out nodules.")
     predictions = margins["network"] >= 0
     content.conclusions.append(
         f"A network learned to tell ground glass from other nodules, and was tested on {test_set} that it had not "

@@ -56,7 +56,7 @@ from wsi_ipf.ct.patterns.training import (
     PatternsRecipe,
     fit_pattern_ensemble,
 )
-from wsi_ipf.ct.plots import plot_pooled_roc, show_in_lung_window
+from wsi_ipf.ct.plots import plot_roc, show_in_lung_window
 from wsi_ipf.ct.scans.scan import Scan
 from wsi_ipf.ct.table import MethodColumns, ScanRow, parse_grade
 from wsi_ipf.experiment.backbones import find_backbone
@@ -347,7 +347,7 @@ def _add_ila_score_section(content: ReportContent, scans: pd.DataFrame) -> None:
         content.add_table(
             "ILA against the other grades", ["Cases", "AUC", "Pooled AUC"], [[len(cases), *aucs.values()]]
         )
-        roc = plot_pooled_roc(cases["is_ila"], {"ILA score": cases["ila_score"]})
+        roc = plot_roc(cases["is_ila"], {"ILA score": cases["ila_score"]}, cases.get("fold"))
         content.add_figure("roc", roc, "ROC curve over held-out cases.")
     ranked = cases.sort_values("ila_score", ascending=False)[["label", "ila_score", "interstitial"]]
     content.add_table("Cases", ["Case", "Label", "ILA score", "At any certainty"], ranked.itertuples())

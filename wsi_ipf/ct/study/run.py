@@ -32,6 +32,7 @@ from wsi_ipf.ct.study.tasks import (
 )
 from wsi_ipf.ct.table import ScanRow
 from wsi_ipf.experiment.folds import Folds, fold_names, make_folds
+from wsi_ipf.experiment.kept_folds import keep_earlier_folds
 from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
 from wsi_ipf.experiment.publisher import Publisher, open_publisher, write_results
 from wsi_ipf.experiment.results import MODEL_DIR, Results
@@ -124,7 +125,7 @@ def run_study(
             raise_if_problems(_find_fold_problems(ct_method, [scan.row for scan in cohort.scans]), table)
             _require_distinct_scans(cohort.scans)
 
-            score_tasks = _plan_cross_validation(ct_method, cohort.scans, weights)
+            score_tasks = _plan_cross_validation(ct_method, cohort.scans, weights, output)
             final_task = make_ct_fit_task("all-cases/model", ct_method, cohort.scans, weights)
             goals = [*score_tasks.values(), final_task]
             cache.check(final_task, every_byte=True)  # model/ is copied from it
@@ -274,7 +275,7 @@ def _require_distinct_scans(scans: Sequence[PreparedScan]) -> None:
 
 
 def _plan_cross_validation(
-    method: AnyMethod, scans: Sequence[PreparedScan], weights: PretrainedFiles
+    method: AnyMethod, scans: Sequence[PreparedScan], weights: PretrainedFiles, output: Path
 ) -> dict[CtSplit, Task]:
     """Return the scoring task of each split, which has the task that fits its model as an input.
 
@@ -293,7 +294,8 @@ def _plan_cross_validation(
     score_tasks = {}
     for repeat in range(1, 1 + method.repeats):
         seed = method.recipe.seed * 1000 + repeat
-        fold_by_case = _make_folds(method, [scan.row for scan in scans], seed, strata).by_case
+        folds = _make_folds(method, [scan.row for scan in scans], seed, strata)
+        fold_by_case = keep_earlier_folds(folds, strata, seed, output)
         for fold_number, fold in enumerate(fold_names(fold_by_case), 1):
             held_out = [scan for scan in scans if fold_by_case[scan.case] == fold]
             remaining = [scan for scan in scans if fold_by_case[scan.case] != fold]

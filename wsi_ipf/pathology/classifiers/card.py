@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wsi_ipf.core.files import read_json, write_json
-from wsi_ipf.experiment.caveats import RECEIVED_SET
+from wsi_ipf.experiment.caveats import POOLED_MODEL, RECEIVED_SET, caveats_on_new_input
 from wsi_ipf.experiment.leak_guard import unchecked_leak_caveats
 from wsi_ipf.experiment.pages import render_page
 from wsi_ipf.experiment.results import METRICS_JSON, MODEL_DIR
@@ -52,8 +52,9 @@ def card_metrics(model: SavedModel) -> Mapping[str, Any] | None:
 def model_caveats(model: SavedModel) -> tuple[str, ...]:
     """Return the keys of a model's caveats: its own, and those for what the leak guard cannot check."""
     study_caveats = (card_metrics(model) or {}).get("marks", ())
-    received = [RECEIVED_SET] if RECEIVED_SET in study_caveats else []
-    return tuple(dict.fromkeys([*model.job.marks, *received, *unchecked_leak_caveats(model.artifact.lineage)]))
+    received = [key for key in study_caveats if key in (RECEIVED_SET, POOLED_MODEL)]
+    own = caveats_on_new_input(model.job.marks)
+    return tuple(dict.fromkeys([*own, *received, *unchecked_leak_caveats(model.artifact.lineage)]))
 
 
 def describe_model(model: SavedModel) -> str:

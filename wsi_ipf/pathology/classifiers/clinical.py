@@ -8,21 +8,19 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
+from classify.cross_validation import Indices
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.pathology.classifiers.model import MODEL_KIND, ModelJob, SavedModel, TrainingDetails, TrainingSpec
-from wsi_ipf.pathology.classifiers.pooled import POOL, held_out_logits, labelled_bags, pooling_cost
+from wsi_ipf.pathology.classifiers.pooled import POOL, Refitter, pooling_cost
 from wsi_ipf.pathology.cohort.covariates import Covariate, CovariateValue, normalise_category
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
-
-Indices = NDArray[np.intp]
 
 MAX_Z_SCORE = 5  # numbers are clipped to this, so that one slip cannot decide a case
 INNER_FOLDS = 5
@@ -221,20 +219,31 @@ def _fit_combined(context: TaskContext, job: ModelJob) -> TaskResult:
     """Fit the head and the regression, and weigh the two by cross-validation within the training cases."""
     lineage, details = POOL.function(context, job)
     view = open_view(context.inputs["store"], job.cases)
-    bag_of_case, targets = labelled_bags(context, view, job.classes)
-    cases = list(bag_of_case)
-    bags = list(bag_of_case.values())
+    cases = sorted(view.by_case())
     covariates = read_saved_covariates(context.inputs["covariates"], cases)
+    refitter = Refitter.for_job(context, job, view)
+    clinical_model = fit_clinical_model(covariates, cases, refitter.targets, np.arange(len(cases)), refitter)
+    return TaskResult(lineage, {**details, **_clinical_details(clinical_model)})
+
+
+def fit_clinical_model(
+    covariates: Sequence[Covariate], cases: Sequence[str], targets: Indices, among: Indices, slides: Refitter | None
+) -> ClinicalModel:
+    """Fit the regression to the cases at the indices `among`, and weigh it against their slides' model, if any."""
+
+    def fit_regression(training: Indices) -> CovariateRegression:
+        return CovariateRegression.fit(covariates, [cases[index] for index in training], targets[training])
+
+    if not slides:
+        return ClinicalModel(regression=fit_regression(among))
 
     def fit_and_score(training: Indices, held_out: Indices) -> Floats:
-        regression = CovariateRegression.fit(covariates, [cases[index] for index in training], targets[training])
-        clinical_logits = regression.logits(covariates, [cases[index] for index in held_out])
-        return np.stack([clinical_logits, held_out_logits(job, bags, targets, training, held_out)])
+        held_out_cases = [cases[index] for index in among[held_out]]
+        clinical_logits = fit_regression(among[training]).logits(covariates, held_out_cases)
+        return np.stack([clinical_logits, slides.held_out_logits(among[training], among[held_out])])
 
-    clinical_weight, slide_weight = evidence_weights(targets, fit_and_score)
-    regression = CovariateRegression.fit(covariates, cases, targets)
-    clinical_model = ClinicalModel(regression=regression, clinical_weight=clinical_weight, slide_weight=slide_weight)
-    return TaskResult(lineage, {**details, **_clinical_details(clinical_model)})
+    clinical_weight, slide_weight = evidence_weights(targets[among], fit_and_score)
+    return ClinicalModel(regression=fit_regression(among), clinical_weight=clinical_weight, slide_weight=slide_weight)
 
 
 def evidence_weights(targets: Indices, fit_and_score: Callable[[Indices, Indices], Floats]) -> list[float]:

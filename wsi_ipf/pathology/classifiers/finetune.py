@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from classify.backbones import Encoder, PatchClassifier
-from classify.linear import fit_discriminant
+from classify.discriminant import fit_discriminant
 from classify.settings import FitSettings
 from classify.training import BatchFunction
 from wsi_ipf.core.errors import raise_if_problems
 from wsi_ipf.core.files import write_json, write_text
 from wsi_ipf.core.names import join_names
 from wsi_ipf.core.progress import LOG_FILE, SILENT, Reporter
-from wsi_ipf.experiment.backbones import Backbone, find_backbone
+from wsi_ipf.experiment.backbones import DINOV2_MODELS, Backbone, find_backbone
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.card import write_card
-from wsi_ipf.pathology.classifiers.features import encode, split_by_case
+from wsi_ipf.pathology.classifiers.features import encode, encode_with_colour, split_by_case
 from wsi_ipf.pathology.classifiers.kinds import load_patch_classifier
 from wsi_ipf.pathology.classifiers.model import (
     FAILED_AUDIT,
@@ -31,7 +31,7 @@ from wsi_ipf.pathology.classifiers.model import (
     TrainingDetails,
     TrainingSpec,
 )
-from wsi_ipf.pathology.classifiers.predictor import save_ood_reference
+from wsi_ipf.pathology.classifiers.references import reference_indices, save_class_statistics, save_ood_reference
 from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store, View
@@ -105,14 +105,14 @@ def recipe_backbone(name: str, recipe: Recipe) -> Backbone:
 
 
 def classifier_backbone(name: str, recipe: Recipe) -> Backbone:
-    """Find a backbone that averages its features over the recipe's number of flipped and rotated views.
+    """Find a backbone with the recipe's number of flipped and rotated views, and for DINOv2 its number of blocks.
 
     A foundation model averages over its tiles instead, and is costly enough.
     """
     backbone = recipe_backbone(name, recipe)
-    if backbone.settings.encoder.tile_um:
-        return backbone
-    encoder = replace(backbone.settings.encoder, views=recipe.views)
+    views = 1 if backbone.settings.encoder.tile_um else recipe.views
+    blocks = recipe.blocks if name.lower() in DINOV2_MODELS else 1
+    encoder = replace(backbone.settings.encoder, views=views, blocks=blocks, ignore_glass=recipe.ignore_glass)
     return replace(backbone, settings=backbone.settings.model_copy(update={"encoder": encoder}))
 
 
@@ -153,14 +153,13 @@ def fit_network(
     run_training(trainer, context.folder / CHECKPOINT, context.progress, runs=context.similar_tasks)
 
     save_state(network.state_dict(), context.folder / WEIGHTS)
-    if job.for_use:
-        save_ood_reference(context.folder, network.encoder, job.side, view, compute)
+    reach = _save_references(context.folder, network.encoder, job, view, compute) if job.for_use else None
     pretraining = None
     lineage = view.lineage
     if start:
         pretraining = PretrainingDetails(patches=start.training.patches, steps=start.training.steps or 0)
         lineage = Lineage.union([lineage, start.artifact.lineage])
-    details = TrainingDetails.from_training(view, store, job.classes, steps=steps, pretraining=pretraining)
+    details = TrainingDetails.from_training(view, store, job.classes, steps=steps, pretraining=pretraining, reach=reach)
     return TaskResult(lineage, details.model_dump(mode="json"))
 
 
@@ -168,9 +167,24 @@ def _fit_linear_head(network: PatchClassifier, job: FineTuneJob, view: View, com
     """Set the head to a linear discriminant of the features of a sample of the patches."""
     sample = view.sample_balanced(max(HEAD_PATCHES, len(view.by_case())))
     bags = split_by_case(sample, encode(network.encoder, job.side, sample, compute))
-    targets = [job.classes.class_index(case_view.entries[0].label) for case_view in sample.by_case().values()]
-    weights, biases = fit_discriminant(list(bags.values()), torch.tensor(targets))
-    network.head.load_state_dict({"weight": weights, "bias": biases})
+    fitted = fit_discriminant(list(bags.values()), _case_targets(sample, job.classes))
+    network.head.load_state_dict({"weight": fitted.weights, "bias": fitted.biases})
+
+
+def _save_references(
+    folder: Path, encoder: Encoder, job: FineTuneJob, view: View, compute: ComputeConfig
+) -> dict[str, float]:
+    """Encode a sample of the training patches, save it and its statistics, and return their reach."""
+    sample = view.take(reference_indices(view))
+    features, colours = encode_with_colour(encoder, job.side, sample, compute)
+    save_ood_reference(folder, sample, features, colours)
+    bags = list(split_by_case(sample, features).values())
+    return save_class_statistics(folder, bags, _case_targets(sample, job.classes), sample, colours)
+
+
+def _case_targets(view: View, classes: Classes) -> torch.Tensor:
+    """Return the class index of each of a view's cases."""
+    return torch.tensor([classes.class_index(case_view.entries[0].label) for case_view in view.by_case().values()])
 
 
 def _finetuning_cost(task: Task, job: FineTuneJob, costs: CostModel) -> Cost:

@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from classify.backbones import Encoder, PatchClassifier
+from classify.discriminant import project
 from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchDiscriminant, SharePooling
 from classify.settings import FitSettings
 from classify.training import BalancedSampler, SupervisedTrainer, predict_probabilities
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.core.errors import InputError
+from wsi_ipf.pathology.classifiers.bags import BagSequence, patch_std_mean
 from wsi_ipf.pathology.classifiers.model import ENCODER, WEIGHTS, ModelJob, SavedModel
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.squares.classifier import SQUARE_CLASSIFIER, SQUARE_ENCODER
@@ -87,7 +89,7 @@ class ModelKind(nn.Module):
         """
         raise NotImplementedError
 
-    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+    def run_fit(self, bags: BagSequence, targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
         """Fit the head within a task. Override this where fitting needs the seed, the device or checkpoints."""
         self.fit(bags, targets)
 
@@ -120,6 +122,10 @@ class ModelKind(nn.Module):
         """Return the class probabilities of a case or a slide, from the features of all its patches."""
         return predict_probabilities(self, bag[None])[0].numpy()
 
+    def weighted_probabilities(self, bag: Tensor, weights: Floats) -> Floats:
+        """Return `bag_probabilities` with each patch weighed by its tissue. Only a kind that averages has to."""
+        return self.bag_probabilities(bag)
+
     def patch_weights(self, bag: Tensor) -> Floats:
         """Return each patch's share in the bag's score. The shares sum to 1."""
         return np.full(len(bag), 1 / len(bag))
@@ -133,7 +139,7 @@ class SteppedModelKind(ModelKind):
         """Return the recipe's `mil` settings."""
         return recipe.mil
 
-    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+    def run_fit(self, bags: BagSequence, targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
         """Minimise the cross-entropy on class-balanced batches of cases, each a random subset of its patches."""
         fit = job.fit
         assert fit
@@ -142,7 +148,7 @@ class SteppedModelKind(ModelKind):
         def draw_batch(step: int) -> tuple[Tensor, Tensor]:
             cases = sampler.draw(step, fit.batch)
             rng = np.random.default_rng([context.seed, step, 1])
-            subsets = [bags[case][rng.integers(len(bags[case]), size=TRAINING_BAG_PATCHES)] for case in cases]
+            subsets = [bags.sample_patches(case, TRAINING_BAG_PATCHES, rng) for case in cases]
             return torch.stack(subsets), torch.from_numpy(targets[cases]).long()
 
         self.to(context.device)
@@ -158,6 +164,9 @@ class MeanModel(MeanPooling, ModelKind):
     description = "mean pooling"
     patch_rule = AVERAGES
 
+    def weighted_probabilities(self, bag: Tensor, weights: Floats) -> Floats:
+        return self.bag_probabilities(torch.from_numpy(np.average(bag.numpy(), 0, weights, keepdims=True)))
+
 
 class DiscriminantModel(PatchDiscriminant, ModelKind):
     """A linear discriminant of each patch, averaged over the case. It is the default model."""
@@ -165,6 +174,17 @@ class DiscriminantModel(PatchDiscriminant, ModelKind):
     name = "discriminant"
     description = "a linear discriminant"
     patch_rule = AVERAGES
+
+    @torch.no_grad()
+    def patch_probabilities(self, bag: Tensor) -> Floats:
+        return (project(bag, self.linear.weight) + self.linear.bias).softmax(1).numpy()
+
+    def bag_probabilities(self, bag: Tensor) -> Floats:
+        """Return the mean of the patches' probabilities."""
+        return self.patch_probabilities(bag).mean(0)
+
+    def weighted_probabilities(self, bag: Tensor, weights: Floats) -> Floats:
+        return np.average(self.patch_probabilities(bag), 0, weights)
 
 
 class CountModel(CountPooling, ModelKind):
@@ -194,9 +214,9 @@ class AttentionModel(AttentionPooling, SteppedModelKind):
     patch_rule = "It chooses how much weight each one gets"
     weighs_patches = True
 
-    def run_fit(self, bags: Sequence[Tensor], targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
+    def run_fit(self, bags: BagSequence, targets: NDArray[np.intp], job: ModelJob, context: TaskContext) -> None:
         """Standardise the features, and then train."""
-        std, self.mean = torch.std_mean(torch.cat(list(bags)), 0)
+        std, self.mean = patch_std_mean(bags)
         self.deviation = std + 0.1 * std.mean() + 1e-6  # a feature that is nearly constant must not be blown up
         super().run_fit(bags, targets, job, context)
 
@@ -239,6 +259,9 @@ class FineTunedModel(ModelKind):
     def bag_probabilities(self, bag: Tensor) -> Floats:
         """Return the mean of the patches' probabilities."""
         return self.patch_probabilities(bag).mean(0)
+
+    def weighted_probabilities(self, bag: Tensor, weights: Floats) -> Floats:
+        return np.average(self.patch_probabilities(bag), 0, weights)
 
 
 def get_model_kind(name: str | None) -> type[ModelKind]:

@@ -1,6 +1,6 @@
 """A saved model: the settings and training details in its manifest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -26,6 +26,7 @@ COLOUR_PX = 64  # the size at which a patch's colour is measured
 COLOUR_WIDTH = 6  # the mean and std of red, green and blue
 WEIGHTS = "model.safetensors"
 ENCODER = "encoder.safetensors"
+MIN_SHARED_CASES = 10  # in each class, for an export to carry its class statistics
 
 
 class FeatureJob(Settings):
@@ -37,6 +38,20 @@ class FeatureJob(Settings):
     def side(self) -> int:
         """The width in pixels of the images that the encoder takes."""
         return self.backbone.encoder.size if self.backbone else COLOUR_PX
+
+    @property
+    def ignores_glass(self) -> bool:
+        """Whether a slide's patches are encoded over its section alone, and weigh by their share of it."""
+        return bool(self.backbone and self.backbone.encoder.ignore_glass)
+
+
+class OtherLab(Settings):
+    """Another lab's synthetic set or model, from whose class statistics a job also learns. See `OtherCohort`."""
+
+    synthetic: bool
+    rows: tuple[int, ...]  # for each of the job's classes, its row in those statistics
+    cases: tuple[float, ...]  # the most that each class weighs
+    share_of_own: float | None = None
 
 
 class ModelJob(FeatureJob):
@@ -50,6 +65,7 @@ class ModelJob(FeatureJob):
     fit: FitSettings | None = None  # None where the fit has a closed form
     pooling: str | None = None  # the name of its `ModelKind`; None for a fine-tuned network
     linear_head: bool = False  # whether a fine-tuned network's head is linear, and starts as a discriminant
+    other_labs: tuple[OtherLab, ...] = ()
 
     def key_fields(self) -> dict[str, Any]:
         """Return what goes into a key, less the caveats about the synthetic set, which change no weight."""
@@ -118,6 +134,9 @@ class TrainingDetails(PatchSpec):
     pretraining: PretrainingDetails | None = None
     width: int = COLOUR_WIDTH  # of the features that a pooling model takes
     exported: bool = False  # a copy without the training cases' ids and features
+    other_cases: Sequence[list[float] | None] = ()  # each other lab's weight by class; None if it was left out
+    reach: dict[str, float] | None = None  # of the out-of-distribution check; None if it keeps no statistics
+    own_lineage: dict[str, list[str]] | None = None  # anonymised; only if other labs are in the model's lineage too
 
     @classmethod
     def from_training(cls, view: View, store: Artifact, classes: Classes, **details: Any) -> "TrainingDetails":

@@ -1,6 +1,7 @@
 """Scoring held-out cases, behind the leak guard."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -12,9 +13,19 @@ from wsi_ipf.experiment.leak_guard import require_held_out
 from wsi_ipf.pathology.classifiers.clinical import load_clinical_model, read_saved_covariates
 from wsi_ipf.pathology.classifiers.features import read_bags
 from wsi_ipf.pathology.classifiers.finetune import FineTuneJob
+from wsi_ipf.pathology.classifiers.head_cost import head_scoring_seconds
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
-from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.model import ModelJob, SavedModel
 from wsi_ipf.pathology.classifiers.predictor import Predictor, Scores, slide_means
+from wsi_ipf.pathology.classifiers.tokens import (
+    TOKEN_LOGITS_FILE,
+    TokenLogits,
+    TokenReader,
+    read_token_logits,
+    score_token_features,
+    token_features_file,
+    write_token_logits,
+)
 from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import case_lineages, hash_case_ids, open_view
@@ -70,6 +81,8 @@ def _score_fold(context: TaskContext, job: ScoreJob) -> TaskResult:
         scores = scores._replace(cases=clinical.probabilities(covariates, scores.cases))
     cases = {case: probabilities.tolist() for case, probabilities in scores.cases.items()}
     write_json(context.folder / SCORES, {"patches": scores.patches.tolist(), "cases": cases}, indent=None)
+    if scores.tokens:
+        write_token_logits(context.folder, view, scores.tokens)
     return TaskResult(model.artifact.lineage, {"patches": len(view)})
 
 
@@ -107,6 +120,8 @@ def _uniform_scores(view: View, classes: int) -> Scores:
 def _scoring_cost(task: Task, job: ScoreJob, costs: CostModel) -> Cost:
     """Return the cost of scoring a fold. Only a fine-tuned network has to encode its patches."""
     model = task.inputs["model"].settings
+    if "features" in task.inputs and isinstance(model, ModelJob):
+        return Cost(seconds=head_scoring_seconds(model, costs.count_patches(job.cases), costs))
     if not (isinstance(model, FineTuneJob) and model.backbone):
         return Cost()
     return Cost(seconds=costs.count_patches(job.cases) * costs.forward_seconds(model.backbone.encoder))
@@ -136,8 +151,41 @@ def with_slide_scores(scores: Scores, view: View, task: Task, artifact_cache: Ar
         bags = read_bags(artifact_cache.result(task.inputs["features"]), view)
         slides = Predictor(model, "cpu").slide_probabilities(view, bags, scores.patches)
     else:
-        slides = slide_means(view, scores.patches)
+        slides = slide_means(view, scores.patches, model.job.ignores_glass)
     if clinical := load_clinical_model(model):
         covariates = read_saved_covariates(artifact_cache.result(task.inputs["covariates"]), scores.cases)
         slides = clinical.slide_probabilities(covariates, slides)
     return scores._replace(slides=slides)
+
+
+def token_readers(view: View, task: Task, artifact_cache: ArtifactCache) -> dict[str, TokenReader]:
+    """Return, by the slide's name, a function that gives its token logits under a finished scoring task.
+
+    Nothing is read until a map has to be drawn. Slides whose tokens were not kept, as by version 0.2, are left out.
+    """
+    folder = artifact_cache.result(task).path
+    if (folder / TOKEN_LOGITS_FILE).exists():
+        return _readers_by_name(view, partial(read_token_logits, folder))
+    if "features" not in task.inputs:
+        return {}
+    features = artifact_cache.result(task.inputs["features"]).path
+    model = SavedModel.from_artifact(artifact_cache.result(task.inputs["model"]))
+
+    def score_case(case: str) -> dict[int, TokenLogits]:
+        return score_token_features(token_features_file(features, case), Predictor(model, "cpu").head)
+
+    readers: dict[str, TokenReader] = {}
+    for case, case_view in view.by_case().items():
+        if token_features_file(features, case).exists():
+            readers |= _readers_by_name(case_view, partial(score_case, case))
+    return readers
+
+
+def _readers_by_name(view: View, read_all: Callable[[], Mapping[int, TokenLogits]]) -> dict[str, TokenReader]:
+    """Return a reader for each of the view's images, given a function that returns all their logits by index."""
+    read_once = cache(read_all)
+
+    def read(index: int) -> TokenLogits | None:
+        return read_once().get(index)
+
+    return {entry.name: partial(read, index) for index, entry in enumerate(view.entries)}

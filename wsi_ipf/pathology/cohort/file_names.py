@@ -20,7 +20,9 @@ ACCESSION_NUMBER = re.compile(r"\d{4}")
 # What any patient's slide may be called: a stain, a scanner's word or a small number.
 GENERIC_NAME = re.compile(r"(h[&_-]?e|image|img|slide|scan|section|wsi)[\W_]*\d*[a-z]?|[a-z]?\d{1,3}", re.IGNORECASE)
 # How extractors and annotation tools name their folders, which are no patient's.
-PROGRAMS_FOLDER = re.compile(r"h5|feat|embed|patch|tile|\d(x|px|um)|region|annot|outline|geojson|qupath|^rois?$")
+PROGRAMS_FOLDER = re.compile(
+    r"h5|^pt.?files$|feat|embed|patch|tile|\d(x|px|um)|region|annot|outline|geojson|qupath|^rois?$"
+)
 
 
 class FileNamePattern:

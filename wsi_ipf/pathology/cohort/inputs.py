@@ -121,27 +121,29 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and path.suffix.lower() != ".zarr"
 
 
-def list_input_files(folder: Path, above: frozenset[Path] = frozenset(), skip_unreadable: bool = False) -> list[Path]:
+def list_input_files(folder: Path, above: frozenset[Path] = frozenset(), searching: bool = False) -> list[Path]:
     """List the files at any depth, without hidden ones and wsi-ipf's own results. A zarr image counts as a file.
 
     Args:
         folder: The folder to search.
         above: The resolved folders that the recursion has passed through.
-        skip_unreadable: Whether to pass over a folder that may not be read, in place of failing.
+        searching: Whether a known slide is sought. A folder that may not be read is then passed over, in place of
+            failing, and the folders that wsi-ipf wrote are searched too, but for stores.
     """
     if folder.resolve() in above:  # a link that leads back up
         return []
-    if skip_unreadable and not (os.access(folder, os.R_OK | os.X_OK) and folder.is_dir()):  # such as lost+found
+    if searching and not (os.access(folder, os.R_OK | os.X_OK) and folder.is_dir()):  # such as lost+found
         return []
     kind = artifact_kind(folder)
-    if kind and above and kind not in SHARED_KINDS:
+    is_skipped = kind == "store" if searching else kind and kind not in SHARED_KINDS
+    if above and is_skipped:
         return []
     files = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or (kind and path.name in RESULT_FOLDERS):
             continue
         if _is_folder(path):
-            files += list_input_files(path, above | {folder.resolve()}, skip_unreadable)
+            files += list_input_files(path, above | {folder.resolve()}, searching)
         else:
             files.append(path)
     return files

@@ -331,7 +331,7 @@ def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> lis
     """Return the fingerprint of a slide's overview, and of each large piece of tissue that this shows too coarsely.
 
     Args:
-        slide: The slide, from which such pieces are read at a higher resolution.
+        slide: The slide, from which the pieces are read that need more detail than the overview has.
         overview: The whole slide as a small RGB image.
         downsample: The number of full-resolution pixels across one of the overview's.
     """
@@ -345,11 +345,16 @@ def slide_fingerprints(slide: Slide, overview: Pixels, downsample: float) -> lis
         if crop.size:
             for piece in find_tissue_pieces(crop):
                 pieces.append(piece.transformed(left * downsample, top * downsample, downsample))
-    piece_pixels = (_read_tissue_piece(slide, piece) for piece in select_pieces_to_fingerprint(pieces, downsample))
+    selected = select_pieces_to_fingerprint(pieces, downsample)
+    piece_pixels = (_read_tissue_piece(slide, piece, overview, downsample) for piece in selected)
     return [slide_fingerprint(overview), *map(slide_fingerprint, piece_pixels)]
 
 
-def _read_tissue_piece(slide: Slide, piece: TissuePiece) -> Pixels:
+def _read_tissue_piece(slide: Slide, piece: TissuePiece, overview: Pixels, downsample: float) -> Pixels:
+    """Return a piece of tissue from the overview if that shows enough of it, and otherwise from the slide."""
+    if downsample <= piece.downsample:
+        left, top, right, bottom = (round(edge / downsample) for edge in piece[:4])
+        return overview[top:bottom, left:right]
     canvas = SlideCanvas(slide, piece.downsample)
     left, top, right, bottom = (round(edge / canvas.downsample) for edge in piece[:4])
     return canvas.read_region(left, top, right - left, bottom - top)

@@ -14,6 +14,7 @@ from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.pathology.cohort.sources import InspectedImage, failure_problems
 from wsi_ipf.pathology.cohort.table import NO_CASE
+from wsi_ipf.pathology.feature_extraction.streaming import GridWriter, can_stream
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.index import PARTS_FOLDER
@@ -34,6 +35,7 @@ class PatchBag:
         tiling: How the patches are tiled.
         patch_um: The patches' width in microns, which is approximate before tiling.
         patches: A function that returns the patches, tiling them if need be. It raises `SlideError` if that fails.
+        places: The same without the patches' pixels, if the encoder can read those from the slide itself.
         scratch: The folder for the patches that are tiled only for this bag.
     """
 
@@ -43,6 +45,7 @@ class PatchBag:
     tiling: TileSettings
     patch_um: float | None
     patches: Callable[[], View]
+    places: Callable[[], View] | None = None
     scratch: Path | None = None
 
     def discard_patches(self) -> None:
@@ -72,13 +75,15 @@ def bags_of_images(
     for index, (name, qualified_name, group) in enumerate(_group_images(images)):
         first = group[0]
         folder = scratch / str(index)
+        tile = partial(_tile_group, group, settings, folder, workers)
         bag = PatchBag(
             name=name,
             qualified_name=qualified_name,
             content=digest([_content_fields(source, settings) for source in group]),
             tiling=settings,
             patch_um=first.mpp * first.cell_px if first.mpp else first.exported_um,
-            patches=partial(_tile_group, group, settings, folder, workers),
+            patches=partial(tile, PartWriter),
+            places=partial(tile, GridWriter) if can_stream(first, settings) else None,
             scratch=folder,
         )
         bags.append(bag)
@@ -141,9 +146,11 @@ def _content_fields(source: InspectedImage, settings: TileSettings) -> tuple[obj
     return source.digests, source.mpp, regions, is_recoloured(source, settings)
 
 
-def _tile_group(group: Sequence[InspectedImage], settings: TileSettings, folder: Path, workers: ThreadPool) -> View:
+def _tile_group(
+    group: Sequence[InspectedImage], settings: TileSettings, folder: Path, workers: ThreadPool, kind: type[PartWriter]
+) -> View:
     """Tile one bag's images into a folder, and return the patches. Raise `SlideError` if any fails or none result."""
-    writer = PartWriter(folder / PARTS_FOLDER, settings, workers)
+    writer = kind(folder / PARTS_FOLDER, settings, workers)
     entries = writer.add_patches(group) if group[0].row.ready_made else writer.add_slide(group[0])
     store = Store(folder, settings.size, entries, writer.inherited, tiling=settings)
     if writer.failed:

@@ -15,7 +15,13 @@ from wsi_ipf.pathology.feature_extraction.bags import PatchBag, bags_of_images, 
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.cases import require_real_patches
-from wsi_ipf.pathology.store.feature_files import FEATURE_SUFFIX, FeatureFile, FeatureLayout
+from wsi_ipf.pathology.store.feature_files import (
+    CLAM_H5_DIR,
+    FEATURE_SUFFIX,
+    FeatureFile,
+    FeatureLayout,
+    clam_tensor_path,
+)
 from wsi_ipf.pathology.store.inspection import image_problems, inspect_images
 from wsi_ipf.pathology.store.tiling import resolve_tile_settings
 from wsi_ipf.workflow.folders import claim_folder
@@ -38,7 +44,7 @@ class ExtractedFeatures(_FilesAndFailures):
     """The outcome of `extract_features`: a named tuple of `files` and `failures`.
 
     Attributes:
-        files: The paths of the feature files, whether they were written now or before.
+        files: The paths of the .h5 files, whether they were written now or before.
         failures: A message for each slide or case that got no file.
         problems: The same failures as `Problem` objects, which the command line groups. They are not in the tuple.
     """
@@ -77,7 +83,7 @@ def extract_features(
         inputs: Slides, folders of them, cohort tables or stores. A case's ready-made patches share one file.
         output: The folder for the files.
         backbone: The network that encodes the patches. None gives the settings' `encoder` or first backbone.
-        format: The files' layout, `trident` or `stamp`.
+        format: The files' layout, `trident`, `stamp` or `clam`.
         preset: `quick`, `standard` or `paper`.
         config: A settings file, which overrides the preset.
         mpp: The slides' pixel size in microns, as for `tile`.
@@ -117,7 +123,8 @@ def extract_features(
             bags += bags_of_store(store)
         if not bags:
             raise InputError(*inspection.problems)
-        bags_by_file = {output / f"{bag.name}{FEATURE_SUFFIX}": bag for bag in with_unique_names(bags)}
+        folder = output / CLAM_H5_DIR if format == "clam" else output
+        bags_by_file = {folder / f"{bag.name}{FEATURE_SUFFIX}": bag for bag in with_unique_names(bags)}
 
         writer = _make_writer(backbone, recipe, format, devices)
         pending = _find_pending(bags_by_file, writer)
@@ -147,12 +154,14 @@ def _find_pending(bags_by_file: dict[Path, PatchBag], writer: "FeatureFileWriter
     pending = []
     problems = []
     for path, bag in bags_by_file.items():
-        if not path.exists():
-            pending.append((path, bag))
-        elif _read_key(path) != writer.key(bag):
-            cause = f"{path} is damaged, or was made from another slide or with other settings"
+        files = [path, clam_tensor_path(path)] if writer.layout == "clam" else [path]
+        existing = [file for file in files if file.exists()]
+        if existing and _read_key(path) != writer.key(bag):
+            cause = f"{existing[0]} is damaged, or was made from another slide or with other settings"
             remedy = "delete it, or choose another -o"
-            problems.append(Problem(path, cause, remedy, kind="other feature file", inline=True))
+            problems.append(Problem(existing[0], cause, remedy, kind="other feature file", inline=True))
+        elif existing != files:
+            pending.append((path, bag))
     raise_if_problems(problems, "The output")
     return pending
 
@@ -180,11 +189,11 @@ def _write_files(
     failures = []
     title = f"Writing {pluralise(len(pending), 'file')} with {backbone.name}"
     with ThreadPoolExecutor(1) as tiler, reporter.track(title) as progress:
-        next_patches = tiler.submit(bags[0].patches)
+        next_patches = tiler.submit(writer.prepare, bags[0])
         for index, (path, bag) in enumerate(pending):
             patches = next_patches
             if index + 1 < len(bags):
-                next_patches = tiler.submit(bags[index + 1].patches)
+                next_patches = tiler.submit(writer.prepare, bags[index + 1])
 
             def file_progress(done: float, total: float, files_done: int = index) -> None:
                 progress(files_done + done / total, len(pending))

@@ -1,5 +1,6 @@
 """Clustering tiles, which are patches or parts of them, and reading the names that a pathologist gave the clusters."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,10 @@ from wsi_ipf.core.errors import InputError, Message, Problem, raise_if_problems
 from wsi_ipf.core.names import canonical_name, normalise_unicode, preferred_spellings
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.core.settings import Settings
-from wsi_ipf.core.tables import read_table
 from wsi_ipf.pathology.findings.features import SquareFeatures, sample_evenly_by_case, tissue_mask
 from wsi_ipf.pathology.findings.outlines import CohortOutlines, Outline, finding_count_problems, image_digest
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE, SquareGrid
+from wsi_ipf.pathology.overlay.cluster_names import DISCOVERY_KIND, NAMES_TABLE, read_names_table
+from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE, ImageSquares, SquareGrid
 from wsi_ipf.pathology.store import Entry
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
@@ -28,8 +29,6 @@ TILES_FILE = "tiles.npz"
 MAX_FITTED_TILES = 20_000
 PCA_COMPONENTS = 32
 
-DISCOVERY_KIND = "discovery"
-NAMES_TABLE = "clusters.csv"
 MEMBERS_FILE = "members.npz"
 # A cluster with one of these names is dropped.
 DROPPED_NAMES = frozenset(map(canonical_name, ("", "drop", "-", "?", "n/a", "#N/A")))
@@ -40,6 +39,7 @@ class ClusterJob(Settings):
 
     clusters: int
     split: int  # tiles along a patch's side
+    clipped: bool = False  # whether tiles of glass are left out, which they were not in version 0.2
 
 
 class ClusteredTiles(NamedTuple):
@@ -96,7 +96,7 @@ def _pool_tiles(features: SquareFeatures, entry: Entry, split: int) -> tuple[Int
     # The axes are the patch, the tile's row, the square's row in the tile, and then the same two for columns.
     shape = (-1, split, SQUARES_PER_SIDE // split, split, SQUARES_PER_SIDE // split)
     within_tile = (2, 4)
-    is_tissue = tissue_mask(entry, features.tissue(entry))
+    is_tissue = tissue_mask(entry, ImageSquares(features.store, entry).tissue)
     mostly_tissue = is_tissue.reshape(shape).mean(within_tile).ravel() >= 0.5
     first_squares = np.arange(len(is_tissue)).reshape(shape).min(within_tile).ravel()
     means = []
@@ -127,11 +127,6 @@ def _assign_clusters(features: NDArray[np.float16], cases: NDArray[np.str_], num
     return rank[labels] + 1
 
 
-def run_stamp(key: str) -> str:
-    """Return the text that ties each row of the names table to its clusters. No spreadsheet takes it for a number."""
-    return f"run-{key[:8]}"
-
-
 @dataclass(frozen=True)
 class NamedClusters:
     """The clusters of a discovery, as a pathologist has named, merged and dropped them.
@@ -159,7 +154,7 @@ class NamedClusters:
             raise InputError(
                 f"{members_file}: is missing or damaged. Run `findings discover` again; the names are kept."
             ) from error
-        names = _read_names(table, set(members["cluster"]), run_stamp(discovery.key))
+        names = _read_names(table, set(members["cluster"]), discovery)
         members["finding"] = members["cluster"].map(names)
         return cls(discovery, members.dropna())
 
@@ -177,14 +172,9 @@ class NamedClusters:
         return CohortOutlines(by_image)
 
 
-def _read_names(table: Path, clusters: set[int], stamp: str) -> dict[int, str]:
+def _read_names(table: Path, clusters: set[int], discovery: Artifact) -> dict[int, str]:
     """Return the name of each cluster that is kept. Clusters with the same name become one finding."""
-    records = read_table(table, ("cluster", "name"), ("run",))
-    stamps = {canonical_name(record.cells["run"]) for record in records}
-    if stamps - {"", canonical_name(stamp)}:
-        raise InputError(
-            f"{table}: names the clusters of another run. Fill in the {NAMES_TABLE} that is beside it now."
-        )
+    records = read_names_table(table, discovery)
     cluster_by_text = {str(cluster): cluster for cluster in clusters}
     spellings = preferred_spellings(normalise_unicode(record.cells["name"]) for record in records)
     names: dict[int, str] = {}
@@ -206,6 +196,7 @@ def _read_names(table: Path, clusters: set[int], stamp: str) -> dict[int, str]:
             problems.append(Problem(None, cause, "keep one row", kind="cluster listed twice", row=line))
     findings = sorted(set(names.values()) - {""})
     if len(findings) < 2 and not problems:
-        problems.append("its `name` column holds fewer than two findings; name the clusters that are to be learned")
+        command = shlex.join(["wsi-ipf", "view", str(discovery.path)])
+        problems.append(f"its `name` column holds fewer than two findings; type names there, or in `{command}`")
     raise_if_problems(problems + finding_count_problems(findings), table)
     return {cluster: name for cluster, name in names.items() if name}

@@ -146,7 +146,7 @@ def finding_importances(
         rows.append(
             {
                 "finding": finding,
-                "mean_share": {name: float(shares[index][name]) for name in classes.roles},
+                "mean_share": {name: shares[index][name] for name in classes.roles},
                 "weights": dict(zip(classes.names, mean_weights.tolist(), strict=True)),
                 "speaks_for": classes.names[favoured],
                 "weight": float(mean_weights[favoured]),
@@ -158,11 +158,18 @@ def finding_importances(
 
 
 def _mean_shares_by_class(folds: Sequence[FoldDiagnosis], class_of: Mapping[str, str]) -> pd.DataFrame:
-    """Return the held-out cases' mean shares, with a row for each class and a column for each finding's index."""
+    """Return the held-out cases' mean shares, with a row for each class and a column for each finding's index.
+
+    A finding that some fold maps nowhere, as it saw no example, has None: its cases there would count as having none.
+    """
     counts_by_case: dict[str, object] = {}
+    mapped_by_fold = []
     for fold in folds:
         bags = load_file(fold.counts.path / BAGS)
+        mapped_by_fold.append(np.concatenate(list(bags.values())).any(0))
         counts_by_case |= {case: bags[case_digest(case)].sum(0) for case in fold.cases}
     counts = pd.DataFrame(counts_by_case).T
     shares = counts.div(counts.sum(axis=1), axis=0)
-    return shares.groupby(dict(class_of)).mean().fillna(0)
+    means = shares.groupby(dict(class_of)).mean().fillna(0).astype(object)
+    means.loc[:, ~np.all(mapped_by_fold, 0)] = None
+    return means

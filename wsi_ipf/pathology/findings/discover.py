@@ -16,22 +16,14 @@ from wsi_ipf.experiment.pages import image_data_url, render_page
 from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher
 from wsi_ipf.experiment.results import Results, write_tables
 from wsi_ipf.pathology.cohort.inputs import InputPaths, resolve_inputs
-from wsi_ipf.pathology.findings.clusters import (
-    DISCOVERY_KIND,
-    MEMBERS_FILE,
-    NAMES_TABLE,
-    ClusteredTiles,
-    ClusterJob,
-    cluster_task,
-    run_stamp,
-)
+from wsi_ipf.pathology.findings.clusters import MEMBERS_FILE, ClusteredTiles, ClusterJob, cluster_task
 from wsi_ipf.pathology.findings.features import sample_evenly_by_case, squares_task
 from wsi_ipf.pathology.findings.outlines import image_digest
 from wsi_ipf.pathology.findings.request import FindingsRequest
+from wsi_ipf.pathology.overlay.cluster_names import CLUSTERS_PAGE, DISCOVERY_KIND, NAMES_TABLE, run_stamp
 from wsi_ipf.pathology.slides.canvas import resize_pixels
 from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SQUARES_PER_SIDE
-from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.store.tiling import Tiled
+from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
@@ -39,12 +31,13 @@ from wsi_ipf.workflow.machines import Machines
 from wsi_ipf.workflow.progress_file import WORK_DIR
 from wsi_ipf.workflow.runner import open_runner
 
-PAGE = "clusters.html"
+PAGE = CLUSTERS_PAGE
 TILE_TABLE = "tiles.csv"
 RESULT_NAMES = (NAMES_TABLE, TILE_TABLE, MEMBERS_FILE, PAGE)
 
 MAX_CLUSTERS = 200
 SPLITS = (1, 2, 4)
+ONE_CASE_SHARE = 0.85  # the page warns of a cluster that one case has so much of
 
 # The layout of each cluster's contact sheet.
 SHEET_COLUMNS = 8
@@ -93,16 +86,16 @@ def discover_findings(
     backbone = request.backbone()
     scratch = (STORE_DIR, WORK_DIR)
     with open_publisher(request.output, DISCOVERY_KIND, RESULT_NAMES, reporter, scratch=scratch) as publisher:
-        if len(stores) == 1 and not rows:  # a single store is read where it is
-            tiled = Tiled(Store.open(stores[0]), [], [])
-        else:  # a run that fails must leave a pathologist's names where they are
-            tiled = request.tile(publisher, inspection, stores, commit="with results")
+        # A run that fails must leave a pathologist's names where they are.
+        tiled = request.tile(publisher, inspection, stores, commit="with results")
         view = tiled.store.view()
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         raise_if_problems(training_problems(view), "The input")
         assert tiled.store.artifact
         squares = squares_task(tiled.store.artifact, backbone, recipe.findings.input_px)
         task = cluster_task(squares, ClusterJob(clusters=clusters, split=split), recipe.seed)
+        if artifact_cache.pending([task]):  # finished clusters of version 0.2 stay, as they may have been named
+            task = cluster_task(squares, ClusterJob(clusters=clusters, split=split, clipped=True), recipe.seed)
         with open_runner(artifact_cache, machines) as runner:
             runner.run([task])
         tables = _publish(publisher, artifact_cache.result(task), view, split, recipe.caveat_keys)
@@ -135,6 +128,8 @@ def _publish(
         publisher.stage / PAGE,
         clusters=names_table.to_dict("records"),
         sheets=sheets,
+        one_case_clusters=find_one_case_clusters(pd.crosstab(members["cluster"], members["case"])),
+        cases=len(view.by_case()),
         caveat_keys=caveat_keys,
         tile_um=view.patch_um / split if view.patch_um else None,
     )
@@ -159,6 +154,18 @@ def _make_names_table(members: pd.DataFrame, stamp: str) -> pd.DataFrame:
         "run": stamp,
     }
     return pd.DataFrame(columns).reset_index()
+
+
+def find_one_case_clusters(by_case: pd.DataFrame) -> set[int]:
+    """Return the clusters that are nearly all of one case, given the numbers of tiles as clusters x cases.
+
+    A large case fills every cluster, so the same must hold when all cases are scaled to one size.
+    """
+    if len(by_case.columns) < 2:
+        return set()
+    scaled = by_case / by_case.sum()
+    in_tiles, at_one_size = (table.div(table.sum(axis=1), axis=0) >= ONE_CASE_SHARE for table in (by_case, scaled))
+    return set(by_case.index[(in_tiles & at_one_size).any(axis=1)])
 
 
 def _make_contact_sheet(view: View, tiles: ClusteredTiles, examples: Ints, split: int) -> Image.Image:

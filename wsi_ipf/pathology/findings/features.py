@@ -1,6 +1,6 @@
 """The features of all of a store's squares. Nothing is fitted and no label is read, so one task serves every fold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from wsi_ipf.core.arrays import Ints, Mask
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.backbones import Backbone, BackboneSettings
 from wsi_ipf.pathology.squares.classifier import FEATURE_SIGMA, SQUARE_ENCODER, SquareClassifier, SquareLabels
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SquareGrid, tissue_squares
+from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SQUARES_PER_SIDE, ImageSquares, SquareGrid
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.lineage import Lineage
@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # it loads torch
     from wsi_ipf.pathology.cost import CostModel
 
 FEATURES_FILE = "features.float16"
-TISSUE_MASK_FILE = "scored.npy"
 BYTES_PER_PATCH = 200_000  # with DINOv2-S or DenseNet-121
+MIN_STAINED_SQUARES = 16  # of a patch whose mean features are to stand for its tissue
 BATCH_SQUARES = 4096  # a multiple of SQUARES_PER_PATCH
 
 
@@ -59,14 +59,13 @@ def squares_task(store: Artifact, backbone: Backbone, input_px: int | None, name
 
 
 def _encode_squares(context: TaskContext, job: SquaresJob) -> TaskResult:
-    """Write every square's features, a mask of the squares that are tissue, and the encoder's weights."""
+    """Write every square's features, and the encoder's weights."""
     import torch
 
     from wsi_ipf.pathology.squares.encoder import SquareEncoder
     from wsi_ipf.workflow.training import save_state
 
-    store = Store.from_artifact(context.inputs["store"])
-    view = store.view()
+    view = Store.from_artifact(context.inputs["store"]).view()
     torch.manual_seed(context.seed)
     square_encoder = SquareEncoder(job.backbone.encoder, context.files.get("weights"))
     done = 0
@@ -77,8 +76,6 @@ def _encode_squares(context: TaskContext, job: SquaresJob) -> TaskResult:
             done += len(batch)
             width = batch.shape[1]
             context.progress(done, len(view) * SQUARES_PER_PATCH)
-    masks = [tissue_mask(entry, tissue_squares(store, entry)) for entry in view.entries]
-    np.save(context.folder / TISSUE_MASK_FILE, np.concatenate(masks))
     save_state(square_encoder.encoder.state_dict(), context.folder / SQUARE_ENCODER)
     return TaskResult(Lineage(), SquareFeatureDetails(squares=done, width=width).model_dump())
 
@@ -106,7 +103,6 @@ class SquareFeatures:
         details = features.details_as(SquareFeatureDetails)
         shape = (details.squares, details.width)
         self._features = np.memmap(features.path / FEATURES_FILE, np.float16, "r", shape=shape)
-        self._is_tissue = np.load(features.path / TISSUE_MASK_FILE)
         self._rows: dict[str, slice] = {}
         start = 0
         for entry in self.store.view().entries:
@@ -114,27 +110,39 @@ class SquareFeatures:
             self._rows[entry.name] = slice(start, end)
             start = end
 
-    def tissue(self, entry: Entry) -> SquareGrid:
-        """Return the squares of an image that are tissue."""
-        return SquareGrid.from_entry(self.store, entry).subset(self._is_tissue[self._rows[entry.name]])
-
     def batches(self, entry: Entry) -> Iterator[NDArray[Any]]:
         """Yield the features of all an image's squares, in batches of whole patches."""
         features = self._features[self._rows[entry.name]]
         for start in range(0, len(features), BATCH_SQUARES):
             yield features[start : start + BATCH_SQUARES]
 
-    def smoothed(self, entry: Entry, positions: Ints) -> NDArray[np.float32]:
-        """Return the smoothed features that a classifier sees, at these positions among an image's tissue squares."""
-        tissue = self.tissue(entry)
-        smoothing = tissue.smoothing_matrix(FEATURE_SIGMA)[positions]
+    def smoothed(self, squares: ImageSquares, positions: Ints) -> NDArray[np.float32]:
+        """Return the features at these positions among an image's stained squares, smoothed with their neighbours'."""
+        smoothing = squares.stained.smoothing_matrix(FEATURE_SIGMA)[positions]
         neighbours = np.unique(smoothing.indices)  # only their rows are read from disk
-        features = self._features[self._rows[entry.name]][tissue.indices[neighbours]]
+        features = self._features[self._rows[squares.entry.name]][squares.stained.indices[neighbours]]
         return smoothing[:, neighbours] @ features.astype(np.float32)
 
-    def classify(self, entry: Entry, classifier: SquareClassifier) -> SquareLabels:
-        """Return the label that the classifier gives each of an image's squares."""
-        return classifier.predict(self.tissue(entry), self.batches(entry))
+    def classify(self, entry: Entry, classifier: SquareClassifier, per_side: int = SQUARES_PER_SIDE) -> SquareLabels:
+        """Return the labels that the classifier gives an image, `per_side` of them along each patch's side."""
+        return classifier.predict(self.store, entry, self.batches(entry), per_side)
+
+
+def patch_features(squares: ImageSquares, batches: Iterable[NDArray[Any]]) -> NDArray[np.float32]:
+    """Return each patch's mean features over its stained squares, given those of all the image's squares.
+
+    Patches with few such squares are left out, unless the image has no others.
+    """
+    is_stained = tissue_mask(squares.entry, squares.stained).reshape(-1, SQUARES_PER_PATCH)
+    sums = []
+    start = 0
+    for batch in batches:
+        by_patch = batch.reshape(-1, SQUARES_PER_PATCH, batch.shape[1])
+        sums.append(by_patch.sum(1, np.float32, where=is_stained[start : start + len(by_patch), :, None]))
+        start += len(by_patch)
+    counts = is_stained.sum(1, keepdims=True, dtype=np.float32)
+    is_kept = counts[:, 0] >= np.clip(counts.max(), 1, MIN_STAINED_SQUARES)
+    return np.concatenate(sums)[is_kept] / counts[is_kept]
 
 
 def tissue_mask(entry: Entry, tissue: SquareGrid) -> Mask:

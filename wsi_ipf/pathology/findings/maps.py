@@ -1,5 +1,6 @@
 """Maps of findings: the tables of their shares, and each slide's figure, GeoJSON for QuPath and entry in the viewer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,9 @@ import pandas as pd
 import shapely
 from matplotlib.patches import Patch
 
-from wsi_ipf.core.arrays import Ints, Pixels
+from wsi_ipf.core.arrays import Floats, Ints, Pixels
 from wsi_ipf.core.files import fit_file_name, write_json
-from wsi_ipf.core.names import canonical_name
+from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.progress import pluralise
 from wsi_ipf.experiment.plots import set_title, shorten_label
 from wsi_ipf.experiment.publisher import Publisher
@@ -22,9 +23,11 @@ from wsi_ipf.pathology.overlay.exports import split_by_scene
 from wsi_ipf.pathology.overlay.figures import MAP_OPACITY, plot_slide_with_maps, save_overlay_figure
 from wsi_ipf.pathology.overlay.index import write_viewer_index
 from wsi_ipf.pathology.overlay.scores import StoredSlide
+from wsi_ipf.pathology.report.page import overlays_by_case
 from wsi_ipf.pathology.squares.classifier import NOT_SCORED, SquareLabels
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE, SquareGrid
+from wsi_ipf.pathology.squares.grid import SquareGrid
 from wsi_ipf.pathology.store.cases import CaseCoverage
+from wsi_ipf.pathology.store.quality import quality_page_link
 
 # Okabe and Ito's colours, which differ under every common kind of colour blindness, and then Paul Tol's.
 PALETTE = (
@@ -32,6 +35,8 @@ PALETTE = (
     *("#44aa99", "#663333", "#bbcc33", "#aa4499", "#225555", "#ee8866", "#77aadd", "#117733", "#ffaabb", "#222222"),
 )
 OTHER_COLOUR = "#a9b8c4"
+NOT_MEASURABLE = "not measurable"
+NOT_MEASURABLE_COLUMN = "not_measurable"  # it is there only if some share is empty
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,36 @@ class MappedImage(StoredSlide):
 
     Attributes:
         findings: The names of the findings, in the order of their indices.
-        labels: The label of each of the image's squares.
-        caveat: A warning that is shown with the image's map.
+        labels: The label of each cell of the image's map, patch by patch and then row by row.
+        unlearned: The findings that the image's model saw no example of. They have no share, not one of 0.
+        warning: Why else the image's shares are not to be taken at their word, if at all.
     """
 
     findings: Sequence[str]
     labels: SquareLabels
-    caveat: str = ""
+    unlearned: Sequence[str] = ()
+    warning: str = ""
+
+    @property
+    def caveat(self) -> str:
+        """The warnings that are shown with the image's map."""
+        if not self.unlearned:
+            return self.warning
+        unlearned = (
+            f"Not measurable here: {join_names(self.unlearned)}, which this map's model saw no example of. "
+            "Any such tissue is counted under the other findings."
+        )
+        return f"{self.warning} {unlearned}".strip()
+
+    @property
+    def per_side(self) -> int:
+        """The number of labels along a patch's side."""
+        return math.isqrt(len(self.labels) // self.entry.count)
 
     @property
     def tissue(self) -> SquareGrid:
-        """The squares that are tissue, and so were classified."""
-        return SquareGrid.from_entry(self.store, self.entry).subset(self.labels != NOT_SCORED)
+        """The squares that are tissue, and so have a finding."""
+        return SquareGrid.from_entry(self.store, self.entry, self.per_side).subset(self.labels != NOT_SCORED)
 
     @property
     def tissue_labels(self) -> Ints:
@@ -59,9 +82,10 @@ class MappedImage(StoredSlide):
         return self.labels[self.labels != NOT_SCORED].astype(np.int64)
 
     @property
-    def counts(self) -> Ints:
-        """The number of squares of each finding."""
-        return np.bincount(self.tissue_labels, minlength=len(self.findings))
+    def counts(self) -> Floats:
+        """The number of squares of each finding, or NaN for one that is unlearned."""
+        counts = np.bincount(self.tissue_labels, minlength=len(self.findings))
+        return np.where([name in self.unlearned for name in self.findings], np.nan, counts)
 
     @property
     def square_mm2(self) -> float:
@@ -69,7 +93,7 @@ class MappedImage(StoredSlide):
         patch_um = self.entry.patch_um or np.nan
         if self.entry.kind == "slide" and self.facts["mpp"]:  # the patch was rounded to whole pixels
             patch_um = self.facts["mpp"] * self.store.column(self.entry, "size")[0]
-        return (patch_um / SQUARES_PER_SIDE / 1000) ** 2
+        return (patch_um / self.per_side / 1000) ** 2
 
     def runs(self) -> Ints:
         """Return each horizontal run of squares of one finding, as left, top, right, bottom (pixels) and finding."""
@@ -102,9 +126,12 @@ def share_tables(images: Sequence[MappedImage]) -> dict[str, pd.DataFrame]:
 
 
 def _share_table(counts: pd.DataFrame, areas: pd.DataFrame) -> pd.DataFrame:
-    """Return a table with the columns `FINDING_share` and `FINDING_mm2`."""
+    """Return a table with the columns `FINDING_share` and `FINDING_mm2`, and one that says why any are empty."""
     shares = counts.div(counts.sum(axis=1), axis=0)
     table = pd.concat([shares.add_suffix("_share"), areas.add_suffix("_mm2")], axis=1)
+    unlearned = ["; ".join(counts.columns[is_missing]) for is_missing in counts.isna().to_numpy()]
+    if any(unlearned):
+        table[NOT_MEASURABLE_COLUMN] = unlearned
     return table.round(6).reset_index()
 
 
@@ -113,7 +140,26 @@ def finding_colours(findings: Sequence[str]) -> list[str]:
     return [OTHER_COLOUR if canonical_name(name) == OTHER else PALETTE[index] for index, name in enumerate(findings)]
 
 
-def write_maps(publisher: Publisher, images: Sequence[MappedImage], caveat_keys: Sequence[str]) -> list[Path]:
+def write_maps_for_report(
+    publisher: Publisher, images: Sequence[MappedImage], cases: pd.DataFrame, caveat_keys: Sequence[str]
+) -> dict[str, Any]:
+    """Stage the maps, and return the values with which findings_parts.html shows them and the table of `cases`."""
+    store = images[0].store
+    figure_paths = _write_maps(publisher, images, caveat_keys)
+    overlays = overlays_by_case(store.view(), figure_paths, cases["case"])
+    return {
+        "findings": images[0].findings,
+        "colours": finding_colours(images[0].findings),
+        "cases": cases.astype(object).where(cases.notna(), None).to_dict("records"),
+        "unlearned": {image.entry.case: image.unlearned for image in images},
+        "coverage": CaseCoverage(store),
+        "quality": quality_page_link(store, publisher.folder),
+        "overlays": overlays,
+        "figures": {slide: figure for by_slide in overlays.values() for slide, figure in by_slide.items()},
+    }
+
+
+def _write_maps(publisher: Publisher, images: Sequence[MappedImage], caveat_keys: Sequence[str]) -> list[Path]:
     """Stage each slide's figure and GeoJSON, and the viewer's index.
 
     Args:
@@ -195,11 +241,13 @@ def _qupath_annotation(shape: shapely.Geometry, finding: str, colour: str) -> di
 def _format_amounts(slide: MappedImage) -> list[str]:
     """Return each finding's share and, if the slide has a scale, its area, as in `12.5%, 3.10 mm²`."""
     counts = slide.counts
+    total = max(1, np.nansum(counts))
     square_mm2 = slide.square_mm2
-    shares = [f"{count / max(1, counts.sum()):.1%}" for count in counts]
-    if np.isnan(square_mm2):
-        return shares
-    return [f"{share}, {count * square_mm2:.2f} mm²" for share, count in zip(shares, counts, strict=True)]
+    amounts = []
+    for count in counts:
+        area = "" if np.isnan(square_mm2) else f", {count * square_mm2:.2f} mm²"
+        amounts.append(NOT_MEASURABLE if np.isnan(count) else f"{count / total:.1%}{area}")
+    return amounts
 
 
 def _hex_to_rgb(colour: str) -> list[int]:

@@ -1,12 +1,14 @@
 """A saved findings model, and the task that maps held-out cases with it, behind the leak guard."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import Field
 
+from wsi_ipf.core.files import read_json
 from wsi_ipf.core.settings import Settings
 from wsi_ipf.experiment.leak_guard import require_held_out
 from wsi_ipf.pathology.classifiers.model import PatchSpec
@@ -14,16 +16,26 @@ from wsi_ipf.pathology.findings.features import SquareFeatures, SquaresJob
 from wsi_ipf.pathology.recipe.settings import UnoutlinedMode
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.squares.classifier import SquareClassifier, SquareLabels
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH
+from wsi_ipf.pathology.squares.grid import MAP_CELLS_PER_SIDE
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import case_lineages, hash_case_ids, open_view
 from wsi_ipf.workflow.artifacts import Artifact
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 
+if TYPE_CHECKING:  # it loads torch
+    from classify.out_of_distribution import OutOfDistributionReference
+
 FINDINGS_MODEL_KIND = "findings model"
 OTHER = "other"  # the finding of tissue that resembles no outline
+UNCLIPPED_WARNING = (
+    "This model is from version 0.2, whose maps and shares count the glass between pieces of tissue. "
+    "To leave it out, run `findings study` with another -o."
+)
 
 LABELS_FILE = "calls.npy"
+REFERENCE_FILE = "familiar.safetensors"  # a sample of the training patches' features, which an export leaves behind
+EVIDENCE = "evidence.json"  # in a study's model/, the part of its metrics that a prediction's report shows
+EVIDENCE_KEYS = ("finding", "by_finding")  # they name no case
 
 
 class FindingsJob(SquaresJob):
@@ -37,6 +49,7 @@ class FindingsJob(SquaresJob):
         tiling: How the patches were tiled. Only a model that will meet new slides has this, and keeps its encoder.
         outlines_digest: The digest of `outlines`, which stands for them in the key.
         outlines: By image digest, each outline's finding and its shape as WKB. They are too large for a manifest.
+        clipped: Whether glass is left out of the examples and the maps. It is false only for version 0.2's models.
     """
 
     findings: tuple[str, ...]
@@ -46,6 +59,7 @@ class FindingsJob(SquaresJob):
     tiling: TileSettings | None
     outlines_digest: str
     outlines: Mapping[str, tuple[tuple[str | None, bytes], ...]] = Field(default={}, exclude=True)
+    clipped: bool = False
 
 
 class FindingsDetails(PatchSpec):
@@ -86,6 +100,23 @@ class FindingsModel:
         other = self.job.findings[-1]
         return self.job.findings if other in self.training.examples else self.job.findings[:-1]
 
+    def unlearned(self, findings: Iterable[str]) -> tuple[str, ...]:
+        """Return those of these findings that the model saw no example of, and so can never map."""
+        return tuple(name for name in findings if name not in self.training.examples)
+
+    def load_reference(self) -> "OutOfDistributionReference | None":
+        """Load the out-of-distribution reference, or return None for an export or a model of version 0.2."""
+        from classify.out_of_distribution import OutOfDistributionReference
+        from wsi_ipf.workflow.training import load_state
+
+        file = self.path / REFERENCE_FILE
+        return OutOfDistributionReference(**load_state(file)) if file.is_file() else None
+
+    @property
+    def evidence(self) -> dict[str, Any] | None:
+        """What the model's study measured, or None for an export or a model of version 0.2."""
+        return read_json(self.path / EVIDENCE) if (self.path / EVIDENCE).is_file() else None
+
     @property
     def path(self) -> Path:
         """The model's folder."""
@@ -106,7 +137,7 @@ def map_task(model: Task, cases: Collection[str], *, different_patients: bool) -
 
 
 def _map_cases(context: TaskContext, job: MapJob) -> TaskResult:
-    """Write the label of every square of the held-out cases."""
+    """Write the label of every cell of the held-out cases' maps."""
     model = context.inputs["model"]
     store = context.inputs["store"]
     view = open_view(store, job.cases)
@@ -115,7 +146,7 @@ def _map_cases(context: TaskContext, job: MapJob) -> TaskResult:
     classifier = SquareClassifier.load(model.path)
     labels = []
     for entry in view.entries:
-        labels.append(features.classify(entry, classifier))
+        labels.append(features.classify(entry, classifier, MAP_CELLS_PER_SIDE))
         context.progress(len(labels), len(view.entries))
     np.save(context.folder / LABELS_FILE, np.concatenate(labels))
     return TaskResult(model.lineage, {"patches": len(view)})
@@ -126,5 +157,6 @@ MAP_STEP = Step("findings maps", _map_cases, version=1, needs_device=False)
 
 def read_square_labels(maps: Artifact, view: View) -> list[SquareLabels]:
     """Return the labels that `map_task` wrote, as an array for each image of the view that it mapped."""
-    ends = np.cumsum([entry.count * SQUARES_PER_PATCH for entry in view.entries])
-    return np.split(np.load(maps.path / LABELS_FILE), ends[:-1])
+    by_patch = np.load(maps.path / LABELS_FILE).reshape(len(view), -1)
+    ends = np.cumsum([entry.count for entry in view.entries])
+    return [labels.ravel() for labels in np.split(by_patch, ends[:-1])]

@@ -14,6 +14,7 @@ from wsi_ipf.pathology.cohort.inputs import require_plausible_mpp
 from wsi_ipf.pathology.cohort.sources import Inspection
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
+from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.inspection import inspect_images, training_image_problems
 from wsi_ipf.pathology.store.tiling import Commit, Tiled, TilingRequest, prepare_store
 from wsi_ipf.workflow.machines import DaskScheduler, Devices
@@ -69,7 +70,9 @@ class FindingsRequest:
     def tile(
         self, publisher: Publisher, inspection: Inspection, stores: Sequence[Path] = (), commit: Commit = "now"
     ) -> Tiled:
-        """Bring the output's store up to date with these images and other stores, as `prepare_store` does."""
+        """Bring the output's store up to date, as `prepare_store` does. A lone store is read where it is."""
+        if len(stores) == 1 and not inspection.rows:
+            return Tiled(Store.open(stores[0]), [], [])
         request = TilingRequest(inspection.sorted_by_content(), self.recipe.tiling, stores, scheduler=self.scheduler)
         refusal = None if self.skip_failed else "Mend or remove these, or give --skip-failed."
         return prepare_store(publisher, request, commit=commit, refusal=refusal).tiled

@@ -3,13 +3,15 @@
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_ipf.core.errors import Message, Problem, group_messages, raise_if_problems
+from wsi_ipf.core.errors import InputError, Message, Problem, group_messages, raise_if_problems
+from wsi_ipf.core.files import write_json
 from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.folds import FOLD_COLUMN_CONFLICT, fold_names, make_folds
+from wsi_ipf.experiment.kept_folds import keep_earlier_folds
 from wsi_ipf.experiment.leak_guard import require_distinct_patients
 from wsi_ipf.experiment.pages import render_page
 from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher, write_results
@@ -23,21 +25,28 @@ from wsi_ipf.experiment.results import (
     SLIDES_CSV,
     Results,
 )
+from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths, resolve_inputs
 from wsi_ipf.pathology.cohort.sources import Inspection
 from wsi_ipf.pathology.cohort.table import CohortRow, missing_case_problems, read_cohort
 from wsi_ipf.pathology.findings.clusters import NamedClusters
 from wsi_ipf.pathology.findings.features import squares_task
-from wsi_ipf.pathology.findings.maps import MappedImage, finding_colours, share_tables, write_maps
-from wsi_ipf.pathology.findings.model import FindingsModel, map_task, read_square_labels
+from wsi_ipf.pathology.findings.maps import MappedImage, share_tables, write_maps_for_report
+from wsi_ipf.pathology.findings.model import (
+    EVIDENCE,
+    EVIDENCE_KEYS,
+    UNCLIPPED_WARNING,
+    FindingsModel,
+    map_task,
+    read_square_labels,
+)
 from wsi_ipf.pathology.findings.outlines import CohortOutlines, read_outlines
 from wsi_ipf.pathology.findings.request import FindingsRequest
 from wsi_ipf.pathology.findings.training import FindingsTrainer
 from wsi_ipf.pathology.findings.validation import findings_result_rows, validation_metrics
 from wsi_ipf.pathology.recipe.settings import Recipe
-from wsi_ipf.pathology.report.page import overlays_by_case
-from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.slides.formats import SLIDE_SUFFIXES
+from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.cases import CaseCoverage, case_lineages
-from wsi_ipf.pathology.store.quality import quality_page_link
 from wsi_ipf.pathology.store.tiling import Tiled
 from wsi_ipf.pathology.store.uniformity import training_problems
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
@@ -83,7 +92,7 @@ class FindingsPlan:
 
 
 def study_findings(
-    cohort: Path | str,
+    cohort: InputPaths,
     output: Path | str,
     *,
     clusters: Path | str | None = None,
@@ -94,7 +103,8 @@ def study_findings(
     """Learn findings from outlines or named clusters, cross-validate them by case, and map every slide.
 
     Args:
-        cohort: The cohort's table. Its `findings` column names the region files of some or all slides.
+        cohort: The cohort's table. Its `findings` column names the region files of some or all slides. With
+            `clusters`, it may be any input of `discover_findings`: slides, folders of them, tables or stores.
         output: The folder for the results. A rerun reuses the work that is finished.
         clusters: The folder that `discover_findings` wrote, or a table of names in it. The named clusters then take
             the place of the `findings` column.
@@ -113,15 +123,23 @@ def study_findings(
     Example:
         >>> study_findings("cohort.csv", "findings").cases["fibrosis_share"]
     """
-    table = Path(cohort)
+    paths = as_paths(cohort)
+    place = paths[0] if len(paths) == 1 else "The input"
     request = FindingsRequest.from_arguments(output, arguments)
     named_clusters = NamedClusters.read(Path(clusters)) if clusters else None
-    rows, inspection, outlines = _check_cohort(table, request, use_outlines=not named_clusters)
+    stores: list[Path] = []
+    if named_clusters:
+        rows, stores = resolve_inputs(paths, reporter)
+        problems: list[Message] = []
+    else:
+        rows, problems = read_cohort(_require_table(paths), labelled=False, check_files=False)
+    inspection, outlines, cohort_problems = _check_cohort(rows, request, use_outlines=not named_clusters)
+    raise_if_problems(problems + cohort_problems, place)
 
     machines = Machines.select(request.devices, request.scheduler)
     backbone = request.backbone()
     with open_publisher(request.output, KIND, RESULT_NAMES, reporter, scratch=(STORE_DIR, WORK_DIR)) as publisher:
-        tiled = request.tile(publisher, inspection)
+        tiled = request.tile(publisher, inspection, stores)
         view = tiled.store.view()
         require_distinct_patients(case_lineages(view), different_patients)
         recipe = request.recipe
@@ -132,28 +150,40 @@ def study_findings(
         outlines = outlines.restricted_to(view.entries)
         for notice in group_messages(outlines.notices):
             publisher.reporter.say(notice)
-        folds, problems = _assign_folds(rows, outlines, recipe)
-        raise_if_problems(problems + training_problems(view), table)
+        folds, problems = _assign_folds(view.entries, outlines, recipe, request.output)
+        raise_if_problems([*problems, *missing_case_problems(view.entries), *training_problems(view)], place)
 
         assert tiled.store.artifact
         squares = squares_task(tiled.store.artifact, backbone, recipe.findings.input_px)
         trainer = FindingsTrainer(squares, outlines, recipe, (NAMED_CLUSTERS_CAVEAT,) if named_clusters else ())
-        plan = _make_plan(tiled, trainer, folds, different_patients=different_patients)
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
-        artifact_cache.check(plan.splits[-1].model, every_byte=True)  # model/ is copied from it
+        for clipped in (False, True):  # a study that version 0.2 finished stays finished
+            plan = _make_plan(tiled, replace(trainer, clipped=clipped), folds, different_patients=different_patients)
+            artifact_cache.check(plan.splits[-1].model, every_byte=True)  # model/ is copied from it
+            if not artifact_cache.pending(split.model for split in plan.splits):
+                break
         with open_runner(artifact_cache, machines) as runner:
             runner.run(plan.goals)
         return _publish(publisher, plan, artifact_cache)
 
 
+def _require_table(paths: Sequence[Path]) -> Path:
+    """Return the one table that names the outlines, and raise `InputError` for any other input."""
+    if len(paths) == 1 and not paths[0].is_dir() and paths[0].suffix.lower() not in SLIDE_SUFFIXES:
+        return paths[0]
+    raise InputError(
+        "Outlines are named in the `findings` column of one cohort table. Give that table, or give these slides with "
+        "--clusters from `wsi-ipf findings discover`."
+    )
+
+
 def _check_cohort(
-    table: Path, request: FindingsRequest, *, use_outlines: bool
-) -> tuple[Sequence[CohortRow], Inspection, CohortOutlines]:
-    """Read the table, its images and, if they are used, its outlines. Raise one error that lists all the problems."""
+    rows: Sequence[CohortRow], request: FindingsRequest, *, use_outlines: bool
+) -> tuple[Inspection, CohortOutlines, list[Message]]:
+    """Open the images and, if they are used, read the outlines. Return both, with all the problems."""
     recipe = request.recipe
-    rows, problems = read_cohort(table, labelled=False, check_files=False)
-    inspection, image_problems = request.inspect(rows)
-    problems += missing_case_problems(rows) + image_problems + _overwritten_outline_problems(rows, request.output)
+    inspection, problems = request.inspect(rows)
+    problems += missing_case_problems(rows) + _overwritten_outline_problems(rows, request.output)
     if recipe.site_folds and any(row.fold for row in rows):
         problems.append(FOLD_COLUMN_CONFLICT)
     outlines = CohortOutlines({})
@@ -163,8 +193,7 @@ def _check_cohort(
         if not outline_problems:
             _, fold_problems = _assign_folds(rows, outlines, recipe)
             problems += fold_problems
-    raise_if_problems(problems, table)
-    return rows, inspection, outlines
+    return inspection, outlines, problems
 
 
 def _overwritten_outline_problems(rows: Sequence[CohortRow], output: Path) -> list[Problem]:
@@ -185,7 +214,7 @@ def _overwritten_outline_problems(rows: Sequence[CohortRow], output: Path) -> li
 
 
 def _assign_folds(
-    rows: Sequence[CohortRow], outlines: CohortOutlines, recipe: Recipe
+    rows: Sequence[CohortRow | Entry], outlines: CohortOutlines, recipe: Recipe, output: Path | None = None
 ) -> tuple[dict[str, str], list[Message]]:
     """Return the fold of each case that has outlines, and any problems. Folds are stratified by the rarest finding."""
     outlined_rows = [row for row in rows if row.image_key in outlines.by_image]
@@ -193,7 +222,8 @@ def _assign_folds(
     if len(strata) < 2:
         return {}, [
             f"it has outlines for {pluralise(len(strata), 'case')}, and validation by patient needs two or more; "
-            "name region files in a `findings` column, or give --clusters from `wsi-ipf findings discover`"
+            "name region files in a `findings` column, or give --clusters that `wsi-ipf findings discover` found in "
+            "several cases"
         ]
     uses_fold_column = any(row.fold for row in rows) and not recipe.site_folds
     if uses_fold_column and not any(row.fold for row in outlined_rows):
@@ -201,10 +231,11 @@ def _assign_folds(
     one_class = dict.fromkeys(strata, "outlined")
     num_folds = min(recipe.folds, len(strata))
     folds = make_folds(one_class, outlined_rows, num_folds, recipe.seed, by_site=recipe.site_folds, strata=strata)
-    return folds.by_case, folds.problems
+    by_case = keep_earlier_folds(folds, strata, recipe.seed, output) if output else folds.by_case
+    return by_case, folds.problems
 
 
-def _rarest_finding_by_case(rows: Sequence[CohortRow], outlines: CohortOutlines) -> dict[str, str]:
+def _rarest_finding_by_case(rows: Sequence[CohortRow | Entry], outlines: CohortOutlines) -> dict[str, str]:
     """Return, of each case's findings, the one that the fewest cases have."""
     pairs = set()
     for row in rows:
@@ -247,28 +278,24 @@ def _publish(publisher: Publisher, plan: FindingsPlan, artifact_cache: ArtifactC
     coverage = CaseCoverage(plan.store)
     tables["cases"] = coverage.annotate_cases(mapped_cases)
     image_locations = [(entry.name, entry.path, entry.part) for entry in (*plan.store.entries, *plan.store.unread)]
+    metrics = _measure(plan, models, images, coverage)
 
     def write_pages(results: Results) -> None:
         shutil.copytree(final_model.path, publisher.stage / MODEL_DIR)
-        figure_paths = write_maps(publisher, images, plan.caveat_keys)
-        overlays = overlays_by_case(plan.store.view(), figure_paths, mapped_cases["case"])
+        write_json(publisher.stage / MODEL_DIR / EVIDENCE, {key: metrics[key] for key in EVIDENCE_KEYS})
         render_page(
             "findings.html",
             publisher.stage / REPORT_HTML,
             metrics=results.metrics,
             source=plan.outline_source,
             model=final_model,
-            colours=finding_colours(findings),
-            cases=mapped_cases.fillna({"fold": ""}).to_dict("records"),
-            coverage=coverage,
-            quality=quality_page_link(plan.store, publisher.folder),
-            figures={slide: figure for by_slide in overlays.values() for slide, figure in by_slide.items()},
+            **write_maps_for_report(publisher, images, mapped_cases, plan.caveat_keys),
         )
 
     return write_results(
         publisher,
         tables,
-        _measure(plan, models, images, coverage),
+        metrics,
         result_rows=findings_result_rows,
         write_pages=write_pages,
         problems=plan.left_out,
@@ -298,6 +325,13 @@ def _measure(
             "The folds disagree on whether tissue outside the outlines is a finding of its own, so their shares are "
             "not comparable. Say which with --unoutlined other or --unoutlined unknown."
         )
+    if not plan.trainer.clipped:
+        metrics["warnings"].append(UNCLIPPED_WARNING)
+    if not all(image.entry.from_table for image in images):
+        metrics["warnings"].append(
+            "Images that no table lists each count as a patient. If a patient gave several, these figures flatter: "
+            "give a cohort table instead. The clusters' names stay valid."
+        )
     return metrics
 
 
@@ -309,7 +343,8 @@ def _read_mapped_images(
     for split in plan.splits:
         if split.maps:
             view = plan.store.view(split.mapped_cases)
+            unlearned = FindingsModel.from_artifact(artifact_cache.result(split.model)).unlearned(findings)
             labels_by_image = read_square_labels(artifact_cache.result(split.maps), view)
             for entry, labels in zip(view.entries, labels_by_image, strict=True):
-                images.append(MappedImage(plan.store, entry, findings, labels))
+                images.append(MappedImage(plan.store, entry, findings, labels, unlearned))
     return sorted(images, key=lambda image: (image.entry.case, image.entry.name))

@@ -1,23 +1,22 @@
 """Fitting a findings model to the training cases' outlines, and judging what the tissue outside them is."""
 
 import shutil
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Ints, Mask
 from wsi_ipf.core.digests import digest
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.pathology.classifiers.model import PatchSpec, tiling_for_key
-from wsi_ipf.pathology.findings.features import SquareFeatures, SquaresJob, sample_evenly_by_case
-from wsi_ipf.pathology.findings.model import FINDINGS_MODEL_KIND, OTHER, FindingsDetails, FindingsJob
+from wsi_ipf.pathology.findings.features import SquareFeatures, SquaresJob, patch_features, sample_evenly_by_case
+from wsi_ipf.pathology.findings.model import FINDINGS_MODEL_KIND, OTHER, REFERENCE_FILE, FindingsDetails, FindingsJob
 from wsi_ipf.pathology.findings.outlines import (
     LEFT_OUT,
     UNOUTLINED,
@@ -26,9 +25,10 @@ from wsi_ipf.pathology.findings.outlines import (
     image_digest,
     rasterise_outlines,
 )
+from wsi_ipf.pathology.findings.regression import Features, fit_square_classifier, fit_square_regression
 from wsi_ipf.pathology.recipe.settings import Recipe, UnoutlinedMode
-from wsi_ipf.pathology.squares.classifier import SQUARE_ENCODER, SquareClassifier
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH
+from wsi_ipf.pathology.squares.classifier import SQUARE_ENCODER
+from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, ImageSquares
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
 from wsi_ipf.workflow.artifacts import Artifact
@@ -38,8 +38,8 @@ MAX_EXAMPLES_PER_FINDING = 5000
 FIT_SECONDS = 3  # for any cohort, as the examples are limited
 # A finding's weight is its area to this power. At 0 rare findings would spread, and at 1 they would vanish.
 PREVALENCE_POWER = 0.5
-L2_PENALTY = 1 / 200  # against the mean loss
-MAX_ITERATIONS = 100
+REFERENCE_PATCHES = 1024  # of all training cases together
+REFERENCE_MARGIN = 1.1  # times the most unusual training case's distance; at the usual one, lung passed for colon
 
 # A smaller share of the outlined slides' tissue is taken for gaps between the outlines.
 MIN_UNOUTLINED_SHARE = 0.03
@@ -48,8 +48,6 @@ MIN_DISSIMILAR_SHARE = 0.35
 OUTLIER_QUANTILE = 0.05
 # An unoutlined square that scores above this quantile of the outlined ones was probably just not outlined.
 TYPICAL_QUANTILE = 0.25
-
-Features = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -61,12 +59,14 @@ class FindingsTrainer:
         outlines: The outlines of the whole cohort.
         recipe: The settings.
         caveat_keys: The caveats that the models carry besides the recipe's.
+        clipped: False gives the tasks of version 0.2, only so that its finished models can be found.
     """
 
     squares: Task
     outlines: CohortOutlines
     recipe: Recipe
     caveat_keys: tuple[str, ...] = ()
+    clipped: bool = True
 
     def __post_init__(self) -> None:
         names = self.outlines.findings
@@ -121,15 +121,16 @@ class FindingsTrainer:
             tiling=tiling_for_key(self._store) if for_use else None,
             outlines_digest=digest(outline_digests),
             outlines=outlines,
+            clipped=self.clipped,
         )
         return Task(name, FIT_FINDINGS_STEP, job, {"squares": self.squares, "store": self._store}, self.recipe.seed)
 
 
 class LabelledSquares(NamedTuple):
-    """Tissue squares of the outlined images, as one array for each column."""
+    """Stained squares of the outlined images, as one array for each column."""
 
     image: Ints  # the index of the square's image
-    position: Ints  # among that image's tissue squares
+    position: Ints  # among that image's stained squares
     case: Ints  # the index of its case
     patch: Ints  # the index of its patch in the image
     target: Ints  # the index of its finding, or UNOUTLINED, or LEFT_OUT
@@ -145,13 +146,14 @@ def _fit_findings(context: TaskContext, job: FindingsJob) -> TaskResult:
     store = context.inputs["store"]
     square_features = SquareFeatures(store, context.inputs["squares"])
     view = open_view(store, job.cases).where(lambda entry: image_digest(entry) in job.outlines)
-    squares = _label_squares(square_features, view.entries, job)
+    images = [ImageSquares(square_features.store, entry) for entry in view.entries]
+    squares, air_targets = _label_squares(images, job)
     if not (squares.target >= 0).any():
         raise InputError("No outline of the training cases lies on tissue. Check that each file is for its slide.")
     sample = _sample_squares(squares, np.random.default_rng(context.seed))
     features_by_image = []
-    for index, entry in enumerate(view.entries):
-        features_by_image.append(square_features.smoothed(entry, sample.position[sample.image == index]))
+    for index, image in enumerate(images):
+        features_by_image.append(square_features.smoothed(image, sample.position[sample.image == index]))
         context.progress(index, 2 * len(view.entries))  # the fit counts as the second half
     features = np.concatenate(features_by_image)
 
@@ -162,15 +164,20 @@ def _fit_findings(context: TaskContext, job: FindingsJob) -> TaskResult:
     areas = Counter(squares.target[squares.target >= 0].tolist())
     if is_other.any():
         areas[other] += int(np.count_nonzero(squares.target == UNOUTLINED))
+        air_targets[air_targets == UNOUTLINED] = other
+    stained_areas = np.array([areas[finding] for finding in range(num_findings)])
+    air_areas = np.bincount(air_targets[air_targets >= 0], minlength=num_findings)
+    air_shares = air_areas / np.maximum(1, air_areas + stained_areas)
     has_target = targets >= 0
     features = features[has_target]
     targets = targets[has_target]
-    sample_weights = _prevalence_weights(targets, [areas[finding] for finding in range(num_findings)])
-    classifier = fit_square_classifier(features, targets, sample_weights, num_findings)
+    sample_weights = _prevalence_weights(targets, stained_areas)
+    classifier = fit_square_classifier(features, targets, sample.case[has_target], sample_weights, num_findings)
 
-    classifier.save(context.folder)
+    replace(classifier, air_shares=air_shares.astype(np.float32)).save(context.folder)
     if job.tiling:
         shutil.copyfile(context.inputs["squares"].path / SQUARE_ENCODER, context.folder / SQUARE_ENCODER)
+        _save_reference(context.folder, square_features, images, context.seed)
     details = FindingsDetails(
         **dict(PatchSpec.from_view(view, store)),
         examples={job.findings[finding]: area for finding, area in sorted(areas.items())},
@@ -187,25 +194,45 @@ def _fitting_cost(task: Task, job: FindingsJob, costs: object) -> Cost:
 FIT_FINDINGS_STEP = Step(FINDINGS_MODEL_KIND, _fit_findings, version=2, needs_device=False, cost=_fitting_cost)
 
 
-def _label_squares(features: SquareFeatures, entries: Sequence[Entry], job: FindingsJob) -> LabelledSquares:
-    """Return all the tissue squares of these images, with the targets that the outlines give them."""
-    cases = sorted({entry.case for entry in entries})
+def _label_squares(images: Sequence[ImageSquares], job: FindingsJob) -> tuple[LabelledSquares, Ints]:
+    """Return these images' stained squares with the targets that the outlines give them, and the air's targets."""
+    cases = sorted({image.entry.case for image in images})
     by_image = []
-    for index, entry in enumerate(entries):
-        tissue = features.tissue(entry)
-        outlines = [Outline(name, shapely.from_wkb(wkb)) for name, wkb in job.outlines[image_digest(entry)]]
-        target = rasterise_outlines(tissue, outlines, job.findings)
-        nearby_outlines = tissue.smoothing_matrix(1) @ (target != UNOUTLINED)
+    air_targets = []
+    for index, image in enumerate(images):
+        outlines = [Outline(name, shapely.from_wkb(wkb)) for name, wkb in job.outlines[image_digest(image.entry)]]
+        target = rasterise_outlines(image.tissue, outlines, job.findings)
+        nearby_outlines = image.tissue.smoothing_matrix(1) @ (target != UNOUTLINED)
+        count = len(image.stained)
         squares = LabelledSquares(
-            image=np.full(len(tissue), index),
-            position=np.arange(len(tissue)),
-            case=np.full(len(tissue), cases.index(entry.case)),
-            patch=tissue.indices // SQUARES_PER_PATCH,
-            target=target,
-            clear_of_outlines=nearby_outlines == 0,
+            image=np.full(count, index),
+            position=np.arange(count),
+            case=np.full(count, cases.index(image.entry.case)),
+            patch=image.stained.indices // SQUARES_PER_PATCH,
+            target=target[image.is_stained],
+            clear_of_outlines=nearby_outlines[image.is_stained] == 0,
         )
         by_image.append(squares)
-    return LabelledSquares(*map(np.concatenate, zip(*by_image, strict=True)))
+        air_targets.append(target[~image.is_stained])
+    return LabelledSquares(*map(np.concatenate, zip(*by_image, strict=True))), np.concatenate(air_targets)
+
+
+def _save_reference(folder: Path, features: SquareFeatures, images: Sequence[ImageSquares], seed: int) -> None:
+    """Save a sample of the training patches, by which a prediction knows unfamiliar tissue. One case gives none."""
+    import torch
+
+    from classify.out_of_distribution import MARGIN, OutOfDistributionReference
+    from wsi_ipf.workflow.training import save_state
+
+    by_image = [patch_features(image, features.batches(image.entry)) for image in images]
+    cases = np.repeat([image.entry.case for image in images], [len(patches) for patches in by_image])
+    sampled = sample_evenly_by_case(cases, REFERENCE_PATCHES, np.random.default_rng(seed))
+    patches = np.concatenate(by_image)[sampled]
+    bags = [torch.from_numpy(patches[cases[sampled] == case]) for case in np.unique(cases[sampled])]
+    if len(bags) > 1:
+        reference = OutOfDistributionReference.fit(bags)
+        reach = reference.reach * REFERENCE_MARGIN / MARGIN
+        save_state(reference._replace(reach=reach)._asdict(), folder / REFERENCE_FILE)
 
 
 def _sample_squares(squares: LabelledSquares, rng: np.random.Generator) -> LabelledSquares:
@@ -217,9 +244,9 @@ def _sample_squares(squares: LabelledSquares, rng: np.random.Generator) -> Label
     return squares.take(np.sort(np.concatenate(sampled)))
 
 
-def _prevalence_weights(targets: Ints, areas: Sequence[int]) -> Floats:
+def _prevalence_weights(targets: Ints, areas: Ints) -> Floats:
     """Return sample weights that sum, for each finding, to its area to the power of `PREVALENCE_POWER`."""
-    finding_weights = np.array(areas)[targets] ** PREVALENCE_POWER
+    finding_weights = areas[targets] ** PREVALENCE_POWER
     return finding_weights / np.bincount(targets)[targets]
 
 
@@ -263,39 +290,8 @@ def outline_similarity(features: Features, in_outline: Mask, groups: Ints) -> Ou
         targets = in_outline[~held_out].astype(np.int64)
         if len(np.unique(targets)) == 2:
             balanced_weights = 1 / np.bincount(targets)[targets]
-            classifier = fit_square_classifier(features[~held_out], targets, balanced_weights, num_findings=2)
+            classifier = fit_square_regression(features[~held_out], targets, balanced_weights, num_findings=2)
             scores[held_out] = features[held_out] @ classifier.weights[:, 1] + classifier.intercepts[1]
     outlier_score, typical_score = np.quantile(scores[in_outline], [OUTLIER_QUANTILE, TYPICAL_QUANTILE])
     unoutlined_scores = scores[~in_outline]
     return OutlineSimilarity(dissimilar=unoutlined_scores < outlier_score, typical=unoutlined_scores > typical_score)
-
-
-def fit_square_classifier(
-    features: Features, targets: Ints, sample_weights: Floats, num_findings: int
-) -> SquareClassifier:
-    """Fit a logistic regression to standardised features, and return it as a classifier of the raw ones.
-
-    Args:
-        features: The examples' features, N x width.
-        targets: The index of each example's finding.
-        sample_weights: The weight of each example in the loss.
-        num_findings: The number of findings. One without examples is never predicted.
-    """
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
-
-    seen = np.unique(targets)
-    weights = np.zeros((features.shape[1], num_findings), np.float32)
-    intercepts = np.full(num_findings, -np.inf, np.float32)
-    intercepts[seen] = 0
-    if len(seen) > 1:
-        mean = features.mean(0)
-        std = features.std(0)
-        std += 0.05 * std.mean() + 1e-6  # a channel that is nearly dead must not be blown up
-        regression = LogisticRegression(C=1 / (L2_PENALTY * sample_weights.sum()), max_iter=MAX_ITERATIONS, tol=1e-3)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            regression.fit((features - mean) / std, targets, sample_weights)
-        fitted = seen[-len(regression.coef_) :]  # of two classes, only the second has coefficients
-        weights[:, fitted] = (regression.coef_ / std).T
-        intercepts[fitted] = regression.intercept_ - mean @ weights[:, fitted]
-    return SquareClassifier(weights, intercepts)

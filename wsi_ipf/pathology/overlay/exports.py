@@ -1,8 +1,7 @@
-"""A result's folder of overlays: for each slide a figure, an OME-TIFF and GeoJSON for QuPath."""
+"""The files of a slide's map that QuPath and other programs open: GeoJSON and OME-TIFF."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -12,89 +11,20 @@ import shapely
 import tifffile
 from matplotlib.colors import to_rgba_array
 from numpy.typing import NDArray
+from shapely.affinity import translate
 
 from classify.metrics import predicted_classes
-from wsi_ipf.core.arrays import Floats, Mask, Pixels
+from wsi_ipf.core.arrays import Mask
 from wsi_ipf.core.digests import digest, pixel_digest
 from wsi_ipf.core.files import atomic_write, fit_file_name, write_json
-from wsi_ipf.core.progress import pluralise
+from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.plots import LINE_COLOURS
-from wsi_ipf.experiment.publisher import Publisher
-from wsi_ipf.experiment.results import OVERLAYS_DIR
-from wsi_ipf.pathology.overlay.figures import write_overlay_figure
-from wsi_ipf.pathology.overlay.index import IndexFields, call_fields, class_fields, write_viewer_index
-from wsi_ipf.pathology.overlay.scores import (
-    CELL_COLUMNS,
-    TILE_PX,
-    ScoredSlide,
-    StoredSlide,
-    apply_colour_scale,
-    colour_scale,
-    probability_map,
-)
-from wsi_ipf.pathology.store.cases import CaseCoverage
+from wsi_ipf.pathology.overlay.maps import ProbabilityMap
+from wsi_ipf.pathology.overlay.scores import CELL_COLUMNS, TILE_PX, ScoredSlide, StoredSlide, apply_colour_scale
 
-PX_PER_PATCH = 32  # along a patch's side, at the finest level of an OME-TIFF
-MAX_PIXELS = 16e6  # in that level
 MAX_CLASS_NAME_LENGTH = 24  # in a file's name
-MEAN_TOLERANCE = 1e-3  # between a slide's probability and the mean of its patches'
 
-
-def write_overlays(
-    publisher: Publisher, slides: Sequence[ScoredSlide], caveat_keys: Sequence[str], model: str, coverage: CaseCoverage
-) -> list[Path]:
-    """Stage every slide's overlays and the viewer's index.
-
-    Args:
-        publisher: The publisher of the results, into whose stage they are written.
-        slides: The slides with their scores.
-        caveat_keys: The results' caveats, which each figure names.
-        model: What scored the slides, as in "the gan arm".
-        coverage: Which slides and cases were left out.
-
-    Returns:
-        The paths of the slides' files.
-    """
-    if not slides:
-        return []
-    if _scores_whole_cases(slides):
-        model += ", which scores a case as a whole and not by the mean of its patches"
-
-    paths = []
-    with publisher.reporter.track(f"Drawing {pluralise(len(slides), 'overlay')}") as progress:
-        for done, slide in enumerate(slides):
-            progress(done, len(slides))
-            paths += write_slide_overlays(publisher.stage / OVERLAYS_DIR, slide, caveat_keys, model)
-
-    run_fields = class_fields(slides[0].classes, model) | {"colours": colour_scale().tolist()}
-    slides_with_fields = [(slide, _score_fields(slide)) for slide in slides]
-    write_viewer_index(publisher, slides_with_fields, coverage, caveat_keys, **run_fields)
-    return paths
-
-
-def write_slide_overlays(folder: Path, slide: ScoredSlide, caveat_keys: Sequence[str], model: str) -> list[Path]:
-    """Write one slide's figure, OME-TIFF files and GeoJSON files, and return their paths."""
-    figure = folder / fit_file_name(slide.entry.name, ".png")
-    write_overlay_figure(figure, slide, caveat_keys, model)
-    return [figure, *write_ome_tiffs(folder, slide), *write_patch_geojson(folder, slide)]
-
-
-def _scores_whole_cases(slides: Sequence[ScoredSlide]) -> bool:
-    """Return whether some slide's probability is not the mean of its map, which would pass for a mistake."""
-    name = slides[0].classes.positive
-    column = slides[0].classes.columns[name]
-    return any(abs(slide.probabilities[name] - slide.patches[column].mean()) > MEAN_TOLERANCE for slide in slides)
-
-
-def _score_fields(slide: ScoredSlide) -> IndexFields:
-    """Return a slide's call and scores, as the viewer's index holds them."""
-    return call_fields(slide.call) | {
-        "of_case": list(slide.case_probabilities.values()),  # like a patch's, in the order of the classes
-        "of_slide": list(slide.probabilities.values()),
-        "caveat": slide.caveat,
-        "evaluated": len(slide.patches),  # the evaluated patches come first
-        "patches": slide.map_patches[[*CELL_COLUMNS, *slide.classes.columns.values()]].to_numpy(object).tolist(),
-    }
+Properties = dict[str, Any]  # of a GeoJSON feature
 
 
 def split_by_scene(
@@ -120,23 +50,35 @@ def split_by_scene(
         yield path, (left, top), scene_indices == index
 
 
-def write_patch_geojson(folder: Path, slide: ScoredSlide) -> list[Path]:
-    """Write a slide's evaluated patches as QuPath tiles, in one file for each scene, and return the paths."""
-    x, y, size = slide.patches[CELL_COLUMNS].to_numpy(float).T
+def write_geojson(folder: Path, slide: ScoredSlide, probability_map: ProbabilityMap) -> list[Path]:
+    """Write a slide's evaluated patches and its map's regions, in one file for each scene, and return the paths."""
+    x, y, size = slide.patches[CELL_COLUMNS].to_numpy(np.int64).T
     squares = shapely.box(x, y, x + size, y + size)
-    properties = _tile_properties(slide)
+    tiles = _tile_properties(slide)
+    regions, annotations = _region_annotations(slide, probability_map)
     paths = []
-    for path, (left, top), in_scene in split_by_scene(folder, slide, squares):
+    for path, (left, top), in_scene in split_by_scene(folder, slide, np.array([*squares, *regions])):
         features = [
-            _tile_feature(int(x[index] - left), int(y[index] - top), int(size[index]), properties[index])
-            for index in np.flatnonzero(in_scene)
+            _tile_feature(int(x[index] - left), int(y[index] - top), int(size[index]), tiles[index])
+            for index in np.flatnonzero(in_scene[: len(tiles)])
         ]
+        for index in np.flatnonzero(in_scene[len(tiles) :]):
+            geometry = shapely.geometry.mapping(translate(regions[index], -left, -top))
+            features.append({"type": "Feature", "geometry": geometry, "properties": annotations[index]})
         write_json(path, {"type": "FeatureCollection", "features": features}, indent=None)
         paths.append(path)
     return paths
 
 
-def _tile_properties(slide: ScoredSlide) -> list[dict[str, Any]]:
+def _class_colours(classes: Classes) -> list[list[int]]:
+    """Return each class's RGB colour, in the order of `classes.names`."""
+    if not classes.is_multiclass:
+        return apply_colour_scale(np.array([0.0, 1.0])).tolist()
+    palette = np.rint(255 * to_rgba_array(LINE_COLOURS)[:, :3]).astype(int)
+    return palette[np.arange(len(classes.names)) % len(palette)].tolist()
+
+
+def _tile_properties(slide: ScoredSlide) -> list[Properties]:
     """Return QuPath's properties for each patch.
 
     With two classes, a tile has the colour of its probability. With more, it has the colour of its call.
@@ -145,12 +87,10 @@ def _tile_properties(slide: ScoredSlide) -> list[dict[str, Any]]:
     columns = list(slide.classes.columns.values())
     probabilities = slide.patches[columns].to_numpy(float)
     calls = predicted_classes(probabilities)
+    class_colours = _class_colours(slide.classes)
     if slide.classes.is_multiclass:
-        palette = np.rint(255 * to_rgba_array(LINE_COLOURS)[:, :3]).astype(int)
-        class_colours = palette[np.arange(len(names)) % len(palette)].tolist()
         tile_colours = [class_colours[call] for call in calls]
     else:
-        class_colours = apply_colour_scale(np.array([0.0, 1.0])).tolist()
         tile_colours = apply_colour_scale(probabilities[:, 0]).tolist()
     return [
         {
@@ -163,40 +103,82 @@ def _tile_properties(slide: ScoredSlide) -> list[dict[str, Any]]:
     ]
 
 
-def _tile_feature(x: int, y: int, size: int, properties: dict[str, Any]) -> dict[str, Any]:
+def _tile_feature(x: int, y: int, size: int, properties: Properties) -> dict[str, Any]:
     ring = [[x, y], [x + size, y], [x + size, y + size], [x, y + size], [x, y]]
     return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": properties}
 
 
-def write_ome_tiffs(folder: Path, slide: ScoredSlide) -> list[Path]:
-    """Write a slide's map as SLIDE.ome.tif, or one map a class such as SLIDE.2-NSIP.ome.tif, and return the paths."""
+def _region_annotations(
+    slide: ScoredSlide, probability_map: ProbabilityMap
+) -> tuple[list[shapely.Polygon], list[Properties]]:
+    """Return the regions that are called positive, or called each of several classes, and their properties."""
+    classes = slide.classes
+    colours = dict(zip(classes.names, _class_colours(classes), strict=True))
+    mpp = slide.facts["mpp"]
+    polygons = []
+    annotations = []
+    for channel, name in enumerate(classes.columns):
+        for polygon, means in probability_map.outline_regions(channel):
+            area = {"area_mm2": polygon.area * (mpp / 1000) ** 2} if mpp else {"area_px": polygon.area}
+            polygons.append(polygon)
+            annotations.append(
+                {
+                    "objectType": "annotation",
+                    "classification": {"name": name, "color": colours[name]},
+                    "measurements": dict(zip(classes.columns.values(), means, strict=True)) | area,
+                }
+            )
+    return polygons, annotations
+
+
+def write_probability_tiff(folder: Path, slide: ScoredSlide, probability_map: ProbabilityMap) -> Path:
+    """Write the probabilities themselves as SLIDE.probability.ome.tif, with a float32 channel for each column."""
+    path = folder / fit_file_name(slide.entry.name, ".probability.ome.tif")
+    values = probability_map.values
+    levels = [values[:, ::step, ::step] for step in _pyramid_steps(values.shape[1:])]
+    # XML cannot hold every character that a label can.
+    names = ["".join(filter(str.isprintable, column)) for column in slide.classes.columns.values()]
+    metadata = {"axes": "CYX", "Name": "probability", "Channel": {"Name": names}}
+    _write_pyramid(path, slide, levels, probability_map.downsample, metadata, photometric="minisblack")
+    return path
+
+
+def write_colour_tiffs(folder: Path, slide: ScoredSlide, probability_map: ProbabilityMap) -> list[Path]:
+    """Write a map's colours as SLIDE.ome.tif, or a file a class such as SLIDE.2-NSIP.ome.tif, and return the paths."""
     paths = []
     for number, (name, column) in enumerate(slide.classes.columns.items(), 1):
+        scores = probability_map.values[number - 1]
         infix = ""
         if slide.classes.is_multiclass:
             safe_name = re.sub(r"[^A-Za-z0-9-]+", "_", name)[:MAX_CLASS_NAME_LENGTH]
             infix = f".{number}-{safe_name}"
         path = folder / fit_file_name(slide.entry.name, f"{infix}.ome.tif")
-        _write_ome_tiff(path, slide, column)
+        colours = np.dstack([apply_colour_scale(scores), np.full(scores.shape, 255, np.uint8)])
+        colours[np.isnan(scores)] = 255, 255, 255, 0
+        levels = [colours[::step, ::step] for step in _pyramid_steps(scores.shape)]
+        layout = {"photometric": "rgb", "extrasamples": [tifffile.EXTRASAMPLE.UNASSALPHA]}
+        _write_pyramid(path, slide, levels, probability_map.downsample, {"axes": "YXS", "Name": column}, **layout)
         paths.append(path)
     return paths
 
 
-def _write_ome_tiff(path: Path, slide: ScoredSlide, column: str) -> None:
-    """Write one column's map as a pyramid that starts at the slide's own top left corner."""
-    width, height, mpp = (slide.facts[name] for name in ("width", "height", "mpp"))
-    patch_px = int(slide.patches["size"].iloc[0])
-    least_downsample = math.ceil(math.sqrt(width * height / MAX_PIXELS))
-    downsample = max(patch_px // PX_PER_PATCH, least_downsample)
-    shape = math.ceil(height / downsample), math.ceil(width / downsample)
-    levels = _colour_pyramid(probability_map(slide.map_patches, shape, downsample, column))
+def _pyramid_steps(shape: tuple[int, ...]) -> list[int]:
+    """Return the reduction of each of two or more levels, down to one that fits a tile."""
+    steps = [1, 2]
+    while max(shape) > TILE_PX * steps[-1]:
+        steps.append(2 * steps[-1])
+    return steps
 
-    metadata = {"axes": "YXS", "Name": column}
+
+def _write_pyramid(
+    path: Path, slide: ScoredSlide, levels: list[NDArray[Any]], downsample: int, metadata: dict[str, Any], **layout: Any
+) -> None:
+    """Write an OME-TIFF pyramid that starts at the slide's own top left corner. `layout` goes to tifffile."""
+    mpp = slide.facts["mpp"]
     if mpp:
-        metadata["PhysicalSizeX"] = mpp * downsample
-        metadata["PhysicalSizeY"] = mpp * downsample
+        metadata = metadata | {"PhysicalSizeX": mpp * downsample, "PhysicalSizeY": mpp * downsample}
     content_digest = digest(slide.entry.name, pixel_digest(levels[0]))
-    metadata["UUID"] = str(UUID(content_digest))  # not a random one, so that the same scores give the same file
+    metadata = metadata | {"UUID": str(UUID(content_digest))}  # not a random one, so the same scores give the same file
 
     with atomic_write(path) as temporary, tifffile.TiffWriter(temporary, ome=True) as file:
         for index, level in enumerate(levels):
@@ -204,22 +186,12 @@ def _write_ome_tiff(path: Path, slide: ScoredSlide, column: str) -> None:
             file.write(
                 level,
                 tile=(TILE_PX, TILE_PX),
-                photometric="rgb",
-                extrasamples=[tifffile.EXTRASAMPLE.UNASSALPHA],
                 compression="zlib",
+                compressionargs={"level": 1},
                 resolution=(1e4 / (mpp * downsample * 2**index),) * 2 if mpp else None,
                 resolutionunit="centimeter" if mpp else None,
                 subifds=len(levels) - 1 if is_finest else None,
                 subfiletype=0 if is_finest else 1,
                 metadata=metadata if is_finest else None,
+                **layout,
             )
-
-
-def _colour_pyramid(scores: Floats) -> list[Pixels]:
-    """Return a map as two or more RGBA levels, finest first. It is transparent where nothing was scored."""
-    finest = np.dstack([apply_colour_scale(scores), np.full(scores.shape, 255, np.uint8)])
-    finest[np.isnan(scores)] = 255, 255, 255, 0
-    levels = [finest]
-    while len(levels) < 2 or max(levels[-1].shape) > TILE_PX:
-        levels.append(levels[-1][::2, ::2])
-    return levels

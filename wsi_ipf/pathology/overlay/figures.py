@@ -15,6 +15,7 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.caveats import RESULT_CAVEATS
 from wsi_ipf.experiment.pages import format_probability
 from wsi_ipf.experiment.plots import new_figure, set_footnote, set_title, shorten_label, write_png
+from wsi_ipf.pathology.overlay.maps import ProbabilityMap, describe_detail, render_map, resample_map
 from wsi_ipf.pathology.overlay.scores import (
     CaseCall,
     ScoredSlide,
@@ -22,12 +23,11 @@ from wsi_ipf.pathology.overlay.scores import (
     apply_colour_scale,
     colour_scale,
     describe_call_rule,
-    probability_map,
 )
+from wsi_ipf.pathology.slides.base import Box
 from wsi_ipf.pathology.store.quality import MANY_OUTLINES
 
 MAP_OPACITY = 0.65
-MAP_ALPHA = round(255 * MAP_OPACITY)
 PANEL_INCHES = 5.5
 DPI = 150
 PANELS_PER_ROW = 3
@@ -38,10 +38,13 @@ NAME_EMS = 29  # two names of this width fit on the title's first line
 CLASS_EMS = 8  # a wider name gets a line of its own, over a panel or along the colour bar
 
 
-def write_overlay_figure(path: Path, slide: ScoredSlide, caveat_keys: Sequence[str], model: str) -> None:
+def write_overlay_figure(
+    path: Path, slide: ScoredSlide, probability_map: ProbabilityMap, caveat_keys: Sequence[str], model: str
+) -> None:
     """Write a PNG of a slide beside its maps, titled with its scores and call. A wrong call gets a coloured frame."""
     classes = slide.classes
-    figure, panels = plot_slide_with_maps(slide, [_render_map(slide, name) for name in classes.columns])
+    maps = [_colour_map(slide, probability_map, channel) for channel in range(len(classes.columns))]
+    figure, panels = plot_slide_with_maps(slide, maps)
     if classes.is_multiclass:
         for axes, name in zip(panels, classes.columns, strict=True):
             slide_score, case_score = _format_scores(slide, name)
@@ -59,7 +62,8 @@ def write_overlay_figure(path: Path, slide: ScoredSlide, caveat_keys: Sequence[s
     set_title(figure, names, f"{scores} {slide.call.sentence}", slide.caveat)
     if slide.call.wrong:
         figure.set(edgecolor=WRONG_COLOUR, linewidth=4)
-    save_overlay_figure(figure, path, slide, caveat_keys, describe_call_rule(classes, model))
+    rule = f"{describe_call_rule(classes, model)} {describe_detail(slide, probability_map.tokens_across)}"
+    save_overlay_figure(figure, path, slide, caveat_keys, rule)
 
 
 def plot_slide_with_maps(slide: StoredSlide, maps: Sequence[Pixels]) -> tuple[Figure, list[Axes]]:
@@ -132,7 +136,8 @@ def plot_map_comparison(runs: Mapping[str, Sequence[ScoredSlide]]) -> Figure | N
         _show_slide(slide_axes, slides[index])
         slide_axes.set_title(f"{shorten_label(entry.name)}\n{shorten_label(entry.label or '')}", fontsize=9)
         for axes, run_slides in zip(map_axes, runs.values(), strict=True):
-            _show_slide(axes, run_slides[index], _render_map(run_slides[index], positive))
+            slide = run_slides[index]
+            _show_slide(axes, slide, _colour_map(slide, render_map(slide), channel=0))
     for axes, name in zip(grid[1:, 0], runs, strict=True):
         axes.set_ylabel(shorten_label(name, 13))
     _add_colour_bar(figure, list(grid.ravel()), positive)
@@ -146,14 +151,18 @@ def _choose_slides(labels: Sequence[str]) -> list[int]:
     return indices[:MAX_COMPARED_SLIDES]
 
 
+def blend_map(pixels: Pixels, colours: Pixels, opacity: float = MAP_OPACITY) -> Pixels:
+    """Lay an RGBA map over a picture of a slide, which turns grey so that no stain shifts the colours."""
+    picture = Image.fromarray(pixels).convert("L").convert("RGB")
+    alpha = colours[..., 3] // 255 * round(255 * opacity)
+    picture.paste(Image.fromarray(colours[..., :3]), mask=Image.fromarray(alpha))
+    return np.asarray(picture)
+
+
 def _show_slide(axes: Axes, slide: StoredSlide, colours: Pixels | None = None) -> None:
-    """Draw a slide's overview and its regions. Under a map of `colours` it is grey, so that no stain shifts them."""
-    picture = slide.overview()
-    if colours is not None:
-        picture = picture.convert("L").convert("RGB")
-        alpha = colours[..., 3] // 255 * MAP_ALPHA
-        picture.paste(Image.fromarray(colours[..., :3]), mask=Image.fromarray(alpha))
-    axes.imshow(picture)
+    """Draw a slide's overview and its regions, under a map of `colours` if there is one."""
+    picture = np.asarray(slide.overview())
+    axes.imshow(picture if colours is None else blend_map(picture, colours))
     axes.set(xticks=[], yticks=[], autoscale_on=False)
     if rings := slide.facts["regions"]:
         # There can be many thousands, so they are drawn as one line that NaN breaks.
@@ -163,11 +172,12 @@ def _show_slide(axes: Axes, slide: StoredSlide, colours: Pixels | None = None) -
         axes.plot(x, y, color="black", linewidth=width)
 
 
-def _render_map(slide: ScoredSlide, class_name: str) -> Pixels:
-    """Return one class's map as an RGBA image of the overview's size."""
+def _colour_map(slide: ScoredSlide, probability_map: ProbabilityMap, channel: int) -> Pixels:
+    """Return one channel of a map as an RGBA image of the overview's size."""
     width, height = slide.overview().size
-    column = slide.classes.columns[class_name]
-    scores = probability_map(slide.map_patches, (height, width), slide.facts["overview_downsample"], column)
+    downsample = slide.facts["overview_downsample"]
+    extent = Box(0, 0, width * downsample, height * downsample)
+    scores = resample_map(probability_map.values[channel], probability_map.downsample, extent, (height, width))
     alpha = np.where(np.isnan(scores), 0, 255).astype(np.uint8)
     return np.dstack([apply_colour_scale(scores), alpha])
 

@@ -241,7 +241,7 @@ class SlideFinder:
     def _list_folders(self, old_paths: list[Path]) -> Iterator[list[Path]]:
         """Yield the files of each remembered folder, and then those of the folders that held the slide."""
         for folder in dict.fromkeys((self.results / name).resolve() for name in self._folders):
-            yield list_input_files(folder, skip_unreadable=True)
+            yield list_input_files(folder, searching=True)
         for folder in dict.fromkeys(path.parent.resolve() for path in old_paths):
             with suppress(OSError):
                 yield sorted(folder.iterdir())

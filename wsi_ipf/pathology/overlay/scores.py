@@ -1,21 +1,25 @@
 """A slide with its scores, its case's call, and the colour scale that every overlay uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from numpy.typing import NDArray
 from PIL import Image
 
 from classify.metrics import THRESHOLD, predicted_classes
-from wsi_ipf.core.arrays import Floats, Pixels
-from wsi_ipf.experiment.labels import PROBABILITY_COLUMN, Classes
+from wsi_ipf.core.arrays import Pixels
+from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.results import SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE
+
+if TYPE_CHECKING:
+    from wsi_ipf.pathology.classifiers.tokens import SlideKey, TokenLogits, TokenReader
 
 CELL_COLUMNS = ["x", "y", "size"]  # a patch's place, in the slide's full-resolution pixels
 TILE_PX = 256  # the side of a pyramid's tiles, in OME-TIFF files and in the viewer
@@ -50,6 +54,8 @@ class ScoredSlide(StoredSlide):
         patches: The rows of the patches that were evaluated.
         overlapping_patches: The rows of further patches between those, which only smooth the map.
         caveat: Why this case's score is not to be taken at its word, or "".
+        read_tokens: Gives the logits within the evaluated patches. Without it, the map shows whole patches.
+        overlapping_tokens: The logits within the overlapping patches.
     """
 
     classes: Classes
@@ -58,6 +64,8 @@ class ScoredSlide(StoredSlide):
     patches: pd.DataFrame
     overlapping_patches: pd.DataFrame | None = None
     caveat: str = ""
+    read_tokens: "TokenReader | None" = None
+    overlapping_tokens: "TokenLogits | None" = None
 
     @property
     def call(self) -> "CaseCall":
@@ -71,6 +79,10 @@ class ScoredSlide(StoredSlide):
             return self.patches
         return pd.concat([self.patches, self.overlapping_patches])
 
+    def without_overlap(self) -> Self:
+        """Return the slide with its evaluated patches alone."""
+        return replace(self, overlapping_patches=None, overlapping_tokens=None)
+
 
 def collect_scored_slides(
     store: Store,
@@ -78,7 +90,9 @@ def collect_scored_slides(
     cases: pd.DataFrame,
     slides: pd.DataFrame,
     patches: pd.DataFrame,
+    tokens: Mapping[str, "TokenReader"],
     overlapping_patches: pd.DataFrame | None = None,
+    overlapping_tokens: Mapping["SlideKey", "TokenLogits"] | None = None,
 ) -> list[ScoredSlide]:
     """Join one model's tables of scores to the store's slides, in the store's order.
 
@@ -90,7 +104,9 @@ def collect_scored_slides(
         cases: A table with one row for each case.
         slides: A table with one row for each slide.
         patches: A table with one row for each evaluated patch.
+        tokens: The reader of each slide's token logits, by its name, if the model gave any.
         overlapping_patches: A table of further patches that only smooth the maps.
+        overlapping_tokens: The logits within those further patches.
     """
     patches_by_slide = dict(iter(patches[patches["x"].notna()].groupby("slide")))
     overlapping = {} if overlapping_patches is None else dict(iter(overlapping_patches.groupby("slide")))
@@ -106,6 +122,8 @@ def collect_scored_slides(
             patches=patches_by_slide[entry.name],
             overlapping_patches=overlapping.get(entry.name),
             caveat=case_caveat(case_rows[entry.case]),
+            read_tokens=tokens.get(entry.name),
+            overlapping_tokens=(overlapping_tokens or {}).get((entry.case, entry.name)),
         )
         for entry in store.entries
         if entry.name in patches_by_slide
@@ -158,6 +176,10 @@ def case_caveat(case: Mapping[str, Any]) -> str:
         reasons.append(f"This case's {'images' if seen == 'content' else 'id'} shaped the model.")
     if case.get("far_from_training") == "yes":
         reasons.append("It lies far from the training patches, so do not trust its score.")
+    if case.get("few_patches") == "yes":
+        reasons.append("Its call rests on very few patches.")
+    if case.get("other_stain") == "yes":
+        reasons.append("Its stain differs from the training cases'.")
     if case.get(SLIDES_DISAGREE) == "yes":
         reasons.append("The slides of this case disagree.")
     if missing := case.get("covariates_missing"):
@@ -169,26 +191,6 @@ def case_caveat(case: Mapping[str, Any]) -> str:
     return " ".join(reasons)
 
 
-def probability_map(
-    patches: pd.DataFrame, shape: tuple[int, int], downsample: float, column: str = PROBABILITY_COLUMN
-) -> Floats:
-    """Return an image of the patches' scores, averaged where patches overlap and NaN where there is none.
-
-    Args:
-        patches: One slide's rows, with `CELL_COLUMNS` and `column`.
-        shape: The image's height and width.
-        downsample: The slide's full-resolution pixels along one pixel of the image.
-        column: The column that holds the scores.
-    """
-    total = np.zeros(shape)
-    count = np.zeros(shape, np.uint16)
-    for x, y, size, probability in patches[[*CELL_COLUMNS, column]].itertuples(index=False):
-        left, top, right, bottom = (round(edge / downsample) for edge in (x, y, x + size, y + size))
-        total[top:bottom, left:right] += probability
-        count[top:bottom, left:right] += 1
-    return np.divide(total, count, out=np.full(shape, np.nan), where=count > 0)
-
-
 @cache
 def colour_scale() -> Pixels:
     """Return the colours of the probabilities from 0 to 1, as 256 x 3 uint8.
@@ -198,7 +200,7 @@ def colour_scale() -> Pixels:
     return np.asarray(colormaps["viridis"](np.linspace(0.27, 1, 256), bytes=True))[:, :3]
 
 
-def apply_colour_scale(probabilities: Floats) -> Pixels:
+def apply_colour_scale(probabilities: NDArray[np.floating[Any]]) -> Pixels:
     """Return each probability's RGB colour along a new last axis. NaN gets the colour of 0."""
     indices = np.rint(np.nan_to_num(probabilities) * 255).astype(np.uint8)
     return colour_scale()[indices]

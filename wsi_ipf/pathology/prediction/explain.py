@@ -17,6 +17,7 @@ from wsi_ipf.pathology.squares.classifier import NOT_SCORED, SquareLabels, count
 from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.loader import iter_tiled_batches
+from wsi_ipf.pathology.store.section import section_coverage
 
 SHOWN_FOR = 3  # the number of patches that the report shows for a call
 SHOWN_AGAINST = 2
@@ -181,7 +182,10 @@ class PatchAttributor:
             logits = predictor.head.patch_logits(features)
             return logits[:, call] - logits[:, alternative]
 
-        attribution = self._attributor(self._load_image(patch), margin)
+        coverage = None
+        if predictor.model.job.ignores_glass:
+            coverage = torch.from_numpy(section_coverage(patch, predictor.encoder.map_side)[0])
+        attribution = self._attributor(self._load_image(patch), margin, coverage)
         return PatchAttribution(attribution.evidence.double().numpy(), attribution.features)
 
     @cached_property

@@ -24,6 +24,7 @@ from wsi_ipf.pathology.cohort.table import CohortRow, missing_case_problems, rea
 from wsi_ipf.pathology.findings.model import FindingsModel
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
+from wsi_ipf.pathology.store.feature_files import is_feature_file, select_feature_files
 from wsi_ipf.pathology.store.index import is_same_scale
 from wsi_ipf.pathology.store.inspection import (
     ReadOptions,
@@ -31,7 +32,6 @@ from wsi_ipf.pathology.store.inspection import (
     image_problems,
     inspect_feature_files,
     inspect_images,
-    is_feature_file,
 )
 from wsi_ipf.pathology.store.sidecar import read_patch_selections
 from wsi_ipf.pathology.store.tiling import (
@@ -223,7 +223,7 @@ def _list_feature_rows(path: Path, labelled: bool, reporter: Reporter) -> list[C
         raise_if_problems(problems, path)
         return rows
     if path.is_dir() and not labelled:
-        rows = [CohortRow(file) for file in list_input_files(path) if is_feature_file(file)]
+        rows = [CohortRow(file) for file in select_feature_files(list_input_files(path))]
         if rows:
             return rows
     rows, _ = resolve_inputs(path, reporter, labelled=labelled, scored=True)

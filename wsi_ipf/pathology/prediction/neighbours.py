@@ -14,7 +14,7 @@ from wsi_ipf.core.errors import InputError
 from wsi_ipf.pathology.classifiers.features import encode, read_bags
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
 from wsi_ipf.pathology.classifiers.model import SavedModel
-from wsi_ipf.pathology.classifiers.predictor import load_ood_reference, reference_indices
+from wsi_ipf.pathology.classifiers.references import load_ood_reference, reference_indices
 from wsi_ipf.pathology.store import Entry, View
 from wsi_ipf.pathology.store.cases import open_view
 from wsi_ipf.pathology.store.index import STORE_KIND

@@ -14,7 +14,7 @@ from torch import Tensor
 from wsi_ipf.core.arrays import Floats, Pixels
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.progress import Reporter, pluralise
-from wsi_ipf.experiment.caveats import ResultCaveat
+from wsi_ipf.experiment.caveats import ResultCaveat, caveats_on_new_input
 from wsi_ipf.experiment.pages import image_data_url, render_page
 from wsi_ipf.experiment.publisher import Publisher
 from wsi_ipf.experiment.results import REPORT_HTML, SLIDES_DISAGREE, WHY_LEFT_OUT
@@ -44,7 +44,13 @@ NO_WARNING_VALUES = ("", "no", "unknown")
 # The warning that each column of the table of cases raises, unless its cell holds one of the values above.
 CASE_WARNINGS = {
     "far_from_training": ResultCaveat(
-        "Unlike the training cases", "Do not trust such a score: the stain, the scanner or the tissue differs."
+        "Unlike the training cases",
+        "Do not trust such a score: it may be another organ, another magnification, or a very different stain.",
+    ),
+    "few_patches": ResultCaveat("Very few patches", "So little tissue may not stand for the patient."),
+    "other_stain": ResultCaveat(
+        "Another stain",
+        "The tissue looks familiar, but its colours do not. Scores may have shifted, so check some known cases.",
     ),
     "seen_in_training": ResultCaveat(
         "Seen in training",
@@ -286,7 +292,7 @@ def write_prediction_report(publisher: Publisher, prediction: Prediction, traini
     illustrated, spent_bytes = _illustrate_within_budget(explainer, doubtful_first, publisher.reporter)
 
     evidence = card_metrics(model)
-    study_caveat_keys = evidence["marks"] if evidence else ()
+    study_caveat_keys = caveats_on_new_input(evidence["marks"]) if evidence else ()
     cases_by_warning = {
         warning: [case for case in cases if warning in case.warnings] for warning in CASE_WARNINGS.values()
     }

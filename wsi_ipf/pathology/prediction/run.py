@@ -15,6 +15,7 @@ from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.experiment.labels import Classes, resolve_binary_classes, resolve_multiclass
 from wsi_ipf.experiment.leak_guard import require_held_out
+from wsi_ipf.experiment.looks import ScoreInputs
 from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher, write_results
 from wsi_ipf.experiment.results import (
     CASES_CSV,
@@ -32,10 +33,12 @@ from wsi_ipf.experiment.results import (
 from wsi_ipf.pathology.classifiers.card import describe_model, model_caveats, model_template_values
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.predictor import DistributedPredictor, Predictor, Scores
+from wsi_ipf.pathology.classifiers.references import Distances
 from wsi_ipf.pathology.classifiers.scoring import score_held_out
+from wsi_ipf.pathology.classifiers.tokens import SlideKey, TokenLogits, readers_by_slide
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths
-from wsi_ipf.pathology.overlay.exports import write_overlays
 from wsi_ipf.pathology.overlay.scores import collect_scored_slides
+from wsi_ipf.pathology.overlay.writer import OverlayWriter
 from wsi_ipf.pathology.prediction.covariates import ClinicalInput, ClinicalValues
 from wsi_ipf.pathology.prediction.inputs import (
     require_like_training,
@@ -47,7 +50,8 @@ from wsi_ipf.pathology.prediction.inputs import (
 )
 from wsi_ipf.pathology.prediction.neighbours import open_training_patches
 from wsi_ipf.pathology.prediction.report import Prediction, write_prediction_report
-from wsi_ipf.pathology.report.metrics import Metrics, check_site_confounding
+from wsi_ipf.pathology.report.flow import describe_case_inputs, describe_cohort
+from wsi_ipf.pathology.report.metrics import Metrics, check_site_confounding, require_usable_prevalence
 from wsi_ipf.pathology.report.page import ReportData, write_results_report
 from wsi_ipf.pathology.report.summary import summarise_evaluation
 from wsi_ipf.pathology.report.tables import (
@@ -67,6 +71,7 @@ from wsi_ipf.workflow.artifacts import artifact_kind
 from wsi_ipf.workflow.devices import default_device
 from wsi_ipf.workflow.machines import DaskScheduler, Devices, Machines
 
+FEW_PATCHES = 5  # a call from fewer is marked
 OVERLAP_STORE = "overlap-store"
 PREDICTION_RESULTS = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, OVERLAYS_DIR, REPORT_HTML)
 EVALUATION_RESULTS = (*PREDICTION_RESULTS, METRICS_JSON, *PAPER_OUTPUTS)
@@ -141,9 +146,11 @@ def predict(
         with reporter.track(f"Scoring {pluralise(len(view), 'patch')}") as progress:
             tissue_scores = predictor.score(view, progress)
         overlapping = None
+        dense_tokens: Mapping[SlideKey, TokenLogits] = {}
         if overlap:
             dense_tiling = tiling | {"overlap": overlap}
-            overlapping = _score_overlapping(predictor, view, inputs, dense_tiling, output / OVERLAP_STORE, reporter)
+            dense_store = output / OVERLAP_STORE
+            overlapping, dense_tokens = _score_overlapping(predictor, view, inputs, dense_tiling, dense_store, reporter)
 
         coverage = CaseCoverage(tiled.store)
         tables = _build_tables(saved_model, view, tissue_scores, clinical_values)
@@ -151,12 +158,22 @@ def predict(
         tables = add_seen_column(tables, seen_in_training(saved_model, view))
         tables["cases"] = coverage.annotate_cases(tables["cases"])
         caveat_keys = clinical_values.merge_caveat_keys(model_caveats(saved_model))
+        tokens = readers_by_slide(tissue_scores.tokens)
+        slides = collect_scored_slides(
+            tiled.store,
+            saved_model.job.classes,
+            tables["cases"],
+            tables["slides"],
+            patches,
+            tokens,
+            overlapping,
+            dense_tokens,
+        )
+        overlay_writer = OverlayWriter(publisher, slides, saved_model.artifact.key)
+        tables["slides"] = tables["slides"].join(overlay_writer.measure_shares(), on="slide")
         write_tables(publisher.stage, tables | {"cases": add_caveat_column(tables["cases"], caveat_keys)})
 
-        slides = collect_scored_slides(
-            tiled.store, saved_model.job.classes, tables["cases"], tables["slides"], patches, overlapping
-        )
-        overlays = write_overlays(publisher, slides, caveat_keys, describe_model(saved_model), coverage)
+        overlays = overlay_writer.write(caveat_keys, describe_model(saved_model), coverage)
         prediction = Prediction(predictor.local, tiled.store, tissue_scores, clinical_values, tables, overlays)
         write_prediction_report(publisher, prediction, training_patches)
         publisher.publish()
@@ -177,8 +194,8 @@ def _score_overlapping(
     tiling: Mapping[str, Any],
     scratch_store: Path,
     reporter: Reporter,
-) -> pd.DataFrame | None:
-    """Tile the input again with overlap, and return a table of the patches that `scored` lacks, or None if none."""
+) -> tuple[pd.DataFrame | None, Mapping[SlideKey, TokenLogits]]:
+    """Tile the input again with overlap, and return the table and the tokens of the patches that `scored` lacks."""
     update_scratch = partial(update_store, scratch_store, reporter=reporter)
     dense = tile_for_model(predictor.model, inputs, update_scratch, tiling, reporter, labelled=False).store
     dense_view = dense.view()
@@ -186,11 +203,14 @@ def _score_overlapping(
     indices = [index for index, row in enumerate(dense_view.rows()) if (row.slide, row.x, row.y) not in scored_places]
     view = dense_view.take(indices)
     table = None
+    tokens: Mapping[SlideKey, TokenLogits] = {}
     if len(view):
         with reporter.track(f"Scoring {pluralise(len(view), 'overlapping patch')}") as progress:
-            table = patch_table(view, predictor.score(view, progress), predictor.model.job.classes)
+            scores = predictor.score(view, progress)
+        table = patch_table(view, scores, predictor.model.job.classes)
+        tokens = scores.tokens
     shutil.rmtree(dense.path)
-    return table
+    return table, tokens
 
 
 def evaluate(
@@ -200,6 +220,7 @@ def evaluate(
     *,
     negative: tuple[str, ...] | None = None,
     exclude: tuple[str, ...] | None = None,
+    prevalence: float | None = None,
     different_patients: bool = False,
     whole_slide: bool = False,
     covariates_from: InputPaths = (),
@@ -214,6 +235,7 @@ def evaluate(
         output: The folder for the results. Earlier ones there are moved aside.
         negative: More labels to count as the negative class of a model of two classes.
         exclude: Labels whose cases are left out.
+        prevalence: The positive label's share at which predictive values are given. None is that of these cases.
         different_patients: Whether to take cases that match a training case only by id, or by a near copy, for
             different patients.
         whole_slide: Whether to score all tissue, although the model was trained inside regions.
@@ -231,6 +253,7 @@ def evaluate(
     saved_model = SavedModel.open(model)
     output = Path(output)
     check_custom_network(saved_model.job.backbone, saved_model.path, reporter.say)
+    require_usable_prevalence(prevalence, saved_model.job.classes)
     clinical_input = ClinicalInput(saved_model, inputs, covariates_from)
     device = default_device()
     with open_publisher(output, "evaluation", EVALUATION_RESULTS, reporter, scratch=[STORE_DIR]) as publisher:
@@ -257,7 +280,9 @@ def evaluate(
             caveat_keys = (*caveat_keys, "different-patients")
         tables = _build_tables(saved_model, view, tissue_scores, clinical_values)
         scored = Results(output, tables, None, tiled.problems, clinical_values.merge_caveat_keys(caveat_keys))
-        return _publish_evaluation(publisher, scored, saved_model, coverage, classes, clinical_values)
+        return _publish_evaluation(
+            publisher, scored, saved_model, coverage, classes, clinical_values, prevalence, tissue_scores
+        )
 
 
 def _assign_labels(
@@ -292,26 +317,33 @@ def _publish_evaluation(
     coverage: CaseCoverage,
     classes: Classes,
     clinical_values: ClinicalValues,
+    prevalence: float | None,
+    tissue_scores: Scores,
 ) -> Results:
     """Measure the scores, and write them with their overlays and report."""
     cases = scored.cases
     patches = scored.patches
     view = coverage.store.view(list(cases["case"]))
     tables = {**scored.tables, "cases": coverage.annotate_cases(cases)}
-    metrics = _measure_evaluation(scored, model, view, coverage, classes)
+    metrics = _measure_evaluation(scored, model, view, coverage, classes, prevalence)
     metrics["warnings"] += [caveat.text_with_ids for caveat in clinical_values.caveats]
+
+    # --negative may have added labels to the model's, and their calls can be wrong too.
+    model_classes = model.job.classes
+    negative = (*model_classes.negative, *filterfalse(model_classes.includes, classes.negative))
+    shown_classes = model_classes.model_copy(update={"negative": negative})
+    tokens = readers_by_slide(tissue_scores.tokens)
+    slides = collect_scored_slides(coverage.store, shown_classes, tables["cases"], scored.slides, patches, tokens)
+    overlay_writer = OverlayWriter(publisher, slides, model.artifact.key)
+    tables["slides"] = scored.slides.join(overlay_writer.measure_shares(), on="slide")
 
     def write_pages(results: Results) -> None:
         assert results.metrics
-        # --negative may have added labels to the model's, and their calls can be wrong too.
-        model_classes = model.job.classes
-        negative = (*model_classes.negative, *filterfalse(model_classes.includes, classes.negative))
-        shown_classes = model_classes.model_copy(update={"negative": negative})
-        slides = collect_scored_slides(coverage.store, shown_classes, tables["cases"], scored.slides, patches)
-        overlays = write_overlays(publisher, slides, scored.caveat_keys, describe_model(model), coverage)
+        overlays = overlay_writer.write(scored.caveat_keys, describe_model(model), coverage)
         data = ReportData(view, cases.assign(name="model"), scored.slides, {"model": patches}, overlays, coverage)
         write_results_report("evaluation.html", publisher.stage, results.metrics, data, **model_template_values(model))
 
+    case_inputs = describe_case_inputs(view, [covariate.values for covariate in clinical_values.covariates])
     results = write_results(
         publisher,
         tables,
@@ -320,26 +352,29 @@ def _publish_evaluation(
         write_pages=write_pages,
         problems=scored.problems,
         note_caveats=True,
+        score_inputs=ScoreInputs(model.artifact.key, case_inputs),
     )
     return replace(results, tables=tables)  # only the file has the column of notes
 
 
 def _measure_evaluation(
-    scored: Results, model: SavedModel, view: View, coverage: CaseCoverage, classes: Classes
+    scored: Results, model: SavedModel, view: View, coverage: CaseCoverage, classes: Classes, prevalence: float | None
 ) -> dict[str, Any]:
     """Return the content of an evaluation's metrics.json."""
     cases = scored.cases
     encoder = model.job.backbone or model.training.features
+    case_metrics = Metrics(cases, classes)
     result = {
         "name": "model",
         "backbone": encoder.name if encoder else "none",
-        "case": Metrics(cases, classes).compute(),
+        "case": case_metrics.compute(prevalence) | {"by_site": case_metrics.by_site(view)},
         "patch": Metrics(scored.patches, classes).compute(),
     }
     metrics: dict[str, Any] = {
         **classes.model_dump(),
         "marks": list(scored.caveat_keys),
         "left_out": coverage.reasons,
+        **describe_cohort(coverage),
         "results": [result],
         "site": check_site_confounding(view, classes),
     }
@@ -356,12 +391,22 @@ def _build_tables(
     cases = case_table(view, scores, classes)
     patches = patch_table(view, scores, classes)
     slides = slide_table(view, scores, classes)
-    distance = cases["case"].map(scores.distances)
-    is_far = (distance > 1).map({True: "yes", False: "no"})
-    cases = cases.assign(
-        call=called_class_names(cases, classes),
-        distance=distance.round(3),
-        far_from_training=is_far.where(distance.notna(), "unknown"),
-    )
+    cases = cases.assign(call=called_class_names(cases, classes), **_distance_columns(cases["case"], scores.distances))
+    cases = cases.assign(few_patches=_yes_or_no(cases["patches"] < FEW_PATCHES))
     cases = flag_slide_disagreement(cases, whole_slide_rows(slides, view))
     return {"cases": clinical_values.annotate_cases(cases), "slides": slides, "patches": patches}
+
+
+def _distance_columns(cases: pd.Series, distances: Mapping[str, Distances]) -> dict[str, pd.Series]:
+    """Return the columns that say whether each case is other tissue, or else the same tissue in another stain."""
+    tissue = cases.map({case: distance.tissue for case, distance in distances.items()}).astype(float)
+    stain = cases.map({case: distance.stain for case, distance in distances.items()}).astype(float)
+    return {
+        "distance": tissue.round(3),
+        "far_from_training": _yes_or_no(tissue > 1).where(tissue.notna(), "unknown"),
+        "other_stain": _yes_or_no((stain > 1) & (tissue <= 1)).where(stain.notna(), "unknown"),
+    }
+
+
+def _yes_or_no(flags: pd.Series) -> pd.Series:
+    return flags.map({True: "yes", False: "no"})

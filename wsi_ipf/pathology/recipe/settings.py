@@ -40,6 +40,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbones": ["dinov2-s"],
         "discriminant": True,
         "views": 2,
+        "blocks": 3,
+        "ignore_glass": True,
         "pretrain": {"epochs": 5},
         "finetune": {"epochs": 10, "min_steps": 200},
     },
@@ -51,6 +53,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "finetune": PAPER_FIT,
     },
 }
+# What `standard` has gained since it was released. A study that was made without them goes on without.
+LATER_SETTINGS = ("blocks", "ignore_glass")
 
 _ADAPTERS: dict[type[GanSettings], TypeAdapter[GanSettings]] = {}
 
@@ -203,6 +207,12 @@ class Recipe(Settings):
     comparison: tuple[str, str] | None = _setting(
         None, "The primary comparison: case AUC of the first arm minus the second. Choose it before the study."
     )
+    prevalence: float | None = _setting(
+        None, "The positive label's share in your clinic, for predictive values. If unset, the cohort's.", gt=0, lt=1
+    )
+    indeterminate_margin: float = _setting(
+        0.2, "A call is indeterminate if its class leads by less: 0.2 is 0.4 to 0.6. Choose it beforehand.", ge=0, lt=1
+    )
     covariates: tuple[str, ...] = _setting(
         (), "Clinical columns such as age, sex and fvc. They add the arms clinical and clinical+slide."
     )
@@ -217,6 +227,12 @@ class Recipe(Settings):
     )
     views: int = _setting(
         1, "Test-time augmentation: the number of flips and rotations whose features are averaged.", ge=1, le=8
+    )
+    blocks: int = _setting(
+        1, "For dinov2-s and dinov2-b: the number of blocks whose mean tokens are concatenated.", ge=1, le=4
+    )
+    ignore_glass: bool = _setting(
+        False, "Average a patch's features over the section alone, and weigh the patch by its share of the section."
     )
     backbone_arguments: dict[str, bool | int | float | str] = _setting(
         {}, "Keyword arguments for timm.create_model, where a model card asks for them: { init_values = 1e-5 }"
@@ -249,6 +265,8 @@ class Recipe(Settings):
         distinct = set(map(canonical_name, self.classes))
         if len(self.classes) < 2 or len(distinct) < len(self.classes):
             raise ValueError("classes must name two labels or more, each once, as in --classes IPF,NSIP,COP")
+        if self.prevalence:
+            raise ValueError("prevalence is that of the positive label, so it cannot go with classes")
         if self.negative or self.positive != DEFAULT_POSITIVE:
             raise ValueError("classes takes the place of positive and negative; give one or the other")
         return self

@@ -1,7 +1,7 @@
 """The `compare` command: read two models' scores of the same cases, and test their difference."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,15 @@ from wsi_ipf.experiment.results import (
     PAPER_OUTPUTS,
     REPORT_HTML,
     SLIDES_SCORED,
+    SPLITS_CSV,
     ResultRow,
     write_metrics,
     write_results_csv,
     write_tables,
 )
-from wsi_ipf.pathology.report.metrics import Metrics, MetricsDict
+from wsi_ipf.pathology.report.metrics import SPLIT_COLUMN, Metrics, MetricsDict
+from wsi_ipf.pathology.report.readings import CONCLUSIVE_STANDINGS, NO_CONCLUSION, ChanceVerdicts
+from wsi_ipf.pathology.report.references import Citations
 from wsi_ipf.pathology.report.summary import describe_cases_needed, describe_difference
 from wsi_ipf.pathology.report.tables import difference_rows, metric_rows
 from wsi_ipf.workflow.artifacts import Record, artifact_kind
@@ -64,8 +67,9 @@ def compare(
         reporter: Receives messages for the user.
 
     Returns:
-        What the comparison's metrics.json holds. Its `reading` is "higher", "lower" or "cannot tell", `auc` is the
-        paired difference with its interval, and `first` and `second` are each side's metrics.
+        What the comparison's metrics.json holds. Its `reading` is "higher", "lower", "cannot tell" or, for a study's
+        arm, "no conclusion". `auc` is the paired difference with its interval, and `first` and `second` are each side's
+        metrics.
 
     Raises:
         InputError: If a table is faulty, or the two differ in their cases or labels.
@@ -80,7 +84,8 @@ def compare(
     tables, warnings = zip(*(side.read(requested) for side in sides), strict=True)
     classes = _resolve_classes(sides, tables, requested)
     names = [side.name for side in sides] if sides[0].name != sides[1].name else list(SIDES)
-    first_metrics, second_metrics = (Metrics(table, classes) for table in tables)
+    splits = [side.read_splits(requested, table) for side, table in zip(sides, tables, strict=True)]
+    first_metrics, second_metrics = (Metrics(table, classes) for table in splits)
     metrics: dict[str, Any] = {
         **classes.model_dump(),
         **first_metrics.difference_from(second_metrics),
@@ -88,7 +93,10 @@ def compare(
         "second": {"name": names[1], **second_metrics.compute()},
         "warnings": _attribute_warnings(names, warnings),
     }
-    metrics["finding"] = [_describe_finding(metrics)]
+    obstacle = _find_obstacle(sides, metrics)
+    if obstacle:
+        metrics["reading"] = NO_CONCLUSION
+    metrics["finding"] = [_describe_finding(metrics, obstacle)]
     if output is not None:
         _publish(Path(output), metrics, classes, tables, reporter)
     return metrics
@@ -112,6 +120,7 @@ class ResultsMetadata(Record):
     primary: dict[str, str] | str = ""  # a study of slides names its backbone and arm
     marks: tuple[str, ...] = ()
     synthetic: dict[str, Any] | None = None
+    permutation_test: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +162,12 @@ class CaseScoreTable:
         primary = self.metadata.primary
         return self.arm or (primary["arm"] if isinstance(primary, dict) else None)
 
+    @property
+    def lacks_audit(self) -> bool:
+        """Whether the arm learned from synthetic patches that did not pass an audit."""
+        synthetic = self.metadata.synthetic or {}
+        return self.chosen_arm in synthetic.get("arms", ()) and synthetic["standing"] not in CONCLUSIVE_STANDINGS
+
     def read(self, classes: Classes) -> tuple[pd.DataFrame, list[str]]:
         """Return a table with a row for each case and repeat, and the warnings for the reader.
 
@@ -162,19 +177,25 @@ class CaseScoreTable:
         rows = self._select_model_rows(read_table(self.path, ["case", "label", *sources.values()], OPTIONAL_COLUMNS))
         rows = [row for row in rows if row.cells[SLIDES_SCORED] != NOT_SCORED]
         raise_if_problems(_find_row_problems(rows, list(sources.values())), self.path)
-        folds = preferred_spellings(row.cells["fold"] for row in rows)
-        table = pd.DataFrame(
-            {
-                "case": canonical_name(row.cells["case"]),
-                "id": row.cells["case"],
-                "label": row.cells["label"],
-                "fold": folds[row.cells["fold"]],
-                "repeat": row.cells["repeat"],
-                **{column: parse_number_cell(row, source) for column, source in sources.items()},
-            }
-            for row in rows
-        )
+        table = _to_score_table(rows, sources)
         return table.sort_values(["repeat", "case"], ignore_index=True), self._list_warnings(rows)
+
+    def read_splits(self, classes: Classes, cases: pd.DataFrame) -> pd.DataFrame:
+        """Return the model's scores in every split of its study, or else `cases`, which is what `read` gave."""
+        file = self.path.with_name(SPLITS_CSV)
+        if not (self.metadata.primary and file.is_file()):
+            return cases
+        sources = self._source_columns(classes)
+        rows = read_table(file, ["case", "label", "fold", "backbone", "arm", SPLIT_COLUMN, *sources.values()])
+        rows = [row for row in rows if row.cells["arm"] == self.chosen_arm]
+        if not rows:
+            return cases
+        rows = self._select_model_rows(rows)
+        table = _to_score_table(rows, sources).assign(**{SPLIT_COLUMN: [int(row.cells[SPLIT_COLUMN]) for row in rows]})
+        table = table.sort_values([SPLIT_COLUMN, "case"], ignore_index=True)
+        # If cases.csv was edited, the splits no longer belong to it.
+        columns = ["case", "label", *sources]
+        return table if table[columns][table[SPLIT_COLUMN] == 1].equals(cases[columns]) else cases
 
     def _source_columns(self, classes: Classes) -> dict[str, str]:
         """Map each of `classes.columns` to the column of this table that holds it."""
@@ -217,10 +238,25 @@ class CaseScoreTable:
                 "It has no `fold`, so its scores are taken to come from one model that learned from none of these "
                 "cases. If they were cross-validated, add that column, or the intervals are too narrow."
             )
-        synthetic = self.metadata.synthetic or {}
-        if self.chosen_arm in synthetic.get("arms", ()) and synthetic["standing"] not in ("passed", "likeness only"):
+        if self.lacks_audit:
             warnings.append("Its synthetic patches did not pass an audit, so draw no conclusion about them.")
         return warnings
+
+
+def _to_score_table(rows: Sequence[TableRecord], sources: Mapping[str, str]) -> pd.DataFrame:
+    """Return the rows as a table, with the probabilities of each column of `sources` under its key."""
+    folds = preferred_spellings(row.cells["fold"] for row in rows)
+    return pd.DataFrame(
+        {
+            "case": canonical_name(row.cells["case"]),
+            "id": row.cells["case"],
+            "label": row.cells["label"],
+            "fold": folds[row.cells["fold"]],
+            "repeat": row.cells.get("repeat", ""),
+            **{column: parse_number_cell(row, source) for column, source in sources.items()},
+        }
+        for row in rows
+    )
 
 
 def _resolve_classes(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFrame], requested: Classes) -> Classes:
@@ -257,7 +293,23 @@ def _resolve_classes(sides: Sequence[CaseScoreTable], tables: Sequence[pd.DataFr
     return requested if requested.is_multiclass else Classes(positive=requested.positive, negative=others)
 
 
-def _describe_finding(metrics: MetricsDict) -> str:
+def _find_obstacle(sides: Sequence[CaseScoreTable], metrics: MetricsDict) -> str:
+    """Return why a study would draw no conclusion from this difference, or "" if nothing stands in the way."""
+    if metrics["reading"] == CANNOT_TELL:
+        return ""
+    if any(side.lacks_audit for side in sides):
+        return "synthetic patches did not pass an audit"
+    winner, loser = SIDES if metrics["reading"] == HIGHER else SIDES[::-1]
+    higher = sides[SIDES.index(winner)]
+    study = higher.metadata
+    if not isinstance(study.primary, dict):
+        return ""
+    primary = winner if higher.chosen_arm == study.primary["arm"] else None
+    chance = ChanceVerdicts.from_metrics({side: metrics[side] for side in SIDES}, primary, study.permutation_test)
+    return "the higher does not clearly beat chance" if chance.contradict(winner, loser) else ""
+
+
+def _describe_finding(metrics: MetricsDict, obstacle: str) -> str:
     """Return the comparison's conclusion, in sentences."""
     first, second = (metrics[side]["name"] for side in SIDES)
     if not metrics["auc"]:
@@ -266,6 +318,7 @@ def _describe_finding(metrics: MetricsDict) -> str:
         HIGHER: f"The scores of {first} separate the classes better than those of {second}",
         LOWER: f"The scores of {first} separate the classes worse than those of {second}",
         CANNOT_TELL: f"The data cannot tell {first} from {second}",
+        NO_CONCLUSION: f"No conclusion is drawn between {first} and {second}, as {obstacle}",
     }[metrics["reading"]]
     difference = describe_difference({metrics[side]["name"]: metrics[side] for side in SIDES}, metrics)
     return f"{opening}: {difference}.{describe_cases_needed(metrics)}"
@@ -288,9 +341,8 @@ def _publish(
         roc = None
         if curves:
             roc = write_plot(publisher.stage, "roc", plot_roc_curves(curves, ["case"]), notes=metrics["warnings"])
-        render_page(
-            "comparison.html", publisher.stage / REPORT_HTML, metrics=metrics, classes=classes, cases=cases, roc=roc
-        )
+        page = publisher.stage / REPORT_HTML
+        render_page("comparison.html", page, metrics=metrics, classes=classes, cases=cases, roc=roc, cite=Citations())
         publisher.publish()
 
 

@@ -14,8 +14,9 @@ from PIL import Image
 from wsi_ipf.core.files import fit_file_name
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.pages import image_data_url, render_page
-from wsi_ipf.experiment.plots import plot_calibration, plot_roc_curves, write_plot
+from wsi_ipf.experiment.plots import figure_to_image, plot_calibration, plot_roc_curves, write_plot
 from wsi_ipf.experiment.results import OVERLAYS_DIR, REPORT_HTML
+from wsi_ipf.pathology.report.references import Citations
 from wsi_ipf.pathology.report.tables import called_class_names, probabilities_by_class, whole_slide_rows
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import CaseCoverage
@@ -40,10 +41,16 @@ class ReportData(NamedTuple):
     patches: Mapping[str, pd.DataFrame]  # of the runs that show examples, the primary one last
     overlays: Sequence[Path]
     coverage: CaseCoverage
+    splits: pd.DataFrame | None = None  # the primary run's cases in every split, if it has several
 
 
 def write_results_report(
-    template: str, folder: Path, metrics: Mapping[str, Any], scored: ReportData, **values: object
+    template: str,
+    folder: Path,
+    metrics: Mapping[str, Any],
+    scored: ReportData,
+    left_out_notice: str = "",
+    **values: object,
 ) -> None:
     """Write report.html, with its ROC and calibration plots.
 
@@ -52,9 +59,10 @@ def write_results_report(
         folder: The publisher's stage.
         metrics: What metrics.json holds.
         scored: The tables, patches and overlays to show.
+        left_out_notice: The sentence of the findings that only tells how to run more arms. It is shown at the end.
         **values: Further values for the template.
     """
-    view, cases, _, patches, _, coverage = scored
+    view, cases, _, patches, _, coverage, splits = scored
     classes = Classes(positive=metrics["positive"], negative=metrics["negative"], apart=metrics["apart"])
     runs = {run["name"]: run for run in metrics["results"]}
     primary = list(patches)[-1]
@@ -68,6 +76,7 @@ def write_results_report(
     calibration = plot_calibration(runs[primary]["case"]["calibration"], outcome)
     by_label = {label: _select_label(view, label) for label in sorted(set(cases["label"]))}
     caveat_keys = metrics["marks"]
+    typical = _pick_typical_overlay(case_rows)
     render_page(
         template,
         folder / REPORT_HTML,
@@ -79,6 +88,12 @@ def write_results_report(
         labels=by_label,
         cases=case_rows,
         roc=write_plot(folder, "roc", plot_roc_curves(curves), caveat_keys) if curves else None,
+        typical=typical,
+        case_roc=image_data_url(figure_to_image(plot_roc_curves(curves, ["case"]))) if curves and not typical else None,
+        right_splits={} if splits is None else _count_right_calls(splits, classes),
+        image_noun="image" if any(entry.kind == "patch" for entry in view.entries) else "slide",
+        left_out_notice=left_out_notice,
+        cite=Citations(),
         calibration=write_plot(folder, "calibration", calibration, caveat_keys),
         examples={
             name: _pick_examples(table, view, classes) for name, table in patches.items() if not view.feature_space
@@ -98,6 +113,22 @@ def _select_shown_runs(runs: Mapping[str, Any], primary: str) -> dict[str, Any]:
         for name, run in runs.items()
         if run["backbone"] == runs[primary]["backbone"] or runs_per_arm[run.get("arm")] == 1
     }
+
+
+def _pick_typical_overlay(case_rows: Sequence[Mapping[str, Any]]) -> dict[str, str] | None:
+    """Return the `case`, `label` and `picture` of the median case of the first label, so that none is hand-picked."""
+    embedded = []
+    for row in case_rows:
+        if pictures := [overlay.picture for overlay in row["overlays"].values() if overlay.picture]:
+            embedded.append({"case": row["case"], "label": row["label"], "picture": pictures[0]})
+    of_first_label = [row for row in embedded if row["label"] == embedded[0]["label"]]
+    return of_first_label[len(of_first_label) // 2] if embedded else None
+
+
+def _count_right_calls(splits: pd.DataFrame, classes: Classes) -> Counter[str]:
+    """Return in how many splits each case was called rightly."""
+    scores = zip(splits["case"], _displayed_scores(splits, classes), strict=True)
+    return Counter(case for case, score in scores if not score.wrong)
 
 
 def _select_label(view: View, label: str) -> View:

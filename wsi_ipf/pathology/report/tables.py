@@ -4,7 +4,7 @@
 columns with one value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +14,7 @@ from classify.metrics import THRESHOLD, predicted_classes
 from wsi_ipf.core.arrays import Floats
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.results import SLIDES_DISAGREE, ResultRow, yes_or_no
-from wsi_ipf.pathology.report.metrics import MetricsDict
+from wsi_ipf.pathology.report.metrics import SPLIT_COLUMN, MetricsDict
 from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.index import PatchRow
 
@@ -48,6 +48,14 @@ def case_table(view: View, scores: "Scores", classes: Classes, **run: object) ->
     if classes.is_multiclass:
         table["call"] = called_class_names(table, classes)
     return table.assign(**run, patches=[len(part) for part in parts.values()])
+
+
+def split_table(
+    cases: pd.DataFrame, folds: Sequence[str], probabilities: Floats, classes: Classes, split: int
+) -> pd.DataFrame:
+    """Return a run's table of cases with the folds and probabilities of another split, given in its order."""
+    table = cases[["case", "label"]].assign(**_probability_columns(probabilities, classes), fold=folds)
+    return table.assign(backbone=cases["backbone"], arm=cases["arm"], **{SPLIT_COLUMN: split})
 
 
 def slide_table(view: View, scores: "Scores", classes: Classes, **run: object) -> pd.DataFrame:
@@ -120,7 +128,9 @@ def study_result_rows(metrics: MetricsDict) -> Iterator[ResultRow]:
         pair = ResultRow(first["name"], first["backbone"], first["arm"], second, primary=yes_or_no(row["primary"]))
         yield from difference_rows(pair._replace(caveat=caveat(pair.name, second)), row, runs[second]["case"]["count"])
     if permutation := metrics["permutation_test"]:
-        test = ResultRow("permutation test", level="case", caveat="Of a regression on fixed features, not of any arm")
+        tested = permutation.get("name")
+        scope = f"Of {tested}" if tested else "Of a regression on fixed features, not of any arm"
+        test = ResultRow("permutation test", level="case", caveat=scope)
         yield test.with_value("permutation_auc", permutation["auc"])
         yield test.with_value("permutation_p", permutation["p"])
     yield from _site_rows(metrics)
@@ -139,9 +149,14 @@ def metric_rows(result: ResultRow, metrics: MetricsDict) -> Iterator[ResultRow]:
     A metric that cannot be measured is left empty.
     """
     result = result._replace(n=metrics["count"])
-    for name in dict.fromkeys([*METRIC_NAMES, *metrics["intervals"]]):
+    names = [name for name in METRIC_NAMES if name in metrics]
+    for name in dict.fromkeys([*names, *metrics["intervals"]]):
         low, high = metrics["intervals"].get(name, (None, None))
         yield result.with_value(name, metrics[name])._replace(low=low, high=high)
+    if "prevalence" in metrics:
+        yield result.with_value("prevalence", metrics["prevalence"])
+    for site, site_metrics in (metrics.get("by_site") or {}).items():
+        yield from metric_rows(result._replace(group=f"site {site}"), site_metrics)
     for label, calls in (metrics.get("by_label") or {}).items():
         low, high = calls["interval"]
         row = result.with_value("share_called_positive", calls["called_positive"] / calls["cases"])
@@ -153,6 +168,8 @@ def metric_rows(result: ResultRow, metrics: MetricsDict) -> Iterator[ResultRow]:
 def difference_rows(pair: ResultRow, difference: MetricsDict, cases: int) -> Iterator[ResultRow]:
     """Yield copies of `pair` with a comparison's differences in AUC and accuracy, over so many cases."""
     pair = pair._replace(level="case", n=cases)
+    if difference.get("first_split_only"):
+        pair = pair._replace(caveat="; ".join(filter(None, ["On the first split only", pair.caveat])))
     yield pair.with_value("auc_difference", difference["auc"])._replace(reading=difference["reading"])
     yield pair.with_value("accuracy_difference", difference["accuracy"])
 

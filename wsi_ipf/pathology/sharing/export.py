@@ -10,13 +10,21 @@ from wsi_ipf.pathology.store import Store
 from wsi_ipf.workflow.artifacts import Artifact
 
 
-def export(store: Path | str, output: Path | str, *, format: str | None = None, reporter: Reporter = SILENT) -> Path:
+def export(
+    store: Path | str,
+    output: Path | str,
+    *,
+    format: str | None = None,
+    statistics: bool = True,
+    reporter: Reporter = SILENT,
+) -> Path:
     """Export a store's patches, a model or a generator. Only an export of real patches names cases.
 
     Args:
         store: The folder of a store, a model or a generator.
         output: The folder to write.
         format: For a store, "png" (the default), "imagefolder" or "webdataset".
+        statistics: Whether a model's copy keeps the class statistics by which it is pooled and marks unfamiliar tissue.
         reporter: Receives progress and messages for the user.
 
     Returns:
@@ -33,7 +41,7 @@ def export(store: Path | str, output: Path | str, *, format: str | None = None, 
         return export_patches(Store.from_artifact(source), output, format or "png", reporter)
 
     # This imports torch, which an export of patches does not need.
-    from wsi_ipf.pathology.sharing.models import MODEL_EXPORTS, export_model
+    from wsi_ipf.pathology.sharing.models import MODEL_EXPORTS, export_model, plan_model_export
 
     if source.kind not in MODEL_EXPORTS:
         hint = f"Its model is {source.path / 'model'}." if source.kind.endswith("study") else "Check the path."
@@ -42,5 +50,6 @@ def export(store: Path | str, output: Path | str, *, format: str | None = None, 
         )
     if format:
         raise InputError(f"{source.path}: is a {source.kind}, and --format is for patches. Leave it out.")
-    export_model(MODEL_EXPORTS[source.kind](source), output, reporter)
+    copy = plan_model_export(source, statistics) if source.kind == "model" else MODEL_EXPORTS[source.kind](source)
+    export_model(copy, output, reporter)
     return output

@@ -10,12 +10,21 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from wsi_ipf.core.files import write_text
 from wsi_ipf.core.names import fold_case
 from wsi_ipf.core.tables import write_csv
 
 UNLABELLED = "unlabelled"
 METADATA = "metadata.csv"
 SHARD_PATCHES = 1000
+# Without it, Hugging Face's `load_dataset` takes the export's tables and JSON files for the data.
+DATASET_CARD = """---
+configs:
+- config_name: default
+  data_files: "shard-*.tar"
+---
+Patches in WebDataset shards. `datasheet.html` describes them.
+"""
 MAX_NAME_CHARACTERS = 60  # of at most 4 bytes each, where a name may have 255
 # Besides what a file system forbids: what would hide a folder, or make its path a formula or a home folder in a table.
 UNSAFE_CHARACTERS = re.compile(r"[\x00-\x1f/\\]|^[.~=@+-]" + (r'|[<>:"|?*]|\.$' if os.name == "nt" else ""))
@@ -107,6 +116,7 @@ def _write_shards(folder: Path, files: Sequence[PatchFile], contents: Iterator[b
                 _add_member(archive, path, content)
                 _add_member(archive, f"{key}.cls", str(classes[patch.label or UNLABELLED]).encode())
                 _add_member(archive, f"{key}.json", json.dumps(metadata).encode())
+    write_text(folder / "README.md", DATASET_CARD)
 
 
 def _add_member(archive: tarfile.TarFile, name: str, content: bytes) -> None:

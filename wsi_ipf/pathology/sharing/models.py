@@ -25,7 +25,8 @@ from wsi_ipf.pathology.classifiers.clinical import (
     load_clinical_model,
 )
 from wsi_ipf.pathology.classifiers.kinds import get_model_kind
-from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.model import MIN_SHARED_CASES, SavedModel
+from wsi_ipf.pathology.classifiers.statistics import STATISTICS, load_statistics
 from wsi_ipf.pathology.sharing.folder import (
     ExportDetails,
     count_exported_files,
@@ -111,9 +112,20 @@ def _list_weights(source: Artifact, pattern: str) -> list[Path]:
     return sorted({path for path in (*written, *source.path.glob(pattern)) if path.match(pattern)})
 
 
-def _plan_model_export(source: Artifact) -> ModelExport:
+def plan_model_export(source: Artifact, statistics: bool = True) -> ModelExport:
+    """Return what is exported of a slide model. It has its class statistics if wanted, and of enough cases."""
     model = SavedModel.from_artifact(source)
     details = {**source.details, "exported": True}
+    files = get_model_kind(model.job.pooling).files(model)
+    notice = "It cannot tell whether a case lies far from its training patches, and cannot be pooled."
+    if statistics and model.training.reach and min(model.training.cases.values()) >= MIN_SHARED_CASES:
+        load_statistics(source.path)  # damage is refused here, and not by the receiver
+        files += (STATISTICS,)
+        notice = "It holds means and covariances of its training cases' features; its card says what they disclose."
+    elif model.training.reach:
+        details |= {"reach": None, "own_lineage": None}
+        if statistics:
+            notice += f" That needs {MIN_SHARED_CASES} cases in each class."
     evidence = card_metrics(model)
     for_sender = ""
     if clinical := load_clinical_model(model):
@@ -128,11 +140,11 @@ def _plan_model_export(source: Artifact) -> ModelExport:
             )
     return ModelExport(
         source,
-        [source.path / name for name in get_model_kind(model.job.pooling).files(model)],
+        [source.path / name for name in files],
         {**source.settings, "cases": []},
         details,
         describe=lambda copied: write_card(SavedModel.from_artifact(copied), evidence),
-        notice="It cannot tell whether a case lies far from its training patches.",
+        notice=notice,
         for_sender=for_sender,
     )
 
@@ -193,7 +205,7 @@ def _plan_ct_export(source: Artifact) -> ModelExport:
 
 
 MODEL_EXPORTS: dict[str, Callable[[Artifact], ModelExport]] = {
-    "model": _plan_model_export,
+    "model": plan_model_export,
     "generator": _plan_generator_export,
     "ct model": _plan_ct_export,
     "findings model": _plan_findings_export,

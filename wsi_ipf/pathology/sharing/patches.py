@@ -3,7 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -34,6 +34,7 @@ from wsi_ipf.pathology.sharing.layouts import (
 )
 from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.pathology.store.audits import Audit, AuditStanding
+from wsi_ipf.pathology.store.cases import count_patients_behind
 from wsi_ipf.pathology.store.index import PatchRow, lineage_name
 from wsi_ipf.pathology.store.sidecar import (
     SYNTHETIC_PNG_TAG,
@@ -63,6 +64,7 @@ class ClassCounts(Record):
     folder: str | None  # in the imagefolder format
     real: int
     synthetic: int
+    patients: int | None = None  # behind the synthetic patches, if that is known
 
 
 class Datasheet(Record):
@@ -87,15 +89,22 @@ class Datasheet(Record):
         counts = Counter(view.per_patch(lambda entry: (entry.label or UNLABELLED, entry.synthetic)))
         folders = class_folder_names(names) if format == "imagefolder" else {}
         real_cases = len(view.where(lambda entry: not entry.synthetic).by_case())
+        classes = []
+        for name in names:
+            class_counts = ClassCounts(
+                name=name,
+                folder=folders.get(name),
+                real=counts[name, False],
+                synthetic=counts[name, True],
+                patients=count_patients_behind(_synthetic_patches_of(view, name)),
+            )
+            classes.append(class_counts)
         return cls(
             content="real" if real_cases else "synthetic",
             format=format,
             size_px=store.size,
             patch_um=list(dict.fromkeys(entry.patch_um for entry in view.entries)),
-            classes=[
-                ClassCounts(name=name, folder=folders.get(name), real=counts[name, False], synthetic=counts[name, True])
-                for name in names
-            ],
+            classes=classes,
             real_cases=real_cases,
             settings=_collect_settings(store),
             audit=verdict.standing,
@@ -120,6 +129,10 @@ class Datasheet(Record):
         """Write the datasheet into a folder, as JSON and as a page."""
         write_json(folder / DATASHEET_JSON, self.model_dump(mode="json"))
         render_page("datasheet.html", folder / DATASHEET_PAGE, sheet=self, versions=package_versions())
+
+
+def _synthetic_patches_of(view: View, label: str) -> View:
+    return view.where(lambda entry: entry.synthetic and (entry.label or UNLABELLED) == label)
 
 
 def _collect_settings(store: Store) -> dict[str, Any]:
@@ -152,7 +165,9 @@ def export_patches(store: Store, output: Path, format: str, reporter: Reporter) 
     datasheet = Datasheet.from_store(store, patches, format, verdict)
     sidecar.audits = list(verdict.audits)
     # The store's key is not used, because it is made from case ids and from digests that the export shows.
-    key = digest("export", files, sidecar.patches, list(map(asdict, sidecar.origins)), datasheet.model_dump())
+    # The patients' numbers stay out of it, so that the exports of earlier releases stay finished.
+    described = datasheet.model_dump(exclude={"classes": {"__all__": {"patients"}}})
+    key = digest("export", files, sidecar.patches, [origin.to_json() for origin in sidecar.origins], described)
     if is_export_finished(output, key, reporter):
         return output / COHORT_TABLE
 
@@ -222,7 +237,7 @@ def _build_sidecar(store: Store, files: Sequence[PatchFile]) -> ExportSidecar:
             lineage = _entry_lineage(store, entry)
             name = lineage_name(lineage)
         sidecar.lineages[name] = lineage
-        origin = PatchOrigin(name, entry.synthetic, entry.patch_um, entry.in_regions)
+        origin = PatchOrigin(name, entry.synthetic, entry.patch_um, entry.in_regions, entry.patients)
         index = indices.setdefault(origin, len(indices))
         for pixel_digest in store.column(entry, "digest"):
             sidecar.patches |= {next(remaining_files).path.removesuffix(".png"): index, pixel_digest: index}

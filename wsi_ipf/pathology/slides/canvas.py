@@ -17,6 +17,7 @@ from wsi_ipf.pathology.slides.base import WHITE, Box, Level, Slide, Tile, transl
 CACHE_BYTES = 256 * 2**20
 BLOCK_PX = 1024  # about the side of the region that a worker reads at a time, in canvas pixels
 LEVEL_TOLERANCE = 1.01  # a level this much coarser than requested still serves
+MAX_CUBIC_REDUCTION = 1.4  # near a reduction of two, the linear kernel is the area average; near one, it would blur
 
 
 class DecodedTile(NamedTuple):
@@ -194,7 +195,6 @@ def resample_window(pixels: Pixels, window: Box, width: int, height: int) -> Pix
     scale_x = window.width / width
     scale_y = window.height / height
     matrix = np.array([[scale_x, 0, window.x + (scale_x - 1) / 2], [0, scale_y, window.y + (scale_y - 1) / 2]])
-    # Near a reduction of two, the linear kernel is the area average; near one, it would blur.
-    interpolation = cv2.INTER_LINEAR if scale_x > 1.4 else cv2.INTER_CUBIC
+    interpolation = cv2.INTER_LINEAR if scale_x > MAX_CUBIC_REDUCTION else cv2.INTER_CUBIC
     flags = interpolation | cv2.WARP_INVERSE_MAP
     return np.asarray(cv2.warpAffine(pixels, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE))

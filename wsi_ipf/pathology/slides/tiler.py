@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -28,6 +29,8 @@ MIN_FIGURE_PX = 750  # an overview that is shorter than this serves to find tiss
 
 MAX_INK_FRACTION = 0.005  # of a cell
 MIN_ROI_FRACTION = 0.5  # of a cell
+MAX_SLIVER_FRACTION = 0.1  # of a cell; a higher `min_tissue` is meant to leave tissue out
+MIN_SLIVER_FRACTION = 0.005
 MAX_CELLS = 5_000_000
 RESAMPLING_MARGIN_PX = 2  # the radius of the resampling kernel
 
@@ -85,6 +88,35 @@ class PatchGrid:
         x = np.concatenate([grid.x + int(box.x) for box, grid in grids])
         y = np.concatenate([grid.y + int(box.y) for box, grid in grids])
         return cls(x, y, size)
+
+    @classmethod
+    def along_edges(cls, image_bounds: Sequence[Box], size: int, stride: int) -> "PatchGrid":
+        """Return the cells that lie flush with each image's right and bottom edges, where `from_bounds` has none."""
+        corners = []
+        for box in image_bounds:
+            last_x = int(box.width) - size
+            last_y = int(box.height) - size
+            if min(last_x, last_y) < 0:
+                continue
+            cells = [(last_x, y) for y in range(0, last_y + 1, stride) if last_x % stride]
+            cells += [(x, last_y) for x in range(0, last_x + 1, stride) if last_y % stride]
+            if last_x % stride and last_y % stride:
+                cells.append((last_x, last_y))
+            corners += [(x + int(box.x), y + int(box.y)) for x, y in cells]
+        x, y = np.array(corners, np.int64).reshape(-1, 2).T
+        return cls(x, y, size)
+
+    def subset(self, selection: Mask) -> "PatchGrid":
+        """Return the cells that a mask over them selects."""
+        return PatchGrid(self.x[selection], self.y[selection], self.size)
+
+    def to_mask(self, shape: tuple[int, ...], downsample: float, margin: float = 0) -> Mask:
+        """Return a mask of the cells, each grown by `margin` level-0 pixels, on an overview of this shape."""
+        mask = np.zeros(shape, bool)
+        edges = np.column_stack([self.x, self.y]).repeat(2, axis=1) + [-margin, self.size + margin] * 2
+        for left, right, top, bottom in np.rint(edges / downsample).astype(np.int64).clip(0).tolist():
+            mask[top:bottom, left:right] = True
+        return mask
 
     def mask_fractions(self, mask: Mask, downsample: float) -> Floats:
         """Return the fraction of each cell that a mask covers. The mask shows the whole slide at `downsample`."""
@@ -159,6 +191,8 @@ class Tiler:
 
     Attributes:
         survey: The overview and the cells. Those that are out of focus are marked only as `patches` reaches them.
+        border: The cells of the tissue that the kept ones just miss, which only maps show: strips along an image's
+            edges that are narrower than a cell, and slivers in the cells beside kept ones.
 
     Raises:
         SlideError: If there would be too many cells, the slide looks like fluorescence, or its levels disagree.
@@ -183,6 +217,7 @@ class Tiler:
         tissue = grid.mask_fractions(masks.tissue, downsample)
         ink = grid.mask_fractions(masks.ink, downsample)
         statuses = self._select_cells(grid, tissue, ink, regions)
+        self.border = self._select_border(grid, statuses, masks, downsample, regions)
         if max(overview.shape) < MIN_FIGURE_PX:
             factor = max(1, int(max(slide.dimensions) / self.canvas.downsample / MIN_FIGURE_PX))
             overview, downsample = self.canvas.overview(factor * self.canvas.downsample, workers)
@@ -190,18 +225,30 @@ class Tiler:
 
     def patches(self) -> Iterator[Patch]:
         """Yield the kept cells' patches, block by block, in an order that does not depend on the number of workers."""
-        blocks = self._group_into_blocks()
-        if not blocks:
-            return
-        for cells, patches in zip(blocks, self.workers.imap(self._read_block, blocks), strict=True):
-            for cell, patch in zip(cells, patches, strict=True):
-                if (patch.focus or 0) < self.settings.min_focus:
-                    self.survey.statuses[cell] = CellStatus.OUT_OF_FOCUS
-                else:
-                    yield patch
+        kept = np.flatnonzero(self.survey.statuses == CellStatus.KEPT)
+        for cell, patch in self._read_cells(self.survey.grid, kept):
+            if (patch.focus or 0) < self.settings.min_focus:
+                self.survey.statuses[cell] = CellStatus.OUT_OF_FOCUS
+            else:
+                yield patch._replace(tissue=float(self.survey.tissue[cell]))
+
+    def border_patches(self) -> Iterator[Patch]:
+        """Yield the patches of the `border` that are in focus."""
+        for _, patch in self._read_cells(self.border, np.arange(len(self.border.x))):
+            if (patch.focus or 0) >= self.settings.min_focus:
+                yield patch
+
+    def _read_cells(self, grid: PatchGrid, cells: Ints) -> Iterator[tuple[int, Patch]]:
+        """Yield these cells of a grid with their patches, block by block."""
+        blocks = self.group_into_blocks(grid, cells)
+        for block, patches in zip(blocks, self.workers.imap(partial(self._read_block, grid), blocks), strict=True):
+            yield from zip(block.tolist(), patches, strict=True)
+
+    def _stride(self, cell_px: int) -> int:
+        return max(1, round(cell_px * (1 - self.settings.overlap)))
 
     def _make_grid(self, cell_px: int) -> PatchGrid:
-        stride = max(1, round(cell_px * (1 - self.settings.overlap)))
+        stride = self._stride(cell_px)
         if (self.slide.width // stride) * (self.slide.height // stride) > MAX_CELLS:
             cause = f"would have over {MAX_CELLS:,} cells."
             raise SlideError(Problem(self.slide.path, cause, "Use larger patches or less overlap."))
@@ -233,10 +280,26 @@ class Tiler:
             statuses[candidates[roi_fractions < MIN_ROI_FRACTION]] = CellStatus.OUTSIDE_REGIONS
         return statuses
 
-    def _group_into_blocks(self) -> list[Ints]:
+    def _select_border(
+        self, grid: PatchGrid, statuses: Ints, masks: TissueMasks, downsample: float, regions: shapely.Geometry | None
+    ) -> PatchGrid:
+        """Return the cells of the `border`. Like kept cells, they are free of ink and lie within the regions."""
+        edges = PatchGrid.along_edges(self.slide.image_bounds, grid.size, self._stride(grid.size))
+        dropped = grid.subset(statuses == CellStatus.LITTLE_TISSUE)
+        cells = PatchGrid(np.append(edges.x, dropped.x), np.append(edges.y, dropped.y), grid.size)
+        kept = grid.subset(statuses == CellStatus.KEPT)
+        missed = masks.tissue & ~kept.to_mask(masks.tissue.shape, downsample)
+
+        is_wanted = cells.mask_fractions(masks.tissue, downsample) >= self.settings.min_tissue
+        is_wanted &= cells.mask_fractions(missed, downsample) >= MIN_SLIVER_FRACTION
+        if self.settings.min_tissue <= MAX_SLIVER_FRACTION:
+            slivers = missed & kept.to_mask(missed.shape, downsample, margin=grid.size / 8)
+            is_wanted |= cells.mask_fractions(slivers, downsample) >= MIN_SLIVER_FRACTION
+        cells = cells.subset(is_wanted & (cells.mask_fractions(masks.ink, downsample) <= MAX_INK_FRACTION))
+        return cells if regions is None else cells.subset(cells.roi_fractions(regions) >= MIN_ROI_FRACTION)
+
+    def group_into_blocks(self, grid: PatchGrid, kept: Ints) -> list[Ints]:
         """Return the indices of the kept cells, grouped into square blocks of neighbours, row by row."""
-        grid = self.survey.grid
-        kept = np.flatnonzero(self.survey.statuses == CellStatus.KEPT)
         if not len(kept):
             return []
         block_side = max(1, BLOCK_PX // self.settings.size) * grid.size
@@ -245,9 +308,8 @@ class Tiler:
         block_starts = np.flatnonzero(np.diff(block_ids[order])) + 1
         return np.split(kept[order], block_starts)
 
-    def _read_block(self, cells: Ints) -> list[Patch]:
+    def _read_block(self, grid: PatchGrid, cells: Ints) -> list[Patch]:
         """Read the region around some neighbouring cells once, and resample each cell from it."""
-        grid = self.survey.grid
         downsample = self.canvas.downsample
         patch_px = self.settings.size
 
@@ -266,8 +328,7 @@ class Tiler:
             y = int(grid.y[cell])
             window = Box(x / downsample - left, y / downsample - top, side, side)
             pixels = resample_window(region, window, patch_px, patch_px)
-            tissue = float(self.survey.tissue[cell])
-            patches.append(Patch(pixels, pixel_digest(pixels), tissue, focus_score(pixels), x, y, grid.size))
+            patches.append(Patch(pixels, pixel_digest(pixels), None, focus_score(pixels), x, y, grid.size))
         return patches
 
 

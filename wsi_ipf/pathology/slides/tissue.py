@@ -70,6 +70,14 @@ RIM_TEXTURE_RATIO = 0.35  # times the texture of the missed tissue
 WALL_DARKNESS_RATIO = 2.5  # times the texture of the missed tissue
 MIN_WALL_DARKNESS = 3.0  # grey levels
 
+# The section is the tissue with its air spaces.
+CRACK_UM = 60  # a narrower gap is part of any tissue
+ALVEOLUS_UM = 200  # a narrower gap is part of airy tissue
+AIRY_WINDOW_UM = 500
+MAX_AIRY_TISSUE_FRACTION = 0.45  # of the section in that window
+MAX_AIR_SPACE_UM2 = 1e6  # a larger hole is glass, even if tissue surrounds it
+RIM_WINDOW_PX = 5
+
 
 @dataclass(frozen=True)
 class TissueMasks:
@@ -234,6 +242,54 @@ def _box_blur(image: np.ndarray, side: int) -> np.ndarray:
 
 def _square_kernel(side: int) -> np.ndarray:
     return np.ones((side, side), np.uint8)
+
+
+# The section.
+
+
+def find_section(tissue: Mask, mpp: float) -> Mask:
+    """Mask the section, which is the tissue with the air spaces inside it, given a tissue mask at `mpp` µm a pixel.
+
+    Alveoli lie open at a cut edge, and wherever the mask has missed a thin wall, so wide gaps are closed in airy
+    tissue. Beside solid tissue such a gap is glass.
+    """
+    max_hole_px = MAX_AIR_SPACE_UM2 / mpp**2
+    section = _fill_holes(close_gaps(tissue, CRACK_UM / 2 / mpp), max_hole_px)
+    widely_closed = close_gaps(section, ALVEOLUS_UM / 2 / mpp)
+    window_px = max(1, round(AIRY_WINDOW_UM / mpp))
+    tissue_nearby, section_nearby = (_box_blur(mask.astype(np.float32), window_px) for mask in (tissue, widely_closed))
+    is_airy = tissue_nearby < MAX_AIRY_TISSUE_FRACTION * section_nearby
+    return _fill_holes(section | (widely_closed & is_airy), max_hole_px)
+
+
+def trim_rim(section: Mask, overview: Pixels) -> Mask:
+    """Drop the section's outermost pixels that are mostly glass, being less than half as dark as those inside them."""
+    if section.all():
+        return section
+    darkest = darkest_channel(overview).astype(np.float32)
+    darkness = np.median(darkest[~section]) - darkest
+    inner = cv2.erode(section.view(np.uint8), _square_kernel(3))
+    inner_share = _box_blur(inner.astype(np.float32), RIM_WINDOW_PX)
+    is_dark = 2 * darkness * inner_share >= _box_blur(darkness * inner, RIM_WINDOW_PX)
+    return section & (inner.view(bool) | is_dark)
+
+
+def close_gaps(mask: Mask, radius: float) -> Mask:
+    """Return the mask's morphological closing, which fills every gap that a disc of this radius does not fit."""
+    margin = min(int(radius), max(mask.shape)) + 2
+    background = np.pad(~mask, margin, constant_values=True)
+    dilated = cv2.distanceTransform(background.view(np.uint8), cv2.DIST_L2, 5) <= radius
+    closed = cv2.distanceTransform(dilated.view(np.uint8), cv2.DIST_L2, 5) > radius
+    return mask | closed[margin:-margin, margin:-margin]
+
+
+def _fill_holes(mask: Mask, max_area: float) -> Mask:
+    """Return the mask with its holes of up to `max_area` pixels filled. What reaches the image's edge is no hole."""
+    background = np.pad(~mask, 1, constant_values=True)
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(background.view(np.uint8), connectivity=4)
+    is_filled = stats[:, cv2.CC_STAT_AREA] <= max_area
+    is_filled[labels[0, 0]] = False
+    return mask | is_filled[labels[1:-1, 1:-1].astype(np.intp)]
 
 
 # Single patches.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from classify.backbones import Encoder, to_feature_maps
+from classify.backbones import Encoder, join_tiles, to_feature_maps
 from classify.settings import EncoderSettings
 from classify.training import autocast_context
 from wsi_ipf.core.errors import InputError
@@ -56,9 +56,7 @@ class SquareEncoder:
         tiles = self.encoder.tiles
 
         def pool_output(stage: nn.Module, inputs: object, output: Tensor) -> None:
-            # The tiles' maps, N x tiles x tiles x C x H x W, are joined into one map of each patch.
-            tile_maps = to_feature_maps(output, self._channels_by_stage[stage]).unflatten(0, (-1, tiles, tiles))
-            patch_maps = tile_maps.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
+            patch_maps = join_tiles(to_feature_maps(output, self._channels_by_stage[stage]), tiles)
             pooled.append(functional.adaptive_avg_pool2d(patch_maps.float(), SQUARES_PER_SIDE))
 
         hooks = [stage.register_forward_hook(pool_output) for stage in self._channels_by_stage]

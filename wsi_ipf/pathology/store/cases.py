@@ -41,6 +41,41 @@ def case_lineages(view: View) -> list[tuple[str, Lineage]]:
     return [(case, case_view.lineage) for case, case_view in view.by_case().items()]
 
 
+def count_real_patients(view: View) -> int | None:
+    """Return the number of a view's cases, or None unless a table says that each is a real patient."""
+    if all(entry.from_table and not entry.synthetic for entry in view.entries):
+        return len(view.by_case())
+    return None
+
+
+def group_by_patients(synthetic: View) -> list[tuple[View, int]] | None:
+    """Split synthetic patches by the patients behind them, and count those. None means that some do not say.
+
+    Of generators that learned from the same images, only the one that saw the most is kept.
+    """
+    entries_by_lineage: dict[str, dict[tuple[str, int], list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in synthetic.entries:
+        if not (entry.inherited and entry.patients):
+            return None
+        entries_by_lineage[entry.inherited][entry.label, entry.patients].append(entry)
+    store = synthetic.as_store()
+    groups: list[tuple[View, int]] = []
+    counted = Lineage()
+    largest_first = sorted(entries_by_lineage, key=lambda name: (-len(store.inherited[name].sources), name))
+    for name in largest_first:
+        if not counted.shares_content(store.inherited[name]):
+            counted = Lineage.union([counted, store.inherited[name]])
+            by_label = sorted(entries_by_lineage[name].items())
+            groups += [(View(store, entries), patients) for (_, patients), entries in by_label]
+    return groups
+
+
+def count_patients_behind(synthetic: View) -> int | None:
+    """Return the number of patients from whom these patches' generators learned, or None if that is not known."""
+    groups = group_by_patients(synthetic)
+    return sum(patients for _, patients in groups) if groups else None
+
+
 def received_set_caveats(synthetic: View, real: View) -> tuple[str, ...]:
     """Return the caveat for a set whose patients the leak guard cannot recognise, unless they are those of `real`."""
     real_sources = {source for entry in real.entries for source in entry.sources}

@@ -5,6 +5,7 @@ A file is named by the case's patches and not by its id or label, so a second qu
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,14 +46,14 @@ class FeatureCache:
 
     def intact_cases(self) -> set[str]:
         """Return the cases whose file is there and undamaged."""
-        return {case for case, file in self.files.items() if _is_intact(file)}
+        return {case for case, file in self.files.items() if is_intact(file)}
 
-    def write(self, case: str, bag: NDArray[np.float32]) -> None:
-        """Keep a case's features, patches x width."""
+    def write(self, case: str, bag: NDArray[Any], **arrays: NDArray[Any]) -> None:
+        """Keep a case's features, with a row for each patch, and any further arrays that belong to them."""
         # One key holds both, as safetensors writes several in no fixed order.
         metadata = {"digest": f"{_bag_digest(bag)}:{self._patches_digests[case]}"}
         with atomic_write(self.files[case]) as temporary:
-            temporary.write_bytes(save({BAG_KEY: bag}, metadata))
+            temporary.write_bytes(save({BAG_KEY: bag, **arrays}, metadata))
 
 
 def link_cached_features(source: Path, target: Path) -> None:
@@ -93,7 +94,7 @@ def _read_digests(file: Path) -> tuple[str, str]:
     return "", ""
 
 
-def _is_intact(file: Path) -> bool:
+def is_intact(file: Path) -> bool:
     """Return whether the file can be read, and its features match the digest that it records."""
     features_digest, _ = _read_digests(file)
     with suppress(OSError, SafetensorError), safe_open(file, "np") as opened:
@@ -101,5 +102,5 @@ def _is_intact(file: Path) -> bool:
     return False
 
 
-def _bag_digest(bag: NDArray[np.float32]) -> str:
+def _bag_digest(bag: NDArray[Any]) -> str:
     return pixel_digest(bag.view(np.uint8))

@@ -39,7 +39,8 @@ MIN_STAINED_FRACTION = 0.05  # of a patch
 def feature_part_key(source: FeatureSource) -> str:
     """Return the name of a feature file's part: a digest of all that shapes the part."""
     regions = source.regions and source.regions.wkb_hex
-    return digest("features", FEATURE_PART_VERSION, source.digests, source.modified, source.pixel_um, regions)
+    scale = (source.pixel_um, source.file.cell_px)  # another file may state the second
+    return digest("features", FEATURE_PART_VERSION, source.digests, source.modified, scale, regions)
 
 
 def scanned_area_origin(slide: Slide) -> tuple[int, int]:
@@ -135,7 +136,7 @@ def _make_grid(source: FeatureSource, coordinates: Floats | None) -> PatchGrid |
 
 
 def _infer_stride(coordinates: Floats) -> int | None:
-    """Return the commonest step between neighbours in a row or a column, as CLAM's files state no width."""
+    """Return the commonest step between neighbours in a row or a column, where no file states the patches' width."""
     steps: Counter[int] = Counter()
     for points in (coordinates, coordinates[:, ::-1]):
         along, across = np.diff(points[np.lexsort(points.T)], axis=0).T

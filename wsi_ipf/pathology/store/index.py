@@ -70,6 +70,7 @@ class Entry:
         features: The feature space, if its part holds a feature file's features and no pixels.
         reason: Why it is in `Store.left_out`. The text names the file, and no folder.
         labels_from: The path of the table from which `study --labels` took its label.
+        patients: The number of patients of its label from whom its generator learned, if that is known.
     """
 
     name: str
@@ -92,6 +93,7 @@ class Entry:
     features: FeatureSpace | None = None
     reason: str = ""
     labels_from: str | None = None
+    patients: int | None = None
 
     @property
     def image_key(self) -> ImageKey:

@@ -27,7 +27,14 @@ from wsi_ipf.pathology.cohort.sources import (
 from wsi_ipf.pathology.cohort.table import CohortRow
 from wsi_ipf.pathology.slides.image_reader import read_image
 from wsi_ipf.pathology.slides.settings import TileSettings
-from wsi_ipf.pathology.store.feature_files import FEATURE_SUFFIX, FeatureFile, FeatureSpace
+from wsi_ipf.pathology.store.feature_files import (
+    FEATURE_SUFFIX,
+    FeatureFile,
+    FeatureSpace,
+    describe_unstated_geometry,
+    is_feature_file,
+    select_feature_files,
+)
 from wsi_ipf.pathology.store.index import is_same_scale
 from wsi_ipf.pathology.store.sidecar import ExportSidecar, find_sidecar
 from wsi_ipf.pathology.store.uniformity import mixed_scale_problems
@@ -139,11 +146,6 @@ class FeatureSource(InspectedImage):
     pixel_um: float | None  # from the table, the slide, the file or --mpp
 
 
-def is_feature_file(path: Path) -> bool:
-    """Return whether the path has the suffix of a feature file."""
-    return path.suffix.lower() == FEATURE_SUFFIX
-
-
 def feature_file_stem(text: str) -> str:
     """Return a slide's name or a case's id as a stem that any file system takes."""
     return fit_file_name(re.sub(r'^\.|[\\/:*?"<>|\x00-\x1f]', "_", text), spare_bytes=len(FEATURE_SUFFIX))
@@ -169,9 +171,12 @@ class FeatureFolder:
                 f"{path}: is not a folder. Give --features the folder that holds the {FEATURE_SUFFIX} files."
             )
         self.path = path
-        self.files = [file for file in list_input_files(path) if is_feature_file(file)]
+        self.files = select_feature_files(list_input_files(path))
         if not self.files:
-            raise InputError(f"{path}: holds no {FEATURE_SUFFIX} file. Check the path; CLAM's are in `h5_files`.")
+            raise InputError(
+                f"{path}: holds no {FEATURE_SUFFIX} file of features, and no .pt file that has its {FEATURE_SUFFIX} "
+                "beside it. Check the path; CLAM's are in `h5_files`."
+            )
         self._matcher = SlideFileMatcher(cohort)
         self._by_stem = defaultdict(list)
         for file in self.files:
@@ -271,6 +276,7 @@ def inspect_feature_files(
             f"No overlay is drawn for {pluralise(len(unplaced), 'file')}, such as {unplaced[0]}: the coordinates are "
             "in microns, so they need the slide, or its pixel size from --mpp or a table's `mpp` column."
         )
+    inspection.notices += describe_unstated_geometry([source.file for source in sources])
     return inspection
 
 

@@ -32,6 +32,7 @@ if sys.platform != "win32":
 PIXELS_ARRAY = "pixels.zarr"
 FEATURES_FILE = "features.npy"
 METADATA_FILE = "part.json"
+BORDER_FOLDER = "border"  # a part within a slide's part, of the patches that only its map shows
 
 # Every fold reads the same files, so each is hashed only once for as long as it is unchanged.
 _VERIFIED_FEATURES: set[tuple[Path, str, int]] = set()
@@ -154,10 +155,21 @@ def read_part_metadata(folder: Path) -> dict[str, Any]:
     return _read_metadata_cached(path, version)
 
 
+class _PartMetadata(dict[str, Any]):
+    """A dict that can be weakly referred to."""
+
+
+# A study opens its store several times over, and a million patches' records take 120 MB.
+_METADATA_IN_USE: weakref.WeakValueDictionary[tuple[Path, object], _PartMetadata] = weakref.WeakValueDictionary()
+
+
 @lru_cache(4)
 def _read_metadata_cached(path: Path, version: object) -> dict[str, Any]:
     """Read a file once for each `version`. With thousands of outlines, every reading takes a second."""
-    return read_json(path)
+    metadata = _METADATA_IN_USE.get((path, version))
+    if metadata is None:
+        metadata = _METADATA_IN_USE[path, version] = _PartMetadata(read_json(path))
+    return metadata
 
 
 def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
@@ -175,10 +187,10 @@ def read_patch(folder: Path, index: int, size: int, digest: str) -> Pixels:
 
 
 def read_part_features(folder: Path, digest: str) -> NDArray[np.float32]:
-    """Return the features that a part holds in place of pixels, checked against their `digest`."""
+    """Return a memory map of the features that a part holds in place of pixels, checked against their `digest`."""
     file = folder / FEATURES_FILE
     with suppress(OSError, ValueError, EOFError):
-        features = np.load(file)
+        features = np.load(file, mmap_mode="r")
         state = file, digest, file.stat().st_ctime_ns
         if state in _VERIFIED_FEATURES or pixel_digest(features.view(np.uint8)) == digest:
             _VERIFIED_FEATURES.add(state)

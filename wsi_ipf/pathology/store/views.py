@@ -58,6 +58,7 @@ DROP_REASONS: dict[str, tuple[str | TileOption, ...]] = {
 _LOCKED_ARTIFACTS: WeakValueDictionary[int, Artifact] = WeakValueDictionary()  # those that hold a read lock, by id
 
 MAX_REPR_PATH_CHARS = 200
+PATCHES_PER_GROUP = 8192  # about; enough for many batches on a GPU
 
 
 class Store:
@@ -313,6 +314,18 @@ class View:
             grouped[entry.case].append(entry)
         return {case: View(self._store, entries) for case, entries in grouped.items()}
 
+    def case_groups(self) -> list["View"]:
+        """Return views of whole cases that are few enough to hold their features at once. Each keeps its order here."""
+        group_of_case = {}
+        patches = 0
+        for case, case_view in self.by_case().items():
+            group_of_case[case] = patches // PATCHES_PER_GROUP
+            patches += len(case_view)
+        groups = defaultdict(list)
+        for entry in self.entries:
+            groups[group_of_case[entry.case]].append(entry)
+        return [View(self._store, entries) for entries in groups.values()]
+
     def grouped_by_case(self) -> "View":
         """Return a view of the same patches, in the order of `by_case`."""
         return View.concat(list(self.by_case().values()))
@@ -390,8 +403,8 @@ class View:
             entries = list(group)
             expected_digest = self.part_metadata(entries[0])["content"]
             part_features = read_part_features(self._store.folder(entries[0]), expected_digest)
-            runs += [part_features[entry.start : entry.start + entry.count].copy() for entry in entries]
-        return np.concatenate(runs)
+            runs += [np.array(part_features[entry.start : entry.start + entry.count]) for entry in entries]
+        return np.concatenate(runs) if len(runs) > 1 else runs[0]
 
     def require_pixels(self) -> None:
         """Raise `InputError` if the view was made from feature files."""

@@ -25,6 +25,7 @@ from wsi_ipf.pathology.store import feature_parts
 from wsi_ipf.pathology.store.index import PARTS_FOLDER, Entry, lineage_name
 from wsi_ipf.pathology.store.inspection import FeatureSource
 from wsi_ipf.pathology.store.parts import (
+    BORDER_FOLDER,
     count_cells,
     is_unlocked,
     overview_fingerprints,
@@ -33,6 +34,7 @@ from wsi_ipf.pathology.store.parts import (
     write_pixels,
 )
 from wsi_ipf.pathology.store.quality import write_overviews
+from wsi_ipf.pathology.store.section import write_section
 from wsi_ipf.pathology.store.sidecar import SIDECAR_FILE, SYNTHETIC_PNG_TAG, ExportSidecar, find_sidecar
 from wsi_ipf.pathology.store.views import Store
 from wsi_ipf.workflow.folders import build_folder
@@ -41,7 +43,7 @@ from wsi_ipf.workflow.machines import DaskScheduler, Machines, require_shared_pa
 from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint
 
 # Raise one when the same input would give other patches. A store whose patches stay the same keeps its key.
-SLIDE_PART_VERSION = 3
+SLIDE_PART_VERSION = 4
 READY_MADE_PART_VERSION = 2
 
 IMAGES_PER_PART = 1024
@@ -151,6 +153,9 @@ class PartWriter:
             survey = tiler.survey
             kept = int((survey.statuses == CellStatus.KEPT).sum())
             columns = write_pixels(folder, map(record_fingerprint, tiler.patches()), kept, self.settings.size)
+            if border_cells := len(tiler.border.x):
+                border = write_pixels(folder / BORDER_FOLDER, tiler.border_patches(), border_cells, self.settings.size)
+                write_part_metadata(folder / BORDER_FOLDER, border)
             fingerprints = overview_fingerprints(slide, survey.overview, survey.downsample, len(survey.statuses))
         is_picture = slide.path.suffix.lower() in IMAGE_SUFFIXES
         write_part_metadata(
@@ -159,6 +164,7 @@ class PartWriter:
             width=slide.width,
             height=slide.height,
             mpp=source.mpp,
+            format=slide.format,
             file_bytes=file_size(source.row.path),
             scenes={scene: slide.scenes[scene] for scene in slide.selected_scenes},
             regions=[ring.round().astype(int).tolist() for ring in survey.outlines()],
@@ -166,6 +172,7 @@ class PartWriter:
             threshold=survey.threshold,
             cells=count_cells(survey.statuses),
             **write_overviews(folder, survey),
+            **write_section(folder, survey, source.mpp),
             fingerprints=fingerprints,
             cuttings=patch_fingerprints,
         )
@@ -204,7 +211,7 @@ class PartWriter:
             if origin:
                 self.inherited[origin.lineage] = sidecar.lineages[origin.lineage]
                 fields = {"synthetic": origin.synthetic, "patch_um": origin.patch_um, "in_regions": origin.in_regions}
-                return fields | {"inherited": origin.lineage}
+                return fields | {"inherited": origin.lineage, "patients": origin.patients}
         if image["marked"]:
             raise SlideError(
                 Problem(

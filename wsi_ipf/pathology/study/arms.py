@@ -129,12 +129,23 @@ POOLED_GAN = Arm(
 FROZEN = Arm(
     "frozen",
     "a linear classifier of the untouched backbone's features",
-    lambda fold: fold.frozen_head("discriminant" if fold.shared.recipe.discriminant else "mean"),
+    lambda fold: fold.frozen(with_other_labs=True),
     lay_description="a simple classifier of what a ready-made image network sees in each patch",
     precedence=40,
     primary_of=("standard",),
     needs_pixels=False,
     presets=("standard",),
+    compared_with=("frozen-alone",),
+    seeded=False,
+    scores_patches=False,
+)
+FROZEN_ALONE = Arm(
+    "frozen-alone",
+    "as frozen, but from this lab's cases alone, without the other labs' synthetic sets and models",
+    lambda fold: fold.frozen(with_other_labs=False),
+    lay_description="the same classifier, from this lab's cases alone",
+    precedence=42,
+    needs_pixels=False,
     seeded=False,
     scores_patches=False,
 )
@@ -216,6 +227,7 @@ ARMS: dict[str, Arm] = {
         COLOUR,
         COUNT,
         FROZEN,
+        FROZEN_ALONE,
         MIL,
         FINDINGS,
         CLINICAL,

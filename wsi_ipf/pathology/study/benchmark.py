@@ -209,6 +209,7 @@ class _NullEncoder(nn.Module):
     """An encoder that takes no time, so that only the loading of its batches is timed."""
 
     tiles = 1
+    ignore_glass = False
 
     def forward(self, images: Tensor) -> Tensor:
         return images[:, :, 0, 0].float()

@@ -29,12 +29,12 @@ from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.cases import require_real_patches
+from wsi_ipf.pathology.store.feature_files import is_feature_file
 from wsi_ipf.pathology.store.inspection import (
     FeatureSource,
     feature_space_problems,
     inspect_feature_files,
     inspect_images,
-    is_feature_file,
     training_image_problems,
 )
 from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings
@@ -53,6 +53,7 @@ class CheckedCohort:
     outlines: CohortOutlines | None = None  # set if an arm needs them
     caveats: Sequence[CohortCaveat] = ()  # of joining labels and covariates to its cases
     caveat_keys: Sequence[str] = ()  # that came with the covariates
+    excluded: Sequence[str] = ()  # the case of each image whose label is excluded
 
     @property
     def has_feature_files(self) -> bool:
@@ -101,7 +102,7 @@ def check_cohort(
         inspection = inspect_images(present, recipe.tiling, mpp, workers)
         for row in rows:
             inspection.failed += [ImageFailure(row, problem) for problem in missing_file_problems([row])]
-    cohort = CheckedCohort(rows, classes, inspection)
+    cohort = CheckedCohort(rows, classes, inspection, excluded=[row.case for row in excluded])
     problems += label_problems + cohort.folds(rows, recipe).problems
     problems += training_image_problems(inspection, recipe.tiling, skip_failed)
     raise_if_problems(problems, table)
@@ -115,8 +116,10 @@ def check_store(path: Path, labels: Path | None, recipe: Recipe, mpp: float | No
     raise_if_problems(missing_case_problems(stored.entries) + stored.problems, labels or path)
     classes, problems = recipe.resolve_classes(entry.label for entry in stored.entries)
     raise_if_problems(problems, labels or path)
+    images = [*stored.entries, *stored.unread]
+    excluded = [entry.case for entry in images if entry.label and not classes.includes(entry.label)]
     stored = stored.select_classes(classes)
-    cohort = CheckedCohort(stored.rows, classes, Inspection(), stored, caveats=stored.caveats)
+    cohort = CheckedCohort(stored.rows, classes, Inspection(), stored, caveats=stored.caveats, excluded=excluded)
     raise_if_problems(cohort.folds(cohort.rows, recipe).problems, labels or path)
     return cohort
 

@@ -4,25 +4,28 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from classify.comparison import CANNOT_TELL, HIGHER, LOWER
-from wsi_ipf.experiment.results import SIGNIFICANCE_LEVEL
 from wsi_ipf.pathology.report.metrics import Metrics, MetricsDict
+from wsi_ipf.pathology.report.readings import NO_CONCLUSION, ChanceVerdicts, own_p_value
 from wsi_ipf.pathology.report.summary import (
+    compare_with_chance,
     describe_cases_needed,
     describe_difference,
     describe_performance,
     site_warnings,
 )
-from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS
+from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS, FROZEN, FROZEN_ALONE
 from wsi_ipf.pathology.study.covariates import lacks_clinical_data
 from wsi_ipf.pathology.study.plan import ArmRun, StudyPlan
 
 CONTROL_AUC_MARGIN = 0.02  # a control that comes this close to the primary arm does as well as it
 
-NO_CONCLUSION = "no conclusion"
 AUDIT = "the audit, which checks that they look like real tissue and copy none of it"
 NO_PAIRS = "no fold (a group of cases that is tested together) holds two classes"
 
 RunPair = tuple[ArmRun, ArmRun]
+
+
+NO_VERDICTS = ChanceVerdicts()
 
 
 def describe_run(run: ArmRun, plan: StudyPlan) -> dict[str, str]:
@@ -30,13 +33,16 @@ def describe_run(run: ArmRun, plan: StudyPlan) -> dict[str, str]:
     return {"name": plan.name_of(run), "backbone": run.backbone, "arm": run.arm.name}
 
 
-def compare_arms(plan: StudyPlan, metrics: Mapping[ArmRun, Metrics], generators_passed: bool) -> list[dict[str, Any]]:
+def compare_arms(
+    plan: StudyPlan, metrics: Mapping[ArmRun, Metrics], generators_passed: bool, chance: ChanceVerdicts = NO_VERDICTS
+) -> list[dict[str, Any]]:
     """Return the paired differences between runs: the primary comparison, if any, and then the exploratory ones.
 
     Args:
         plan: The study's plan.
         metrics: Each run's metrics by case.
         generators_passed: Whether the synthetic sets passed their audit. If not, no conclusion is drawn about them.
+        chance: How the runs stand to chance, which a comparison must not contradict.
     """
     primary_arms = plan.recipe.primary_comparison
     primary_pair = (plan.run_of(primary_arms[0]), plan.run_of(primary_arms[1])) if primary_arms else None
@@ -46,7 +52,9 @@ def compare_arms(plan: StudyPlan, metrics: Mapping[ArmRun, Metrics], generators_
         differences = metrics[first].difference_from(metrics[second])
         barred = not generators_passed and (first.arm.synthetic or second.arm.synthetic)
         too_sparse = lacks_data and bool({first.arm.name, second.arm.name} & set(CLINICAL_ARMS))
-        if (barred or too_sparse) and differences["reading"] != CANNOT_TELL:
+        winner, loser = (first, second) if differences["reading"] == HIGHER else (second, first)
+        unproven = differences["reading"] != CANNOT_TELL and chance.contradict(winner, loser)
+        if (barred or too_sparse or unproven) and differences["reading"] != CANNOT_TELL:
             differences["reading"] = NO_CONCLUSION
         rows.append(
             {
@@ -55,6 +63,7 @@ def compare_arms(plan: StudyPlan, metrics: Mapping[ArmRun, Metrics], generators_
                 "primary": (first, second) == primary_pair,
                 **differences,
                 "barred_by_audit": barred,
+                "barred_by_chance": unproven,
             }
         )
     return rows
@@ -79,8 +88,8 @@ def study_conclusions(metrics: MetricsDict) -> dict[str, list[str]]:
     introduction = f"The main model, “{primary['name']}”, is {ARMS[primary['arm']].simplest_description}."
     finding = [
         f"{introduction} It {describe_performance(primary['case'], metrics.get('marks', ()))}.",
-        _describe_primary_comparison(metrics),
-        _describe_permutation_test(metrics),
+        *(_describe_primary_comparison(metrics, row) for row in metrics["comparisons"] if row["primary"]),
+        _describe_chance(metrics, primary["case"]),
     ]
     warnings = [
         *_fallback_warnings(metrics),
@@ -102,15 +111,11 @@ def card_conclusions(metrics: MetricsDict) -> dict[str, list[str]]:
     }
 
 
-def _describe_permutation_test(metrics: MetricsDict) -> str:
-    """Word the permutation test. It refits a model of its own, so its p stands beside that AUC."""
-    test = metrics["permutation_test"]
-    if not test:
-        return f"The cohort could not be tested against chance, as {NO_PAIRS}."
-    model = f"a very simple classifier of the same cases (case AUC {test['auc']:.2f})"
-    if test["p"] <= SIGNIFICANCE_LEVEL:
-        return f"In a separate test with shuffled labels, {model} does better than chance (p = {test['p']:.3f})."
-    return f"A separate test with shuffled labels cannot tell {model} from chance (p = {test['p']:.2f})."
+def _describe_chance(metrics: MetricsDict, case: MetricsDict) -> str:
+    """Word whether the primary model, whose metrics by case are given, beats chance."""
+    if case["auc"] is None:
+        return f"The model could not be tested against chance, as {NO_PAIRS}."
+    return compare_with_chance(case, own_p_value(metrics["permutation_test"]))
 
 
 def _fallback_warnings(metrics: MetricsDict) -> list[str]:
@@ -134,11 +139,8 @@ def _describe_final_model(metrics: MetricsDict) -> str:
     return f"The model “{name}” {describe_performance(run['case'])}."
 
 
-def _describe_primary_comparison(metrics: MetricsDict) -> str:
+def _describe_primary_comparison(metrics: MetricsDict, row: MetricsDict) -> str:
     """Return what the primary comparison shows, or why it allows no conclusion."""
-    row = next((row for row in metrics["comparisons"] if row["primary"]), None)
-    if not row:
-        return "Whether synthetic patches help was not tested."
     received = metrics["synthetic"] and metrics["synthetic"]["received"]
     subject = "the received synthetic patches" if received else "synthetic patches"
     if row["barred_by_audit"]:
@@ -146,12 +148,19 @@ def _describe_primary_comparison(metrics: MetricsDict) -> str:
         return f"No conclusion is drawn about {subject}, as they {cause} {AUDIT}."
     first = row["first"]["arm"]
     second = row["second"]["arm"]
+    tests_other_labs = (first, second) == (FROZEN.name, FROZEN_ALONE.name)
+    if tests_other_labs and all(lab["left_out_of_folds"] == lab["folds"] for lab in metrics["other_labs"]):
+        return "Whether the other labs' cases help was not tested, as no fold could use them."
+    if row["barred_by_chance"]:
+        return f"No conclusion is drawn between “{first}” and “{second}”, as the higher does not clearly beat chance."
     if row["reading"] == NO_CONCLUSION:
         return f"No conclusion is drawn between “{first}” and “{second}”, as many cases have no clinical data."
     if not row["auc"]:
         return f"The data cannot tell {_describe_arm(first)} from {_describe_arm(second)}, as {NO_PAIRS}."
     if ARMS[first].synthetic and second in ARMS[first].compared_with and not ARMS[second].synthetic:
         outcome = _describe_synthetic_effect(metrics, row, subject)
+    elif tests_other_labs:
+        outcome = _describe_synthetic_effect(metrics, row, "the other labs' cases")
     else:
         outcome = _describe_arm_difference(metrics, row)
     return f"{outcome}.{describe_cases_needed(row)}"
@@ -217,7 +226,7 @@ def _control_warnings(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
     warnings = []
     for run in metrics["results"]:
         confounder = ARMS[run["arm"]].control_for
-        if not confounder:
+        if not confounder or _is_beaten(metrics, run["name"], primary["name"]):
             continue
         measure = "auc" if run["case"]["auc"] is not None else "auc_pooled"
         control_auc = run["case"][measure]
@@ -228,7 +237,7 @@ def _control_warnings(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
                 f"(case AUC {control_auc:.2f} against {primary_auc:.2f}), "
                 "so nothing here shows that it has learned the disease."
             )
-        elif _gain_may_be_zero(metrics, primary["name"], run["arm"]):
+        elif measure == "auc":
             warnings.append(
                 f"The data cannot tell whether the main model beats {confounder} alone "
                 f"(case AUC {primary_auc:.2f} against {control_auc:.2f})."
@@ -236,11 +245,7 @@ def _control_warnings(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
     return warnings
 
 
-def _gain_may_be_zero(metrics: MetricsDict, run_name: str, control_arm: str) -> bool:
-    """Return whether the interval of a run's gain in AUC over a control reaches down to zero."""
-    rows = [
-        row
-        for row in metrics["comparisons"]
-        if row["first"]["name"] == run_name and row["second"]["arm"] == control_arm
-    ]
-    return any(row["auc"] and row["auc"]["low"] <= 0 for row in rows)
+def _is_beaten(metrics: MetricsDict, loser: str, winner: str) -> bool:
+    """Return whether a comparison concludes that one run does worse than another."""
+    readings = {(row["first"]["name"], row["second"]["name"]): row["reading"] for row in metrics["comparisons"]}
+    return readings.get((winner, loser)) == HIGHER or readings.get((loser, winner)) == LOWER

@@ -12,8 +12,9 @@ from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.pathology.classifiers.clinical import clinical_task, combined_task, covariate_task
 from wsi_ipf.pathology.classifiers.features import feature_task
 from wsi_ipf.pathology.classifiers.finetune import FineTuner
-from wsi_ipf.pathology.classifiers.model import TrainingSpec
+from wsi_ipf.pathology.classifiers.model import ModelJob, TrainingSpec
 from wsi_ipf.pathology.classifiers.pooled import pool_task
+from wsi_ipf.pathology.classifiers.statistics import OtherLabInputs
 from wsi_ipf.pathology.cohort.caveats import deduplicate_caveats
 from wsi_ipf.pathology.cohort.covariates import Covariate
 from wsi_ipf.pathology.findings.diagnosis import diagnosis_task
@@ -23,6 +24,7 @@ from wsi_ipf.pathology.findings.training import FindingsTrainer
 from wsi_ipf.pathology.recipe.settings import Recipe
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.feature_files import FeatureSpace
+from wsi_ipf.pathology.study.other_labs import OtherLabs
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet
 from wsi_ipf.pathology.synthesis.sampling import sample_task
 from wsi_ipf.pathology.synthesis.training import find_critic_networks, generator_tasks
@@ -88,13 +90,25 @@ class Fold:
         """Return the task that fits a head of the named `ModelKind` to the backbone's frozen features."""
         return pool_task(self.name, self.shared.features(self.backbone), self.spec, kind, self.shared.recipe)
 
+    def frozen(self, with_other_labs: bool) -> Task:
+        """Return the task that fits the default model. Only the discriminant can learn from other labs."""
+        shared = self.shared
+        kind = "discriminant" if shared.recipe.discriminant or shared.other_labs else "mean"
+        if not (with_other_labs and shared.other_labs):
+            return self.frozen_head(kind)
+        other_labs = shared.other_lab_inputs(self.backbone)
+        task = pool_task(self.name, shared.features(self.backbone), self.spec, kind, shared.recipe, other_labs)
+        caveat_keys = deduplicate_caveats([*shared.recipe.caveat_keys, *shared.other_labs.model_caveat_keys])
+        return replace(task, settings=task.settings.model_copy(update={"marks": tuple(caveat_keys)}))
+
     def clinical(self) -> Task:
         """Return the task that fits a regression to the covariates alone."""
         return clinical_task(self.name, self.shared.store, self.shared.covariate_set, self.spec)
 
     def with_covariates(self, pooled: Task) -> Task:
         """Return the task that fits what `pooled` would, and a regression on the covariates beside it."""
-        caveat_keys = deduplicate_caveats([*self.shared.recipe.caveat_keys, *self.shared.covariate_caveat_keys])
+        assert isinstance(pooled.settings, ModelJob)
+        caveat_keys = deduplicate_caveats([*pooled.settings.marks, *self.shared.covariate_caveat_keys])
         job = pooled.settings.model_copy(update={"marks": tuple(caveat_keys)})
         return combined_task(replace(pooled, settings=job), self.shared.covariate_set)
 
@@ -134,6 +148,7 @@ class SharedTasks:
     class_of: Mapping[str, str]  # by case
     backbones: Mapping[str, Backbone]
     received: ReceivedSet | None = None  # takes the place of each fold's generators
+    other_labs: OtherLabs | None = None  # the frozen arm also learns from these
     covariates: Sequence[Covariate] = ()
     encoder: Backbone | None = None  # takes the place of the backbones in the arms that leave theirs frozen
     outlines: CohortOutlines | None = None
@@ -142,6 +157,7 @@ class SharedTasks:
     findings_trainers: dict[str, FindingsTrainer] = field(default_factory=dict)  # by backbone
     synthetic_sets: dict[str, Task] = field(default_factory=dict)  # by split
     feature_sets: dict[str, Task] = field(default_factory=dict)  # by backbone
+    other_lab_sets: dict[str, OtherLabInputs] = field(default_factory=dict)  # by backbone
 
     @property
     def networks(self) -> dict[str, Backbone]:
@@ -190,6 +206,13 @@ class SharedTasks:
             name = f"{ALL_CASES}/{stem}-features"
             self.feature_sets[backbone] = feature_task(name, self.store, self.networks.get(backbone))
         return self.feature_sets[backbone]
+
+    def other_lab_inputs(self, backbone: str) -> OtherLabInputs:
+        """Return the other labs' sets and models, each with the input that holds its statistics under a backbone."""
+        if backbone not in self.other_lab_sets:
+            assert self.other_labs
+            self.other_lab_sets[backbone] = self.other_labs.model_inputs(self.features(backbone))
+        return self.other_lab_sets[backbone]
 
     def findings_trainer(self, backbone: str) -> FindingsTrainer:
         """Return the maker of tasks that learn findings from a backbone's features."""

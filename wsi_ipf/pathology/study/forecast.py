@@ -9,19 +9,25 @@ import torch
 
 from wsi_ipf.core.digests import case_digest
 from wsi_ipf.core.progress import Reporter, format_duration, pluralise
-from wsi_ipf.pathology.cost import CostModel
+from wsi_ipf.pathology.cost import USUAL_FEATURE_WIDTH, CostModel
 from wsi_ipf.pathology.recipe.settings import generator_notices
-from wsi_ipf.pathology.store import Store
+from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.study.fold import SharedTasks
 from wsi_ipf.pathology.study.plan import StudyPlan
+from wsi_ipf.pathology.study.splits import splits_tasks
 from wsi_ipf.pathology.synthesis.record import GeneratorJob, TrainedGenerator
 from wsi_ipf.workflow.artifact_cache import ArtifactCache, report_rerun_reasons, rerun_reasons, topological_order
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.devices import ComputeConfig
 from wsi_ipf.workflow.machines import Machines
-from wsi_ipf.workflow.tasks import Task
+from wsi_ipf.workflow.tasks import Cost, Task
 
 SETUP_SECONDS = 0.3  # of any task
+# Writing the results, in rows of `CostModel.row_seconds` and in bytes: for a slide's maps, and for a patch's rows.
+PUBLISHING_ROWS_PER_SLIDE = 50_000
+PUBLISHING_ROWS_PER_PATCH = 15
+PUBLISHED_BYTES_PER_SLIDE = 1_000_000
+PUBLISHED_BYTES_PER_PATCH = 500
 TASK_NOUNS = {
     "generator": "generator",
     "store": "synthetic set",
@@ -54,21 +60,25 @@ class Forecast(NamedTuple):
         tasks: The pending tasks.
         finished: The number of tasks that are finished already.
         free_bytes: The free space on the disk of the study's work.
+        publishing: The cost of what follows the tasks: refits to other splits and labels, tables, overlays and report.
+        store_bytes: The size of the patches or features in the study's store, which is written already.
     """
 
     tasks: list[PendingTask]
     finished: int
     free_bytes: int
+    publishing: Cost = Cost()
+    store_bytes: int = 0
 
     @property
     def seconds(self) -> float:
-        """The time that the pending tasks take on one device."""
-        return sum(task.seconds for task in self.tasks)
+        """The time that the pending tasks take on one device, with writing their results."""
+        return sum(task.seconds for task in self.tasks) + self.publishing.seconds
 
     @property
     def disk_bytes(self) -> int:
-        """The disk space that the pending tasks need."""
-        return sum(task.disk_bytes for task in self.tasks)
+        """The disk space that the pending tasks and their results need."""
+        return sum(task.disk_bytes for task in self.tasks) + self.publishing.disk_bytes
 
     def __repr__(self) -> str:
         if not self.tasks:
@@ -79,7 +89,7 @@ class Forecast(NamedTuple):
         )
 
 
-def forecast_study(plan: StudyPlan, artifact_cache: ArtifactCache, machines: Machines) -> Forecast:
+def forecast_study(plan: StudyPlan, artifact_cache: ArtifactCache, machines: Machines, fold_method: str) -> Forecast:
     """Estimate the time and the disk space of each unfinished task, by timing the first device."""
     goals = plan.goals(artifact_cache)
     pending = artifact_cache.pending(goals)
@@ -91,7 +101,25 @@ def forecast_study(plan: StudyPlan, artifact_cache: ArtifactCache, machines: Mac
         tasks.append(PendingTask(task.name, task.step.kind, SETUP_SECONDS + cost.seconds, cost.disk_bytes, reasons))
     torch.cuda.empty_cache()  # a worker may need this GPU next
     disk = shutil.disk_usage(artifact_cache.folder if artifact_cache.folder.exists() else artifact_cache.folder.parent)
-    return Forecast(tasks, finished=len(topological_order(goals)) - len(tasks), free_bytes=disk.free)
+    view = Store.from_artifact(plan.shared.store).view()
+    # The arms without a backbone have too few features to matter.
+    refits = [task for run, task in splits_tasks(plan, fold_method).items() if run.arm.uses_backbone]
+    pending_refits = [task for task in refits if not artifact_cache.path(task).exists()]
+    return Forecast(
+        tasks,
+        finished=len(topological_order(goals)) - len(tasks),
+        free_bytes=disk.free,
+        publishing=_publishing_cost(view, pending_refits, costs) if tasks else Cost(),
+        store_bytes=len(view) * (4 * view.feature_space.width if view.feature_space else 3 * view.size**2),
+    )
+
+
+def _publishing_cost(view: View, refits: Sequence[Task], costs: CostModel) -> Cost:
+    """Return the cost of the refits, the tables and the overlays, which grows with the slides and their patches."""
+    slides = sum(entry.kind == "slide" for entry in view.entries)
+    rows = slides * PUBLISHING_ROWS_PER_SLIDE + len(view) * PUBLISHING_ROWS_PER_PATCH
+    seconds = rows * costs.row_seconds() + sum(task.step.cost(task, task.settings, costs).seconds for task in refits)
+    return Cost(seconds, slides * PUBLISHED_BYTES_PER_SLIDE + len(view) * PUBLISHED_BYTES_PER_PATCH)
 
 
 def _cost_model(shared: SharedTasks, device: str) -> CostModel:
@@ -107,6 +135,7 @@ def _cost_model(shared: SharedTasks, device: str) -> CostModel:
         patches_by_case={case_digest(case): len(case_view) for case, case_view in cases.items()},
         synthetic_patches=shared.synthetic_patches,
         synthetic_px=min(view.size, synthetic_px),
+        feature_width=view.feature_space.width if view.feature_space else USUAL_FEATURE_WIDTH,
     )
 
 
@@ -180,12 +209,15 @@ def _announce_tasks(forecast: Forecast, reporter: Reporter, each_task: bool) -> 
             for task in tasks:
                 disk = f", {task.disk_bytes / 1e6:,.0f} MB" if task.disk_bytes > 1e6 else ""
                 reporter.say(f"    {task.name}: {format_duration(task.seconds)}{disk}")
+    if forecast.tasks:
+        reporter.say(f"  refits, tables, overlays and report: about {format_duration(forecast.publishing.seconds)}")
 
 
 def _announce_totals(forecast: Forecast, machines: Machines, preset: str, reporter: Reporter) -> None:
     """Report the time on all devices together, which is at least the longest task's, and the disk space."""
     longest_task = max(task.seconds for task in forecast.tasks)
-    seconds = max(longest_task, forecast.seconds / len(machines.devices))
+    task_seconds = sum(task.seconds for task in forecast.tasks)
+    seconds = max(longest_task, task_seconds / len(machines.devices)) + forecast.publishing.seconds
     alone = " on this machine alone" if machines.scheduler else ""
     reporter.say(
         f"Estimated time: about {format_duration(seconds)}{alone}. "
@@ -193,7 +225,8 @@ def _announce_totals(forecast: Forecast, machines: Machines, preset: str, report
     )
     advice = " Make room." if forecast.disk_bytes > forecast.free_bytes else ""
     reporter.say(
-        f"Disk: at least {forecast.disk_bytes / 1e9:.1f} GB, with {forecast.free_bytes / 1e9:.1f} GB free.{advice}"
+        f"Disk: at least {(forecast.store_bytes + forecast.disk_bytes) / 1e9:.1f} GB in all, of which "
+        f"{forecast.disk_bytes / 1e9:.1f} GB is still to write, with {forecast.free_bytes / 1e9:.1f} GB free.{advice}"
     )
     if machines == Machines() and seconds > 3600 and preset != "quick":
         reporter.say("No GPU is in use. --preset quick runs a trial in minutes.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gan.quality import MIN_SET_SIZE
 from wsi_ipf.core.digests import case_digest
@@ -10,8 +10,9 @@ from wsi_ipf.core.errors import InputError, Problem
 from wsi_ipf.experiment.backbones import Backbone
 from wsi_ipf.experiment.folds import fold_names
 from wsi_ipf.experiment.publisher import Publisher
-from wsi_ipf.pathology.classifiers.pooled import PermutationJob, permutation_task
+from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.scoring import score_task
+from wsi_ipf.pathology.classifiers.splits import PermutationJob, can_permute, permutation_task
 from wsi_ipf.pathology.cohort.caveats import CohortCaveat
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.store.audits import Audit
@@ -58,7 +59,8 @@ class StudyPlan:
     Attributes:
         scorings: The scoring tasks. Each has the task that fits its model as an input.
         audits: The audit of each fold's synthetic set by fold, and of the final model's under `ALL_CASES`.
-        permutation: The permutation test of the whole cohort.
+        permutation: The cohort's permutation test, or None if the primary model gets one of its own.
+        folds: The name of each case's fold.
     """
 
     def __init__(
@@ -73,15 +75,15 @@ class StudyPlan:
         self.shared = shared
         self.scorings: list[FoldScoring] = []
         self.audits: dict[str, Task] = {}
-        self._folds = folds
+        self.folds = folds
         self._audit_encoder = audit_encoder
-        self._different_patients = different_patients
+        self.different_patients = different_patients
         # The user may name the folds, so the folder under work/ is named after a fold's position.
         self._split_of = {fold: f"fold-{number}" for number, fold in enumerate(fold_names(folds), 1)}
 
         for fold in self._split_of:
             self._add_fold(fold)
-        self.permutation = self._build_permutation_test()
+        self.permutation = None if can_permute(self.fold_model(self.primary)) else self._build_permutation_test()
         self._final_models = {run: self._build_final_model(run) for run in (self.primary, self.fallback)}
         self._add_audit(ALL_CASES, ALL_CASES, list(folds))
 
@@ -127,7 +129,14 @@ class StudyPlan:
     @property
     def validation_tasks(self) -> list[Task]:
         """Every goal but the final model. Audits come early, so that failed generators show before days of fitting."""
-        return [self.permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings)]
+        permutation = [self.permutation] if self.permutation else []
+        return [*permutation, *self.audits.values(), *(scoring.task for scoring in self.scorings)]
+
+    def fold_model(self, run: ArmRun) -> Task:
+        """Return the task that fits a run's model in the first fold."""
+        model = next(scoring.task.inputs["model"] for scoring in self.scorings if scoring.run == run)
+        assert isinstance(model, Task)
+        return model
 
     def verdict(self, artifact_cache: ArtifactCache, folds: Iterable[str]) -> AuditVerdict:
         """Return the finished audits' verdict on these folds' synthetic sets. A received set serves all folds."""
@@ -151,17 +160,27 @@ class StudyPlan:
         artifact_cache.pending([*self.audits.values(), *self.shared.synthetic_sets.values()])
         return [*self.validation_tasks, self.final_model_task(artifact_cache)]
 
+    def describe_other_labs(self, artifact_cache: ArtifactCache) -> list[dict[str, Any]]:
+        """Return what the finished models made of each other lab's set or model, for metrics.json."""
+        if not self.shared.other_labs:
+            return []
+        frozen = self.run_of(FROZEN.name)
+        fold_tasks = [scoring.task.inputs["model"] for scoring in self.scorings if scoring.run == frozen]
+        folds = [SavedModel.from_artifact(artifact_cache.result(task)) for task in fold_tasks]
+        final = SavedModel.from_artifact(artifact_cache.result(self.final_model_task(artifact_cache)))
+        return self.shared.other_labs.describe(final if final.job.other_labs else None, folds)
+
     def _add_fold(self, fold: str) -> None:
         """Add the tasks that fit each run to the other folds' cases, and score it on this fold's."""
         split = self._split_of[fold]
-        training = [case for case in self._folds if self._folds[case] != fold]
-        held_out = [case for case in self._folds if self._folds[case] == fold]
+        training = [case for case in self.folds if self.folds[case] != fold]
+        held_out = [case for case in self.folds if self.folds[case] == fold]
         for run in self.runs:
             repeats = self.recipe.repeats if run.arm.seeded else 1
             for repeat in range(1, repeats + 1):
                 model = run.arm.build(Fold(self.shared, split, training, run.backbone, run.arm.name, repeat))
                 task = score_task(
-                    model, held_out, different_patients=self._different_patients, leaking_generators=run.arm.leaks
+                    model, held_out, different_patients=self.different_patients, leaking_generators=run.arm.leaks
                 )
                 self.scorings.append(FoldScoring(run, fold, repeat, held_out, task))
         self._add_audit(fold, split, training)
@@ -171,14 +190,14 @@ class StudyPlan:
         features = self.shared.features(self.run_of(FROZEN.name).backbone)
         job = PermutationJob(
             classes=self.shared.classes,
-            folds={case_digest(case): fold for case, fold in self._folds.items()},
-            different_patients=self._different_patients,
+            folds={case_digest(case): fold for case, fold in self.folds.items()},
+            different_patients=self.different_patients,
         )
         return permutation_task(f"{ALL_CASES}/permutations", features, job, self.recipe.seed)
 
     def _build_final_model(self, run: ArmRun) -> Task:
         """Return the task that fits a run's model to all cases."""
-        return run.arm.build(Fold(self.shared, ALL_CASES, list(self._folds), run.backbone, run.arm.name))
+        return run.arm.build(Fold(self.shared, ALL_CASES, list(self.folds), run.backbone, run.arm.name))
 
     def _add_audit(self, fold: str, split: str, cases: Sequence[str]) -> None:
         """Add the audit of a split's synthetic set against its training cases, if it has a set and audits are on.
@@ -225,3 +244,4 @@ class PlannedStudy:
     arms_left_out: tuple[str, ...]  # for want of a GPU
     arguments: StudyArguments
     caveats: Sequence[CohortCaveat]  # of joining labels and covariates to the cases
+    excluded: Sequence[str]  # the case of each image whose label is excluded

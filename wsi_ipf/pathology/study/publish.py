@@ -7,19 +7,24 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from classify.calibration import INDETERMINATE_MARGIN
+from wsi_ipf.experiment.looks import ScoreInputs
 from wsi_ipf.experiment.plots import write_plot
 from wsi_ipf.experiment.publisher import write_results
 from wsi_ipf.experiment.results import MODEL_DIR, WHY_LEFT_OUT, Results
 from wsi_ipf.pathology.classifiers.card import write_card
 from wsi_ipf.pathology.classifiers.model import SavedModel
-from wsi_ipf.pathology.classifiers.scoring import read_scores, with_slide_scores
+from wsi_ipf.pathology.classifiers.scoring import read_scores, token_readers, with_slide_scores
+from wsi_ipf.pathology.classifiers.tokens import TokenReader
 from wsi_ipf.pathology.cohort.caveats import CohortCaveat
 from wsi_ipf.pathology.findings.diagnosis import FoldDiagnosis, finding_importances
-from wsi_ipf.pathology.overlay.exports import write_overlays
 from wsi_ipf.pathology.overlay.figures import plot_map_comparison
-from wsi_ipf.pathology.overlay.scores import collect_scored_slides
+from wsi_ipf.pathology.overlay.scores import ScoredSlide, collect_scored_slides
+from wsi_ipf.pathology.overlay.writer import OVERLAYS_VERSION, OverlayWriter
+from wsi_ipf.pathology.report.flow import describe_case_inputs, describe_cohort
 from wsi_ipf.pathology.report.metrics import Metrics, check_site_confounding
 from wsi_ipf.pathology.report.page import ReportData, embed_patch_strip, write_results_report
+from wsi_ipf.pathology.report.readings import CONCLUSIVE_STANDINGS, ChanceVerdicts
 from wsi_ipf.pathology.report.summary import disagreement_warnings
 from wsi_ipf.pathology.report.tables import (
     case_table,
@@ -32,18 +37,25 @@ from wsi_ipf.pathology.report.tables import (
 )
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import CaseCoverage
-from wsi_ipf.pathology.study.arms import GAN
-from wsi_ipf.pathology.study.conclusions import card_conclusions, compare_arms, describe_run, study_conclusions
+from wsi_ipf.pathology.study.arms import GAN, MIL
+from wsi_ipf.pathology.study.conclusions import (
+    card_conclusions,
+    compare_arms,
+    describe_run,
+    study_conclusions,
+)
 from wsi_ipf.pathology.study.covariates import baseline_table, covariate_warnings
+from wsi_ipf.pathology.study.other_labs import other_lab_warnings
 from wsi_ipf.pathology.study.plan import ArmRun, PlannedStudy, StudyPlan
 from wsi_ipf.pathology.study.recipe import left_out_notice
 from wsi_ipf.pathology.study.second_question import ARGUMENTS_KEY
+from wsi_ipf.pathology.study.splits import StudySplits
 from wsi_ipf.pathology.synthesis.audit.run import embed_audit_pictures
 from wsi_ipf.pathology.synthesis.verdicts import AuditVerdict
 from wsi_ipf.workflow.artifact_cache import ArtifactCache
 from wsi_ipf.workflow.artifacts import Artifact
 
-TABLES_VERSION = 2  # raise it when the same scores give other tables, so that a rerun writes them again
+TABLES_VERSION = 3  # raise it when the same scores give other tables, so that a rerun writes them again
 
 TablesByRun = dict[ArmRun, pd.DataFrame]
 
@@ -64,18 +76,27 @@ def publish_study(study: PlannedStudy) -> Results:
     plan = study.plan
     store = Store.from_artifact(plan.shared.store)
     scores = _read_score_tables(plan, store, study.artifact_cache)
-    tables = _build_csv_tables(study, store, scores)
-    metrics = _build_metrics(study, store, scores)
+    splits = StudySplits(study, scores.cases)
+    primary_keys = [scoring.task.key for scoring in plan.scorings if scoring.run == plan.primary]
+    overlay_writer = OverlayWriter(study.publisher, _collect_slides(study, scores, plan.primary), primary_keys)
+    tables = _build_csv_tables(study, store, scores, overlay_writer.measure_shares())
+    if splits.tables:
+        tables["splits"] = pd.concat(splits.tables.values(), ignore_index=True)
+    metrics = _build_metrics(study, store, scores, splits)
 
     settings = plan.recipe.model_dump(mode="json") | {"backbones": plan.backbones}
     final_model = study.artifact_cache.result(plan.final_model_task(study.artifact_cache))
     task_keys = [task.key for task in plan.goals(study.artifact_cache)]
     images = [(entry.name, entry.path, entry.part) for entry in (*store.entries, *store.unread)]
 
+    choices: list[object] = [plan.recipe.seed, plan.name_of(plan.primary), plan.recipe.primary_comparison]
+    if plan.recipe.indeterminate_margin != INDETERMINATE_MARGIN:
+        choices.append(plan.recipe.indeterminate_margin)
+
     def write_model_and_pages(results: Results) -> None:
         assert results.metrics
         _write_model(study, final_model, results.metrics)
-        _write_pages(study, scores, results.metrics, settings)
+        _write_pages(study, scores, splits, results.metrics, settings, overlay_writer)
 
     return write_results(
         study.publisher,
@@ -84,11 +105,30 @@ def publish_study(study: PlannedStudy) -> Results:
         result_rows=study_result_rows,
         write_pages=write_model_and_pages,
         problems=study.left_out,
-        choices=[plan.recipe.seed, plan.name_of(plan.primary), plan.recipe.primary_comparison],
+        choices=choices,
+        score_inputs=_describe_score_inputs(study, store.view()),
         settings=settings | {ARGUMENTS_KEY: study.arguments.model_dump(mode="json")},
-        sources=[task_keys, images, TABLES_VERSION],
+        sources=[task_keys, images, TABLES_VERSION, OVERLAYS_VERSION],
         lineage=final_model.lineage,
     )
+
+
+def _describe_score_inputs(study: PlannedStudy, view: View) -> ScoreInputs:
+    """Return what decides the study's scores besides its settings and labels."""
+    shared = study.plan.shared
+    received = [shared.received.artifact.key] if shared.received else []
+    if shared.other_labs:
+        received += [received_set.artifact.key for received_set in shared.other_labs.sets]
+        received += [model.artifact.key for model in shared.other_labs.models]
+    weights = [network.settings.weights for network in shared.networks.values()]
+    values: list[Mapping[str, object]] = [study.plan.folds, *(covariate.values for covariate in shared.covariates)]
+    if outlines := shared.outlines:
+        outline_digests = defaultdict(list)
+        for entry in view.entries:
+            if entry.image_key in outlines.by_image:
+                outline_digests[entry.case].append(outlines.digest_of(entry.image_key))
+        values.append({case: sorted(digests) for case, digests in outline_digests.items()})
+    return ScoreInputs([received, weights], describe_case_inputs(view, values), study.fold_method)
 
 
 def _read_score_tables(plan: StudyPlan, store: Store, artifact_cache: ArtifactCache) -> ScoreTables:
@@ -117,8 +157,26 @@ def _concat_folds(parts: Mapping[ArmRun, list[pd.DataFrame]]) -> TablesByRun:
     return {run: pd.concat(folds, ignore_index=True) for run, folds in parts.items()}
 
 
-def _build_csv_tables(study: PlannedStudy, store: Store, scores: ScoreTables) -> dict[str, pd.DataFrame]:
-    """Return the tables that are written as cases.csv, slides.csv and patches.csv."""
+def _collect_slides(study: PlannedStudy, scores: ScoreTables, run: ArmRun) -> list[ScoredSlide]:
+    """Return the slides as a run scored them in its first repeat, which is what the maps show."""
+    store = Store.from_artifact(study.plan.shared.store)
+    tokens: dict[str, TokenReader] = {}
+    for scoring in study.plan.scorings:
+        if scoring.run == run and scoring.repeat == 1:
+            tokens |= token_readers(store.view(scoring.cases), scoring.task, study.artifact_cache)
+    cases = CaseCoverage(store).annotate_cases(_first_repeat(scores.cases[run]))
+    slides = _first_repeat(scores.slides[run])
+    patches = _first_repeat(scores.patches[run])
+    return collect_scored_slides(store, study.plan.shared.classes, cases, slides, patches, tokens)
+
+
+def _build_csv_tables(
+    study: PlannedStudy, store: Store, scores: ScoreTables, shares: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
+    """Return the tables that are written as cases.csv, slides.csv and patches.csv. `shares` are those of the maps."""
+    primary_slides = scores.slides[study.plan.primary]
+    mapped_rows = _first_repeat(primary_slides)[["slide"]].join(shares, on="slide")
+    slides = scores.slides | {study.plan.primary: primary_slides.join(mapped_rows[shares.columns])}
     coverage = CaseCoverage(store)
     cases = {}
     for run, scored_cases in scores.cases.items():
@@ -126,7 +184,7 @@ def _build_csv_tables(study: PlannedStudy, store: Store, scores: ScoreTables) ->
         cases[run] = _note_missing_covariates(all_cases, study.caveats)
     return {
         "cases": _concat_runs(cases, study.plan),
-        "slides": _concat_runs(scores.slides, study.plan),
+        "slides": _concat_runs(slides, study.plan),
         "patches": _concat_runs(scores.patches, study.plan),
     }
 
@@ -164,7 +222,7 @@ def _concat_runs(tables: TablesByRun, plan: StudyPlan) -> pd.DataFrame:
     return pd.concat(tables.values(), ignore_index=True)
 
 
-def _build_metrics(study: PlannedStudy, store: Store, scores: ScoreTables) -> dict[str, Any]:
+def _build_metrics(study: PlannedStudy, store: Store, scores: ScoreTables, splits: StudySplits) -> dict[str, Any]:
     """Return the content of metrics.json: the measurements, and the findings and warnings that follow from them."""
     plan = study.plan
     caveat_keys = study.caveat_keys
@@ -174,8 +232,9 @@ def _build_metrics(study: PlannedStudy, store: Store, scores: ScoreTables) -> di
         **plan.shared.classes.model_dump(),
         "marks": caveat_keys,
         "left_out": CaseCoverage(store).reasons,
+        **describe_cohort(CaseCoverage(store), study.excluded),
         "folds": study.fold_method,
-        **_measure_runs(plan, store, study.artifact_cache, scores),
+        **_measure_runs(plan, store, study.artifact_cache, scores, splits),
     }
     metrics |= study_conclusions(metrics)
     if study.arms_left_out:
@@ -186,6 +245,7 @@ def _build_metrics(study: PlannedStudy, store: Store, scores: ScoreTables) -> di
         metrics["unjoined"] = unjoined
     metrics["warnings"] = [
         *(caveat.text_with_ids for caveat in study.caveats),
+        *other_lab_warnings(metrics["other_labs"]),
         *metrics["warnings"],
         *disagreement_warnings(cases_with_disagreement(_first_repeat(scores.cases[plan.primary]))),
         *covariate_warnings(plan.shared.covariates, plan.shared.class_of),
@@ -211,34 +271,43 @@ def _primary_changed(study: PlannedStudy) -> bool:
     return list(first_primaries[plan.recipe.preset]) != primary
 
 
-def _measure_runs(plan: StudyPlan, store: Store, artifact_cache: ArtifactCache, scores: ScoreTables) -> dict[str, Any]:
+def _measure_runs(
+    plan: StudyPlan, store: Store, artifact_cache: ArtifactCache, scores: ScoreTables, splits: StudySplits
+) -> dict[str, Any]:
     """Return each run's metrics, the comparisons between runs, and the checks for confounding."""
     classes = plan.shared.classes
-    case_metrics = {run: Metrics(table, classes) for run, table in scores.cases.items()}
+    case_metrics = {run: Metrics(table, classes) for run, table in (scores.cases | splits.tables).items()}
     audits = {fold: artifact_cache.result(task).details for fold, task in plan.audits.items()}
     verdict = plan.verdict(artifact_cache, {scoring.fold for scoring in plan.scorings})
-    # Only its sender can search a received set for copies of their patients, which says nothing about its use here.
-    generators_passed = verdict.standing in ("passed", "likeness only")
-    results = [
+    generators_passed = verdict.standing in CONCLUSIVE_STANDINGS
+    results: list[dict[str, Any]] = [
         {
             **describe_run(run, plan),
             "leaking": run.arm.leaks,
-            "case": metrics.compute(),
+            "case": metrics.compute(plan.recipe.prevalence, plan.recipe.indeterminate_margin),
             "patch": Metrics(scores.patches[run], classes).compute() if run in scores.patches else None,
         }
         for run, metrics in case_metrics.items()
     ]
+    cases = {run: result["case"] for run, result in zip(case_metrics, results, strict=True)}
+    primary_case = cases[plan.primary]
+    primary_case["by_site"] = case_metrics[plan.primary].by_site(store.view())
+    test = splits.permutation_test
+    if test and "name" in test:
+        test = test | {"auc": primary_case["auc"]}
+    chance = ChanceVerdicts.from_metrics(cases, plan.primary, test)
     return {
         "primary": {"backbone": plan.primary.backbone, "arm": plan.primary.arm.name},
         "model": describe_run(plan.shipped_run(artifact_cache), plan),
         "results": results,
-        "comparisons": compare_arms(plan, case_metrics, generators_passed),
-        "permutation_test": artifact_cache.result(plan.permutation).details or None,
+        "comparisons": compare_arms(plan, case_metrics, generators_passed, chance),
+        "permutation_test": test,
         "site": check_site_confounding(store.view(), classes),
         "covariates": baseline_table(plan.shared.covariates, plan.shared.by_class(list(plan.shared.class_of))),
         "drivers": _rank_findings(plan, artifact_cache) or None,
         "audit": audits or None,
         "synthetic": _describe_synthetic_sets(plan, verdict),
+        "other_labs": plan.describe_other_labs(artifact_cache),
     }
 
 
@@ -284,7 +353,12 @@ def _write_model(study: PlannedStudy, final_model: Artifact, metrics: Mapping[st
 
 
 def _write_pages(
-    study: PlannedStudy, scores: ScoreTables, metrics: Mapping[str, Any], settings: Mapping[str, Any]
+    study: PlannedStudy,
+    scores: ScoreTables,
+    splits: StudySplits,
+    metrics: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    overlay_writer: OverlayWriter,
 ) -> None:
     """Stage the primary run's overlays and the report. Both show the first repeat's patches."""
     plan = study.plan
@@ -296,16 +370,14 @@ def _write_pages(
     runs = [plan.run_of(baselines[-1]), plan.primary] if baselines else [plan.primary]
     shown_runs = {plan.name_of(run): run for run in runs if run in scores.patches}
     patches = {name: _first_repeat(scores.patches[run]) for name, run in shown_runs.items()}
-    scored_slides = {}
-    for name, run in shown_runs.items():
-        cases = coverage.annotate_cases(_first_repeat(scores.cases[run]))
-        slides = _first_repeat(scores.slides[run])
-        scored_slides[name] = collect_scored_slides(store, plan.shared.classes, cases, slides, patches[name])
+    scored_slides = {name: _collect_slides(study, scores, run) for name, run in shown_runs.items()}
 
     primary = plan.name_of(plan.primary)
     repeat = ", in its first repeat" if scores.cases[plan.primary]["repeat"].max() > 1 else ""
+    if plan.primary in splits.tables:
+        repeat = ", in the first split"
     model = f"the {primary} arm ({plan.primary.arm.simplest_description}){repeat}"
-    overlays = write_overlays(study.publisher, scored_slides[primary], metrics["marks"], model, coverage)
+    overlays = overlay_writer.write(metrics["marks"], model, coverage)
 
     named_cases = pd.concat(table.assign(name=plan.name_of(run)) for run, table in scores.cases.items())
     primary_slides = _first_repeat(scores.slides[plan.primary])
@@ -314,8 +386,11 @@ def _write_pages(
         "study.html",
         stage,
         metrics,
-        ReportData(store.view(), named_cases, primary_slides, patches, overlays, coverage),
-        settings=settings,
+        ReportData(
+            store.view(), named_cases, primary_slides, patches, overlays, coverage, splits.tables.get(plan.primary)
+        ),
+        left_out_notice(study.arms_left_out, plan.recipe.arms) if study.arms_left_out else "",
+        settings=_select_used_settings(settings, plan),
         arms=plan.recipe.chosen_arms,
         maps=write_plot(stage, "maps", maps, metrics["marks"], "jpeg") if maps else None,
         slide_um=store.view().where(lambda entry: entry.kind == "slide").patch_um,
@@ -326,6 +401,19 @@ def _write_pages(
         fold_count=named_cases["fold"].nunique(),
         **_embed_synthetic_pictures(plan, store, study.artifact_cache),
     )
+
+
+def _select_used_settings(settings: Mapping[str, Any], plan: StudyPlan) -> dict[str, Any]:
+    """Return the settings without those of generators and kinds of model that the study does not have."""
+    arms = plan.recipe.chosen_arms
+    is_used = {
+        **dict.fromkeys(("generator", "synthetic_per_class"), bool(plan.shared.synthetic_sets)),
+        **dict.fromkeys(("pretrain", "finetune", "stain_jitter"), any(arm.trains_network for arm in arms)),
+        "audit": any(arm.synthetic for arm in arms),
+        "findings": any(arm.needs_outlines for arm in arms),
+        "mil": MIL in arms,
+    }
+    return {name: value for name, value in settings.items() if is_used.get(name, True)}
 
 
 def _embed_synthetic_pictures(plan: StudyPlan, store: Store, artifact_cache: ArtifactCache) -> dict[str, Any]:

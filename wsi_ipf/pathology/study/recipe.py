@@ -8,13 +8,24 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from gan.families import default_family
+from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.files import read_json
 from wsi_ipf.core.names import canonical_name, join_names
 from wsi_ipf.core.settings import merge_overrides, read_preset_and_config
 from wsi_ipf.experiment.results import METRICS_JSON
 from wsi_ipf.pathology.recipe.config_file import format_settings_file
 from wsi_ipf.pathology.recipe.settings import PRESETS, Recipe
-from wsi_ipf.pathology.study.arms import ARMS, CLINICAL, CLINICAL_AND_SLIDE, CLINICAL_ARMS, GAN, Arm
+from wsi_ipf.pathology.study.arms import (
+    ARMS,
+    CLINICAL,
+    CLINICAL_AND_SLIDE,
+    CLINICAL_ARMS,
+    FROZEN,
+    FROZEN_ALONE,
+    GAN,
+    REAL_LONG,
+    Arm,
+)
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.machines import Machines
 
@@ -34,11 +45,13 @@ class StudyRecipe(Recipe):
     @model_validator(mode="before")
     @classmethod
     def _add_default_arms(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Use the preset's arms if none are given, and add the clinical arms if there are covariates."""
+        """Use the preset's arms if none are given, and add those that covariates or a comparison call for."""
         preset_arms = [arm.name for arm in ARMS.values() if values.get("preset") in arm.presets]
         arms = values.get("arms", preset_arms)
         if values.get("covariates") and isinstance(arms, list | tuple):
             arms = [*arms, *CLINICAL_ARMS]
+        if FROZEN_ALONE.name in named_arms(values) and isinstance(arms, list | tuple):
+            arms = [*arms, FROZEN_ALONE.name]
         return {**values, "arms": arms}
 
     @field_validator("arms")
@@ -62,6 +75,12 @@ class StudyRecipe(Recipe):
         return self
 
     @model_validator(mode="after")
+    def _check_frozen_alone(self) -> Self:
+        if FROZEN_ALONE.name in self.arms and FROZEN.name not in self.arms:
+            raise ValueError(f"{FROZEN_ALONE.name} is the control of {FROZEN.name}; add that to the arms")
+        return self
+
+    @model_validator(mode="after")
     def _check_primary_and_comparison(self) -> Self:
         sound_arms = {arm.name for arm in self.chosen_arms if not arm.leaks}
         if self.comparison and len(sound_arms.intersection(self.comparison)) < 2:
@@ -82,21 +101,55 @@ class StudyRecipe(Recipe):
         """The arm that gives the headline result. The settings fix it, and the results never do."""
         if self.primary:
             return ARMS[self.primary]
+        if FROZEN_ALONE.name in self.arms:
+            return FROZEN
         return min(self.chosen_arms, key=lambda arm: (self.preset not in arm.primary_of, arm.precedence))
 
     @property
     def primary_comparison(self) -> tuple[str, str] | None:
         """The two arms whose difference the study tests, or None if it tests none.
 
-        Unless the settings name them, they show whether synthetic patches help, against the fairest control that is
-        run. Without synthetic patches, they show whether the slides add to the covariates.
+        Unless the settings name them, they show the first of these that applies: whether other labs' sets or models
+        help; whether pretraining on synthetic patches does, against the fairest control that is run; and whether the
+        slides add to the covariates.
         """
         tested = [arm for arm in self.chosen_arms if arm.synthetic and not arm.leaks]
-        pairs = [(arm.name, control) for arm in tested for control in arm.compared_with]
+        pairs = [(arm.name, control) for arm in (FROZEN, *tested) for control in arm.compared_with]
         default_pairs = [(arm, control) for arm, control in pairs if control in self.arms]
         if self.covariates:
             default_pairs.append((CLINICAL_AND_SLIDE.name, CLINICAL.name))
         return self.comparison or next(iter(default_pairs), None)
+
+
+def with_other_labs(recipe: StudyRecipe, sets: int, models: int, explicit: Mapping[str, Any]) -> StudyRecipe:
+    """Return the recipe with the arms that serve the other labs' sets and models, or raise `InputError` if none can.
+
+    Args:
+        recipe: The study's settings.
+        sets: The number of synthetic sets.
+        models: The number of models to pool.
+        explicit: The settings that the user gave. Arms that they name are neither dropped nor added to.
+    """
+    arms = list(recipe.arms)
+    if not (sets or models):
+        if FROZEN_ALONE.name in arms:
+            raise InputError(f"The arm {FROZEN_ALONE.name} is a control for --synthetic or --pool. Give one of those.")
+        return recipe
+    if sets and any(arm.leaks for arm in recipe.chosen_arms):
+        raise InputError("--synthetic needs an arm that learns from it, such as frozen or gan, and none that leaks.")
+    if sets > 1:
+        if GAN.name in named_arms(explicit):
+            raise InputError("The gan arm is pretrained on one set. Give --synthetic once, or leave that arm out.")
+        arms = [name for name in arms if name not in (GAN.name, REAL_LONG.name) or name in named_arms(explicit)]
+    needs_frozen = models or GAN.name not in arms
+    if needs_frozen and FROZEN.name not in arms:
+        if "arms" in explicit:
+            option, arm = ("--pool", FROZEN.name) if models else ("--synthetic", "frozen or gan")
+            raise InputError(f"{option} needs an arm that learns from it. Add {arm} to --arms.")
+        arms.append(FROZEN.name)
+    if FROZEN.name in arms and FROZEN_ALONE.name not in arms:
+        arms.insert(arms.index(FROZEN.name) + 1, FROZEN_ALONE.name)
+    return recipe.model_copy(update={"arms": tuple(arms)})
 
 
 def settings_file(*, preset: str | None = None, config: Path | str | None = None, **settings: Any) -> str:
@@ -128,7 +181,7 @@ def explicit_settings(preset: str | None, config: Path | str | None, settings: d
     return merge_overrides(file_settings, {**settings, "preset": preset})
 
 
-def named_arms(explicit: Mapping[str, Any], synthetic: object = None) -> list[str]:
+def named_arms(explicit: Mapping[str, Any]) -> list[str]:
     """Return the arms that the user's settings ask for, by name or through an option that serves only them.
 
     The gan arm brings its controls, without which its result would say nothing.
@@ -137,7 +190,7 @@ def named_arms(explicit: Mapping[str, Any], synthetic: object = None) -> list[st
     for key in ("arms", "comparison"):
         if isinstance(explicit.get(key), list | tuple):
             named += explicit[key]
-    if synthetic or names_generator(explicit):
+    if names_generator(explicit):
         named.append(GAN.name)
     if GAN.name in named:
         named += GAN.compared_with

@@ -12,12 +12,19 @@ from wsi_ipf.core.threads import ThreadPool
 from wsi_ipf.experiment.publisher import STORE_DIR
 from wsi_ipf.pathology.cohort.inputs import InputPaths, as_paths, require_plausible_mpp
 from wsi_ipf.pathology.findings.outlines import outlines_for_diagnosis
-from wsi_ipf.pathology.recipe.settings import PRESETS
+from wsi_ipf.pathology.recipe.settings import LATER_SETTINGS, PRESETS
 from wsi_ipf.pathology.store import Store
 from wsi_ipf.pathology.study.arms import ARMS, COUNT, FROZEN, MIL
 from wsi_ipf.pathology.study.cohort import CheckedCohort, StoredCohort, check_cohort, check_store
 from wsi_ipf.pathology.study.covariates import join_covariates
-from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_needing_gpu, explicit_settings, named_arms, names_generator
+from wsi_ipf.pathology.study.recipe import (
+    StudyRecipe,
+    arms_needing_gpu,
+    explicit_settings,
+    named_arms,
+    names_generator,
+    with_other_labs,
+)
 from wsi_ipf.pathology.study.second_question import (
     FirstStudy,
     StudyArguments,
@@ -28,6 +35,7 @@ from wsi_ipf.workflow.artifacts import artifact_kind
 from wsi_ipf.workflow.machines import DaskScheduler, Devices
 
 FEATURE_FILE_ARMS = (FROZEN.name, MIL.name, COUNT.name)
+OTHER_LAB_OPTIONS = ("synthetic", "pool")
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,8 @@ class StudyRequest:
     labels: Path | str | None = None
     covariates_from: InputPaths = ()
     features: Path | str | None = None
-    synthetic: Path | str | None = None
+    synthetic: Sequence[Path] = ()
+    pool: Sequence[Path] = ()
     mpp: float | None = None
     skip_failed: bool = False
     different_patients: bool = False
@@ -49,6 +58,7 @@ class StudyRequest:
     tasks_per_gpu: int | None = 1
     needing_gpu: tuple[str, ...] = ()  # the recipe's arms that are left out if there is no GPU
     first_study: FirstStudy | None = None  # set if `cohort` is a finished study, whose settings are inherited
+    kept_settings: tuple[str, ...] = ()  # those that stay as in the folder's results, and not as in today's preset
 
     @classmethod
     def from_arguments(cls, cohort: Path | str, output: Path | str, arguments: dict[str, Any]) -> "StudyRequest":
@@ -60,7 +70,8 @@ class StudyRequest:
         preset = settings.pop("preset", None)
         config = settings.pop("config", None)
         explicit = explicit_settings(preset, config, settings)
-        requested_arms = named_arms(explicit, options.get("synthetic"))
+        requested_arms = named_arms(explicit)
+        options |= {name: as_paths(options.get(name) or ()) for name in OTHER_LAB_OPTIONS}
 
         first_study = FirstStudy.open(cohort)
         if first_study:
@@ -71,16 +82,20 @@ class StudyRequest:
             first_study = replace(first_study, keeps_backbones=keeps_backbones)
             if inherited.get("arms") and "arms" not in explicit:
                 requested_arms += first_study.named_arms
-                # A received set has the first study's labels, and stands in for its generators.
-                if not (options.get("labels") or options.get("synthetic") or names_generator(explicit)):
-                    options["synthetic"] = first_study.arguments.synthetic
+                options |= _inherit_other_labs(first_study, options, explicit)
 
+        kept_settings: dict[str, Any] = {}
         if options.get("features") or _holds_features(cohort) or _holds_features(cohort / STORE_DIR):
             recipe = _load_recipe_for_features(preset, config, settings)
         else:
-            recipe = StudyRecipe.load(preset, config, _published_generator_settings(output), **settings)
+            published = FirstStudy.open(output)
+            recipe = StudyRecipe.load(preset, config, _generator_settings(published), **settings)
+            kept_settings = _settings_to_keep(published, recipe, merge_overrides(explicit, settings))
+            recipe = recipe.model_copy(update=kept_settings)
+        recipe = with_other_labs(recipe, len(options["synthetic"]), len(options["pool"]), explicit)
         needing_gpu = arms_needing_gpu(recipe.preset, recipe.arms, requested_arms)
-        return cls(cohort, output, recipe, **options, needing_gpu=needing_gpu, first_study=first_study)
+        options |= {"needing_gpu": needing_gpu, "first_study": first_study, "kept_settings": tuple(kept_settings)}
+        return cls(cohort, output, recipe, **options)
 
     @property
     def inherited_covariate_tables(self) -> list[Path]:
@@ -95,7 +110,8 @@ class StudyRequest:
             backbones=tuple(map(with_absolute_path, self.recipe.backbones)),
             encoder=with_absolute_path(self.recipe.encoder) if self.recipe.encoder else self.recipe.encoder,
             covariate_tables=tuple(dict.fromkeys(str(table.absolute()) for table in tables)),
-            synthetic=str(Path(self.synthetic).absolute()) if self.synthetic else None,
+            synthetic=tuple(str(path.absolute()) for path in self.synthetic),
+            pool=tuple(str(path.absolute()) for path in self.pool),
             needing_gpu=self.needing_gpu,
         )
 
@@ -108,15 +124,36 @@ def _inherit_settings(
     return first_study.inherited_settings(explicit, requested_arms, stored.entries)
 
 
+def _inherit_other_labs(
+    first_study: FirstStudy, options: Mapping[str, Any], explicit: Mapping[str, Any]
+) -> dict[str, list[Path]]:
+    """Return the first study's sets and models, by option. They have its labels, and a set replaces its generators."""
+    if options.get("labels") or any(options[name] for name in OTHER_LAB_OPTIONS):
+        return {}
+    sets = () if names_generator(explicit) else first_study.arguments.synthetic
+    return {"synthetic": as_paths(sets), "pool": as_paths(first_study.arguments.pool)}
+
+
 def _merge_inherited(settings: dict[str, Any], inherited: dict[str, Any], explicit: dict[str, Any]) -> dict[str, Any]:
     """Return the keyword settings, with each inherited one that neither they nor the settings file give."""
     merged = merge_overrides(inherited, {key: explicit[key] for key in inherited if key in explicit})
     return {key: value for key, value in (settings | merged).items() if key != "preset"}
 
 
-def _published_generator_settings(output: Path) -> GanSettings | None:
-    """Return the settings of the generators behind the folder's results, or None if it trained none."""
-    study = FirstStudy.open(output)
+def _settings_to_keep(published: FirstStudy | None, recipe: StudyRecipe, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that the folder's results were made without, so that a newer preset redoes no work."""
+    if not published or published.recipe.preset != recipe.preset:
+        return {}
+    kept = {}
+    for name in LATER_SETTINGS:
+        default = StudyRecipe.model_fields[name].default
+        if name not in given and getattr(published.recipe, name) == default != getattr(recipe, name):
+            kept[name] = default
+    return kept
+
+
+def _generator_settings(study: FirstStudy | None) -> GanSettings | None:
+    """Return the settings of the generators behind a study's results, or None if it trained none."""
     if not study or study.arguments.synthetic:
         return None
     return study.recipe.generator if any(arm.synthetic for arm in study.recipe.chosen_arms) else None

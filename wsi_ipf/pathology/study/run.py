@@ -10,7 +10,8 @@
    `classifiers/`: `features.py` encodes patches, `pooled.py` fits one of the heads in `kinds.py` to the features,
    and `finetune.py` trains a whole network.
 6. `classifiers/scoring.py` scores a fold's held-out cases behind the leak guard, and writes `scores.json`.
-7. `publish.py` joins the folds' scores into tables and measures them, and `conclusions.py` words the findings.
+7. `publish.py` joins the folds' scores into tables and measures them, and `conclusions.py` words the findings. The arms
+   with a closed form are measured over many splits, which `splits.py` adds.
 8. `experiment/publisher.py` writes the tables as `cases.csv`, `slides.csv` and `patches.csv`, beside the report.
 
 By default the primary arm is `frozen`, whose kind of model is `DiscriminantModel`: a linear classifier of each patch's
@@ -27,6 +28,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsi_ipf.core.errors import InputError, group_messages, raise_if_problems
 from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.experiment.kept_folds import keep_earlier_folds
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.leak_guard import require_distinct_patients, require_held_out
 from wsi_ipf.experiment.publisher import STORE_DIR, Publisher, open_publisher
@@ -40,6 +42,7 @@ from wsi_ipf.experiment.results import (
     PATCHES_CSV,
     REPORT_HTML,
     SLIDES_CSV,
+    SPLITS_CSV,
     Results,
 )
 from wsi_ipf.pathology.cohort.caveats import deduplicate_caveats
@@ -54,6 +57,7 @@ from wsi_ipf.pathology.store.tiling import (
     prepare_store,
 )
 from wsi_ipf.pathology.store.uniformity import training_problems
+from wsi_ipf.pathology.study.arms import FROZEN_ALONE
 from wsi_ipf.pathology.study.cohort import CheckedCohort
 from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_to_leave_out, left_out_notice
 from wsi_ipf.pathology.study.request import StudyRequest, check_request
@@ -67,10 +71,12 @@ from wsi_ipf.workflow.runner import open_runner
 if TYPE_CHECKING:
     from wsi_ipf.experiment.backbones import Backbone
     from wsi_ipf.pathology.study.forecast import Forecast
+    from wsi_ipf.pathology.study.other_labs import OtherLabs
     from wsi_ipf.pathology.study.plan import PlannedStudy, StudyPlan
 
 STORE_KEYS = "store-keys.json"
-RESULT_NAMES = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, METRICS_JSON, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR, *PAPER_OUTPUTS)
+TABLE_NAMES = (CASES_CSV, SLIDES_CSV, PATCHES_CSV, SPLITS_CSV)
+RESULT_NAMES = (*TABLE_NAMES, METRICS_JSON, REPORT_HTML, OVERLAYS_DIR, MODEL_DIR, *PAPER_OUTPUTS)
 # The names that a study reserves in its folder.
 RESERVED_NAMES = (STORE_DIR, WORK_DIR, *(name for name in RESULT_NAMES if name != FIGURES_DIR))
 
@@ -84,7 +90,8 @@ class _Resources(NamedTuple):
     backbones: "dict[str, Backbone]"
     encoder: "Backbone | None"
     audit_encoder: "Backbone | None"
-    received: ReceivedSet | None
+    received: ReceivedSet | None  # for the arms that pretrain on it
+    other_labs: "OtherLabs | None"
     critic_networks: "dict[str, Backbone] | None"
 
 
@@ -107,7 +114,9 @@ def run_study(cohort: Path | str, output: Path | str, *, reporter: Reporter = SI
         labels: A table of cases and labels, in place of a store's own.
         covariates_from: More tables in which to look for the covariates, joined by case.
         features: A folder of feature files, in place of the slides' pixels.
-        synthetic: A store of synthetic patches to pretrain on, in place of each fold's generators.
+        synthetic: One or more stores of other labs' synthetic patches, from which the frozen arm also learns. The
+            gan arm is pretrained on one, in place of each fold's generators.
+        pool: One or more exported frozen models of other labs, whose statistics join the frozen arm's in each fold.
         mpp: The microns per pixel of images whose scale neither their file nor the table gives.
         skip_failed: Whether to go on without the slides that cannot be read or give no patch.
         different_patients: Whether to take cases that match only by id, or by a near copy, for different patients.
@@ -183,7 +192,7 @@ def _open_study(request: StudyRequest, reporter: Reporter, commit: Commit = "now
     with _claim_folder(request, reporter) as publisher:
         artifact_cache = ArtifactCache(request.output / WORK_DIR, publisher.reporter)
         draft = _tile_cohort(request, checked, publisher, commit)
-        yield _plan_tasks(request, checked, resources, draft, publisher, artifact_cache)
+        yield _plan_tasks(request, checked, resources, draft, publisher, artifact_cache, commit)
         if checked.stored:  # the source store gains the new features, so that its next study need not encode them
             link_cached_features(draft.artifact.path, checked.stored.store.path)
 
@@ -195,6 +204,7 @@ def _claim_folder(request: StudyRequest, reporter: Reporter) -> AbstractContextM
 
 def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources:
     """Choose the devices and the arms that they run, and find every file of pretrained weights."""
+    from wsi_ipf.pathology.study.other_labs import OtherLabs
     from wsi_ipf.pathology.synthesis.audit.metrics import find_audit_encoder
     from wsi_ipf.pathology.synthesis.training import find_critic_networks
 
@@ -210,13 +220,17 @@ def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources
         backbones, encoder = _find_backbones(recipe, request.first_study)
     uses_synthetic = any(arm.synthetic for arm in recipe.chosen_arms)
     audit_encoder = find_audit_encoder() if recipe.audit and uses_synthetic else None
-    remedy = "Give --synthetic another set, or --gan-model to train generators."
+    remedy = "Give another --synthetic set or --pool model, or name --arms to go without them."
     with explain_inherited_setting(request.first_study, remedy):
-        received = _open_received_set(request, checked.classes)
+        sets = [ReceivedSet.open(path, checked.classes, recipe.exclude) for path in request.synthetic]
+        other_labs = OtherLabs.open(checked.classes, sets, request.pool) if FROZEN_ALONE.name in arms else None
+    received = sets[0] if sets and uses_synthetic else None
     critic_networks = None
     if uses_synthetic and not received:
         critic_networks = find_critic_networks(recipe)
-    return _Resources(recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received, critic_networks)
+    return _Resources(
+        recipe, machines, arms_left_out, backbones, encoder, audit_encoder, received, other_labs, critic_networks
+    )
 
 
 def _find_backbones(
@@ -234,16 +248,6 @@ def _find_backbones(
     backbones = {networks[name].settings.name: networks[name] for name in recipe.backbones}
     encoder = networks[recipe.encoder] if recipe.encoder else None
     return backbones, encoder
-
-
-def _open_received_set(request: StudyRequest, classes: Classes) -> ReceivedSet | None:
-    """Open the store that `--synthetic` names, or return None if there is none."""
-    if not request.synthetic:
-        return None
-    arms = request.recipe.chosen_arms
-    if not any(arm.synthetic for arm in arms) or any(arm.leaks for arm in arms):
-        raise InputError("--synthetic needs an arm that is pretrained on it, such as gan, and none that leaks.")
-    return ReceivedSet.open(request.synthetic, classes, request.recipe.exclude)
 
 
 def _tile_cohort(request: StudyRequest, checked: CheckedCohort, publisher: Publisher, commit: Commit) -> StoreDraft:
@@ -271,6 +275,7 @@ def _plan_tasks(
     draft: StoreDraft,
     publisher: Publisher,
     artifact_cache: ArtifactCache,
+    commit: Commit,
 ) -> "PlannedStudy":
     """Check the tiled cases for leaks, divide them into folds, and make every arm's tasks."""
     from wsi_ipf.pathology.study.fold import SharedTasks
@@ -287,7 +292,9 @@ def _plan_tasks(
     raise_if_problems(problems, request.cohort)
     if resources.received:
         resources.received.require_compatible(view)
-        require_held_out(resources.received.view.lineage, case_lineages(view), request.different_patients)
+        require_held_out(resources.received.lineage, case_lineages(view), request.different_patients)
+    if resources.other_labs:
+        resources.other_labs.require_other_patients(view, request.different_patients)
 
     if checked.outlines:
         for notice in group_messages(checked.outlines.notices):
@@ -299,15 +306,25 @@ def _plan_tasks(
         class_of=class_of,
         backbones=resources.backbones,
         received=resources.received,
+        other_labs=resources.other_labs,
         covariates=checked.covariates,
         encoder=resources.encoder,
         outlines=checked.outlines,
         covariate_caveat_keys=checked.caveat_keys,
         critic_networks=resources.critic_networks,
     )
-    plan = StudyPlan(recipe, shared, folds.by_case, resources.audit_encoder, request.different_patients)
+    fold_of = keep_earlier_folds(folds, class_of, recipe.seed, request.output, record=commit != "never")
+    plan = StudyPlan(recipe, shared, fold_of, resources.audit_encoder, request.different_patients)
     if request.first_study:
         publisher.reporter.say(request.first_study.notice(recipe))
+    if request.kept_settings:
+        publisher.reporter.say(
+            f"This folder keeps its earlier {' and '.join(request.kept_settings)}, so that no work is redone. "
+            "A new folder, from the cohort table or a store, gets today's model."
+        )
+    if resources.other_labs:
+        for notice in resources.other_labs.notices():
+            publisher.reporter.say(notice)
     if resources.arms_left_out:
         publisher.reporter.say(left_out_notice(resources.arms_left_out, recipe.arms))
     return PlannedStudy(
@@ -321,6 +338,7 @@ def _plan_tasks(
         arms_left_out=resources.arms_left_out,
         arguments=request.recorded_arguments,
         caveats=checked.caveats,
+        excluded=checked.excluded,
     )
 
 
@@ -339,6 +357,8 @@ def _collect_caveat_keys(request: StudyRequest, checked: CheckedCohort, plan: "S
         caveat_keys.append("leaking")
     if plan.shared.received:
         caveat_keys += received_set_caveats(plan.shared.received.view, view)
+    if plan.shared.other_labs:
+        caveat_keys += plan.shared.other_labs.caveat_keys(view)
     return deduplicate_caveats([*caveat_keys, *checked.caveat_keys])
 
 
@@ -346,7 +366,7 @@ def _announce_forecast(study: "PlannedStudy", each_task: bool = False) -> "Forec
     """Forecast the pending tasks, and tell the user the plan."""
     from wsi_ipf.pathology.study.forecast import announce_plan, forecast_study
 
-    forecast = forecast_study(study.plan, study.artifact_cache, study.machines)
+    forecast = forecast_study(study.plan, study.artifact_cache, study.machines, study.fold_method)
     announce_plan(study.plan, forecast, study.machines, study.publisher.reporter, each_task)
     return forecast
 

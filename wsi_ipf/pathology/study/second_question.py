@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import BeforeValidator
 
 from wsi_ipf.core.errors import InputError
 from wsi_ipf.core.names import canonical_name
 from wsi_ipf.experiment.results import MODEL_DIR
 from wsi_ipf.pathology.recipe.settings import PRESETS
 from wsi_ipf.pathology.store import Entry
-from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS
+from wsi_ipf.pathology.study.arms import ARMS, CLINICAL_ARMS, FROZEN_ALONE
 from wsi_ipf.pathology.study.recipe import StudyRecipe, arms_needing_gpu, named_arms
 from wsi_ipf.workflow.artifacts import Artifact, Record, artifact_kind
 
@@ -26,13 +28,19 @@ ARGUMENTS_KEY = "arguments"  # their key among the settings in a study's manifes
 PRESET_SETTINGS = {"arms", "primary", "comparison", "generator", "backbone_arguments"}.union(*PRESETS.values())
 
 
+def _as_tuple(recorded: object) -> object:
+    """Return recorded paths as a tuple. A study that could take only one set recorded its path, or None."""
+    return (recorded,) if isinstance(recorded, str) else recorded or ()
+
+
 class StudyArguments(Record):
     """The arguments that a study was given beyond the settings that its report shows. Paths are absolute."""
 
     backbones: tuple[str, ...] = ()  # the report shows a file of weights by its name alone
     encoder: str | None = None
     covariate_tables: tuple[str, ...] = ()
-    synthetic: str | None = None
+    synthetic: Annotated[tuple[str, ...], BeforeValidator(_as_tuple)] = ()
+    pool: tuple[str, ...] = ()
     needing_gpu: tuple[str, ...] = ()  # the arms that the user did not name, which run only if there is a GPU
 
 
@@ -140,7 +148,8 @@ class FirstStudy:
             arms = [name for name in requested_arms if name in listed]
             covariates = self.recipe.covariates if set(arms) & set(CLINICAL_ARMS) else ()
         else:  # a store holds no outlines
-            candidates = dict.fromkeys([*self.recipe.arms, *requested_arms])
+            kept = [name for name in self.recipe.arms if name != FROZEN_ALONE.name]  # it comes with the other labs
+            candidates = dict.fromkeys([*kept, *requested_arms])
             arms = [name for name in candidates if not ARMS[name].needs_outlines]
             covariates = self.recipe.covariates
         running = [name for name in arms if name not in CLINICAL_ARMS]

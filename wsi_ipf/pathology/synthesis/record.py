@@ -51,6 +51,7 @@ class GeneratorClass(Record):
     label: str
     patches: int
     patch_um: float | None
+    patients: int | None = None  # behind those patches; None if no table said who they are
 
 
 class GeneratorDetails(Record):

@@ -66,7 +66,7 @@ def sample(
         InputError: The generators share a label or differ in resolution, they cannot generate this size, or the disk
             has no room for the patches.
     """
-    _require_count("-n", count)
+    require_count("-n", count)
     trained = [TrainedGenerator.open(path) for path in as_paths(generators)]
     labels = [generator_class.label for generator in trained for generator_class in generator.classes]
     if len(set(map(fold_case, labels))) < len(labels):
@@ -140,7 +140,7 @@ class LoadedGenerator:
         Raises:
             InputError: The generator lacks the label or cannot generate this size, or the images do not fit in memory.
         """
-        _require_count("count", count)
+        require_count("count", count)
         generator_class = self._find_class(label)
         size = _check_size(self._trained, size)
         batches = _generate_batches(
@@ -163,7 +163,7 @@ class LoadedGenerator:
         Raises:
             InputError: The generator lacks a label or is not conditional, or the images do not fit in memory.
         """
-        _require_count("steps", steps, minimum=2)
+        require_count("steps", steps, minimum=2)
         first_class = self._find_class(first)
         second_class = self._find_class(second)
         model = self._trained.settings.model
@@ -244,6 +244,7 @@ def _write_synthetic_store(context: TaskContext, job: SampleJob) -> TaskResult:
             inherited=inherited,
             synthetic=True,
             patch_um=patch_um * size / resolution if patch_um else patch_um,
+            patients=generator_class.patients,
         )
         entries.append(entry)
     return Store(context.folder, size, entries, lineages).finish_as_task_result()
@@ -312,7 +313,8 @@ def _concatenate_batches(batches: Iterable[Tensor], count: int, size: int) -> Te
     return images
 
 
-def _require_count(name: str, count: int, minimum: int = 1) -> None:
+def require_count(name: str, count: int, minimum: int = 1) -> None:
+    """Raise `InputError` unless the option of this name asks for a number of patches that can be drawn."""
     if not minimum <= count <= MAX_SAMPLES:
         raise InputError(f"{name} is {count}. Give a number of patches from {minimum} to {MAX_SAMPLES:,}.")
 

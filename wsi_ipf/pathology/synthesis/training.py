@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from classify.transforms import random_flip_rotate
 from gan.families import FAMILIES
@@ -30,9 +29,10 @@ from wsi_ipf.experiment.backbones import Backbone, find_backbone
 from wsi_ipf.pathology.cost import CostModel
 from wsi_ipf.pathology.recipe.settings import Recipe, generator_notices
 from wsi_ipf.pathology.store import Store, View
-from wsi_ipf.pathology.store.cases import hash_case_ids, open_view
+from wsi_ipf.pathology.store.cases import count_real_patients, hash_case_ids, open_view
 from wsi_ipf.pathology.store.loader import BalancedPatchLoader
 from wsi_ipf.pathology.store.uniformity import training_problems
+from wsi_ipf.pathology.synthesis.curves import CurveWriter
 from wsi_ipf.pathology.synthesis.record import (
     GENERATOR_KIND,
     GeneratorClass,
@@ -99,7 +99,7 @@ def train_generator(
     reporter.say(f"The model is {recipe.generator.model}.")
     for notice in generator_notices(recipe.generator):
         reporter.say(notice)
-    reporter.say(f"Sample grids and TensorBoard curves grow in {output}.partial-{task.key[:12]} until it is done.")
+    reporter.say(f"Sample grids and loss curves grow in {output}.partial-{task.key[:12]} until it is done.")
     return run_single_task(task, Path(output), default_device(), reporter)
 
 
@@ -185,7 +185,10 @@ def _train(context: TaskContext, job: GeneratorJob) -> TaskResult:
         if not network_file(context.folder, class_indices).exists():
             _train_network(context, job, class_indices, progress)
     views = {label: open_view(context.inputs["store"], cases) for label, cases in job.cases.items()}
-    classes = [GeneratorClass(label=label, patches=len(view), patch_um=view.patch_um) for label, view in views.items()]
+    classes = [
+        GeneratorClass(label=label, patches=len(view), patch_um=view.patch_um, patients=count_real_patients(view))
+        for label, view in views.items()
+    ]
     lineage = Lineage.union(view.lineage for view in views.values())
     return TaskResult(lineage, GeneratorDetails(classes=classes).model_dump())
 
@@ -255,7 +258,7 @@ class StorePatches:
 
 
 class TrainingMonitor:
-    """A writer of TensorBoard curves and sample grids, for the user to watch while a network trains.
+    """A writer of loss curves and sample grids, for the user to watch while a network trains.
 
     Args:
         trainer: The network's trainer.
@@ -268,7 +271,7 @@ class TrainingMonitor:
         self.trainer = trainer
         self.folder = folder
         self.class_indices = class_indices
-        self.writer: SummaryWriter | None = None
+        self.writer: CurveWriter | None = None
         self.grid_saver = ThreadPool(1)  # a grid takes as long to compress as several steps do on a GPU
         self.grid_saves: list[Future[None]] = []
 
@@ -280,17 +283,14 @@ class TrainingMonitor:
         images_seen = trainer.schedule.images_after(trainer.steps_done)
         stage = trainer.schedule.at(trainer.steps_done - 1)
         if self.writer is None:
-            # After a resume, purge_step hides what the stopped run logged past its checkpoint.
-            self.writer = SummaryWriter(self.folder / "curves" / str(self.class_indices[0]), purge_step=images_seen)
-        for name, loss in trainer.losses.items():
-            self.writer.add_scalar(f"loss/{name}", float(loss), images_seen)
-        self.writer.add_scalar("level", stage.level + stage.alpha - 1, images_seen)
+            self.writer = CurveWriter(self.folder / "curves" / str(self.class_indices[0]), images_seen)
+        losses = {f"loss/{name}": float(loss) for name, loss in trainer.losses.items()}
+        self.writer.add(images_seen, losses | {"level": float(stage.level + stage.alpha - 1)})
         if self._is_due(SAMPLE_GRIDS):
             self._save_grids(images_seen, stage)
-            self.writer.flush()
 
     def close(self) -> None:
-        """Close the curves' file and wait for the grids, raising any error from saving one."""
+        """Finish the curves and wait for the grids, raising any error from saving one."""
         if self.writer:
             self.writer.close()
         self.grid_saver.shutdown()

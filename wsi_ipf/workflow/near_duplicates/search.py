@@ -1,19 +1,20 @@
 """Finding near duplicates among many fingerprints, without comparing every pair.
 
-Keypoints are sorted by their descriptors, with the bits in several orders: close descriptors are then neighbours in at
-least one. Two fingerprints become a candidate pair if several of their matches agree on a transform, or if their tissue
+Two fingerprints become a candidate pair if several matches of their keypoints agree on a transform, or if their tissue
 has the same shape. Only candidates are registered and compared.
 """
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from wsi_ipf.core.arrays import Floats, Ints, Mask
+from wsi_ipf.workflow.near_duplicates.descriptors import DescriptorIndex
 from wsi_ipf.workflow.near_duplicates.fingerprints import (
     CLEAR_LEVEL,
     FAINT_LEVEL,
@@ -26,19 +27,13 @@ from wsi_ipf.workflow.near_duplicates.fingerprints import (
     is_slide_fingerprint,
 )
 from wsi_ipf.workflow.near_duplicates.keypoints import (
-    DESCRIPTOR_BITS,
+    BATCH_SIZE,
     FingerprintKeypoints,
     detect_keypoints,
     top_k_per_group,
 )
 
-# Matching descriptors.
-SORT_ORDERS = 24
-KEY_BITS = 32
-BIT_ORDERS = [np.random.default_rng(seed).permutation(DESCRIPTOR_BITS)[:KEY_BITS] for seed in range(SORT_ORDERS)]
-NEIGHBOUR_OFFSETS = np.arange(-3, 4)
-KEYPOINTS_PER_CHUNK = 2**15
-MAX_HAMMING_DISTANCE = 14
+QUERIES_PER_BLOCK = 8 * BATCH_SIZE  # the matches of only so many are held at a time
 
 # Choosing candidates. The two limits for a query bound the work where many images look alike.
 CANDIDATES_PER_QUERY = 3
@@ -97,12 +92,16 @@ class FingerprintIndex:
     def __init__(self, fingerprints: Iterable[str]) -> None:
         self.fingerprints = sorted(fingerprints)
         self._keypoints = detect_keypoints(self.fingerprints)
-        self._sorted_keys = [_sort_with_indices(keys) for keys in _sort_keys(self._keypoints)]
         self._shapes = {
             index: TissueShape.from_image(FingerprintImage.read(fingerprint))
             for index, fingerprint in enumerate(self.fingerprints)
             if is_slide_fingerprint(fingerprint)
         }
+
+    @cached_property
+    def _descriptors(self) -> DescriptorIndex:
+        """The sorted descriptors, which an index that only holds queries never needs."""
+        return DescriptorIndex(self._keypoints.descriptor)
 
     def find_candidates(self, queries: "FingerprintIndex", groups: Ints | None = None) -> Iterator[CandidatePair]:
         """Yield the pairs of a query and an indexed fingerprint that are worth comparing.
@@ -111,13 +110,18 @@ class FingerprintIndex:
             queries: The fingerprints to look for. It may be this index itself.
             groups: For a search of itself, the group of each fingerprint. Those of one group are not paired.
         """
-        yield from self._candidates_by_keypoints(queries, groups)
+        # Keypoints come batch by batch, so those of a block of whole batches lie together.
+        ends = np.bincount(queries._keypoints.owner // QUERIES_PER_BLOCK).cumsum().tolist()
+        for start, stop in pairwise([0, *ends]):
+            yield from self._candidates_by_keypoints(queries, range(start, stop), groups)
         yield from self._candidates_by_shape(queries, groups)
 
-    def _candidates_by_keypoints(self, queries: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
-        """Yield, for each query, the fingerprints with the most keypoint matches that agree on a transform."""
+    def _candidates_by_keypoints(
+        self, queries: "FingerprintIndex", block: range, groups: Ints | None
+    ) -> Iterator[CandidatePair]:
+        """Yield, for each query of a block of keypoints, the fingerprints whose matches agree most on a transform."""
         count = len(self.fingerprints)
-        query_indices, indices = self._match_keypoints(queries, groups)
+        query_indices, indices = self._match_keypoints(queries, block, groups)
         # One number stands for the two fingerprints of a match, so that sorting brings a pair's matches together.
         pair_ids = queries._keypoints.owner[query_indices] * count + self._keypoints.owner[indices]
         order = np.argsort(pair_ids, kind="stable")
@@ -144,36 +148,18 @@ class FingerprintIndex:
             query, indexed = divmod(pair_id, count)
             yield CandidatePair(queries.fingerprints[query], self.fingerprints[indexed], transform)
 
-    def _match_keypoints(self, queries: "FingerprintIndex", groups: Ints | None) -> tuple[Ints, Ints]:
-        """Return the indices of the query keypoints and the indexed keypoints whose descriptors are close."""
-        descriptors = self._keypoints.descriptor
-        query_descriptors = queries._keypoints.descriptor
-        count = len(descriptors)
-        if not count:
-            return np.empty(0, np.int64), np.empty(0, np.int64)
-
-        chunks = [np.empty(0, np.int64)]
-        for (keys, order), (query_keys, query_order) in zip(self._sorted_keys, queries._sorted_keys, strict=True):
-            for start in range(0, len(query_keys), KEYPOINTS_PER_CHUNK):
-                chunk = query_order[start : start + KEYPOINTS_PER_CHUNK]
-                if queries is self:  # among equal keys, each takes its own position
-                    position = np.arange(start, start + len(chunk))
-                else:
-                    position = np.searchsorted(keys, query_keys[start : start + KEYPOINTS_PER_CHUNK])
-                neighbours = order.take(position[:, None] + NEIGHBOUR_OFFSETS, mode="clip")
-                distances = np.bitwise_count(descriptors.take(neighbours) ^ query_descriptors[chunk, None])
-                close = np.flatnonzero(distances <= MAX_HAMMING_DISTANCE)
-                query_indices = chunk[close // len(NEIGHBOUR_OFFSETS)].astype(np.int64)
-                indices = neighbours.take(close)
-                if groups is not None:
-                    owner = self._keypoints.owner
-                    in_other_group = groups[owner[query_indices]] != groups[owner[indices]]
-                    query_indices = query_indices[in_other_group]
-                    indices = indices[in_other_group]
-                chunks.append(query_indices * count + indices)
-        match_ids = np.sort(np.concatenate(chunks))
-        unique_ids = match_ids[np.diff(match_ids, prepend=-1) > 0]
-        return np.divmod(unique_ids, count)
+    def _match_keypoints(self, queries: "FingerprintIndex", block: range, groups: Ints | None) -> tuple[Ints, Ints]:
+        """Return the indices of a block's query keypoints, and of the indexed keypoints whose descriptors are close."""
+        if queries is self:
+            query_indices, indices = self._descriptors.match_own(block)
+        else:
+            query_indices, indices = self._descriptors.match(queries._keypoints.descriptor[block.start : block.stop])
+            query_indices += block.start
+        if groups is None:
+            return query_indices, indices
+        owner = self._keypoints.owner
+        in_other_group = groups[owner[query_indices]] != groups[owner[indices]]
+        return query_indices[in_other_group], indices[in_other_group]
 
     def _candidates_by_shape(self, queries: "FingerprintIndex", groups: Ints | None) -> Iterator[CandidatePair]:
         """Yield, for each query slide, the slides of the closest shape, in each way that it could lie on them."""
@@ -190,19 +176,6 @@ class FingerprintIndex:
                     indexed = slides[nearest]
                     for transform in shape.transforms_onto(self._shapes[indexed]):
                         yield CandidatePair(queries.fingerprints[query], self.fingerprints[indexed], transform)
-
-
-def _sort_keys(keypoints: FingerprintKeypoints) -> Iterator[NDArray[np.uint32]]:
-    """Yield, for each of `BIT_ORDERS`, a key for every keypoint that is made of those bits of its descriptor."""
-    bits = np.unpackbits(keypoints.descriptor.view(np.uint8).reshape(-1, DESCRIPTOR_BITS // 8), axis=1)
-    for order in BIT_ORDERS:
-        yield np.packbits(bits.take(order, axis=1).ravel()).view(">u4").astype(np.uint32)
-
-
-def _sort_with_indices(keys: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-    """Return the sorted keys and their indices. Sorting both as one number is fast, and leaves no tie."""
-    packed = np.sort(keys.astype(np.uint64) << 32 | np.arange(len(keys), dtype=np.uint64))
-    return (packed >> 32).astype(np.uint32), packed.astype(np.uint32)
 
 
 class KeypointMatches(NamedTuple):

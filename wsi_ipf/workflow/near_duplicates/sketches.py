@@ -8,10 +8,17 @@ or put in another order.
 import base64
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from wsi_ipf.core.arrays import Floats
+
+if TYPE_CHECKING:
+    from scipy.spatial import KDTree
 
 MIN_ROWS = 4  # to make a sketch, and for two sketches of extreme rows to share
 
@@ -25,6 +32,7 @@ EXTREME_DIRECTIONS = 16
 # A share of the distance to the nearest other patch of the same slide. Blank patches, which any two slides have, lie
 # so close to each other that they match nothing.
 EXTREME_TOLERANCE = 0.2
+ROW_SEPARATION = 1e6  # far beyond the values of any encoder's features
 
 Rows = NDArray[np.float32]
 
@@ -52,19 +60,61 @@ def _project_extreme_rows(features: Rows) -> Rows:
 
 def match_sketches(queries: Iterable[str], indexed: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yield each pair of a query and an indexed sketch that show the same features."""
-    by_shape = defaultdict(list)
-    for sketch in indexed:
-        by_shape[sketch.partition(":")[0]].append(sketch)
-    stacks: dict[str, Rows] = {}
+    indexes = _index_by_shape(frozenset(indexed))
     for sketch in queries:
-        shape = sketch.partition(":")[0]
-        others = by_shape[shape]
-        if not others:
-            continue
-        if shape not in stacks:
-            stacks[shape] = np.stack([_decode(other) for other in others])
-        match = _match_extreme_rows if shape.startswith(EXTREMES_PREFIX) else _match_spaced_rows
-        yield from ((sketch, others[index]) for index in match(_decode(sketch), stacks[shape]))
+        if index := indexes.get(_shape_of(sketch)):
+            yield from ((sketch, other) for other in index.find_matches(sketch))
+
+
+class SketchIndex:
+    """A search index over sketches of one shape.
+
+    A sketch has a few points, and can match only the sketches that have a point near one of its own. A k-d tree finds
+    those, so that no other is compared.
+    """
+
+    def __init__(self, sketches: list[str]) -> None:
+        self._sketches = sketches
+
+    @cached_property
+    def _tree(self) -> "KDTree":
+        from scipy.spatial import KDTree
+
+        points = np.concatenate([_search_points(sketch)[0] for sketch in self._sketches])
+        return KDTree(points, leafsize=32, balanced_tree=False)  # twice as fast to search as the default
+
+    def find_matches(self, sketch: str) -> list[str]:
+        """Return the indexed sketches that show the same features as this one."""
+        points, radii = _search_points(sketch)
+        near_points = chain.from_iterable(self._tree.query_ball_point(points, radii))
+        candidates = [self._sketches[index] for index in sorted({point // len(points) for point in near_points})]
+        if not candidates:
+            return []
+        match = _match_extreme_rows if sketch.startswith(EXTREMES_PREFIX) else _match_spaced_rows
+        return [candidates[index] for index in match(_decode(sketch), np.stack(list(map(_decode, candidates))))]
+
+
+@lru_cache(maxsize=1)  # every case is compared with the same training cases
+def _index_by_shape(sketches: frozenset[str]) -> dict[str, SketchIndex]:
+    by_shape = defaultdict(list)
+    for sketch in sorted(sketches):
+        by_shape[_shape_of(sketch)].append(sketch)
+    return {shape: SketchIndex(members) for shape, members in by_shape.items()}
+
+
+def _shape_of(sketch: str) -> str:
+    return sketch.partition(":")[0]
+
+
+def _search_points(sketch: str) -> tuple[Floats, Floats]:
+    """Return a sketch's points, and a radius for each. A sketch that matches it has a point within one of them."""
+    rows = np.nan_to_num(_decode(sketch)).astype(np.float64)
+    if not sketch.startswith(EXTREMES_PREFIX):  # rows that are close together have close means
+        radius = SPACED_TOLERANCE * np.linalg.norm(rows - rows.mean(0)) / np.sqrt(len(rows))
+        return rows.mean(0, keepdims=True), np.array([radius])
+    # A row is compared only with the same row of other sketches, so a last coordinate keeps the rows apart.
+    row_offsets = ROW_SEPARATION * np.arange(len(rows))
+    return np.column_stack([rows[:, :-1], row_offsets]), EXTREME_TOLERANCE * rows[:, -1]
 
 
 def _match_spaced_rows(sketch: Rows, others: Rows) -> list[int]:
@@ -86,7 +136,6 @@ def _encode(values: NDArray[np.floating]) -> str:
     return base64.b64encode(values.astype("<f4").tobytes()).decode()
 
 
-@lru_cache(maxsize=4096)  # every case is compared with the same training cases
 def _decode(sketch: str) -> Rows:
     shape, _, encoded = sketch.partition(":")
     columns = EXTREME_DIRECTIONS + 1 if shape.startswith(EXTREMES_PREFIX) else SPACED_DIRECTIONS

@@ -22,6 +22,7 @@ const findingMaps = {
   title: () => "",
   summary: () => ({ figure: "" }),
   showControls() {},
+  outline() {},
 
   prepare() {
     for (const id of ["class", "threshold"]) element(id).parentElement.remove();
@@ -31,7 +32,7 @@ const findingMaps = {
       const box = make("input", "", { id: `finding-${number}`, type: "checkbox", defaultChecked: true, autocomplete: "off" });
       swatch.style.background = colour;
       label.append(box, swatch, name, make("small"));
-      element("pointer").before(label);
+      element("readouts").before(label);
     });
   },
 

@@ -28,13 +28,14 @@ function drawSlide(number, described, place) {
   goTo(place);
   for (const map of maps) {
     const levels = { minNativeZoom: -slide.reductions, maxNativeZoom: -slide.finest, reduction: ({ z }) => -z };
-    watchTiles(L.tileLayer(`slides/${number}/{reduction}/{x}/{y}.jpg`, { ...range, ...levels, zIndex: 1 })).addTo(map);
+    watchTiles(L.tileLayer(ofThisRun(`slides/${number}/{reduction}/{x}/{y}.jpg`), { ...range, ...levels, zIndex: 1 })).addTo(map);
     const rings = slide.regions.map((ring) => ring.map(([x, y]) => [y, x]));
     if (rings.length) L.polyline(rings, { color: "#000", weight: 1.5 }).addTo(map); // one layer, for there can be thousands
   }
   bleach = new kind.Layer({ ...range, className: "bleach", zIndex: 2 }).addTo(mapped);
   colours = new kind.Layer({ ...range, zIndex: 3 }).addTo(mapped);
   showOpacity();
+  showReadouts(); // a map does not move if the last slide had the same size
 }
 
 // Move to a place, { x, y, zoom }, or without one show the whole slide.

@@ -1,25 +1,26 @@
 "use strict";
 // The list of slides, and which of them is on show.
 const SETTLE_MS = 250, QUICK_WRITES = 10;
-let everySlide, wanted, wantedPlace, settling, recentWrites = 0;
+let everySlide, wanted, wantedPlace, wantedOutline, settling, recentWrites = 0;
 
 const isScored = (listed) => "number" in listed;
 
-async function open(listed, place) {
+async function open(listed, place, outlined) {
   // The maps are cleared first, so that one case's slide never stands under another's name.
   clearMaps();
-  [wanted, wantedPlace] = [listed, place];
+  [wanted, wantedPlace, wantedOutline] = [listed, place, outlined];
   element("message").textContent = listed?.reason ?? "";
   showControls();
   showClass();
   if (!listed || !isScored(listed)) return;
-  const answer = await patiently(`slides/${listed.number}`, () => wanted === listed && !slide);
+  const answer = await patiently(ofThisRun(`slides/${listed.number}`), () => wanted === listed && !slide);
   if (!answer) return;
   const described = answer.ok ? JSON.parse(answer.text) : { problem: answer.text };
   element("message").textContent = described.problem ?? "";
   if (!answer.ok) return;
   drawSlide(listed.number, described, wantedPlace);
   kind.opened();
+  kind.outline(wantedOutline);
 }
 
 // Show what the address names: the first case if it names none, and no case if it names an unknown one.
@@ -29,16 +30,18 @@ function followAddress() {
   if (listed && listed === wanted && slide) {
     showControls();
     showClass();
+    wantedOutline = asked.outlined;
+    kind.outline(wantedOutline);
     return goTo(asked.place);
   }
-  open(listed, asked.place);
+  open(listed, asked.place, asked.outlined);
   if (listed) return writeAddress();
   const names = [asked.case !== null && `case ${asked.case}`, asked.name !== null && `slide ${asked.name}`];
   element("message").textContent = `These results have no ${names.filter(Boolean).join(" with ")}. Choose one from the list.`;
 }
 
 function writeAddress() {
-  if (wanted) history.replaceState(null, "", addressOf(wanted, slide ? currentPlace() : wantedPlace));
+  if (wanted) history.replaceState(null, "", addressOf(wanted, slide ? currentPlace() : wantedPlace, wantedOutline));
 }
 
 // Browsers refuse a page that changes its address as often as a drag or a held key would.
@@ -79,7 +82,7 @@ function showHeader() {
   const scored = wanted && isScored(wanted), scores = scored ? kind.title(wanted) : ": not scored";
   element("title").textContent = wanted ? `Case ${id}, slide ${name}${scores}` : "";
   Object.assign(element("call"), { textContent: verdict, className: wrong ? "wrong" : "" });
-  element("model").textContent = scored ? (run.model ?? "") : "";
+  element("model").textContent = scored ? [run.model, wanted.detail].filter(Boolean).join(" ") : "";
   element("caveat").textContent = caveat;
   document.title = wanted ? `Case ${id} - wsi-ipf` : "wsi-ipf";
 }
@@ -120,8 +123,10 @@ function connectControls() {
   document.addEventListener("input", ({ target }) => {
     const seen = slide && currentPlace();
     showControls();
-    if (target.id === "class") showClass();
-    else if (target.id === "side-by-side") seen && goTo({ ...seen, zoom: seen.zoom + (target.checked ? -0.75 : 0.75) });
+    if (target.id === "class") {
+      wantedOutline = undefined; // another class ranks the patches otherwise
+      showClass();
+    } else if (target.id === "side-by-side") seen && goTo({ ...seen, zoom: seen.zoom + (target.checked ? -0.75 : 0.75) });
     else if (target.id !== "opacity" && target.id !== "map") redrawScores();
   });
   document.addEventListener("change", writeAddressSparingly);
@@ -145,6 +150,7 @@ async function start() {
   connectMaps();
   connectControls();
   followAddress();
+  watchForRerun();
 }
 
 start();
