@@ -2,18 +2,25 @@
 
 The loop reads the slide patch by patch, from the best level, and encodes batches. It is given the patches' places, and
 writes nothing. Both load their weights, and are timed after their imports.
+
+With --feed, it times instead how fast a foundation model is fed, with a network that does nothing, against decoding
+the same tiles of a JPEG SVS and nothing else.
 """
 
 import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from unittest import mock
 
 import h5py
 import numpy as np
 import openslide
+import simplejpeg
+import tifffile
 import torch
 from PIL import Image
 
@@ -59,12 +66,51 @@ def timed(work: Callable[[], Result]) -> tuple[Result, np.ndarray]:
     return result, np.array([time.perf_counter(), time.process_time()]) - started
 
 
+def decode_alone(path: Path, corners: np.ndarray, cell_px: int) -> None:
+    """Read and decode, at half their size, the full-resolution JPEG tiles that the cells touch."""
+    with tifffile.TiffFile(path) as file, path.open("rb") as stream:
+        page = file.pages[0]
+        tile_px = page.tilewidth
+        is_needed = np.zeros(page.chunked[:2], bool)
+        for first, last in zip(corners // tile_px, (corners + cell_px - 1) // tile_px + 1, strict=True):
+            is_needed[first[1] : last[1], first[0] : last[0]] = True
+        for index in np.flatnonzero(is_needed):
+            stream.seek(page.dataoffsets[index])
+            data = stream.read(page.databytecounts[index])
+            whole = page.jpegtables[:-2] + data[2:] if page.jpegtables else data
+            simplejpeg.decode_jpeg(whole, min_width=tile_px // 2, min_height=tile_px // 2)
+
+
+def report_feeding(slide: Path) -> None:
+    """Print the tiles a CPU-second that reach the network, for patches of 16 tiles and of one."""
+    idle = mock.patch.object(Encoder, "forward", lambda encoder, images: torch.zeros(len(images), encoder.width))
+    for patch_um, tiles in ((492.8, 16), (112, 1)):
+        with tempfile.TemporaryDirectory() as folder, idle:
+            config = Path(folder) / "idle.toml"
+            config.write_text("pretrained = false\nbackbone_arguments = {embed_dim = 16, depth = 0, num_heads = 1}")
+            options = {"backbone": "kaiko-vits16", "config": config, "patch_um": patch_um, "devices": ["cpu"]}
+            extracted, ours = timed(partial(wsi_ipf.extract_features, slide, Path(folder) / "out", **options))
+            with h5py.File(extracted.files[0]) as file:
+                corners = file["coords"][:]
+                cell_px = file["coords"].attrs["patch_size_level0"]
+        _, decoder = timed(partial(decode_alone, slide, corners, cell_px))
+        count = tiles * len(corners)
+        print(
+            f"{patch_um} µm, {count:,} tiles: {count / ours[1]:.0f} a CPU-second, "
+            f"the decoder alone {count / decoder[1]:.0f}: {ours[1] / decoder[1]:.2f}x its time"
+        )
+
+
 def main() -> None:
     """Extract the slide's features both ways, and print the times and how well the features agree."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slide", type=Path)
     parser.add_argument("--backbone", default="densenet121")
+    parser.add_argument("--feed", action="store_true")
     options = parser.parse_args()
+    if options.feed:
+        report_feeding(options.slide)
+        return
 
     backbone = find_backbone(options.backbone, INPUT_PX)
     with tempfile.TemporaryDirectory() as folder:

@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--kinds", default=",".join(KINDS))
-    parser.add_argument("--seed", type=int, default=1, help="The constants were chosen on seed 0.")
+    parser.add_argument("--seed", type=int, default=1, help="The method was chosen on seeds 0 and 1.")
     parser.add_argument("--backbone")
     options = parser.parse_args()
     for name in options.kinds.split(","):

@@ -92,6 +92,12 @@ def pixels_as_features(encoder: Any, images: Tensor) -> Tensor:
     return images[:, 1, :16, :24].reshape(-1, FEATURE_WIDTH) / 64
 
 
+def pixels_as_features_and_maps(encoder: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return those features, and a map in which every token has them."""
+    features = pixels_as_features(encoder, images)
+    return features, features[..., None, None].expand(-1, -1, encoder.map_side, encoder.map_side)
+
+
 def sample_noise(generator: Any, count: int, seed: int, **options: Any) -> Iterator[Tensor]:
     """Yield batches of noise in place of samples. Each is copied, which stands for the copy from the device."""
     for start in range(0, count, 64):
@@ -127,6 +133,7 @@ STUBS = {
     "wsi_ipf.workflow.training.select_fastest_step": idle_step,
     "wsi_ipf.pathology.cost.CostModel.time_once": lambda costs, timer, *arguments: 0,
     "classify.backbones.Encoder.forward": pixels_as_features,
+    "classify.backbones.Encoder.features_and_maps": pixels_as_features_and_maps,
     "wsi_ipf.pathology.classifiers.features.colour_moments": lambda images: images[:, 1, 0, :6].float(),
     "gan.projected.trainer.ProjectedTrainer._fit_statistics_and_codes": random_codes,
     "gan.projected.trainer.ProjectedTrainer.sampling_generator": lambda trainer: trainer.average,

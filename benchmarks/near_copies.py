@@ -3,14 +3,16 @@
     python benchmarks/near_copies.py patches TABLE...   cohort tables of ready-made patches
     python benchmarks/near_copies.py slides [FILE...]   slides of different tissue, besides eight drawn lungs
     python benchmarks/near_copies.py scale              drawn images: 31,000 patches, then 500 slides
+    python benchmarks/near_copies.py features           drawn feature files: 500, 1,000 and 4,000
 
 Times are CPU seconds on one thread.
 """
 
 import argparse
 import json
+import resource
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -30,6 +32,7 @@ from wsi_ipf.workflow.lineage import Lineage
 from wsi_ipf.workflow.near_duplicates import search
 from wsi_ipf.workflow.near_duplicates.fingerprints import patch_fingerprint, slide_fingerprint
 from wsi_ipf.workflow.near_duplicates.search import FingerprintIndex, PairSimilarity
+from wsi_ipf.workflow.near_duplicates.sketches import sketch_features
 
 Alteration = Callable[[Pixels], Pixels]
 Fingerprinter = Callable[[Pixels], str | None]
@@ -206,29 +209,42 @@ def report_scale(
     cases = [(str(case), Lineage(fingerprints=frozenset(fingerprints[case::100]))) for case in range(100)]
     text = json.dumps(Lineage.union(lineage for _, lineage in cases[20:]).to_json())
     print(f"{count:,} images of 100 cases. A fold's fingerprints take {len(text) / 1e6:.1f} MB.")
+    with timed("the check before a study"):
+        require_distinct_patients(cases)
     with timed("reading them"):
         training = Lineage.from_json(json.loads(text))
     with timed("the guard of a scoring task"):
         require_held_out(training, cases[:20])
-    with timed("the check before a study"):
-        require_distinct_patients(cases)
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB")
     sample = [draw_mottle(seed, side, margin) for seed in range(50)]
     report_copies_found(FingerprintIndex(fingerprints), sample, fingerprint, alterations)
 
 
+def report_feature_files(counts: Sequence[int]) -> None:
+    """Time the check before a study on drawn feature files, which all have the same shape."""
+    rng = np.random.default_rng(0)
+    sketches = [sketch_features(rng.standard_normal((200, 64), np.float32)) for _ in range(max(counts))]
+    for count in counts:
+        with timed(f"the check before a study of {count:,} feature files"):
+            require_distinct_patients((str(case), Lineage(sketches=sketches[case])) for case in range(count))
+
+
 def main() -> None:
-    """Run one of the three benchmarks."""
+    """Run one of the benchmarks."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["patches", "slides", "scale"])
+    parser.add_argument("what", choices=["patches", "slides", "scale", "features"])
     parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("--patches", type=int, default=31_000, help="how many `scale` draws")
     options = parser.parse_args()
     cv2.setNumThreads(1)
     if options.what == "patches":
         report_patches(options.files)
     elif options.what == "slides":
         report_slides(options.files)
+    elif options.what == "features":
+        report_feature_files([500, 1000, 4000])
     else:
-        report_scale(patch_fingerprint, PATCH_ALTERATIONS, count=31_000, side=72, margin=0)
+        report_scale(patch_fingerprint, PATCH_ALTERATIONS, count=options.patches, side=72, margin=0)
         report_scale(slide_fingerprint, SLIDE_ALTERATIONS, count=500, side=300, margin=40)
 
 

@@ -18,7 +18,7 @@ import torch
 
 from classify.backbones import Encoder
 from wsi_ipf import Viewer, predict
-from wsi_ipf.pathology.overlay import exports
+from wsi_ipf.pathology.overlay.writer import OverlayWriter
 
 SCREEN_COLUMNS = 5  # tiles
 SCREEN_ROWS = 3
@@ -74,16 +74,18 @@ def main() -> None:
     parser.add_argument("slide", type=Path)
     options = parser.parse_args()
 
-    time_calls(Encoder, "forward")
-    time_calls(exports, "write_slide_overlays")
+    time_calls(Encoder, "features_and_maps")
+    time_calls(OverlayWriter, "measure_shares")
+    time_calls(OverlayWriter, "write")
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         patches = len(predict(options.model, options.slide, folder).patches)
         seconds = time.perf_counter() - started
         gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"predict: {patches} patches, {seconds:.1f} s, {seconds_spent['forward'] / seconds:.0%} in the network")
+        in_network = seconds_spent["features_and_maps"] / seconds
+        print(f"predict: {patches} patches, {seconds:.1f} s, {in_network:.0%} in the network")
         print(f"peak memory: {gigabytes:.1f} GB")
-        print(f"the three exports: {seconds_spent['write_slide_overlays']:.2f} s")
+        print(f"the map and its files: {seconds_spent['measure_shares'] + seconds_spent['write']:.2f} s")
         with Viewer(folder) as viewer:
             threading.Thread(target=viewer.serve_forever, daemon=True).start()
             milliseconds = 1000 * np.array(time_tiles(viewer.url))
