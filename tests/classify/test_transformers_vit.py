@@ -121,7 +121,8 @@ def test_a_foundation_model_by_name_follows_its_recipe(
         ({"num_hidden_layers": 3}, "does not hold the weights"),
         ({"num_register_tokens": 2}, "does not hold the weights"),
         ({"hidden_size": "wide"}, "config.json"),
-        ({"hidden_act": "unheard_of"}, "cannot be built"),
+        ({"hidden_act": "unheard_of"}, "cannot be built.*config.json"),
+        ({"num_attention_heads": 0}, "cannot be built.*config.json"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(transformers, change, cause, tmp_path):
@@ -142,3 +143,31 @@ def test_nothing_that_is_missing_is_guessed(transformers, tmp_path):
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(wsi_ipf.InputError, match=r"no preprocessor_config\.json beside it"):
         find_backbone(str(tmp_path), 70)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rescale_factor": 1 / 127.5, "image_mean": [1, 1, 1], "image_std": [1, 0.5, 2]},
+        {"do_rescale": False, "image_mean": [124, 116, 104], "image_std": [58, 57, 57]},
+        {"rescale_factor": 1 / 127.5, "do_normalize": False},
+    ],
+)
+@torch.no_grad()
+def test_pixels_are_scaled_as_transformers_processor_does(transformers, scaling, tmp_path):
+    model = save_random_model(transformers, tmp_path, "Dinov2Model")
+    processor = transformers.ViTImageProcessor(do_resize=False, **scaling)
+    processor.save_pretrained(tmp_path)
+    images = torch.randint(256, (2, 3, 70, 70), generator=torch.Generator().manual_seed(0)).byte()
+    expected = model(**processor(list(images), return_tensors="pt")).last_hidden_state[:, 0]
+    backbone = find_backbone(str(tmp_path), 70)
+    features = Encoder(backbone.settings.encoder, backbone.weights).eval()(images)
+    torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)
+
+
+def test_a_hub_name_without_its_prefix_and_sharded_weights_are_explained(tmp_path):
+    with pytest.raises(wsi_ipf.InputError, match="give hf-hub:facebook/dinov2-small"):
+        find_backbone("facebook/dinov2-small", 224)
+    (tmp_path / "model-00001-of-00002.safetensors").touch()
+    with pytest.raises(wsi_ipf.InputError, match="shards"):
+        find_backbone(str(tmp_path), 224)

@@ -116,10 +116,11 @@ def find_backbone(
         encoder, untrained, code = _fit_input_size(encoder)
     except UnknownNetworkError as error:
         raise InputError(f"{name}: {error}") from error
-    except (RuntimeError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{name} cannot be built for {input_px} px images ({str(error)[:200]}). Change input_px, or the backbone."
-        ) from error
+    except (RuntimeError, ArithmeticError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{name} cannot be built for {input_px} px images ({str(error)[:200]})."
+        if encoder.architecture == transformers_vit.ARCHITECTURE:
+            raise InputError(f"{cause} Its {CONFIG_FILE} may ask for something that timm's network lacks.") from error
+        raise InputError(f"{cause} Change input_px, or the backbone.") from error
     if not pretrained:
         return Backbone(BackboneSettings(name=name, encoder=encoder, weights=None, code=code), weights=None)
 
@@ -184,6 +185,8 @@ def _resolve_source(name: str, input_px: int) -> BackboneSource:
         return BackboneSource(name, encoder, repository=repository)
     if _is_local(name):
         return _resolve_local_weights(name, input_px)
+    if "/" in name:
+        raise InputError(f"{name}: no such folder of weights. For a model on huggingface.co, give {HUB_PREFIX}{name}.")
     encoder, timm_repository = _resolve_timm_name(name, input_px)
     return BackboneSource(name, encoder, repository=timm_repository)
 
@@ -268,7 +271,12 @@ def _resolve_local_weights(text: str, input_px: int) -> BackboneSource:
     file = Path(location).expanduser()
     if file.is_dir():
         candidates = [file.resolve() / name for name in WEIGHTS_FILES]
-        file = next(filter(Path.is_file, candidates), candidates[0])
+        if not any(map(Path.is_file, candidates)):
+            raise WeightsError(
+                f"{file}: holds no {' or '.join(WEIGHTS_FILES)}. Name the file of weights itself. If they are in "
+                "shards, save them as one file: transformers' save_pretrained does with a large max_shard_size."
+            )
+        file = next(filter(Path.is_file, candidates))
     if not file.is_file():
         raise WeightsError(f"{file}: no such file of weights. Check the path.")
     find_file = partial(_find_file_beside, file)
@@ -280,7 +288,8 @@ def _resolve_local_weights(text: str, input_px: int) -> BackboneSource:
         return BackboneSource(name, _encoder_from_config(find_file, input_px), file=file)
     if not architecture and not timm.is_model(file.stem):
         raise InputError(
-            f"{file}: has no {CONFIG_FILE} beside it. Name its model, as in {shlex.quote(f'resnet50.tv_in1k={file}')}."
+            f"{file}: has no {CONFIG_FILE} beside it. Copy that from the model's repository. Or, for one of timm's "
+            f"networks, name it, as in {shlex.quote(f'resnet50.tv_in1k={file}')}."
         )
     return BackboneSource(name, _encoder_for_weights_file(architecture or file.stem, file, input_px), file=file)
 
@@ -369,15 +378,17 @@ def _network_from_config(path: Path, architecture: str | None = None) -> tuple[s
 
 
 def _pixel_statistics(path: Path) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Return the mean and std in a timm config.json, or in transformers' preprocessor_config.json."""
+    """Return the mean and std of pixels from 0 to 1, by a timm config.json or a preprocessor_config.json."""
     config = _read_config(path)
-    if config.get("do_normalize") is False:
-        return (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
     keys = ("image_mean", "image_std") if path.name == PREPROCESSOR_FILE else ("mean", "std")
+    if config.get("do_normalize") is False:
+        config |= {keys[0]: (0.0, 0.0, 0.0), keys[1]: (1.0, 1.0, 1.0)}
     try:
-        mean, std = (tuple(config.get("pretrained_cfg", config)[key]) for key in keys)
+        rescale_factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+        white = round(255 * rescale_factor, 4)  # on the scale of the stated mean and std
+        mean, std = (tuple(value / white for value in config.get("pretrained_cfg", config)[key]) for key in keys)
         is_valid = {len(mean), len(std)} == {3} and min(std) > 0 and all(0 <= value <= 1 for value in mean + std)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ZeroDivisionError):
         is_valid = False
     if not is_valid:
         raise InputError(f"{path}: `{keys[0]}` and `{keys[1]}` must each be three numbers, for pixels from 0 to 1.")
