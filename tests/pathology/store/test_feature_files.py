@@ -9,12 +9,16 @@ import torch
 from sample_data import write_table
 
 import wsi_ipf
+from wsi_ipf.core.threads import ThreadPool
+from wsi_ipf.pathology.cohort.table import CohortRow
+from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store.feature_files import (
     FeatureFile,
     FeatureSpace,
     describe_unstated_geometry,
     select_feature_files,
 )
+from wsi_ipf.pathology.store.inspection import inspect_feature_files
 
 GRID = np.array([(x, y) for y in range(1, 4) for x in range(2, 6)])
 
@@ -86,8 +90,10 @@ def test_a_folder_gives_one_file_a_slide(tmp_path):
     write_clam_slide(tmp_path, 2, ["pt_files"])
     write_clam_slide(tmp_path, 3, ["flat"])
     write_hdf5(tmp_path / "flat/s3.h5", coords=GRID)
-    selected = select_feature_files(sorted(tmp_path.glob("*/*")))
-    assert selected == [tmp_path / "flat/s3.pt", tmp_path / "h5_files/s0.h5", tmp_path / "pt_files/s1.pt"]
+    write_clam_slide(tmp_path, 4, ["flat"])
+    write_clam_slide(tmp_path, 5, ["checkpoints"])
+    selected = [path.relative_to(tmp_path).as_posix() for path in select_feature_files(sorted(tmp_path.glob("*/*")))]
+    assert selected == ["flat/s3.pt", "flat/s4.pt", "h5_files/s0.h5", "pt_files/s1.pt", "pt_files/s2.pt"]
     with pytest.raises(wsi_ipf.InputError, match=r"has no s2\.h5 beside it"):
         FeatureFile.open(tmp_path / "pt_files/s2.pt")
 
@@ -134,3 +140,13 @@ def test_a_file_that_is_open_in_this_process_is_read(mode, tmp_path):
 )
 def test_programs_names_for_one_encoder_agree(first, second, agree):
     assert (FeatureSpace(8, first).describe_difference(FeatureSpace(8, second)) is None) == agree
+
+
+@pytest.mark.parametrize(("mpp", "is_told"), [(None, True), (0.5, False)])
+def test_widths_that_differ_in_pixels_are_told_if_no_pixel_size_can_check_them(mpp, is_told, tmp_path):
+    for case in range(2):
+        write_clam_slide(tmp_path, case, level=case)
+    rows = [CohortRow(tmp_path / f"s{case}.svs") for case in range(2)]
+    with ThreadPool(1) as workers:
+        notices = inspect_feature_files(rows, tmp_path, TileSettings(), mpp, workers).notices
+    assert any("1024 px wide" in notice for notice in notices) == is_told

@@ -6,6 +6,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import torch
 from sample_data import TINY_SETTINGS, read_rows, write_patch_cohort, write_slide_cohort, write_small_slide, write_table
 
 import wsi_ipf
@@ -234,6 +235,34 @@ def test_files_that_state_no_scale_are_checked_by_their_slides_pixel_sizes(tmp_p
     write_table(table, rows, ("case", "label", "path", "mpp"))
     with pytest.raises(wsi_ipf.InputError, match="16 µm in s3 and 32 µm"):
         run_feature_study(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["clam", "stamp"])
+def test_a_model_refuses_files_whose_slides_show_another_magnification(layout, tmp_path):
+    write_feature_cohort(tmp_path, 4, layout)
+    study = run_feature_study(tmp_path, mpp=7.7)
+    wsi_ipf.export(study.path / "model", tmp_path / "sent")
+    write_features(tmp_path / "new.h5", random_bag(9), "clam")
+    stated = {"patch_um": 492.8} if layout == "stamp" else {}
+    for model in (study.path / "model", tmp_path / "sent"):
+        with pytest.raises(wsi_ipf.InputError, match="246 µm wide in new, and the model's 49"):
+            wsi_ipf.predict(model, tmp_path / "new.h5", tmp_path / "scored", mpp=3.85, **stated)
+    other_scanner = wsi_ipf.predict(study.path / "model", tmp_path / "new.h5", tmp_path / "scored", mpp=7, **stated)
+    assert len(other_scanner.cases) == 1
+
+
+@pytest.mark.slow
+def test_a_tensor_without_its_coordinates_is_reported_among_the_scored_files(tmp_path):
+    write_feature_cohort(tmp_path, 4, "clam")
+    study = run_feature_study(tmp_path)
+    write_features(tmp_path / "new/h5_files/whole.h5", random_bag(8), "clam")
+    (tmp_path / "new/pt_files").mkdir()
+    for case, name in enumerate(("whole", "alone"), 8):
+        torch.save(torch.from_numpy(random_bag(case)), tmp_path / f"new/pt_files/{name}.pt")
+    results = wsi_ipf.predict(study.path / "model", tmp_path / "new", tmp_path / "scored")
+    assert list(results.cases["case"]) == ["whole"]
+    assert "has no alone.h5 beside it" in " ".join(results.failures)
 
 
 @pytest.mark.slow

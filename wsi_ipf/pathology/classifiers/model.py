@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
@@ -17,6 +18,7 @@ from wsi_ipf.pathology.slides.settings import TileSettings
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import hash_case_ids
 from wsi_ipf.pathology.store.feature_files import FeatureSpace
+from wsi_ipf.pathology.store.uniformity import feature_patch_widths
 from wsi_ipf.workflow.artifacts import Artifact, Record
 from wsi_ipf.workflow.tasks import Task
 
@@ -111,16 +113,19 @@ class PatchSpec(Record):
     in_regions: bool  # whether any slide was tiled only inside regions
     tiling: Annotated[TileSettings, BeforeValidator(lambda written: TileSettings.from_manifest(dict(written)))]
     features: FeatureSpace | None = None  # if it was fitted to feature files, and so takes no pixels
+    feature_patch_um: float | None = None  # their patches' median width, which only the slides may have shown
 
     @staticmethod
     def from_view(view: View, store: Artifact) -> "PatchSpec":
         """Describe the patches of a view of the store."""
+        widths = feature_patch_widths(view).values()
         return PatchSpec(
             patch_um=view.patch_um,
             unscaled_patches=any(entry.patch_um is None for entry in view.entries),
             in_regions=any(entry.in_regions for entry in view.entries),
             tiling=Store.from_artifact(store).tiling,
             features=view.feature_space,
+            feature_patch_um=median_low(widths) if widths else None,
         )
 
 

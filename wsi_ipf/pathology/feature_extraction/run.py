@@ -156,10 +156,10 @@ def _find_pending(bags_by_file: dict[Path, PatchBag], writer: "FeatureFileWriter
     for path, bag in bags_by_file.items():
         files = [path, clam_tensor_path(path)] if writer.layout == "clam" else [path]
         existing = [file for file in files if file.exists()]
-        if existing and _read_key(path) != writer.key(bag):
-            cause = f"{existing[0]} is damaged, or was made from another slide or with other settings"
+        if other := next((file for file in existing if _read_key(file) != writer.key(bag)), None):
+            cause = f"{other} is damaged, or was made from another slide or with other settings"
             remedy = "delete it, or choose another -o"
-            problems.append(Problem(existing[0], cause, remedy, kind="other feature file", inline=True))
+            problems.append(Problem(other, cause, remedy, kind="other feature file", inline=True))
         elif existing != files:
             pending.append((path, bag))
     raise_if_problems(problems, "The output")

@@ -40,7 +40,14 @@ from wsi_ipf.pathology.store.tiling import (
     prepare_store,
     resolve_tile_settings,
 )
-from wsi_ipf.pathology.store.uniformity import differing_tile_settings, format_tile_settings, mixed_scale_problems
+from wsi_ipf.pathology.store.uniformity import (
+    differing_tile_settings,
+    feature_patch_widths,
+    feature_scale_problems,
+    format_tile_settings,
+    is_same_magnification,
+    mixed_scale_problems,
+)
 from wsi_ipf.workflow.artifacts import artifact_kind
 
 SCALE_SETTINGS = ("patch_um", "patch_px")
@@ -265,7 +272,7 @@ def require_like_training(model: AnyModel, view: View, *, whole_slide: bool, sta
         whole_slide: Whether the user has asked to score all tissue with a model that was trained inside regions.
         stated_um: The width that the user gives to patches of no known scale.
     """
-    problems = _scale_problems(model, view, stated_um)
+    problems = _magnification_problems(model, view, stated_um) or _scale_problems(model, view, stated_um)
     backbone = model.job.backbone
     needed_px = min(model.training.tiling.size, backbone.encoder.size if backbone else 0)
     if view.size < needed_px:
@@ -275,6 +282,20 @@ def require_like_training(model: AnyModel, view: View, *, whole_slide: bool, sta
     if model.training.in_regions and not whole_slide and any(entry.in_regions is False for entry in view.entries):
         problems.append("the model was trained inside regions; give regions too, or --whole-slide to score all tissue")
     raise_if_problems(problems, "The input")
+
+
+def _magnification_problems(model: AnyModel, view: View, stated_um: float | None) -> list[Message]:
+    """Return a problem if feature files were cut at another magnification than the model's, or than each other's."""
+    trained_um = model.training.patch_um or model.training.feature_patch_um or stated_um
+    if not trained_um:
+        return feature_scale_problems(view)
+    for name, width in feature_patch_widths(view).items():
+        if not is_same_magnification(width, trained_um):
+            return [
+                f"its patches are {width:g} µm wide in {name}, and the model's {trained_um:g} µm; extract the features "
+                "at the model's scale, or check the pixel sizes, and that CLAM's `patches` lie beside its features"
+            ]
+    return []
 
 
 def _scale_problems(model: AnyModel, view: View, stated_um: float | None) -> list[Message]:

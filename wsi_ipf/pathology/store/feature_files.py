@@ -186,7 +186,8 @@ def is_feature_file(path: Path) -> bool:
 def select_feature_files(paths: Iterable[Path]) -> list[Path]:
     """Return the feature files among a folder's files, one for each slide where CLAM keeps several.
 
-    A .pt file counts if it has its .h5 file, and that is not among them with the features itself.
+    A .pt file counts if it has its .h5 file, and that is not among them with the features itself. One that lacks it
+    counts if it lies among CLAM's others, so that its slide is reported and not passed over.
     """
     candidates = list(filter(is_feature_file, paths))
     hdf5_by_tensor = {path: _find_hdf5_of(path) for path in candidates if _is_tensor_file(path)}
@@ -197,6 +198,10 @@ def select_feature_files(paths: Iterable[Path]) -> list[Path]:
         if not _is_tensor_file(path) and not (may_lack_features and _holds_only_coordinates(path)):
             files.add(path)
     files |= {tensor for tensor, hdf5 in hdf5_by_tensor.items() if hdf5 and hdf5 not in files}
+    tensor_folders = {tensor.parent for tensor, hdf5 in hdf5_by_tensor.items() if hdf5}
+    for tensor, hdf5 in hdf5_by_tensor.items():
+        if not hdf5 and (tensor.parent in tensor_folders or tensor.parent.name == CLAM_PT_DIR):
+            files.add(tensor)
     return [path for path in candidates if path in files]
 
 

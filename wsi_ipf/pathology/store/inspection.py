@@ -277,7 +277,21 @@ def inspect_feature_files(
             "in microns, so they need the slide, or its pixel size from --mpp or a table's `mpp` column."
         )
     inspection.notices += describe_unstated_geometry([source.file for source in sources])
+    inspection.notices += _describe_unchecked_widths(sources)
     return inspection
+
+
+def _describe_unchecked_widths(sources: Sequence[FeatureSource]) -> list[str]:
+    """Return a notice if patches differ in their width in pixels, and nothing says whether they do in microns."""
+    unscaled = [source.file for source in sources if not (source.pixel_um or source.file.space.patch_um)]
+    paths = {file.cell_px: file.path for file in unscaled if file.cell_px and not file.space.magnification}
+    if len(paths) < 2:
+        return []
+    narrow, wide = (f"{width} px wide in {paths[width]}" for width in (min(paths), max(paths)))
+    return [
+        f"Patches are {narrow}, and {wide}. Only scans of different magnification can explain that; to have it "
+        "checked, give the slides, or their pixel sizes in a table's `mpp` column."
+    ]
 
 
 def _rows_served_by(file: FeatureFile, rows: Sequence[CohortRow]) -> Sequence[CohortRow]:

@@ -38,25 +38,36 @@ def training_problems(view: View) -> list[Message]:
                 ("cut them to one width with ", TileOption("patch_um")),
             )
         )
-    return problems + _feature_scale_problems(view)
+    return problems + feature_scale_problems(view)
 
 
-def _feature_scale_problems(view: View) -> list[Message]:
-    """Return a problem if feature files were cut at different scales, such as 20x and 40x.
+def feature_patch_widths(view: View) -> dict[str, float]:
+    """Return the width in microns of each feature file's patches, by the slide's name, where it can be known.
 
     CLAM's files state no scale, but their slides' pixel sizes show it.
     """
-    names_by_width = {}
+    widths = {}
     for entry in view.entries:
         if not entry.features:
             continue
         metadata = view.part_metadata(entry)
         cell_px = metadata["patches"]["size"][0] if metadata["mpp"] else None
-        if cell_px:
-            names_by_width[round(cell_px * metadata["mpp"])] = entry.name
-    if not names_by_width or max(names_by_width) <= MAX_NOMINAL_RATIO * min(names_by_width):
+        if width := entry.patch_um or (cell_px and round(cell_px * metadata["mpp"])):
+            widths[entry.name] = width
+    return widths
+
+
+def is_same_magnification(first_um: float, second_um: float) -> bool:
+    """Return whether patches of these widths may be of one nominal magnification, on different scanners."""
+    return max(first_um, second_um) <= MAX_NOMINAL_RATIO * min(first_um, second_um)
+
+
+def feature_scale_problems(view: View) -> list[Message]:
+    """Return a problem if feature files were cut at different scales, such as 20x and 40x."""
+    names_by_width = {width: name for name, width in feature_patch_widths(view).items()}
+    if not names_by_width or is_same_magnification(min(names_by_width), max(names_by_width)):
         return []
-    narrow, wide = (f"{width} µm in {names_by_width[width]}" for width in (min(names_by_width), max(names_by_width)))
+    narrow, wide = (f"{width:g} µm in {names_by_width[width]}" for width in (min(names_by_width), max(names_by_width)))
     return [f"its patches are {narrow} and {wide}; extract all features at one scale, or check the pixel sizes"]
 
 
