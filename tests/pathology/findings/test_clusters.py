@@ -4,11 +4,13 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import shapely
 from sample_data import write_patch_cohort
 from sample_findings import FINDINGS_SETTINGS, true_shares
+from sklearn.metrics import adjusted_mutual_info_score
 
 import wsi_ipf
 from wsi_ipf.pathology.findings.clusters import NamedClusters
@@ -134,3 +136,11 @@ def test_ready_made_patches_get_shares_but_no_areas(tmp_path):
     predicted = wsi_ipf.predict_findings(tmp_path / "out/model", table, tmp_path / "mapped").cases
     assert list(predicted["pink_share"]) == pytest.approx([0, 1, 0, 1], abs=0.02)
     assert set(predicted["far_from_training"]) == {"no"}
+
+
+def test_clusters_of_real_lung_do_not_follow_the_tiles_place_in_their_patch(shared_data, downloadable, tmp_path):
+    downloadable("dinov2-s", 224)
+    slide = shared_data / "slides/lung-overview.jpg"
+    tiles = wsi_ipf.discover_findings(slide, tmp_path, clusters=8, mpp=4).tables["tiles"]
+    column, row = (np.rint(tiles[axis] / tiles["size"]).astype(int) % 2 for axis in "xy")
+    assert adjusted_mutual_info_score(2 * row + column, tiles["cluster"]) < 0.05

@@ -20,7 +20,7 @@ from wsi_ipf.core.settings import Settings
 from wsi_ipf.pathology.findings.features import SquareFeatures, sample_evenly_by_case, tissue_mask
 from wsi_ipf.pathology.findings.outlines import CohortOutlines, Outline, finding_count_problems, image_digest
 from wsi_ipf.pathology.overlay.cluster_names import DISCOVERY_KIND, NAMES_TABLE, read_names_table
-from wsi_ipf.pathology.squares.grid import SQUARES_PER_SIDE, ImageSquares, SquareGrid
+from wsi_ipf.pathology.squares.grid import SQUARES_PER_PATCH, SQUARES_PER_SIDE, ImageSquares, SquareGrid
 from wsi_ipf.pathology.store import Entry
 from wsi_ipf.workflow.artifacts import Artifact, artifact_kind
 from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
@@ -28,6 +28,7 @@ from wsi_ipf.workflow.tasks import Step, Task, TaskContext, TaskResult
 TILES_FILE = "tiles.npz"
 MAX_FITTED_TILES = 20_000
 PCA_COMPONENTS = 32
+MIN_TILES_TO_CENTRE = 8  # at each place in the patch; the mean of fewer is mostly their tissue
 
 MEMBERS_FILE = "members.npz"
 # A cluster with one of these names is dropped.
@@ -39,7 +40,7 @@ class ClusterJob(Settings):
 
     clusters: int
     split: int  # tiles along a patch's side
-    clipped: bool = False  # whether tiles of glass are left out, which they were not in version 0.2
+    clipped: bool = False  # False in version 0.2, which kept tiles of glass and did not centre their features
 
 
 class ClusteredTiles(NamedTuple):
@@ -82,7 +83,9 @@ def _cluster_tiles(context: TaskContext, job: ClusterJob) -> TaskResult:
     if len(image) < job.clusters:
         raise InputError(f"The input has {pluralise(len(image), 'tile')} of tissue. Lower --clusters, or add slides.")
     cases = np.array([entry.case for entry in view.entries])[image]
-    cluster = _assign_clusters(np.concatenate(features_by_image), cases, job.clusters, context.seed)
+    tile_features = np.concatenate(features_by_image)
+    centre_by_place(tile_features, square % SQUARES_PER_PATCH)
+    cluster = _assign_clusters(tile_features, cases, job.clusters, context.seed)
     tiles = ClusteredTiles(image, square, x, y, size, cluster)
     np.savez(context.folder / TILES_FILE, **tiles._asdict())
     return TaskResult(view.lineage, {"tiles": len(image)})
@@ -105,6 +108,19 @@ def _pool_tiles(features: SquareFeatures, entry: Entry, split: int) -> tuple[Int
         batch_means = batch.reshape(*shape, width).mean(within_tile, np.float32)
         means.append(batch_means.reshape(-1, width).astype(np.float16))
     return first_squares[mostly_tissue], np.concatenate(means)[mostly_tissue]
+
+
+def centre_by_place(features: NDArray[np.float16], places: Ints) -> None:
+    """Subtract from each tile's features, in place, the mean of the tiles that lie at the same place in their patch.
+
+    A network's features tell where a tile lies, and clusters would otherwise follow the grid.
+    """
+    distinct_places, counts = np.unique(places, return_counts=True)
+    if counts.min() < MIN_TILES_TO_CENTRE:
+        return
+    for place in distinct_places:
+        rows = places == place
+        features[rows] -= features[rows].mean(0, np.float32).astype(np.float16)
 
 
 def _assign_clusters(features: NDArray[np.float16], cases: NDArray[np.str_], num_clusters: int, seed: int) -> Ints:
