@@ -25,3 +25,10 @@ def test_a_gap_between_solid_pieces_and_a_large_hole_are_glass():
     cv2.circle(tissue, (180, 150), 70, (0,), -1)  # 1.5 mm²
     section = find_section(tissue > 0, MPP)
     assert (section != tissue).mean() < 0.002
+
+
+def test_specks_of_dirt_enclose_no_air_spaces():
+    tissue = np.zeros((200, 200), bool)
+    tissue[:, :60] = True
+    tissue[20:180:12, 72:150:12] = True
+    assert not (find_section(tissue, MPP) & ~tissue)[:, 65:].any()

@@ -73,6 +73,7 @@ MIN_WALL_DARKNESS = 3.0  # grey levels
 # The section is the tissue with its air spaces.
 CRACK_UM = 60  # a narrower gap is part of any tissue
 ALVEOLUS_UM = 200  # a narrower gap is part of airy tissue
+MIN_WALL_UM2 = 1000  # a smaller piece is a speck, and bounds no alveolus
 AIRY_WINDOW_UM = 500
 MAX_AIRY_TISSUE_FRACTION = 0.45  # of the section in that window
 MAX_AIR_SPACE_UM2 = 1e6  # a larger hole is glass, even if tissue surrounds it
@@ -255,7 +256,7 @@ def find_section(tissue: Mask, mpp: float) -> Mask:
     """
     max_hole_px = MAX_AIR_SPACE_UM2 / mpp**2
     section = _fill_holes(close_gaps(tissue, CRACK_UM / 2 / mpp), max_hole_px)
-    widely_closed = close_gaps(section, ALVEOLUS_UM / 2 / mpp)
+    widely_closed = close_gaps(_drop_specks(section, MIN_WALL_UM2 / mpp**2), ALVEOLUS_UM / 2 / mpp)
     window_px = max(1, round(AIRY_WINDOW_UM / mpp))
     tissue_nearby, section_nearby = (_box_blur(mask.astype(np.float32), window_px) for mask in (tissue, widely_closed))
     is_airy = tissue_nearby < MAX_AIRY_TISSUE_FRACTION * section_nearby
@@ -281,6 +282,12 @@ def close_gaps(mask: Mask, radius: float) -> Mask:
     dilated = cv2.distanceTransform(background.view(np.uint8), cv2.DIST_L2, 5) <= radius
     closed = cv2.distanceTransform(dilated.view(np.uint8), cv2.DIST_L2, 5) > radius
     return mask | closed[margin:-margin, margin:-margin]
+
+
+def _drop_specks(mask: Mask, min_area: float) -> Mask:
+    """Return the mask without its pieces of fewer than `min_area` pixels."""
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= min_area)[labels.astype(np.intp)]
 
 
 def _fill_holes(mask: Mask, max_area: float) -> Mask:
