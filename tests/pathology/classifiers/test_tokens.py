@@ -68,7 +68,10 @@ def test_the_same_tissue_gets_the_same_score_on_the_grid_off_it_and_in_four_piec
     assert list(results.slides["probability"]) == pytest.approx(list(probabilities))
     assert np.ptp(probabilities) < 0.03
 
-    module = wsi_ipf.load_model(model)  # it is given no slide, and so takes the plain mean
+    module = wsi_ipf.load_model(model)  # it is given no slide, and finds the glass in each patch
     cases = wsi_ipf.Store.open(tmp_path / "out/store").view().by_case().values()
     patches = [torch.from_numpy(case.load()).permute(0, 3, 1, 2) for case in cases]
-    assert np.ptp([module.case_probabilities(module.features(images))["IPF"] for images in patches]) > 0.1
+    from_module = [module.case_probabilities(module.features(images))["IPF"] for images in patches]
+    assert from_module == pytest.approx(list(probabilities), abs=0.05)
+    plain_means = [module.case_probabilities(module.encoder(images))["IPF"] for images in patches]
+    assert np.ptp(plain_means) > 0.1

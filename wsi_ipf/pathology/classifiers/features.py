@@ -104,7 +104,7 @@ def feature_function(
     network = compute.to_device(encoder).eval()
     coverage = None
     if network.ignore_glass and has_slides(view):
-        coverage = torch.from_numpy(section_coverage(view, network.map_side) ** COVERAGE_POWER).to(compute.device)
+        coverage = torch.from_numpy(section_coverage(view, network.map_side)).to(compute.device)
     done = 0
 
     def extract_features(images: Tensor) -> Tensor:
@@ -119,14 +119,19 @@ def feature_function(
                 return network(images)[:count].contiguous()
             features, maps = (output[:count] for output in network.features_and_maps(images))
         if coverage is not None:
-            weights = coverage[done : done + count, None]
-            features = (maps * weights).sum((2, 3)) / weights.sum((2, 3))
+            features = mean_over_section(maps, coverage[done : done + count])
         done += count
         if on_maps:
             on_maps(features, maps)
         return features.contiguous()
 
     return extract_features
+
+
+def mean_over_section(maps: Tensor, coverage: Tensor) -> Tensor:
+    """Return the features of maps, N x width x side x side, given the section's share in each cell, N x side x side."""
+    weights = coverage[:, None] ** COVERAGE_POWER
+    return (maps * weights).sum((2, 3)) / weights.sum((2, 3))
 
 
 @torch.no_grad()

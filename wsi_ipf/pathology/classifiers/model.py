@@ -112,6 +112,7 @@ class PatchSpec(Record):
     unscaled_patches: bool  # whether any had no known scale
     in_regions: bool  # whether any slide was tiled only inside regions
     tiling: Annotated[TileSettings, BeforeValidator(lambda written: TileSettings.from_manifest(dict(written)))]
+    from_slides: bool = False  # whether any was cut from a slide; it is recorded since models can ignore glass
     features: FeatureSpace | None = None  # if it was fitted to feature files, and so takes no pixels
     feature_patch_um: float | None = None  # their patches' median width, which only the slides may have shown
 
@@ -124,6 +125,7 @@ class PatchSpec(Record):
             unscaled_patches=any(entry.patch_um is None for entry in view.entries),
             in_regions=any(entry.in_regions for entry in view.entries),
             tiling=Store.from_artifact(store).tiling,
+            from_slides=any(entry.kind == "slide" for entry in view.entries),
             features=view.feature_space,
             feature_patch_um=median_low(widths) if widths else None,
         )

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,10 +13,12 @@ from classify.transforms import colour_moments
 from wsi_ipf.core.errors import InputError, raise_if_problems
 from wsi_ipf.experiment.backbones import check_custom_network
 from wsi_ipf.pathology.classifiers.clinical import load_clinical_model
+from wsi_ipf.pathology.classifiers.features import mean_over_section
 from wsi_ipf.pathology.classifiers.model import SavedModel
 from wsi_ipf.pathology.classifiers.predictor import Predictor
 from wsi_ipf.pathology.prediction.covariates import PATIENT, read_patient_values
 from wsi_ipf.pathology.store.loader import MAX_UPSAMPLING, BatchResizer
+from wsi_ipf.pathology.store.section import estimate_coverage
 
 MAX_REPR_CLASS_CHARACTERS = 200
 
@@ -64,6 +67,7 @@ class LoadedModel(nn.Module):
         self.input_px = model.job.backbone.encoder.side if model.job.backbone else model.job.side
         self._clinical = load_clinical_model(model)
         self._takes_pixels = not model.training.features
+        self._ignores_glass = model.job.ignores_glass and model.training.from_slides
         source = model.job.backbone or model.training.features
         self._backbone_name = source.name if source else "no backbone"
         if self.head.maps_findings:
@@ -82,7 +86,7 @@ class LoadedModel(nn.Module):
         return [encoder.name for encoder in self._clinical.regression.codings] if self._clinical else []
 
     def features(self, images: Tensor) -> Tensor:
-        """Encode patches.
+        """Encode patches. A model that learned to leave out the glass finds it in each patch alone.
 
         Args:
             images: RGB patches, N x 3 x size x size, with values from 0 to 255.
@@ -106,7 +110,13 @@ class LoadedModel(nn.Module):
             images = BatchResizer(images.shape[-1], self.input_px, images.device)(images)
         elif images.shape[-1] != self.input_px or 0 < images.max() <= 1 or images.min() < 0:
             raise InputError(f"Give patches as uint8, or else {self.input_px} px wide with values from 0 to 255.")
-        return self.encoder(images) if self.encoder else colour_moments(images)
+        if not self.encoder:
+            return colour_moments(images)
+        if not self._ignores_glass:
+            return self.encoder(images)
+        patches = images.detach().permute(0, 2, 3, 1).byte().contiguous().cpu().numpy()
+        coverage = np.stack([estimate_coverage(patch, self.patch_um, self.encoder.map_side) for patch in patches])
+        return mean_over_section(self.encoder.feature_maps(images), torch.from_numpy(coverage).to(images.device))
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits of each patch alone, N x classes."""

@@ -15,15 +15,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wsi_ipf.core.arrays import Floats, Mask, Pixels
+from wsi_ipf.pathology.slides.colour import darkest_channel
 from wsi_ipf.pathology.slides.settings import PAPER_PATCH_UM
-from wsi_ipf.pathology.slides.tiler import PatchGrid, SlideSurvey
-from wsi_ipf.pathology.slides.tissue import find_section, find_tissue, trim_rim
+from wsi_ipf.pathology.slides.tiler import OVERVIEW_PX_PER_CELL, PatchGrid, SlideSurvey
+from wsi_ipf.pathology.slides.tissue import PATCH_GLASS_LEVEL, find_section, find_tissue, trim_rim
 from wsi_ipf.pathology.store.index import PARTS_FOLDER, Entry
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE, read_part_metadata
 from wsi_ipf.pathology.store.quality import MAX_PICTURE_PX
 from wsi_ipf.pathology.store.views import View
 
 MIN_COVERAGE = 1e-4  # so that a mean over bare glass is still defined
+MIN_STAINED_SHARE = 0.25  # of a pixel of the overview, which an alveolar wall does not fill
 MAX_CACHED_SECTIONS = 256  # each takes up to about 1 MB
 SECTION_IMAGE = "section.png"
 
@@ -71,6 +73,16 @@ def section_coverage(view: View, side: int) -> NDArray[np.float32]:
                 coverage[position] = interior.coverage(x, y, size, side)
         start += sum(entry.count for entry in entries)
     return coverage.clip(MIN_COVERAGE)
+
+
+def estimate_coverage(patch: Pixels, patch_um: float | None, side: int) -> NDArray[np.float32]:
+    """Return what `section_coverage` would of a patch, as far as it can be told without the slide."""
+    cells = OVERVIEW_PX_PER_CELL
+    is_stained = (darkest_channel(patch) < PATCH_GLASS_LEVEL).astype(np.float32)
+    tissue = cv2.resize(is_stained, (cells, cells), interpolation=cv2.INTER_AREA) >= MIN_STAINED_SHARE
+    mirrored = np.pad(tissue, cells, "symmetric")  # so that the air spaces which the patch cuts are closed
+    section = Section(find_section(mirrored, (patch_um or PAPER_PATCH_UM) / cells), 1)
+    return section.interior().coverage(cells, cells, cells, side).clip(MIN_COVERAGE)
 
 
 def tissue_weights(view: View) -> dict[str, Floats]:
