@@ -4,10 +4,14 @@ import re
 
 import numpy as np
 import pytest
+import shapely
 from PIL import Image
 from sample_maps import FOCUS_RADIUS, MPP, write_focus_slide
 
 import wsi_ipf
+from wsi_ipf.pathology.overlay.index import read_viewer_index
+from wsi_ipf.pathology.overlay.journal_figure import _highest_patches, _lay_out
+from wsi_ipf.pathology.slides.base import Box
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +86,23 @@ def test_bad_options_are_refused(results, tmp_path, monkeypatch, run, arguments,
     assert status == 2
     assert message in text
     assert list(tmp_path.iterdir()) == []
+
+
+def test_insets_are_of_tissue_and_a_lack_of_them_is_told(results, tmp_path, run):
+    [fields] = read_viewer_index(results)["slides"]
+    tissue = {(row.x, row.y): row.tissue for row in wsi_ipf.Store.open(results / "store").view().rows()}
+    shown = [tissue[box.x, box.y] for box, _ in _highest_patches(fields, 0, Box(0, 0, 1e4, 1e4))]
+    assert min(tissue.values()) < 0.45 < min(shown)
+    _, text = run("figure", results, "a", "-o", tmp_path / "a.png", "--insets", 2, "--region", "300,200,30,30")
+    assert "has 0 insets" in text
+
+
+@pytest.mark.parametrize("width", [40, 85, 120, 180])
+@pytest.mark.parametrize("insets", range(1, 9))
+def test_insets_are_legible_and_lie_apart_within_the_figure(width, insets):
+    layout = _lay_out(width, Box(0, 0, 400, 300), 1, insets)
+    boxes = [shapely.box(x, y, x + side, y + side) for x, y, side, _ in layout.insets]
+    assert len(boxes) == insets
+    assert min(box.width for box in layout.insets) >= 15
+    assert shapely.union_all(boxes).area == pytest.approx(sum(box.area for box in boxes))
+    assert shapely.box(0, 0, layout.width, layout.height).contains(shapely.union_all(boxes))

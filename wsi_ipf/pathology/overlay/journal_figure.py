@@ -22,7 +22,7 @@ from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.core.errors import InputError, SlideError, raise_if_problems
 from wsi_ipf.core.files import atomic_write
 from wsi_ipf.core.names import join_names
-from wsi_ipf.core.progress import SILENT, Reporter
+from wsi_ipf.core.progress import SILENT, Reporter, pluralise
 from wsi_ipf.experiment.pages import format_probability
 from wsi_ipf.experiment.plots import FIRST_CJK_CHARACTER, SVG_PARAMS, embed_font, shorten_label, use_fonts
 from wsi_ipf.experiment.results import OVERLAYS_DIR
@@ -50,6 +50,7 @@ COLOUR_BAR_LENGTH_MM = 40
 COLOUR_BAR_COLUMN_MM = 14  # with its ticks and label
 MIN_ROW_MM = 25  # so that the colour bar's label fits beside a long, thin slide
 MIN_INSET_COLUMNS = 4
+MIN_INSET_MM = 15  # so that its label and scale bar leave it visible
 LABEL_BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 
 RegionReader = Callable[[Box, int, int], Pixels]  # from a region, a width and a height to its pixels
@@ -143,6 +144,8 @@ def draw_figure(
     _add_colour_bar(figure, layout.colour_bar, colour_map, opacity, index["classes"][channel])
     _save(figure, output, index["classes"][channel])
 
+    if len(patches) < insets:
+        reporter.say(f"The figure has {pluralise(len(patches), 'inset')}, as its region has no more tissue patches.")
     if not fields["mpp"]:
         reporter.say("The slide has no pixel size, so the scale bar is in pixels.")
     for caveat in filter(None, [*index["marks"], fields["caveat"], fields["map"]["detail"]]):
@@ -222,16 +225,19 @@ def _check_region(region: Sequence[float] | None, fields: Mapping[str, Any]) -> 
 
 
 def _highest_patches(fields: Mapping[str, Any], channel: int, region: Box) -> list[tuple[Box, float]]:
-    """Return the evaluated patches that lie within the region, with their probabilities, from the highest down."""
+    """Return the region's evaluated patches that are mostly tissue, with their probabilities, from the highest down."""
+    mostly_glass = set(fields.get("mostly_glass", ()))
     patches = []
-    for x, y, size, *probabilities in fields["patches"][: fields["evaluated"]]:
+    for index, (x, y, size, *probabilities) in enumerate(fields["patches"][: fields["evaluated"]]):
+        if index in mostly_glass:
+            continue
         if region.x <= x <= region.x + region.width - size and region.y <= y <= region.y + region.height - size:
             patches.append((Box(x, y, size, size), probabilities[channel]))
     return sorted(patches, key=lambda patch: -patch[1])
 
 
 def _lay_out(width: float, region: Box, panels: int, insets: int) -> FigureLayout:
-    """Place the panels in a row with the colour bar at its end, and the insets in a row under them."""
+    """Place the panels in a row with the colour bar at its end, and the insets in rows under them."""
     row_width = width - COLOUR_BAR_COLUMN_MM - GAP_MM
     panel_width = (row_width - GAP_MM * (panels - 1)) / panels
     panel_height = panel_width * region.height / region.width
@@ -244,12 +250,16 @@ def _lay_out(width: float, region: Box, panels: int, insets: int) -> FigureLayou
     bar_length = min(COLOUR_BAR_LENGTH_MM, row_height - 2 * GAP_MM)
     colour_bar = Box(row_width + 2 * GAP_MM, GAP_MM + (row_height - bar_length) / 2, COLOUR_BAR_MM, bar_length)
 
-    columns = max(insets, MIN_INSET_COLUMNS)
-    side = (row_width - GAP_MM * (columns - 1)) / columns
-    inset_boxes = [
-        Box(GAP_MM + (side + GAP_MM) * index, row_height + 2 * GAP_MM, side, side) for index in range(insets)
-    ]
-    height = row_height + 2 * GAP_MM + (side + GAP_MM if insets else 0)
+    max_columns = int((row_width + GAP_MM) // (MIN_INSET_MM + GAP_MM))
+    rows = math.ceil(insets / max_columns)
+    columns = max(math.ceil(insets / max(rows, 1)), min(MIN_INSET_COLUMNS, max_columns))
+    step = (row_width + GAP_MM) / columns
+    inset_boxes = []
+    for index in range(insets):
+        row, column = divmod(index, columns)
+        corner = GAP_MM + step * column, row_height + 2 * GAP_MM + step * row
+        inset_boxes.append(Box(*corner, step - GAP_MM, step - GAP_MM))
+    height = row_height + 2 * GAP_MM + step * rows
     return FigureLayout(width, height, panel_boxes, colour_bar, inset_boxes)
 
 

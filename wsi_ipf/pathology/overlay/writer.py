@@ -179,10 +179,12 @@ def _patch_rows(slide: ScoredSlide) -> list[list[float]]:
 
 def _score_fields(slide: ScoredSlide) -> IndexFields:
     """Return a slide's call and scores, as the viewer's index holds them."""
+    coverage = section_coverage(View(slide.store, [slide.entry]), 1).ravel()
     return call_fields(slide.call) | {
         "of_case": list(slide.case_probabilities.values()),  # like a patch's, in the order of the classes
         "of_slide": list(slide.probabilities.values()),
         "caveat": slide.caveat,
         "evaluated": len(slide.patches),
         "patches": _patch_rows(slide),
+        "mostly_glass": np.flatnonzero(coverage < min(0.5, coverage.max() / 2)).tolist(),  # never shown as the highest
     }

@@ -122,7 +122,8 @@ const probabilityMaps = {
 
   // Rank the patches again, after a change of slide or class.
   opened() {
-    ranked = slide?.patches.slice(0, slide.evaluated).sort((first, second) => scoreOf(second) - scoreOf(first));
+    const glass = new Set(slide?.mostly_glass);
+    ranked = slide?.patches.filter((_, at) => at < slide.evaluated && !glass.has(at)).sort((first, second) => scoreOf(second) - scoreOf(first));
     visited = { highest: 0, lowest: 0 };
     outlines.forEach((outline) => outline.remove());
     element("jump").value = "";
