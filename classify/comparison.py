@@ -14,7 +14,7 @@ import scipy  # which loads a submodule on first use; `predict` needs none
 from numpy.typing import NDArray
 
 from classify.intervals import BoolArray, Estimate, FloatArray
-from classify.metrics import finite_logits, pair_weights, pair_wins
+from classify.metrics import auc_interval, finite_logits, pair_weights, pair_wins
 
 HIGHER = "higher"
 LOWER = "lower"
@@ -59,6 +59,7 @@ class ModelScores:
         ranks: The normal scores of the ranks, standardised likewise.
         is_bimodal: Whether the scores bunch at two values.
         auc: The AUC within folds.
+        auc_limits: The lower and upper limits of its interval.
         influences: How far each case pulls each column's AUC up (DeLong's components).
     """
 
@@ -86,6 +87,9 @@ class ModelScores:
         aucs, influences = zip(*map(self._auc_and_influences, range(targets.shape[1])), strict=True)
         self.auc = float(np.mean(aucs))
         self.influences = np.transpose(influences)
+        by_column = zip(aucs, targets.T, strict=True)
+        intervals = [auc_interval(auc, positive, folds, self.cross_validated) for auc, positive in by_column]
+        self.auc_limits = np.mean(intervals, 0)
 
     def correlation(self, scores: FloatArray) -> FloatArray:
         """Return the correlation of standardised scores with the labels, in each column."""
@@ -135,7 +139,8 @@ class PairedComparison:
         if self._scores_tell_more_than_ranks():
             weight = min(1, SMALL_COHORT / self.cases)
             limits = weight * self._limits_from_scores() + (1 - weight) * limits
-        low, high = limits.clip(-1, 1).tolist()
+        # The two AUCs lie no further apart than the opposite ends of their own intervals.
+        low, high = limits.clip(*(self.first.auc_limits - self.second.auc_limits[::-1])).tolist()
         return Estimate(self._value, low, high)
 
     def cases_needed(self) -> RequiredSampleSize:

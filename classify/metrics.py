@@ -325,14 +325,21 @@ class BinaryMetrics:
         if not is_auc:
             total = counted.sum()
             return Estimate(value, *wilson_interval(value * total, int(total), self.cross_validated))
-        folds = self.tally.folds
-        if name == "auc" and folds.ndim > 1:
-            same_fold = self.tally.same_fold
-            positives, negatives = same_fold.shape
-            return Estimate(value, *repeated_newcombe_interval(value, positives, negatives, int(same_fold.sum())))
-        groups = [folds == fold for fold in np.unique(folds)] if name == "auc" else [all_cases]
-        class_sizes = [(int(positive[group].sum()), int((~positive[group]).sum())) for group in groups]
-        return Estimate(value, *newcombe_interval(value, class_sizes, self.cross_validated))
+        folds = self.tally.folds if name == "auc" else np.full(len(positive), "")
+        return Estimate(value, *auc_interval(value, positive, folds, self.cross_validated))
+
+
+def auc_interval(
+    auc: float, positive: BoolArray, folds: NDArray[np.str_], cross_validated: bool
+) -> tuple[float, float]:
+    """Return the interval of an AUC of cases within folds, which are those of one split, or splits x cases."""
+    if folds.ndim > 1:
+        same_fold = pair_weights(positive, folds).any(0)
+        positives, negatives = same_fold.shape
+        return repeated_newcombe_interval(auc, positives, negatives, int(same_fold.sum()))
+    groups = [folds == fold for fold in np.unique(folds)]
+    class_sizes = [(int(positive[group].sum()), int((~positive[group]).sum())) for group in groups]
+    return newcombe_interval(auc, class_sizes, cross_validated)
 
 
 def association_p_value(groups: NDArray[np.str_], targets: NDArray[np.generic], permutations: int = 9999) -> float:

@@ -18,6 +18,7 @@ from simulated_scores import (
 )
 
 from classify.comparison import ModelScores, PairedComparison, _williams_error, comparison_verdict
+from classify.metrics import auc_interval, roc_auc
 
 TARGETS = EQUAL_ARMS.targets
 FOLDS = EQUAL_ARMS.folds()
@@ -134,6 +135,18 @@ def test_the_verdict_is_the_same_either_way_round_and_has_the_aucs_sign():
         mirrored = PairedComparison(pair.second, pair.first).auc_difference()
         assert mirrored == pytest.approx((-value, -high, -low))
         assert low < value < high
+
+
+def test_a_difference_reaches_no_further_than_the_models_own_intervals_allow():
+    rng = np.random.default_rng(0)
+    for logits in rng.normal(1.2 * TARGETS, 1, (30, 24)):
+        scores = expit([logits, rng.normal(-0.6 * logits, 0.3)])
+        _, low, high = auc_difference_of(*scores)
+        aucs = [roc_auc(TARGETS, arm, FOLDS) for arm in scores]
+        first, second = (auc_interval(auc, TARGETS, FOLDS, cross_validated=True) for auc in aucs)
+        assert first[0] - second[1] - 1e-9 <= low
+        assert high <= first[1] - second[0] + 1e-9
+        assert high < 1
 
 
 def test_a_folds_own_scale_is_no_evidence():
