@@ -173,7 +173,7 @@ class OtherCohort(NamedTuple):
 
     Attributes:
         statistics: Its statistics. Their `cases` are the most that it may weigh.
-        synthetic: Whether they are those of synthetic patches, which are checked and centred before they are used.
+        synthetic: Whether they are those of synthetic patches, which are checked more strictly, and centred.
         share_of_own: If its patients were not counted, it weighs at most this share of the lab's own cases.
         classes_differ: Whether its synthetic patches passed the function of that name.
     """
@@ -184,15 +184,16 @@ class OtherCohort(NamedTuple):
     classes_differ: bool = True
 
     def adapt_to(self, own: ClassStatistics, case_means: Tensor, classes: Tensor) -> ClassStatistics | None:
-        """Return the statistics to pool with the lab's own, or None if a synthetic set's labels do not hold up."""
+        """Return the statistics to pool with the lab's own, or None if its labels do not hold up."""
         return self.weighed_against(own) if self.holds_up(case_means, classes) else None
 
     def holds_up(self, case_means: Tensor, classes: Tensor) -> Tensor:
         """Return whether to learn from it beside the lab's own cases. `classes` may be labellings x cases."""
-        if not self.synthetic:
-            return torch.ones(classes.shape[:-1], dtype=torch.bool)
         weights, _ = self.statistics.solve()
-        return ~labels_contradict(case_means @ weights.T, classes) & self.classes_differ
+        logits = case_means @ weights.T
+        if not self.synthetic:  # real patients are given the benefit of the doubt
+            return ~labels_clearly_contradict(logits, classes)
+        return ~labels_contradict(logits, classes) & self.classes_differ
 
     def cases_beside(self, own_cases: Tensor) -> Tensor:
         """Return the weight of each of its classes beside so many of the lab's own cases, which may be a batch."""
@@ -288,8 +289,14 @@ def labels_contradict(logits: Tensor, classes: Tensor) -> Tensor:
         logits: Cases x classes, from a model that has not seen these cases.
         classes: Each case's class index, or labellings x cases for an answer to each.
     """
+    aucs, _ = _pairwise_aucs(logits, classes)
+    return (aucs.mean(0) < 0.5) | labels_clearly_contradict(logits, classes)
+
+
+def labels_clearly_contradict(logits: Tensor, classes: Tensor) -> Tensor:
+    """Return whether cases' logits rank any two classes the wrong way round, by more than chance explains."""
     aucs, null_stds = _pairwise_aucs(logits, classes)
-    return (aucs.mean(0) < 0.5) | (aucs < 0.5 - CONTRADICTION_Z * null_stds).any(0)
+    return (aucs < 0.5 - CONTRADICTION_Z * null_stds).any(0)
 
 
 def classes_differ(bags: Sequence[Tensor]) -> bool:

@@ -80,7 +80,7 @@ def discriminant_refit(covariances: CaseCovariances, targets: Indices, others: S
     """Return the refit of `fit_discriminant`, which scores a case by the mean of its patches' probabilities.
 
     It keeps Fisher's biases, as balancing them moves the threshold and hardly any rank, and scores a large case by a
-    sample of its patches. Other labs' cohorts keep their true labels. Each labelling leaves out the synthetic sets that
+    sample of its patches. Other labs' cohorts keep their true labels. Each labelling leaves out the cohorts that
     contradict it, as its own fit would.
 
     Args:

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from classify.discriminant import (
     CLASS_SEPARATION,
+    CaseMoments,
     ClassStatistics,
     OtherCohort,
     classes_differ,
@@ -121,6 +122,16 @@ def test_a_set_with_swapped_labels_is_left_out():
     fitted = fit_discriminant(*lab, [synthetic_set((40, 40), order=(1, 0))])
     assert fitted.others == [None]
     torch.testing.assert_close(fitted.weights, fit_discriminant(*lab).weights)
+
+
+def test_a_model_with_swapped_labels_is_left_out_and_one_that_knows_nothing_seldom_is():
+    lab = draw_lab((10, 10), seed=0)
+    bags, labels = draw_lab((12, 12), seed=1)
+    swapped = OtherCohort(ClassStatistics.from_bags(bags, 1 - labels))
+    assert fit_discriminant(*lab, [swapped]).others == [None]
+    rng = torch.Generator().manual_seed(0)
+    unrelated = torch.stack([lab[1][torch.randperm(20, generator=rng)] for _ in range(1000)])
+    assert 0.92 < swapped.holds_up(CaseMoments.from_bags(lab[0]).means, unrelated).double().mean() < 0.98
 
 
 @pytest.mark.parametrize(("share", "expected"), [(None, [7, 40]), (1, [7, 9]), (0.5, [4, 4.5])])

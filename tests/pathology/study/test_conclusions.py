@@ -14,7 +14,7 @@ def run_result(arm, auc):
 @pytest.mark.parametrize(
     ("colour_auc", "expected"),
     [
-        (0.9, "Colour alone does as well as the main model (case AUC 0.90 against 0.80)"),
+        (0.9, "Colour alone does as well as the main model or better (case AUC 0.90 against 0.80)"),
         (0.3, "whether the main model beats colour alone (case AUC 0.80 against 0.30)"),
     ],
 )

@@ -169,6 +169,17 @@ def test_a_set_with_swapped_labels_is_left_out_and_the_report_says_so(labs, tmp_
         assert "was left out of 2 of 2 folds and of the final model" in (tmp_path / page).read_text()
 
 
+def test_a_model_with_swapped_labels_is_left_out_and_the_report_says_so(labs, tmp_path):
+    swapped = export_model(relabel(labs / "theirs/cohort.csv", "swapped.csv", SWAPPED), tmp_path)
+    ours = write_patch_cohort(tmp_path / "ours", 16)
+    results = wsi_ipf.run_study(ours, tmp_path / "out", **FROZEN, pool=swapped)
+    by_arm = dict(list(results.cases.groupby("arm")))
+    assert list(by_arm["frozen"]["probability"]) == list(by_arm["frozen-alone"]["probability"])
+    report = (tmp_path / "out/report.html").read_text()
+    assert "The pooled model was left out of 2 of 2 folds and of the final model" in report
+    assert "were pooled" not in report
+
+
 def test_a_set_weighs_as_the_patients_on_its_datasheet(labs, tmp_path):
     wsi_ipf.train_generator(labs / "study/store", tmp_path / "generator", **TINY_SETTINGS)
     wsi_ipf.sample(wsi_ipf.export(tmp_path / "generator", tmp_path / "sent"), tmp_path / "drawn", 42)

@@ -232,8 +232,9 @@ def _control_warnings(metrics: MetricsDict, primary: MetricsDict) -> list[str]:
         control_auc = run["case"][measure]
         primary_auc = primary["case"][measure]
         if control_auc >= primary_auc - CONTROL_AUC_MARGIN:
+            or_better = " or better" if control_auc > primary_auc + CONTROL_AUC_MARGIN else ""
             warnings.append(
-                f"{confounder.capitalize()} alone does as well as the main model "
+                f"{confounder.capitalize()} alone does as well as the main model{or_better} "
                 f"(case AUC {control_auc:.2f} against {primary_auc:.2f}), "
                 "so nothing here shows that it has learned the disease."
             )

@@ -37,6 +37,11 @@ from wsi_ipf.workflow.tasks import Task
 PATCHES_PER_PATIENT = 4  # a few patches place a class badly, however many patients their generator saw
 # How a refusal names an encoder's settings, where that is not the field's name.
 SETTING_NAMES = {"size": "input_px", "arguments": "backbone_arguments", "deviation": "std"}
+LEFT_OUT_CAUSES = {
+    "synthetic set": "its labels look shuffled or swapped: a model of the set alone cannot tell its classes apart, or "
+    "ranks the training cases the wrong way round",
+    "model": "its labels look swapped: alone, it ranks the training cases clearly the wrong way round",
+}
 
 
 @dataclass(frozen=True)
@@ -251,8 +256,12 @@ class OtherLabs:
             else:
                 weight = f"It weighs as {join_names(cases, before_last=' and ')} cases."
             sentences.append(f"The frozen arm also learns from {source.artifact.path}. {weight}")
+        used = {source.artifact.path.resolve() for source in self._sources}
         for path in self.repeated:
-            sentences.append(f"{path} is left out, as it shares patients with one of those, who would count twice.")
+            if path.resolve() in used:
+                sentences.append(f"{path} was given again, and counts once.")
+            else:
+                sentences.append(f"{path} is left out, as it shares patients with one of those, who would count twice.")
         return sentences
 
     def describe(self, final: SavedModel | None, folds: Sequence[SavedModel]) -> list[dict[str, Any]]:
@@ -330,20 +339,20 @@ def _require_encodable(synthetic: ReceivedSet, view: View, backbone: BackboneSet
 
 def other_lab_warnings(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return the warnings about the rows of `OtherLabs.describe`. They go on the model card, so name no folder."""
-    set_count = sum(row["kind"] == "synthetic set" for row in rows)
     warnings = []
-    for number, row in enumerate(rows, 1):  # the sets come first
-        subject = f"Synthetic set {number} in the report's table" if set_count > 1 else "The synthetic set"
+    for number, row in enumerate(rows, 1):
+        noun = "pooled model" if row["kind"] == "model" else row["kind"]
+        is_only_one = sum(other["kind"] == row["kind"] for other in rows) == 1
+        subject = f"The {noun}" if is_only_one else f"{noun.capitalize()} {number} in the report's table"
         places = []
         if row["left_out_of_folds"]:
             places.append(f"{row['left_out_of_folds']} of {pluralise(row['folds'], 'fold')}")
         if row["left_out_of_final_model"]:
             places.append("the final model")
         if places:
+            cause = LEFT_OUT_CAUSES[row["kind"]]
             warnings.append(
-                f"{subject} was left out of {' and of '.join(places)}, as its labels look shuffled or swapped: a model "
-                "of the set alone cannot tell its classes apart, or ranks the training cases the wrong way round. "
-                "Ask its lab to check the labels."
+                f"{subject} was left out of {' and of '.join(places)}, as {cause}. Ask its lab to check the labels."
             )
         if row["standing"] == "failed":
             warnings.append(f"{subject} failed its own lab's audit, as unlike the tissue that it was made from.")

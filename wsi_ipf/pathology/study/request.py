@@ -98,6 +98,14 @@ class StudyRequest:
         return cls(cohort, output, recipe, **options)
 
     @property
+    def inherits_other_labs(self) -> bool:
+        """Whether its sets and models are those of the first study."""
+        if not self.first_study:
+            return False
+        first = self.first_study.arguments
+        return {*self.synthetic, *self.pool} <= set(as_paths([*first.synthetic, *first.pool]))
+
+    @property
     def inherited_covariate_tables(self) -> list[Path]:
         """The tables in which the first study, if there is one, looked for its covariates."""
         return [Path(table) for table in self.first_study.arguments.covariate_tables] if self.first_study else []

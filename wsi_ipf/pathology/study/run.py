@@ -221,7 +221,7 @@ def _find_resources(request: StudyRequest, checked: CheckedCohort) -> _Resources
     uses_synthetic = any(arm.synthetic for arm in recipe.chosen_arms)
     audit_encoder = find_audit_encoder() if recipe.audit and uses_synthetic else None
     remedy = "Give another --synthetic set or --pool model, or name --arms to go without them."
-    with explain_inherited_setting(request.first_study, remedy):
+    with explain_inherited_setting(request.first_study if request.inherits_other_labs else None, remedy):
         sets = [ReceivedSet.open(path, checked.classes, recipe.exclude) for path in request.synthetic]
         other_labs = OtherLabs.open(checked.classes, sets, request.pool) if FROZEN_ALONE.name in arms else None
     received = sets[0] if sets and uses_synthetic else None
