@@ -4,6 +4,8 @@ The statistics of several cohorts add up to those of their union, so labs can fi
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple, Self
 
@@ -168,7 +170,8 @@ def scale_of_logits(products: Tensor) -> Tensor:
     return CLASS_SEPARATION / distances.amin(-1).mean(-1).clamp(min=1e-12)
 
 
-class OtherCohort(NamedTuple):
+@dataclass(frozen=True)
+class OtherCohort:
     """Another lab's cohort, as a fit is given it.
 
     Attributes:
@@ -189,11 +192,16 @@ class OtherCohort(NamedTuple):
 
     def holds_up(self, case_means: Tensor, classes: Tensor) -> Tensor:
         """Return whether to learn from it beside the lab's own cases. `classes` may be labellings x cases."""
-        weights, _ = self.statistics.solve()
-        logits = case_means @ weights.T
+        logits = case_means @ self._weights.T
         if not self.synthetic:  # real patients are given the benefit of the doubt
             return ~labels_clearly_contradict(logits, classes)
         return ~labels_contradict(logits, classes) & self.classes_differ
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        """The weights of a discriminant of this cohort alone, which every fold of every split asks for."""
+        weights, _ = self.statistics.solve()
+        return weights
 
     def cases_beside(self, own_cases: Tensor) -> Tensor:
         """Return the weight of each of its classes beside so many of the lab's own cases, which may be a batch."""

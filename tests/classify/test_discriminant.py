@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sample_bags import gaussian_bags
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import roc_auc_score
 
@@ -15,14 +16,6 @@ from classify.discriminant import (
     fit_discriminant,
     labels_contradict,
 )
-
-
-def gaussian_bags(classes, seed=0, patches=30, width=6):
-    rng = torch.Generator().manual_seed(seed)
-    mixing = torch.randn(width, width, generator=rng)
-    centres = torch.randn(classes, width, generator=rng)
-    labels = torch.arange(4 * classes) % classes
-    return [torch.randn(patches, width, generator=rng) @ mixing + centres[label] for label in labels], labels
 
 
 @pytest.mark.parametrize("classes", [2, 4])

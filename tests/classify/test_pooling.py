@@ -3,16 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from sample_bags import gaussian_bags
 
 from classify.pooling import AttentionPooling, CountPooling, MeanPooling, PatchDiscriminant
-
-
-def gaussian_bags(classes, seed=0, patches=30, width=6):
-    rng = torch.Generator().manual_seed(seed)
-    mixing = torch.randn(width, width, generator=rng)
-    centres = torch.randn(classes, width, generator=rng)
-    labels = torch.arange(4 * classes) % classes
-    return [torch.randn(patches, width, generator=rng) @ mixing + centres[label] for label in labels], labels
 
 
 @pytest.mark.parametrize("pooling", [MeanPooling, CountPooling, AttentionPooling])

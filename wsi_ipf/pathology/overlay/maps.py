@@ -21,7 +21,7 @@ from wsi_ipf.experiment.results import OVERLAYS_DIR
 from wsi_ipf.pathology.overlay.scores import CELL_COLUMNS, ScoredSlide
 from wsi_ipf.pathology.slides.base import Box
 from wsi_ipf.pathology.slides.tiler import PatchGrid
-from wsi_ipf.pathology.store.section import read_section
+from wsi_ipf.pathology.store.section import rasterise_regions, read_section
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.classifiers.tokens import TokenLogits
@@ -203,8 +203,7 @@ def _section_mask(slide: ScoredSlide, shape: tuple[int, int], downsample: int) -
         extent = Box(0, 0, shape[1] * downsample, shape[0] * downsample)
         mask = _resample(section.mask.astype(np.float32), section.downsample, extent, shape) >= 0.5
     if rings := slide.facts["regions"]:
-        points = [np.rint(np.array(ring) / downsample - 0.5).astype(np.int32) for ring in rings]
-        mask &= cv2.fillPoly(np.zeros(shape, np.uint8), points, (1,)) > 0
+        mask &= rasterise_regions(rings, shape, downsample)
     return mask
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -15,8 +15,9 @@ from classify.metrics import THRESHOLD, predicted_classes
 from wsi_ipf.core.arrays import Pixels
 from wsi_ipf.experiment.labels import Classes
 from wsi_ipf.experiment.results import SLIDES_DISAGREE, SLIDES_SCORED, WHY_LEFT_OUT
-from wsi_ipf.pathology.store import Entry, Store
+from wsi_ipf.pathology.store import Entry, Store, View
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE
+from wsi_ipf.pathology.store.section import section_coverage
 
 if TYPE_CHECKING:
     from wsi_ipf.pathology.classifiers.tokens import SlideKey, TokenLogits, TokenReader
@@ -78,6 +79,11 @@ class ScoredSlide(StoredSlide):
         if self.overlapping_patches is None:
             return self.patches
         return pd.concat([self.patches, self.overlapping_patches])
+
+    @cached_property
+    def coverage(self) -> NDArray[np.float32]:
+        """The share of each evaluated patch that lies in the section."""
+        return section_coverage(View(self.store, [self.entry]), 1).ravel()
 
     def without_overlap(self) -> Self:
         """Return the slide with its evaluated patches alone."""

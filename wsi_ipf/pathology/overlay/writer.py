@@ -19,10 +19,8 @@ from wsi_ipf.pathology.overlay.figures import write_overlay_figure
 from wsi_ipf.pathology.overlay.index import IndexFields, call_fields, class_fields, write_viewer_index
 from wsi_ipf.pathology.overlay.maps import describe_detail, render_map
 from wsi_ipf.pathology.overlay.scores import CELL_COLUMNS, ScoredSlide, colour_scale
-from wsi_ipf.pathology.store import View
 from wsi_ipf.pathology.store.cases import CaseCoverage
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE
-from wsi_ipf.pathology.store.section import section_coverage
 from wsi_ipf.workflow.artifacts import package_versions
 
 OVERLAYS_VERSION = 1  # raise it when the same scores give other files, so that a rerun draws them again
@@ -168,8 +166,7 @@ def _is_scored_as_a_whole(slide: ScoredSlide) -> bool:
     patches = slide.patches[slide.classes.columns[name]].to_numpy(float)
     if abs(slide.probabilities[name] - patches.mean()) <= MEAN_TOLERANCE:
         return False
-    weights = section_coverage(View(slide.store, [slide.entry]), 1).ravel()
-    return bool(abs(slide.probabilities[name] - np.average(patches, weights=weights)) > MEAN_TOLERANCE)
+    return bool(abs(slide.probabilities[name] - np.average(patches, weights=slide.coverage)) > MEAN_TOLERANCE)
 
 
 def _patch_rows(slide: ScoredSlide) -> list[list[float]]:
@@ -179,7 +176,7 @@ def _patch_rows(slide: ScoredSlide) -> list[list[float]]:
 
 def _score_fields(slide: ScoredSlide) -> IndexFields:
     """Return a slide's call and scores, as the viewer's index holds them."""
-    coverage = section_coverage(View(slide.store, [slide.entry]), 1).ravel()
+    coverage = slide.coverage
     return call_fields(slide.call) | {
         "of_case": list(slide.case_probabilities.values()),  # like a patch's, in the order of the classes
         "of_slide": list(slide.probabilities.values()),

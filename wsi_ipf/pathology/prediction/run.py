@@ -29,6 +29,7 @@ from wsi_ipf.experiment.results import (
     add_caveat_column,
     add_seen_column,
     write_tables,
+    yes_or_no,
 )
 from wsi_ipf.pathology.classifiers.card import describe_model, model_caveats, model_template_values
 from wsi_ipf.pathology.classifiers.model import SavedModel
@@ -392,7 +393,7 @@ def _build_tables(
     patches = patch_table(view, scores, classes)
     slides = slide_table(view, scores, classes)
     cases = cases.assign(call=called_class_names(cases, classes), **_distance_columns(cases["case"], scores.distances))
-    cases = cases.assign(few_patches=_yes_or_no(cases["patches"] < FEW_PATCHES))
+    cases = cases.assign(few_patches=(cases["patches"] < FEW_PATCHES).map(yes_or_no))
     cases = flag_slide_disagreement(cases, whole_slide_rows(slides, view))
     return {"cases": clinical_values.annotate_cases(cases), "slides": slides, "patches": patches}
 
@@ -403,10 +404,6 @@ def _distance_columns(cases: pd.Series, distances: Mapping[str, Distances]) -> d
     stain = cases.map({case: distance.stain for case, distance in distances.items()}).astype(float)
     return {
         "distance": tissue.round(3),
-        "far_from_training": _yes_or_no(tissue > 1).where(tissue.notna(), "unknown"),
-        "other_stain": _yes_or_no((stain > 1) & (tissue <= 1)).where(stain.notna(), "unknown"),
+        "far_from_training": (tissue > 1).map(yes_or_no).where(tissue.notna(), "unknown"),
+        "other_stain": ((stain > 1) & (tissue <= 1)).map(yes_or_no).where(stain.notna(), "unknown"),
     }
-
-
-def _yes_or_no(flags: pd.Series) -> pd.Series:
-    return flags.map({True: "yes", False: "no"})

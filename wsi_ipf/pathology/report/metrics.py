@@ -154,9 +154,9 @@ class Metrics:
             auc = paired.auc_difference()
             # To beat a constant is to beat chance, which the other model's own interval decides.
             if other._is_constant() and not self._is_constant():
-                auc = Estimate(auc.value, *(limit - 0.5 for limit in self._auc_interval(columns)))
+                auc = Estimate(auc.value, *(paired.first.auc_limits - 0.5).tolist())
             elif self._is_constant() and not other._is_constant():
-                auc = Estimate(auc.value, *(0.5 - limit for limit in other._auc_interval(columns)[::-1]))
+                auc = Estimate(auc.value, *(0.5 - paired.second.auc_limits[::-1]).tolist())
             needed = paired.cases_needed()._asdict() if comparison_verdict(auc) == CANNOT_TELL else None
             difference |= {"auc": auc._asdict(), "reading": comparison_verdict(auc), "needed": needed}
         return difference
@@ -169,11 +169,6 @@ class Metrics:
         folds = np.broadcast_to(self.folds[..., self.case_indices], self.scores.shape[:2])
         repeats = zip(self.scores, folds, strict=True)
         return not any(np.ptp(scores[split == fold], 0).any() for scores, split in repeats for fold in set(split))
-
-    def _auc_interval(self, columns: BoolArray) -> list[float]:
-        indices = np.flatnonzero(columns).tolist()
-        intervals = [self._measure_against_rest(column)["intervals"]["auc"] for column in indices]
-        return np.mean(intervals, 0).tolist()
 
     def _model_scores(self, columns: BoolArray) -> ModelScores:
         by_case = self.scores[:, np.argsort(self.case_indices)]

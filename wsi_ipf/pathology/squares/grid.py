@@ -5,7 +5,6 @@ from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -14,7 +13,7 @@ from wsi_ipf.pathology.slides.tiler import PatchGrid
 from wsi_ipf.pathology.slides.tissue import close_gaps, find_tissue
 from wsi_ipf.pathology.store import Entry, Store
 from wsi_ipf.pathology.store.parts import OVERVIEW_IMAGE
-from wsi_ipf.pathology.store.section import read_section
+from wsi_ipf.pathology.store.section import rasterise_regions, read_section
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -157,8 +156,7 @@ class ImageSquares:
             stained, downsample = self._read_stain_mask()
             mask = close_gaps(stained, radius=self.store.column(self.entry, "size")[0] / downsample / 2)
         if regions := self.store.part_metadata(self.entry)["regions"]:
-            rings = [np.rint(np.array(ring) / downsample - 0.5).astype(np.int32) for ring in regions]
-            mask = mask & (cv2.fillPoly(np.zeros(mask.shape, np.uint8), rings, (1,)) > 0)
+            mask = mask & rasterise_regions(regions, mask.shape, downsample)
         return mask, downsample
 
     def _read_stain_mask(self) -> tuple[Mask, float]:

@@ -4,6 +4,7 @@ It is found on the overview in the slide's part, so stores of every version have
 coarsely to show alveolar walls, so there tiling finds the section, and keeps it.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from wsi_ipf.core.arrays import Floats, Mask, Pixels
@@ -88,6 +89,12 @@ def estimate_coverage(patch: Pixels, patch_um: float | None, side: int) -> NDArr
 def tissue_weights(view: View) -> dict[str, Floats]:
     """Return, by case, the share of each patch that lies in the section. A ready-made patch counts whole."""
     return {case: section_coverage(patches, 1).ravel().astype(float) for case, patches in view.by_case().items()}
+
+
+def rasterise_regions(rings: Sequence[ArrayLike], shape: tuple[int, ...], downsample: float) -> Mask:
+    """Return a mask of a slide's regions, from the rings that its part records, on an image at `downsample`."""
+    points = [np.rint(np.array(ring) / downsample - 0.5).astype(np.int32) for ring in rings]
+    return cv2.fillPoly(np.zeros(shape, np.uint8), points, (1,)) > 0
 
 
 def write_section(folder: Path, survey: SlideSurvey, mpp: float | None) -> dict[str, float]:

@@ -71,12 +71,21 @@ def feature_scale_problems(view: View) -> list[Message]:
     return [f"its patches are {narrow} and {wide}; extract all features at one scale, or check the pixel sizes"]
 
 
+def is_same_width(first_um: float | None, second_um: float | None) -> bool:
+    """Return whether two widths of patches are of the same scale, or both unknown."""
+    return is_same_scale(first_um, second_um) if first_um and second_um else first_um == second_um
+
+
+def describe_width(patch_um: float | None) -> str:
+    """Return the words that follow "its patches are" for this width."""
+    return f"{patch_um} µm wide" if patch_um else "of no known scale"
+
+
 def pretraining_problems(view: View, real_um: float | None) -> list[Message]:
     """Return what stops a view from being learned before real patches that are `real_um` microns wide."""
     problems = training_problems(view) + oversized_problems(view)
-    same_scale = is_same_scale(view.patch_um, real_um) if view.patch_um and real_um else view.patch_um == real_um
-    if not problems and not same_scale:
-        pretraining, real = (f"{width} µm wide" if width else "of no known scale" for width in (view.patch_um, real_um))
+    if not problems and not is_same_width(view.patch_um, real_um):
+        pretraining, real = map(describe_width, (view.patch_um, real_um))
         problems.append(f"its patches are {pretraining} and the real ones {real}; use one scale")
     return problems
 

@@ -27,7 +27,7 @@ from wsi_ipf.pathology.classifiers.statistics import (
 )
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import case_lineages, count_patients_behind, received_set_caveats
-from wsi_ipf.pathology.store.index import is_same_scale
+from wsi_ipf.pathology.store.uniformity import describe_width, is_same_width
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet, with_merged_negative_label
 from wsi_ipf.pathology.synthesis.verdicts import copy_failures
 from wsi_ipf.workflow.artifacts import Artifact
@@ -88,8 +88,8 @@ class PooledModel:
         training = self.model.training
         their_backbone = self.model.job.backbone
         problems = []
-        if not _is_same_width(training.patch_um, view.patch_um):
-            theirs, ours = map(_describe_width, (training.patch_um, view.patch_um))
+        if not is_same_width(training.patch_um, view.patch_um):
+            theirs, ours = map(describe_width, (training.patch_um, view.patch_um))
             problems.append(f"it has another scale: its patches are {theirs}, and this study's {ours}; use one scale")
         elif training.features and view.feature_space:
             if difference := training.features.describe_difference(view.feature_space):
@@ -135,14 +135,6 @@ def _describe_question(classes: Classes) -> str:
     if classes.is_multiclass:
         return classes.description
     return f"{classes.positive} against {join_names(classes.negative)}"
-
-
-def _is_same_width(first: float | None, second: float | None) -> bool:
-    return is_same_scale(first, second) if first and second else first == second
-
-
-def _describe_width(patch_um: float | None) -> str:
-    return f"{patch_um} µm wide" if patch_um else "of no known scale"
 
 
 def _describe_encoder_difference(theirs: BackboneSettings, ours: BackboneSettings) -> str | None:
