@@ -52,7 +52,7 @@ class Attributor:
     def __call__(self, image: Tensor, log_odds: LogOddsFunction, coverage: Tensor | None = None) -> Attribution:
         """Attribute the log odds of one image, which is shaped like the example, to its parts.
 
-        `coverage` is the share of tissue in each cell of the feature map, for a model in which glass does not vote.
+        `coverage` weighs each cell of the feature map by its tissue, for a model in which glass does not vote.
         """
         if self.uses_cam:
             return self._attribute_by_cam(image, log_odds, coverage)

@@ -9,9 +9,13 @@ from torch import nn
 
 import wsi_ipf
 from classify.discriminant import fit_discriminant
+from wsi_ipf.pathology.classifiers.features import encode
 from wsi_ipf.pathology.classifiers.kinds import DiscriminantModel, FineTunedModel, MeanModel
+from wsi_ipf.pathology.classifiers.model import SavedModel
+from wsi_ipf.pathology.classifiers.predictor import Predictor
 from wsi_ipf.pathology.classifiers.tokens import pooling_factor, split_logits
 from wsi_ipf.pathology.demo.slides import write_svs
+from wsi_ipf.pathology.prediction.explain import PatchAttributor
 from wsi_ipf.pathology.recipe.settings import Recipe
 
 
@@ -75,3 +79,16 @@ def test_the_same_tissue_gets_the_same_score_on_the_grid_off_it_and_in_four_piec
     assert from_module == pytest.approx(list(probabilities), abs=0.05)
     plain_means = [module.case_probabilities(module.encoder(images))["IPF"] for images in patches]
     assert np.ptp(plain_means) > 0.1
+
+
+@pytest.mark.slow
+def test_a_patch_on_the_sections_edge_is_explained_by_the_features_that_scored_it(token_study, tmp_path):
+    tissue = stain_texture(256, 256, colour=np.add(PINK, PURPLE) / 2)
+    write_svs(tmp_path / "a.svs", np.pad(tissue, ((157, 227), (157, 227), (0, 0)), constant_values=GLASS), MPP)
+    results = wsi_ipf.predict(token_study.path / "model", tmp_path / "a.svs", tmp_path / "out")
+    view = wsi_ipf.Store.open(results.path / "store").view()
+    edge = view.take([int(np.argmin([row.tissue for row in view.rows()]))])
+    predictor = Predictor(SavedModel.open(token_study.path / "model"), "cpu")
+    scored = encode(predictor.encoder, predictor.model.job.side, edge, predictor.compute)[0]
+    explained = PatchAttributor(predictor, view).attribute(edge, 1, 0).features
+    torch.testing.assert_close(explained, scored, atol=1e-4, rtol=1e-4)

@@ -128,9 +128,14 @@ def feature_function(
     return extract_features
 
 
+def token_weights(coverage: Tensor) -> Tensor:
+    """Return each token's weight in its patch's features, given the section's share in it."""
+    return coverage**COVERAGE_POWER
+
+
 def mean_over_section(maps: Tensor, coverage: Tensor) -> Tensor:
     """Return the features of maps, N x width x side x side, given the section's share in each cell, N x side x side."""
-    weights = coverage[:, None] ** COVERAGE_POWER
+    weights = token_weights(coverage)[:, None]
     return (maps * weights).sum((2, 3)) / weights.sum((2, 3))
 
 

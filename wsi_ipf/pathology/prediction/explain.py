@@ -9,7 +9,7 @@ from torch import Tensor
 
 from classify.attribution import Attributor
 from wsi_ipf.core.arrays import Floats
-from wsi_ipf.pathology.classifiers.features import encode
+from wsi_ipf.pathology.classifiers.features import encode, token_weights
 from wsi_ipf.pathology.classifiers.predictor import Predictor, Scores
 from wsi_ipf.pathology.findings.diagnosis import FindingWeights
 from wsi_ipf.pathology.prediction.covariates import ClinicalValues
@@ -182,10 +182,10 @@ class PatchAttributor:
             logits = predictor.head.patch_logits(features)
             return logits[:, call] - logits[:, alternative]
 
-        coverage = None
+        weights = None
         if predictor.model.job.ignores_glass:
-            coverage = torch.from_numpy(section_coverage(patch, predictor.encoder.map_side)[0])
-        attribution = self._attributor(self._load_image(patch), margin, coverage)
+            weights = token_weights(torch.from_numpy(section_coverage(patch, predictor.encoder.map_side)[0]))
+        attribution = self._attributor(self._load_image(patch), margin, weights)
         return PatchAttribution(attribution.evidence.double().numpy(), attribution.features)
 
     @cached_property
