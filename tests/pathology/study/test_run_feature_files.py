@@ -253,6 +253,18 @@ def test_a_model_refuses_files_whose_slides_show_another_magnification(layout, t
 
 
 @pytest.mark.slow
+def test_a_model_of_another_magnification_is_not_pooled(tmp_path):
+    write_feature_cohort(tmp_path / "theirs", 20, "clam")
+    model = wsi_ipf.export(run_feature_study(tmp_path / "theirs", mpp=0.5).path / "model", tmp_path / "sent")
+    write_feature_cohort(tmp_path, 4, "clam")
+    for case in range(4):
+        write_features(tmp_path / f"features/s{case}.h5", random_bag(100 + case), "clam")
+    with pytest.raises(wsi_ipf.InputError, match=r"another scale.*16 µm wide in s\d, and the model's 32 µm"):
+        run_feature_study(tmp_path, mpp=0.25, pool=model)
+    assert run_feature_study(tmp_path, mpp=0.46, pool=model).metrics["other_labs"]
+
+
+@pytest.mark.slow
 def test_a_tensor_without_its_coordinates_is_reported_among_the_scored_files(tmp_path):
     write_feature_cohort(tmp_path, 4, "clam")
     study = run_feature_study(tmp_path)

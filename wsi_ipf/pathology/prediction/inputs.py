@@ -42,10 +42,9 @@ from wsi_ipf.pathology.store.tiling import (
 )
 from wsi_ipf.pathology.store.uniformity import (
     differing_tile_settings,
-    feature_patch_widths,
     feature_scale_problems,
     format_tile_settings,
-    is_same_magnification,
+    magnification_problems,
     mixed_scale_problems,
 )
 from wsi_ipf.workflow.artifacts import artifact_kind
@@ -272,7 +271,9 @@ def require_like_training(model: AnyModel, view: View, *, whole_slide: bool, sta
         whole_slide: Whether the user has asked to score all tissue with a model that was trained inside regions.
         stated_um: The width that the user gives to patches of no known scale.
     """
-    problems = _magnification_problems(model, view, stated_um) or _scale_problems(model, view, stated_um)
+    trained_um = model.training.patch_um or model.training.feature_patch_um or stated_um
+    problems = magnification_problems(view, trained_um) if trained_um else feature_scale_problems(view)
+    problems = problems or _scale_problems(model, view, stated_um)
     backbone = model.job.backbone
     needed_px = min(model.training.tiling.size, backbone.encoder.size if backbone else 0)
     if view.size < needed_px:
@@ -282,20 +283,6 @@ def require_like_training(model: AnyModel, view: View, *, whole_slide: bool, sta
     if model.training.in_regions and not whole_slide and any(entry.in_regions is False for entry in view.entries):
         problems.append("the model was trained inside regions; give regions too, or --whole-slide to score all tissue")
     raise_if_problems(problems, "The input")
-
-
-def _magnification_problems(model: AnyModel, view: View, stated_um: float | None) -> list[Message]:
-    """Return a problem if feature files were cut at another magnification than the model's, or than each other's."""
-    trained_um = model.training.patch_um or model.training.feature_patch_um or stated_um
-    if not trained_um:
-        return feature_scale_problems(view)
-    for name, width in feature_patch_widths(view).items():
-        if not is_same_magnification(width, trained_um):
-            return [
-                f"its patches are {width:g} µm wide in {name}, and the model's {trained_um:g} µm; extract the features "
-                "at the model's scale, or check the pixel sizes, and that CLAM's `patches` lie beside its features"
-            ]
-    return []
 
 
 def _scale_problems(model: AnyModel, view: View, stated_um: float | None) -> list[Message]:

@@ -71,6 +71,17 @@ def feature_scale_problems(view: View) -> list[Message]:
     return [f"its patches are {narrow} and {wide}; extract all features at one scale, or check the pixel sizes"]
 
 
+def magnification_problems(view: View, model_um: float | None) -> list[Message]:
+    """Return a problem if feature files were cut at another magnification than a model's, where both are known."""
+    for name, width in feature_patch_widths(view).items():
+        if model_um and not is_same_magnification(width, model_um):
+            return [
+                f"the patches are {width:g} µm wide in {name}, and the model's {model_um:g} µm; extract the features "
+                "at the model's scale, or check the pixel sizes, and that CLAM's `patches` lie beside its features"
+            ]
+    return []
+
+
 def is_same_width(first_um: float | None, second_um: float | None) -> bool:
     """Return whether two widths of patches are of the same scale, or both unknown."""
     return is_same_scale(first_um, second_um) if first_um and second_um else first_um == second_um

@@ -27,7 +27,7 @@ from wsi_ipf.pathology.classifiers.statistics import (
 )
 from wsi_ipf.pathology.store import Store, View
 from wsi_ipf.pathology.store.cases import case_lineages, count_patients_behind, received_set_caveats
-from wsi_ipf.pathology.store.uniformity import describe_width, is_same_width
+from wsi_ipf.pathology.store.uniformity import describe_width, is_same_width, magnification_problems
 from wsi_ipf.pathology.synthesis.received_set import ReceivedSet, with_merged_negative_label
 from wsi_ipf.pathology.synthesis.verdicts import copy_failures
 from wsi_ipf.workflow.artifacts import Artifact
@@ -91,6 +91,8 @@ class PooledModel:
         if not is_same_width(training.patch_um, view.patch_um):
             theirs, ours = map(describe_width, (training.patch_um, view.patch_um))
             problems.append(f"it has another scale: its patches are {theirs}, and this study's {ours}; use one scale")
+        elif mismatch := magnification_problems(view, training.feature_patch_um):
+            problems += [f"it has another scale than this study: {problem}" for problem in mismatch]
         elif training.features and view.feature_space:
             if difference := training.features.describe_difference(view.feature_space):
                 problems.append(f"it has another encoder: {difference}; extract both labs' features alike")
